@@ -1,0 +1,1 @@
+"""Devices. `base.py` is the interface; each folder implements it."""

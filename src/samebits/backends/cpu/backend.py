@@ -1,0 +1,95 @@
+"""The `Backend` of the CPU."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import host
+from ..base import Array, Cache, CacheSpec, Draw, MatrixSpec, Score, Tensor
+from . import matmul, sampling
+from .cache import CpuCache
+from .matmul import Packed
+from .memory import GROUP, Arena, row_stride
+from .program import Argument, run_once
+from .stage import CpuStage, Norm, pad_vector
+from .threads import Threads
+
+TINY = float(np.finfo(np.float32).tiny)
+HUGE = float(np.finfo(np.float32).max)
+
+
+class CpuBackend:
+    identity = "cpu"
+    cache_dtype: np.dtype[Any] = np.dtype(np.float16)
+
+    def __init__(self, threads: int) -> None:
+        self._threads = Threads(threads)
+        self._arena = Arena()
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def matrix_bytes(self, spec: MatrixSpec) -> int:
+        return matmul.count_groups(spec) * GROUP * spec.inputs * spec.dtype.itemsize
+
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Packed:
+        data = matmul.pack(self._threads, self._arena, spec, pieces)
+        biases = np.zeros(len(data) * GROUP, np.float32)
+        if bias is not None:
+            biases[matmul.columns(spec)] = bias
+        return Packed(spec, data, biases)
+
+    def vector(self, values: Array) -> Norm:
+        return pad_vector(values)
+
+    def cache(self, spec: CacheSpec, num_blocks: int) -> CpuCache:
+        return CpuCache(spec, num_blocks)
+
+    def stage(self, function: Callable[..., tuple[Tensor, ...]], cache: Cache) -> CpuStage:
+        assert isinstance(cache, CpuCache)
+        return CpuStage(self._threads, function, cache)
+
+    def upload(self, rows: Array) -> Array:
+        padded = np.zeros((len(rows), row_stride(rows.shape[1])), np.float32)
+        padded[:, : rows.shape[1]] = rows
+        return padded
+
+    def download(self, x: Array, width: int) -> Array:
+        return x[:, :width].copy()
+
+    def concat(self, parts: Sequence[Array]) -> Array:
+        return np.concatenate(parts)
+
+    def sample(self, logits: Array, vocab: int, draws: Sequence[Draw]) -> list[int]:
+        integers, reals = [], []
+        for draw in draws:
+            edits = (0, 0) if draw.edits is None else (draw.edits.ctypes.data, len(draw.edits))
+            allowed = 0 if draw.allowed is None else draw.allowed.ctypes.data
+            integers.append((draw.key, min(draw.top_k, vocab), *edits, allowed))
+            temperature = draw.temperature and min(max(draw.temperature, TINY), HUGE)
+            reals.append((temperature, draw.top_p, draw.min_p))
+        tokens = np.empty(len(draws), np.int32)
+        settings = np.array(integers, np.uint64).view(np.int64), np.array(reals, np.float32)
+        self._by_rows(sampling.sample, logits, vocab, *settings, tokens)
+        return tokens.tolist()
+
+    def score(self, logits: Array, vocab: int, tokens: Sequence[int], top: int) -> list[Score]:
+        ids = np.empty((len(tokens), top + 1), np.int32)
+        ids[:, 0] = tokens
+        logprobs, ranks = np.empty(ids.shape, np.float32), np.empty(len(ids), np.int32)
+        self._by_rows(sampling.score, logits, vocab, top, ids, logprobs, ranks)
+        rows = zip(logprobs.tolist(), ranks.tolist(), ids.tolist(), strict=True)
+        return [Score(values[0], rank, best[1:], values[1:]) for values, rank, best in rows]
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def _by_rows(
+        self, kernel: Callable[..., None], logits: Array, vocab: int, *arguments: Argument
+    ) -> None:
+        rows, stride = logits.shape
+        everything = (rows, logits, stride, vocab, *arguments)
+        run_once(
+            self._threads, kernel, rows, *everything, scratch_bytes=sampling.scratch_bytes(vocab)
+        )

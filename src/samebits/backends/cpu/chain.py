@@ -1,0 +1,123 @@
+"""The inner loop of every floating-point product: matmuls, attention scores and value mixing.
+
+Each output is one chain of fused multiply-adds over k, from first to last. How many outputs are
+carried in registers at once depends on the row count and the CPU; the chain never does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from . import codegen as g
+from .codegen import LANES, Builder, Value
+
+ROWS = 6  # the most rows in one call
+PANELS = 4  # vectors of columns in one call
+
+
+@intrinsic
+def chain(
+    typing: Any,
+    x: Any,
+    x_stride: Any,
+    rows: Any,
+    panels: Any,
+    step: Any,
+    depth: Any,
+    out: Any,
+    out_stride: Any,
+    resume: Any,
+    ahead: Any,
+    ahead_step: Any,
+) -> Any:
+    """out[row, 16 * p + lane] = sum over k < depth of x[row, k] * panels[p][k * step + lane].
+
+    With `resume` the chains continue from what `out` holds. Meanwhile ahead[p][k * ahead_step] is
+    prefetched. bfloat16 panels interleave two values of k, since a shift and a mask then widen a
+    whole cache line; their depth is even.
+    """
+    stored, size = panels.dtype.stored, types.int64
+
+    def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
+        call_outlined(b, f"chain_{stored}", args, lambda b, *a: _emit(context, b, stored, *a))
+
+    parameters = (x, size, size, panels, size, size, out, size, types.boolean, ahead, size)
+    return types.void(*parameters), emit
+
+
+def call_outlined(b: Builder, name: str, args: Sequence[Value], emit: Callable[..., None]) -> None:
+    """Emit the body once as a function of its own, which keeps registers free and builds short."""
+    signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(b.module, signature, f"samebits_{name}")
+    if function.is_declaration:
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        emit(ir.IRBuilder(function.append_basic_block()), *function.args)
+    b.call(function, args)
+
+
+def for_each_shape(
+    b: Builder, rows: Value, most: int, vectors: int, emit: Callable[[int, range], None]
+) -> None:
+    """Branch on the row count, and cover the panels in passes of at most `vectors` outputs."""
+    done = b.append_basic_block()
+    switch = b.switch(rows, done)
+    for count in range(1, most + 1):
+        switch.add_case(g.I64(count), case := b.append_basic_block())
+        b.position_at_end(case)
+        width = next((w for w in (4, 2) if count * w <= vectors), 1)
+        for start in range(0, PANELS, width):
+            emit(count, range(start, start + width))
+        b.branch(done)
+    b.position_at_end(done)
+    b.ret_void()
+
+
+def at(b: Builder, pointer: Value, index: Value | int, stride: Value | int = 1) -> Value:
+    index, stride = (g.I64(n) if isinstance(n, int) else n for n in (index, stride))
+    return b.gep(pointer, [b.mul(index, stride)])
+
+
+def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
+    x, x_stride, rows, panels, step, depth, out, out_stride, resume, ahead, ahead_step = args
+    pair = 2 if stored == "bfloat16" else 1
+
+    def weights(panel: int, k: Value, half: int) -> Value:
+        pointer = at(b, b.extract_value(panels, panel), k, step)
+        if pair == 1:
+            return g.widen(context, b, pointer, stored)
+        both = g.read(b, pointer, g.WORDS)
+        bits = b.and_(both, g.words(-65536)) if half else b.shl(both, g.words(16))
+        return b.bitcast(bits, g.FLOATS)
+
+    def tile(count: int, columns: range) -> None:
+        places = {
+            (row, panel): at(b, at(b, out, row, out_stride), panel * LANES)
+            for row in range(count)
+            for panel in columns
+        }
+        sums = {key: cgutils.alloca_once_value(b, g.floats(0.0)) for key in places}
+        with b.if_then(resume):
+            for key, place in places.items():
+                b.store(g.read(b, place, g.FLOATS), sums[key])
+        with cgutils.for_range_slice(b, g.I64(0), depth, g.I64(pair)) as (k, _):
+            for panel in columns:
+                g.prefetch(b, at(b, b.extract_value(ahead, panel), k, ahead_step))
+            for half in range(pair):
+                loaded = {panel: weights(panel, k, half) for panel in columns}
+                for row in range(count):
+                    value = g.splat(b, b.load(at(b, at(b, at(b, x, row, x_stride), k), half)))
+                    for panel in columns:
+                        total = sums[row, panel]
+                        b.store(g.fma(b, value, loaded[panel], b.load(total)), total)
+                # Without this LLVM loads both halves first, and spills the sums.
+                b.fence("acq_rel", "singlethread")
+        for key, place in places.items():
+            g.write(b, place, b.load(sums[key]))
+
+    # Three quarters of the registers: 24 of 32 with AVX-512, 12 of 16 with AVX2, 24 of NEON's 32.
+    for_each_shape(b, rows, ROWS, 24 if g.has_feature(context, "avx512f") else 6, tile)

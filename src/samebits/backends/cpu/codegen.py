@@ -1,0 +1,134 @@
+"""The LLVM types and instruction sequences that the vector intrinsics are made of."""
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+Builder: TypeAlias = Any
+Value: TypeAlias = Any
+
+LANES = 16
+I8, I16, I32, I64, F32 = (*(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.FloatType())
+FLOATS, WORDS, SHORTS, HALVES = (ir.VectorType(t, LANES) for t in (F32, I32, I16, ir.HalfType()))
+
+
+class VecType(types.Type):
+    """Sixteen float32 lanes on every CPU, so that no result depends on the register width."""
+
+    def __init__(self) -> None:
+        super().__init__("Vec")
+
+
+class PointerType(types.CPointer):
+    """A bare pointer. Numba has no 16-bit floats, so `stored` says what the integers mean."""
+
+    def __init__(self, stored: str) -> None:
+        self.stored = stored
+        super().__init__(types.uint16 if stored.endswith("float16") else getattr(types, stored))
+        self.name = f"{stored}_pointer"
+
+    @property
+    def key(self) -> str:
+        return self.stored
+
+
+@register_model(VecType)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: VecType) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+register_model(PointerType)(models.PointerModel)
+VEC = VecType()
+
+
+def has_feature(context: Any, name: str) -> bool:
+    triple, _, features = context.codegen().magic_tuple()
+    return f"+{name}" in features.split(",") or (name == "neon" and triple[:3] in ("aar", "arm"))
+
+
+def floats(value: float) -> Value:
+    return ir.Constant(FLOATS, [value] * LANES)
+
+
+def words(value: int) -> Value:
+    return ir.Constant(WORDS, [value] * LANES)
+
+
+def lanes(first: int, count: int) -> Value:
+    return ir.Constant(ir.VectorType(I32, count), list(range(first, first + count)))
+
+
+def splat(b: Builder, scalar: Value) -> Value:
+    one = b.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
+    return b.shuffle_vector(one, one, words(0))
+
+
+def call(b: Builder, name: str, returns: Any, *args: Value) -> Value:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
+
+
+def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
+    return call(b, "llvm.fma.v16f32", FLOATS, x, y, z)
+
+
+def larger(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def smaller(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered("<", x, y), x, y)
+
+
+def read(b: Builder, pointer: Value, kind: Any) -> Value:
+    return b.load(b.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def write(b: Builder, pointer: Value, value: Value) -> None:
+    b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def prefetch(b: Builder, pointer: Value) -> None:
+    address = b.bitcast(pointer, I8.as_pointer())
+    call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+def widen(context: Any, b: Builder, pointer: Value, stored: str) -> Value:
+    """Load sixteen numbers as float32, which is exact."""
+    if stored == "float32":
+        return read(b, pointer, FLOATS)
+    if stored == "float16" and _converts_halves(context):
+        return b.fpext(read(b, pointer, HALVES), FLOATS)
+    bits = b.zext(read(b, pointer, SHORTS), WORDS)
+    if stored == "bfloat16":
+        return b.bitcast(b.shl(bits, words(16)), FLOATS)
+    size = b.shl(b.and_(bits, words(0x7FFF)), words(13))
+    finite = b.bitcast(b.fmul(b.bitcast(size, FLOATS), floats(2.0**112)), WORDS)
+    special = b.icmp_signed(">=", size, words(0x7C00 << 13))
+    size = b.select(special, b.or_(size, words(0x7F800000)), finite)
+    return b.bitcast(b.or_(size, b.shl(b.and_(bits, words(0x8000)), words(16))), FLOATS)
+
+
+def to_halves(context: Any, b: Builder, x: Value) -> Value:
+    """Round to the nearest float16, ties to even, saturating at its largest finite value."""
+    x = larger(b, floats(-65504.0), smaller(b, floats(65504.0), x))
+    if _converts_halves(context):
+        return b.fptrunc(x, HALVES)
+    bits = b.bitcast(x, WORDS)
+    size = b.and_(bits, words(0x7FFFFFFF))
+    odd = b.and_(b.lshr(size, words(13)), words(1))
+    normal = b.lshr(b.add(b.add(size, words(0xFFF - (112 << 23))), odd), words(13))
+    # Next to 0.5, float32's spacing is that of float16's subnormals, so the adder rounds for us.
+    tiny = b.sub(b.bitcast(b.fadd(b.bitcast(size, FLOATS), floats(0.5)), WORDS), words(126 << 23))
+    half = b.select(b.icmp_signed("<", size, words(113 << 23)), tiny, normal)
+    half = b.select(b.fcmp_unordered("uno", x, x), words(0x7E00), half)
+    return b.trunc(b.or_(half, b.and_(b.lshr(bits, words(16)), words(0x8000))), SHORTS)
+
+
+def _converts_halves(context: Any) -> bool:
+    # Elsewhere LLVM emits a call to a helper that Numba does not link.
+    return has_feature(context, "f16c") or has_feature(context, "neon")

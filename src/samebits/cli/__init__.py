@@ -1,0 +1,37 @@
+"""The `samebits` command. Each file here is one subcommand."""
+
+import logging
+import os
+import sys
+
+from cyclopts import App
+
+from ..version import VERSION
+from .bench import bench
+from .chat import chat
+from .generate import generate
+
+app = App(
+    name="samebits",
+    help="LLM inference whose answers never depend on how they were scheduled.",
+    version=VERSION,
+    suppress_keyboard_interrupt=False,
+)
+for command in (generate, chat, bench):
+    app.command(command)
+
+
+def main() -> None:
+    logger = logging.getLogger("samebits")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        app()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (ValueError, OSError, MemoryError) as error:
+        sys.exit(f"error: {error or 'out of memory'}")
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,44 @@
+"""`samebits chat`."""
+
+import contextlib
+import sys
+
+from .flags import EngineFlags, ModelName, SamplingFlags, open_llm, sampling_params
+from .generate import stream_answer
+
+
+def chat(
+    model: ModelName,
+    /,
+    *,
+    system: str | None = None,
+    sampling: SamplingFlags = None,
+    engine: EngineFlags = None,
+) -> None:
+    """Talk with a model. Ctrl-C stops an answer; /clear starts afresh; /exit or Ctrl-D leaves.
+
+    Parameters
+    ----------
+    system
+        The system prompt.
+    """
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
+
+    opening = [{"role": "system", "content": system}] if system else []
+    with open_llm(model, engine) as llm, contextlib.suppress(EOFError):
+        llm._template.source()  # says so now if there is none
+        params, history = sampling_params(llm, sampling), opening
+        print("Ctrl-C stops an answer, /clear starts afresh, /exit leaves.", file=sys.stderr)
+        while (line := input("> ").strip()) != "/exit":
+            if line == "/clear":
+                history = opening
+            elif line:
+                asked = [*history, {"role": "user", "content": line}]
+                try:
+                    answer = stream_answer(llm, llm._render(asked), params).outputs[0].text
+                    history = [*asked, {"role": "assistant", "content": answer}]
+                except KeyboardInterrupt:
+                    print("\n[stopped; this turn is forgotten]", file=sys.stderr)
+                except ValueError as error:
+                    print(f"error: {error}", file=sys.stderr)

@@ -1,0 +1,166 @@
+"""The step: schedule, run, commit."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import checks
+from .execution.executor import Executor, SpanResult
+from .execution.runner import cache_spec
+from .execution.snapshots import SnapshotStore
+from .intake import Order, check_request
+from .interrupts import HeldInterrupts
+from .loading import Loaded
+from .outputs import RequestOutput
+from .params import SamplingParams
+from .request import Choice, Request
+from .scheduling.scheduler import Plan, Scheduler
+from .scheduling.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """What one step did. Tokens are counted by request id, over all of a request's choices."""
+
+    grants: dict[str, int] = field(default_factory=dict)
+    lookahead: dict[str, int] = field(default_factory=dict)
+    preempted: list[str] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    free_blocks: int = 0
+    seconds: float = 0.0
+
+
+class Engine:
+    """Its methods may be called from any thread; they take turns."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded, config, runner = loaded, loaded.config, loaded.runner
+        assert config.num_blocks and config.max_model_len
+        self._swap = None
+        if config.preemption_mode == "swap":
+            spec = cache_spec(runner.model, config, runner.backend)
+            self._swap = SnapshotStore(runner.cache, spec, config.swap_space * 2**30)
+        self._scheduler = Scheduler(config, config.num_blocks, self._swap)
+        self._executor = Executor(runner)
+        unset = 256 if config.enable_chunked_prefill else max(2048, config.max_model_len)
+        self._budget = config.max_num_batched_tokens or unset
+        self._requests: dict[str, Request] = {}  # until their last output has been returned
+        self._choices: dict[Sequence, Choice] = {}
+        self._news: dict[str, Request] = {}  # those with output that nobody has collected
+        self._lock = threading.RLock()
+        self._closed = self._warned = False
+        self.last_step = StepRecord(free_blocks=config.num_blocks)
+
+    def add_request(
+        self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int = 0
+    ) -> None:
+        self._submit(request_id, self._check(prompt, params, priority))
+
+    def abort_request(self, request_id: str | Iterable[str]) -> None:
+        """Drop a request, or several, with no further output. Unknown ids are ignored."""
+        ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        with self._lock, HeldInterrupts():
+            for one in ids:
+                self._news.pop(one, None)
+                if request := self._requests.pop(one, None):
+                    for choice in request.choices:
+                        if self._choices.pop(choice.seq, None):
+                            self._scheduler.finish(choice.seq)
+
+    def has_unfinished_requests(self) -> bool:
+        with self._lock:
+            return bool(self._requests) or self._scheduler.has_work()
+
+    def step(self) -> list[RequestOutput]:
+        """The cumulative output of each request that gained a token or finished."""
+        with self._lock:
+            self._advance()
+            return self._collect(list(self._news))
+
+    def _check(self, prompt: Any, params: SamplingParams | None, priority: int) -> Order:
+        self._require_open()
+        return check_request(self._loaded.info, self._loaded.tokenizer, prompt, params, priority)
+
+    def _submit(self, request_id: str, order: Order) -> None:
+        loaded = self._loaded
+        with self._lock, HeldInterrupts():
+            if checks.text("request_id", request_id) in self._requests:
+                raise ValueError(f"duplicate request id {request_id!r}: that request is unfinished")
+            if order.priority and loaded.config.scheduling_policy == "fcfs" and not self._warned:
+                log.warning('Priorities have no effect without scheduling_policy="priority"')
+                self._warned = True
+            request = Request(request_id, order, loaded.info, loaded.config, loaded.tokenizer)
+            self._requests[request_id] = request
+            self._choices.update((choice.seq, choice) for choice in request.choices)
+            self._scheduler.add(request.leader)
+
+    def _advance(self) -> None:
+        self._require_open()
+        began = time.perf_counter()
+        try:
+            with HeldInterrupts():
+                budget = self._budget - self._executor.runner.rows_in_flight
+                threshold = self._loaded.config.long_prefill_token_threshold
+                plan = self._scheduler.schedule(budget, threshold)
+            results = self._executor.run([(x, self._choices[x.seq].sampler) for x in plan.spans])
+            with HeldInterrupts():
+                for result in results:
+                    self._commit(result)
+                self.last_step = self._record(plan, time.perf_counter() - began)
+        except BaseException:
+            with HeldInterrupts():
+                self._executor.clear()
+                self._scheduler.roll_back()
+            raise
+
+    def _commit(self, result: SpanResult) -> None:
+        seq = result.span.seq
+        choice = self._choices.get(seq)  # none if it was aborted in flight
+        self._scheduler.commit(result.span, choice.take(result) if choice else ())
+        if choice and result.sampled:
+            self._news[seq.request_id] = choice.request
+            if choice.finish_reason:
+                self._scheduler.finish(seq)
+                del self._choices[seq]
+
+    def _collect(self, ids: Iterable[str]) -> list[RequestOutput]:
+        outputs = [self._news[one].output() for one in ids]
+        for output in outputs:
+            del self._news[output.request_id]
+            if output.finished:
+                del self._requests[output.request_id]
+        return outputs
+
+    def _record(self, plan: Plan, seconds: float) -> StepRecord:
+        grants: dict[str, int] = {}
+        for span in plan.spans:
+            grants[span.seq.request_id] = (
+                grants.get(span.seq.request_id, 0) + span.stop - span.start
+            )
+        preempted = list(dict.fromkeys(seq.request_id for seq in plan.preempted))
+        return StepRecord(grants, {}, preempted, 0, 0, self._scheduler.pool.free, seconds)
+
+    def _reset_prefix_cache(self) -> None:
+        self._require_open()
+        with self._lock, HeldInterrupts():
+            self._scheduler.pool.forget_all()
+
+    def _close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self.abort_request(list(self._requests))
+                self._scheduler.roll_back()
+                self._loaded.runner.backend.close()
+                self._scheduler.swap = self._swap = None
+                del self._loaded, self._executor  # the weights and the cache
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError("the engine has been closed")

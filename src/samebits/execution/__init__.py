@@ -1,0 +1,1 @@
+"""Turns spans into tokens: the forward loop, sampling and snapshots."""

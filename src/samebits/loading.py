@@ -1,0 +1,137 @@
+"""Start-up: picks the back end, loads the model, sizes the cache and takes the fingerprint."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+
+import xxhash
+
+from . import checks, host
+from .backends.base import Backend
+from .checkpoint import Checkpoint
+from .config import EngineConfig
+from .execution.runner import Runner, cache_spec
+from .intake import ModelInfo, generation_defaults
+from .models import Loader
+from .models.base import Model
+from .text.chat import ChatTemplate
+from .text.tokenizer import Tokenizer
+from .version import VERSION
+
+log = logging.getLogger(__name__)
+
+WORKING_MEMORY = 256 << 20  # left for activations, logits and Python
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: EngineConfig  # with max_model_len and num_blocks settled
+    info: ModelInfo
+    runner: Runner
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+
+def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None = None) -> Loaded:
+    tokenizer = Tokenizer(checkpoint)
+    template = ChatTemplate(checkpoint, tokenizer, chat_template)
+    defaults = generation_defaults(checkpoint.generation_config)
+    backend = _create_backend(config)
+    loader = Loader(checkpoint, backend)
+    _check_loops(loader.outline, config)
+    longest = _longest(loader.outline, config)
+    model, weights_hash = loader.load(dummy=config.load_format == "dummy")
+
+    spec = cache_spec(model, config, backend)
+    num_blocks = _count_blocks(config, spec.block_bytes, longest, backend.free_memory())
+    if (held := num_blocks * config.block_size) < longest:
+        if config.max_model_len:
+            raise ValueError(
+                f"max_model_len is {longest}, but the cache holds only {held} tokens; lower it, "
+                "or raise num_blocks or kv_cache_memory_bytes"
+            )
+        log.warning("max_model_len is lowered from %d to %d, which the cache holds", longest, held)
+        longest = held
+    log.info("The cache holds %d tokens (%.2f GiB)", held, num_blocks * spec.block_bytes / 2**30)
+    config = replace(
+        config,
+        max_model_len=longest,
+        num_blocks=num_blocks,
+        kv_cache_memory_bytes=None,
+        long_prefill_token_threshold=min(config.long_prefill_token_threshold, longest),
+    )
+    runner = Runner(model, backend, config, num_blocks)
+
+    # Everything that can change an answer, and nothing that cannot.
+    identity = [
+        *(VERSION, backend.identity, weights_hash, checkpoint.config, checkpoint.generation_config),
+        *(tokenizer.source, tokenizer.config, template.sources, config.load_format),
+        *(spec.dtype.name, runner.loops, config.kv_layout, config.initial_state, longest),
+    ]
+    fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
+    eos_ids = _eos_ids(checkpoint, tokenizer, model)
+    has_gate = model.exit_gate is not None
+    info = ModelInfo(
+        fingerprint, model.sizes.vocab, longest, runner.loops, has_gate, eos_ids, defaults
+    )
+    return Loaded(config, info, runner, tokenizer, template)
+
+
+def _create_backend(config: EngineConfig) -> Backend:
+    if config.device == "cuda":
+        raise ValueError('device="cuda" is not available: this release has only the CPU back end')
+    from .backends.cpu.backend import CpuBackend  # Numba is slow to import
+
+    cores = host.usable_cores()
+    log.info("Using %d threads; %d cores are usable", config.threads or cores, cores)
+    return CpuBackend(config.threads or cores)
+
+
+def _check_loops(model: Model, config: EngineConfig) -> None:
+    if not model.looped and (config.num_loops or 1) > 1:
+        raise ValueError(f"num_loops is {config.num_loops}, but this model is not a looped one")
+    if model.looped and config.kv_layout == "shared":
+        log.warning('kv_layout="shared" is not how this model was trained; quality can collapse')
+
+
+def _longest(model: Model, config: EngineConfig) -> int:
+    limit, cause = model.rope.max_len, "the model's context length"
+    if model.sliding_window and model.sliding_window < limit:
+        # Within one window, sliding attention is full attention.
+        limit, cause = model.sliding_window, "the model's sliding window"
+        if not config.max_model_len:
+            log.warning("max_model_len is capped at %d, %s", limit, cause)
+    if config.max_model_len and config.max_model_len > limit:
+        checks.refuse("max_model_len", f"at most {limit}, {cause}", config.max_model_len)
+    return config.max_model_len or limit
+
+
+def _count_blocks(config: EngineConfig, block_bytes: int, longest: int, free: int) -> int:
+    if config.num_blocks or config.kv_cache_memory_bytes:
+        size = config.kv_cache_memory_bytes or (config.num_blocks or 0) * block_bytes
+        if size > free:
+            name = "num_blocks" if config.num_blocks else "kv_cache_memory_bytes"
+            raise ValueError(
+                f"{name} asks for a cache of {size / 2**30:.2f} GiB, but only {free / 2**30:.2f} "
+                "GiB of memory is free"
+            )
+        blocks = size // block_bytes
+    else:
+        # Half of what is left, or more if one whole sequence needs it.
+        room, one = (free - WORKING_MEMORY) // block_bytes, -(-longest // config.block_size)
+        blocks = max(
+            min(room // 2, one * max(config.max_num_seqs or 0, 128)), min(one, room * 4 // 5)
+        )
+    if blocks < 1:
+        raise ValueError(f"the memory for the cache does not hold one block of {block_bytes} bytes")
+    return blocks
+
+
+def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> frozenset[int]:
+    """Every end token that any file declares."""
+    found = tokenizer.ids_of(tokenizer.named.get("eos_token", ""), *model.extra_eos)
+    for config in (checkpoint.config, checkpoint.generation_config):
+        if (declared := config.get("eos_token_id")) is not None:
+            listed = declared if isinstance(declared, list) else [declared]
+            found.update(checks.token_ids("eos_token_id", listed))
+    return frozenset(found)

@@ -1,0 +1,94 @@
+"""What a request gets back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+
+class View(Sequence[T]):
+    """A read-only stretch of a list that only grows. It compares and adds as a list does."""
+
+    __slots__ = ("_items", "_range")
+
+    def __init__(self, items: Sequence[T], start: int = 0, stop: int | None = None) -> None:
+        self._items, self._range = items, range(start, len(items) if stop is None else stop)
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._items[i] for i in self._range[index]]
+        return self._items[self._range[index]]
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._items[self._range.start : self._range.stop])
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, View | list) else NotImplemented
+
+    def __add__(self, other: Sequence[T]) -> list[T]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[T]) -> list[T]:
+        return [*other, *self]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+Logprobs: TypeAlias = dict[int, Logprob]
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """One choice, so far. `finish_reason` is None, "stop" or "length"."""
+
+    index: int
+    _pieces: Sequence[str] = field(repr=False)  # the text that each token released
+    token_ids: Sequence[int]
+    logprobs: Sequence[Logprobs] | None
+    cumulative_logprob: float | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+    exit_loops: Sequence[int]
+
+    @cached_property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def __repr__(self) -> str:
+        shown = {name: x for name, x in vars(self).items() if not name.startswith("_")}
+        listed = (f"{name}={x!r}" for name, x in ({"text": self.text} | shown).items())
+        return f"CompletionOutput({', '.join(listed)})"
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: Sequence[int]
+    prompt_logprobs: Sequence[Logprobs | None] | None
+    num_cached_tokens: int
+    seed: int
+    finished: bool
+    outputs: list[CompletionOutput]
+
+
+def with_lists(output: RequestOutput) -> RequestOutput:
+    """The same output with plain lists in place of views."""
+
+    def plain(value: Any) -> Any:
+        return replace(value, **{k: list(x) for k, x in vars(value).items() if isinstance(x, View)})
+
+    return replace(plain(output), outputs=[plain(choice) for choice in output.outputs])

@@ -1,0 +1,204 @@
+"""One token budget, spent in order of urgency. `docs/scheduling.md` states the rules."""
+
+import bisect
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..config import EngineConfig
+from .sequence import Sequence, Span
+from .tables import BlockTables
+
+
+class SwapStore(Protocol):
+    """Keeps the computed positions of preempted sequences, where it has room."""
+
+    def save(self, seq: Sequence) -> None: ...
+
+    def length(self, seq: Sequence) -> int:
+        """How many positions are saved."""
+
+    def restore(self, seq: Sequence) -> None:
+        """Write the saved positions from `seq.computed` on into its blocks, and drop them."""
+
+    def drop(self, seq: Sequence) -> None: ...
+
+
+@dataclass
+class Plan:
+    budget: int  # tokens left to grant
+    threshold: int  # the most for one sequence
+    spans: list[Span] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)
+    admitting: bool = True
+    claimed: bool = False  # somebody waits for a victim in flight, and has first claim on blocks
+
+
+class Scheduler:
+    def __init__(
+        self, config: EngineConfig, num_blocks: int, swap: SwapStore | None = None
+    ) -> None:
+        self.config, self.swap = config, swap
+        self.tables = BlockTables(num_blocks, config.block_size)
+        self.pool = self.tables.pool
+        self.max_seqs = config.max_num_seqs or min(128, config.max_num_batched_tokens or 128)
+        self.running: list[Sequence] = []  # by urgency, then by admission
+        self._waiting: list[tuple[int, int, Sequence]] = []  # a heap; may hold finished ones
+        self._arrivals = itertools.count()
+
+    def add(self, seq: Sequence) -> None:
+        for choice in (seq, *seq.followers):
+            choice.arrival = next(self._arrivals)
+        self._enqueue(seq)
+
+    def has_work(self) -> bool:
+        return bool(self.running) or self._head() is not None
+
+    def schedule(self, budget: int, threshold: int = 0) -> Plan:
+        plan = Plan(budget, threshold or 2**31)
+        unplanned = deque(self.running)  # victims come only from here, so no grant is withdrawn
+        while plan.budget > 0:
+            head = self._head() if plan.admitting else None
+            if unplanned and (head is None or unplanned[0].priority <= head.priority):
+                self._continue(unplanned.popleft(), unplanned, plan)
+            elif head is not None:
+                self._admit(head, unplanned, plan)
+            else:
+                break
+        return plan
+
+    def commit(self, span: Span, tokens: Iterable[tuple[int, int]] = ()) -> None:
+        """Record that a span has landed, with the (token, depth) pairs that it produced."""
+        seq = span.seq
+        seq.span, seq.computed = None, span.stop
+        for token, depth in tokens:
+            seq.computed, seq.decoding = len(seq.tokens), True
+            seq.append(token, depth)
+        if seq.unscored is not None:
+            seq.unscored = max(seq.unscored, span.stop) if span.stop < seq.prompt_len else None
+        self.tables.publish(seq, seq.computed)
+        if seq.followers and seq.computed >= seq.prompt_len:
+            for follower in seq.followers:
+                self._enqueue(follower)
+            seq.followers = []
+        if seq.finished:
+            self.finish(seq)
+
+    def finish(self, seq: Sequence) -> None:
+        """Remove a sequence. One in flight goes when it lands, as others may share its blocks."""
+        seq.finished = True
+        if seq.span is None:
+            if seq.blocks:
+                self.running.remove(seq)
+                self.tables.release(seq)
+            if self.swap:
+                self.swap.drop(seq)
+
+    def roll_back(self) -> None:
+        """Forget all spans in flight, after a step has failed."""
+        flying = [seq for seq in self.running if seq.span]
+        unwritten = set().union(*(self.tables.retract(seq) for seq in flying))
+        for seq in flying:
+            seq.span = None
+            if seq.finished:
+                self.finish(seq)
+            elif unwritten.intersection(seq.blocks[: seq.computed // self.tables.block_size]):
+                self._requeue(seq)
+
+    def _continue(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
+        if seq.span:
+            return
+        stop = seq.computed + min(len(seq.tokens) - seq.computed, plan.threshold, plan.budget)
+        while self.tables.lacking(seq, stop) > (0 if plan.claimed else self.pool.free):
+            if plan.claimed:
+                return
+            victim = unplanned.pop() if unplanned else seq
+            self._preempt(victim, plan)
+            if victim is seq:
+                return
+        self._grant(seq, stop, plan)
+
+    def _admit(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
+        hits = self.tables.find_prefix(seq)
+        saved = self.swap.length(seq) if self.swap else 0
+        start = max(len(hits) * self.tables.block_size, saved)
+        need = min(len(seq.tokens) - start, plan.threshold)
+        splits = self.config.enable_chunked_prefill
+        victims = (
+            self._count_victims(seq, hits, unplanned) if splits or need <= plan.budget else None
+        )
+        if victims is None:
+            plan.admitting = False
+            return
+        for _ in range(victims):
+            self._preempt(unplanned.pop(), plan)
+        if plan.claimed:
+            return
+
+        heapq.heappop(self._waiting)  # still the head, because its victims are less urgent
+        bisect.insort_right(self.running, seq, key=lambda other: other.priority)
+        self.tables.adopt(seq, hits)
+        if seq.cached is None:
+            seq.cached = seq.computed
+        if self.swap and saved:
+            self.tables.grow(seq, start)
+            self.swap.restore(seq)
+            seq.computed = start
+        self._grant(seq, start + min(need, plan.budget), plan)
+
+    def _count_victims(
+        self, seq: Sequence, hits: list[int], unplanned: deque[Sequence]
+    ) -> int | None:
+        """How many of the least urgent must go for `seq` to enter, or None if it cannot."""
+        urgent = itertools.takewhile(lambda other: other.priority < seq.priority, self.running)
+        promised = sum(self.tables.lacking(other, len(other.tokens)) for other in urgent)
+        watermark = int(self.config.watermark * self.pool.size)
+        candidates = list(reversed(unplanned))  # all strictly less urgent, or they had come first
+
+        def fits(count: int) -> bool:
+            staying = len(self.running) - count
+            reserve = promised + (watermark if staying else 0)
+            return (
+                staying < self.max_seqs
+                and self.tables.spare_after(seq, hits, candidates[:count]) >= reserve
+            )
+
+        count = 0 if fits(0) else bisect.bisect_left(range(len(candidates) + 1), True, 1, key=fits)
+        return count if count <= len(candidates) else None
+
+    def _grant(self, seq: Sequence, stop: int, plan: Plan) -> None:
+        self.tables.grow(seq, stop)
+        # Published before they are written, for sequences admitted later in this very step.
+        # A shared plane is overwritten in every loop, so there it is final only at commit.
+        if self.config.kv_layout != "shared":
+            self.tables.publish(seq, stop)
+        seq.span = Span(seq, seq.computed, stop)
+        plan.spans.append(seq.span)
+        plan.budget -= stop - seq.computed
+
+    def _preempt(self, victim: Sequence, plan: Plan) -> None:
+        plan.admitting = False
+        if victim.span:  # it is chosen again once it has landed
+            plan.claimed = True
+            return
+        if self.swap:
+            self.swap.save(victim)
+        self._requeue(victim)
+        plan.preempted.append(victim)
+
+    def _requeue(self, seq: Sequence) -> None:
+        self.running.remove(seq)
+        self.tables.release(seq)
+        seq.decoding = False
+        self._enqueue(seq)
+
+    def _enqueue(self, seq: Sequence) -> None:
+        heapq.heappush(self._waiting, (seq.priority, seq.arrival, seq))
+
+    def _head(self) -> Sequence | None:
+        while self._waiting and self._waiting[0][2].finished:
+            heapq.heappop(self._waiting)
+        return self._waiting[0][2] if self._waiting else None

@@ -1,0 +1,80 @@
+"""A sequence and the spans in which it is computed."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class ExitRule(NamedTuple):
+    """How deep generated tokens go: to `max_loops`, unless the gate lets them out sooner."""
+
+    min_loops: int = 1
+    max_loops: int = 1
+    threshold: float = 1.0
+
+    @property
+    def gated(self) -> bool:
+        return self.threshold < 1 and self.min_loops < self.max_loops
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """It has no phases: `computed` catches up with the known tokens, then one more is sampled."""
+
+    request_id: str
+    tokens: "array[int]"
+    depths: "array[int]"  # loops for each position; under a gate, the last token's is undecided
+    max_len: int
+    rule: ExitRule = field(default_factory=ExitRule)
+    priority: int = 0
+    salt: bytes = b""  # starts the chain of block keys
+    cacheable: int = 0  # how many leading positions may enter or come from the prefix index
+    unscored: int | None = None  # the first position whose prompt logprob is still owed
+    followers: "list[Sequence]" = field(default_factory=list)  # choices waiting for this prompt
+
+    prompt_len: int = field(init=False)
+    arrival: int = 0
+    computed: int = 0
+    cached: int | None = None  # the prefix hit at first admission
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    published: int = 0  # leading blocks that are in the prefix index
+    decoding: bool = False  # has sampled since its latest admission
+    span: "Span | None" = None  # in flight
+    finished: bool = False
+    _keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_len = len(self.tokens)
+
+    def append(self, token: int, depth: int) -> None:
+        """Add a token that the last position produced after `depth` loops."""
+        if len(self.depths) < len(self.tokens):
+            self.depths.append(depth)
+        self.tokens.append(token)
+        if not self.rule.gated:
+            self.depths.append(self.rule.max_loops)
+
+    def key(self, index: int, block_size: int) -> bytes:
+        """Names a full block by every token and depth up to its end."""
+        while len(self._keys) <= index:
+            block = slice(len(self._keys) * block_size, (len(self._keys) + 1) * block_size)
+            parent = self._keys[-1] if self._keys else hashlib.sha256(self.salt).digest()
+            contents = self.tokens[block].tobytes() + self.depths[block].tobytes()
+            self._keys.append(hashlib.sha256(parent + contents).digest())
+        return self._keys[index]
+
+
+class Span(NamedTuple):
+    """Known positions of one sequence to compute: a prefill chunk, a decode or a replay.
+
+    Its sequence does not change until the span is committed.
+    """
+
+    seq: Sequence
+    start: int
+    stop: int
+
+    @property
+    def samples(self) -> bool:
+        return self.stop == len(self.seq.tokens)

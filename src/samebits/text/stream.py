@@ -1,0 +1,51 @@
+"""Turns tokens into text as they come, releasing only what can no longer change."""
+
+import codecs
+from collections.abc import Sequence
+
+from ..params import SamplingParams
+from .tokenizer import Tokenizer
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special if params.skip_special_tokens else set()
+        self._stops, self._keep_stop = list(params.stop or ()), params.include_stop_str_in_output
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped_by: str | None = None
+        # The prompt may end inside a character, which the output then completes.
+        self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
+        self._opening = all(token in self._skipped for token in prompt)
+
+    def push(self, token: int, may_stop: bool) -> str:
+        if token in self._skipped:
+            return ""
+        data, self._opening = self._tokenizer.token_bytes(token, self._opening), False
+        seen, text = len(self._held), self._held + self._utf8.decode(data)
+        if may_stop and (match := self._find_stop(text, seen)):
+            end, start, self.stopped_by = match
+            self._held = ""
+            return text[: end if self._keep_stop else start]
+        safe = len(text) - max((overlap(text, stop) for stop in self._stops), default=0)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        return "" if self.stopped_by else self._held + self._utf8.decode(b"", final=True)
+
+    def _find_stop(self, text: str, seen: int) -> tuple[int, int, str] | None:
+        """The stop string that is completed first by the text after `seen`."""
+        starts = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops)
+        return min(((at + len(stop), at, stop) for at, stop in starts if at >= 0), default=None)
+
+
+def overlap(text: str, marker: str) -> int:
+    """The length of the longest end of `text` that begins `marker` without completing it."""
+    start = max(len(text) - len(marker) + 1, 0)
+    while (start := text.find(marker[0], start)) >= 0:
+        if marker.startswith(text[start:]):
+            return len(text) - start
+        start += 1
+    return 0

@@ -1,0 +1,92 @@
+"""A checkpoint's tokenizer, with the exact bytes of each token."""
+
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+from .. import checks
+from ..checkpoint import Checkpoint
+from ..files import read_text
+
+# Byte-level BPE writes printable bytes as themselves, and the rest as characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Without a tokenizer.json, prompts must be token ids and all text is empty."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        path = checkpoint.folder / "tokenizer.json"
+        self.present = path.exists()
+        self.source = read_text(path) if self.present else ""
+        self._inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        if self.present:
+            try:
+                self._inner = tokenizers.Tokenizer.from_str(self.source)
+            except Exception as error:  # the library raises nothing narrower
+                raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
+        # Some files carry these from training, and they would silently change a prompt.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self.config = checkpoint.json("special_tokens_map.json") | checkpoint.json(
+            "tokenizer_config.json"
+        )
+        self.named = {
+            name: token
+            for name, value in self.config.items()
+            if name.endswith("_token") and isinstance(token := _content(value), str)
+        }
+        added = self._inner.get_added_tokens_decoder()
+        self.special = {token for token, entry in added.items() if entry.special}
+        self.special |= self.ids_of(*self.named.values()) & added.keys()
+        decoder = self._inner.decoder.__getstate__().decode() if self._inner.decoder else "null"
+        self._decoders = _kinds(json.loads(decoder))
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if not self.present:
+            raise ValueError("the checkpoint has no tokenizer.json, so give prompt_token_ids")
+        checks.text("the prompt", text)
+        return self._inner.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._inner.decode(tokens, skip_special_tokens=False)
+
+    def ids_of(self, *tokens: str) -> set[int]:
+        return {found for token in tokens if (found := self._inner.token_to_id(token)) is not None}
+
+    def token_bytes(self, token: int, opening: bool = False) -> bytes:
+        """What a token adds to a text. SentencePiece drops the space that would open one."""
+        if opening:
+            return self._spell(token, [])
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token, [token])
+        return self._bytes[token]
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def _spell(self, token: int, context: list[int]) -> bytes:
+        piece = self._inner.id_to_token(token)
+        if piece is None:  # the model's vocabulary is often padded beyond the tokenizer's
+            return b""
+        if "ByteLevel" in self._decoders and all(char in _BYTE_OF for char in piece):
+            return bytes(_BYTE_OF[char] for char in piece)
+        if "ByteFallback" in self._decoders and re.fullmatch("<0x[89A-F][0-9A-F]>", piece):
+            return bytes([int(piece[3:5], 16)])
+        return self.decode([*context, token])[len(self.decode(context)) :].encode()
+
+
+def _content(value: Any) -> Any:
+    return value.get("content") if isinstance(value, dict) else value
+
+
+def _kinds(decoder: dict[str, Any] | None) -> set[str]:
+    if decoder is None:
+        return set()
+    return {decoder["type"]}.union(*map(_kinds, decoder.get("decoders", [])))

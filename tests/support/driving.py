@@ -1,0 +1,89 @@
+"""Runs requests and reduces their outputs to what the promise covers."""
+
+import numpy as np
+
+from samebits import SamplingParams
+
+
+def ids(tokens):
+    return {"prompt_token_ids": [int(token) for token in tokens]}
+
+
+def random_tokens(length, seed=0):
+    return np.random.default_rng(seed).integers(5, 260, length).tolist()
+
+
+def greedy(max_tokens=8, **options):
+    defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 2}
+    return SamplingParams(max_tokens=max_tokens, **defaults | options)
+
+
+def run(llm, prompt, params):
+    [output] = llm.generate(
+        prompt if isinstance(prompt, str | dict) else ids(prompt), params, use_tqdm=False
+    )
+    return output
+
+
+def answer(output):
+    """Logprobs are floats that came from float32, so == compares their bits."""
+    choices = [
+        (
+            *(x.index, list(x.token_ids), x.text, x.logprobs and list(x.logprobs)),
+            *(x.cumulative_logprob, x.finish_reason, x.stop_reason, list(x.exit_loops)),
+        )
+        for x in output.outputs
+    ]
+    return choices, output.prompt_logprobs and list(output.prompt_logprobs)
+
+
+def chosen_logprobs(entries, tokens):
+    return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True) if entry]
+
+
+def drain(engine):
+    """Step to the end. Returns the last outputs, in order of finishing, and each step's record."""
+    outputs, steps = {}, []
+    while engine.has_unfinished_requests():
+        outputs |= {x.request_id: x for x in engine.step() if x.finished}
+        steps.append(engine.last_step)
+        assert len(steps) < 5000, "no progress"
+    return outputs, steps
+
+
+def granted(steps, request_id):
+    return sum(step.grants.get(request_id, 0) for step in steps)
+
+
+def poison_new_blocks(llm):
+    """Fill each block with NaN as it is allocated, so that reading a stale slot shows."""
+    pool, cache = llm.engine._scheduler.pool, llm.engine._executor.runner.cache
+    allocate = pool.allocate
+
+    def poisoning():
+        block = allocate()
+        cache.write([block], np.full_like(cache.read([block]), np.nan))
+        return block
+
+    pool.allocate = poisoning
+
+
+def assert_nothing_leaked(llm):
+    scheduler = llm.engine._scheduler
+    assert not scheduler.running and not scheduler.pool.holders
+    assert not llm.engine._requests and not llm.engine._choices
+    if scheduler.swap:
+        assert not scheduler.swap.snapshots and scheduler.swap.bytes == 0
+
+
+def assert_follows(tokens, probabilities):
+    """A chi-square test, four deviations wide, with the rare tokens pooled."""
+    counts, expected = (
+        np.bincount(tokens, minlength=len(probabilities)),
+        probabilities * len(tokens),
+    )
+    assert not counts[expected == 0].any()
+    common = expected >= 5
+    counts, expected = (np.r_[x[common], x[~common].sum()] for x in (counts, expected))
+    chi_square = ((counts - expected) ** 2 / np.maximum(expected, 1)).sum()
+    assert chi_square < len(counts) + 4 * (2 * len(counts)) ** 0.5

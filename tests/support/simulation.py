@@ -1,0 +1,70 @@
+"""Drives the scheduler alone, with no model."""
+
+from array import array
+
+from samebits.config import EngineConfig
+from samebits.scheduling.scheduler import Scheduler
+from samebits.scheduling.sequence import Sequence
+
+DEFAULTS = {
+    "max_num_batched_tokens": 200,
+    "max_num_seqs": 16,
+    "max_model_len": 2048,
+    "enable_prefix_caching": False,
+    "num_blocks": 1000,
+}
+
+
+class Simulation:
+    def __init__(self, **options):
+        self.config = config = EngineConfig(**DEFAULTS | options)
+        self.scheduler = Scheduler(config, config.num_blocks)
+        self.pool = self.scheduler.pool
+        self.seqs = []
+        self.preemptions = 0
+
+    def add(self, prompt, max_tokens=1000, priority=0, shared=0, prefix=0, name=None):
+        name = len(self.seqs) if name is None else name
+        tokens = array("i", [10 + prefix] * shared + [20 + name] * (prompt - shared))
+        longest = self.config.max_model_len
+        seq = Sequence(
+            str(name), tokens, array("i", [1] * prompt), min(prompt + max_tokens, longest)
+        )
+        seq.priority, seq.cacheable = priority, longest if self.config.enable_prefix_caching else 0
+        self.seqs.append(seq)
+        self.scheduler.add(seq)
+        return seq
+
+    def plan(self):
+        in_flight = sum(x.span.stop - x.span.start for x in self.seqs if x.span)
+        budget = self.config.max_num_batched_tokens - in_flight
+        plan = self.scheduler.schedule(budget, self.config.long_prefill_token_threshold)
+        self.preemptions += len(plan.preempted)
+        return plan
+
+    def land(self, span):
+        self.scheduler.commit(span, [(40 + int(span.seq.request_id), 1)] if span.samples else [])
+        if len(span.seq.tokens) >= span.seq.max_len:
+            self.scheduler.finish(span.seq)
+
+    def describe(self, plan):
+        """Grants as "A/B/C", with P for a preempted sequence."""
+        shown = {span.seq: span.stop - span.start for span in plan.spans}
+        shown |= dict.fromkeys(plan.preempted, "P")
+        return "/".join(str(shown.get(seq, 0)) for seq in self.seqs)
+
+    def step(self):
+        plan = self.plan()
+        for span in plan.spans:
+            self.land(span)
+        return self.describe(plan)
+
+    def steps(self, count):
+        return " ".join(self.step() for _ in range(count))
+
+
+def simulate(prompts, **options):
+    simulation = Simulation(**options)
+    for prompt in prompts:
+        simulation.add(prompt)
+    return simulation

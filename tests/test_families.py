@@ -1,0 +1,134 @@
+"""Qualifies every family for every scheduling feature, under both KV layouts.
+
+Expected values come from the dense oracle; the comparison between schedules is then exact.
+"""
+
+import functools
+
+import numpy as np
+import pytest
+from support.checkpoints import LOOPED, ORDINARY
+from support.driving import (
+    answer,
+    assert_nothing_leaked,
+    chosen_logprobs,
+    drain,
+    granted,
+    greedy,
+    ids,
+    poison_new_blocks,
+    random_tokens,
+    run,
+)
+from support.oracle import Oracle
+
+from samebits import LLM
+
+PROMPT, COUNT = random_tokens(23), 12
+SHALLOW = {
+    "nanbeige": {"max_loops": 1},
+    "ouro": {"exit_threshold": 0.6},
+    "huginn": {"max_loops": 3},
+}
+CASES = [(family, "last_exited", "full") for family in ORDINARY] + [
+    (family, layout, depth)
+    for family in LOOPED
+    for layout in ("last_exited", "shared")
+    for depth in ("full", "early")
+]
+
+
+class Case:
+    def __init__(self, folder, layout, exits):
+        self.folder, self.layout, self.exits = folder, layout, exits
+        self.params = greedy(COUNT, **exits)
+
+    def llm(self, **options):
+        llm = LLM(
+            self.folder, kv_layout=self.layout, kv_cache_dtype="float32", block_size=4, **options
+        )
+        poison_new_blocks(llm)
+        return llm
+
+    @functools.cached_property
+    def alone(self):
+        return run(
+            self.llm(enable_chunked_prefill=False, enable_prefix_caching=False), PROMPT, self.params
+        )
+
+    @functools.cached_property
+    def expected(self):
+        model = self.llm().engine._executor.runner.model  # Huginn's noise is an input
+
+        def start(position):
+            return model.start(np.array([position]), noise=True)[0][0]
+
+        return Oracle(self.folder, self.layout, start).generate(PROMPT, COUNT, **self.exits)
+
+    def check(self, output):
+        (tokens, logprobs, depths), [choice] = self.expected, output.outputs
+        assert (choice.token_ids, choice.exit_loops) == (tokens, depths)
+        assert chosen_logprobs(choice.logprobs, tokens) == pytest.approx(logprobs, abs=1e-3)
+        assert answer(output) == answer(self.alone)
+
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def case(request, folders):
+    family, layout, depth = request.param
+    return Case(folders[family], layout, SHALLOW[family] if depth == "early" else {})
+
+
+def test_layout_against_the_oracle(case):
+    case.check(case.alone)
+    depths = case.alone.outputs[0].exit_loops
+    assert (min(depths) < depths[0]) == bool(case.exits)
+
+
+@pytest.mark.parametrize("chunk", [2, 3, 4])
+def test_chunked_prefill(case, chunk):
+    engine = case.llm(max_num_batched_tokens=chunk).engine
+    engine.add_request("a", ids(PROMPT), case.params)
+    outputs, steps = drain(engine)
+    assert [step.grants["a"] for step in steps[: 23 // chunk + 1]] == [chunk] * (23 // chunk) + [
+        23 % chunk
+    ]
+    case.check(outputs["a"])
+
+
+@pytest.mark.parametrize("mode", ["recompute", "swap"])
+@pytest.mark.parametrize(
+    "short_of", [{"max_num_seqs": 1}, {"num_blocks": 10}], ids=["slots", "blocks"]
+)
+@pytest.mark.parametrize(("wait", "computed"), [(2, 14), (10, 29)], ids=["prefill", "decode"])
+def test_priority_preemption(case, mode, short_of, wait, computed):
+    options = {"scheduling_policy": "priority", "preemption_mode": mode, **short_of}
+    llm = case.llm(max_num_batched_tokens=7, enable_prefix_caching=False, **options)
+    llm.engine.add_request("slow", ids(PROMPT), case.params, priority=5)
+    for _ in range(wait):
+        llm.engine.step()
+    llm.engine.add_request("urgent", ids(random_tokens(30, seed=1)), greedy(3), priority=1)
+    outputs, steps = drain(llm.engine)
+    assert steps[0].preempted == ["slow"] and list(outputs) == ["urgent", "slow"]
+    assert [list(step.grants) for step in steps[:7]] == [["urgent"]] * 7
+    assert granted(steps, "slow") == 23 + COUNT - 1 - (computed if mode == "swap" else 0)
+    case.check(outputs["slow"])
+    assert_nothing_leaked(llm)
+
+
+def test_prefix_caching(case):
+    llm = case.llm()
+    assert run(llm, PROMPT[:14] + [5] * 9, case.params).num_cached_tokens == 0
+    for cached in (12, 20):
+        output = run(llm, PROMPT, case.params)
+        assert output.num_cached_tokens == cached
+        case.check(output)
+
+
+def test_a_later_turn_reuses_output_only_as_far_as_it_ran_the_full_depth(case):
+    llm = case.llm()
+    [first] = run(llm, PROMPT, case.params).outputs
+    full = next((j for j, x in enumerate(first.exit_loops) if x < first.exit_loops[0]), COUNT)
+    prompt = PROMPT + first.token_ids + [7, 8]
+    warm = run(llm, prompt, case.params)
+    assert warm.num_cached_tokens == (23 + full - 1) // 4 * 4
+    assert answer(warm) == answer(run(case.llm(enable_prefix_caching=False), prompt, case.params))
