@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from array import array
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from support.driving import (
 )
 
 from samebits import LLM
+from samebits.execution.flight import Flight
 
 PROMPT = random_tokens(21)
 CASES = [
@@ -126,26 +128,12 @@ def test_rows_in_flight_count_against_the_budget_and_outlive_an_abort():
     assert_nothing_leaked(llm)
 
 
-def test_a_shallow_span_lands_no_sooner_than_the_span_that_writes_its_prefix():
-    """Two replays share blocks. The reader's one row is shallow, and Huginn's coda has a cache."""
-    options = {"block_size": 4, "scheduling_policy": "priority", "max_num_seqs": 2}
-    llm, params = LLM(TINY / "huginn", **options), greedy(12, max_loops=1)
-    poison_new_blocks(llm)
-    for name in "ab":
-        llm.engine.add_request(name, ids(PROMPT), params, priority=1)
-    for _ in range(4):
-        llm.engine.step()
-    for name in "xy":
-        llm.engine.add_request(name, ids([9]), greedy(3))
-    llm.engine.step(), llm.engine.step(), llm.engine.abort_request(["x", "y"])
-    llm.reset_prefix_cache()
-    outputs, steps = drain(llm.engine)
-    assert steps[0].grants["a"] > 24 and steps[0].grants["b"] < 4
-    assert (
-        answer(outputs["a"])
-        == answer(outputs["b"])
-        == answer(run(LLM(TINY / "huginn"), PROMPT, params))
-    )
+@pytest.mark.parametrize(("table", "first_to_land"), [([0, 1, 3], 2), ([4, 5, 3], 1)])
+def test_a_shallow_span_lands_no_sooner_than_the_span_that_writes_its_prefix(table, first_to_land):
+    runner = LLM(TINY / "huginn", block_size=4).engine._executor.runner
+    writer = Flight(PROMPT[:9], 0, array("i", [0, 1, 2]), depths=[6] * 9, wanted=8)
+    reader = Flight(PROMPT[8:9], 8, array("i", table), depths=[1], wanted=0)
+    assert runner.run([writer, reader])[0] == [writer, reader][-first_to_land:]
 
 
 def displaced(swap_space):

@@ -14,7 +14,7 @@ from ..backends.base import BFLOAT16, Array
 from ..checkpoint import INDEX, Checkpoint
 
 Shape = tuple[int, ...]
-DTYPES = {"BF16": BFLOAT16, "F16": np.float16, "F32": np.float32}
+DTYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": np.float16, "F32": np.float32}
 
 
 class Tensors(Protocol):

@@ -17,13 +17,14 @@ class TextStream:
         self.stopped_by: str | None = None
         # The prompt may end inside a character, which the output then completes.
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
+        self._inherited = bool(self._utf8.getstate()[0])
         self._opening = all(token in self._skipped for token in prompt)
 
     def push(self, token: int, may_stop: bool) -> str:
         if token in self._skipped:
             return ""
         data, self._opening = self._tokenizer.token_bytes(token, self._opening), False
-        seen, text = len(self._held), self._held + self._utf8.decode(data)
+        seen, text = len(self._held), self._held + self._decode(data)
         if may_stop and (match := self._find_stop(text, seen)):
             end, start, self.stopped_by = match
             self._held = ""
@@ -33,7 +34,13 @@ class TextStream:
         return text[:safe]
 
     def flush(self) -> str:
-        return "" if self.stopped_by else self._held + self._utf8.decode(b"", final=True)
+        return "" if self.stopped_by else self._held + self._decode(b"", final=True)
+
+    def _decode(self, data: bytes, final: bool = False) -> str:
+        text = self._utf8.decode(data, final)
+        if text and self._inherited:  # if that character stays broken, it is the prompt's
+            text, self._inherited = text.removeprefix("\ufffd"), False
+        return text
 
     def _find_stop(self, text: str, seen: int) -> tuple[int, int, str] | None:
         """The stop string that is completed first by the text after `seen`."""
