@@ -3,12 +3,15 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 
-.PHONY: setup run test lint
+.PHONY: setup run serve test lint
 
 setup: .venv/installed
 
 run: .venv/installed
 	$(BIN)/samebits generate $(MODEL) "$(PROMPT)" --temperature 0 --max-tokens 200
+
+serve: .venv/installed
+	$(BIN)/samebits serve $(MODEL)
 
 test: .venv/installed-dev
 	$(BIN)/pytest

@@ -14,11 +14,12 @@ from support.driving import (
     run,
 )
 
-from samebits import LLM, SamplingParams
+from samebits import LLM, SamplingParams, StructuredOutputsParams
 
 LONGEST = 64
 STEMS = [random_tokens(40, seed) for seed in range(2)]
 LOOPS = {"llama": 1, "qwen3": 1, "nanbeige": 2, "ouro": 4, "huginn": 6}
+FORMS = [{"regex": "(ab|[c-e]){3,}!"}, {"choice": ["aaaa", "abab"]}, {"json_object": True}]
 
 
 def some(*values):
@@ -47,6 +48,7 @@ def schedules(draw):
         "enable_chunked_prefill": chunking,
         "long_prefill_token_threshold": draw(some(0, 0, 1, 5)) * chunking,
         "enable_prefix_caching": draw(some(True, True, False)),
+        "target_step_ms": draw(some(None, 0.01)) if chunking and not budget else None,
         "watermark": draw(some(0, 0, 0.2)),
         "threads": draw(st.integers(1, 3)),
         "scheduling_policy": draw(some("fcfs", "priority")),
@@ -75,6 +77,8 @@ def requests(draw, family):
     }
     names = draw(st.lists(some(*optional), max_size=3, unique=True))
     params = {name: draw(optional[name]) for name in names}
+    if "allowed_token_ids" not in params and (form := draw(some(*[None] * 9, *FORMS))):
+        params["structured_outputs"] = StructuredOutputsParams(**form)
     params |= {"temperature": draw(some(0, 0.7, 1.5)), "seed": draw(some(0, 1))}
     params |= {"max_tokens": draw(some(20, 30, 1, 6, None)), "logprobs": draw(some(1, 0, 3))}
     if LOOPS[family] > 1 and draw(st.booleans()):
@@ -122,6 +126,7 @@ def serve(llm, workload, seen):
         assert step < 20_000, "no progress"
     seen["hits"] += sum(x.num_cached_tokens > 0 for x in outputs.values())
     seen["early exits"] += sum(len(set(x.outputs[0].exit_loops)) > 2 for x in outputs.values())
+    seen["grammars"] += sum(bool(workload[i]["params"].structured_outputs) for i in outputs)
     return outputs
 
 

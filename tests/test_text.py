@@ -146,9 +146,12 @@ def test_where_the_template_is_found(copy):
     (copy / "chat_template.jinja").write_text("{% generation %}file{% endgeneration %}")
     assert chat(copy).prompt == "file"
     (copy / "chat_template.jinja").unlink()
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    named = [
+        {"name": "default", "template": "plain"},
+        {"name": "tool_use", "template": "{{ tools | length }}"},
+    ]
     edit_json(copy / "tokenizer_config.json", chat_template=named)
-    assert (chat(copy).prompt, chat(copy, tools=[{"a": 1}]).prompt) == ("plain", "tools")
+    assert (chat(copy).prompt, chat(copy, tools=[{"a": 1}]).prompt) == ("plain", "1")
     edit_json(copy / "tokenizer_config.json", drop=["chat_template"])
     with pytest.raises(ValueError, match="no chat template"):
         chat(copy)

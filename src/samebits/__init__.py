@@ -2,7 +2,15 @@
 
 from .llm import LLM
 from .outputs import CompletionOutput, Logprob, RequestOutput
-from .params import SamplingParams
+from .params import SamplingParams, StructuredOutputsParams
 from .version import VERSION as __version__
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "__version__"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "__version__",
+]

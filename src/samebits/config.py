@@ -43,7 +43,7 @@ class EngineConfig:
     """Reuse the cache blocks of earlier requests that began alike."""
 
     max_num_batched_tokens: int | None = None
-    """Tokens in one step. Default: 256."""
+    """Tokens in one step. Default: chosen for each step from measured costs."""
     max_num_seqs: int | None = None
     """Sequences that run at once. Default: 128, or the token budget if that is smaller."""
     long_prefill_token_threshold: int = 0
@@ -58,6 +58,8 @@ class EngineConfig:
     """Whether a preempted sequence's cache is computed again or saved."""
     swap_space: float = 4.0
     """GiB for saved caches. When it is full, preemption falls back to recompute."""
+    target_step_ms: float | None = None
+    """Step time to aim at while anything decodes. Default: 100, or three decode steps if longer."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -71,6 +73,8 @@ class EngineConfig:
             elif field.type is int or (field.type == int | None and value is not None):
                 least = 0 if field.default == 0 else 1
                 object.__setattr__(self, name, checks.integer(name, value, least))
+            elif field.type == float | None and value is not None:
+                checks.positive(name, value)
             elif field.type == str | None and value is not None:
                 checks.text(name, value)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
@@ -83,6 +87,10 @@ class EngineConfig:
         budget, seqs, length = self.max_num_batched_tokens, self.max_num_seqs, self.max_model_len
         if budget and seqs and length and budget > seqs * length:
             log.warning("max_num_batched_tokens exceeds max_num_seqs * max_model_len")
+
+    @property
+    def paced(self) -> bool:
+        return self.enable_chunked_prefill and self.max_num_batched_tokens is None
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
@@ -112,6 +120,11 @@ REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
         lambda c: _exceeds(c.long_prefill_token_threshold, c.max_model_len),
         "long_prefill_token_threshold ({long_prefill_token_threshold}) exceeds max_model_len "
         "({max_model_len}), so it could never apply",
+    ),
+    (
+        lambda c: c.target_step_ms and not c.paced,
+        "target_step_ms steers the choice of budget, so it needs max_num_batched_tokens unset and "
+        "chunked prefill on",
     ),
     (
         lambda c: c.long_prefill_token_threshold and not c.enable_chunked_prefill,

@@ -17,8 +17,10 @@ from .loading import Loaded
 from .outputs import RequestOutput
 from .params import SamplingParams
 from .request import Choice, Request
-from .scheduling.scheduler import Plan, Scheduler
-from .scheduling.sequence import Sequence
+from .scheduling.pacing import Pacer, Shape, StepCosts
+from .scheduling.scheduler import Limits, Plan, Scheduler
+from .scheduling.sequence import Sequence, Span
+from .text.grammar import Grammars
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +36,14 @@ class StepRecord:
     accepted: int = 0
     free_blocks: int = 0
     seconds: float = 0.0
+    _drafts: int = field(default=0, repr=False)  # sequences that drafted
 
 
 class Engine:
-    """Its methods may be called from any thread; they take turns."""
+    """Its methods may be called from any thread; they take turns.
+
+    Those with an underscore serve `LLM` and the server, and are not public.
+    """
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded, config, runner = loaded, loaded.config, loaded.runner
@@ -48,8 +54,11 @@ class Engine:
             self._swap = SnapshotStore(runner.cache, spec, config.swap_space * 2**30)
         self._scheduler = Scheduler(config, config.num_blocks, self._swap)
         self._executor = Executor(runner)
-        unset = 256 if config.enable_chunked_prefill else max(2048, config.max_model_len)
-        self._budget = config.max_num_batched_tokens or unset
+        self._costs = StepCosts(Shape(*runner.model.relative_costs(runner.loops)))
+        self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
+        self._budget = config.max_num_batched_tokens or max(2048, config.max_model_len)
+        info = loaded.info
+        self._grammars = Grammars(loaded.tokenizer, info.vocab, info.eos_ids, info.thinks)
         self._requests: dict[str, Request] = {}  # until their last output has been returned
         self._choices: dict[Sequence, Choice] = {}
         self._news: dict[str, Request] = {}  # those with output that nobody has collected
@@ -60,7 +69,7 @@ class Engine:
     def add_request(
         self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int = 0
     ) -> None:
-        self._submit(request_id, self._check(prompt, params, priority))
+        self._submit(self._build(request_id, self._check(prompt, params, priority)))
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """Drop a request, or several, with no further output. Unknown ids are ignored."""
@@ -87,16 +96,19 @@ class Engine:
         self._require_open()
         return check_request(self._loaded.info, self._loaded.tokenizer, prompt, params, priority)
 
-    def _submit(self, request_id: str, order: Order) -> None:
-        loaded = self._loaded
+    def _build(self, request_id: str, order: Order) -> Request:
+        """Compiles any grammar. It changes no state, so it need not wait for a step."""
+        checks.text("request_id", request_id)
+        return Request(request_id, order, self._loaded.info, self._loaded.config, self._grammars)
+
+    def _submit(self, request: Request) -> None:
         with self._lock, HeldInterrupts():
-            if checks.text("request_id", request_id) in self._requests:
-                raise ValueError(f"duplicate request id {request_id!r}: that request is unfinished")
-            if order.priority and loaded.config.scheduling_policy == "fcfs" and not self._warned:
+            if request.id in self._requests:
+                raise ValueError(f"duplicate request id {request.id!r}: that request is unfinished")
+            if request.order.priority != request.leader.priority and not self._warned:
                 log.warning('Priorities have no effect without scheduling_policy="priority"')
                 self._warned = True
-            request = Request(request_id, order, loaded.info, loaded.config, loaded.tokenizer)
-            self._requests[request_id] = request
+            self._requests[request.id] = request
             self._choices.update((choice.seq, choice) for choice in request.choices)
             self._scheduler.add(request.leader)
 
@@ -105,11 +117,11 @@ class Engine:
         began = time.perf_counter()
         try:
             with HeldInterrupts():
-                budget = self._budget - self._executor.runner.rows_in_flight
-                threshold = self._loaded.config.long_prefill_token_threshold
-                plan = self._scheduler.schedule(budget, threshold)
+                plan = self._scheduler.schedule(self._limits())
+            flying = [seq.span for seq in self._scheduler.running if seq.span]
             results = self._executor.run([(x, self._choices[x.seq].sampler) for x in plan.spans])
             with HeldInterrupts():
+                self._measure(flying, time.perf_counter() - began)
                 for result in results:
                     self._commit(result)
                 self.last_step = self._record(plan, time.perf_counter() - began)
@@ -118,6 +130,20 @@ class Engine:
                 self._executor.clear()
                 self._scheduler.roll_back()
             raise
+
+    def _limits(self) -> Limits:
+        if self._pacer:
+            return self._pacer.limits()
+        budget = self._budget - self._executor.runner.rows_in_flight
+        return Limits(budget, self._loaded.config.long_prefill_token_threshold)
+
+    def _measure(self, flying: list[Span], seconds: float) -> None:
+        runner = self._executor.runner
+        if flying and runner.passes:
+            # With early exit a step may be fewer passes than a token needs.
+            seconds *= max(runner.loops / runner.passes, 1)
+            prefilled = not all(span.seq.decoding for span in flying)
+            self._costs.record(sum(map(self._costs.work_of, flying)), seconds, prefilled)
 
     def _commit(self, result: SpanResult) -> None:
         seq = result.span.seq

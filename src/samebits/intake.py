@@ -7,6 +7,7 @@ from typing import Any
 
 from . import checks
 from .params import SamplingParams
+from .text.grammar import rule_for
 from .text.tokenizer import Tokenizer
 
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
@@ -21,13 +22,14 @@ class ModelInfo:
     max_model_len: int
     num_loops: int
     has_gate: bool
+    thinks: bool  # the chat template knows reasoning tags
     eos_ids: frozenset[int]
     defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
 
 
 @dataclass(frozen=True)
 class Order:
-    """A request that is known to be valid."""
+    """A checked request, as plain data."""
 
     text: str | None
     tokens: list[int]
@@ -36,6 +38,8 @@ class Order:
     stop_ids: frozenset[int]
     priority: int = 0
     cache_salt: str | None = None
+    grammar: str | None = None  # in Lark; only compiling it shows whether it can be enforced
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
 
 
 def check_request(
@@ -65,17 +69,33 @@ def check_request(
     if salt is not None:
         checks.text("cache_salt", salt)
     if tokens is None:
-        tokens = tokenizer.encode(checks.text("the prompt", text)) if text != "" else []
+        tokens = encode_prompt(info, tokenizer, checks.text("the prompt", text))
     tokens = checks.token_ids("the prompt", tokens, info.vocab)
     if not tokens:
         raise ValueError("the prompt is empty")
     if len(tokens) >= info.max_model_len:
-        raise ValueError(
-            f"This model's maximum context length is {info.max_model_len} tokens (max_model_len), "
-            f"but the prompt has {len(tokens)}, and at least one more is needed for the output"
-        )
+        raise _too_long(info, f"{len(tokens)}, and at least one more is needed for the output")
     seed = secrets.randbits(53) if params.seed is None else params.seed
-    return Order(text, tokens, params, seed, stop_ids, checks.integer("priority", priority), salt)
+    grammar = f"start: {rule_for(form)}" if (form := params.structured_outputs) else None
+    priority = checks.integer("priority", priority)
+    return Order(text, tokens, params, seed, stop_ids, priority, salt, grammar)
+
+
+def encode_prompt(
+    info: ModelInfo, tokenizer: Tokenizer, text: str, specials: bool = True
+) -> list[int]:
+    """Text that no tokenisation could fit is refused without the wait."""
+    if len(text) > 2**20 and len(text) > info.max_model_len * tokenizer.longest_token:
+        raise _too_long(info, f"{len(text)} characters")
+    return tokenizer.encode(text, specials) if text else []
+
+
+def _too_long(info: ModelInfo, length: str) -> ValueError:
+    # Clients recognise an overflow by these opening words.
+    return ValueError(
+        f"This model's maximum context length is {info.max_model_len} tokens (max_model_len), "
+        f"but the prompt has {length}"
+    )
 
 
 def _check_params(info: ModelInfo, params: SamplingParams, stop_ids: frozenset[int]) -> None:

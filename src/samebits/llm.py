@@ -11,10 +11,10 @@ from . import checks
 from .checkpoint import Checkpoint
 from .config import EngineConfig
 from .engine import Engine
-from .intake import Order
 from .loading import load
 from .outputs import RequestOutput, with_lists
 from .params import SamplingParams
+from .request import Request
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -49,13 +49,14 @@ class LLM:
         )
         params = _one_each("sampling_params", sampling_params, len(batch))
         priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
-        orders = []
+        engine, requests = self.engine, []
+        ids = (one for one in self._ids if one not in engine._requests)
         for index, request in enumerate(zip(batch, params, priorities, strict=True)):
             try:
-                orders.append(self.engine._check(*request))
+                requests.append(engine._build(next(ids), engine._check(*request)))
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}" if len(batch) > 1 else error) from None
-        return self._run(orders, use_tqdm)
+        return self._run(requests, use_tqdm)
 
     def chat(
         self,
@@ -92,17 +93,16 @@ class LLM:
         # The template writes its own special tokens; adding the tokenizer's would double BOS.
         return {"prompt": text, "prompt_token_ids": self._tokenizer.encode(text, False)}
 
-    def _run(self, orders: list[Order], use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         engine = self.engine
         ids: dict[str, RequestOutput | None] = {}
-        unused = (one for one in self._ids if one not in engine._requests)
         try:
             with engine._lock:
-                for order, one in zip(orders, unused, strict=False):
-                    ids[one] = None
-                    engine._submit(one, order)
-            with tqdm(total=len(orders), desc="Prompts", disable=not use_tqdm) as bar:
-                left = len(orders)
+                for request in requests:
+                    ids[request.id] = None
+                    engine._submit(request)
+            with tqdm(total=len(requests), desc="Prompts", disable=not use_tqdm) as bar:
+                left = len(requests)
                 while left:
                     with engine._lock:  # outputs of anybody else's requests stay for them
                         engine._advance()

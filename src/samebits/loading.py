@@ -4,6 +4,7 @@ import json
 import logging
 from dataclasses import dataclass, replace
 
+import llguidance
 import xxhash
 
 from . import checks, host
@@ -64,7 +65,14 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
 
     # Everything that can change an answer, and nothing that cannot.
     identity = [
-        *(VERSION, backend.identity, weights_hash, checkpoint.config, checkpoint.generation_config),
+        *(
+            VERSION,
+            llguidance.__version__,
+            backend.identity,
+            weights_hash,
+            checkpoint.config,
+            checkpoint.generation_config,
+        ),
         *(tokenizer.source, tokenizer.config, template.sources, config.load_format),
         *(spec.dtype.name, runner.loops, config.kv_layout, config.initial_state, longest),
     ]
@@ -72,7 +80,14 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
     eos_ids = _eos_ids(checkpoint, tokenizer, model)
     has_gate = model.exit_gate is not None
     info = ModelInfo(
-        fingerprint, model.sizes.vocab, longest, runner.loops, has_gate, eos_ids, defaults
+        fingerprint,
+        model.sizes.vocab,
+        longest,
+        runner.loops,
+        has_gate,
+        template.thinks,
+        eos_ids,
+        defaults,
     )
     return Loaded(config, info, runner, tokenizer, template)
 

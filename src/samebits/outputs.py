@@ -52,7 +52,7 @@ Logprobs: TypeAlias = dict[int, Logprob]
 
 @dataclass(frozen=True)
 class CompletionOutput:
-    """One choice, so far. `finish_reason` is None, "stop" or "length"."""
+    """One choice, so far. `finish_reason` is None, "stop", "length" or "error"."""
 
     index: int
     _pieces: Sequence[str] = field(repr=False)  # the text that each token released

@@ -1,8 +1,44 @@
 """What a request asks for."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
+from typing import Any
 
 from . import checks
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """A form that the output must take. Give exactly one."""
+
+    json: dict[str, Any] | str | None = None
+    """A JSON schema, or its text."""
+    regex: str | None = None
+    choice: list[str] | None = None
+    json_object: bool | None = None
+    """Any JSON object."""
+
+    def __post_init__(self) -> None:
+        given = [name for name, x in vars(self).items() if x is not None and x is not False]
+        if len(given) != 1:
+            checks.refuse("structured_outputs", "exactly one of " + ", ".join(vars(self)), given)
+        if self.json is not None:
+            try:
+                text = self.json if isinstance(self.json, str) else json.dumps(self.json)
+                self.json = json.loads(text)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise ValueError(f"structured_outputs.json is not valid JSON: {error}") from None
+            if not isinstance(self.json, dict):
+                checks.refuse("structured_outputs.json", "a JSON schema", self.json)
+        elif self.regex is not None:
+            checks.text("structured_outputs.regex", self.regex)
+        elif self.choice is not None:
+            choices = checks.items("structured_outputs.choice", self.choice)
+            self.choice = [checks.text("each of structured_outputs.choice", x) for x in choices]
+            if not self.choice:
+                raise ValueError("structured_outputs.choice must not be empty")
+        else:
+            checks.flag("structured_outputs.json_object", self.json_object)
 
 
 @dataclass(kw_only=True)
@@ -24,7 +60,7 @@ class SamplingParams:
     min_p: float = 0.0
     """Drop tokens that are less likely than this share of the likeliest."""
     seed: int | None = None
-    """Without one, a fresh seed is drawn and reported."""
+    """Without one (or with -1), a fresh seed is drawn and reported."""
     presence_penalty: float = 0.0
     """Subtracted from the logit of each token already in the output."""
     frequency_penalty: float = 0.0
@@ -49,6 +85,8 @@ class SamplingParams:
     """Report each generated token's logprob, and those of this many of the likeliest."""
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens."""
+    structured_outputs: StructuredOutputsParams | None = None
+    """A JSON schema, regular expression or list of choices that the output must follow."""
     min_loops: int = 1
     """Looped models: the earliest loop after which a generated token may exit."""
     max_loops: int | None = None
@@ -65,6 +103,7 @@ class SamplingParams:
                 setattr(self, name, checks.integer(name, getattr(self, name), least))
         if self.seed is not None:
             self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = None if self.seed == -1 else self.seed
         self.temperature = checks.real("temperature", self.temperature, 0)
         self.top_p = checks.positive("top_p", self.top_p, 1)
         self.repetition_penalty = checks.real(
@@ -94,6 +133,12 @@ class SamplingParams:
                 setattr(self, name, checks.token_ids(name, getattr(self, name)))
         if self.allowed_token_ids == []:
             raise ValueError("allowed_token_ids must not be empty")
+        if self.structured_outputs is not None:
+            if not isinstance(self.structured_outputs, StructuredOutputsParams):
+                checks.refuse(
+                    "structured_outputs", "a StructuredOutputsParams", self.structured_outputs
+                )
+            self.structured_outputs = replace(self.structured_outputs)
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, dict):
                 checks.refuse("logit_bias", "a dict from token id to bias", self.logit_bias)

@@ -10,8 +10,8 @@ from .execution.sampler import Sampler
 from .intake import ModelInfo, Order
 from .outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, View
 from .scheduling.sequence import ExitRule, Sequence
+from .text.grammar import Grammars
 from .text.stream import TextStream
-from .text.tokenizer import Tokenizer
 
 
 class Request:
@@ -21,9 +21,11 @@ class Request:
         order: Order,
         info: ModelInfo,
         config: EngineConfig,
-        tokenizer: Tokenizer,
+        grammars: Grammars,
     ) -> None:
-        self.id, self.order, self.tokenizer = request_id, order, tokenizer
+        self.id, self.order, self.tokenizer = request_id, order, grammars.tokenizer
+        if order.grammar and order.params.allowed_token_ids:
+            raise ValueError("allowed_token_ids cannot be combined with a structured output")
         params, length = order.params, len(order.tokens)
         salt = b"" if order.cache_salt is None else b"user:" + order.cache_salt.encode()
         cacheable = info.max_model_len
@@ -49,7 +51,7 @@ class Request:
         self.prompt_logprobs: list[Logprobs | None] | None = None
         if params.prompt_logprobs is not None:
             self.leader.unscored, self.prompt_logprobs = 0, [None]
-        self.choices = [Choice(self, i, seq, info.vocab) for i, seq in enumerate(sequences)]
+        self.choices = [Choice(self, i, seq, info, grammars) for i, seq in enumerate(sequences)]
 
     @property
     def finished(self) -> bool:
@@ -78,13 +80,18 @@ class Request:
 
 
 class Choice:
-    def __init__(self, request: Request, index: int, seq: Sequence, vocab: int) -> None:
+    def __init__(
+        self, request: Request, index: int, seq: Sequence, info: ModelInfo, grammars: Grammars
+    ) -> None:
         order = request.order
         self.request, self.index, self.seq = request, index, seq
-        self.sampler = Sampler(order.params, order.seed, index, order.stop_ids, vocab)
+        grammar = grammars.start(order.grammar, order.tokens) if order.grammar else None
+        # A finished grammar allows only an end token, which then stops even under ignore_eos.
+        self._stop_ids = order.stop_ids | info.eos_ids if grammar else order.stop_ids
+        self.sampler = Sampler(order.params, order.seed, index, order.stop_ids, info.vocab, grammar)
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
-        self._stream = TextStream(request.tokenizer, order.tokens, order.params)
+        self._stream = TextStream(request.tokenizer, order.tokens, order.params, order.kept_tokens)
         self._pieces: list[str] = []
         self._logprobs: list[Logprobs] = []
         self._cumulative = 0.0
@@ -95,9 +102,13 @@ class Choice:
         if (scored := request.prompt_logprobs) is not None:
             for score in result.prompt_scores:
                 scored.append(request.logprobs(request.order.tokens[len(scored)], score))
-        kept = []
+        kept: list[tuple[int, int]] = []
         for sampled in result.sampled:
             self._add(sampled)
+            if self.finish_reason and (
+                error := self.sampler.grammar_error(self.seq, [x for x, _ in kept])
+            ):
+                self.finish_reason, self._stop_reason = "error", f"the grammar failed: {error}"
             kept.append((sampled.token, sampled.depth))
             if self.finish_reason:
                 break
@@ -123,7 +134,7 @@ class Choice:
         if sampled.score:
             self._logprobs.append(self.request.logprobs(token, sampled.score))
             self._cumulative += sampled.score.logprob
-        ends = token in order.stop_ids
+        ends = token in self._stop_ids
         if not ends or params.include_stop_str_in_output:
             text = self._stream.push(token, may_stop=count > params.min_tokens)
         if self._stream.stopped_by:

@@ -3,7 +3,7 @@
 from array import array
 
 from samebits.config import EngineConfig
-from samebits.scheduling.scheduler import Scheduler
+from samebits.scheduling.scheduler import Limits, Scheduler
 from samebits.scheduling.sequence import Sequence
 
 DEFAULTS = {
@@ -35,10 +35,15 @@ class Simulation:
         self.scheduler.add(seq)
         return seq
 
-    def plan(self):
+    def plan(self, limits=None):
         in_flight = sum(x.span.stop - x.span.start for x in self.seqs if x.span)
-        budget = self.config.max_num_batched_tokens - in_flight
-        plan = self.scheduler.schedule(budget, self.config.long_prefill_token_threshold)
+        plan = self.scheduler.schedule(
+            limits
+            or Limits(
+                self.config.max_num_batched_tokens - in_flight,
+                self.config.long_prefill_token_threshold,
+            )
+        )
         self.preemptions += len(plan.preempted)
         return plan
 

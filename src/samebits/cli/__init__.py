@@ -10,6 +10,7 @@ from ..version import VERSION
 from .bench import bench
 from .chat import chat
 from .generate import generate
+from .serve import serve
 
 app = App(
     name="samebits",
@@ -17,7 +18,7 @@ app = App(
     version=VERSION,
     suppress_keyboard_interrupt=False,
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, serve, bench):
     app.command(command)
 
 

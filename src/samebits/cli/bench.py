@@ -11,9 +11,11 @@ from cyclopts import App, Parameter
 from .. import checks
 from ..llm import LLM
 from ..params import SamplingParams
+from .bench_serve import serve
 from .flags import EngineFlags, ModelName, open_llm
 
 bench = App(name="bench", help="Measure speed.")
+bench.command(serve)
 
 
 @bench.default

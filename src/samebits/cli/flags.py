@@ -1,7 +1,7 @@
 """Engine options and sampling fields as flags."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, TypeAlias
 
@@ -9,16 +9,16 @@ from cyclopts import Parameter, Token
 
 from ..config import EngineConfig
 from ..llm import LLM
-from ..params import SamplingParams
+from ..params import SamplingParams, StructuredOutputsParams
 
 
-def _parse_json(_: Any, tokens: Sequence[Token]) -> Any:
-    return json.loads(tokens[0].value)
+def _json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
+    def convert(_: Any, tokens: Sequence[Token]) -> Any:
+        if not isinstance(value := json.loads(tokens[0].value), dict):
+            raise ValueError("expected a JSON object")
+        return build(value)
 
-
-def _parse_biases(hint: Any, tokens: Sequence[Token]) -> Any:
-    biases = _parse_json(hint, tokens)
-    return {int(token): x for token, x in biases.items()} if isinstance(biases, dict) else biases
+    return Parameter(converter=convert, accepts_keys=False, metavar="JSON")
 
 
 ModelName: TypeAlias = Annotated[str, Parameter(help="A Hub id or a folder.")]
@@ -33,10 +33,10 @@ class GivenParams(SamplingParams):
 
     max_tokens: int | None = 512
     """Most tokens in an answer."""
-    logit_bias: Annotated[
-        Any, Parameter(converter=_parse_biases, accepts_keys=False, metavar="JSON")
-    ] = None
+    logit_bias: Annotated[Any, _json_flag(lambda x: {int(key): x[key] for key in x})] = None
     """Added to the logits of these tokens, as in '{"198": -5}'."""
+    structured_outputs: Annotated[Any, _json_flag(lambda x: StructuredOutputsParams(**x))] = None
+    """The output's form, as in '{"choice": ["yes", "no"]}'; or json, regex or json_object."""
 
     def __new__(cls, **given: Any) -> Self:
         self = super().__new__(cls)

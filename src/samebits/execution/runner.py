@@ -33,6 +33,7 @@ class Runner:
         self._shared = config.kv_layout == "shared"
         self.flights: list[Flight] = []  # in the order in which they took off
         self._state: list[Tensor] = []
+        self.passes = 0  # made in the latest run
 
     @property
     def rows_in_flight(self) -> int:
@@ -42,8 +43,10 @@ class Runner:
         """Add flights, make passes until some land, and return those with their wanted rows."""
         if flights:
             self._take_off(flights)
+        self.passes = 0
         while not (landing := self._ready_to_land()):
             self._make_pass()
+            self.passes += 1
         return landing, self._land(landing)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -86,6 +86,14 @@ class Model(ABC):
     sliding_window: int | None = None
     extra_eos: tuple[str, ...] = ()  # tokens that end a turn, though no config says so
 
+    def relative_costs(self, loops: int) -> tuple[float, float]:
+        """Attending to one position, and the head, as shares of a row's way through the layers."""
+        s = self.sizes
+        layers = len(self.prelude_layers) + loops * len(self.core_layers) + len(self.coda_layers)
+        layer = s.hidden * (2 * (s.heads + s.kv_heads) * s.head_dim + 3 * s.inner)
+        # Attention's short chains and softmax run at about two thirds of a matmul's speed.
+        return 1.5 * 2 * s.heads * s.head_dim / layer, s.vocab * s.hidden / (layer * max(layers, 1))
+
     def start(self, positions: Array, noise: bool) -> tuple[Array, ...]:
         """Parts of the state that are made on the host. They come before the prelude's."""
         return ()

@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..config import EngineConfig
 from .sequence import Sequence, Span
@@ -27,14 +27,24 @@ class SwapStore(Protocol):
     def drop(self, seq: Sequence) -> None: ...
 
 
+class Limits(NamedTuple):
+    budget: int
+    threshold: int = 0  # the most tokens for one sequence; 0 is no limit
+    reserved: int = 0  # the part of the budget that is kept for decoding sequences
+
+
 @dataclass
 class Plan:
     budget: int  # tokens left to grant
-    threshold: int  # the most for one sequence
+    threshold: int
+    reserved: int
     spans: list[Span] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
     admitting: bool = True
     claimed: bool = False  # somebody waits for a victim in flight, and has first claim on blocks
+
+    def room(self, seq: Sequence) -> int:
+        return min(self.budget - (0 if seq.decoding else self.reserved), self.threshold)
 
 
 class Scheduler:
@@ -57,8 +67,20 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running) or self._head() is not None
 
-    def schedule(self, budget: int, threshold: int = 0) -> Plan:
-        plan = Plan(budget, threshold or 2**31)
+    def next_waiting(self, count: int) -> list[tuple[Sequence, int]]:
+        """The first in line that could get a slot, each with the position it would start from."""
+        entries: list[tuple[int, int, Sequence]] = []
+        while len(entries) < count and (head := self._head()):
+            displaces = self.running and head.priority < self.running[-1].priority
+            if len(self.running) + len(entries) >= self.max_seqs and not displaces:
+                break
+            entries.append(heapq.heappop(self._waiting))
+        for entry in entries:
+            heapq.heappush(self._waiting, entry)
+        return [(seq, self._resumes_at(seq, self.tables.find_prefix(seq))) for *_, seq in entries]
+
+    def schedule(self, limits: Limits) -> Plan:
+        plan = Plan(limits.budget, limits.threshold or 2**31, limits.reserved)
         unplanned = deque(self.running)  # victims come only from here, so no grant is withdrawn
         while plan.budget > 0:
             head = self._head() if plan.admitting else None
@@ -109,9 +131,9 @@ class Scheduler:
                 self._requeue(seq)
 
     def _continue(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
-        if seq.span:
+        if seq.span or plan.room(seq) <= 0:
             return
-        stop = seq.computed + min(len(seq.tokens) - seq.computed, plan.threshold, plan.budget)
+        stop = min(len(seq.tokens), seq.computed + plan.room(seq))
         while self.tables.lacking(seq, stop) > (0 if plan.claimed else self.pool.free):
             if plan.claimed:
                 return
@@ -123,13 +145,12 @@ class Scheduler:
 
     def _admit(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
         hits = self.tables.find_prefix(seq)
-        saved = self.swap.length(seq) if self.swap else 0
-        start = max(len(hits) * self.tables.block_size, saved)
-        need = min(len(seq.tokens) - start, plan.threshold)
-        splits = self.config.enable_chunked_prefill
-        victims = (
-            self._count_victims(seq, hits, unplanned) if splits or need <= plan.budget else None
+        start = self._resumes_at(seq, hits)
+        stop = min(len(seq.tokens), start + plan.room(seq))
+        affordable = stop == len(seq.tokens) or (
+            stop > start and self.config.enable_chunked_prefill
         )
+        victims = self._count_victims(seq, hits, unplanned) if affordable else None
         if victims is None:
             plan.admitting = False
             return
@@ -143,11 +164,14 @@ class Scheduler:
         self.tables.adopt(seq, hits)
         if seq.cached is None:
             seq.cached = seq.computed
-        if self.swap and saved:
+        if self.swap and self.swap.length(seq):
             self.tables.grow(seq, start)
             self.swap.restore(seq)
             seq.computed = start
-        self._grant(seq, start + min(need, plan.budget), plan)
+        self._grant(seq, stop, plan)
+
+    def _resumes_at(self, seq: Sequence, hits: list[int]) -> int:
+        return max(len(hits) * self.tables.block_size, self.swap.length(seq) if self.swap else 0)
 
     def _count_victims(
         self, seq: Sequence, hits: list[int], unplanned: deque[Sequence]
@@ -178,6 +202,8 @@ class Scheduler:
         seq.span = Span(seq, seq.computed, stop)
         plan.spans.append(seq.span)
         plan.budget -= stop - seq.computed
+        if seq.decoding and plan.reserved:
+            plan.reserved -= 1
 
     def _preempt(self, victim: Sequence, plan: Plan) -> None:
         plan.admitting = False

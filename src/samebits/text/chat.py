@@ -1,6 +1,7 @@
 """Renders conversations with a checkpoint's own template, in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,7 +13,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from .. import checks
 from ..checkpoint import Checkpoint
 from ..files import read_text
+from .markers import CALL, THINK
 from .tokenizer import Tokenizer
+from .tools import spell_out
 
 
 class ChatTemplate:
@@ -36,6 +39,15 @@ class ChatTemplate:
     def present(self) -> bool:
         return "default" in self.sources
 
+    @property
+    def thinks(self) -> bool:
+        return any(THINK in source for source in self.sources.values())
+
+    @property
+    def tags_calls(self) -> bool:
+        """Whether the model is told to put calls in <tool_call> tags, by its template or by us."""
+        return CALL in self.source(tools=True) or not _takes_tools(self.source(tools=True))
+
     def source(self, tools: bool = False) -> str:
         if not self.present:
             raise ValueError(f"{self._name} has no chat template, so it can only complete prompts")
@@ -48,14 +60,30 @@ class ChatTemplate:
             raise ValueError("the conversation has no messages")
         if not isinstance(variables, Mapping | None):
             checks.refuse("chat_template_kwargs", "a dict", variables)
+        tools = checks.items("tools", tools or [])
+        if not _takes_tools(source):
+            conversation = spell_out(conversation, tools)
         context = {**self._tokens, "add_generation_prompt": True, **(variables or {})}
-        context |= {"messages": conversation, "tools": checks.items("tools", tools or []) or None}
+        context |= {"messages": conversation, "tools": tools or None}
+        template = self.compile(source)
+        try:
+            return template.render(context)
+        except Exception as error:  # a template is a program, and may fail as programs do
+            raise ValueError(f"the chat template failed: {error}") from None
+
+    def compile(self, source: str) -> jinja2.Template:
         try:
             if source not in self._compiled:
                 self._compiled[source] = _environment().from_string(source)
-            return self._compiled[source].render(context)
-        except Exception as error:  # a template is a program, and may fail as programs do
-            raise ValueError(f"the chat template failed: {error}") from None
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(
+                f"the chat template failed to parse, line {error.lineno}: {error}"
+            ) from None
+        return self._compiled[source]
+
+
+def _takes_tools(source: str) -> bool:
+    return re.search(r"\{[{%][^}]*\b(tools|tool_calls)\b", source) is not None
 
 
 def _normalise(message: Any, source: str) -> dict[str, Any]:

@@ -8,9 +8,15 @@ from .tokenizer import Tokenizer
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        kept: frozenset[int] = frozenset(),
+    ) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special if params.skip_special_tokens else set()
+        self._skipped = tokenizer.special - kept if params.skip_special_tokens else set()
         self._stops, self._keep_stop = list(params.stop or ()), params.include_stop_str_in_output
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
@@ -18,7 +24,9 @@ class TextStream:
         # The prompt may end inside a character, which the output then completes.
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
         self._inherited = bool(self._utf8.getstate()[0])
-        self._opening = all(token in self._skipped for token in prompt)
+        self._opening = all(
+            token in tokenizer.special and params.skip_special_tokens for token in prompt
+        )
 
     def push(self, token: int, may_stop: bool) -> str:
         if token in self._skipped:

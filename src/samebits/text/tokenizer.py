@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer, with the exact bytes of each token."""
 
+import functools
 import json
+import os
 import re
 from typing import Any
 
@@ -9,6 +11,9 @@ import tokenizers
 from .. import checks
 from ..checkpoint import Checkpoint
 from ..files import read_text
+
+# One text at a time gains nothing from the library's own pool of threads.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 # Byte-level BPE writes printable bytes as themselves, and the rest as characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -46,13 +51,19 @@ class Tokenizer:
         self.special |= self.ids_of(*self.named.values()) & added.keys()
         decoder = self._inner.decoder.__getstate__().decode() if self._inner.decoder else "null"
         self._decoders = _kinds(json.loads(decoder))
+        self.size = self._inner.get_vocab_size()
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not self.present:
             raise ValueError("the checkpoint has no tokenizer.json, so give prompt_token_ids")
         checks.text("the prompt", text)
-        return self._inner.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, the batch form releases the GIL.
+        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._inner.get_vocab()), default=1)
 
     def decode(self, tokens: list[int]) -> str:
         return self._inner.decode(tokens, skip_special_tokens=False)

@@ -1,0 +1,40 @@
+"""The server's own flags."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import checks
+from ..files import read_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = 8000
+    """0 picks a free one."""
+    api_key: list[str] = field(default_factory=list)
+    """Keys that clients must send. Default: SAMEBITS_API_KEY or VLLM_API_KEY."""
+    served_model_name: list[str] = field(default_factory=list)
+    """Names that requests may use for the model. Default: MODEL."""
+    chat_template: str | None = None
+    """A Jinja file, or the template itself, in place of the checkpoint's."""
+    allowed_origins: list[str] = field(default_factory=list)
+    """Web origins that may call the server. Default: none."""
+    max_num_queued_reqs: int = 1024
+    """Prompts that may be open, waiting or running. Beyond it the answer is 503."""
+
+    def __post_init__(self) -> None:
+        checks.integer("port", self.port, 0, 65535)
+        checks.integer("max_num_queued_reqs", self.max_num_queued_reqs, 1)
+        if "" in self.api_key:
+            raise ValueError("api_key must not be empty")
+
+    def keys(self) -> list[str]:
+        found = os.environ.get("SAMEBITS_API_KEY") or os.environ.get("VLLM_API_KEY")
+        return self.api_key or ([found] if found else [])
+
+    def template_source(self) -> str | None:
+        given = self.chat_template
+        return given if given is None or "{{" in given or "{%" in given else read_text(Path(given))

@@ -1,0 +1,114 @@
+"""A real server process on loopback."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+HI = [{"role": "user", "content": "hi"}]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+class Server:
+    def __init__(self, model, *flags, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        command = ["serve", model, "--port", 0, "--served-model-name", "m", *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "samebits", *map(str, command)],
+                stderr=log,
+                env=os.environ | (env or {}),
+            )
+        wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, 300)
+        assert self.process.poll() is None, self.log
+        self.url, port = re.search(r"at (http://\S+:(\d+))", self.log).groups()
+        self.port = int(port)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            self.client.close()
+            self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def engine_pid(self):
+        return int(re.search(r"engine is process (\d+)", self.log)[1])
+
+    def complete(self, prompt, stream=False, **body):
+        return self.client.completions.create(
+            model="m", prompt=prompt, stream=stream, extra_body={"temperature": 0} | body
+        )
+
+    def chat(self, messages=HI, stream=False, **body):
+        return self.client.chat.completions.create(
+            model="m", messages=messages, stream=stream, extra_body={"temperature": 0} | body
+        )
+
+    def fetch(self, path, body=None, method=None, **headers):
+        """The status, the headers and the body, for what the client would not send or show."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"} | headers
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            response = urllib.request.urlopen(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.headers, response.read().decode()
+
+    def json(self, path, body=None):
+        status, _, text = self.fetch(path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def send(self, path, body):
+        """A connection whose answer nobody reads."""
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        return connection
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.fetch("/metrics")[2])
+        found = [x.value for f in families for x in f.samples if x.name == f"vllm:{name}"]
+        assert found, name
+        return sum(found)
+
+    def wait_until_idle(self):
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_for(lambda: not any(map(self.metric, gauges)))

@@ -1,0 +1,85 @@
+"""Pacing against a simulated clock, whose costs the pacer is not told."""
+
+import pytest
+from support.simulation import Simulation
+
+from samebits.scheduling.pacing import Pacer, Shape, StepCosts
+
+
+class Paced(Simulation):
+    def __init__(self, floor=0.01, row=0.002, **options):
+        unset = {"max_num_batched_tokens": None, "max_model_len": 16384, "num_blocks": 4000}
+        super().__init__(**unset | options)
+        self.floor, self.row = floor, row
+        self.costs = StepCosts(Shape(attention=1 / 2500, head=0.25))
+        self.pacer = Pacer(self.scheduler, self.costs)
+        self.add(64, max_tokens=8)
+        self.until_first_token(self.seqs[0])
+
+    def tick(self):
+        plan = self.plan(self.pacer.limits())
+        positions = [i for span in plan.spans for i in range(span.start, span.stop)]
+        seconds = self.floor + self.row * sum(1 + i / 2000 for i in positions)
+        prefilled = not all(span.seq.decoding for span in plan.spans)
+        self.costs.record(sum(map(self.costs.work_of, plan.spans)), seconds, prefilled)
+        for span in plan.spans:
+            self.land(span)
+        return seconds, {span.seq: span.stop - span.start for span in plan.spans}
+
+    def until_first_token(self, seq):
+        steps = []
+        while not seq.decoding:
+            steps.append(self.tick())
+        return steps
+
+    def streams(self, count):
+        added = [self.add(20, max_tokens=10_000) for _ in range(count)]
+        for _ in range(20):
+            self.tick()
+        return added
+
+
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [({}, 0.1), ({"target_step_ms": 40}, 0.04), ({"floor": 0.15, "row": 0.02}, 3 * 0.21)],
+)
+def test_streams_keep_their_pace_through_a_long_prompt(options, target):
+    paced = Paced(**options)
+    streams, long = paced.streams(3), paced.add(4000)
+    steps = paced.until_first_token(long)
+    assert all(grants[x] == 1 for _, grants in steps for x in streams)
+    seconds = sorted(seconds for seconds, _ in steps)
+    assert 0.75 * target < seconds[len(steps) // 2] and seconds[-1] < 1.4 * target
+    assert steps[-2][1][long] < 0.7 * steps[3][1][long]  # later positions cost more
+
+
+def test_steps_last_half_a_second_when_nothing_decodes():
+    paced = Paced()
+    while paced.scheduler.has_work():
+        paced.tick()
+    steps = paced.until_first_token(paced.add(6000))
+    assert all(0.4 < seconds < 0.6 for seconds, _ in steps[2:-1])
+
+
+def test_a_short_prompt_shares_the_budget_with_a_long_one():
+    paced = Paced()
+    paced.streams(3)
+    long = paced.add(4000)
+    paced.tick()
+    [(_, grants)] = paced.until_first_token(paced.add(10))
+    assert grants[long] > 10
+
+
+def test_a_long_prompt_advances_under_a_flood_and_an_impossible_target():
+    paced = Paced(target_step_ms=1)
+    paced.streams(3)
+    long = paced.add(100)
+    while not long.decoding:
+        paced.add(3, max_tokens=2)
+        assert paced.tick()[1][long] >= 1
+
+
+def test_a_users_threshold_is_an_upper_bound():
+    paced = Paced(long_prefill_token_threshold=7)
+    long = paced.add(700)
+    assert max(grants[long] for _, grants in paced.until_first_token(long)) == 7
