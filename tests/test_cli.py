@@ -1,21 +1,13 @@
 import json
 import signal
 import subprocess
-import sys
 
 import pytest
 from support.checkpoints import edit_json, write_parrot
+from support.commands import COMMAND, samebits
 from support.driving import greedy, run
 
 from samebits import LLM
-
-COMMAND = [sys.executable, "-m", "samebits"]
-
-
-def samebits(*arguments, typed=""):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], input=typed, capture_output=True, text=True
-    )
 
 
 def test_generate_applies_the_template_unless_raw(llm, tiny):

@@ -58,6 +58,23 @@ def schedules(draw):
 
 
 @st.composite
+def speculations(draw, family, folders):
+    method = draw(some(None, None, "ngram", "draft_model", "self"))
+    if not method or (method == "self" and LOOPS[family] == 1):
+        return None
+    own = {
+        "ngram": {"prompt_lookup_min": 1},
+        "draft_model": {"model": folders[draw(some(family, "mistral"))]},
+        "self": {"draft_loops": draw(st.integers(1, max(LOOPS[family] - 1, 1)))},
+    }
+    lengths = {
+        "num_speculative_tokens": draw(some(3, 1, 7)),
+        "adaptive": draw(some(False, False, True)),
+    }
+    return {"method": method} | lengths | own[method]
+
+
+@st.composite
 def requests(draw, family):
     prompt = draw(some(*STEMS))[: draw(some(0, 9, 17, 32, 40))]
     prompt += draw(st.lists(st.integers(0, 271), min_size=0 if prompt else 1, max_size=6))
@@ -122,6 +139,10 @@ def serve(llm, workload, seen):
             for request in workload
         )
         seen["spans left in flight"] += bool(in_flight)
+        if record.drafted:
+            method = engine._loaded.config.speculative_config.method
+            seen[f"{method} accepted"] += record.accepted
+            seen[f"{method} rejected"] += record.drafted - record.accepted
         step += 1
         assert step < 20_000, "no progress"
     seen["hits"] += sum(x.num_cached_tokens > 0 for x in outputs.values())
@@ -145,6 +166,8 @@ def test_no_schedule_changes_an_answer(folders):
     def check(model, schedule, data):
         family, options = model
         workload = data.draw(st.lists(requests(family), min_size=2, max_size=6))
+        if options.get("kv_layout") != "shared":
+            schedule["speculative_config"] = data.draw(speculations(family, folders))
         with LLM(folders[family], **options, **schedule) as llm:
             poison_new_blocks(llm)
             outputs = serve(llm, workload, seen)
@@ -158,4 +181,5 @@ def test_no_schedule_changes_an_answer(folders):
 
     check()
     assert {"budget 2", "budget 3", "budget 4", "hits", "chunks", "preemptions"} <= seen.keys()
+    assert {f"{x} accepted" for x in ("ngram", "draft_model", "self")} <= seen.keys()
     assert min(seen.values()) >= 10, seen

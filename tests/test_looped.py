@@ -97,7 +97,7 @@ def test_the_shared_layout_warns_and_needs_one_plane(caplog):
 
 
 def test_depths_share_passes_and_exited_rows_are_replaced_at_once():
-    llm = LLM(TINY / "ouro")
+    llm = LLM(TINY / "ouro", max_num_batched_tokens=256)
     engine, runner, passes = llm.engine, llm.engine._executor.runner, []
     for depth in (1, 2, 3, 4):
         engine.add_request(str(depth), ids(PROMPT), greedy(100, max_loops=depth))

@@ -17,7 +17,7 @@ class Paced(Simulation):
         self.until_first_token(self.seqs[0])
 
     def tick(self):
-        plan = self.plan(self.pacer.limits())
+        plan = self.plan(self.pacer.limits({}))
         positions = [i for span in plan.spans for i in range(span.start, span.stop)]
         seconds = self.floor + self.row * sum(1 + i / 2000 for i in positions)
         prefilled = not all(span.seq.decoding for span in plan.spans)

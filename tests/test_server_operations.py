@@ -3,13 +3,12 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from support.checkpoints import write_model
+from support.commands import samebits
 from support.driving import random_tokens
 from support.serving import Server, is_running, wait_for
 
@@ -139,11 +138,6 @@ def test_the_servers_death_ends_the_engine(roomy):
     with Server(roomy) as server, occupy(server):
         server.process.kill()
         wait_for(lambda: not is_running(server.engine_pid))
-
-
-def samebits(*arguments):
-    command = [sys.executable, "-m", "samebits", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_start_up_errors_are_one_line(server, copy):

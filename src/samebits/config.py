@@ -2,13 +2,49 @@
 
 import difflib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args, get_origin
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from . import checks
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T", "EngineConfig", "SpeculativeConfig")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    num_speculative_tokens: int
+    """Most drafts for one sequence in one step."""
+    method: Literal["ngram", "draft_model", "self"] = "draft_model"
+    """Where drafts come from."""
+    adaptive: bool = True
+    """Draft only as many as acceptance and the step's cost repay."""
+    model: str | None = None
+    """For draft_model: a smaller model with the same tokenizer."""
+    draft_loops: int | None = None
+    """For self: the loops that make a draft. Default: half of them."""
+    prompt_lookup_min: int | None = None
+    """For ngram: the shortest match that is used. Default: 2."""
+    prompt_lookup_max: int | None = None
+    """For ngram: the length at which matches count as equally good. Default: 16."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, os.PathLike):
+            object.__setattr__(self, "model", os.fspath(self.model))
+        _check_fields(self)
+        checks.integer("num_speculative_tokens", self.num_speculative_tokens, 1, 64)
+        owners = {"model": "draft_model", "draft_loops": "self"}
+        owners |= {"prompt_lookup_min": "ngram", "prompt_lookup_max": "ngram"}
+        for name, method in owners.items():
+            if getattr(self, name) is not None and self.method != method:
+                raise ValueError(f"{name} belongs to the method {method}, not to {self.method}")
+        if self.method == "draft_model" and not self.model:
+            raise ValueError('speculative_config needs a model, or the method "ngram" or "self"')
+        if _exceeds(self.prompt_lookup_min, self.prompt_lookup_max):
+            raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,22 +97,14 @@ class EngineConfig:
     target_step_ms: float | None = None
     """Step time to aim at while anything decodes. Default: 100, or three decode steps if longer."""
 
+    speculative_config: SpeculativeConfig | None = None
+    """Speculation, as in '{"method": "ngram", "num_speculative_tokens": 8}'."""
+
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if get_origin(field.type) is Literal:
-                checks.one_of(name, value, get_args(field.type))
-            elif field.type is bool:
-                checks.flag(name, value)
-            elif field.type is float:
-                checks.real(name, value, 0)
-            elif field.type is int or (field.type == int | None and value is not None):
-                least = 0 if field.default == 0 else 1
-                object.__setattr__(self, name, checks.integer(name, value, least))
-            elif field.type == float | None and value is not None:
-                checks.positive(name, value)
-            elif field.type == str | None and value is not None:
-                checks.text(name, value)
+        _check_fields(self)
+        if not isinstance(given := self.speculative_config, SpeculativeConfig | None):
+            built = _build(SpeculativeConfig, "speculative_config key", given)
+            object.__setattr__(self, "speculative_config", built)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
         checks.integer("threads", self.threads or 1, 1, 1024)
         if self.watermark >= 1:
@@ -94,12 +122,41 @@ class EngineConfig:
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
-        known = [field.name for field in fields(cls)]
-        for name in options:
-            if name not in known:
-                hints = [f"; did you mean {x}?" for x in difflib.get_close_matches(name, known, 1)]
-                raise ValueError(f"unknown engine option {name}{''.join(hints)}")
-        return cls(**options)
+        return _build(cls, "engine option", options)
+
+
+def _build(kind: type[T], noun: str, values: Mapping[str, Any]) -> T:
+    if not isinstance(values, Mapping):
+        checks.refuse(noun.split()[0], "a dict", values)
+    known = {field.name: field.default for field in fields(kind)}
+    for name in sorted(map(str, values.keys() - known.keys())):
+        hints = [f"; did you mean {x}?" for x in difflib.get_close_matches(name, known, 1)]
+        raise ValueError(f"unknown {noun} {name}{''.join(hints)}")
+    for name in known.keys() - values.keys():
+        if known[name] is MISSING:
+            raise ValueError(f"the {noun} {name} is missing")
+    return kind(**values)
+
+
+def _check_fields(config: Any) -> None:
+    """Check each value against its annotation."""
+    for field in fields(config):
+        name, value, kind = field.name, getattr(config, field.name), field.type
+        if type(None) in get_args(kind):
+            if value is None:
+                continue
+            kind = get_args(kind)[0]
+        if get_origin(kind) is Literal:
+            checks.one_of(name, value, get_args(kind))
+        elif kind is bool:
+            checks.flag(name, value)
+        elif kind is float:
+            checks.positive(name, value) if field.default is None else checks.real(name, value, 0)
+        elif kind is int:
+            least = 0 if field.default == 0 else 1
+            object.__setattr__(config, name, checks.integer(name, value, least))
+        elif kind is str:
+            checks.text(name, value)
 
 
 def _exceeds(value: int | None, limit: int | None) -> bool:
@@ -120,6 +177,10 @@ REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
         lambda c: _exceeds(c.long_prefill_token_threshold, c.max_model_len),
         "long_prefill_token_threshold ({long_prefill_token_threshold}) exceeds max_model_len "
         "({max_model_len}), so it could never apply",
+    ),
+    (
+        lambda c: c.speculative_config and c.kv_layout == "shared",
+        'kv_layout="shared" computes one position at a time, so speculation could gain nothing',
     ),
     (
         lambda c: c.target_step_ms and not c.paced,

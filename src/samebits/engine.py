@@ -20,6 +20,7 @@ from .request import Choice, Request
 from .scheduling.pacing import Pacer, Shape, StepCosts
 from .scheduling.scheduler import Limits, Plan, Scheduler
 from .scheduling.sequence import Sequence, Span
+from .scheduling.speculation import DraftLengths
 from .text.grammar import Grammars
 
 log = logging.getLogger(__name__)
@@ -53,9 +54,13 @@ class Engine:
             spec = cache_spec(runner.model, config, runner.backend)
             self._swap = SnapshotStore(runner.cache, spec, config.swap_space * 2**30)
         self._scheduler = Scheduler(config, config.num_blocks, self._swap)
-        self._executor = Executor(runner)
+        self._executor = Executor(runner, loaded.drafter)
         self._costs = StepCosts(Shape(*runner.model.relative_costs(runner.loops)))
         self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
+        self._lengths = None
+        if (options := config.speculative_config) and (drafter := loaded.drafter):
+            most, adaptive = options.num_speculative_tokens, options.adaptive
+            self._lengths = DraftLengths(most, adaptive, drafter.offer, drafter.cost, self._costs)
         self._budget = config.max_num_batched_tokens or max(2048, config.max_model_len)
         info = loaded.info
         self._grammars = Grammars(loaded.tokenizer, info.vocab, info.eos_ids, info.thinks)
@@ -117,23 +122,31 @@ class Engine:
         began = time.perf_counter()
         try:
             with HeldInterrupts():
-                plan = self._scheduler.schedule(self._limits())
+                drafts = self._draft_lengths()
+                plan = self._scheduler.schedule(self._limits(drafts), drafts)
             flying = [seq.span for seq in self._scheduler.running if seq.span]
             results = self._executor.run([(x, self._choices[x.seq].sampler) for x in plan.spans])
             with HeldInterrupts():
                 self._measure(flying, time.perf_counter() - began)
-                for result in results:
-                    self._commit(result)
-                self.last_step = self._record(plan, time.perf_counter() - began)
+                accepted = sum(map(self._commit, results))
+                self.last_step = self._record(plan, results, accepted, time.perf_counter() - began)
         except BaseException:
             with HeldInterrupts():
                 self._executor.clear()
                 self._scheduler.roll_back()
             raise
 
-    def _limits(self) -> Limits:
+    def _draft_lengths(self) -> dict[Sequence, int]:
+        if not self._lengths:
+            return {}
+        running = self._scheduler.running
+        prefilling = not all(seq.decoding for seq in running) or self._scheduler.next_waiting(1)
+        decoding = [seq for seq in running if seq.decoding and not seq.span]
+        return self._lengths.choose(decoding, bool(prefilling))
+
+    def _limits(self, drafts: dict[Sequence, int]) -> Limits:
         if self._pacer:
-            return self._pacer.limits()
+            return self._pacer.limits(drafts)
         budget = self._budget - self._executor.runner.rows_in_flight
         return Limits(budget, self._loaded.config.long_prefill_token_threshold)
 
@@ -141,19 +154,28 @@ class Engine:
         runner = self._executor.runner
         if flying and runner.passes:
             # With early exit a step may be fewer passes than a token needs.
+            seconds -= self._executor.drafting_seconds
             seconds *= max(runner.loops / runner.passes, 1)
             prefilled = not all(span.seq.decoding for span in flying)
-            self._costs.record(sum(map(self._costs.work_of, flying)), seconds, prefilled)
+            work = sum(map(self._costs.work_of, flying))
+            self._costs.record(work, seconds, prefilled)
+            if self._lengths and not prefilled:
+                self._lengths.measure(work, seconds)
 
-    def _commit(self, result: SpanResult) -> None:
+    def _commit(self, result: SpanResult) -> int:
+        """Returns how many drafts became output."""
         seq = result.span.seq
         choice = self._choices.get(seq)  # none if it was aborted in flight
-        self._scheduler.commit(result.span, choice.take(result) if choice else ())
+        kept = choice.take(result) if choice else []
+        self._scheduler.commit(result.span, kept)
+        if self._lengths and result.drafts:
+            self._lengths.judge(seq, len(result.drafts), result.accepted)
         if choice and result.sampled:
             self._news[seq.request_id] = choice.request
             if choice.finish_reason:
                 self._scheduler.finish(seq)
                 del self._choices[seq]
+        return min(result.accepted, len(kept))
 
     def _collect(self, ids: Iterable[str]) -> list[RequestOutput]:
         outputs = [self._news[one].output() for one in ids]
@@ -163,14 +185,21 @@ class Engine:
                 del self._requests[output.request_id]
         return outputs
 
-    def _record(self, plan: Plan, seconds: float) -> StepRecord:
+    def _record(
+        self, plan: Plan, results: list[SpanResult], accepted: int, seconds: float
+    ) -> StepRecord:
         grants: dict[str, int] = {}
+        lookahead: dict[str, int] = {}
         for span in plan.spans:
-            grants[span.seq.request_id] = (
-                grants.get(span.seq.request_id, 0) + span.stop - span.start
-            )
+            name = span.seq.request_id
+            grants[name] = grants.get(name, 0) + span.rows
+            lookahead[name] = lookahead.get(name, 0) + span.lookahead
         preempted = list(dict.fromkeys(seq.request_id for seq in plan.preempted))
-        return StepRecord(grants, {}, preempted, 0, 0, self._scheduler.pool.free, seconds)
+        drafts = [len(result.drafts) for result in results if result.drafts]
+        free = self._scheduler.pool.free
+        return StepRecord(
+            grants, lookahead, preempted, sum(drafts), accepted, free, seconds, len(drafts)
+        )
 
     def _reset_prefix_cache(self) -> None:
         self._require_open()
@@ -185,7 +214,7 @@ class Engine:
                 self._scheduler.roll_back()
                 self._loaded.runner.backend.close()
                 self._scheduler.swap = self._swap = None
-                del self._loaded, self._executor  # the weights and the cache
+                del self._loaded, self._executor, self._lengths  # the weights and the cache
 
     def _require_open(self) -> None:
         if self._closed:

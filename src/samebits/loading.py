@@ -11,6 +11,8 @@ from . import checks, host
 from .backends.base import Backend
 from .checkpoint import Checkpoint
 from .config import EngineConfig
+from .execution.drafting.base import Drafter
+from .execution.drafting.loader import DrafterLoader
 from .execution.runner import Runner, cache_spec
 from .intake import ModelInfo, generation_defaults
 from .models import Loader
@@ -31,6 +33,7 @@ class Loaded:
     runner: Runner
     tokenizer: Tokenizer
     template: ChatTemplate
+    drafter: Drafter | None
 
 
 def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None = None) -> Loaded:
@@ -41,10 +44,13 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
     loader = Loader(checkpoint, backend)
     _check_loops(loader.outline, config)
     longest = _longest(loader.outline, config)
+    drafting = DrafterLoader(config, tokenizer, loader, backend)
     model, weights_hash = loader.load(dummy=config.load_format == "dummy")
+    block_bytes = drafting.load_weights()
 
     spec = cache_spec(model, config, backend)
-    num_blocks = _count_blocks(config, spec.block_bytes, longest, backend.free_memory())
+    block_bytes += spec.block_bytes
+    num_blocks = _count_blocks(config, block_bytes, longest, backend.free_memory())
     if (held := num_blocks * config.block_size) < longest:
         if config.max_model_len:
             raise ValueError(
@@ -53,7 +59,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
             )
         log.warning("max_model_len is lowered from %d to %d, which the cache holds", longest, held)
         longest = held
-    log.info("The cache holds %d tokens (%.2f GiB)", held, num_blocks * spec.block_bytes / 2**30)
+    log.info("The cache holds %d tokens (%.2f GiB)", held, num_blocks * block_bytes / 2**30)
     config = replace(
         config,
         max_model_len=longest,
@@ -89,7 +95,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
         eos_ids,
         defaults,
     )
-    return Loaded(config, info, runner, tokenizer, template)
+    return Loaded(config, info, runner, tokenizer, template, drafting.drafter(runner))
 
 
 def _create_backend(config: EngineConfig) -> Backend:

@@ -1,12 +1,14 @@
 """Runs spans and reads their tokens and logprobs out of the rows that land."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from ..backends.base import Draw, Score, Tensor
 from ..scheduling.sequence import Span
-from .flight import Flight
+from .drafting.base import Drafter, Job
+from .flight import NEVER, Flight
 from .runner import Runner
 from .sampler import Sampler
 
@@ -23,8 +25,13 @@ class Sampled(NamedTuple):
 class SpanResult:
     span: Span
     sampler: Sampler
-    sampled: list[Sampled] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)
+    sampled: list[Sampled] = field(default_factory=list)  # up to the first that was not drafted
     prompt_scores: list[Score] = field(default_factory=list)
+
+    @property
+    def accepted(self) -> int:
+        return sum(x.token == draft for x, draft in zip(self.sampled, self.drafts, strict=False))
 
 
 class _Scoring(NamedTuple):
@@ -40,18 +47,26 @@ class _Sampling(NamedTuple):
     depth: int
 
 
-Job = TypeVar("Job", _Scoring, _Sampling)
+Task = TypeVar("Task", _Scoring, _Sampling)
 
 
 class Executor:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
+        self.runner, self._drafter = runner, drafter
+        self.drafting_seconds = 0.0  # of the latest run
         self._backend, self._vocab = runner.backend, runner.model.sizes.vocab
         self._pending: dict[Flight, SpanResult] = {}
 
     def run(self, work: list[tuple[Span, Sampler]]) -> list[SpanResult]:
         """Start these spans, and return those that land next. They may be earlier ones."""
-        started = {_flight(span): SpanResult(span, sampler) for span, sampler in work}
+        jobs, began = (
+            [Job(span, sampler, _flight(span)) for span, sampler in work],
+            time.perf_counter(),
+        )
+        if self._drafter and (drafting := [job for job in jobs if job.span.drafts]):
+            self._drafter.draft(drafting)
+        self.drafting_seconds = time.perf_counter() - began
+        started = {job.flight: SpanResult(job.span, job.sampler, job.drafts) for job in jobs}
         self._pending |= started
         if not self._pending:
             return []
@@ -67,7 +82,7 @@ class Executor:
                 if following < len(seq.tokens):
                     scoring.append(_Scoring(row, result, seq.tokens[following]))
                 else:
-                    draw = result.sampler.draw(seq, [])
+                    draw = result.sampler.draw(seq, result.drafts[: following - len(seq.tokens)])
                     sampling.append(_Sampling(row, result, draw, flight.depths[own]))
         for prompts, logits in self._with_logits(scoring, hidden):
             self._score_prompts(prompts, logits)
@@ -79,7 +94,7 @@ class Executor:
         self._pending.clear()
         self.runner.clear()
 
-    def _with_logits(self, jobs: list[Job], hidden: Tensor) -> Iterator[tuple[list[Job], Tensor]]:
+    def _with_logits(self, jobs: list[Task], hidden: Tensor) -> Iterator[tuple[list[Task], Tensor]]:
         for start in range(0, len(jobs), HEAD_ROWS):
             some = jobs[start : start + HEAD_ROWS]
             yield some, self.runner.logits(hidden[[job.row for job in some]])
@@ -96,7 +111,9 @@ class Executor:
         tokens = self._backend.sample(logits, self._vocab, [job.draw for job in jobs])
         scores = self._score(logits, tokens, [job.result.sampler.params.logprobs for job in jobs])
         for job, token, score in zip(jobs, tokens, scores, strict=True):
-            job.result.sampled.append(Sampled(token, job.depth, score))
+            result = job.result
+            if len(result.sampled) == result.accepted:
+                result.sampled.append(Sampled(token, job.depth, score))
 
     def _score(
         self, logits: Tensor, tokens: list[int], tops: list[int | None]
@@ -115,8 +132,8 @@ class Executor:
 def _flight(span: Span) -> Flight:
     seq, start, stop = span.seq, span.start, span.stop
     tokens, depths = seq.tokens[start:stop].tolist(), seq.depths[start:stop].tolist()
-    undecided = len(depths)
-    depths += [seq.rule.max_loops] * (len(tokens) - undecided)
+    undecided = len(depths) if seq.rule.gated else NEVER
+    depths += [seq.rule.max_loops] * (len(tokens) - len(depths))
     wanted = len(seq.tokens) - 1 if seq.unscored is None else seq.unscored
     first = min(max(wanted, start), stop) - start
     return Flight(tokens, start, seq.blocks, depths, first, seq.rule, undecided)

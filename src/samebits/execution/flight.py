@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..backends.base import Batch
+from ..backends.base import Batch, Tensor
 from ..models.rope import Rope
 from ..scheduling.sequence import ExitRule
+
+NEVER = 2**31
 
 
 @dataclass(eq=False, slots=True)
@@ -21,12 +23,13 @@ class Flight:
     depths: list[int]  # for each row; an undecided one holds its limit until it exits
     wanted: int  # the first row whose output is read
     rule: ExitRule = field(default_factory=ExitRule)
-    undecided: int = 2**31  # the first row that the gate may let out early
+    undecided: int = NEVER  # the first row that the gate may let out early
 
     active: Sequence[int] = ()  # the rows in the next pass, all in the same loop
     loop: int = 0  # loops that they have completed
     queued: int = 0  # rows that have yet to start, under the shared layout
     survival: dict[int, np.float32] = field(default_factory=dict)  # chance of no exit so far
+    state: list[Tensor] | None = None  # where drafting has already made its first loops
     offset: int = 0  # where its rows begin in the runner's state
 
     @property

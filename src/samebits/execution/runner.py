@@ -1,5 +1,6 @@
 """The only forward loop. Rows at different depths share each pass over the core's weights."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,14 @@ class Runner:
         self.flights: list[Flight] = []  # in the order in which they took off
         self._state: list[Tensor] = []
         self.passes = 0  # made in the latest run
+        self.landed_state: list[Tensor] = []  # of the rows that it returned, before their coda
+
+    def shallow(self, loops: int) -> "Runner":
+        """A runner of only the first loops, on the same weights and cache."""
+        twin = copy.copy(self)
+        twin.loops = loops
+        twin.clear()
+        return twin
 
     @property
     def rows_in_flight(self) -> int:
@@ -56,16 +65,21 @@ class Runner:
         self.flights, self._state = [], []
 
     def _take_off(self, flights: list[Flight]) -> None:
-        batch = make_batch(((flight, flight.rows, 0) for flight in flights), self.model.rope)
-        made = self.model.start(batch.positions, self.config.initial_state == "noise")
-        state = [*map(self.backend.upload, made), *self._prelude(batch)]
-        parts = zip(self._state, state, strict=True) if self._state else zip(state)
-        self._state = [self.backend.concat(part) for part in parts]
+        fresh = [flight for flight in flights if not flight.state]
+        resumed = [flight for flight in flights if flight.state]
+        # Resumed flights go first: the others may read blocks that they write.
+        states = [self._state, *(x.state for x in resumed), self._begin(fresh) if fresh else None]
+        self._state = [self.backend.concat(x) for x in zip(*filter(None, states), strict=True)]
         for flight in flights:
             # A shared plane is overwritten in each loop, so positions must go one after another.
             flight.active = range(1) if self._shared else flight.rows
             flight.queued = len(flight.tokens) - len(flight.active)
-        self._arrange(self.flights + flights)
+        self._arrange(self.flights + resumed + fresh)
+
+    def _begin(self, flights: list[Flight]) -> list[Tensor]:
+        batch = make_batch(((flight, flight.rows, 0) for flight in flights), self.model.rope)
+        made = self.model.start(batch.positions, self.config.initial_state == "noise")
+        return [*map(self.backend.upload, made), *self._prelude(batch)]
 
     def _make_pass(self) -> None:
         flying = [flight for flight in self.flights if flight.active]
@@ -131,7 +145,8 @@ class Runner:
             wanted += range(len(rows) + flight.wanted, len(rows) + len(flight.tokens))
             rows += range(flight.offset, flight.offset + len(flight.tokens))
         parts = ((flight, flight.rows, len(self.model.prelude_layers)) for flight in landing)
-        [hidden] = self._coda(make_batch(parts, self.model.rope, wanted), self._state[0][rows])
+        self.landed_state = [part[rows] for part in self._state]
+        [hidden] = self._coda(make_batch(parts, self.model.rope, wanted), self.landed_state[0])
         landed = set(landing)
         staying = [flight for flight in self.flights if flight not in landed]
         kept = [flight.offset + row for flight in staying for row in flight.rows]

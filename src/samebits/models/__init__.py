@@ -41,6 +41,7 @@ class Loader:
         self._config.forbid("quantization_config")
         census = Weights(DummyTensors(checkpoint.config), backend)
         self.outline = self._family(self._config, census)  # has no weights
+        self.bytes = census.bytes
 
     def load(self, dummy: bool) -> tuple[Model, str]:
         """The model, and a hash of its weights."""

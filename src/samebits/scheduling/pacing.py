@@ -5,7 +5,7 @@ model's shape says what attention and the head add to that. Floor and rate are m
 """
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .scheduler import Limits, Scheduler
@@ -55,10 +55,8 @@ class StepCosts:
         return min((seconds - self.floor) / self.rate, known) if self.rate else known
 
     def work_of(self, span: Span) -> float:
-        rows = span.stop - span.start
-        return self.shape.work(
-            span.start, rows, span.samples if span.seq.unscored is None else rows
-        )
+        scored = span.samples + span.drafts if span.seq.unscored is None else span.rows
+        return self.shape.work(span.start, span.rows, scored)
 
     def record(self, work: float, seconds: float, prefilled: bool) -> None:
         if not self._warm:  # the first step also loads kernels
@@ -90,15 +88,15 @@ class Pacer:
         self._target = (scheduler.config.target_step_ms or 0) / 1000
         self._cap = scheduler.config.long_prefill_token_threshold or MOST_TOKENS
 
-    def limits(self) -> Limits:
+    def limits(self, drafts: Mapping[Sequence, int]) -> Limits:
         running = self._scheduler.running
-        decodes = sum(seq.decoding and not seq.span for seq in running)
+        decodes = sum(seq.decoding and not seq.span for seq in running) + sum(drafts.values())
         prefills = [_Prefill(x, x.computed) for x in running if not x.decoding and not x.span]
         waiting = [_Prefill(*entry) for entry in self._scheduler.next_waiting(LOOK_AHEAD)]
         if not prefills and not waiting:
             return Limits(decodes + 1, self._cap, decodes)
 
-        allowance = self._allowance()
+        allowance = self._allowance(drafts)
         count = self._count_sharers(prefills, waiting)
         sharers = prefills + waiting[:count]
         threshold = self._level(sharers, allowance, self._cap)
@@ -114,10 +112,11 @@ class Pacer:
             )
         return Limits(decodes + max(min(tokens, MOST_TOKENS), 1), threshold, decodes)
 
-    def _allowance(self) -> float:
+    def _allowance(self, drafts: Mapping[Sequence, int]) -> float:
         """The work that this step can spend on prefill."""
         costs, running = self._costs, self._scheduler.running
-        decoding = sum(costs.shape.work(seq.computed, 1, 1) for seq in running if seq.decoding)
+        rows = ((seq.computed, 1 + drafts.get(seq, 0)) for seq in running if seq.decoding)
+        decoding = sum(costs.shape.work(start, count, count) for start, count in rows)
         in_flight = sum(costs.work_of(x.span) for x in running if x.span and not x.decoding)
         seconds = max(STREAMING_STEP if decoding else IDLE_STEP, 3 * costs.seconds(decoding))
         if decoding and self._target:

@@ -4,7 +4,7 @@ import bisect
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -40,6 +40,7 @@ class Plan:
     reserved: int
     spans: list[Span] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
+    admitted: set[Sequence] = field(default_factory=set)
     admitting: bool = True
     claimed: bool = False  # somebody waits for a victim in flight, and has first claim on blocks
 
@@ -58,6 +59,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # by urgency, then by admission
         self._waiting: list[tuple[int, int, Sequence]] = []  # a heap; may hold finished ones
         self._arrivals = itertools.count()
+        self._padded: list[Sequence] = []  # those that may hold lookahead slots
 
     def add(self, seq: Sequence) -> None:
         for choice in (seq, *seq.followers):
@@ -79,7 +81,9 @@ class Scheduler:
             heapq.heappush(self._waiting, entry)
         return [(seq, self._resumes_at(seq, self.tables.find_prefix(seq))) for *_, seq in entries]
 
-    def schedule(self, limits: Limits) -> Plan:
+    def schedule(self, limits: Limits, drafts: Mapping[Sequence, int] | None = None) -> Plan:
+        """`drafts` says how many tokens decoding sequences would like to draft."""
+        self._take_back_lookahead()
         plan = Plan(limits.budget, limits.threshold or 2**31, limits.reserved)
         unplanned = deque(self.running)  # victims come only from here, so no grant is withdrawn
         while plan.budget > 0:
@@ -90,6 +94,10 @@ class Scheduler:
                 self._admit(head, unplanned, plan)
             else:
                 break
+        if self.config.speculative_config:
+            self._look_ahead(
+                plan, drafts or {}, self.config.speculative_config.num_speculative_tokens
+            )
         return plan
 
     def commit(self, span: Span, tokens: Iterable[tuple[int, int]] = ()) -> None:
@@ -99,6 +107,7 @@ class Scheduler:
         for token, depth in tokens:
             seq.computed, seq.decoding = len(seq.tokens), True
             seq.append(token, depth)
+        seq.draft_computed = min(seq.draft_computed, seq.computed)
         if seq.unscored is not None:
             seq.unscored = max(seq.unscored, span.stop) if span.stop < seq.prompt_len else None
         self.tables.publish(seq, seq.computed)
@@ -124,7 +133,7 @@ class Scheduler:
         flying = [seq for seq in self.running if seq.span]
         unwritten = set().union(*(self.tables.retract(seq) for seq in flying))
         for seq in flying:
-            seq.span = None
+            seq.span, seq.draft_computed = None, min(seq.draft_computed, seq.computed)
             if seq.finished:
                 self.finish(seq)
             elif unwritten.intersection(seq.blocks[: seq.computed // self.tables.block_size]):
@@ -168,6 +177,7 @@ class Scheduler:
             self.tables.grow(seq, start)
             self.swap.restore(seq)
             seq.computed = start
+        plan.admitted.add(seq)
         self._grant(seq, stop, plan)
 
     def _resumes_at(self, seq: Sequence, hits: list[int]) -> int:
@@ -204,6 +214,30 @@ class Scheduler:
         plan.budget -= stop - seq.computed
         if seq.decoding and plan.reserved:
             plan.reserved -= 1
+
+    def _look_ahead(self, plan: Plan, drafts: Mapping[Sequence, int], most: int) -> None:
+        """Hand out what everybody has left over, so that speculation delays nobody.
+
+        A later prefill chunk gets nothing: drafts are made only in decode, in that step's slots.
+        """
+        for index, span in enumerate(plan.spans):
+            seq = span.seq
+            if seq in plan.admitted:
+                wanted = min(most, (self.config.max_model_len or 2**31) - span.stop)
+            else:
+                wanted = min(drafts.get(seq, 0), plan.budget, plan.threshold - 1)
+            blocks = len(seq.blocks) + (0 if plan.claimed else self.pool.free)
+            if slots := min(wanted, blocks * self.tables.block_size - span.stop):
+                self.tables.grow(seq, span.stop + slots)
+                self._padded.append(seq)
+                count = 0 if seq in plan.admitted else slots
+                seq.span = plan.spans[index] = span._replace(drafts=count, lookahead=slots)
+                plan.budget -= count
+
+    def _take_back_lookahead(self) -> None:
+        for seq in self._padded:
+            self.tables.trim(seq, seq.span.stop + seq.span.drafts if seq.span else seq.computed)
+        self._padded = [seq for seq in self._padded if seq.span and seq.span.drafts]
 
     def _preempt(self, victim: Sequence, plan: Plan) -> None:
         plan.admitting = False

@@ -18,7 +18,7 @@ class ExitRule(NamedTuple):
         return self.threshold < 1 and self.min_loops < self.max_loops
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """It has no phases: `computed` catches up with the known tokens, then one more is sampled."""
 
@@ -36,6 +36,7 @@ class Sequence:
     prompt_len: int = field(init=False)
     arrival: int = 0
     computed: int = 0
+    draft_computed: int = 0  # the same count for a draft model
     cached: int | None = None  # the prefix hit at first admission
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     published: int = 0  # leading blocks that are in the prefix index
@@ -68,12 +69,20 @@ class Sequence:
 class Span(NamedTuple):
     """Known positions of one sequence to compute: a prefill chunk, a decode or a replay.
 
+    A decode may have room for drafts after its known position.
+
     Its sequence does not change until the span is committed.
     """
 
     seq: Sequence
     start: int
     stop: int
+    drafts: int = 0
+    lookahead: int = 0  # cache slots that it holds beyond `stop`
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start + self.drafts
 
     @property
     def samples(self) -> bool:

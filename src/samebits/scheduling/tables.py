@@ -21,11 +21,15 @@ class BlockTables:
         for _ in range(self.lacking(seq, positions)):
             seq.blocks.append(self.pool.allocate())
 
+    def trim(self, seq: Sequence, positions: int) -> None:
+        while len(seq.blocks) > self.blocks_for(positions):
+            self.pool.release([seq.blocks.pop()])
+
     def release(self, seq: Sequence) -> None:
         """Tail first, so that the start of a prefix is evicted last."""
         self.pool.release(reversed(seq.blocks))
         del seq.blocks[:]
-        seq.computed = seq.published = 0
+        seq.computed = seq.draft_computed = seq.published = 0
 
     def find_prefix(self, seq: Sequence) -> list[int]:
         """Cached blocks to start from. Positions that must produce logits are never among them."""

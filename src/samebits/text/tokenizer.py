@@ -61,9 +61,12 @@ class Tokenizer:
         # Unlike `encode`, the batch form releases the GIL.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._inner.get_vocab()
+
     @functools.cached_property
     def longest_token(self) -> int:
-        return max(map(len, self._inner.get_vocab()), default=1)
+        return max(map(len, self.vocabulary()), default=1)
 
     def decode(self, tokens: list[int]) -> str:
         return self._inner.decode(tokens, skip_special_tokens=False)

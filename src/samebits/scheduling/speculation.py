@@ -1,0 +1,103 @@
+"""Decides how many tokens each decoding sequence drafts.
+
+A decode step is bound by reading the weights until its rows add up to as much arithmetic, so
+its time is taken as hypot(floor, rate * work). Drafts are added, likeliest first, for as long
+as they raise the expected tokens a second.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from .pacing import FIRST_FLOOR, MEMORY, StepCosts
+from .sequence import Sequence
+
+PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
+AFTER_VERDICT = 0.85  # what is left of older verdicts after a new one
+AFTER_PAUSE = 0.98  # and after a step without one, so that drafting is tried again
+MARGIN = 1.1  # a draft must be expected to pay for itself this many times
+
+
+class Offer(NamedTuple):
+    tokens: int
+    confidence: float = 0.6  # the chance for each draft. Each value has its own record.
+
+
+@dataclass(slots=True)
+class _Record:
+    kept: float = 0.0
+    judged: float = 0.0
+
+    def update(self, memory: float, kept: int = 0, judged: int = 0) -> None:
+        self.kept, self.judged = memory * self.kept + kept, memory * self.judged + judged
+
+
+class DraftLengths:
+    def __init__(
+        self,
+        most: int,
+        adaptive: bool,
+        offer: Callable[[Sequence, int], Offer],
+        draft_cost: float,
+        costs: StepCosts,
+    ) -> None:
+        self.most, self._adaptive, self._offer = most, adaptive, offer
+        self._draft_cost, self._costs = draft_cost, costs
+        self._floor = 0.0
+        self._records = WeakKeyDictionary[Sequence, dict[float, _Record]]()
+        self._consulted = WeakKeyDictionary[Sequence, _Record]()
+
+    def choose(self, decoding: list[Sequence], prefilling: bool) -> dict[Sequence, int]:
+        """The last token that a sequence may produce needs no draft after it."""
+        room = {seq: min(self.most, seq.max_len - 1 - len(seq.tokens)) for seq in decoding}
+        offers = {seq: self._offer(seq, most) for seq, most in room.items() if most > 0}
+        offers = {seq: offer for seq, offer in offers.items() if offer.tokens}
+        if not self._adaptive or not offers:
+            return {seq: offer.tokens for seq, offer in offers.items()}
+        chances = {seq: self._chance(seq, offer) for seq, offer in offers.items()}
+        if not (self._costs.rate or self._floor):
+            return {seq: min(offer.tokens, 2) for seq, offer in offers.items()}
+        gains = [
+            (chance**depth, seq)
+            for seq, chance in chances.items()
+            for depth in range(1, offers[seq].tokens + 1)
+        ]
+        return self._worthwhile(sorted(gains, key=lambda x: -x[0]), decoding, prefilling)
+
+    def judge(self, seq: Sequence, drafted: int, accepted: int) -> None:
+        """Drafts after the first wrong one say nothing."""
+        if record := self._consulted.get(seq):
+            record.update(AFTER_VERDICT, accepted, min(accepted + 1, drafted))
+
+    def measure(self, work: float, seconds: float) -> None:
+        """Learn from a step that had no prefill."""
+        floor = math.sqrt(max(seconds**2 - (self._costs.rate * work) ** 2, (seconds / 4) ** 2))
+        before = self._floor or floor
+        self._floor = MEMORY * before + (1 - MEMORY) * min(floor, 2 * before)
+
+    def _chance(self, seq: Sequence, offer: Offer) -> float:
+        records = self._records.setdefault(seq, {})
+        record = self._consulted[seq] = records.setdefault(offer.confidence, _Record())
+        record.update(AFTER_PAUSE)
+        return (record.kept + PRIOR * offer.confidence) / (record.judged + PRIOR)
+
+    def _worthwhile(
+        self, gains: list[tuple[float, Sequence]], decoding: list[Sequence], prefilling: bool
+    ) -> dict[Sequence, int]:
+        shape, rate = self._costs.shape, self._costs.rate or self._floor / FIRST_FLOOR
+        floor = self._floor or FIRST_FLOOR * rate
+        work = sum(shape.work(seq.computed, 1, 1) for seq in decoding)
+        tokens, seconds = float(len(decoding)), math.hypot(floor, rate * work)
+        drafting = self._draft_cost * seconds / len(decoding)
+        lengths: dict[Sequence, int] = {}
+        for gain, seq in gains:
+            row = 1 + shape.head + shape.attention * seq.computed
+            extra = math.hypot(floor, rate * (work + row)) - math.hypot(floor, rate * work)
+            extra = drafting + (rate * row if prefilling else extra)
+            if gain * seconds < MARGIN * extra * tokens:
+                break
+            work, tokens, seconds = work + row, tokens + gain, seconds + extra
+            lengths[seq] = lengths.get(seq, 0) + 1
+        return lengths

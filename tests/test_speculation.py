@@ -1,0 +1,249 @@
+"""The three drafters, through the engine."""
+
+import shutil
+
+import numpy as np
+import pytest
+from support.checkpoints import edit_json, write_model, write_parrot
+from support.driving import (
+    answer,
+    assert_follows,
+    assert_nothing_leaked,
+    drain,
+    greedy,
+    ids,
+    random_tokens,
+    run,
+)
+from support.serving import Server
+from tokenizers import Tokenizer
+
+from samebits import LLM, SamplingParams, StructuredOutputsParams
+
+PROMPT = random_tokens(40)
+
+
+def drafting(method, most=4, **options):
+    return {"method": method, "num_speculative_tokens": most, "adaptive": False} | options
+
+
+def twin(folder, most=4, **options):
+    """Drafts with the target's own weights, so only a fault can get a draft rejected."""
+    return LLM(folder, speculative_config=drafting("draft_model", most, model=folder), **options)
+
+
+def speculate(llm, prompt, params):
+    """The output, and how many tokens were drafted and accepted."""
+    llm.engine.add_request("r", prompt if isinstance(prompt, str) else ids(prompt), params)
+    outputs, steps = drain(llm.engine)
+    return outputs["r"], sum(x.drafted for x in steps), sum(x.accepted for x in steps)
+
+
+def test_lookahead_is_asked_for_at_admission_and_in_decode_only(tiny):
+    llm = twin(tiny, max_num_batched_tokens=32, num_blocks=20)
+    engine, tables, asked = llm.engine, llm.engine._scheduler.tables, []
+    grow = tables.grow
+    tables.grow = lambda seq, positions: asked.append(positions) or grow(seq, positions)
+    engine.add_request("r", ids(random_tokens(96)), greedy(50))
+    seen = []
+    for _ in range(4):
+        engine.step()
+        step = engine.last_step
+        seen.append((max(asked), step.grants["r"], step.lookahead["r"], 20 - step.free_blocks))
+    assert seen == [(36, 32, 4, 3), (64, 32, 0, 4), (96, 32, 0, 6), (101, 5, 4, 7)]
+
+
+def test_a_second_request_fits_because_later_chunks_have_no_lookahead(tiny):
+    options = {"long_prefill_token_threshold": 32, "max_num_batched_tokens": 128, "num_blocks": 6}
+    engine = twin(tiny, **options).engine
+    engine.add_request("long", ids(random_tokens(90)), greedy(1))
+    engine.step()
+    engine.add_request("short", ids(random_tokens(32, seed=1)), greedy(1))
+    engine.step()  # 64 positions and 32 fill all six blocks; four more for either would not fit
+    step = engine.last_step
+    assert step.grants == {"long": 32, "short": 32} and step.lookahead == {"long": 0, "short": 0}
+    assert not step.preempted
+
+
+@pytest.mark.parametrize(
+    ("length", "max_tokens", "options", "grants"),
+    [
+        (80, 50, {"max_num_batched_tokens": 50}, [50, 30, 4]),
+        (97, 50, {"max_model_len": 100}, [97, 2]),
+        (10, 3, {}, [10, 2]),
+        (10, 50, {"max_num_batched_tokens": 3}, [3, 3, 3, 1, 3]),
+        (4, 50, {"long_prefill_token_threshold": 2}, [2, 2, 2]),
+    ],
+)
+def test_drafts_shrink_to_every_limit(tiny, length, max_tokens, options, grants):
+    engine = twin(tiny, 3, **{"max_num_batched_tokens": 200} | options).engine
+    engine.add_request("r", ids(random_tokens(length)), greedy(max_tokens))
+    assert [step.grants["r"] for step in drain(engine)[1]][: len(grants)] == grants
+
+
+def test_drafts_take_only_blocks_that_nobody_needs(tiny):
+    engine = twin(tiny, block_size=4, num_blocks=5, max_num_batched_tokens=64).engine
+    for seed, (name, length) in enumerate({"a": 6, "b": 8}.items()):
+        engine.add_request(name, ids(random_tokens(length, seed)), greedy(9))
+    engine.step()
+    assert engine.last_step.lookahead == {"a": 4, "b": 0}
+    engine.step()  # b needs the block that a held for lookahead
+    assert engine.last_step.grants == {"a": 2, "b": 4} and not engine.last_step.preempted
+
+
+@pytest.mark.parametrize("mode", ["recompute", "swap"])
+def test_a_draft_model_catches_up_after_hits_and_preemption(tiny, mode):
+    llm = twin(tiny, block_size=4, num_blocks=24, preemption_mode=mode)
+    run(llm, PROMPT, greedy(1))  # cached for the target, and never seen by the drafter
+    for seed in range(3):
+        params = greedy(30, temperature=1, seed=seed, repetition_penalty=1.3)
+        llm.engine.add_request(str(seed), ids(PROMPT + random_tokens(3, seed)), params)
+    outputs, steps = drain(llm.engine)
+    assert all(x.num_cached_tokens == 40 for x in outputs.values())
+    assert any(step.preempted for step in steps)
+    assert sum(x.accepted for x in steps) == sum(x.drafted for x in steps) > 40
+    assert_nothing_leaked(llm)
+
+
+def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
+    llm, rows = twin(tiny, block_size=4, max_num_batched_tokens=16), []
+    runner = llm.engine._loaded.drafter._runner
+    original = runner.run
+    runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
+    run(llm, PROMPT, greedy(1))
+    assert not rows
+    run(llm, PROMPT, greedy(3))
+    assert sum(rows) == 41
+    run(llm, PROMPT, greedy(3))
+    assert sum(rows) == 42
+
+
+@pytest.mark.parametrize(("family", "loops"), [("nanbeige", 2), ("ouro", 4), ("huginn", 6)])
+def test_self_drafting_runs_each_loop_of_a_position_once(folders, family, loops):
+    llm, rows = LLM(folders[family], speculative_config=drafting("self", 2)), []
+    for runner in (llm.engine._executor.runner, llm.engine._loaded.drafter._runner):
+        runner._core = lambda batch, *x, core=runner._core: (
+            rows.append(len(batch.tokens)) or core(batch, *x)
+        )
+    params = greedy(40, temperature=2, seed=0)
+    output, drafted, accepted = speculate(llm, PROMPT, params)
+    assert answer(output) == answer(run(LLM(folders[family]), PROMPT, params))
+    assert 0 < accepted < drafted
+    assert sum(rows) == loops * (len(PROMPT) + 39 + drafted - accepted)
+
+
+def test_rejected_positions_never_reach_the_prefix_cache(tiny, tmp_path):
+    other = drafting("draft_model", model=write_model(tmp_path, seed=1))
+    llm = LLM(tiny, block_size=2, speculative_config=other)
+    output, drafted, accepted = speculate(llm, PROMPT, greedy(12))
+    assert accepted < drafted
+    assert len(llm.engine._scheduler.pool._keys) == (40 + 11) // 2
+    turn = PROMPT + list(output.outputs[0].token_ids)
+    again = run(llm, turn, greedy())
+    assert again.num_cached_tokens == 50
+    assert answer(again) == answer(run(LLM(tiny), turn, greedy()))
+
+
+@pytest.mark.parametrize("ending", [{"stop": ["D"]}, {"max_tokens": 5}, {"stop_token_ids": [70]}])
+def test_tokens_after_an_ending_are_dropped(tmp_path, ending):
+    folder = write_parrot(tmp_path, [["@go", "AA", "BB", "CD", 70, "EE", "FF", "GG", "HH"]])
+    params = SamplingParams(temperature=0, logprobs=1, **ending)
+    output, _, accepted = speculate(twin(folder, 6), "@go", params)
+    assert accepted >= 2 and len(output.outputs[0].token_ids) <= 5
+    assert answer(output) == answer(run(LLM(folder), "@go", params))
+
+
+def test_a_grammar_survives_drafts_that_break_it(tiny):
+    form = StructuredOutputsParams(regex="(ab){3}c(ab){4}d[a-c]{9}")
+    params, prompt = greedy(40, structured_outputs=form), "abababababab"
+    llm = LLM(tiny, speculative_config=drafting("ngram"))
+    output, drafted, accepted = speculate(llm, prompt, params)
+    assert 0 < accepted < drafted and output.outputs[0].finish_reason == "stop"
+    assert answer(output) == answer(run(LLM(tiny), prompt, params))
+
+
+def test_ngram_copies_the_longest_match(tmp_path):
+    folder = write_parrot(tmp_path, [[10, 11, 12, 13, 14, 15, 16, 17]])
+    prompt = [10, 11, 12, 13, 14, 15, 16, 9, 11, 12, 50, 51, 10, 11]
+    llm = LLM(folder, speculative_config=drafting("ngram"))
+    output, drafted, accepted = speculate(llm, prompt, greedy(6))
+    assert output.outputs[0].token_ids == [12, 13, 14, 15, 16, 17] and drafted == accepted == 4
+
+
+def test_sampling_follows_the_model_whatever_is_drafted(tiny, tmp_path):
+    """The second token's distribution, mixed over the first, from logprobs without speculation."""
+    allowed, plain = [60, 61, 62, 63], LLM(tiny)
+
+    def chances(prompt):
+        scores = run(plain, prompt, greedy(1, logprobs=301)).outputs[0].logprobs[0]
+        weights = np.exp([scores[token].logprob / 2 for token in allowed])
+        return weights / weights.sum()
+
+    expected = chances(PROMPT)[:, None] * [chances([*PROMPT, token]) for token in allowed]
+    other = drafting("draft_model", model=write_model(tmp_path, seed=1))
+    engine = LLM(tiny, speculative_config=other).engine
+    for seed in range(16):
+        params = SamplingParams(
+            n=128, seed=seed, temperature=2, max_tokens=3, allowed_token_ids=allowed
+        )
+        engine.add_request(str(seed), ids(PROMPT), params)
+    outputs, steps = drain(engine)
+    assert 200 < sum(x.accepted for x in steps) < sum(x.drafted for x in steps) - 200
+    pairs = [x.token_ids for output in outputs.values() for x in output.outputs]
+    assert_follows([4 * (x[0] - 60) + x[1] - 60 for x in pairs], expected.ravel())
+
+
+@pytest.mark.parametrize(
+    "changes", [{"vocab_size": 280}, {"vocab_size": 400}, {"max_position_embeddings": 48}]
+)
+def test_a_draft_model_may_be_padded_differently_or_see_less(tiny, tmp_path, changes):
+    other = drafting("draft_model", model=write_model(tmp_path, **changes))
+    params, prompt = greedy(20, repetition_penalty=1.2), [300, *PROMPT]
+    output, drafted, _ = speculate(LLM(tiny, speculative_config=other), prompt, params)
+    assert drafted and answer(output) == answer(run(LLM(tiny), prompt, params))
+
+
+def test_another_tokenizer_is_refused(tiny, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "other")
+    tokenizer = Tokenizer.from_file(str(other / "tokenizer.json"))
+    tokenizer.add_tokens(["extra"])
+    tokenizer.save(str(other / "tokenizer.json"))
+    with pytest.raises(ValueError, match="another tokenizer"):
+        LLM(tiny, speculative_config=drafting("draft_model", model=other))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "options", "cause"),
+    [
+        ("llama", drafting("self"), {}, "looped model"),
+        ("ouro", drafting("self", draft_loops=4), {}, "draft_loops"),
+        ("ouro", drafting("ngram"), {"kv_layout": "shared"}, "shared"),
+        ("llama", drafting("eagle"), {}, "method"),
+        ("llama", drafting("ngram", 0), {}, "num_speculative_tokens"),
+        ("llama", drafting("ngram", model="x"), {}, "belongs to"),
+        ("llama", drafting("draft_model"), {}, "needs a model"),
+        ("llama", drafting("ngram", adaptiv=True), {}, "did you mean adaptive"),
+        ("llama", {"method": "ngram"}, {}, "num_speculative_tokens is missing"),
+        ("llama", "ngram", {}, "speculative_config must be a dict"),
+    ],
+)
+def test_bad_settings_are_refused(folders, family, config, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        LLM(folders[family], speculative_config=config, **options)
+
+
+def test_the_server_speculates_and_counts_it(copy):
+    edit_json(copy / "generation_config.json", do_sample=False)
+    config = '{"method": "ngram", "num_speculative_tokens": 3, "adaptive": false}'
+    options = {"allowed_token_ids": [69, 70, 71], "max_tokens": 60}
+    with Server(copy, "--speculative-config", config) as server:
+        chunks = list(server.complete(PROMPT, stream=True, logprobs=0, **options))
+        drafted, accepted = (
+            server.metric(f"spec_decode_num_{x}_tokens_total") for x in ("draft", "accepted")
+        )
+    expected = run(LLM(copy), PROMPT, greedy(**options)).outputs[0]
+    assert 0 < accepted < drafted
+    assert "".join(x.choices[0].text for x in chunks) == expected.text
+    assert sum(y for x in chunks for y in x.choices[0].logprobs.token_logprobs) == (
+        expected.cumulative_logprob
+    )
