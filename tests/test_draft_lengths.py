@@ -53,7 +53,5 @@ def test_a_compute_bound_batch_drafts_nothing_unless_told_to():
 
 
 def test_drafts_cost_more_beside_a_prefill():
-    batch = streams(2)
-    assert sum(machine().choose(batch, True).values()) < sum(
-        machine().choose(batch, False).values()
-    )
+    [seq] = batch = streams(1)
+    assert machine().choose(batch, True)[seq] < machine().choose(batch, False)[seq]

@@ -33,7 +33,8 @@ def test_an_incomplete_prefill_gives_no_output_and_samples_nothing(tiny, monkeyp
     assert seen == [(0, 0, {"a": 12}), (0, 0, {"a": 12}), (1, 1, {"a": 6}), (0, 1, {})]
 
 
-def test_outputs_are_cumulative_frozen_views(llm):
+def test_outputs_are_cumulative_frozen_views(tiny):
+    llm = LLM(tiny, max_num_batched_tokens=64)
     llm.engine.add_request("a", ids(PROMPT), greedy(3))
     views = [llm.engine.step()[0] for _ in range(3)]
     [final] = run(llm, PROMPT, greedy(3)).outputs

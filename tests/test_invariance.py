@@ -31,6 +31,7 @@ def models(draw):
     """A family, and the options that change answers."""
     family = draw(some("ouro", *LOOPS))
     options = {"max_model_len": LONGEST, "kv_cache_dtype": draw(some("auto", "float32"))}
+    options["quantization"] = draw(some(None, None, "int8", "int4"))
     if LOOPS[family] > 1:
         options["kv_layout"] = draw(some("last_exited", "last_exited", "shared"))
     return family, options
@@ -51,7 +52,7 @@ def schedules(draw):
         "target_step_ms": draw(some(None, 0.01)) if chunking and not budget else None,
         "watermark": draw(some(0, 0, 0.2)),
         "threads": draw(st.integers(1, 3)),
-        "scheduling_policy": draw(some("fcfs", "priority")),
+        "scheduling_policy": draw(some("priority", "priority", "fcfs")),
         "preemption_mode": draw(some("recompute", "swap")),
         "swap_space": draw(some(1, 1, 5e-5)),
     }
@@ -175,6 +176,7 @@ def test_no_schedule_changes_an_answer(folders):
         lone = lone_engine(family, **options)
         assert llm.fingerprint == lone.fingerprint
         seen[f"budget {schedule['max_num_batched_tokens']}"] += 1
+        seen[f"quantization {options['quantization']}"] += 1
         for i, request in enumerate(workload):
             if i in outputs or request["aborts_after"] is None:
                 assert answer(outputs[i]) == answer(run(lone, request["prompt"], request["params"]))
@@ -182,4 +184,4 @@ def test_no_schedule_changes_an_answer(folders):
     check()
     assert {"budget 2", "budget 3", "budget 4", "hits", "chunks", "preemptions"} <= seen.keys()
     assert {f"{x} accepted" for x in ("ngram", "draft_model", "self")} <= seen.keys()
-    assert min(seen.values()) >= 10, seen
+    assert min(seen.values()) >= 10, dict(seen)

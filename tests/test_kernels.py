@@ -24,22 +24,45 @@ def apply(backend, function, width, *inputs, batch=None, cache=None):
     return backend.download(stage(batch, *map(backend.upload, inputs))[0], width)
 
 
-def matrix(backend, weight, bias=None, gated=False):
-    bits = weight.view(np.uint16) if weight.dtype == BF16 else weight
-    spec = MatrixSpec(*weight.shape, bits.dtype, gated)
-    return backend.matrix(spec, np.array_split(bits, min(3, len(bits))), bias)
+def matrix(backend, weight, bias=None, gated=False, bits=None):
+    raw = weight.view(np.uint16) if weight.dtype == BF16 else weight
+    spec = MatrixSpec(*weight.shape, raw.dtype, gated, bits)
+    return backend.matrix(spec, np.array_split(raw, min(3, len(raw))), bias)
 
 
 def normal(*shape, dtype=np.float32):
     return random.normal(size=shape).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
+def on_a_grid(values, bits):
+    """Values that quantising keeps: whole numbers that reach its limit in every block of 32,
+    times a power of two for each block. Activations reach the upper limit and weights the lower.
+    """
+    limit = 2 ** (abs(bits) - 1) - (bits > 0)
+    whole = random.integers(1 - limit, limit, values.shape)
+    whole[:, ::32] = limit * np.sign(bits)
+    scales = 2.0 ** random.integers(-2, 2, values.shape) / 2 ** (abs(bits) - 1)
+    return (whole * scales.repeat(32, axis=1)[:, : values.shape[1]]).astype(values.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [
+        (BF16, None),
+        (np.float16, None),
+        (np.float32, None),
+        (BF16, 8),
+        (np.float16, 4),
+        (np.float32, 4),
+    ],
+)
 @pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (302, 77), (128, 256)])
 @pytest.mark.parametrize("mode", ["plain", "residual", "gated"])
-def test_linear(backend, dtype, outputs, inputs, mode):
+def test_linear(backend, dtype, bits, outputs, inputs, mode):
     weight, bias, x = normal(outputs, inputs, dtype=dtype), normal(outputs), normal(40, inputs)
-    residual, packed = normal(40, outputs), matrix(backend, weight, bias, mode == "gated")
+    if bits:
+        weight, x = on_a_grid(weight, -bits), on_a_grid(x, 2 * bits)
+    residual, packed = normal(40, outputs), matrix(backend, weight, bias, mode == "gated", bits)
     expected = x.astype(float) @ weight.astype(float).T + bias + residual * (mode == "residual")
     if mode == "gated":
         gate, value = np.split(expected, 2, axis=1)
@@ -67,6 +90,29 @@ def test_a_sum_runs_from_the_first_term_to_the_last(backend):
     assert (apply(backend, lambda ops, x: ops.linear(x, packed), 64, x) == chained).all()
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_weights_are_closer_than_plain_rounding(backend, bits):
+    weight = normal(70, 128) * 10.0 ** random.integers(-9, 5, (70, 1)).astype(np.float32)
+    weight[0] = 0
+    packed = matrix(backend, weight, bits=bits)
+    kept = apply(backend, lambda ops, x: ops.linear(x, packed), 70, np.eye(128)).T
+    assert not kept[0].any()
+    blocks, found = weight[1:].reshape(-1, 32), kept[1:].reshape(-1, 32)
+    step = abs(blocks).max(axis=1, keepdims=True) / (2 ** (bits - 1) - 1)
+    errors = [(((x - blocks) / step) ** 2).mean() for x in (found, (blocks / step).round() * step)]
+    assert 0 < errors[0] < errors[1] * (1.03 if bits == 8 else 0.75)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_sums_hold_their_extremes_and_show_what_is_not_finite(backend, bits):
+    weight = np.float32([[-1] * 32, [1] + [-7 / 8] * 31, [np.nan] + [1] * 31])
+    x = np.float32([[1] * 32, [-1] * 32, [0] * 32, [1] * 31 + [np.nan], [np.inf] * 32])
+    packed = matrix(backend, weight, bits=bits)
+    found = apply(backend, lambda ops, x: ops.linear(x, packed), 3, x)
+    np.testing.assert_allclose(found[:3], x[:3] @ weight.T, rtol=1e-6)
+    assert not np.isfinite(found[3:]).any()
+
+
 @pytest.mark.parametrize("width", [1, 24, 100, 576])
 def test_norm(backend, width):
     x, weight, residual = normal(9, width), normal(width), normal(9, width)
@@ -83,10 +129,13 @@ def batch_of(positions, table, dim, tokens=None):
     return Batch(tokens, np.int32(positions), zeros, zeros, np.int32(table), unturned, zeros[:0])
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
-def test_embedding_rows_come_back_out_of_a_packed_matrix(backend, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(BF16, None), (np.float16, None), (np.float32, None), (BF16, 8)]
+)
+def test_embedding_rows_come_back_out_of_a_packed_matrix(backend, dtype, bits):
     weight, tokens = normal(301, 77, dtype=dtype), [0, 300, 63, 64, 64]
-    table, batch = matrix(backend, weight), batch_of(range(5), [0], 2, tokens)
+    weight = on_a_grid(weight, -bits) if bits else weight
+    table, batch = matrix(backend, weight, bits=bits), batch_of(range(5), [0], 2, tokens)
     found = apply(backend, lambda ops: ops.embed(table, 2.0), 77, batch=batch)
     assert (found == 2 * weight[tokens].astype(np.float32)).all()
 

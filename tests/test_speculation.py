@@ -115,7 +115,7 @@ def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
     run(llm, PROMPT, greedy(3))
     assert sum(rows) == 41
     run(llm, PROMPT, greedy(3))
-    assert sum(rows) == 42
+    assert sum(rows) == 41 + 5  # the block that the target computed again, and one new token
 
 
 @pytest.mark.parametrize(("family", "loops"), [("nanbeige", 2), ("ouro", 4), ("huginn", 6)])

@@ -55,6 +55,8 @@ class EngineConfig:
     """Most tokens in a prompt plus its output. Default: what the model and the cache allow."""
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` makes seeded weights from config.json alone."""
+    quantization: Literal["int8", "int4"] | None = None
+    """Round the weights to 8 or 4 bits as they load. Under `int4` the embedding and head get 8."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     threads: int | None = None

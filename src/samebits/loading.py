@@ -41,7 +41,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
     template = ChatTemplate(checkpoint, tokenizer, chat_template)
     defaults = generation_defaults(checkpoint.generation_config)
     backend = _create_backend(config)
-    loader = Loader(checkpoint, backend)
+    loader = Loader(checkpoint, backend, config.quantization)
     _check_loops(loader.outline, config)
     longest = _longest(loader.outline, config)
     drafting = DrafterLoader(config, tokenizer, loader, backend)
@@ -79,7 +79,13 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
             checkpoint.config,
             checkpoint.generation_config,
         ),
-        *(tokenizer.source, tokenizer.config, template.sources, config.load_format),
+        *(
+            tokenizer.source,
+            tokenizer.config,
+            template.sources,
+            config.load_format,
+            config.quantization,
+        ),
         *(spec.dtype.name, runner.loops, config.kv_layout, config.initial_state, longest),
     ]
     fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())

@@ -38,6 +38,7 @@ class MatrixSpec:
     dtype: np.dtype[Any]
     # The first half of the outputs gates the second: silu(first) * second.
     gated: bool = False
+    bits: int | None = None  # to quantise to
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,13 @@ FAMILIES: dict[tuple[str, str], Family] = {
 class Loader:
     """Knows a model's shape from config.json alone, so options are checked before any download."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantization: str | None) -> None:
         self._checkpoint, self._backend = checkpoint, backend
+        self._bits = {None: None, "int8": 8, "int4": 4}[quantization]
         self._config = Settings(checkpoint.config)
         self._family = _find_family(self._config)
         self._config.forbid("quantization_config")
-        census = Weights(DummyTensors(checkpoint.config), backend)
+        census = Weights(DummyTensors(checkpoint.config), backend, self._bits)
         self.outline = self._family(self._config, census)  # has no weights
         self.bytes = census.bytes
 
@@ -47,7 +48,7 @@ class Loader:
         """The model, and a hash of its weights."""
         checkpoint = self._checkpoint
         tensors = DummyTensors(checkpoint.config) if dummy else StoredTensors(checkpoint)
-        census = Weights(tensors, self._backend)
+        census = Weights(tensors, self._backend, self._bits)
         self._family(self._config, census)
         if census.bytes > (free := self._backend.free_memory()):
             raise ValueError(
@@ -60,7 +61,7 @@ class Loader:
         with tqdm(
             desc="Loading", total=census.bytes, unit="B", unit_scale=True, leave=False, disable=None
         ) as bar:
-            weights = Weights(tensors, self._backend, bar.update)
+            weights = Weights(tensors, self._backend, self._bits, bar.update)
             return self._family(self._config, weights), weights.hash.hexdigest()
 
 

@@ -21,9 +21,14 @@ class Weights:
     """Without `progress` this is a dry run: it checks every tensor and counts bytes, no more."""
 
     def __init__(
-        self, tensors: Tensors, backend: Backend, progress: Callable[[int], object] | None = None
+        self,
+        tensors: Tensors,
+        backend: Backend,
+        bits: int | None,
+        progress: Callable[[int], object] | None = None,
     ) -> None:
         self._tensors, self._backend, self._progress = tensors, backend, progress
+        self._bits = bits
         self._used: set[str] = set()
         self.bytes = 0
         self.hash = xxhash.xxh3_128()
@@ -42,9 +47,16 @@ class Weights:
         return self._backend.vector(self.floats(f"{name}.weight", size))
 
     def linear(
-        self, outputs: dict[str, int], inputs: int, bias: bool = False, gated: bool = False
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        bias: bool = False,
+        gated: bool = False,
+        delicate: bool = False,
     ) -> Matrix:
-        """One matrix made of the named modules' weights, stacked in order."""
+        """One matrix made of the named modules' weights, stacked in order. A delicate one is
+        never quantised below 8 bits.
+        """
         shapes = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
         dtypes = {self._check(name, shape) for name, shape in shapes.items()}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
@@ -55,7 +67,10 @@ class Weights:
         )
         biases = [self.floats(f"{name}.bias", size) for name, size in outputs.items() if bias]
         joined = np.concatenate(biases) if bias else None
-        return self._matrix(MatrixSpec(sum(outputs.values()), inputs, dtype, gated), pieces, joined)
+        bits = self._bits and (8 if delicate else self._bits)
+        return self._matrix(
+            MatrixSpec(sum(outputs.values()), inputs, dtype, gated, bits), pieces, joined
+        )
 
     def matrix(
         self, weight: Array, bias: Array | None = None, order: Array | None = None
@@ -63,12 +78,14 @@ class Weights:
         """A matrix made of what `array` gave, with its rows taken in `order`."""
         rows = np.arange(len(weight)) if order is None else order
         pieces = (weight[rows[start : start + 256]] for start in range(0, len(rows), 256))
-        return self._matrix(MatrixSpec(len(rows), weight.shape[1], weight.dtype), pieces, bias)
+        return self._matrix(
+            MatrixSpec(len(rows), weight.shape[1], weight.dtype, bits=self._bits), pieces, bias
+        )
 
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
     ) -> tuple[Matrix, Matrix]:
-        table = self.linear({embedding: shape[0]}, shape[1])
+        table = self.linear({embedding: shape[0]}, shape[1], delicate=True)
         names = f"{embedding}.weight", f"{head}.weight"
         if tied and names[1] in self._tensors.names():
             self._check(names[1], shape)
@@ -76,7 +93,7 @@ class Weights:
             tied = all(a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in pairs)
             if not tied and self._progress:
                 log.warning("config.json ties %s to %s, but they differ; using both", *names)
-        return table, table if tied else self.linear({head: shape[0]}, shape[1])
+        return table, table if tied else self.linear({head: shape[0]}, shape[1], delicate=True)
 
     def unused(self) -> list[str]:
         return sorted(x for x in self._tensors.names() - self._used if not x.endswith(HARMLESS))

@@ -15,8 +15,8 @@ from .pacing import FIRST_FLOOR, MEMORY, StepCosts
 from .sequence import Sequence
 
 PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
-AFTER_VERDICT = 0.85  # what is left of older verdicts after a new one
-AFTER_PAUSE = 0.98  # and after a step without one, so that drafting is tried again
+AFTER_VERDICT = 0.92  # what is left of older verdicts after a new one
+AFTER_PAUSE = 0.99  # and after a step without one, so that drafting is tried again
 MARGIN = 1.1  # a draft must be expected to pay for itself this many times
 
 

@@ -1,5 +1,6 @@
 """The `Backend` of the CPU."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ... import host
 from ..base import Array, Cache, CacheSpec, Draw, MatrixSpec, Score, Tensor
-from . import matmul, sampling
+from . import matmul, quantized, sampling
 from .cache import CpuCache
 from .matmul import Packed
 from .memory import GROUP, Arena, row_stride
@@ -31,10 +32,12 @@ class CpuBackend:
         return host.free_memory()
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
+        if spec.bits:
+            return math.prod(quantized.shape(spec))
         return matmul.count_groups(spec) * GROUP * spec.inputs * spec.dtype.itemsize
 
     def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Packed:
-        data = matmul.pack(self._threads, self._arena, spec, pieces)
+        data = (quantized if spec.bits else matmul).pack(self._threads, self._arena, spec, pieces)
         biases = np.zeros(len(data) * GROUP, np.float32)
         if bias is not None:
             biases[matmul.columns(spec)] = bias

@@ -60,18 +60,14 @@ def call_outlined(b: Builder, name: str, args: Sequence[Value], emit: Callable[.
     b.call(function, args)
 
 
-def for_each_shape(
-    b: Builder, rows: Value, most: int, vectors: int, emit: Callable[[int, range], None]
-) -> None:
-    """Branch on the row count, and cover the panels in passes of at most `vectors` outputs."""
+def for_each_count(b: Builder, rows: Value, most: int, emit: Callable[[int], None]) -> None:
+    """Emit a function's body once for each row count, and branch to the right one."""
     done = b.append_basic_block()
     switch = b.switch(rows, done)
     for count in range(1, most + 1):
         switch.add_case(g.I64(count), case := b.append_basic_block())
         b.position_at_end(case)
-        width = next((w for w in (4, 2) if count * w <= vectors), 1)
-        for start in range(0, PANELS, width):
-            emit(count, range(start, start + width))
+        emit(count)
         b.branch(done)
     b.position_at_end(done)
     b.ret_void()
@@ -119,5 +115,11 @@ def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
         for key, place in places.items():
             g.write(b, place, b.load(sums[key]))
 
-    # Three quarters of the registers: 24 of 32 with AVX-512, 12 of 16 with AVX2, 24 of NEON's 32.
-    for_each_shape(b, rows, ROWS, 24 if g.has_feature(context, "avx512f") else 6, tile)
+    def passes(count: int) -> None:
+        # Three quarters of the registers: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
+        vectors = 24 if g.has_feature(context, "avx512f") else 6
+        width = next((w for w in (4, 2) if count * w <= vectors), 1)
+        for start in range(0, PANELS, width):
+            tile(count, range(start, start + width))
+
+    for_each_count(b, rows, ROWS, passes)

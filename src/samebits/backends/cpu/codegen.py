@@ -62,9 +62,9 @@ def lanes(first: int, count: int) -> Value:
     return ir.Constant(ir.VectorType(I32, count), list(range(first, first + count)))
 
 
-def splat(b: Builder, scalar: Value) -> Value:
-    one = b.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
-    return b.shuffle_vector(one, one, words(0))
+def splat(b: Builder, scalar: Value, count: int = LANES) -> Value:
+    one = b.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, I32(0))
+    return b.shuffle_vector(one, one, ir.VectorType(I32, count)(None))
 
 
 def call(b: Builder, name: str, returns: Any, *args: Value) -> Value:

@@ -28,8 +28,16 @@ PLAIN, RESIDUAL, GATED = range(3)
 @dataclass(frozen=True)
 class Packed:
     spec: MatrixSpec
-    data: Array  # [group, k, GROUP], whatever the order within a group
+    data: Array  # [group, k, GROUP] whatever the order within a group, or as `quantized` has it
     bias: Array  # [group, GROUP]
+
+    @property
+    def layout(self) -> tuple[int, int]:
+        """For the kernels: the depth and how many values of k interleave, or else the number of
+        blocks and the bytes of one.
+        """
+        _, depth, size = self.data.shape
+        return depth, size if self.spec.bits else 2 if self.data.dtype == BFLOAT16 else 1
 
     @property
     def width(self) -> int:

@@ -58,7 +58,7 @@ def _cast_to(stored: str) -> Any:
     return cast
 
 
-as_float32, as_int32, as_int64 = map(_cast_to, ("float32", "int32", "int64"))
+as_float32, as_uint16, as_int32, as_int64 = map(_cast_to, ("float32", "uint16", "int32", "int64"))
 
 
 @intrinsic
@@ -94,6 +94,11 @@ def fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
 def maximum(typing: Any, x: Any, y: Any) -> Any:
     """The larger in each lane; `y` where either is NaN."""
     return VEC(VEC, VEC), plain(g.larger)
+
+
+@intrinsic
+def minimum(typing: Any, x: Any, y: Any) -> Any:
+    return VEC(VEC, VEC), plain(g.smaller)
 
 
 @intrinsic

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..base import BFLOAT16, Array, Batch
-from . import attention, matmul, rowwise
+from ..base import Array, Batch
+from . import attention, dots, matmul, quantized, rowwise
 from .cache import CpuCache
 from .matmul import Packed
 from .memory import GROUP, allocate, round_up, row_stride
@@ -57,20 +57,22 @@ class Recorder:
 
     def embed(self, table: Packed, scale: float = 1.0) -> Rows:
         out = self._new(ROWS, row_stride(table.spec.inputs))
-        arguments = (BATCH.tokens, table.data, table.data.shape[1], _pair(table), float(scale))
-        self._by_rows(matmul.embed, out, *arguments, scratch_bytes=4 * out.stride)
+        arguments = (BATCH.tokens, table.data, *table.layout, float(scale))
+        kernel = quantized.embed if table.spec.bits else matmul.embed
+        self._by_rows(kernel, out, *arguments, scratch_bytes=4 * out.stride)
         return out
 
     def linear(self, x: Rows, weight: Packed, residual: Rows | None = None) -> Rows:
         out = self._new(x.count, row_stride(weight.width))
         mode = matmul.GATED if weight.spec.gated else matmul.RESIDUAL if residual else matmul.PLAIN
-        groups, depth, _ = weight.data.shape
+        groups, kernel = len(weight.data), quantized.linear if weight.spec.bits else matmul.linear
+        x = self._rounded(x, weight)
         # Few rows are bound by memory, which likes long streams; many want an even finish.
         tasks = min(groups, self._threads * min(max(self._capacity[x.count] // 8, 1), 16))
         self.program.call(
-            matmul.linear,
+            kernel,
             tasks,
-            *(x.count, x.data, x.stride, weight.data, groups, depth, _pair(weight)),
+            *(x.count, x.data, x.stride, weight.data, groups, *weight.layout),
             *(weight.bias, mode, (residual or out).data, out.data, out.stride),
             scratch_bytes=matmul.SCRATCH_BYTES,
         )
@@ -110,6 +112,15 @@ class Recorder:
         )
         return out
 
+    def _rounded(self, x: Rows, weight: Packed) -> Rows:
+        """The activations in the form that this weight multiplies."""
+        if not weight.spec.bits:
+            return x
+        blocks, words = weight.layout[0], dots.activation_words(weight.spec.bits)
+        out = self._new(x.count, row_stride(blocks * words))
+        self._by_rows(quantized.round_rows, out, x.data, x.stride, weight.data, blocks, words)
+        return out
+
     def _new(self, count: Input, stride: int) -> Rows:
         shape = (self._capacity[count], stride)
         spares = self._spares[shape]
@@ -121,10 +132,6 @@ class Recorder:
         tasks = min(round_up(self._capacity[out.count], 4) // 4, self._threads)
         everything = (out.count, *arguments, out.data, out.stride)
         self.program.call(kernel, tasks, *everything, scratch_bytes=scratch_bytes)
-
-
-def _pair(weight: Packed) -> int:
-    return 2 if weight.data.dtype == BFLOAT16 else 1
 
 
 class CpuStage:

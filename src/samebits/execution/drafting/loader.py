@@ -36,7 +36,7 @@ class DrafterLoader:
                     f"the draft model {options.model} has another tokenizer than the target, so "
                     "its token ids mean other text"
                 )
-            self._loader = own = Loader(checkpoint, backend)
+            self._loader = own = Loader(checkpoint, backend, config.quantization)
             self._cost = own.bytes * own.outline.default_loops / (target.bytes * loops)
 
     def load_weights(self) -> int:
