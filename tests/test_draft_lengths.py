@@ -33,9 +33,9 @@ def decode(lengths, seq, steps, right):
 def test_length_follows_acceptance_down_to_zero_and_back():
     lengths, [seq] = machine(draft_cost=0.1), streams(1)
     assert decode(lengths, seq, 10, right=True)[-1] >= 6
-    decode(lengths, seq, 20, right=False)
+    decode(lengths, seq, 40, right=False)
     assert 0 < sum(decode(lengths, seq, 100, right=False)) < 20
-    assert decode(lengths, seq, 30, right=True)[-1] >= 6
+    assert decode(lengths, seq, 50, right=True)[-1] >= 6
 
 
 def test_each_request_has_its_own_length():

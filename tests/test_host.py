@@ -106,6 +106,7 @@ def test_other_instruction_sets_give_the_same_bits(folders, tmp_path, target):
     halves = write_model(tmp_path, "qwen3", "float16")
     cases = [(str(folders["llama"]), {}), (str(halves), {})]
     cases += [(str(folders["huginn"]), {"kv_cache_dtype": "float32"})]
+    cases += [(str(folders["llama"]), {"quantization": x}) for x in ("int8", "int4")]
     command = [sys.executable, "-c", SCRIPT, json.dumps(cases)]
     runs = [
         subprocess.Popen(command, env=os.environ | x, stdout=subprocess.PIPE)

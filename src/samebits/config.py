@@ -32,8 +32,6 @@ class SpeculativeConfig:
     """For ngram: the length at which matches count as equally good. Default: 16."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, os.PathLike):
-            object.__setattr__(self, "model", os.fspath(self.model))
         _check_fields(self)
         checks.integer("num_speculative_tokens", self.num_speculative_tokens, 1, 64)
         owners = {"model": "draft_model", "draft_loops": "self"}
@@ -102,6 +100,9 @@ class EngineConfig:
     speculative_config: SpeculativeConfig | None = None
     """Speculation, as in '{"method": "ngram", "num_speculative_tokens": 8}'."""
 
+    trace_file: str | None = None
+    """Record every step here, for `samebits timeline`."""
+
     def __post_init__(self) -> None:
         _check_fields(self)
         if not isinstance(given := self.speculative_config, SpeculativeConfig | None):
@@ -158,7 +159,8 @@ def _check_fields(config: Any) -> None:
             least = 0 if field.default == 0 else 1
             object.__setattr__(config, name, checks.integer(name, value, least))
         elif kind is str:
-            checks.text(name, value)
+            given = os.fspath(value) if isinstance(value, os.PathLike) else value
+            object.__setattr__(config, name, checks.text(name, given))
 
 
 def _exceeds(value: int | None, limit: int | None) -> bool:

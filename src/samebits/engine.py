@@ -22,6 +22,7 @@ from .scheduling.scheduler import Limits, Plan, Scheduler
 from .scheduling.sequence import Sequence, Span
 from .scheduling.speculation import DraftLengths
 from .text.grammar import Grammars
+from .trace import TraceWriter
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class Engine:
         self._requests: dict[str, Request] = {}  # until their last output has been returned
         self._choices: dict[Sequence, Choice] = {}
         self._news: dict[str, Request] = {}  # those with output that nobody has collected
+        self._trace = TraceWriter(config.trace_file, config) if config.trace_file else None
         self._lock = threading.RLock()
         self._closed = self._warned = False
         self.last_step = StepRecord(free_blocks=config.num_blocks)
@@ -116,6 +118,8 @@ class Engine:
             self._requests[request.id] = request
             self._choices.update((choice.seq, choice) for choice in request.choices)
             self._scheduler.add(request.leader)
+            if self._trace:
+                self._trace.arrive(request.id)
 
     def _advance(self) -> None:
         self._require_open()
@@ -128,6 +132,8 @@ class Engine:
             results = self._executor.run([(x, self._choices[x.seq].sampler) for x in plan.spans])
             with HeldInterrupts():
                 self._measure(flying, time.perf_counter() - began)
+                if self._trace:
+                    self._trace.step(began, plan, results)
                 accepted = sum(map(self._commit, results))
                 self.last_step = self._record(plan, results, accepted, time.perf_counter() - began)
         except BaseException:
@@ -213,6 +219,8 @@ class Engine:
                 self.abort_request(list(self._requests))
                 self._scheduler.roll_back()
                 self._loaded.runner.backend.close()
+                if self._trace:
+                    self._trace.close()
                 self._scheduler.swap = self._swap = None
                 del self._loaded, self._executor, self._lengths  # the weights and the cache
 

@@ -1,8 +1,15 @@
-"""Reads text and JSON however an editor saved them."""
+"""Reads text and JSON however an editor saved them, and guards files that are written."""
 
+import codecs
+import fcntl
+import io
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+UNREADABLE = "\udcff"  # stands for bytes that do not decode; no valid text holds it
+codecs.register_error("samebits", lambda error: (UNREADABLE, getattr(error, "end")))  # noqa: B009
 
 
 def read_text(path: Path) -> str:
@@ -15,6 +22,41 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start})") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: Path, longest: int = -1) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers, each cut to `longest` characters."""
+    try:
+        with path.open("rb") as raw:
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "samebits")
+            for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
+                rest = line
+                while len(rest) == longest and not rest.endswith("\n"):
+                    rest = file.readline(longest)
+                # Files that were joined have a byte order mark at each seam.
+                if text := line.strip("\ufeff\x1a \t\n") if rest is line else line:
+                    yield number, text
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def open_exclusively(path: Path) -> io.BufferedRandom:
+    """Open or create a file, to read from its start and to append, with nobody else writing."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot write {path}: it is not a regular file")
+    try:
+        file = path.open("a+b")
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise ValueError(f"another run is writing {path}") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    file.seek(0)
+    return file
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,7 +10,10 @@ from ..version import VERSION
 from .bench import bench
 from .chat import chat
 from .generate import generate
+from .run_batch import run_batch
 from .serve import serve
+from .timeline import timeline
+from .verify import verify
 
 app = App(
     name="samebits",
@@ -18,7 +21,7 @@ app = App(
     version=VERSION,
     suppress_keyboard_interrupt=False,
 )
-for command in (generate, chat, serve, bench):
+for command in (generate, chat, serve, run_batch, verify, bench, timeline):
     app.command(command)
 
 

@@ -4,15 +4,17 @@ import json
 import random
 import statistics
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
 from .. import checks
-from ..llm import LLM
 from ..params import SamplingParams
 from .bench_serve import serve
 from .flags import EngineFlags, ModelName, open_llm
+
+if TYPE_CHECKING:
+    from ..llm import LLM
 
 bench = App(name="bench", help="Measure speed.")
 bench.command(serve)
@@ -64,17 +66,17 @@ def engine_speed(
             print(f"{label:<14}{rate:10.1f} tokens/s")
 
 
-def random_prompt(llm: LLM, length: int) -> dict[str, list[int]]:
+def random_prompt(llm: "LLM", length: int) -> dict[str, list[int]]:
     return {"prompt_token_ids": random.choices(range(llm.engine._loaded.info.vocab), k=length)}
 
 
-def prefill_rate(llm: LLM, length: int) -> float:
+def prefill_rate(llm: "LLM", length: int) -> float:
     prompt, began = random_prompt(llm, length), time.perf_counter()
     llm.generate(prompt, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
     return length / (time.perf_counter() - began)
 
 
-def decode_rate(llm: LLM, size: int, context: int, steps: int) -> float:
+def decode_rate(llm: "LLM", size: int, context: int, steps: int) -> float:
     engine, lengths = llm.engine, dict.fromkeys(map(str, range(size)), 0)
     params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
     for request_id in lengths:

@@ -3,13 +3,17 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 
 from cyclopts import Parameter, Token
 
+import samebits
+
 from ..config import EngineConfig
-from ..llm import LLM
 from ..params import SamplingParams, StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from ..llm import LLM
 
 
 def _json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
@@ -49,12 +53,12 @@ SamplingFlags: TypeAlias = Annotated[
 ]
 
 
-def open_llm(model: str, flags: EngineConfig | None, **defaults: Any) -> LLM:
+def open_llm(model: str, flags: EngineConfig | None, **defaults: Any) -> "LLM":
     given = {name: x for name, x in vars(flags or EngineConfig()).items() if x is not None}
-    return LLM(model, **defaults | given)
+    return samebits.LLM(model, **defaults | given)
 
 
-def sampling_params(llm: LLM, flags: GivenParams | None) -> SamplingParams:
+def sampling_params(llm: "LLM", flags: GivenParams | None) -> SamplingParams:
     defaults: dict[str, Any] = {"max_tokens": GivenParams.max_tokens}
     defaults |= llm.engine._loaded.info.defaults
     return SamplingParams(**defaults | (vars(flags)["given"] if flags else {}))

@@ -3,11 +3,14 @@
 import sys
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from ..llm import LLM, Prompt
 from ..outputs import Logprobs, RequestOutput
 from ..params import SamplingParams
 from .flags import EngineFlags, ModelName, SamplingFlags, open_llm, sampling_params
+
+if TYPE_CHECKING:
+    from ..llm import LLM, Prompt
 
 
 def generate(
@@ -36,7 +39,7 @@ def generate(
         stream_answer(llm, request, sampling_params(llm, sampling))
 
 
-def stream_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> RequestOutput:
+def stream_answer(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> RequestOutput:
     """Print the first choice as it grows, then any others, any logprobs and the speed."""
     began = time.perf_counter()
     llm.engine.add_request("answer", prompt, params)

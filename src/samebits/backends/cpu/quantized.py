@@ -5,6 +5,7 @@ bytes, and `matmul.py` the order of the outputs.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,14 @@ def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Arra
     places, padding = columns(spec), -spec.inputs % BLOCK
     for piece in pieces:
         source = np.pad(piece, ((0, 0), (0, padding))) if padding else np.ascontiguousarray(piece)
-        arguments = (source, len(source), places, data.view(np.uint8), *data.shape[1:], spec.bits)
+        arguments: Any = (
+            source,
+            len(source),
+            places,
+            data.view(np.uint8),
+            *data.shape[1:],
+            spec.bits,
+        )
         run_once(threads, _quantize, threads.count, *arguments, scratch_bytes=SCRATCH_BYTES)
         places = places[len(piece) :]
     return data

@@ -1,0 +1,1 @@
+"""OpenAI batch files, answered by the server's own routes."""

@@ -1,0 +1,1 @@
+"""What `samebits verify` runs."""

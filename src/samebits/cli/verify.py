@@ -1,0 +1,59 @@
+"""`samebits verify`."""
+
+import logging
+import sys
+
+from ..config import EngineConfig
+from .flags import EngineFlags, ModelName
+
+# verify chooses every other option itself.
+MODEL_OPTIONS = """
+    revision max_model_len load_format quantization device threads gpu_memory_utilization
+    num_loops kv_layout initial_state kv_cache_dtype speculative_config
+"""
+
+
+def verify(
+    model: ModelName | None = None,
+    /,
+    *,
+    url: str | None = None,
+    api_key: str | None = None,
+    engine: EngineFlags = None,
+) -> None:
+    """Check that scheduling changes no answer. Exits with 1 if any bit differs.
+
+    Parameters
+    ----------
+    model
+        A Hub id or a folder. With --url, the served name; default: the first that is listed.
+    url
+        Check this OpenAI-style server from outside, in place of loading a model.
+    api_key
+        For --url. Default: OPENAI_API_KEY.
+    """
+    from .endpoint import Endpoint
+    from .verification.local import verify_model
+    from .verification.remote import verify_server
+
+    defaults = vars(EngineConfig())
+    given = {name: x for name, x in vars(engine or EngineConfig()).items() if x != defaults[name]}
+    for name in sorted(given.keys() - set(() if url else MODEL_OPTIONS.split())):
+        reason = "the server has its own" if url else "it chooses the schedules itself"
+        raise ValueError(f"verify takes no --{name.replace('_', '-')}: {reason}")
+    if url:
+        findings = verify_server(Endpoint(url, model, api_key))
+    elif model:
+        logging.getLogger("samebits").setLevel(logging.WARNING)  # it loads many times
+        findings = verify_model(model, given, given.pop("speculative_config", None))
+    else:
+        raise ValueError("give a model, or a server's --url")
+
+    print(f"{'check':<26}{'same bits':<11}what acted", flush=True)
+    differences = []
+    for x in findings:
+        same = f"{x.compared - len(x.differences)} of {x.compared}"
+        print(f"{x.check:<26}{same:<11}{x.acted}", flush=True)
+        differences += [f"{x.check}, request {first}" for first in x.differences[:1]]
+    print("", *differences or ["No answer changed."], sep="\n")
+    sys.exit(1 if differences else 0)
