@@ -1,0 +1,192 @@
+"""What the main table does not show, on the 135M model. Name the parts to run, or none for all."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from array import array
+from functools import partial
+
+from common import (
+    HERE,
+    LARGE,
+    SAMEBITS,
+    SMALL,
+    alternate,
+    gguf,
+    json_of,
+    memory_of,
+    output_of,
+    quantization,
+    ratio,
+    seconds_of,
+)
+
+from samebits import LLM, SamplingParams
+from samebits.backends.cpu.backend import CpuBackend
+from samebits.checkpoint import Checkpoint
+from samebits.cli.bench import decode_rate, prefill_rate, random_prompt
+from samebits.config import EngineConfig
+from samebits.execution.runner import cache_spec
+from samebits.models import Loader
+from samebits.scheduling.pacing import Pacer, Shape, StepCosts
+from samebits.scheduling.scheduler import Scheduler
+from samebits.scheduling.sequence import Sequence
+
+PRECISIONS = ("16-bit", "int8", "int4")
+
+
+def long_context(peers):
+    flags = ["--prompt-tokens", 4096, "--context", 4096, "--batch", 1, "--repeats", 1, "--json"]
+    file, threads = gguf(peers, SMALL, "16-bit"), len(os.sched_getaffinity(0))
+    ways = {
+        "samebits": partial(json_of, *SAMEBITS, "bench", SMALL, *flags),
+        "llama.cpp": partial(
+            json_of, peers, HERE / "peers/measure.py", "llama.cpp", file, 4096, threads, 1, 4096, 1
+        ),
+    }
+    runs = alternate(ways, 3)
+    for case in ("prefill", "decode 1"):
+        ours, theirs = ([x[case] for x in runs[name]] for name in ways)
+        print(
+            f"{case} at 4,096 tokens: {statistics.median(ours):.0f} tokens/s, {ratio(ours, theirs):.2f}x llama.cpp"
+        )
+
+
+def chunks(_):
+    llms = {size: LLM(SMALL, max_num_batched_tokens=size) for size in (32, 512)}
+    runs = alternate({size: partial(prefill_rate, x, 512) for size, x in llms.items()}, 9)
+    print(f"prefill in chunks of 32: {ratio(runs[32], runs[512]):.2f} of unchunked")
+
+
+def cliffs(_):
+    for precision in PRECISIONS:
+        with LLM(SMALL, quantization=quantization(precision)) as llm:
+            runs = alternate({n: partial(decode_rate, llm, n, 8, 5) for n in range(1, 33)}, 3)
+        worst = min(range(2, 33), key=lambda n: ratio(runs[n], runs[n - 1]))
+        print(precision, *(f"{statistics.median(x):.0f}" for x in runs.values()))
+        print(
+            f"worst step: batch {worst} makes {ratio(runs[worst], runs[worst - 1]):.2f} of batch {worst - 1}"
+        )
+
+
+def overhead(_):
+    """Everything in a step but the forward pass and the head."""
+    llm, forward = LLM(SMALL), []
+    engine, runner = llm.engine, llm.engine._loaded.runner
+
+    def timed(function, *arguments):
+        began, result = time.perf_counter(), function(*arguments)
+        forward.append(time.perf_counter() - began)
+        return result
+
+    runner.run, runner.logits = partial(timed, runner.run), partial(timed, runner.logits)
+    for size in (1, 16):
+        params, shares = SamplingParams(max_tokens=100, top_p=0.9, ignore_eos=True), []
+        for i in range(size):
+            engine.add_request(str(i), f"{i}. Once upon a time", params)
+        while engine.has_unfinished_requests():
+            forward.clear()
+            seconds = seconds_of(engine.step)
+            shares.append(1 - sum(forward) / seconds)
+        print(f"scheduling, sampling and text at batch {size}: {statistics.median(shares):.1%}")
+
+
+def scheduler(_):
+    for waiting, blocks in ((100, 10**4), (10**4, 10**4), (10**5, 10**6)):
+        scheduler = Scheduler(EngineConfig(max_num_seqs=256), blocks)
+        pacer = Pacer(scheduler, StepCosts(Shape(0, 0)))
+        for i in range(256 + waiting):
+            scheduler.add(
+                Sequence(str(i), array("i", [i] * 20), array("i", [1] * 20), 999, cacheable=999)
+            )
+
+        def step(scheduler=scheduler, pacer=pacer):
+            for span in scheduler.schedule(pacer.limits({})).spans:
+                scheduler.commit(span, [(1, 1)] * span.samples)
+
+        while len(scheduler.running) < 256:
+            step()
+        mean = statistics.mean(seconds_of(step) for _ in range(160))
+        print(f"256 running, {waiting} waiting, {blocks} blocks: {1000 * mean:.2f} ms a step")
+
+
+def lost_core(_):
+    llms = {threads: LLM(SMALL, threads=threads) for threads in (1, 2)}
+
+    def rate(threads):
+        began, params = time.perf_counter(), SamplingParams(max_tokens=100, ignore_eos=True)
+        llms[threads].generate("a", params, use_tqdm=False)
+        return 100 / (time.perf_counter() - began)
+
+    def beside_a_hog():
+        hog = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+        try:
+            return rate(2)
+        finally:
+            hog.kill()
+            hog.wait()
+
+    runs = alternate({"shared": beside_a_hog, "one": partial(rate, 1)}, 7)
+    print(f"two threads beside a busy process: {ratio(*runs.values()):.2f} of one thread alone")
+
+
+def start_up(_):
+    command = [*SAMEBITS, "generate", SMALL, "Hello", "--max-tokens", 1]
+    with tempfile.TemporaryDirectory() as folder:
+        fresh = ["env", f"SAMEBITS_CACHE_DIR={folder}"]
+        cold, *warm = (seconds_of(output_of, *fresh, *command) for _ in range(6))
+    helping = statistics.median(seconds_of(output_of, *SAMEBITS, "--help") for _ in range(5))
+    print(
+        f"first token: {cold:.1f} s compiling, {statistics.median(warm):.1f} s warm; --help {helping:.2f} s"
+    )
+
+
+def resident(model, precision):
+    llm = LLM(model, quantization=quantization(precision))
+    llm.generate(random_prompt(llm, 240), SamplingParams(ignore_eos=True), use_tqdm=False)
+    runner, peak = llm.engine._loaded.runner, memory_of(field="VmHWM")
+    packed = Loader(Checkpoint(model), CpuBackend(1), quantization(precision)).bytes
+    cache = 16 * cache_spec(runner.model, runner.config, runner.backend).block_bytes
+    sizes = {"weights": packed, "peak": peak, "bound": 1.15 * packed + cache + 300e6}
+    print(model, precision, *(f"{name} {x / 1e6:.0f} MB" for name, x in sizes.items()))
+
+
+def memory(_):
+    for case in ((model, precision) for model in (SMALL, LARGE) for precision in PRECISIONS):
+        code = f"import sys; sys.path.append({str(HERE)!r}); import details; details.resident{case}"
+        print(output_of(sys.executable, "-c", code), end="")
+
+
+def growth(_):
+    """Ten times the output, and ten times the queue."""
+    llm = LLM(SMALL, enable_prefix_caching=False)
+
+    def each(requests, tokens):
+        params = SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=1, stop="never said")
+        return (
+            seconds_of(partial(llm.generate, use_tqdm=False), ["a"] * requests, params)
+            / requests
+            / tokens
+        )
+
+    each(128, 1)
+    print(f"a token of 1,000 costs {each(1, 1000) / each(1, 100):.2f} of a token of 100")
+    print(f"a request of 2,560 costs {each(2560, 1) / each(256, 1):.2f} of a request of 256")
+    print(
+        f"a prompt token of 2,560 costs {prefill_rate(llm, 256) / prefill_rate(llm, 2560):.2f} of one of 256"
+    )
+
+
+if __name__ == "__main__":
+    parts = [long_context, chunks, cliffs, overhead, scheduler, lost_core, start_up, memory, growth]
+    parts = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=__doc__, epilog=" ".join(parts))
+    parser.add_argument("parts", nargs="*", default=parts)
+    parser.add_argument("--peers", default=sys.executable, help="the Python that has llama.cpp")
+    given = parser.parse_args()
+    for name in given.parts:
+        parts[name](given.peers)

@@ -1,0 +1,99 @@
+"""Decode speed with each drafter, against none.
+
+The engines take turns every few tokens on the same prompts, so drift hits them alike.
+"""
+
+import argparse
+import json
+import time
+from collections import Counter
+
+from common import HERE, LARGE, SMALL
+
+from samebits import LLM, SamplingParams
+
+TURN = 8  # tokens for each stream
+
+
+def race(engines, prompts, tokens):
+    """For each engine: decode seconds, tokens, drafts and accepted drafts."""
+    totals, outputs = ({name: kind() for name in engines} for kind in (Counter, dict))
+
+    def made(name):
+        return sum(len(x.token_ids) for x in outputs[name].values())
+
+    def step(name):
+        outputs[name] |= {x.request_id: x.outputs[0] for x in engines[name].engine.step()}
+
+    for name, llm in engines.items():
+        for i, (prompt, fields) in enumerate(prompts):
+            params = SamplingParams(max_tokens=tokens, seed=i, **{"temperature": 0} | fields)
+            llm.engine.add_request(str(i), prompt, params)
+        while len(outputs[name]) < len(prompts):
+            step(name)
+        totals[name]["tokens"] -= made(name)
+    for goal in range(TURN, tokens + TURN, TURN):
+        for name, llm in engines.items():
+            while llm.engine.has_unfinished_requests() and made(name) < goal * len(prompts):
+                began = time.perf_counter()
+                step(name)
+                last = llm.engine.last_step
+                totals[name].update(
+                    seconds=time.perf_counter() - began,
+                    drafted=last.drafted,
+                    accepted=last.accepted,
+                )
+    for name in engines:
+        assert outputs[name] == outputs["none"], f"{name} changed an answer"
+        totals[name]["tokens"] += made(name)
+    return totals
+
+
+def report(case, races):
+    sums = {name: sum((x[name] for x in races), Counter()) for name in races[0]}
+    rates = {name: x["tokens"] / x["seconds"] for name, x in sums.items()}
+    for name, x in sums.items():
+        speed = f"{rates[name]:6.1f} tokens/s {rates[name] / rates['none']:5.2f}x"
+        print(
+            f"{case:<12}{name:<13}{speed}  {x['accepted']} of {x['drafted']} drafts kept",
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=LARGE)
+    parser.add_argument("--draft", default=SMALL)
+    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--cases", nargs="+", default=["editing", "chat", "failing", "16"])
+    given = parser.parse_args()
+    configs = {
+        "none": None,
+        "ngram": {"method": "ngram", "num_speculative_tokens": 8},
+        "draft_model": {"model": given.draft, "num_speculative_tokens": 4},
+    }
+    engines = {
+        name: LLM(given.model, speculative_config=config, max_model_len=1024, num_blocks=256)
+        for name, config in configs.items()
+    }
+
+    def prompt(ask, file=None, **fields):
+        text = f"{ask}\n\n{(HERE / 'prompts' / file).read_text()}" if file else ask
+        return engines["none"]._render([{"role": "user", "content": text}]), fields
+
+    cases = json.loads((HERE / "prompts/speculation.json").read_text())
+    cases = {case: [prompt(**x) for x in entries] for case, entries in cases.items()}
+    race(engines, [prompt("Say something long about the sea, the sky and the wind. " * 4)], 16)
+    for case in given.cases:
+        if case in cases:
+            report(case, [race(engines, [one], given.tokens) for one in cases[case]])
+        else:
+            many = [
+                (cases["chat"][i % 4][0], {"temperature": 0.7, "ignore_eos": True})
+                for i in range(int(case))
+            ]
+            report(f"{case} streams", [race(engines, many, given.tokens // 2)])
+
+
+if __name__ == "__main__":
+    main()
