@@ -132,3 +132,34 @@ def test_a_later_turn_reuses_output_only_as_far_as_it_ran_the_full_depth(case):
     warm = run(llm, prompt, case.params)
     assert warm.num_cached_tokens == (23 + full - 1) // 4 * 4
     assert answer(warm) == answer(run(case.llm(enable_prefix_caching=False), prompt, case.params))
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation(case, method):
+    own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": case.folder}
+    drafts = {"method": method, "num_speculative_tokens": 3, "adaptive": False} | own
+    if case.layout == "shared":
+        with pytest.raises(ValueError, match="speculation could gain nothing"):
+            case.llm(speculative_config=drafts)
+        return
+    params = greedy(40, **case.exits)
+    engine = case.llm(speculative_config=drafts).engine
+    engine.add_request("a", ids(PROMPT), params)
+    outputs, steps = drain(engine)
+    assert sum(step.drafted for step in steps)
+    assert answer(outputs["a"]) == answer(run(case.llm(), PROMPT, params))
+
+
+@pytest.mark.parametrize("family", ORDINARY + LOOPED)
+def test_quantisation_stays_near_the_model_and_keeps_its_bits(folders, family):
+    params, fingerprints, logprobs = greedy(4, prompt_logprobs=0), set(), {}
+    for kind in (None, "int8", "int4"):
+        llm = LLM(folders[family], quantization=kind, max_num_batched_tokens=64)
+        chunked = LLM(folders[family], quantization=kind, max_num_batched_tokens=3, threads=3)
+        output = run(llm, PROMPT, params)
+        assert answer(run(chunked, PROMPT, params)) == answer(output)
+        fingerprints.add(llm.fingerprint)
+        logprobs[kind] = np.array(chosen_logprobs(output.prompt_logprobs, PROMPT))
+    errors = {kind: abs(x - logprobs[None]).mean() / x.std() for kind, x in logprobs.items()}
+    assert 0 < errors["int8"] < 0.05 and errors["int8"] < errors["int4"] < 0.5
+    assert len(fingerprints) == 3
