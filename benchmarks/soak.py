@@ -4,6 +4,7 @@ Every completed answer is compared with the same request alone, on a server with
 """
 
 import argparse
+import contextlib
 import http.client
 import json
 import random
@@ -73,12 +74,11 @@ def make_requests():
 def send(url, path, body=None):
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE)
     data = body if isinstance(body, bytes | None) else json.dumps(body)
-    try:
+    # The server may answer before it has read a body that is too large.
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
         connection.request(
             "GET" if body is None else "POST", path, data, {"Content-Type": "application/json"}
         )
-    except (BrokenPipeError, ConnectionResetError):
-        pass  # the server may answer before it has read a body that is too large
     return connection
 
 

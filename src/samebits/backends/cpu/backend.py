@@ -38,7 +38,7 @@ class CpuBackend:
 
     def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Packed:
         data = (quantized if spec.bits else matmul).pack(self._threads, self._arena, spec, pieces)
-        biases = np.zeros(len(data) * GROUP, np.float32)
+        biases = np.zeros(matmul.count_groups(spec) * GROUP, np.float32)
         if bias is not None:
             biases[matmul.columns(spec)] = bias
         return Packed(spec, data, biases)

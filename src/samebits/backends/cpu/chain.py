@@ -78,9 +78,28 @@ def at(b: Builder, pointer: Value, index: Value | int, stride: Value | int = 1) 
     return b.gep(pointer, [b.mul(index, stride)])
 
 
+class Prefetcher:
+    """Takes four streams in turn, since memory serves several at once a third faster than one."""
+
+    def __init__(self, b: Builder, starts: Value, pace: Value) -> None:
+        self._b, self._pace = b, pace
+        self._next = [
+            cgutils.alloca_once_value(b, b.extract_value(starts, i)) for i in range(PANELS)
+        ]
+
+    def __call__(self) -> None:
+        b = self._b
+        first, *others = map(b.load, self._next)
+        g.prefetch(b, first)
+        for slot, pointer in zip(self._next, [*others, b.gep(first, [self._pace])], strict=True):
+            b.store(pointer, slot)
+
+
 def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
     x, x_stride, rows, panels, step, depth, out, out_stride, resume, ahead, ahead_step = args
     pair = 2 if stored == "bfloat16" else 1
+
+    prefetch = Prefetcher(b, ahead, b.mul(ahead_step, g.I64(pair)))
 
     def weights(panel: int, k: Value, half: int) -> Value:
         pointer = at(b, b.extract_value(panels, panel), k, step)
@@ -101,8 +120,8 @@ def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
             for key, place in places.items():
                 b.store(g.read(b, place, g.FLOATS), sums[key])
         with cgutils.for_range_slice(b, g.I64(0), depth, g.I64(pair)) as (k, _):
-            for panel in columns:
-                g.prefetch(b, at(b, b.extract_value(ahead, panel), k, ahead_step))
+            for _ in columns:
+                prefetch()
             for half in range(pair):
                 loaded = {panel: weights(panel, k, half) for panel in columns}
                 for row in range(count):
@@ -116,8 +135,9 @@ def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
             g.write(b, place, b.load(sums[key]))
 
     def passes(count: int) -> None:
-        # Three quarters of the registers: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
-        vectors = 24 if g.has_feature(context, "avx512f") else 6
+        # Sums take at most 24 of AVX-512's 32 registers, and 12 of AVX2's 16. Several panels need
+        # more for their weights.
+        vectors = 24 if g.has_feature(context, "avx512f") else 4
         width = next((w for w in (4, 2) if count * w <= vectors), 1)
         for start in range(0, PANELS, width):
             tile(count, range(start, start + width))

@@ -3,7 +3,7 @@
 K is cut into blocks of 32. A block's dot product is taken in integers, so it is exact in any
 order and with any instructions. Each output is then one chain of multiply-adds over the blocks.
 
-A weight block, for 64 outputs, is 64 bfloat16 scales and then
+A weight block, for a panel of 16 outputs, is 16 bfloat16 scales and then
 - in 8 bits, [k / 2, output, 2] signed bytes, which meet 16-bit activations;
 - in 4 bits, [k / 8, output, 4] bytes, which meet 8-bit activations. A byte holds the value at k
   in its low half and the one at k + 4 in its high half, each plus 8.
@@ -18,13 +18,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import codegen as g
-from .chain import at, call_outlined, for_each_count
+from .chain import Prefetcher, at, call_outlined, for_each_count
 from .codegen import LANES, Builder, Value
 from .memory import GROUP
 
+Place = tuple[Value, Value]  # a weight block, and the first of a register's outputs in it
+
 BLOCK = 32
 ROWS = 4  # the most rows in one call
-SCALE_BYTES = 2 * GROUP
+SCALE_BYTES = 2 * LANES
 # A kernel learns the precision from the type of its pointer to the weights.
 BITS = {"int8": 8, "uint8": 4}
 # Multiply lanes, and add each pair of neighbours. By the lanes of 32 bits that a register has.
@@ -33,7 +35,7 @@ PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.
 
 
 def block_bytes(bits: int) -> int:
-    return SCALE_BYTES + GROUP * BLOCK * bits // 8
+    return SCALE_BYTES + LANES * BLOCK * bits // 8
 
 
 def activation_words(bits: int) -> int:
@@ -47,20 +49,21 @@ def dots(
     x_stride: Any,
     rows: Any,
     weights: Any,
+    gap: Any,
     blocks: Any,
     out: Any,
     ahead: Any,
     pace: Any,
 ) -> Any:
-    """out[row, 64] = x[row] @ weights. For each cache line that it reads, it prefetches from
-    `ahead`, which then moves on by `pace` bytes.
+    """out[row, 64] = x[row] @ four panels of weights, `gap` bytes apart. For each cache line that
+    it reads, it prefetches from one of `ahead`, which then moves on by `pace` bytes.
     """
     bits, size = BITS[weights.stored], types.int64
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
         call_outlined(b, f"dots_{bits}", args, lambda b, *a: _Emitter(context, b, bits).emit(*a))
 
-    return types.void(x, size, size, weights, size, out, ahead, size), emit
+    return types.void(x, size, size, weights, size, size, out, ahead, size), emit
 
 
 @intrinsic
@@ -101,12 +104,8 @@ class _Emitter:
         self.accumulators = 16 if wide or g.has_feature(context, "neon") else 8
 
     def emit(self, *args: Value) -> None:
-        x, x_stride, rows, weights, blocks, out, ahead, pace = args
-        b, cursor = self.b, cgutils.alloca_once_value(self.b, ahead)
-
-        def prefetch() -> None:
-            g.prefetch(b, address := b.load(cursor))
-            b.store(b.gep(address, [pace]), cursor)
+        x, x_stride, rows, weights, gap, blocks, out, ahead, pace = args
+        b, prefetch = self.b, Prefetcher(self.b, ahead, pace)
 
         def tile(count: int) -> None:
             width = min(self.lanes << (self.accumulators // count).bit_length() - 1, GROUP)
@@ -116,28 +115,33 @@ class _Emitter:
                 w = at(b, weights, block.index, block_bytes(self.bits))
                 first = at(b, x, block.index, activation_words(self.bits))
                 xs = [at(b, first, row, x_stride) for row in range(count)]
-                prefetch()
-                prefetch()
+                for _ in range(2):  # the scales
+                    prefetch()
                 with cgutils.for_range_slice(b, g.I64(0), g.I64(GROUP), g.I64(width)) as (i, _):
                     columns = [b.add(i, g.I64(j)) for j in range(0, width, self.lanes)]
-                    self._scale(self._multiply(xs, w, columns, prefetch), xs, w, columns, out)
+                    places = [
+                        (at(b, w, b.lshr(x, g.I64(4)), gap), b.and_(x, g.I64(LANES - 1)))
+                        for x in columns
+                    ]
+                    sums = self._multiply(xs, places, prefetch)
+                    self._scale(sums, xs, places, at(b, out, i))
 
         for_each_count(b, rows, ROWS, tile)
 
     def _multiply(
-        self, xs: list[Value], w: Value, columns: list[Value], prefetch: Any
+        self, xs: list[Value], places: list[Place], prefetch: Prefetcher
     ) -> dict[tuple[int, int], Value]:
         """One block's integer sums, by row and column."""
         b, sums = self.b, dict[tuple[int, int], Value]()
         each = 2 if self.bits == 8 else 4  # bytes of one output that are read together
         for word in range(2 * self.bits):
             step, high = divmod(word, each // 2)
-            base = at(b, w, SCALE_BYTES + step * each * GROUP)
+            offset = SCALE_BYTES + step * each * LANES
             # Spread the prefetches, one for each 64 bytes.
-            done = 2 * self.lanes * len(columns)
+            done = 2 * self.lanes * len(places)
             for _ in range((word + 1) * done // 64 - word * done // 64):
                 prefetch()
-            loaded = [self._weights(at(b, base, column, each), high) for column in columns]
+            loaded = [self._weights(at(b, at(b, w, offset), i, each), high) for w, i in places]
             for row, x in enumerate(xs):
                 value = self._splat(g.read(b, at(b, x, word), g.I32))
                 for i, weight in enumerate(loaded):
@@ -150,12 +154,11 @@ class _Emitter:
         self,
         sums: dict[tuple[int, int], Value],
         xs: list[Value],
-        w: Value,
-        columns: list[Value],
+        places: list[Place],
         out: Value,
     ) -> None:
         b, floats, words = self.b, self._of(g.F32), self._of(g.I32)
-        for i, column in enumerate(columns):
+        for i, (w, column) in enumerate(places):
             scales = b.zext(g.read(b, at(b, w, column, 2), self._of(g.I16)), words)
             scales = b.bitcast(b.shl(scales, _all(words, 16)), floats)
             for row, x in enumerate(xs):
@@ -163,7 +166,7 @@ class _Emitter:
                 if self.bits == 4:
                     offset = self._splat(g.read(b, at(b, tail, 1), g.I32))
                     total = b.add(self._pairs(total, _all(total.type, 1)), offset)
-                place = at(b, at(b, out, column), row * GROUP)
+                place = at(b, out, row * GROUP + i * self.lanes)
                 scale = b.fmul(scales, self._splat(g.read(b, tail, g.F32)))
                 terms = b.sitofp(total, floats), scale, g.read(b, place, floats)
                 g.write(b, place, g.call(b, f"llvm.fma.v{self.lanes}f32", floats, *terms))

@@ -1,8 +1,9 @@
 """Weight packing, matrix products and embedding lookups for floating-point weights.
 
-A weight is stored as [group of 64 outputs, k, output], so a product reads it as one stream.
-In bfloat16, k advances by pairs: [group, k / 2, output, 2]. In a gated weight each group holds
-32 gates and then the 32 values that they gate.
+Outputs are computed in groups of 64, as four panels of 16. A weight is stored as
+[panel, group, k, output], so a product reads four long streams. In bfloat16, k advances by pairs:
+[panel, group, k / 2, output, 2]. In a gated weight each group holds 32 gates and then the 32 values
+that they gate.
 """
 
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..base import BFLOAT16, Array, MatrixSpec
-from .chain import ROWS, chain
+from .chain import PANELS, ROWS, chain
 from .jit import helper
 from .memory import GROUP, Arena, round_up
 from .program import run_once
@@ -20,24 +21,25 @@ from .simd import Ptr, as_int64, cast_like, exp, load, splat, store
 from .threads import Threads, share
 
 HALF = GROUP // 2
-SCRATCH_BYTES = 4096
-AHEAD = 128  # weights between a lone tile's loads and its prefetches
+RUN = 256  # values of k that a few tiles finish together, while those weights are close at hand
+FEW = 8
+SCRATCH_BYTES = 4 * FEW * ROWS * GROUP
 PLAIN, RESIDUAL, GATED = range(3)
 
 
 @dataclass(frozen=True)
 class Packed:
     spec: MatrixSpec
-    data: Array  # [group, k, GROUP] whatever the order within a group, or as `quantized` has it
+    data: Array  # [panel, group, k, 16], or as `quantized` has it
     bias: Array  # [group, GROUP]
 
     @property
-    def layout(self) -> tuple[int, int]:
-        """For the kernels: the depth and how many values of k interleave, or else the number of
-        blocks and the bytes of one.
+    def layout(self) -> tuple[int, int, int]:
+        """For the kernels: the groups, the depth and how many values of k interleave. When
+        quantised: the groups, the blocks and the bytes of one.
         """
-        _, depth, size = self.data.shape
-        return depth, size if self.spec.bits else 2 if self.data.dtype == BFLOAT16 else 1
+        _, groups, depth, size = self.data.shape
+        return groups, depth, size if self.spec.bits else 2 if self.data.dtype == BFLOAT16 else 1
 
     @property
     def width(self) -> int:
@@ -53,6 +55,17 @@ def columns(spec: MatrixSpec) -> Array:
     return index // HALF * GROUP + side * HALF + index % HALF
 
 
+@helper
+def strip(column: int, groups: int) -> int:
+    """Which [panel, group] holds a packed column."""
+    return column % GROUP // 16 * groups + column // GROUP
+
+
+@helper
+def streams(first: Ptr, gap: int) -> tuple[Ptr, Ptr, Ptr, Ptr]:
+    return first, first + gap, first + 2 * gap, first + 3 * gap
+
+
 def count_groups(spec: MatrixSpec) -> int:
     halves = 2 if spec.gated else 1
     return halves * round_up(spec.outputs // halves, GROUP) // GROUP
@@ -61,31 +74,39 @@ def count_groups(spec: MatrixSpec) -> int:
 def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Array]) -> Array:
     paired = spec.dtype == BFLOAT16
     depth = round_up(spec.inputs, 2 if paired else 1)
-    data = arena.take((count_groups(spec), depth, GROUP), spec.dtype)
+    data = arena.take((PANELS, count_groups(spec), depth, 16), spec.dtype)
     word: Any = np.uint16 if spec.dtype == np.float16 else np.uint32
     places = columns(spec)
     for piece in pieces:
         if depth > spec.inputs:
             piece = np.pad(piece, ((0, 0), (0, 1)))
         source = np.ascontiguousarray(piece).view(word)
-        arguments = (source, *source.shape, places, data.view(word))
+        arguments = (source, *source.shape, places, data.view(word), data.shape[1])
         run_once(threads, _transpose, threads.count, *arguments, scratch_bytes=SCRATCH_BYTES)
         places = places[len(piece) :]
     return data
 
 
 def _transpose(
-    task: int, tasks: int, scratch: Ptr, source: Ptr, rows: int, words: int, places: Ptr, out: Ptr
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    source: Ptr,
+    rows: int,
+    words: int,
+    places: Ptr,
+    out: Ptr,
+    groups: int,
 ) -> None:
     start, stop = share(task, tasks, rows)
     targets = as_int64(scratch)
     for row in range(start, stop, 16):  # sixteen rows fill whole cache lines
         count = min(16, stop - row)
         for i in range(count):
-            targets[i] = places[row + i] // GROUP * words * GROUP + places[row + i] % GROUP
+            targets[i] = strip(places[row + i], groups) * words * 16 + places[row + i] % 16
         for word in range(words):
             for i in range(count):
-                out[targets[i] + word * GROUP] = source[(row + i) * words + word]
+                out[targets[i] + word * 16] = source[(row + i) * words + word]
 
 
 def linear(
@@ -106,21 +127,32 @@ def linear(
     stride: int,
 ) -> None:
     start, stop = share(task, tasks, groups)
-    tiles, panel = (rows + ROWS - 1) // ROWS, 16 * pair
+    tiles, gap = (rows + ROWS - 1) // ROWS, groups * depth * 16
+    pace = (16 + tiles - 1) // tiles
+    run = min(RUN, depth) if tiles <= FEW else depth
     for group in range(start, stop):
-        w = weight + group * depth * GROUP
-        panels = (w, w + panel, w + 2 * panel, w + 3 * panel)
-        for tile in range(tiles):
-            if tiles == 1:
-                to, gap, pace = w + AHEAD, panel, GROUP
-            else:  # each tile fetches its part of the next group, so memory never falls idle
-                gap, pace = depth * 16, (16 + tiles - 1) // tiles
-                to = w + (depth * GROUP + min(tile * pace, 16 - pace) * depth)
-            ahead = (to, to + gap, to + 2 * gap, to + 3 * gap)
-            top, bottom = share(tile, tiles, rows)
-            part, count = x + top * x_stride, bottom - top
-            chain(part, x_stride, count, panels, GROUP, depth, scratch, GROUP, False, ahead, pace)
-            finish(scratch, top, bottom, group, bias, mode, residual, out, stride)
+        for k in range(0, depth, run):
+            w, length = weight + (group * depth + k) * 16, min(run, depth - k)
+            for tile in range(tiles):
+                # Each tile fetches its part of the next run, so memory never falls idle.
+                ahead = w + (run * 16 + min(tile * pace, 16 - pace) * length)
+                top, bottom = share(tile, tiles, rows)
+                part, sums = x + (top * x_stride + k), scratch + top * GROUP * (run < depth)
+                chain(
+                    part,
+                    x_stride,
+                    bottom - top,
+                    streams(w, gap),
+                    16,
+                    length,
+                    sums,
+                    GROUP,
+                    k > 0,
+                    streams(ahead, gap),
+                    pace,
+                )
+                if k + length == depth:
+                    finish(sums, top, bottom, group, bias, mode, residual, out, stride)
 
 
 @helper
@@ -158,6 +190,7 @@ def embed(
     rows: int,
     tokens: Ptr,
     weight: Ptr,
+    groups: int,
     depth: int,
     pair: int,
     scale: Ptr,
@@ -170,9 +203,9 @@ def embed(
     for k in range(depth, stride):
         gathered[k] = 0
     for row in range(start, stop):
-        column = weight + (tokens[row] // GROUP * depth * GROUP + tokens[row] % GROUP * pair)
+        column = weight + (strip(tokens[row], groups) * depth * 16 + tokens[row] % 16 * pair)
         for k in range(depth):
             within = k & (pair - 1)
-            gathered[k] = column[(k - within) * GROUP + within]
+            gathered[k] = column[(k - within) * 16 + within]
         for k in range(0, stride, 16):
             store(out + (row * stride + k), load(gathered + k) * splat(scale[0]))

@@ -1,6 +1,6 @@
 """Weight packing, matrix products and embedding lookups for weights of 8 or 4 bits.
 
-A weight is stored as [group of 64 outputs, block of 32 inputs, bytes]; `dots.py` describes the
+A weight is stored as [panel, group, block of 32 inputs, bytes]; `dots.py` describes the
 bytes, and `matmul.py` the order of the outputs.
 """
 
@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..base import Array, MatrixSpec
+from .chain import PANELS
 from .dots import BLOCK, ROWS, SCALE_BYTES, block_bytes, dots, round_block
 from .jit import helper
-from .matmul import SCRATCH_BYTES, columns, count_groups, finish
-from .memory import GROUP, Arena, round_up
+from .matmul import SCRATCH_BYTES, columns, count_groups, finish, streams, strip
+from .memory import Arena, round_up
 from .program import run_once
 from .simd import (
     Ptr,
@@ -31,13 +32,13 @@ from .simd import (
 )
 from .threads import Threads, share
 
-AHEAD = 2048  # bytes between a lone tile's loads and its prefetches
+AHEAD = 1024  # bytes between a lone tile's loads and its prefetches
 ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer
 
 
-def shape(spec: MatrixSpec) -> tuple[int, int, int]:
+def shape(spec: MatrixSpec) -> tuple[int, int, int, int]:
     assert spec.bits
-    return count_groups(spec), round_up(spec.inputs, BLOCK) // BLOCK, block_bytes(spec.bits)
+    return PANELS, count_groups(spec), round_up(spec.inputs, BLOCK) // BLOCK, block_bytes(spec.bits)
 
 
 def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Array]) -> Array:
@@ -66,6 +67,7 @@ def _quantize(
     rows: int,
     places: Ptr,
     out: Ptr,
+    groups: int,
     blocks: int,
     size: int,
     bits: int,
@@ -76,8 +78,8 @@ def _quantize(
         for block in range(blocks):
             for row in range(first, min(first + 32, stop)):
                 x = source + (row * blocks + block) * BLOCK
-                left, right, column = load(x), load(x + 16), places[row] % GROUP
-                target = out + (places[row] // GROUP * blocks + block) * size
+                left, right, column = load(x), load(x + 16), places[row] % 16
+                target = out + (strip(places[row], groups) * blocks + block) * size
                 scratch[0] = _best_scale(left, right, most, 0 if bits == 8 else 4)
                 # Round the scale to bfloat16 first, so that the integers allow for it.
                 as_uint16(target)[column] = top = (as_int32(scratch)[0] + 0x8000) >> 16
@@ -88,11 +90,11 @@ def _quantize(
                 levels, target = as_int32(scratch), target + SCALE_BYTES
                 for i in range(16):
                     if bits == 8:
-                        target[(i * GROUP + column) * 2] = levels[2 * i]
-                        target[(i * GROUP + column) * 2 + 1] = levels[2 * i + 1]
+                        target[(i * 16 + column) * 2] = levels[2 * i]
+                        target[(i * 16 + column) * 2 + 1] = levels[2 * i + 1]
                     else:
                         low, high = levels[i + (i & 12)] + 8, levels[i + (i & 12) + 4] + 8
-                        target[((i >> 2) * GROUP + column) * 4 + (i & 3)] = low | high << 4
+                        target[((i >> 2) * 16 + column) * 4 + (i & 3)] = low | high << 4
 
 
 @helper
@@ -157,15 +159,25 @@ def linear(
     stride: int,
 ) -> None:
     start, stop = share(task, tasks, groups)
-    tiles, lines = (rows + ROWS - 1) // ROWS, blocks * size // 64
-    pace = (64 + tiles - 1) // tiles
+    tiles, length = (rows + ROWS - 1) // ROWS, blocks * size
+    pace, gap = (64 + tiles - 1) // tiles, groups * length
     for group in range(start, stop):
-        w = weight + group * blocks * size
+        w = weight + group * length
         for tile in range(tiles):
             # Each tile fetches its part of the next group, so memory never falls idle.
-            ahead = w + (AHEAD if tiles == 1 else (64 + min(tile * pace, 64 - pace)) * lines)
+            ahead = AHEAD if tiles == 1 else (64 + min(tile * pace, 64 - pace)) * length // 64
             top, bottom = share(tile, tiles, rows)
-            dots(x + top * x_stride, x_stride, bottom - top, w, blocks, scratch, ahead, pace)
+            dots(
+                x + top * x_stride,
+                x_stride,
+                bottom - top,
+                w,
+                gap,
+                blocks,
+                scratch,
+                streams(w + ahead, gap),
+                pace,
+            )
             finish(scratch, top, bottom, group, bias, mode, residual, out, stride)
 
 
@@ -176,6 +188,7 @@ def embed(
     rows: int,
     tokens: Ptr,
     weight: Ptr,
+    groups: int,
     blocks: int,
     size: int,
     scale: Ptr,
@@ -185,12 +198,12 @@ def embed(
     """Read rows back out of an 8-bit weight."""
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
-        group, column = tokens[row] // GROUP, tokens[row] % GROUP
+        first, column = strip(tokens[row], groups) * blocks, tokens[row] % 16
         for block in range(blocks):
-            source = weight + (group * blocks + block) * size
+            source = weight + (first + block) * size
             as_int32(scratch)[0] = as_uint16(source)[column] << 16
             for k in range(BLOCK):
-                level = source[SCALE_BYTES + (k // 2 * GROUP + column) * 2 + k % 2]
+                level = source[SCALE_BYTES + (k // 2 * 16 + column) * 2 + k % 2]
                 out[row * stride + block * BLOCK + k] = np.float32(level) * scratch[0] * scale[0]
         for k in range(blocks * BLOCK, stride):
             out[row * stride + k] = 0

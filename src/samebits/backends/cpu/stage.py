@@ -65,14 +65,14 @@ class Recorder:
     def linear(self, x: Rows, weight: Packed, residual: Rows | None = None) -> Rows:
         out = self._new(x.count, row_stride(weight.width))
         mode = matmul.GATED if weight.spec.gated else matmul.RESIDUAL if residual else matmul.PLAIN
-        groups, kernel = len(weight.data), quantized.linear if weight.spec.bits else matmul.linear
+        groups, kernel = weight.layout[0], quantized.linear if weight.spec.bits else matmul.linear
         x = self._rounded(x, weight)
         # Few rows are bound by memory, which likes long streams; many want an even finish.
         tasks = min(groups, self._threads * min(max(self._capacity[x.count] // 8, 1), 16))
         self.program.call(
             kernel,
             tasks,
-            *(x.count, x.data, x.stride, weight.data, groups, *weight.layout),
+            *(x.count, x.data, x.stride, weight.data, *weight.layout),
             *(weight.bias, mode, (residual or out).data, out.data, out.stride),
             scratch_bytes=matmul.SCRATCH_BYTES,
         )
@@ -116,7 +116,7 @@ class Recorder:
         """The activations in the form that this weight multiplies."""
         if not weight.spec.bits:
             return x
-        blocks, words = weight.layout[0], dots.activation_words(weight.spec.bits)
+        blocks, words = weight.layout[1], dots.activation_words(weight.spec.bits)
         out = self._new(x.count, row_stride(blocks * words))
         self._by_rows(quantized.round_rows, out, x.data, x.stride, weight.data, blocks, words)
         return out
