@@ -6,14 +6,14 @@ position. A mixed value is one chain over positions. Tiles only decide what is c
 
 import numpy as np
 
-from .chain import ROWS, chain
+from .chain import PANELS, ROWS, chain, streams
 from .jit import helper
 from .memory import GROUP, round_up
 from .rowwise import inverse_rms
 from .simd import Ptr, cast_like, exp, first, lane_max, lane_sum, load, maximum, splat, store
 from .threads import share
 
-QUERIES = 24  # how many queries, at most, share one pass over the keys and values
+QUERIES = 48  # how many queries, at most, share one pass over the keys and values
 
 
 def tile_rows(group: int) -> int:
@@ -22,7 +22,7 @@ def tile_rows(group: int) -> int:
 
 def scratch_bytes(group: int, dim: int, context: int) -> int:
     padded, queries = round_up(dim, GROUP), tile_rows(group) * group
-    return 4 * (GROUP * padded + queries * (2 * padded + context + 2 * GROUP))
+    return 4 * (2 * GROUP * padded + queries * (2 * padded + context + 2 * GROUP))
 
 
 def rotate_and_cache(
@@ -108,7 +108,7 @@ def attend(
     layer, heads, kv_heads, dim = layout[0], layout[1], layout[2], layout[3]
     num_blocks, block_size = layout[4], layout[5]
     group, padded = heads // kv_heads, (dim + GROUP - 1) // GROUP * GROUP
-    q = scratch + GROUP * padded
+    q = scratch + 2 * GROUP * padded
     sums = q + tile * group * padded
     scores = sums + tile * group * padded
     start, stop = share(task, tasks, kv_heads * rows)
@@ -137,12 +137,22 @@ def attend(
         for row in range(count):
             j, many = row * group, group if row else count * group
             span = (shortest, shortest + row) if row else (0, shortest)
-            _mix(scores + j * pitch, pitch, many, values + own, paging, span, sums + j * padded)
+            _mix(
+                scores + j * pitch,
+                pitch,
+                many,
+                values + own,
+                paging,
+                span,
+                sums + j * padded,
+                scratch,
+            )
 
         for j in range(count * group):
             target = out + ((top + j // group) * stride + (head * group + j % group) * dim)
+            mixed, total = sums + j * padded, q[j]
             for i in range(dim):
-                target[i] = sums[j * padded + i] / q[j]
+                target[i] = mixed[i] / total
         if head == 0:
             for row in range(top, top + count):
                 for i in range(heads * dim, stride):
@@ -196,16 +206,40 @@ def _score(
     for start in range(0, length, GROUP):
         panels, ahead, step = ahead, _key_panels(keys, paging, start + GROUP, length), 16
         if block_size < 16:  # too short for a vector, so line the keys up first
-            lined, step = cast_like(spare, keys), GROUP
-            panels = (lined, lined + 16, lined + 32, lined + 48)
+            lined, step = cast_like(spare + GROUP * dim, keys), GROUP
+            panels = streams(lined, 16)
             for t in range(min(GROUP, length - start)):
                 lane = t % block_size
                 key = keys + ((_slot(table, block_size, start + t) - lane) * dim + lane)
                 for i in range(dim):
                     lined[i * GROUP + t] = key[i * block_size]
-        for j in range(0, count, ROWS):
-            x, to, many = q + j * q_stride, scores + (j * pitch + start), min(ROWS, count - j)
-            chain(x, q_stride, many, panels, step, dim, to, pitch, False, ahead, 16)
+        inputs, outputs = (q, q_stride, count), (scores + start, pitch, False)
+        _products(inputs, (panels, step, dim), outputs, ahead, 16, spare)
+
+
+@helper
+def _products(
+    inputs: tuple[Ptr, int, int],
+    cached: tuple[Ptr, int, int],
+    outputs: tuple[Ptr, int, bool],
+    ahead: Ptr,
+    ahead_step: int,
+    spare: Ptr,
+) -> None:
+    """`chain` for any number of rows. For many, the panels are widened just once."""
+    (x, x_stride, count), (panels, step, depth), (out, stride, resume) = inputs, cached, outputs
+    if count <= ROWS:
+        chain(x, x_stride, count, panels, step, depth, out, stride, resume, ahead, ahead_step)
+        return
+    wide = streams(spare, 16 * depth)
+    for p in range(PANELS):
+        for k in range(depth):
+            store(wide[p] + 16 * k, load(panels[p] + k * step))
+    tiles = (count + ROWS - 1) // ROWS
+    for tile in range(tiles):
+        top, bottom = share(tile, tiles, count)
+        part, to = x + top * x_stride, out + top * stride
+        chain(part, x_stride, bottom - top, wide, 16, depth, to, stride, resume, ahead, ahead_step)
 
 
 @helper
@@ -233,6 +267,7 @@ def _mix(
     paging: tuple[Ptr, int, int],
     span: tuple[int, int],
     sums: Ptr,
+    spare: Ptr,
 ) -> None:
     """Continue the chains in `sums` over a span of positions."""
     (table, block_size, dim), (start, stop) = paging, span
@@ -243,13 +278,12 @@ def _mix(
             end < min(stop, start + GROUP) and _slot(table, block_size, end) - slot == end - start
         ):
             end += block_size  # neighbouring blocks make one longer run
-        end = min(end, stop)
+        end = min(end, stop, start + GROUP)
         following = _slot(table, block_size, min(end, stop - 1))
         for i in range(0, dim, GROUP):
             v, n = values + (slot * dim + i), values + (following * dim + i)
-            panels, ahead = (v, v + 16, v + 32, v + 48), (n, n + 16, n + 32, n + 48)
-            for j in range(0, count, ROWS):
-                x, to = weights + (j * pitch + start), sums + (j * padded + i)
-                many = min(ROWS, count - j)
-                chain(x, pitch, many, panels, dim, end - start, to, padded, True, ahead, dim)
+            inputs, outputs = (weights + start, pitch, count), (sums + i, padded, True)
+            _products(
+                inputs, (streams(v, 16), dim, end - start), outputs, streams(n, 16), dim, spare
+            )
         start = end

@@ -14,9 +14,16 @@ from numba.extending import intrinsic
 
 from . import codegen as g
 from .codegen import LANES, Builder, Value
+from .jit import helper
+from .simd import Ptr
 
 ROWS = 6  # the most rows in one call
 PANELS = 4  # vectors of columns in one call
+
+
+@helper
+def streams(first: Ptr, gap: int) -> tuple[Ptr, Ptr, Ptr, Ptr]:
+    return first, first + gap, first + 2 * gap, first + 3 * gap
 
 
 @intrinsic

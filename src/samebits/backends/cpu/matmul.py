@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..base import BFLOAT16, Array, MatrixSpec
-from .chain import PANELS, ROWS, chain
+from .chain import PANELS, ROWS, chain, streams
 from .jit import helper
 from .memory import GROUP, Arena, round_up
 from .program import run_once
@@ -59,11 +59,6 @@ def columns(spec: MatrixSpec) -> Array:
 def strip(column: int, groups: int) -> int:
     """Which [panel, group] holds a packed column."""
     return column % GROUP // 16 * groups + column // GROUP
-
-
-@helper
-def streams(first: Ptr, gap: int) -> tuple[Ptr, Ptr, Ptr, Ptr]:
-    return first, first + gap, first + 2 * gap, first + 3 * gap
 
 
 def count_groups(spec: MatrixSpec) -> int:

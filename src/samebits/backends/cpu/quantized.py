@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..base import Array, MatrixSpec
-from .chain import PANELS
+from .chain import PANELS, streams
 from .dots import BLOCK, ROWS, SCALE_BYTES, block_bytes, dots, round_block
 from .jit import helper
-from .matmul import SCRATCH_BYTES, columns, count_groups, finish, streams, strip
+from .matmul import SCRATCH_BYTES, columns, count_groups, finish, strip
 from .memory import Arena, round_up
 from .program import run_once
 from .simd import (
