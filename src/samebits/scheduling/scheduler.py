@@ -107,7 +107,8 @@ class Scheduler:
         for token, depth in tokens:
             seq.computed, seq.decoding = len(seq.tokens), True
             seq.append(token, depth)
-        seq.draft_computed = min(seq.draft_computed, seq.computed)
+        if seq.draft_computed > seq.computed:
+            seq.draft_computed = seq.computed
         if seq.unscored is not None:
             seq.unscored = max(seq.unscored, span.stop) if span.stop < seq.prompt_len else None
         self.tables.publish(seq, seq.computed)
@@ -140,10 +141,10 @@ class Scheduler:
                 self._requeue(seq)
 
     def _continue(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
-        if seq.span or plan.room(seq) <= 0:
+        if seq.span or (room := plan.room(seq)) <= 0:
             return
-        stop = min(len(seq.tokens), seq.computed + plan.room(seq))
-        while self.tables.lacking(seq, stop) > (0 if plan.claimed else self.pool.free):
+        stop = min(len(seq.tokens), seq.computed + room)
+        while (lacking := self.tables.lacking(seq, stop)) and (plan.claimed or lacking > self.pool.free):
             if plan.claimed:
                 return
             victim = unplanned.pop() if unplanned else seq

@@ -18,7 +18,7 @@ class BlockTables:
         return max(-(-positions // self.block_size) - len(seq.blocks), 0)
 
     def grow(self, seq: Sequence, positions: int) -> None:
-        for _ in range(self.lacking(seq, positions)):
+        while len(seq.blocks) * self.block_size < positions:
             seq.blocks.append(self.pool.allocate())
 
     def trim(self, seq: Sequence, positions: int) -> None:
@@ -49,9 +49,9 @@ class BlockTables:
 
     def publish(self, seq: Sequence, positions: int) -> None:
         """Index the full blocks below `positions` whose depths are all decided."""
-        while (seq.published + 1) * self.block_size <= min(
-            positions, seq.cacheable, len(seq.depths)
-        ):
+        while (end := (seq.published + 1) * self.block_size) <= positions:
+            if end > seq.cacheable or end > len(seq.depths):
+                return
             self.pool.publish(seq.blocks[seq.published], seq.key(seq.published, self.block_size))
             seq.published += 1
 
