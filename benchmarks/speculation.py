@@ -7,10 +7,12 @@ import argparse
 import json
 import time
 from collections import Counter
+from unittest import mock
 
 from common import HERE, LARGE, SMALL
 
 from samebits import LLM, SamplingParams
+from samebits.execution.drafting.base import Job
 
 TURN = 8  # tokens for each stream
 
@@ -65,7 +67,7 @@ def main():
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--draft", default=SMALL)
     parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--cases", nargs="+", default=["editing", "chat", "failing", "16"])
+    parser.add_argument("--cases", nargs="+", default=["editing", "chat", "failing", "spoiled", "16"])
     given = parser.parse_args()
     configs = {
         "none": None,
@@ -87,6 +89,9 @@ def main():
     for case in given.cases:
         if case in cases:
             report(case, [race(engines, [one], given.tokens) for one in cases[case]])
+        elif case == "spoiled":  # the worst case: each drafter is confident, and always wrong
+            with mock.patch.object(Job, "add", lambda job, token, add=Job.add: add(job, token ^ 1)):
+                report(case, [race(engines, cases["editing"][:1], 2 * given.tokens)])
         else:
             many = [
                 (cases["chat"][i % 4][0], {"temperature": 0.7, "ignore_eos": True})
