@@ -67,7 +67,9 @@ def main():
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--draft", default=SMALL)
     parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--cases", nargs="+", default=["editing", "chat", "failing", "spoiled", "16"])
+    parser.add_argument(
+        "--cases", nargs="+", default=["editing", "chat", "failing", "spoiled", "16"]
+    )
     given = parser.parse_args()
     configs = {
         "none": None,

@@ -7,12 +7,14 @@ from samebits.scheduling.sequence import Sequence
 from samebits.scheduling.speculation import DraftLengths, Offer
 
 
-def machine(draft_cost=0.0, adaptive=True):
+def machine(draft_cost=0.0, adaptive=True, backlog=0):
     """Reading the weights takes as long as the arithmetic of five rows."""
     costs = StepCosts(Shape(0, 0))
     for _ in range(3):
         costs.record(500, 10.0, prefilled=True)
-    lengths = DraftLengths(8, adaptive, lambda _, most: Offer(most), draft_cost, costs)
+    lengths = DraftLengths(
+        8, adaptive, lambda _, most: Offer(most, backlog=backlog), draft_cost, costs
+    )
     lengths.measure(1, 0.1)
     return lengths
 
@@ -50,6 +52,13 @@ def test_a_compute_bound_batch_drafts_nothing_unless_told_to():
     batch = streams(16)
     assert machine().choose(batch[:1], False) and not machine().choose(batch, False)
     assert machine(adaptive=False).choose(batch, False) == dict.fromkeys(batch, 8)
+
+
+def test_a_long_catch_up_is_made_only_for_a_long_output():
+    [seq], lengths = streams(1), machine(draft_cost=0.1, backlog=4000)
+    assert not lengths.choose([seq], False)
+    seq.tokens.extend([1] * 500)
+    assert lengths.choose([seq], False)
 
 
 def test_drafts_cost_more_beside_a_prefill():

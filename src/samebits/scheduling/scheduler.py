@@ -144,7 +144,9 @@ class Scheduler:
         if seq.span or (room := plan.room(seq)) <= 0:
             return
         stop = min(len(seq.tokens), seq.computed + room)
-        while (lacking := self.tables.lacking(seq, stop)) and (plan.claimed or lacking > self.pool.free):
+        while (lacking := self.tables.lacking(seq, stop)) and (
+            plan.claimed or lacking > self.pool.free
+        ):
             if plan.claimed:
                 return
             victim = unplanned.pop() if unplanned else seq

@@ -18,11 +18,13 @@ PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
 AFTER_VERDICT = 0.92  # what is left of older verdicts after a new one
 AFTER_PAUSE = 0.99  # and after a step without one, so that drafting is tried again
 MARGIN = 1.1  # a draft must be expected to pay for itself this many times
+HORIZON = 64  # the tokens that a sequence is expected to go on for, at the least
 
 
 class Offer(NamedTuple):
     tokens: int
     confidence: float = 0.6  # the chance for each draft. Each value has its own record.
+    backlog: int = 0  # positions that the drafter must compute before its first draft
 
 
 @dataclass(slots=True)
@@ -64,7 +66,8 @@ class DraftLengths:
             for seq, chance in chances.items()
             for depth in range(1, offers[seq].tokens + 1)
         ]
-        return self._worthwhile(sorted(gains, key=lambda x: -x[0]), decoding, prefilling)
+        gains.sort(key=lambda x: -x[0])
+        return self._worthwhile(gains, offers, decoding, prefilling)
 
     def judge(self, seq: Sequence, drafted: int, accepted: int) -> None:
         """Drafts after the first wrong one say nothing."""
@@ -84,20 +87,31 @@ class DraftLengths:
         return (record.kept + PRIOR * offer.confidence) / (record.judged + PRIOR)
 
     def _worthwhile(
-        self, gains: list[tuple[float, Sequence]], decoding: list[Sequence], prefilling: bool
+        self,
+        gains: list[tuple[float, Sequence]],
+        offers: dict[Sequence, Offer],
+        decoding: list[Sequence],
+        prefilling: bool,
     ) -> dict[Sequence, int]:
         shape, rate = self._costs.shape, self._costs.rate or self._floor / FIRST_FLOOR
         floor = self._floor or FIRST_FLOOR * rate
         work = sum(shape.work(seq.computed, 1, 1) for seq in decoding)
         tokens, seconds = float(len(decoding)), math.hypot(floor, rate * work)
-        drafting = self._draft_cost * seconds / len(decoding)
         lengths: dict[Sequence, int] = {}
+        passes = 0  # of the drafter, each of which serves all sequences
         for gain, seq in gains:
             row = 1 + shape.head + shape.attention * seq.computed
             extra = math.hypot(floor, rate * (work + row)) - math.hypot(floor, rate * work)
-            extra = drafting + (rate * row if prefilling else extra)
-            if gain * seconds < MARGIN * extra * tokens:
-                break
-            work, tokens, seconds = work + row, tokens + gain, seconds + extra
-            lengths[seq] = lengths.get(seq, 0) + 1
+            extra = rate * row if prefilling else extra
+            depth = lengths.get(seq, 0) + 1
+            backlog = offers[seq].backlog / _outlook(seq) if depth == 1 else 0
+            extra += self._draft_cost * (floor * (depth > passes) + rate * (row + backlog))
+            if gain * seconds >= MARGIN * extra * tokens:
+                work, tokens, seconds = work + row, tokens + gain, seconds + extra
+                lengths[seq], passes = depth, max(passes, depth)
         return lengths
+
+
+def _outlook(seq: Sequence) -> int:
+    """The tokens over which catching up can pay off: as many again as it has made."""
+    return min(seq.max_len - len(seq.tokens), max(HORIZON, len(seq.tokens) - seq.prompt_len))

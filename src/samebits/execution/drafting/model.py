@@ -19,7 +19,9 @@ class ModelDrafter:
         self._holds: dict[int, bytes] = {}  # the prefix key of each block that is full here
 
     def offer(self, seq: Sequence, most: int) -> Offer:
-        return Offer(max(min(most, self._runner.model.rope.max_len - len(seq.tokens)), 0))
+        most = max(min(most, self._runner.model.rope.max_len - len(seq.tokens)), 0)
+        self._skip_held_blocks(seq)
+        return Offer(most, backlog=seq.computed - seq.draft_computed)
 
     def draft(self, jobs: list[Job]) -> None:
         self._runner.clear()  # an interrupted step may have left rows behind
@@ -37,7 +39,6 @@ class ModelDrafter:
         ready, room = [], CATCH_UP
         for job in jobs:
             seq = job.span.seq
-            self._skip_held_blocks(seq)
             while (behind := len(seq.tokens) - 2 - seq.draft_computed) > 0 and room:
                 flight = self._flight(seq, [], min(behind, room))
                 self._runner.run([flight])
