@@ -72,7 +72,9 @@ class EngineConfig:
     num_blocks: int | None = None
     """Usable cache blocks."""
     kv_cache_memory_bytes: int | None = None
-    """Size of the cache. Default: half of the memory that the weights leave."""
+    """Size of the cache. Default: what the weights leave on a GPU, and half of it on a CPU."""
+    gpu_memory_utilization: float = 0.9
+    """Share of a GPU's memory that the weights, the cache and activations may take."""
     kv_cache_dtype: Literal["auto", "float32"] = "auto"
     """`auto` is float16."""
     enable_prefix_caching: bool = True
@@ -110,6 +112,8 @@ class EngineConfig:
             object.__setattr__(self, "speculative_config", built)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
         checks.integer("threads", self.threads or 1, 1, 1024)
+        if not 0 < self.gpu_memory_utilization <= 1:
+            checks.refuse("gpu_memory_utilization", "in (0, 1]", self.gpu_memory_utilization)
         if self.watermark >= 1:
             checks.refuse("watermark", "below 1", self.watermark)
         for clashes, reason in REFUSED:

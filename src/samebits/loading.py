@@ -9,6 +9,7 @@ import xxhash
 
 from . import checks, host
 from .backends.base import Backend
+from .backends.cuda import probe
 from .checkpoint import Checkpoint
 from .config import EngineConfig
 from .execution.drafting.base import Drafter
@@ -50,7 +51,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
 
     spec = cache_spec(model, config, backend)
     block_bytes += spec.block_bytes
-    num_blocks = _count_blocks(config, block_bytes, longest, backend.free_memory())
+    num_blocks = _count_blocks(config, block_bytes, longest, backend)
     if (held := num_blocks * config.block_size) < longest:
         if config.max_model_len:
             raise ValueError(
@@ -105,13 +106,30 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
 
 
 def _create_backend(config: EngineConfig) -> Backend:
-    if config.device == "cuda":
-        raise ValueError('device="cuda" is not available: this release has only the CPU back end')
+    if _wants_cuda(config):
+        from .backends.cuda.backend import CudaBackend, open_device  # PyTorch is slow to import
+
+        device = open_device(config.gpu_memory_utilization)
+        return CudaBackend(device, float32=config.kv_cache_dtype == "float32")
     from .backends.cpu.backend import CpuBackend  # Numba is slow to import
 
     cores = host.usable_cores()
     log.info("Using %d threads; %d cores are usable", config.threads or cores, cores)
     return CpuBackend(config.threads or cores)
+
+
+def _wants_cuda(config: EngineConfig) -> bool:
+    if config.device == "cuda":
+        if obstacle := probe.obstacle():
+            raise ValueError(f'device="cuda" is not available: {obstacle}')
+        return True
+    if config.device == "cpu" or probe.interpreting() or not probe.count_gpus():
+        return False
+    if obstacle := probe.obstacle():
+        log.warning("Using the CPU although there is a GPU: %s", obstacle)
+        return False
+    log.warning('Using the CUDA back end, which is untested on hardware; device="cpu" avoids it')
+    return True
 
 
 def _check_loops(model: Model, config: EngineConfig) -> None:
@@ -133,7 +151,8 @@ def _longest(model: Model, config: EngineConfig) -> int:
     return config.max_model_len or limit
 
 
-def _count_blocks(config: EngineConfig, block_bytes: int, longest: int, free: int) -> int:
+def _count_blocks(config: EngineConfig, block_bytes: int, longest: int, backend: Backend) -> int:
+    free = backend.free_memory()
     if config.num_blocks or config.kv_cache_memory_bytes:
         size = config.kv_cache_memory_bytes or (config.num_blocks or 0) * block_bytes
         if size > free:
@@ -144,11 +163,10 @@ def _count_blocks(config: EngineConfig, block_bytes: int, longest: int, free: in
             )
         blocks = size // block_bytes
     else:
-        # Half of what is left, or more if one whole sequence needs it.
+        # The back end's share of what is left, or more if one whole sequence needs it.
         room, one = (free - WORKING_MEMORY) // block_bytes, -(-longest // config.block_size)
-        blocks = max(
-            min(room // 2, one * max(config.max_num_seqs or 0, 128)), min(one, room * 4 // 5)
-        )
+        share = min(int(room * backend.cache_share), one * max(config.max_num_seqs or 0, 128))
+        blocks = max(share, min(one, room * 4 // 5))
     if blocks < 1:
         raise ValueError(f"the memory for the cache does not hold one block of {block_bytes} bytes")
     return blocks

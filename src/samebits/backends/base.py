@@ -134,6 +134,7 @@ class Stage(Protocol):
 class Backend(Protocol):
     identity: str  # whatever about the back end can change an answer
     cache_dtype: np.dtype[Any]  # what kv_cache_dtype="auto" means
+    cache_share: float  # of free memory, that the cache takes by default
 
     def free_memory(self) -> int: ...
 

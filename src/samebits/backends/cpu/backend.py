@@ -23,6 +23,7 @@ HUGE = float(np.finfo(np.float32).max)
 class CpuBackend:
     identity = "cpu"
     cache_dtype: np.dtype[Any] = np.dtype(np.float16)
+    cache_share = 0.5
 
     def __init__(self, threads: int) -> None:
         self._threads = Threads(threads)
