@@ -7,7 +7,9 @@ Arguments go through Triton's own dispatch, so these are the binaries that a rea
 import contextlib
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,14 +17,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from samebits.backends.base import EDIT, Batch, CacheSpec, Draw
+from samebits.backends.base import BFLOAT16, EDIT, Batch, CacheSpec, Draw, MatrixSpec
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.device import OPTIONS, Device
-from samebits.backends.cuda.matmul import Weight
 
 # Processors, and the shared memory of one program: an A100, an A10 and an H100.
 CHIPS = {80: (108, 163 << 10), 86: (72, 99 << 10), 90: (132, 227 << 10)}
-HIDDEN, HEADS, DIM, VOCAB = 2048, 16, 128, 49152  # as in Ouro-1.4B
+HIDDEN, INNER, VOCAB = 2048, 5632, 49152  # as in Ouro-1.4B
 
 
 class Compiler(Device):
@@ -41,7 +42,7 @@ class Compiler(Device):
     def launch(self, kernel, grid, *arguments, **named):
         assert min(grid) > 0 and max(grid[1:], default=1) < 1 << 16
         binary = kernel.warmup(*arguments, grid=grid, **named, **OPTIONS)
-        self.binaries[binary.hash] = binary
+        self.binaries[binary.hash] = binary, named
 
     def active(self):
         return contextlib.nullcontext()
@@ -49,39 +50,68 @@ class Compiler(Device):
     def capture(self, work):
         return lambda: None, work()
 
+    def wait(self):
+        pass
 
-def run_layer(backend, dtype, rows, extras=False):
-    """The operations of a decoder layer, on one sequence."""
-    cached = np.dtype("float32" if dtype == torch.float32 else "float16")
-    cache = backend.cache(CacheSpec(2, HEADS, DIM, 16 if rows > 1 else 2, cached), 1)
-    backend._dtype, norm = dtype, backend.vector(np.ones(HIDDEN))
+    def free_memory(self):
+        return 0
+
+
+def run_layer(device, kind, rows, heads=16, kv_heads=16, dim=128, block_size=16, extras=False):
+    """The operations of a decoder layer, on one sequence. Float32 has bfloat16 weights."""
+    backend = CudaBackend(device, float32=kind == "float32")
+    cached = np.dtype("float32" if kind == "float32" else "float16")
+    cache = backend.cache(CacheSpec(2, kv_heads, dim, block_size, cached), 1)
+    norm = backend.vector(np.ones(HIDDEN))
 
     def weight(outputs, inputs, gated=False):
-        bias = torch.empty(outputs) if extras else None
-        return Weight(torch.empty(outputs, inputs, dtype=dtype), bias, gated)
+        spec = MatrixSpec(outputs, inputs, cached if kind == "float16" else BFLOAT16, gated)
+        return backend.matrix(spec, [], np.zeros(outputs) if extras else None)
+
+    table, to_qkv = weight(VOCAB, HIDDEN), weight((heads + 2 * kv_heads) * dim, HIDDEN)
+    up, down = weight(2 * INNER, heads * dim, gated=True), weight(HIDDEN, INNER)
 
     def layer(ops):
-        x = ops.embed(weight(VOCAB, HIDDEN))
-        qkv = ops.linear(ops.norm(x, norm, 1e-6, x if extras else None), weight(3 * HIDDEN, HIDDEN))
-        x = ops.attend(qkv, rows % 2, HEADS, (norm, norm) if extras else None, 1e-6)
-        inner = ops.linear(x, weight(16384, HIDDEN, gated=True))
-        return (ops.wanted(ops.linear(inner, weight(HIDDEN, 8192), x)),)
+        x = ops.embed(table)
+        qkv = ops.linear(ops.norm(x, norm, 1e-6, x if extras else None), to_qkv)
+        mixed = ops.attend(qkv, rows % 2, heads, (norm, norm) if extras else None, 1e-6)
+        return (ops.wanted(ops.linear(ops.linear(mixed, up), down, x)),)
 
     zeros = np.zeros(rows, np.int32)
-    batch = Batch(*[zeros] * 5, np.zeros((rows, DIM), np.float32), zeros[:1])
+    batch = Batch(*[zeros] * 5, np.zeros((rows, dim), np.float32), zeros[:1])
     [x] = backend.stage(layer, cache)(batch)
     cache.copy_planes(0, 0, range(1), range(1, 2))
-    backend.download(x, HIDDEN)
+    if not extras:
+        [x] = backend.stage(lambda ops, x: (ops.linear(x, table),), cache)(None, x)
+    backend.download(x, 1)
 
 
-def describe(device, kind, binary):
+def run_sampling(device, rows):
+    backend = CudaBackend(device, float32=False)
+    logits = backend.upload(np.zeros((rows, VOCAB)))
+    draw = Draw(0, 1, 0, 1, 0, np.zeros(1, EDIT), np.zeros(VOCAB // 32, np.int32))
+    backend.sample(logits, VOCAB, [draw] * rows)
+    backend.score(logits, VOCAB, [0] * rows, top=rows)
+
+
+def spilled_bytes(binary):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def describe(device, kind, binary, named):
     ptx = binary.asm["ptx"]
     products = re.findall(r"\b(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n\d+(k\d+\S*)", ptx)
     return {
         "architecture": device.architecture,
+        "target": re.search(r"\.target (sm_\d+)", ptx)[1],
         "kind": kind,
         "kernel": binary.name,
-        "cubin": len(binary.asm["cubin"]),
+        "tile": [named.get("ROWS"), named.get("COLUMNS")],
+        "spilled": spilled_bytes(binary),
         "spare_shared": device.shared_bytes - binary.metadata.shared,
         "fusion": binary.metadata.enable_fp_fusion,
         "fused": "fma.rn.f32" in ptx,
@@ -92,24 +122,20 @@ def describe(device, kind, binary):
 
 def compile_all(capability):
     device = Compiler(capability)
-    backend = CudaBackend(device, float32=False)
 
     def report(kind):
-        for binary in device.binaries.values():
-            print(json.dumps(describe(device, kind, binary)), flush=True)
+        for binary, named in device.binaries.values():
+            print(json.dumps(describe(device, kind, binary, named)), flush=True)
         device.binaries.clear()
 
-    for rows in (1, 2048):
-        run_layer(backend, torch.bfloat16, rows)
+    run_layer(device, "bfloat16", 1, block_size=2)
+    run_layer(device, "bfloat16", 2048)
     report("bfloat16")
-    for kind in ("float16", "float32"):
-        run_layer(backend, getattr(torch, kind), 1, extras=True)
+    for kind, dim in (("float16", 96), ("float32", 32)):  # float32 attention is slow to compile
+        run_layer(device, kind, 1, heads=12, kv_heads=4, dim=dim, extras=True)
         report(kind)
-    for rows in (1, 16):
-        logits = backend.upload(np.zeros((rows, VOCAB)))
-        draw = Draw(0, 1, 0, 1, 0, np.zeros(1, EDIT), np.zeros(VOCAB // 32, np.int32))
-        backend.sample(logits, VOCAB, [draw] * rows)
-        backend.score(logits, VOCAB, [0] * rows, top=rows)
+    run_sampling(device, 1)
+    run_sampling(device, 16)
     report("logits")
 
 

@@ -10,7 +10,7 @@ from support.checkpoints import BF16
 
 from samebits.backends.base import BFLOAT16, Batch, CacheSpec, MatrixSpec
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.backends.cuda import matmul
+from samebits.backends.cuda import matmul, stage
 from samebits.backends.cuda.backend import CudaBackend, open_device
 from samebits.models.rope import Rope
 
@@ -51,8 +51,8 @@ class Bench:
         )
 
     def run(self, operation, width, batch, *inputs):
-        stage = self.backend.stage(lambda ops, *x: (operation(ops, *x),), self.cache)
-        [result] = stage(batch, *map(self.backend.upload, inputs))
+        prepared = self.backend.stage(lambda ops, *x: (operation(ops, *x),), self.cache)
+        [result] = prepared(batch, *map(self.backend.upload, inputs))
         return self.backend.download(result, width)
 
     def by_rows(self, operation, width, *inputs):
@@ -181,13 +181,27 @@ def test_a_prompt_row_and_a_decode_row_agree_whoever_folds_the_splits(kind):
 def test_a_replay_with_fewer_rows_writes_only_their_slots():
     bench = cuda("float16")
     backend = bench.backend
-    stage = backend.stage(lambda ops, x: (ops.attend(x, 0, 2, None, 0),), bench.cache)
+    seen = watch(backend)
+    run = backend.stage(lambda ops, x: (ops.attend(x, 0, 2, None, 0),), bench.cache)
     for block, rows in [(5, 4), (9, 3)]:
-        [out] = stage(bench.batch([(range(rows), 1, [block])]), backend.upload(normal(rows, 144)))
+        [out] = run(bench.batch([(range(rows), 1, [block])]), backend.upload(normal(rows, 144)))
         assert np.isfinite(backend.download(out, 48)).all()
-    assert len(stage._graphs) == 1
+    assert (seen["captures"], seen["replays"]) == (1, 1)
     written = np.argwhere(np.isfinite(bench.cache.read(range(128))).any(axis=(2, 4))).tolist()
     assert written == [[5, 1, slot] for slot in range(4)] + [[9, 1, slot] for slot in range(3)]
+
+
+def test_the_graph_unused_for_longest_makes_room(monkeypatch):
+    monkeypatch.setattr(stage, "MOST_GRAPHS", 2)
+    bench = cuda("float32")
+    backend, weight = bench.backend, bench.matrix(2 * np.eye(16))
+    seen, captures = watch(backend), []
+    double = backend.stage(lambda ops, x: (ops.linear(x, weight),), bench.cache)
+    for step, rows in enumerate([1, 2, 1, 4, 1, 2, 600, 600]):
+        x = normal(rows, 16, seed=step)
+        assert (backend.download(double(None, backend.upload(x))[0], 16) == 2 * x).all()
+        captures.append(seen["captures"])
+    assert captures == [1, 2, 2, 3, 3, 4, 4, 4]
 
 
 @pytest.mark.parametrize("kind", ["float16", "float32"])

@@ -15,6 +15,7 @@ from .queue import TYPES, Queue
 class CudaCache:
     """`data` is [block, plane, head, slot, dim], with the key heads before the value heads."""
 
+    @torch.inference_mode(False)
     def __init__(self, queue: Queue, spec: CacheSpec, num_blocks: int) -> None:
         self.spec, self._queue = spec, queue
         shape = (num_blocks, spec.planes, 2 * spec.kv_heads, spec.block_size, spec.head_dim)
@@ -23,6 +24,7 @@ class CudaCache:
         self.geometry = (spec.planes, spec.block_size.bit_length() - 1)
         self._copies: list[tuple[int, ...]] = []
 
+    @torch.inference_mode(False)
     def read(self, blocks: Sequence[int]) -> Array:
         """The array lies in pinned memory. Going a block at a time takes no device memory."""
         saved = self._queue.device.pinned(len(blocks), *self.data.shape[1:], dtype=self.data.dtype)

@@ -1,5 +1,6 @@
 """Where kernels run: a GPU, or something that stands in for one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +13,7 @@ OPTIONS = {"enable_fp_fusion": False}
 Replay = Callable[[], None]
 
 
-class Device:
+class Device(ABC):
     place: torch.device
     architecture: str
     processors: int
@@ -29,19 +30,21 @@ class Device:
         """Host memory that the GPU reads and writes directly."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.place.type == "cuda")
 
+    @abstractmethod
     def active(self) -> AbstractContextManager[Any]:
         """The context in which this thread may launch kernels."""
-        raise NotImplementedError
 
+    @abstractmethod
     def capture(self, work: Callable[[], Any]) -> tuple[Replay, Any]:
         """Record the launches of `work` without running them. Also returns what it returned.
 
         Recordings share their memory, so a replay's results last until the next replay of any.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def wait(self) -> None:
         """Block until everything launched has run."""
 
+    @abstractmethod
     def free_memory(self) -> int:
-        raise NotImplementedError
+        """Bytes that the weights and the cache may still take."""

@@ -64,6 +64,9 @@ class Interpreter(Device):
 
         return replay, results
 
+    def wait(self) -> None:
+        """Each launch has run by the time it returns."""
+
     def free_memory(self) -> int:
         return int(self._memory_share * host.free_memory())
 

@@ -42,7 +42,8 @@ class Queue:
     def run(self) -> None:
         # A step ends with a run, so the jobs that an error drops are all of the step that failed.
         jobs, self.jobs = self.jobs, deque()
-        with self.device.active():
+        # What is made in a caller's inference mode could never be written outside it.
+        with self.device.active(), torch.inference_mode(False):
             try:
                 sent = iter(self._send([np.asarray(x) for job in jobs for x in job.arrays]))
                 while jobs:

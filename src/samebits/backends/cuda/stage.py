@@ -16,6 +16,7 @@ from .matmul import Weight
 from .queue import Queue, Rows
 
 GRAPH_ROWS = 512  # with more, kernels run long enough to hide their launches
+MOST_GRAPHS = 128  # of one stage; each holds buffers, and mixed steps come in many shapes
 
 
 @dataclass
@@ -127,7 +128,7 @@ class CudaStage:
     ) -> None:
         device, given = self._queue.device, [x.data for x in inputs]
         if shape in self._graphs:
-            buffers, replay, outputs = self._graphs[shape]
+            buffers, replay, outputs = self._graphs[shape] = self._graphs.pop(shape)
             buffers.fill(words, given)
             replay()
         else:
@@ -143,6 +144,8 @@ class CudaStage:
             if shape.rows <= GRAPH_ROWS and not any(x is outputs[0] for x in buffers.inputs):
                 captured = device.capture(partial(self._launch, shape, buffers))
                 self._graphs[shape] = (buffers, *captured)
+                if len(self._graphs) > MOST_GRAPHS:
+                    del self._graphs[next(iter(self._graphs))]  # the one unused for longest
         for result, output in zip(results, outputs, strict=True):
             result.data = output[: len(result)].clone()  # any graph's replay may overwrite it
 
