@@ -53,6 +53,9 @@ class Compiler(Device):
     def wait(self):
         pass
 
+    def release(self):
+        pass
+
     def free_memory(self):
         return 0
 

@@ -52,6 +52,8 @@ def attend(
         KV_HEADS=cache.spec.kv_heads,
         QUERIES=TILE_ROWS,
         SCALE=1 / (math.sqrt(dim) * 0.6931471805599453),  # for powers of 2 in place of e
+        num_warps=8 if dim > (128 if device.architecture == "sm_90" else 64) else 4,
+        maxnreg=255,  # unasked, ptxas may settle for 32 registers and spill everything else
         **sizes,
     )
     if apart:

@@ -38,6 +38,7 @@ class CudaBackend:
         self._device, self._queue = device, Queue(device)
         self._float32 = float32
         self._dtype: torch.dtype | None = torch.float32 if float32 else None
+        self._owned: list[torch.Tensor] = []  # the matrices and the caches
 
     def free_memory(self) -> int:
         return self._device.free_memory()
@@ -49,6 +50,7 @@ class CudaBackend:
         dtype, place = self._weight_type(spec.dtype), self._device.place
         self._dtype = self._dtype or dtype
         data = self._device.empty(spec.outputs, spec.inputs, dtype=dtype)
+        self._owned.append(data)
         rows = np.arange(spec.outputs)
         if spec.gated:
             rows = rows % (spec.outputs // 2) * 2 + rows // (spec.outputs // 2)
@@ -64,7 +66,9 @@ class CudaBackend:
         return self._move(np.array(values, np.float32))
 
     def cache(self, spec: CacheSpec, num_blocks: int) -> CudaCache:
-        return CudaCache(self._queue, spec, num_blocks)
+        cache = CudaCache(self._queue, spec, num_blocks)
+        self._owned.append(cache.data)
+        return cache
 
     def stage(self, function: Callable[..., tuple[Tensor, ...]], cache: Cache) -> CudaStage:
         assert isinstance(cache, CudaCache)
@@ -92,7 +96,11 @@ class CudaBackend:
         return scoring.score(self._queue, logits, vocab, tokens, top)
 
     def close(self) -> None:
+        """Frees memory at once. Left to PyTorch, it would stay this process's until it ends."""
         self._queue.jobs.clear()
+        while self._owned:
+            self._owned.pop().untyped_storage().resize_(0)
+        self._device.release()
 
     def _weight_type(self, stored: np.dtype[Any]) -> torch.dtype:
         # The interpreter's bfloat16 arithmetic is wrong.

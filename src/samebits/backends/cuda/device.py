@@ -46,5 +46,9 @@ class Device(ABC):
         """Block until everything launched has run."""
 
     @abstractmethod
+    def release(self) -> None:
+        """Let other processes have the memory that no tensor holds any more."""
+
+    @abstractmethod
     def free_memory(self) -> int:
         """Bytes that the weights and the cache may still take."""

@@ -54,8 +54,11 @@ class Gpu(Device):
     def wait(self) -> None:
         torch.cuda.current_stream(self.place).synchronize()
 
-    def free_memory(self) -> int:
+    def release(self) -> None:
         torch.cuda.empty_cache()
+
+    def free_memory(self) -> int:
+        self.release()
         free, _ = torch.cuda.mem_get_info(self.place)
         allowed = self._limit - torch.cuda.memory_allocated(self.place)
         return max(min(free, allowed) - WORKING_MEMORY, 0)

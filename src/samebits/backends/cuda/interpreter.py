@@ -67,6 +67,9 @@ class Interpreter(Device):
     def wait(self) -> None:
         """Each launch has run by the time it returns."""
 
+    def release(self) -> None:
+        """PyTorch keeps no host memory back."""
+
     def free_memory(self) -> int:
         return int(self._memory_share * host.free_memory())
 

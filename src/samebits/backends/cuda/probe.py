@@ -58,4 +58,13 @@ def _unfit_gpu() -> str | None:
         return f"the GPU has compute capability {major}.{minor}, and 8.0 or higher is needed"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton builds its launchers with a C compiler, and neither gcc nor clang is found"
+    return _stalled_triton()
+
+
+def _stalled_triton() -> str | None:
+    """Its first use builds a C module, which takes Python's headers and the driver's library."""
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # from the compiler, the loader or Triton's own assertions
+        return f"Triton cannot start (are Python's C headers installed?): {error}"
     return None
