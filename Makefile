@@ -22,13 +22,14 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Runs from the source tree, on the packages that $(PYTHON) already has.
+# Runs from the source tree, on the packages that $(PYTHON) already has. Most of the time goes
+# to compiling, so each test file has a process. REHEARSE=1 puts the interpreter in a GPU's place.
 gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export TRITON_INTERPRET := 0
+gpu-check: export TRITON_INTERPRET := $(or $(REHEARSE),0)
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	$(PYTHON) -c "from samebits.backends.cuda.probe import obstacle; raise SystemExit(obstacle())"
-	$(PYTHON) -m pytest tests/cuda $$($(PYTHON) -c "import xdist; print('-n 8')" 2>/dev/null)
+	ls tests/cuda/test_*.py | xargs -n 1 -P $$(nproc) $(PYTHON) -m pytest
 	$(PYTHON) benchmarks/gpu.py
 
 .venv/installed: pyproject.toml

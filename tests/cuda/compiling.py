@@ -109,7 +109,6 @@ def describe(device, kind, binary, named):
     ptx = binary.asm["ptx"]
     products = re.findall(r"\b(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n\d+(k\d+\S*)", ptx)
     return {
-        "architecture": device.architecture,
         "target": re.search(r"\.target (sm_\d+)", ptx)[1],
         "kind": kind,
         "kernel": binary.name,

@@ -1,15 +1,21 @@
 """These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from samebits.backends.cuda import probe
 
 INSTALLED = all(importlib.util.find_spec(name) for name in probe.OLDEST)
-INTERPRET = probe.interpreting() or probe.obstacle() is not None
 
 if INSTALLED:
+    import torch
+
+    INTERPRET = probe.interpreting() or not torch.cuda.is_available()
     # Kernels read the variable as they are defined. Other folders' tests never see it.
     with pytest.MonkeyPatch.context() as importing:
         importing.setenv("TRITON_INTERPRET", str(int(INTERPRET)))
@@ -18,22 +24,44 @@ else:
     collect_ignore_glob = ["test_*.py"]  # Triton is published for Linux alone
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiler(request, tmp_path_factory):
+    """The process that compiles for real GPUs, and its output. It works while other tests run."""
+    if not any("printed" in item.fixturenames for item in request.session.items):
+        yield None
+        return
+    log = tmp_path_factory.mktemp("compiler") / "log"
+    command = [sys.executable, Path(__file__).with_name("compiling.py"), "80", "90"]
+    native = os.environ | {"TRITON_INTERPRET": "0"}
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, env=native, stdout=file, stderr=file) as process,
+    ):
+        yield process, log
+        process.kill()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def interpreter():
-    """Also drops two chores that take most of the interpreter's time and change no value.
+    """Also drops chores that take most of the interpreter's time and change no value.
 
-    It checks integer arithmetic for overflow and discards the verdict, and it patches the
-    language anew at each call of a helper, although the kernel's own patch is in force.
+    It checks integer arithmetic for overflow and discards the verdict, rebuilds a table of types
+    for each operation, and patches the language anew at each call of a helper.
     """
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRET:
             from triton.language.semantic import TritonSemantic
-            from triton.runtime.interpreter import InterpretedFunction
+            from triton.runtime import interpreter
 
             def call(helper, *arguments, **named):
                 return helper.rewrite()(*arguments, **named)
 
+            def remember(convert):
+                known = {}
+                return lambda x: known.get(x.name) or known.setdefault(x.name, convert(x))
+
             patch.setenv("TRITON_INTERPRET", "1")
             patch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
-            patch.setattr(InterpretedFunction, "__call__", call)
+            patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+            patch.setattr(interpreter, "_get_np_dtype", remember(interpreter._get_np_dtype))
         yield

@@ -29,3 +29,7 @@ def watch(backend):
     queue.device.launch, queue.device.capture = launching, counted("captures", capturing)
     queue._send, queue._receive = counted("sent", send), counted("received", receive)
     return seen
+
+
+def backend_of(llm):
+    return llm.engine._executor.runner.backend
