@@ -43,25 +43,11 @@ def compiler(request, tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def interpreter():
-    """Also drops chores that take most of the interpreter's time and change no value.
+    if not INTERPRET:
+        yield
+        return
+    import shortcuts
 
-    It checks integer arithmetic for overflow and discards the verdict, rebuilds a table of types
-    for each operation, and patches the language anew at each call of a helper.
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        if INTERPRET:
-            from triton.language.semantic import TritonSemantic
-            from triton.runtime import interpreter
-
-            def call(helper, *arguments, **named):
-                return helper.rewrite()(*arguments, **named)
-
-            def remember(convert):
-                known = {}
-                return lambda x: known.get(x.name) or known.setdefault(x.name, convert(x))
-
-            patch.setenv("TRITON_INTERPRET", "1")
-            patch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
-            patch.setattr(interpreter.InterpretedFunction, "__call__", call)
-            patch.setattr(interpreter, "_get_np_dtype", remember(interpreter._get_np_dtype))
+    with pytest.MonkeyPatch.context() as patch, shortcuts.taken():
+        patch.setenv("TRITON_INTERPRET", "1")
         yield
