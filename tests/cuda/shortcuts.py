@@ -8,15 +8,13 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
-from samebits.backends.cuda import matmul
-
 
 @contextlib.contextmanager
 def taken():
     # It would patch the language anew at each launch and at each call of a helper.
-    language, nothing = interpreter._patch_lang(matmul.multiply.fn), SimpleNamespace(restore=list)
+    language = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter, "_patch_lang", lambda _: nothing)
+        patch.setattr(interpreter, "_patch_lang", lambda _: SimpleNamespace(restore=list))
         # It would check integer arithmetic for overflow, and discard the verdict.
         patch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
         _remember_types(patch)

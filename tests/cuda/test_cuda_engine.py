@@ -2,6 +2,8 @@
 
 import importlib.util
 import logging
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -81,6 +83,19 @@ def test_the_fingerprint_tells_devices_apart(tiny, monkeypatch):
     assert fingerprint("cuda", gpu_memory_utilization=0.8) == usual != fingerprint("cpu")
     monkeypatch.setattr(triton, "__version__", "3.99.0")
     assert fingerprint("cuda") != usual
+
+
+def test_a_fresh_process_gets_the_same_bits_and_needs_no_web_framework(tiny):
+    """Its interpreter takes none of these tests' shortcuts."""
+    script = f"""
+import sys
+sys.modules.update(fastapi=None, starlette=None, uvicorn=None, numba=None)
+from samebits import LLM, SamplingParams
+params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=2)
+print(LLM({str(tiny)!r}, device="cuda").generate("Hi", params)[0].outputs[0].logprobs)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == f"{run(LLM(tiny, device='cuda'), 'Hi', greedy(2)).outputs[0].logprobs}\n"
 
 
 def test_a_decode_step_is_graphs_and_one_transfer_each_way(tiny):
