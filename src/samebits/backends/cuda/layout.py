@@ -1,5 +1,7 @@
 """A batch as one array of words, padded to one of a few shapes so that graphs can be reused."""
 
+import functools
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +69,7 @@ def unpack(shape: Shape, head_dim: int, words: torch.Tensor) -> DeviceBatch:
     return batch._replace(rotations=batch.rotations.view(torch.float32))
 
 
+@functools.lru_cache(1024)
 def _fields(shape: Shape, head_dim: int) -> dict[str, slice]:
     sizes = [shape.rows] * 4 + [shape.rows * head_dim, shape.wanted, 2 * shape.tiles, shape.blocks]
     fields, start = {}, 0
@@ -78,12 +81,10 @@ def _fields(shape: Shape, head_dim: int) -> dict[str, slice]:
 
 def _find_tiles(batch: Batch) -> Array:
     """Runs of rows that read the same keys: those of one sequence in one loop."""
-    tables, planes = batch.tables, batch.planes
-    changes = np.flatnonzero((tables[1:] != tables[:-1]) | (planes[1:] != planes[:-1])) + 1
-    starts = [0, *changes.tolist()]
-    tiles = [
-        (first, min(stop - first, TILE_ROWS))
-        for start, stop in zip(starts, [*starts[1:], len(tables)], strict=True)
-        for first in range(start, stop, TILE_ROWS)
-    ]
+    tiles: list[tuple[int, int]] = []
+    start = 0
+    for _, run in groupby(zip(batch.tables.tolist(), batch.planes.tolist(), strict=True)):
+        stop = start + len(list(run))
+        tiles += [(first, min(stop - first, TILE_ROWS)) for first in range(start, stop, TILE_ROWS)]
+        start = stop
     return np.array(tiles, np.int32)

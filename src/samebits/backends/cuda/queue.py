@@ -114,4 +114,4 @@ class Rows:
         """None for every row in order. On a GPU, an index out of range would end the context."""
         every = np.arange(self._count, dtype=np.int64)
         chosen = every[index]
-        return None if np.array_equal(chosen, every) else chosen
+        return None if chosen.tobytes() == every.tobytes() else chosen
