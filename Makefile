@@ -29,7 +29,7 @@ gpu-check: export TRITON_INTERPRET := $(or $(REHEARSE),0)
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	$(PYTHON) -c "from samebits.backends.cuda.probe import obstacle; raise SystemExit(obstacle())"
-	ls tests/cuda/test_*.py | xargs -n 1 -P $$(nproc) $(PYTHON) -m pytest
+	ls tests/cuda/test_*.py | xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
 	$(PYTHON) benchmarks/gpu.py
 
 .venv/installed: pyproject.toml
