@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 
-.PHONY: setup run serve test lint
+.PHONY: setup run serve test lint gpu-check
 
 setup: .venv/installed
 
@@ -21,6 +21,16 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs from the source tree, on the packages that $(PYTHON) already has. Most of the time goes
+# to compiling, so each test file has a process. REHEARSE=1 puts the interpreter in a GPU's place.
+gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export TRITON_INTERPRET := $(or $(REHEARSE),0)
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	$(PYTHON) -c "from samebits.backends.cuda.probe import obstacle; raise SystemExit(obstacle())"
+	ls tests/cuda/test_*.py | xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
+	$(PYTHON) benchmarks/gpu.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
