@@ -13,6 +13,8 @@ run: .venv/installed
 serve: .venv/installed
 	$(BIN)/samebits serve $(MODEL)
 
+# The suite checks the CPU, and CUDA in the interpreter. gpu-check is for a GPU.
+test: export CUDA_VISIBLE_DEVICES :=
 test: .venv/installed-dev
 	$(BIN)/pytest
 

@@ -187,6 +187,10 @@ REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
         "({max_model_len}), so it could never apply",
     ),
     (
+        lambda c: c.quantization and c.device == "cuda",
+        'quantization has no CUDA kernels; leave it out, or use device="cpu"',
+    ),
+    (
         lambda c: c.speculative_config and c.kv_layout == "shared",
         'kv_layout="shared" computes one position at a time, so speculation could gain nothing',
     ),

@@ -125,7 +125,7 @@ def _wants_cuda(config: EngineConfig) -> bool:
         return True
     if config.device == "cpu" or probe.interpreting() or not probe.count_gpus():
         return False
-    if obstacle := probe.obstacle():
+    if obstacle := "quantization has no CUDA kernels" if config.quantization else probe.obstacle():
         log.warning("Using the CPU although there is a GPU: %s", obstacle)
         return False
     log.warning('Using the CUDA back end, which is untested on hardware; device="cpu" avoids it')

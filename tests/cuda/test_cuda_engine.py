@@ -75,6 +75,14 @@ def test_auto_takes_a_gpu_and_says_in_one_line_that_it_is_untested(machine, capl
     assert record.levelno == logging.WARNING and "untested on hardware" in record.message
 
 
+def test_quantization_is_refused_on_cuda_and_makes_auto_take_the_cpu(tiny, machine, caplog):
+    machine()
+    with pytest.raises(ValueError, match="quantization has no CUDA kernels"):
+        LLM(tiny, device="cuda", quantization="int8")
+    assert not loading._wants_cuda(EngineConfig(quantization="int8"))
+    assert "Using the CPU" in caplog.text
+
+
 def test_the_fingerprint_tells_devices_apart(tiny, monkeypatch):
     def fingerprint(device, **options):
         return LLM(tiny, device=device, **options).fingerprint
