@@ -16,7 +16,7 @@ from .interrupts import HeldInterrupts
 from .loading import Loaded
 from .outputs import RequestOutput
 from .params import SamplingParams
-from .request import Choice, Request
+from .request import Choice, Leg, Request
 from .scheduling.pacing import Pacer, Shape, StepCosts
 from .scheduling.scheduler import Limits, Plan, Scheduler
 from .scheduling.sequence import Sequence, Span
@@ -50,11 +50,10 @@ class Engine:
     def __init__(self, loaded: Loaded) -> None:
         self._loaded, config, runner = loaded, loaded.config, loaded.runner
         assert config.num_blocks and config.max_model_len
-        self._swap = None
-        if config.preemption_mode == "swap":
-            spec = cache_spec(runner.model, config, runner.backend)
-            self._swap = SnapshotStore(runner.cache, spec, config.swap_space * 2**30)
-        self._scheduler = Scheduler(config, config.num_blocks, self._swap)
+        spec = cache_spec(runner.model, config, runner.backend)
+        room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
+        self._snapshots = SnapshotStore(runner.cache, spec, loaded.info.fingerprint, room)
+        self._scheduler = Scheduler(config, config.num_blocks, self._snapshots)
         self._executor = Executor(runner, loaded.drafter)
         self._costs = StepCosts(Shape(*runner.model.relative_costs(runner.loops)))
         self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
@@ -103,10 +102,14 @@ class Engine:
         self._require_open()
         return check_request(self._loaded.info, self._loaded.tokenizer, prompt, params, priority)
 
-    def _build(self, request_id: str, order: Order) -> Request:
+    def _build(self, request_id: str, order: Order, leg: Leg | None = None) -> Request:
         """Compiles any grammar. It changes no state, so it need not wait for a step."""
         checks.text("request_id", request_id)
-        return Request(request_id, order, self._loaded.info, self._loaded.config, self._grammars)
+        info, config = self._loaded.info, self._loaded.config
+        request = Request(request_id, order, info, config, self._grammars, leg or Leg())
+        if request.snapshot:
+            self._snapshots.check(request.leader, request.snapshot)
+        return request
 
     def _submit(self, request: Request) -> None:
         with self._lock, HeldInterrupts():
@@ -116,7 +119,12 @@ class Engine:
                 log.warning('Priorities have no effect without scheduling_policy="priority"')
                 self._warned = True
             self._requests[request.id] = request
-            self._choices.update((choice.seq, choice) for choice in request.choices)
+            snapshot, request.snapshot = request.snapshot, None
+            for choice in request.choices:
+                if not choice.done:
+                    self._choices[choice.seq] = choice
+                    if snapshot:  # followers too, since the prompt's last block is not shared
+                        self._snapshots.put(choice.seq, snapshot)
             self._scheduler.add(request.leader)
             if self._trace:
                 self._trace.arrive(request.id)
@@ -177,8 +185,10 @@ class Engine:
         if self._lengths and result.drafts:
             self._lengths.judge(seq, len(result.drafts), result.accepted)
         if choice and result.sampled:
-            self._news[seq.request_id] = choice.request
-            if choice.finish_reason:
+            request = self._news[seq.request_id] = choice.request
+            if request.prefill_only and seq is request.leader and seq.max_len > len(seq.tokens):
+                request.snapshot = self._snapshots.take(seq)
+            if choice.done:
                 self._scheduler.finish(seq)
                 del self._choices[seq]
         return min(result.accepted, len(kept))
@@ -221,8 +231,9 @@ class Engine:
                 self._loaded.runner.backend.close()
                 if self._trace:
                     self._trace.close()
-                self._scheduler.swap = self._swap = None
-                del self._loaded, self._executor, self._lengths  # the weights and the cache
+                self._scheduler.swap = None
+                # These hold the weights and the cache.
+                del self._loaded, self._executor, self._lengths, self._snapshots
 
     def _require_open(self) -> None:
         if self._closed:

@@ -2,16 +2,26 @@
 
 import uuid
 from array import array
+from typing import NamedTuple
 
 from .backends.base import Score
 from .config import EngineConfig
 from .execution.executor import Sampled, SpanResult
 from .execution.sampler import Sampler
+from .execution.snapshots import Snapshot
 from .intake import ModelInfo, Order
 from .outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, View
 from .scheduling.sequence import ExitRule, Sequence
 from .text.grammar import Grammars
-from .text.stream import TextStream
+from .transcript import Transcript
+
+
+class Leg(NamedTuple):
+    """The part of a request that one engine runs. By default, all of it."""
+
+    history: tuple[list[tuple[int, int]], ...] = ()  # each choice's (token, depth) pairs so far
+    snapshot: Snapshot | None = None  # of the prompt; whatever it lacks is computed again
+    prefill_only: bool = False  # stop at each choice's first token, and leave a snapshot
 
 
 class Request:
@@ -22,8 +32,11 @@ class Request:
         info: ModelInfo,
         config: EngineConfig,
         grammars: Grammars,
+        leg: Leg,
     ) -> None:
         self.id, self.order, self.tokenizer = request_id, order, grammars.tokenizer
+        self.prefill_only = leg.prefill_only
+        self.snapshot = leg.snapshot  # on its way into the engine, or out of it
         if order.grammar and order.params.allowed_token_ids:
             raise ValueError("allowed_token_ids cannot be combined with a structured output")
         params, length = order.params, len(order.tokens)
@@ -47,15 +60,22 @@ class Request:
             )
             for _ in range(params.n)
         ]
-        self.leader, self.leader.followers = sequences[0], sequences[1:]
-        self.prompt_logprobs: list[Logprobs | None] | None = None
-        if params.prompt_logprobs is not None:
-            self.leader.unscored, self.prompt_logprobs = 0, [None]
         self.choices = [Choice(self, i, seq, info, grammars) for i, seq in enumerate(sequences)]
+        for choice, pairs in zip(self.choices, leg.history or [[]] * params.n, strict=True):
+            choice.replay(pairs)
+        if self.finished:
+            raise ValueError("every choice has ended, so there is nothing to resume")
+        # The shortest leads: prompt logprobs are owed only to a choice that has yet to begin.
+        unfinished = (choice.seq for choice in self.choices if not choice.done)
+        self.leader, *followers = sorted(unfinished, key=lambda seq: len(seq.tokens))
+        self.leader.followers = followers
+        self.prompt_logprobs: list[Logprobs | None] | None = None
+        if params.prompt_logprobs is not None and len(self.leader.tokens) == length:
+            self.leader.unscored, self.prompt_logprobs = 0, [None]
 
     @property
     def finished(self) -> bool:
-        return all(choice.finish_reason for choice in self.choices)
+        return all(choice.done for choice in self.choices)
 
     def output(self) -> RequestOutput:
         return RequestOutput(
@@ -86,31 +106,40 @@ class Choice:
         order = request.order
         self.request, self.index, self.seq = request, index, seq
         grammar = grammars.start(order.grammar, order.tokens) if order.grammar else None
-        # A finished grammar allows only an end token, which then stops even under ignore_eos.
-        self._stop_ids = order.stop_ids | info.eos_ids if grammar else order.stop_ids
         self.sampler = Sampler(order.params, order.seed, index, order.stop_ids, info.vocab, grammar)
-        self.finish_reason: str | None = None
-        self._stop_reason: int | str | None = None
-        self._stream = TextStream(request.tokenizer, order.tokens, order.params, order.kept_tokens)
+        self._transcript = Transcript(order, info, request.tokenizer)
         self._pieces: list[str] = []
         self._logprobs: list[Logprobs] = []
         self._cumulative = 0.0
 
+    @property
+    def done(self) -> bool:
+        """Whether this engine has no more to do for it."""
+        return bool(self._transcript.finish_reason or (self.request.prefill_only and self._pieces))
+
+    def replay(self, pairs: list[tuple[int, int]]) -> None:
+        """Adopt tokens that another engine made. Their logprobs are not made again."""
+        for token, depth in pairs:
+            self._pieces.append(self._transcript.add(token))
+            self._logprobs.append({})
+            self.seq.append(token, depth)
+
     def take(self, result: SpanResult) -> list[tuple[int, int]]:
         """Judge a span's tokens one by one. Returns those kept, each with its depth."""
-        request = self.request
+        request, transcript = self.request, self._transcript
         if (scored := request.prompt_logprobs) is not None:
             for score in result.prompt_scores:
                 scored.append(request.logprobs(request.order.tokens[len(scored)], score))
         kept: list[tuple[int, int]] = []
         for sampled in result.sampled:
             self._add(sampled)
-            if self.finish_reason and (
+            if transcript.finish_reason and (
                 error := self.sampler.grammar_error(self.seq, [x for x, _ in kept])
             ):
-                self.finish_reason, self._stop_reason = "error", f"the grammar failed: {error}"
+                transcript.finish_reason = "error"
+                transcript.stop_reason = f"the grammar failed: {error}"
             kept.append((sampled.token, sampled.depth))
-            if self.finish_reason:
+            if self.done:
                 break
         return kept
 
@@ -123,25 +152,13 @@ class Choice:
             View(self.seq.tokens, start),
             View(self._logprobs) if scored else None,
             self._cumulative if scored else None,
-            self.finish_reason,
-            self._stop_reason,
+            self._transcript.finish_reason,
+            self._transcript.stop_reason,
             View(self.seq.depths, start - 1, start - 1 + count),
         )
 
     def _add(self, sampled: Sampled) -> None:
-        order, token, count = self.request.order, sampled.token, len(self._pieces) + 1
-        params, text = order.params, ""
         if sampled.score:
-            self._logprobs.append(self.request.logprobs(token, sampled.score))
+            self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
             self._cumulative += sampled.score.logprob
-        ends = token in self._stop_ids
-        if not ends or params.include_stop_str_in_output:
-            text = self._stream.push(token, may_stop=count > params.min_tokens)
-        if self._stream.stopped_by:
-            self.finish_reason, self._stop_reason = "stop", self._stream.stopped_by
-        elif ends:
-            self.finish_reason = "stop"
-            self._stop_reason = token if token in (params.stop_token_ids or ()) else None
-        elif self.seq.prompt_len + count >= self.seq.max_len:
-            self.finish_reason = "length"
-        self._pieces.append(text + self._stream.flush() if self.finish_reason else text)
+        self._pieces.append(self._transcript.add(sampled.token))

@@ -2,34 +2,52 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Protocol
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from .. import checks
-from ..intake import encode_prompt
+from ..intake import Order, encode_prompt
 from ..version import VERSION
 from .chat import Chat
-from .client import DEAD, EngineClient
 from .completions import Completion
 from .errors import ApiError
 from .exchange import Exchange, Json, Served, encode
-from .metrics import Metrics
+from .gate import Gate
+from .messages import Delta
+from .options import ServerOptions
 from .protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+
+
+class Engines(Protocol):
+    """What stands behind the routes: one engine process, or a cluster."""
+
+    async def submit(
+        self, job: str, orders: list[Order], arrived: float
+    ) -> AsyncIterator[list[Delta]]:
+        """Returns once every order is accepted. The caller must `release` the job."""
+
+    def release(self, job: str) -> None:
+        """Abort whatever is left of a job."""
+
+    def require(self) -> None:
+        """Raise a 503 unless an engine is up."""
+
+    async def render_metrics(self) -> bytes: ...
 
 
 class Routes:
     """Probes are coroutines that never wait; anything slow runs on a thread."""
 
-    def __init__(
-        self, served: Served, engine: EngineClient, metrics: Metrics, max_queued: int
-    ) -> None:
-        self._served, self._engine, self._metrics = served, engine, metrics
+    def __init__(self, served: Served, engines: Engines, max_queued: int) -> None:
+        self._served, self._engines = served, engines
         self._max_queued, self._queued = max_queued, 0
         self._created = int(time.time())
 
@@ -40,7 +58,7 @@ class Routes:
         return await self._answer(Chat, body, request)
 
     async def models(self) -> Json:
-        self._require_engine()
+        self._engines.require()
         details = {"object": "model", "created": self._created, "owned_by": "samebits"}
         details["max_model_len"] = self._served.info.max_model_len
         return {"object": "list", "data": [{"id": name} | details for name in self._served.names]}
@@ -72,14 +90,14 @@ class Routes:
         return served.tokenizer.named | {"chat_template": served.template.sources.get("default")}
 
     async def health(self) -> Response:
-        self._require_engine()
+        self._engines.require()
         return Response()
 
     async def version(self) -> Json:
         return {"version": VERSION}
 
     async def metrics(self) -> Response:
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await self._engines.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _answer(
         self, kind: Callable[[Served, Any], Exchange], body: Any, request: Request
@@ -91,10 +109,8 @@ class Routes:
         self._hold(1, cleanup)
         exchange = await asyncio.to_thread(kind, self._served, body)
         self._hold(len(exchange.orders) - 1, cleanup)
-        self._metrics.track(exchange.id, arrived, exchange.orders)
-        cleanup.callback(self._metrics.forget, exchange.id)
-        cleanup.callback(self._engine.release, exchange.id)
-        deltas = await self._engine.submit(exchange.id, exchange.orders)
+        cleanup.callback(self._engines.release, exchange.id)
+        deltas = _one_by_one(await self._engines.submit(exchange.id, exchange.orders, arrived))
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(exchange.stream(deltas), 200, headers, "text/event-stream")
@@ -115,12 +131,9 @@ class Routes:
                 404, f"the model {name[:200]!r} does not exist; this server has {served}", "model"
             )
 
-    def _require_engine(self) -> None:
-        if not self._engine.alive:
-            raise ApiError(503, DEAD)
 
-
-def create_app(routes: Routes) -> FastAPI:
+def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGIApp:
+    routes = Routes(served, engines, options.max_num_queued_reqs)
     app = FastAPI(title="samebits", version=VERSION, redoc_url=None)
     app.post("/v1/completions")(routes.completions)
     app.post("/v1/chat/completions")(routes.chat_completions)
@@ -133,7 +146,16 @@ def create_app(routes: Routes) -> FastAPI:
     app.get("/metrics")(routes.metrics)
     for kind in (ApiError, ValueError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
-    return app
+    gated, origins = Gate(app, options.keys()), options.allowed_origins
+    return CORSMiddleware(gated, origins, ["*"], ["*"]) if origins else gated
+
+
+async def _one_by_one(batches: AsyncIterator[list[Delta]]) -> AsyncIterator[Delta]:
+    async for batch in batches:
+        for delta in batch:
+            if delta.finish_reason == "error":
+                raise ApiError(400, str(delta.stop_reason))
+            yield delta
 
 
 def _json(value: Json) -> Response:

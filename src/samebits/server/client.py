@@ -12,9 +12,11 @@ from typing import Any
 from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..intake import Order
+from ..request import Leg
 from . import worker
 from .errors import ApiError
 from .messages import Abort, Delta, Ready, Report, Submit, Verdict
+from .metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,9 @@ DEAD = "the engine process has died"
 
 
 class EngineClient:
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, template: str | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, config: EngineConfig, template: str | None, name: str
+    ) -> None:
         """Starts the process, and waits until it has loaded the model."""
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
@@ -31,7 +35,7 @@ class EngineClient:
         )
         self._process.start()
         theirs.close()
-        self.alive = True
+        self.alive, self._closed = True, False
         self._jobs: dict[str, asyncio.Queue[Any]] = {}
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
         try:
@@ -45,9 +49,10 @@ class EngineClient:
             self.close()
             raise ready
         self.info, self.config = ready
-        log.info("The engine is process %d", self._process.pid)
+        self.metrics, self.pid = Metrics(name, self.config), self._process.pid
+        log.info("The engine is process %d", self.pid)
 
-    def listen(self, on_report: Callable[[Report], None], on_death: Callable[[], None]) -> None:
+    def listen(self, on_death: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
 
         def receive(message: Report | Verdict | None) -> None:
@@ -55,9 +60,10 @@ class EngineClient:
                 self.alive = False
                 for inbox in self._jobs.values():
                     inbox.put_nowait(None)
-                on_death()
+                if not self._closed:
+                    on_death()
             elif isinstance(message, Report):
-                on_report(message)
+                self.metrics.record(message)
             for item in message.deltas if isinstance(message, Report) else [message]:
                 if item and item.job in self._jobs:
                     self._jobs[item.job].put_nowait(item)
@@ -71,36 +77,48 @@ class EngineClient:
 
         threading.Thread(target=read, daemon=True).start()
 
-    async def submit(self, job: str, orders: list[Order]) -> AsyncIterator[Delta]:
+    def require(self) -> None:
+        if not self.alive:
+            raise ApiError(503, DEAD)
+
+    async def render_metrics(self) -> bytes:
+        return self.metrics.render()
+
+    async def submit(
+        self, job: str, orders: list[Order], arrived: float, leg: Leg | None = None
+    ) -> AsyncIterator[list[Delta]]:
         """Returns once the engine has accepted the job. The caller must `release` it."""
         if not self.alive:
             raise ApiError(500, DEAD)
         inbox = self._jobs[job] = asyncio.Queue[Any]()
-        self._sender.submit(self._pipe.send, Submit(job, orders))
+        leg = leg or Leg()
+        self.metrics.track(job, arrived, orders, leg)
+        self._sender.submit(self._pipe.send, Submit(job, orders, leg))
 
         async def take() -> Any:
             if (message := await inbox.get()) is None:
                 raise ApiError(500, DEAD)
             return message
 
-        async def deltas() -> AsyncIterator[Delta]:
-            unfinished = sum(order.params.n for order in orders)
+        async def batches(unfinished: int, prefill_only: bool) -> AsyncIterator[list[Delta]]:
             while unfinished:
-                delta = await take()
-                if delta.finish_reason == "error":
-                    raise ApiError(400, delta.stop_reason)
-                unfinished -= delta.finish_reason is not None
-                yield delta
+                batch: list[Delta] = []
+                while unfinished and not (batch and inbox.empty()):
+                    batch.append(await take())
+                    unfinished -= prefill_only or batch[-1].finish_reason is not None
+                yield batch
 
-        if refusal := (await take()).refusal:
-            raise ValueError(refusal)
-        return deltas()
+        if (verdict := await take()).refusal:
+            raise ValueError(verdict.refusal)
+        return batches(verdict.choices, leg.prefill_only)
 
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""
         if self._jobs.pop(job, None):
+            self.metrics.forget(job)
             self._sender.submit(self._pipe.send, Abort(job))
 
     def close(self) -> None:
+        self._closed = True
         self._process.kill()
         self._process.join()

@@ -15,6 +15,7 @@ from ..outputs import Logprobs
 from ..params import SamplingParams
 from ..text.chat import ChatTemplate
 from ..text.tokenizer import Tokenizer
+from ..transcript import Transcript
 from .errors import ApiError
 from .messages import Delta
 from .protocol import Generation, StreamOptions
@@ -45,6 +46,7 @@ class Exchange(ABC):
         self._scores_only = False
         self._generated = 0
         self._cached: dict[int, int] = {}
+        self._transcripts: dict[tuple[int, int], Transcript] = {}
 
     def sampling(self, max_tokens: int | None, **settled: Any) -> SamplingParams:
         """With max_tokens 0, the engine makes one token and it is dropped."""
@@ -67,7 +69,7 @@ class Exchange(ABC):
         options = self.body.stream_options or StreamOptions()
         try:
             async for delta in deltas:
-                if choice := self._choice(self._count(delta), streaming=True):
+                if choice := self._choice(self._take(delta), streaming=True):
                     chunk = self._envelope(self.kinds[1], [choice])
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -81,13 +83,18 @@ class Exchange(ABC):
     def whole(self, deltas: list[Delta]) -> Json:
         by_choice: dict[tuple[int, int], list[Delta]] = {}
         for delta in deltas:
-            by_choice.setdefault((delta.prompt, delta.choice), []).append(self._count(delta))
+            by_choice.setdefault((delta.prompt, delta.choice), []).append(self._take(delta))
         choices = [
             self._choice(_join(by_choice[key]), streaming=False) for key in sorted(by_choice)
         ]
         return self._envelope(self.kinds[0], choices) | {"usage": self._usage()}
 
-    def _count(self, delta: Delta) -> Delta:
+    def _take(self, delta: Delta) -> Delta:
+        """Spell a delta's tokens, and count them."""
+        served, key = self.served, (delta.prompt, delta.choice)
+        if delta.first:
+            self._transcripts[key] = Transcript(self.orders[key[0]], served.info, served.tokenizer)
+        delta = delta._replace(text="".join(map(self._transcripts[key].add, delta.token_ids)))
         if self._scores_only:
             emptied = delta.logprobs and []
             delta = delta._replace(
@@ -99,7 +106,7 @@ class Exchange(ABC):
                 stop_reason=None,
             )
         self._generated += len(delta.token_ids)
-        self._cached[delta.prompt] = delta.cached_tokens
+        self._cached.setdefault(delta.prompt, delta.cached_tokens)
         return delta
 
     def _choice(self, delta: Delta, streaming: bool) -> Json | None:

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from ..config import EngineConfig
+from ..execution.snapshots import Snapshot
 from ..intake import ModelInfo, Order
 from ..outputs import Logprobs
+from ..request import Leg
 
 
 class Submit(NamedTuple):
@@ -12,6 +14,7 @@ class Submit(NamedTuple):
 
     job: str
     orders: list[Order]
+    leg: Leg  # a job that is resumed has one order
 
 
 class Abort(NamedTuple):
@@ -26,6 +29,7 @@ class Ready(NamedTuple):
 class Verdict(NamedTuple):
     job: str
     refusal: str | None
+    choices: int  # how many will run
 
 
 class Delta(NamedTuple):
@@ -34,7 +38,6 @@ class Delta(NamedTuple):
     job: str
     prompt: int
     choice: int
-    text: str
     token_ids: list[int]
     logprobs: list[Logprobs] | None
     exit_loops: list[int]
@@ -43,6 +46,8 @@ class Delta(NamedTuple):
     first: bool
     cached_tokens: int
     prompt_logprobs: list[Logprobs | None] | None  # with the first
+    snapshot: Snapshot | None = None  # with one delta of a job that only prefills
+    text: str = ""  # the server spells it, so that it outlives any one engine
 
 
 class Report(NamedTuple):
@@ -51,6 +56,7 @@ class Report(NamedTuple):
     deltas: list[Delta]
     started: list[tuple[str, int]]  # (job, prompt) of those that were scheduled for the first time
     seconds: float
+    computed: int  # positions
     running: int
     waiting: int
     cache_usage: float

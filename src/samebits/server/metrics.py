@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from ..config import EngineConfig
 from ..intake import Order
+from ..request import Leg
 from .messages import Delta, Report
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,13 @@ COUNTERS = {
     "spec_decode_num_drafts": "Drafts",
     "spec_decode_num_draft_tokens": "Drafted tokens",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were kept",
+}
+# vLLM has no names for these, so they go under samebits: and not vllm:.
+OWN_COUNTERS = {
+    "computed_tokens": "Positions that went through the model, drafts and recomputed ones included",
+    "resumed_requests": "Prompts that were taken over with tokens from another engine",
+    "snapshot_tokens": "Positions that arrived in snapshots",
+    "snapshot_bytes": "Bytes that arrived in snapshots",
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token",
@@ -55,26 +63,30 @@ LOG_EVERY = 10.0
 class _Job:
     arrived: float
     prompt_lengths: list[int]
+    earlier: list[int]  # each choice's tokens from other engines
     started: dict[int, float]
     choices: dict[tuple[int, int], tuple[float, float, int]]  # first time, latest time, tokens
 
 
 class Metrics:
     def __init__(self, model_name: str, config: EngineConfig) -> None:
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         self._name, self._caching = model_name, config.enable_prefix_caching
         options = {"labelnames": ["model_name"], "registry": registry}
 
-        def make(kind: type, table: dict[str, str], **extra: object) -> dict[str, list[Any]]:
+        def make(
+            kind: type, table: dict[str, str], prefix: str = "vllm", **extra: Any
+        ) -> dict[str, list[Any]]:
             return {
                 name: [
-                    kind(f"vllm:{alias}", text, **options, **extra).labels(model_name)
+                    kind(f"{prefix}:{alias}", text, **options, **extra).labels(model_name)
                     for alias in filter(None, (name, OLD_NAMES.get(name)))
                 ]
                 for name, text in table.items()
             }
 
         self._series = make(Gauge, GAUGES) | make(Counter, COUNTERS)
+        self._series |= make(Counter, OWN_COUNTERS, "samebits")
         for name, text in HISTOGRAMS.items():
             self._series |= make(
                 Histogram, {name: text}, buckets=SECONDS if name.endswith("seconds") else TOKENS
@@ -85,23 +97,25 @@ class Metrics:
         )
         for reason in ("stop", "length"):
             self._success.labels(model_name, reason)
-        cache = {
-            "model_name": model_name,
-            "block_size": config.block_size,
-            "num_gpu_blocks": config.num_blocks,
-        }
-        Gauge("vllm:cache_config_info", "The cache's size", list(cache), registry=registry).labels(
-            **cache
-        ).set(1)
+        cache = {"block_size": config.block_size, "num_gpu_blocks": config.num_blocks}
+        self.describe("vllm:cache_config_info", "The cache's size", **cache)
         self._jobs: dict[str, _Job] = {}
         self._recent: Tally[str] = Tally()
         self._logged = time.monotonic()
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def describe(self, name: str, text: str, **facts: object) -> None:
+        labels = {"model_name": self._name} | facts
+        Gauge(name, text, list(labels), registry=self.registry).labels(**labels).set(1)
 
-    def track(self, job: str, arrived: float, orders: list[Order]) -> None:
-        self._jobs[job] = _Job(arrived, [len(order.tokens) for order in orders], {}, {})
+    def render(self) -> bytes:
+        return generate_latest(self.registry)
+
+    def track(self, job: str, arrived: float, orders: list[Order], leg: Leg) -> None:
+        earlier = [len(pairs) for pairs in leg.history]
+        self._jobs[job] = _Job(arrived, [len(order.tokens) for order in orders], earlier, {}, {})
+        self._count(resumed_requests=any(earlier))
+        if snapshot := leg.snapshot:
+            self._count(snapshot_tokens=len(snapshot.tokens), snapshot_bytes=snapshot.blocks.nbytes)
 
     def forget(self, job: str) -> None:
         self._jobs.pop(job, None)
@@ -115,6 +129,7 @@ class Metrics:
                 series.set(value)
         self._count(
             generation_tokens=sum(len(delta.token_ids) for delta in report.deltas),
+            computed_tokens=report.computed,
             num_preemptions=report.preemptions,
             spec_decode_num_drafts=report.drafts,
             spec_decode_num_draft_tokens=report.drafted,
@@ -123,7 +138,8 @@ class Metrics:
         for name, prompt in report.started:
             if job := self._jobs.get(name):
                 job.started[prompt] = max(now - report.seconds, job.arrived)
-                self._observe(request_queue_time_seconds=job.started[prompt] - job.arrived)
+                if not any(job.earlier):
+                    self._observe(request_queue_time_seconds=job.started[prompt] - job.arrived)
         for delta in report.deltas:
             if job := self._jobs.get(delta.job):
                 self._record_delta(job, delta, now)
@@ -134,9 +150,9 @@ class Metrics:
         first, latest, tokens = job.choices.get((delta.prompt, delta.choice), (now, now, 0))
         tokens += len(delta.token_ids)
         job.choices[delta.prompt, delta.choice] = first, now, tokens
-        if not delta.first:
+        if tokens > len(delta.token_ids):
             self._observe(inter_token_latency_seconds=now - latest)
-        elif delta.choice == 0:
+        elif delta.first and delta.choice == 0:
             length = job.prompt_lengths[delta.prompt]
             self._count(
                 prompt_tokens=length,
@@ -154,7 +170,8 @@ class Metrics:
                 e2e_request_latency_seconds=now - job.arrived,
                 request_decode_time_seconds=now - first,
                 request_time_per_output_token_seconds=(now - first) / max(tokens - 1, 1),
-                request_generation_tokens=tokens,
+                request_generation_tokens=tokens
+                + (job.earlier[delta.choice] if job.earlier else 0),
             )
 
     def _count(self, **amounts: int) -> None:

@@ -6,38 +6,30 @@ import signal
 import socket
 
 import uvicorn
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
 
 from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..text.chat import ChatTemplate
 from ..text.tokenizer import Tokenizer
-from .app import Routes, create_app
+from .app import create_app
 from .client import DEAD, EngineClient
 from .exchange import Served
-from .gate import Gate
-from .metrics import Metrics
 from .options import ServerOptions
 
 log = logging.getLogger(__name__)
 
 
 def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
-    listener = _bind(options.host, options.port)  # before loading, so a taken port shows at once
+    listener = bind(options.host, options.port)  # before loading, so a taken port shows at once
     checkpoint, override = Checkpoint(model, config.revision), options.template_source()
     tokenizer = Tokenizer(checkpoint)
     template = ChatTemplate(checkpoint, tokenizer, override)
     if override:
         template.compile(override)
-    engine = EngineClient(checkpoint, config, override)
+    names = options.served_model_name or [model]
+    engine = EngineClient(checkpoint, config, override, names[0])
     try:
-        served = Served(options.served_model_name or [model], engine.info, tokenizer, template)
-        metrics = Metrics(served.names[0], engine.config)
-        app: ASGIApp = create_app(Routes(served, engine, metrics, options.max_num_queued_reqs))
-        app = Gate(app, options.keys())
-        if options.allowed_origins:
-            app = CORSMiddleware(app, options.allowed_origins, ["*"], ["*"])
+        app = create_app(Served(names, engine.info, tokenizer, template), engine, options)
         server = uvicorn.Server(
             uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75)
         )
@@ -49,12 +41,9 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
             server.should_exit, server.config.timeout_graceful_shutdown = True, 5
 
         async def run() -> None:
-            engine.listen(metrics.record, on_death)
+            engine.listen(on_death)
             listener.listen(server.config.backlog)
-            host, port = listener.getsockname()[:2]
-            log.info(
-                "Serving %s at http://%s:%d", model, f"[{host}]" if ":" in host else host, port
-            )
+            announce(model, *listener.getsockname()[:2])
             await server.serve([listener])
 
         asyncio.run(run())
@@ -64,7 +53,11 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
         engine.close()
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def announce(model: str, host: str, port: int) -> None:
+    log.info("Serving %s at http://%s:%d", model, f"[{host}]" if ":" in host else host, port)
+
+
+def bind(host: str, port: int) -> socket.socket:
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, socket.IPPROTO_TCP)

@@ -72,7 +72,7 @@ class Worker:
         self._engine, self._pipe, self._inbox = engine, pipe, inbox
         self._compilers = ThreadPoolExecutor(2)
         self._jobs: dict[str, list[str]] = {}  # request ids, until the server lets go
-        self._sent: dict[str, list[int]] = {}  # tokens sent for each choice
+        self._sent: dict[str, tuple[Request, list[int]]] = {}  # tokens sent for each choice
         self._unstarted: set[str] = set()
 
     def run(self) -> None:
@@ -99,14 +99,18 @@ class Worker:
             for request in message.requests:
                 self._engine._submit(request)
                 self._jobs[message.job].append(request.id)
-                self._sent[request.id] = [0] * len(request.choices)
+                self._sent[request.id] = (
+                    request,
+                    [len(x.token_ids) for x in request.output().outputs],
+                )
                 self._unstarted.add(request.id)
-            self._pipe.send(Verdict(message.job, message.refusal))
+            choices = sum(not x.done for request in message.requests for x in request.choices)
+            self._pipe.send(Verdict(message.job, message.refusal, choices))
 
     def _build(self, message: Submit) -> _Built:
-        job, orders = message
+        (job, orders, leg), build = message, self._engine._build
         try:
-            return _Built(job, [self._engine._build(f"{job}/{i}", x) for i, x in enumerate(orders)])
+            return _Built(job, [build(f"{job}/{i}", x, leg) for i, x in enumerate(orders)])
         except ValueError as error:
             return _Built(job, [], str(error))
 
@@ -120,6 +124,7 @@ class Worker:
             deltas,
             [_split(request_id) for request_id in started],
             step.seconds,
+            sum(step.grants.values()),
             running,
             len(self._engine._choices) - running,
             1 - step.free_blocks / scheduler.pool.size,
@@ -130,7 +135,7 @@ class Worker:
         )
 
     def _deltas(self, output: RequestOutput) -> list[Delta]:
-        sent, deltas = self._sent[output.request_id], []
+        (request, sent), deltas = self._sent[output.request_id], []
         for choice in output.outputs:
             if (old := sent[choice.index]) < len(choice.token_ids):
                 sent[choice.index] = len(choice.token_ids)
@@ -139,7 +144,6 @@ class Worker:
                     Delta(
                         *_split(output.request_id),
                         choice.index,
-                        "".join(choice._pieces[old:]),
                         list(choice.token_ids[old:]),
                         None if choice.logprobs is None else list(choice.logprobs[old:]),
                         list(choice.exit_loops[old:]),
@@ -148,8 +152,10 @@ class Worker:
                         old == 0,
                         output.num_cached_tokens,
                         None if scored is None else list(scored),
+                        request.snapshot,
                     )
                 )
+                request.snapshot = None
         return deltas
 
 
