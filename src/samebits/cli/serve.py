@@ -4,6 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from ..cluster.options import ClusterOptions
 from ..config import EngineConfig
 from ..server.options import ServerOptions
 from .flags import EngineFlags, ModelName
@@ -11,10 +12,24 @@ from .flags import EngineFlags, ModelName
 ServerFlags = Annotated[
     ServerOptions | None, Parameter(name="*", group="Server", negative=(), consume_multiple=True)
 ]
+ClusterFlags = Annotated[ClusterOptions | None, Parameter(name="*", group="Cluster", negative=())]
 
 
-def serve(model: ModelName, /, *, server: ServerFlags = None, engine: EngineFlags = None) -> None:
+def serve(
+    model: ModelName,
+    /,
+    *,
+    server: ServerFlags = None,
+    cluster: ClusterFlags = None,
+    engine: EngineFlags = None,
+) -> None:
     """Serve a model over OpenAI's API."""
-    from ..server import run  # the other commands should not wait for a web framework
+    # The other commands should not wait for a web framework.
+    from ..cluster.run import serve as serve_cluster
+    from ..server.run import serve as serve_alone
 
-    run.serve(model, engine or EngineConfig(), server or ServerOptions())
+    engine, server = engine or EngineConfig(), server or ServerOptions()
+    if cluster:
+        serve_cluster(model, engine, server, cluster)
+    else:
+        serve_alone(model, engine, server)

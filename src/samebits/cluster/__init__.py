@@ -1,0 +1,1 @@
+"""Several engines on Ray Serve. Nothing outside this package imports Ray."""

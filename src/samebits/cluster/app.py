@@ -1,0 +1,122 @@
+"""Builds the Serve application. `build` is the entry point for `serve run` and KubeRay."""
+
+import json
+import os
+from dataclasses import Field, fields, replace
+from typing import Any
+
+import ray
+from ray import serve
+
+from .. import checks, host, loading
+from ..backends.cpu.backend import CpuBackend
+from ..checkpoint import Checkpoint
+from ..config import EngineConfig
+from ..models import Loader
+from ..server.options import ServerOptions
+from ..text.chat import ChatTemplate
+from ..text.tokenizer import Tokenizer
+from .ingress import Ingress
+from .options import PREFILL_THRESHOLD, ClusterOptions
+from .replica import Replica
+from .resources import Node, choose_device, reservation
+from .router import PoolRouter
+
+COMMON: dict[str, Any] = {
+    "health_check_period_s": 2,  # a dead replica is replaced only once a check has noticed
+    "graceful_shutdown_timeout_s": 300,
+    "graceful_shutdown_wait_loop_s": 0.5,
+    "max_constructor_retry_count": 3,
+    "logging_config": {"log_level": "WARNING", "enable_access_log": False},
+}
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` holds `model`, and any flags of `samebits serve` with underscores for dashes."""
+    given = dict(args)
+    model = checks.text("model", given.pop("model", None))
+    for name in sorted(given.keys() & {"host", "port", "ray_address"}):
+        raise ValueError(f"{name} is not the application's to set; give it to Ray Serve")
+    server = ServerOptions(**_take(ServerOptions, given))
+    cluster = ClusterOptions(**_take(ClusterOptions, given))
+    config = EngineConfig.from_options(_take(EngineConfig, given) | given)
+    return Blueprint(model, config, server, cluster).bind()
+
+
+class Blueprint:
+    """Constructing it checks all that can be checked without Ray or the weights."""
+
+    def __init__(
+        self, model: str, config: EngineConfig, server: ServerOptions, cluster: ClusterOptions
+    ) -> None:
+        checkpoint, self._template = Checkpoint(model, config.revision), server.template_source()
+        if self._template:
+            ChatTemplate(checkpoint, Tokenizer(checkpoint), self._template).compile(self._template)
+        loader = Loader(checkpoint, CpuBackend(1))
+        # Left unset, it would follow each replica's memory, and their answers could differ.
+        longest = loading._longest(loader.outline, config)
+        threshold = min(config.long_prefill_token_threshold, longest)
+        config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
+        if checkpoint._on_hub:  # a replica that starts next week must load the same commit
+            self._model, config = model, replace(config, revision=checkpoint.folder.name)
+        else:
+            self._model = os.path.abspath(checkpoint.folder)
+        names = server.served_model_name or [model]
+        self._server = replace(server, served_model_name=names, api_key=server.keys())
+        self.config, self._cluster, self._weights = config, cluster, loader.bytes
+
+    def bind(self) -> serve.Application:
+        cluster, server, nodes = self._cluster, self._server, _nodes()
+        self.config = config = choose_device(self.config, nodes)
+
+        def pool(role: str, count: int, own: EngineConfig) -> serve.Application:
+            state = {"role": role, "routing": cluster.routing}
+            router = {"request_router_class": PoolRouter, "request_router_kwargs": state}
+            return serve.deployment(
+                name=role,
+                num_replicas=count,
+                ray_actor_options=reservation(config, cluster.engines, nodes),
+                max_ongoing_requests=server.max_num_queued_reqs,  # the engine does the queueing
+                request_router_config=router,
+                **COMMON,
+            )(Replica).bind(
+                self._model, own, self._template, server.served_model_name[0], self._weights
+            )
+
+        pools = {"decode": pool("decode", cluster.replicas, config)}
+        if cluster.prefill_replicas:
+            plain = replace(config, speculative_config=None)
+            pools["prefill"] = pool("prefill", cluster.prefill_replicas, plain)
+        threshold = cluster.prefill_threshold or PREFILL_THRESHOLD
+        return serve.deployment(
+            name="ingress",
+            ray_actor_options={"num_cpus": 0},
+            # Above the routes' own limit, so that overload gets its 503 and probes their answer.
+            max_ongoing_requests=2 * server.max_num_queued_reqs + 64,
+            **COMMON,
+        )(serve.ingress()(Ingress)).bind(
+            self._model, config.revision, self._template, server, threshold, pools
+        )
+
+
+def _nodes() -> list[Node]:
+    if not ray.is_initialized():  # `serve run` builds the application before it starts Ray
+        return [{"CPU": host.usable_cores()}]
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _take(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+    return {x.name: _parse(x, given.pop(x.name)) for x in fields(kind) if x.name in given}
+
+
+def _parse(field: Field[Any], value: Any) -> Any:
+    """On the command line of `serve run`, every value is a string."""
+    if field.type == list[str]:
+        items = [value] if isinstance(value, str) else checks.items(field.name, value)
+        return [checks.text(field.name, item) for item in items]
+    if not isinstance(value, str) or field.type == str | None:
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value  # a word, or a mistake that the option's own check will name

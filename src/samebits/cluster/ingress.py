@@ -1,0 +1,85 @@
+"""The deployment that speaks HTTP: the server's own routes, in front of pools of replicas."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import Metric, generate_latest
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
+
+from ..checkpoint import Checkpoint
+from ..server.app import create_app
+from ..server.errors import ApiError
+from ..server.exchange import Served
+from ..server.options import ServerOptions
+from ..text.chat import ChatTemplate
+from ..text.tokenizer import Tokenizer
+from .pool import Pool
+from .relay import Relay
+
+
+class Cluster(Relay):
+    """The server's `Engines`."""
+
+    def __init__(self, pools: dict[str, Pool], threshold: int) -> None:
+        super().__init__(pools["decode"], pools.get("prefill"), threshold)
+        self._pools = pools
+
+    def require(self) -> None:
+        if not self._pools["decode"].up:
+            raise ApiError(503, "no replica is up")
+
+    async def render_metrics(self) -> bytes:
+        """Every replica's series, told apart by their labels."""
+        try:
+            pools = await asyncio.gather(*(x.gather_metrics() for x in self._pools.values()))
+        except TimeoutError:
+            raise ApiError(503, "a replica did not give its metrics in time") from None
+        replicas = [replica for pool in pools for replica in pool]
+        return await asyncio.to_thread(generate_latest, _Merged(replicas))
+
+
+@dataclass
+class _Merged:
+    replicas: list[tuple[dict[str, str], list[Metric]]]
+
+    def collect(self) -> list[Metric]:
+        merged: dict[str, Metric] = {}
+        for labels, families in self.replicas:
+            for family in families:
+                samples = [x._replace(labels=x.labels | labels) for x in family.samples]
+                family.samples = []
+                merged.setdefault(family.name, family).samples += samples
+        return list(merged.values())
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self,
+        model: str,
+        revision: str | None,
+        override: str | None,
+        options: ServerOptions,
+        threshold: int,
+        handles: dict[str, DeploymentHandle[Any]],
+    ) -> None:
+        logging.getLogger("samebits").addHandler(logging.StreamHandler())
+        checkpoint = Checkpoint(model, revision)
+        tokenizer = Tokenizer(checkpoint)
+        template = ChatTemplate(checkpoint, tokenizer, override)
+        # The first replica to come up sets the cluster's fingerprint.
+        asked: Any = handles["decode"].options(method_name="describe").remote()
+        ready = await asked
+        self._pools = {role: Pool(role, handle, ready) for role, handle in handles.items()}
+        served = Served(options.served_model_name, ready.info, tokenizer, template)
+        self._app = create_app(served, Cluster(self._pools, threshold), options)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app
+
+    async def check_health(self) -> None:
+        """Restarted, it adopts the fingerprint that the replicas have now."""
+        if self._pools["decode"].replaced:
+            raise RuntimeError("every replica has another fingerprint than this ingress")

@@ -1,0 +1,83 @@
+"""Which replica should take a prompt: the one that has seen most of it, unless it is too busy."""
+
+import bisect
+import contextlib
+import random
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from ..intake import Order
+
+MOST_BLOCKS = 1 << 15  # remembered for one replica
+
+
+@dataclass
+class _Prompt:
+    keys: list[int]  # one for each full block, naming all tokens up to its end
+    replica: str | None = None
+
+
+class Placement:
+    """It goes by what it sent where. Replicas' own reports would be seconds old.
+
+    The ingress and Ray's router call it from different threads.
+    """
+
+    def __init__(self, block_size: int, num_blocks: int) -> None:
+        """With no blocks to remember, it goes by load alone."""
+        self._block_size, self._capacity = block_size, min(num_blocks, MOST_BLOCKS)
+        self._seen: dict[str, OrderedDict[int, None]] = {}  # least recently used first
+        self._open: dict[str, _Prompt] = {}
+        self._load: Counter[str | None] = Counter()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def holding(self, job: str, order: Order) -> Iterator[None]:
+        """Within this context the job can be placed, and counts as load once it is."""
+        keys, key, size = [], hash(order.cache_salt), self._block_size
+        for index in range(min(len(order.tokens) // size, self._capacity)):
+            keys.append(key := hash((key, *order.tokens[index * size : (index + 1) * size])))
+        self._open[job] = _Prompt(keys)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._move(self._open.pop(job), None)
+
+    def rank(self, job: str, replicas: Collection[str]) -> list[str]:
+        """Best first. The job is placed on the best at once, so that a burst spreads out."""
+        with self._lock:
+            prompt = self._open.get(job) or _Prompt([])  # its client may just have left
+            self._move(prompt, None)
+            self._seen = {name: self._seen.get(name) or OrderedDict() for name in replicas}
+            least = min(self._load[name] for name in replicas)
+            limit = least + max(2, least // 4)
+
+            def badness(name: str) -> tuple[int, int, float]:
+                seen, load = self._seen[name], self._load[name]
+                held = bisect.bisect_left(prompt.keys, True, key=lambda key: key not in seen)
+                return -held if load < limit else 0, load, random.random()
+
+            ranked = sorted(replicas, key=badness)
+        self.place(job, ranked[0])
+        return ranked
+
+    def place(self, job: str, replica: str) -> None:
+        with self._lock:
+            if (prompt := self._open.get(job)) and prompt.replica != replica:
+                self._move(prompt, replica)
+                seen = self._seen.setdefault(replica, OrderedDict())
+                for key in reversed(prompt.keys):  # as in the engine, a prefix's start goes last
+                    seen[key] = None
+                    seen.move_to_end(key)
+                while len(seen) > self._capacity:
+                    seen.popitem(last=False)
+
+    def _move(self, prompt: _Prompt, replica: str | None) -> None:
+        if prompt.replica:
+            self._load[prompt.replica] -= 1
+        if replica:
+            self._load[replica] += 1
+        prompt.replica = replica

@@ -1,0 +1,98 @@
+"""The ingress's handle on the replicas of one role."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import RunningReplica
+
+from ..server.messages import Ready
+from .messages import Job, Update
+from .placement import Placement
+from .relay import NoReplica, ReplicaLost
+
+log = logging.getLogger(__name__)
+
+POLL = 0.2  # seconds between looks at whether a waiting job still has a replica to hope for
+GATHER_TIMEOUT = 5.0
+
+
+class View:
+    """What a pool shares with its router, which Serve constructs out of the pool's sight."""
+
+    def __init__(self) -> None:
+        self.replicas: Callable[[], list[RunningReplica]] = list
+        self.placement, self.fingerprint = Placement(1, 0), ""
+        self._strangers: set[str] = set()
+
+    def fits(self, replica: RunningReplica) -> bool:
+        """A replica with another fingerprint would give other answers, so it gets no work."""
+        name, theirs = replica.replica_id.unique_id, replica.replica_metadata.get("fingerprint")
+        if theirs != self.fingerprint and name not in self._strangers:
+            self._strangers.add(name)
+            message = "Replica %s gets no work: its fingerprint is %s, but the cluster's is %s"
+            log.warning(message, name, theirs, self.fingerprint)
+        return theirs == self.fingerprint
+
+
+VIEWS: defaultdict[str, View] = defaultdict(View)  # by role; a process has one ingress
+
+
+class Pool:
+    def __init__(self, role: str, handle: DeploymentHandle[Any], ready: Ready) -> None:
+        self.role, self._view, config = role, VIEWS[role], ready.config
+        remembered = (config.num_blocks or 0) * config.enable_prefix_caching
+        self._view.placement = Placement(config.block_size, remembered)
+        self._view.fingerprint = ready.info.fingerprint
+        # Under Serve's gRPC transport, a parcel's reference would keep its snapshot for ever.
+        self._handle = handle.options(method_name="run", stream=True, _by_reference=True)
+
+    @property
+    def up(self) -> bool:
+        return any(map(self._view.fits, self._view.replicas()))
+
+    @property
+    def replaced(self) -> bool:
+        """Whether there are replicas, but all with other fingerprints."""
+        replicas = self._view.replicas()
+        return bool(replicas) and not any(map(self._view.fits, replicas))
+
+    async def run(self, job: Job, patience: float) -> AsyncGenerator[Update]:
+        """Closing it aborts the job. While no replica is up, it waits for `patience` seconds."""
+        with self._view.placement.holding(job.id, job.order):
+            # Calls made for one HTTP request would share an id, by which routers tell them apart.
+            response: Any = contextvars.Context().run(self._handle.remote, job)
+            first = asyncio.ensure_future(anext(response))
+            try:
+                last_up = time.monotonic()
+                while not (await asyncio.wait([first], timeout=POLL))[0]:
+                    if self.up:
+                        last_up = time.monotonic()
+                    elif time.monotonic() - last_up > patience:
+                        raise NoReplica
+                yield first.result()
+                async for update in response:
+                    yield update
+            except (RayError, RayServeException) as error:
+                raise ReplicaLost(type(error).__name__) from error
+            finally:
+                first.cancel()
+                with contextlib.suppress(RayError, RayServeException):  # it was never routed
+                    response.cancel()
+
+    async def gather_metrics(self) -> list[Any]:
+        """From each replica that is alive."""
+        try:
+            asked = self._handle.broadcast("metrics")
+            answers = await asked.results_async(timeout_s=GATHER_TIMEOUT, return_exceptions=True)
+        except RayServeException:
+            return []
+        return [answer for answer in answers if not isinstance(answer, BaseException)]

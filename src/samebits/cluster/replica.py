@@ -1,0 +1,122 @@
+"""A Serve replica with one engine, which keeps its own process so that Ray never slows a step."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+
+from ..checkpoint import Checkpoint
+from ..config import EngineConfig
+from ..execution.snapshots import Snapshot
+from ..server.client import DEAD, EngineClient
+from ..server.messages import Delta, Ready
+from .messages import Job, Parcel, Update
+from .resources import within_share
+
+log = logging.getLogger(__name__)
+
+PAUSE = 0.01  # seconds between a job's updates; steps that are faster share one message
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]
+        self, model: str, config: EngineConfig, template: str | None, name: str, weights: int
+    ) -> None:
+        logging.getLogger("samebits").addHandler(logging.StreamHandler())
+        logging.getLogger("samebits").setLevel(logging.INFO)
+        context, own = ray.get_runtime_context(), serve.get_replica_context()
+        [node] = [x for x in ray.nodes() if x["NodeID"] == context.get_node_id()]
+        cores = context.get_assigned_resources().get("CPU", 0)
+        config = within_share(config, cores, node["Resources"], weights)
+        self._engine = EngineClient(Checkpoint(model, config.revision), config, template, name)
+        self._engine.listen(on_death=_exit)
+        self._labels = {"role": own.deployment, "replica": own.replica_id.unique_id}
+        self._engine.metrics.describe(
+            "samebits:replica_info",
+            "Where the engine runs",
+            node=node["NodeManagerAddress"],
+            pid=self._engine.pid,
+            threads=config.threads,
+        )
+        self._room, self._waiting = config.swap_space * 2**30, 0
+        self._admitted = asyncio.Event()
+
+    def __del__(self) -> None:
+        if engine := getattr(self, "_engine", None):
+            engine.close()
+
+    async def check_health(self) -> None:
+        self._engine.require()
+
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return {"fingerprint": self._engine.info.fingerprint}
+
+    async def describe(self) -> Ready:
+        return Ready(self._engine.info, self._engine.config)
+
+    async def metrics(self) -> tuple[dict[str, str], list[Any]]:
+        return self._labels, list(self._engine.metrics.registry.collect())
+
+    async def run(self, job: Job) -> AsyncIterator[Update]:
+        """Serve cancels it when the ingress lets go, which aborts the job."""
+        arrived = time.monotonic() - job.age
+        try:
+            async with contextlib.AsyncExitStack() as until_admitted:
+                leg = job.leg
+                if job.parcel:
+                    await until_admitted.enter_async_context(self._room_for(job.parcel))
+                    leg = leg._replace(snapshot=await _unpack(job.parcel))
+                try:
+                    batches = await self._engine.submit(job.id, [job.order], arrived, leg)
+                except ValueError as error:
+                    yield Update([], refusal=str(error))
+                    return
+                del leg  # while it is mapped, the object store can neither spill nor evict it
+                yield Update([])
+                async for batch in batches:
+                    await until_admitted.aclose()
+                    yield await _pack(batch)
+                    await asyncio.sleep(PAUSE)
+        finally:
+            self._engine.release(job.id)
+
+    @contextlib.asynccontextmanager
+    async def _room_for(self, parcel: Parcel) -> AsyncIterator[None]:
+        """Snapshots awaiting admission take at most `swap_space`; others stay in the store."""
+        while self._waiting and self._waiting + parcel.size > self._room:
+            self._admitted.clear()
+            await self._admitted.wait()
+        self._waiting += parcel.size
+        try:
+            yield
+        finally:
+            self._waiting -= parcel.size
+            self._admitted.set()
+
+
+async def _pack(deltas: list[Delta]) -> Update:
+    if not (snapshot := next((x.snapshot for x in deltas if x.snapshot), None)):
+        return Update(deltas)
+    parcel = Parcel(await asyncio.to_thread(ray.put, snapshot), snapshot.blocks.nbytes)
+    return Update([delta._replace(snapshot=None) for delta in deltas], parcel)
+
+
+async def _unpack(parcel: Parcel) -> Snapshot | None:
+    try:
+        return await parcel.reference
+    except RayError as error:  # it goes with the replica that made it
+        log.warning("A snapshot was lost (%s); computing its prompt again", type(error).__name__)
+        return None
+
+
+def _exit() -> None:
+    """Ray sees a dead actor at once, but needs several health checks to give up on a live one."""
+    log.error("The replica is ending because %s", DEAD)
+    os._exit(1)

@@ -1,0 +1,50 @@
+"""How replicas divide a machine: each reserves cores from Ray, and memory in proportion."""
+
+import importlib.util
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .. import host
+from ..config import EngineConfig
+from ..loading import WORKING_MEMORY
+
+Node = Mapping[str, float]  # its resources, by Ray's names
+
+
+def choose_device(config: EngineConfig, nodes: list[Node]) -> EngineConfig:
+    """Settled for all replicas, because the back end is part of the fingerprint."""
+    if config.device != "auto":
+        return config
+    usable = any(node.get("GPU") for node in nodes) and importlib.util.find_spec("triton")
+    return replace(config, device="cuda" if usable else "cpu")
+
+
+def reservation(config: EngineConfig, engines: int, nodes: list[Node]) -> dict[str, float]:
+    """What each replica asks of Ray: by default the most cores at which all of them fit."""
+    if config.device == "cuda":
+        return {"num_gpus": 1, "num_cpus": config.threads or 0}
+    if config.threads:
+        return {"num_cpus": config.threads}
+    sizes = [node["CPU"] for node in nodes if node.get("CPU")]
+    shares = {size / count for size in sizes for count in range(1, engines + 1)}
+    # Whole cores where there are enough, and otherwise hundredths.
+    offers = {math.floor(x) or max(math.floor(100 * x), 1) / 100 for x in shares}
+    fitting = (x for x in offers if sum(int(size / x + 1e-9) for size in sizes) >= engines)
+    return {"num_cpus": max(fitting, default=1)}
+
+
+def within_share(config: EngineConfig, cores: float, node: Node, weights: int) -> EngineConfig:
+    """Threads and a cache for a replica that has reserved `cores` of a node."""
+    config = replace(config, threads=config.threads or max(int(cores), 1))
+    if config.device == "cuda" or config.num_blocks or config.kv_cache_memory_bytes:
+        return config
+    # Not from what is free alone: a cache takes its memory only as it fills.
+    share = min(node["memory"] * cores / node.get("CPU", 1), host.free_memory())
+    if (room := int(share) - weights - WORKING_MEMORY) <= 0:
+        raise ValueError(
+            f"with {cores:g} of its node's cores a replica gets {share / 2**30:.2f} GiB of memory, "
+            f"which leaves no cache beside {weights / 2**30:.2f} GiB of weights; use fewer "
+            "replicas, more threads, or kv_cache_memory_bytes"
+        )
+    return replace(config, kv_cache_memory_bytes=room // 2)

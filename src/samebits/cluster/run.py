@@ -1,0 +1,75 @@
+"""Starts or joins Ray, deploys the application, and takes it down again."""
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import time
+
+from .. import host
+from ..config import EngineConfig
+from ..server.options import ServerOptions
+from ..server.run import announce, bind
+from .options import ClusterOptions
+
+APPLICATION = "samebits"
+
+
+def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: ClusterOptions) -> None:
+    port, local = server.port, cluster.ray_address is None
+    if local or not port:
+        with bind(server.host, port) as listener:  # so that a taken port shows at once
+            port = listener.getsockname()[1]
+    if local:  # Ray reads these as it is imported
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray's ports on loopback
+    try:
+        import ray.serve
+    except ImportError as error:
+        raise ValueError(
+            f'replicas need Ray Serve: pip install "samebits[ray]" ({error})'
+        ) from None
+    from .app import Blueprint
+
+    blueprint = Blueprint(model, config, server, cluster)
+    if local:
+        cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
+        ray.init("local", num_cpus=cores, include_dashboard=False, logging_level=logging.WARNING)
+    else:
+        ray.init(cluster.ray_address, logging_level=logging.WARNING)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(ray.shutdown)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        application, gpus = blueprint.bind(), ray.cluster_resources().get("GPU", 0)
+        if local and blueprint.config.device == "cuda" and gpus < cluster.engines:
+            raise ValueError(f"{cluster.engines} replicas need a GPU each, but there are {gpus:g}")
+        _start_proxies(server.host, port)
+        cleanup.callback(ray.serve.delete, APPLICATION)  # it waits for open requests
+        try:
+            ray.serve.run(application, name=APPLICATION)
+        except (RuntimeError, ray.serve.exceptions.RayServeException) as error:
+            causes = re.findall(r"^(?:ValueError|OSError): (.+)", str(error), re.MULTILINE)
+            raise ValueError(causes[-1] if causes else str(error)) from None
+        with contextlib.suppress(KeyboardInterrupt):
+            announce(model, server.host, port)
+            while True:
+                time.sleep(3600)
+
+
+def _start_proxies(address: str, port: int) -> None:
+    from ray import serve
+
+    serve.start(
+        http_options={"host": address, "port": port, "keep_alive_timeout_s": 75},
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+    # Where Serve was already running, it has kept its own address.
+    client = serve.context._get_global_client()
+    assert client
+    actual = client.http_config
+    if (actual.host, actual.port) != (address, port):
+        raise ValueError(
+            f"Ray Serve already listens on {actual.host}:{actual.port} on this cluster; give that "
+            "host and port"
+        )
