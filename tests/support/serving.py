@@ -31,42 +31,16 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
-class Server:
-    def __init__(self, model, *flags, env=None):
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "log")
-        command = ["serve", model, "--port", 0, "--served-model-name", "m", *flags]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "samebits", *map(str, command)],
-                stderr=log,
-                env=os.environ | (env or {}),
-            )
-        wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, 300)
-        assert self.process.poll() is None, self.log
-        self.url, port = re.search(r"at (http://\S+:(\d+))", self.log).groups()
-        self.port = int(port)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+class Client:
+    def __init__(self, url):
+        self.url, self.port = url, int(url.rpartition(":")[2])
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.terminate()
+    def is_healthy(self):
         try:
-            self.process.wait(30)
-        finally:
-            self.process.kill()
-            self.client.close()
-            self._folder.cleanup()
-
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    @property
-    def engine_pid(self):
-        return int(re.search(r"engine is process (\d+)", self.log)[1])
+            return self.fetch("/health")[0] == 200
+        except OSError:
+            return False
 
     def complete(self, prompt, stream=False, **body):
         return self.client.completions.create(
@@ -112,3 +86,40 @@ class Server:
     def wait_until_idle(self):
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
         wait_for(lambda: not any(map(self.metric, gauges)))
+
+
+class Server(Client):
+    def __init__(self, model, *flags, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        command = ["serve", model, "--served-model-name", "m", *flags]
+        command += [] if "--port" in flags else ["--port", 0]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "samebits", *map(str, command)],
+                stderr=log,
+                env=os.environ | (env or {}),
+            )
+        wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, 300)
+        assert self.process.poll() is None, self.log
+        super().__init__(re.search(r"Serving .* at (http://\S+)", self.log)[1])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            self.client.close()
+            self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def engine_pid(self):
+        return int(re.search(r"engine is process (\d+)", self.log)[1])

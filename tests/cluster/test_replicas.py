@@ -1,0 +1,116 @@
+"""Two replicas on a Ray that `samebits serve` starts. The tests that break it come last."""
+
+import os
+import signal
+
+import pytest
+from support.cluster import (
+    SAMPLED,
+    assert_same_answers,
+    assert_streams_survive_a_death,
+    by_replica,
+    frozen,
+    promised,
+    replicas,
+    samples,
+    total,
+    wait_for_replicas,
+)
+from support.driving import random_tokens
+from support.serving import Server, is_running, wait_for
+
+from samebits import host
+
+ENDLESS = {"prompt": [5], "max_tokens": 200_000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def alone(namespace, plain):
+    with Server(plain) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(namespace, plain, alone):
+    with Server(plain, "--replicas", 2) as started:
+        wait_for_replicas(started, decode=2)
+        yield started
+
+
+def test_two_replicas_give_the_bits_of_one_process(server, alone):
+    assert_same_answers(server, alone)
+    body = SAMPLED | {"prompt": [[5 + i] for i in range(16)]}
+    assert promised(server.json("/v1/completions", body)) == promised(
+        alone.json("/v1/completions", body)
+    )
+    assert all(by_replica(server, "generation_tokens_total").values())
+
+
+def test_the_other_routes_and_refusals_are_the_servers(server, alone):
+    unenforceable = {"prompt": ["a", "b"], "stream": True, "structured_outputs": {"regex": "(("}}
+    requests = [
+        ("/health", None, 200),
+        ("/tokenize", {"prompt": "abc"}, 200),
+        ("/v1/completions", {"prompt": "a", "temperature": -1}, 400),
+        ("/v1/completions", {"prompt": "a", "model": "other"}, 404),
+        ("/v1/completions", unenforceable, 400),
+    ]
+    for path, body, status in requests:
+        assert server.fetch(path, body)[::2] == (status, alone.fetch(path, body)[2])
+
+
+def test_metrics_cover_both_replicas(server, alone):
+    before = server.metric("generation_tokens_total")
+    server.complete([[5 + i] for i in range(8)], max_tokens=5, ignore_eos=True)
+    assert server.metric("generation_tokens_total") == before + 40
+    for name in replicas(server):
+        own = {x.name for x in samples(server) if x.labels["replica"] == name}
+        assert own == {x.name for x in samples(alone)} | {"samebits:replica_info"}
+
+
+def test_replicas_divide_the_machine(server):
+    threads = [int(labels["threads"]) for labels in replicas(server).values()]
+    assert threads == [max(host.usable_cores() // 2, 1)] * 2
+    caches = [x.labels for x in samples(server) if x.name == "vllm:cache_config_info"]
+    block_bytes = 16 * 2 * 2 * 2 * 24 * 2  # tokens, K and V, layers, heads, head_dim, float16
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert 0 < sum(int(x["num_gpu_blocks"]) for x in caches) * block_bytes < memory / 2
+
+
+def test_each_turn_goes_where_the_last_one_went(server):
+    conversations = [random_tokens(64, seed=100 + i) for i in range(10)]
+    for turn in range(3):
+        for tokens in conversations:
+            usage = server.complete(tokens, max_tokens=1).usage
+            assert usage.prompt_tokens_details.cached_tokens == 64 * turn
+            tokens += tokens[:64]
+
+
+def test_a_shared_prefix_spreads_under_load_and_disconnects_abort(server):
+    finished, body = server.metric("request_success_total"), ENDLESS | {"prompt": [9] * 64}
+    connections = [server.send("/v1/completions", body | {"stream": i < 4}) for i in range(8)]
+    wait_for(lambda: total(server, "num_requests_running") == 8)
+    assert min(by_replica(server, "num_requests_running").values()) >= 3
+    for connection in connections:
+        connection.close()
+    server.wait_until_idle()
+    assert server.metric("request_success_total") == finished
+
+
+def test_killing_a_replica_under_eight_streams_changes_nothing(server, alone, pool):
+    victim, _ = assert_streams_survive_a_death(server, alone, pool)
+    assert server.fetch("/health")[0] == 200
+    wait_for(lambda: len(replicas(server).keys() - {victim}) == 2, 300)
+    assert_same_answers(server, alone)
+
+
+def test_sigterm_drains_and_ends_every_engine(server):
+    pids = [int(labels["pid"]) for labels in replicas(server).values()]
+    usage = {"stream_options": {"include_usage": True}}
+    chunks = server.complete([5], True, max_tokens=500, ignore_eos=True, **usage)
+    with frozen(pids):
+        server.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: "Stopping" in server.log)
+    assert list(chunks)[-1].usage.completion_tokens == 500
+    assert server.process.wait(120) == 0
+    wait_for(lambda: not any(map(is_running, pids)))

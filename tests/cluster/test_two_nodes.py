@@ -1,0 +1,151 @@
+"""Two Ray nodes of one core each, in namespaces that a veth pair joins."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from support.checkpoints import TINY
+from support.cluster import (
+    BIN,
+    EARLY_EXIT,
+    SAMPLED,
+    assert_same_answers,
+    assert_streams_survive_a_death,
+    frozen,
+    promised,
+    ray_node,
+    replicas,
+    total,
+    wait_for_replicas,
+)
+from support.driving import random_tokens
+from support.network import bytes_crossed, neighbour
+from support.serving import Client, Server, wait_for
+
+NEAR, FAR, PORT = "10.77.0.1", "10.77.0.2", 8000
+ADDRESS = f"{NEAR}:6379"
+JOINING = ["--ray-address", ADDRESS, "--port", PORT]
+DISAGGREGATED = [*JOINING, "--prefill-replicas", 1, "--prefill-threshold", 32]
+LOOPED = TINY / "ouro"
+
+
+@pytest.fixture(scope="module")
+def nodes(namespace, tmp_path_factory):
+    logs, small = (
+        tmp_path_factory.mktemp("nodes"),
+        ["--num-cpus=1", "--object-store-memory=200000000"],
+    )
+    head = ["--head", "--port=6379", "--include-dashboard=false", f"--node-ip-address={NEAR}"]
+    joining = [f"--address={ADDRESS}", f"--node-ip-address={FAR}"]
+    with (
+        neighbour(NEAR, FAR) as inside,
+        ray_node(logs / "near", *head, *small),
+        ray_node(logs / "far", *joining, *small, inside=inside),
+    ):
+        yield
+
+
+@pytest.fixture(scope="module")
+def looped_alone(namespace):
+    with Server(LOOPED) as server:
+        yield server
+
+
+def assert_hands_over(server, alone, length, token_bytes, **extra):
+    """With two choices, and a prompt that ends inside a block. Returns the snapshot's size."""
+    body = SAMPLED | {"prompt": random_tokens(length, seed=50), "n": 2, "max_tokens": 20} | extra
+    ours = server.json("/v1/completions", body)
+    assert promised(ours) == promised(alone.json("/v1/completions", body))
+    assert total(server, "prompt_tokens_total", "prefill") == length
+    assert total(server, "snapshot_tokens_total") == length
+    assert total(server, "snapshot_bytes_total") == (length + -length % 16) * token_bytes
+    # One position for each token after the first, and none of the prompt's.
+    assert total(server, "computed_tokens_total") == 2 * 19
+    return total(server, "snapshot_bytes_total")
+
+
+class TestPlainModel:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def alone(namespace, plain):
+        with Server(plain) as server:
+            yield server
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(nodes, plain, alone):
+        with Server(plain, *DISAGGREGATED, "--max-num-batched-tokens", 128) as started:
+            wait_for_replicas(started, decode=1, prefill=1)
+            yield started
+
+    def test_a_snapshot_crosses_between_nodes_and_nothing_is_recomputed(self, server, alone):
+        roles = ("prefill", "decode")
+        assert {x["node"] for role in roles for x in replicas(server, role).values()} == {NEAR, FAR}
+        before, token_bytes = bytes_crossed(), 2 * 2 * 2 * 24 * 2
+        size = assert_hands_over(server, alone, 5003, token_bytes)
+        assert bytes_crossed() - before > size
+        assert_same_answers(server, alone)
+
+    def test_a_short_prompt_prefills_where_it_decodes(self, server):
+        for length, role in {31: "decode", 32: "prefill"}.items():
+            before = total(server, "prompt_tokens_total", role)
+            server.complete([7] * length)
+            assert total(server, "prompt_tokens_total", role) == before + length
+
+    def test_a_disconnect_aborts_on_whichever_replica_holds_the_work(self, server):
+        finished = server.metric("request_success_total")
+        for length, role in {199_000: "prefill", 100: "decode"}.items():
+            body = {"prompt": [8] * length, "max_tokens": None, "ignore_eos": True}
+            with server.send("/v1/completions", body):
+                wait_for(lambda role=role: total(server, "num_requests_running", role) == 1)
+            server.wait_until_idle()
+        assert server.metric("request_success_total") == finished
+        assert server.metric("prompt_tokens_total") < 199_000
+
+    def test_killing_the_prefill_replica_in_mid_prefill_changes_nothing(self, server, alone, pool):
+        body = SAMPLED | {"prompt": random_tokens(10_000, seed=51), "n": 2}
+        [victim] = replicas(server, "prefill").values()
+        before = total(server, "computed_tokens_total", "prefill")
+        prefilled = total(server, "prompt_tokens_total")
+        with frozen([int(victim["pid"])]) as creep_until:
+            answer = pool.submit(server.json, "/v1/completions", body)
+            creep_until(lambda: total(server, "computed_tokens_total", "prefill") > before)
+            assert total(server, "computed_tokens_total", "prefill") < before + 10_000
+            os.kill(int(victim["pid"]), signal.SIGKILL)
+        assert promised(answer.result()) == promised(alone.json("/v1/completions", body))
+        # No prefill replica was up, so the decode replica did it.
+        assert total(server, "prompt_tokens_total") == prefilled + 10_000
+
+
+def test_a_looped_model_hands_over_every_plane(nodes, looped_alone):
+    config = json.loads((LOOPED / "config.json").read_text())
+    planes = config["num_hidden_layers"] * config["total_ut_steps"]
+    token_bytes = planes * 2 * config["num_key_value_heads"] * config["head_dim"] * 2
+    with Server(LOOPED, *DISAGGREGATED) as server:
+        wait_for_replicas(server, decode=1, prefill=1)
+        assert_hands_over(server, looped_alone, 75, token_bytes, **EARLY_EXIT)
+        assert_same_answers(server, looped_alone, **EARLY_EXIT)
+
+
+def test_serve_run_deploys_looped_replicas_that_survive_a_death(
+    nodes, looped_alone, pool, tmp_path
+):
+    """The file is what KubeRay takes, and Serve's autoscaler sets the number of replicas."""
+    scaling = {"min_replicas": 2, "max_replicas": 2}
+    application = {
+        "import_path": "samebits.cluster.app:build",
+        "args": {"model": str(LOOPED), "served_model_name": "m", "threads": "1"},
+        "deployments": [{"name": "decode", "num_replicas": "auto", "autoscaling_config": scaling}],
+    }
+    file = tmp_path / "serve.yaml"
+    http = {"host": "127.0.0.1", "port": PORT, "keep_alive_timeout_s": 75}
+    file.write_text(json.dumps({"http_options": http, "applications": [application]}))
+    subprocess.run([BIN / "serve", "run", "--address", ADDRESS, "--non-blocking", file], check=True)
+    server = Client(f"http://127.0.0.1:{PORT}")
+    wait_for(server.is_healthy, 300)
+    wait_for_replicas(server, decode=2)
+    assert_same_answers(server, looped_alone, **EARLY_EXIT)
+    _, streams = assert_streams_survive_a_death(server, looped_alone, pool, **EARLY_EXIT)
+    assert len({depth for x in streams for depth in x.choices[0]["exit_loops"]}) > 1
