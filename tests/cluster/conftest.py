@@ -19,12 +19,13 @@ def namespace():
     with sealed(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         settings = {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
         settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        # Other work on the machine must not make Ray kill replicas.
-        with mock.patch.dict(os.environ, settings | {"RAY_memory_monitor_refresh_ms": "0"}):
+        # Other work on the machine must neither starve replicas nor make Ray kill them.
+        settings |= {"RAY_worker_niceness": "0", "RAY_memory_monitor_refresh_ms": "0"}
+        with mock.patch.dict(os.environ, settings):
             yield
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("plain"), max_position_embeddings=200_000)
 

@@ -6,11 +6,12 @@ import signal
 import subprocess
 
 import pytest
-from support.checkpoints import TINY
+from support.checkpoints import TINY, edit_json
 from support.cluster import (
     BIN,
     EARLY_EXIT,
     SAMPLED,
+    Stream,
     assert_same_answers,
     assert_streams_survive_a_death,
     frozen,
@@ -104,7 +105,10 @@ class TestPlainModel:
         assert server.metric("request_success_total") == finished
         assert server.metric("prompt_tokens_total") < 199_000
 
-    def test_killing_the_prefill_replica_in_mid_prefill_changes_nothing(self, server, alone, pool):
+    def test_killing_the_prefill_replica_in_mid_prefill_changes_nothing(
+        self, server, alone, plain, pool
+    ):
+        edit_json(plain / "generation_config.json", top_k=5)  # its successor will differ
         body = SAMPLED | {"prompt": random_tokens(10_000, seed=51), "n": 2}
         [victim] = replicas(server, "prefill").values()
         before = total(server, "computed_tokens_total", "prefill")
@@ -118,8 +122,15 @@ class TestPlainModel:
         # No prefill replica was up, so the decode replica did it.
         assert total(server, "prompt_tokens_total") == prefilled + 10_000
 
+        wait_for(lambda: replicas(server, "prefill").keys() - {victim["replica"]}, 300)
+        assert_same_answers(server, alone)
+        assert total(server, "computed_tokens_total", "prefill") == 0
+        wait_for(lambda: "gets no work: its fingerprint" in server.log)
 
-def test_a_looped_model_hands_over_every_plane(nodes, looped_alone):
+
+def test_a_looped_model_hands_over_every_plane_and_outlives_its_only_decoder(
+    nodes, looped_alone, pool
+):
     config = json.loads((LOOPED / "config.json").read_text())
     planes = config["num_hidden_layers"] * config["total_ut_steps"]
     token_bytes = planes * 2 * config["num_key_value_heads"] * config["head_dim"] * 2
@@ -127,6 +138,17 @@ def test_a_looped_model_hands_over_every_plane(nodes, looped_alone):
         wait_for_replicas(server, decode=1, prefill=1)
         assert_hands_over(server, looped_alone, 75, token_bytes, **EARLY_EXIT)
         assert_same_answers(server, looped_alone, **EARLY_EXIT)
+
+        body = SAMPLED | EARLY_EXIT | {"prompt": random_tokens(40, seed=52), "max_tokens": 400}
+        stream, [victim] = Stream(body), replicas(server).values()
+        with frozen([int(victim["pid"])]) as creep_until:
+            reading = pool.submit(stream.read, server)
+            creep_until(lambda: stream.begun and len(stream.choices[0].get("token_ids", ())) > 1)
+            os.kill(int(victim["pid"]), signal.SIGKILL)
+        wait_for(lambda: not server.is_healthy())
+        assert reading.result().choices == Stream(body).read(looped_alone).choices
+        # The successor was given the same snapshot, and computed only the output again.
+        assert server.is_healthy() and total(server, "computed_tokens_total") == 399
 
 
 def test_serve_run_deploys_looped_replicas_that_survive_a_death(

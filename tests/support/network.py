@@ -44,7 +44,7 @@ def reaches_nothing():
 
 @contextlib.contextmanager
 def neighbour(here, there):
-    """A second namespace at the far end of a veth pair. Yields the prefix that runs a command in it."""
+    """A second namespace, across a veth pair. Yields the prefix that runs a command in it."""
     with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
         ours = os.readlink("/proc/thread-self/ns/net")
         wait_for(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != ours)

@@ -33,10 +33,7 @@ class Cluster(Relay):
 
     async def render_metrics(self) -> bytes:
         """Every replica's series, told apart by their labels."""
-        try:
-            pools = await asyncio.gather(*(x.gather_metrics() for x in self._pools.values()))
-        except TimeoutError:
-            raise ApiError(503, "a replica did not give its metrics in time") from None
+        pools = await asyncio.gather(*(x.gather_metrics() for x in self._pools.values()))
         replicas = [replica for pool in pools for replica in pool]
         return await asyncio.to_thread(generate_latest, _Merged(replicas))
 

@@ -22,7 +22,6 @@ from .relay import NoReplica, ReplicaLost
 log = logging.getLogger(__name__)
 
 POLL = 0.2  # seconds between looks at whether a waiting job still has a replica to hope for
-GATHER_TIMEOUT = 5.0
 
 
 class View:
@@ -92,7 +91,7 @@ class Pool:
         """From each replica that is alive."""
         try:
             asked = self._handle.broadcast("metrics")
-            answers = await asked.results_async(timeout_s=GATHER_TIMEOUT, return_exceptions=True)
+            answers = await asked.results_async(return_exceptions=True)
         except RayServeException:
             return []
         return [answer for answer in answers if not isinstance(answer, BaseException)]

@@ -13,6 +13,8 @@ from ..server.options import ServerOptions
 from ..server.run import announce, bind
 from .options import ClusterOptions
 
+log = logging.getLogger(__name__)
+
 APPLICATION = "samebits"
 
 
@@ -24,6 +26,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
     if local:  # Ray reads these as it is imported
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray's ports on loopback
+        os.environ.setdefault("RAY_worker_niceness", "0")  # or engines yield to everything else
     try:
         import ray.serve
     except ImportError as error:
@@ -55,6 +58,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
             announce(model, server.host, port)
             while True:
                 time.sleep(3600)
+        log.info("Stopping, once the open requests have ended")
 
 
 def _start_proxies(address: str, port: int) -> None:

@@ -1,0 +1,74 @@
+"""Options, and how replicas divide machines."""
+
+import subprocess
+import sys
+
+import pytest
+from support.commands import samebits
+
+from samebits.cluster.resources import reservation, within_share
+from samebits.config import EngineConfig
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("cores", "engines", "each"),
+    [([16], 2, 8), ([16], 3, 5), ([2], 3, 0.66), ([8, 8], 3, 4), ([0, 4, 32], 2, 16), ([0], 2, 1)],
+)
+def test_each_replica_reserves_the_most_cores_at_which_all_fit(cores, engines, each):
+    nodes = [{"CPU": count} for count in cores]
+    assert reservation(EngineConfig(), engines, nodes) == {"num_cpus": each}
+    assert reservation(EngineConfig(threads=3), engines, nodes) == {"num_cpus": 3}
+
+
+def test_memory_follows_cores(monkeypatch):
+    monkeypatch.setattr("samebits.host.free_memory", lambda: 60 * GIB)
+    node = {"CPU": 16, "memory": 64 * GIB}
+    config = within_share(EngineConfig(), 4, node, weights=6 * GIB)
+    assert (config.threads, config.kv_cache_memory_bytes) == (4, (16 - 6 - 0.25) * GIB / 2)
+    assert within_share(EngineConfig(num_blocks=9), 0.5, node, 0) == EngineConfig(
+        num_blocks=9, threads=1
+    )
+    with pytest.raises(ValueError, match=r"gets 4\.00 GiB .* 6\.00 GiB of weights"):
+        within_share(EngineConfig(), 1, node, weights=6 * GIB)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_the_builder_reads_strings_and_settles_one_length(namespace, tiny):
+    from samebits.cluster.app import build
+
+    ngram = '{"method": "ngram", "num_speculative_tokens": 2}'
+    args = {"replicas": "3", "prefill_replicas": 1, "speculative_config": ngram, "api_key": "12"}
+    *_, server, _, pools = build({"model": str(tiny)} | args)._bound_deployment.init_args
+    decode, prefill = (pools[role]._bound_deployment for role in ("decode", "prefill"))
+    assert (decode.num_replicas, prefill.num_replicas, server.api_key) == (3, 1, ["12"])
+    assert decode.init_args[1].max_model_len == prefill.init_args[1].max_model_len == 512
+    assert decode.init_args[1].speculative_config.method == "ngram"
+
+    mistakes = {
+        "model must be a string": {"model": None},
+        "did you mean max_model_len": {"max_model_length": 5},
+        "replicas must be an integer": {"replicas": "two"},
+        "routing must be one of": {"routing": "fair"},
+        "port is not the application's": {"port": 1},
+        "needs prefill_replicas": {"prefill_threshold": 5},
+        "at most 512": {"max_model_len": 513},
+    }
+    for cause, mistake in mistakes.items():
+        with pytest.raises(ValueError, match=cause):
+            build({"model": str(tiny)} | mistake)
+
+
+def test_mistakes_are_named_before_ray_starts(namespace, tmp_path):
+    for count, cause in {0: "replicas must be an integer", 2: "has no config.json"}.items():
+        result = samebits("serve", tmp_path, "--replicas", count)
+        assert result.returncode == 1 and cause in result.stderr
+        assert "Traceback" not in result.stderr
+
+
+def test_without_ray_the_error_names_the_extra(tiny):
+    script = "import sys; sys.modules['ray'] = None; from samebits.cli import main; main()"
+    command = [sys.executable, "-c", script, "serve", tiny, "--port", "0", "--replicas", "2"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "samebits[ray]" in result.stderr
