@@ -53,6 +53,15 @@ def test_a_disconnect_aborts_in_every_phase(server, stream):
     assert server.metric("request_success_total") == finished
 
 
+def test_swapped_caches_are_counted(roomy):
+    flags = ["--max-num-seqs", 2, "--scheduling-policy", "priority", "--preemption-mode", "swap"]
+    with Server(roomy, *flags) as server:
+        with occupy(server, priority=5), server.send("/v1/completions", ENDLESS):
+            block_bytes = 16 * 2 * 2 * 2 * 24 * 2
+            assert wait_for(lambda: server.metric("swap_bytes")) % block_bytes == 0
+        server.wait_until_idle()
+
+
 def test_overload_is_a_503_and_passes(server):
     with occupy(server), server.send("/v1/completions", ENDLESS | {"prompt": [[5], [6]]}):
         wait_for(lambda: server.metric("num_requests_waiting") == 2)

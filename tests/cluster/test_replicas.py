@@ -31,8 +31,13 @@ def alone(namespace, plain):
 
 
 @pytest.fixture(scope="module")
-def server(namespace, plain, alone):
-    with Server(plain, "--replicas", 2) as started:
+def traces(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces")
+
+
+@pytest.fixture(scope="module")
+def server(namespace, plain, alone, traces):
+    with Server(plain, "--replicas", 2, "--trace-file", traces / "t") as started:
         wait_for_replicas(started, decode=2)
         yield started
 
@@ -66,6 +71,10 @@ def test_metrics_cover_both_replicas(server, alone):
     for name in replicas(server):
         own = {x.name for x in samples(server) if x.labels["replica"] == name}
         assert own == {x.name for x in samples(alone)} | {"samebits:replica_info"}
+
+
+def test_each_replica_writes_a_trace_of_its_own(server, traces):
+    assert {x.name for x in traces.iterdir()} == {f"t.decode.{name}" for name in replicas(server)}
 
 
 def test_replicas_divide_the_machine(server):

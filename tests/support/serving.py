@@ -79,12 +79,17 @@ class Client:
 
     def metric(self, name):
         families = text_string_to_metric_families(self.fetch("/metrics")[2])
-        found = [x.value for f in families for x in f.samples if x.name == f"vllm:{name}"]
+        found = [x.value for f in families for x in f.samples if x.name.partition(":")[2] == name]
         assert found, name
         return sum(found)
 
     def wait_until_idle(self):
-        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        gauges = (
+            "num_requests_running",
+            "num_requests_waiting",
+            "kv_cache_usage_perc",
+            "swap_bytes",
+        )
         wait_for(lambda: not any(map(self.metric, gauges)))
 
 

@@ -52,7 +52,7 @@ class Blueprint:
         checkpoint, self._template = Checkpoint(model, config.revision), server.template_source()
         if self._template:
             ChatTemplate(checkpoint, Tokenizer(checkpoint), self._template).compile(self._template)
-        loader = Loader(checkpoint, CpuBackend(1))
+        loader = Loader(checkpoint, CpuBackend(1), config.quantization)
         # Left unset, it would follow each replica's memory, and their answers could differ.
         longest = loading._longest(loader.outline, config)
         threshold = min(config.long_prefill_token_threshold, longest)

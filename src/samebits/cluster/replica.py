@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -35,9 +36,13 @@ class Replica:
         [node] = [x for x in ray.nodes() if x["NodeID"] == context.get_node_id()]
         cores = context.get_assigned_resources().get("CPU", 0)
         config = within_share(config, cores, node["Resources"], weights)
+        self._labels = {"role": own.deployment, "replica": own.replica_id.unique_id}
+        if config.trace_file:
+            config = replace(
+                config, trace_file=".".join([config.trace_file, *self._labels.values()])
+            )
         self._engine = EngineClient(Checkpoint(model, config.revision), config, template, name)
         self._engine.listen(on_death=_exit)
-        self._labels = {"role": own.deployment, "replica": own.replica_id.unique_id}
         self._engine.metrics.describe(
             "samebits:replica_info",
             "Where the engine runs",

@@ -60,6 +60,7 @@ class Report(NamedTuple):
     running: int
     waiting: int
     cache_usage: float
+    swap_bytes: int
     preemptions: int
     drafts: int
     drafted: int

@@ -31,6 +31,7 @@ COUNTERS = {
     "spec_decode_num_accepted_tokens": "Drafted tokens that were kept",
 }
 # vLLM has no names for these, so they go under samebits: and not vllm:.
+OWN_GAUGES = {"swap_bytes": "Size of the snapshots that are waiting for admission"}
 OWN_COUNTERS = {
     "computed_tokens": "Positions that went through the model, drafts and recomputed ones included",
     "resumed_requests": "Prompts that were taken over with tokens from another engine",
@@ -86,6 +87,7 @@ class Metrics:
             }
 
         self._series = make(Gauge, GAUGES) | make(Counter, COUNTERS)
+        self._series |= make(Gauge, OWN_GAUGES, "samebits")
         self._series |= make(Counter, OWN_COUNTERS, "samebits")
         for name, text in HISTOGRAMS.items():
             self._series |= make(
@@ -122,9 +124,8 @@ class Metrics:
 
     def record(self, report: Report) -> None:
         now = time.monotonic()
-        for name, value in zip(
-            GAUGES, (report.running, report.waiting, report.cache_usage), strict=True
-        ):
+        levels = report.running, report.waiting, report.cache_usage, report.swap_bytes
+        for name, value in zip(GAUGES | OWN_GAUGES, levels, strict=True):
             for series in self._series[name]:
                 series.set(value)
         self._count(

@@ -7,31 +7,19 @@ import socket
 
 import uvicorn
 
-from ..checkpoint import Checkpoint
 from ..config import EngineConfig
-from ..text.chat import ChatTemplate
-from ..text.tokenizer import Tokenizer
-from .app import create_app
-from .client import DEAD, EngineClient
-from .exchange import Served
+from .client import DEAD
 from .options import ServerOptions
+from .service import Service
 
 log = logging.getLogger(__name__)
 
 
 def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
     listener = bind(options.host, options.port)  # before loading, so a taken port shows at once
-    checkpoint, override = Checkpoint(model, config.revision), options.template_source()
-    tokenizer = Tokenizer(checkpoint)
-    template = ChatTemplate(checkpoint, tokenizer, override)
-    if override:
-        template.compile(override)
-    names = options.served_model_name or [model]
-    engine = EngineClient(checkpoint, config, override, names[0])
-    try:
-        app = create_app(Served(names, engine.info, tokenizer, template), engine, options)
+    with Service(model, config, options) as service:
         server = uvicorn.Server(
-            uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75)
+            uvicorn.Config(service.app, log_level="warning", lifespan="off", timeout_keep_alive=75)
         )
         # uvicorn drains on these and then raises them again, by which time they are dealt with.
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -41,16 +29,14 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
             server.should_exit, server.config.timeout_graceful_shutdown = True, 5
 
         async def run() -> None:
-            engine.listen(on_death)
+            service.listen(on_death)
             listener.listen(server.config.backlog)
             announce(model, *listener.getsockname()[:2])
             await server.serve([listener])
 
         asyncio.run(run())
-        if not engine.alive:
+        if not service.engine.alive:
             raise OSError(DEAD)
-    finally:
-        engine.close()
 
 
 def announce(model: str, host: str, port: int) -> None:

@@ -7,11 +7,9 @@ from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..text.chat import ChatTemplate
 from ..text.tokenizer import Tokenizer
-from .app import Routes, create_app
+from .app import create_app
 from .client import EngineClient
 from .exchange import Served
-from .gate import Gate
-from .metrics import Metrics
 from .options import ServerOptions
 
 
@@ -22,16 +20,12 @@ class Service:
         template = ChatTemplate(checkpoint, tokenizer, override)
         if override:
             template.compile(override)
-        self.engine = engine = EngineClient(checkpoint, config, override)
-        served = Served(options.served_model_name or [model], engine.info, tokenizer, template)
-        self._metrics = Metrics(served.names[0], engine.config)
-        self.app = Gate(
-            create_app(Routes(served, engine, self._metrics, options.max_num_queued_reqs)),
-            options.keys(),
-        )
+        names = options.served_model_name or [model]
+        self.engine = engine = EngineClient(checkpoint, config, override, names[0])
+        self.app = create_app(Served(names, engine.info, tokenizer, template), engine, options)
 
     def listen(self, on_death: Callable[[], None]) -> None:
-        self.engine.listen(self._metrics.record, on_death)
+        self.engine.listen(on_death)
 
     def __enter__(self) -> Self:
         return self

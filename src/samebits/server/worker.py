@@ -128,6 +128,7 @@ class Worker:
             running,
             len(self._engine._choices) - running,
             1 - step.free_blocks / scheduler.pool.size,
+            self._engine._snapshots.bytes,
             len(step.preempted),
             step._drafts,
             step.drafted,
