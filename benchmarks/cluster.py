@@ -21,7 +21,7 @@ from common import SMALL, alternate, ratio, seconds_of, serving
 
 from samebits.cli.endpoint import Endpoint
 
-ROUNDS = 5
+ROUNDS = 4
 STREAMS, TOKENS = 16, 96
 PROCESSES = {"proxy": "ProxyActor", "ingress": ":ingress", "replica": ":decode"}
 
@@ -32,7 +32,7 @@ def prompt(length, source=random):
 
 def many_streams(endpoint):
     with ThreadPoolExecutor(STREAMS) as pool:
-        list(pool.map(lambda _: endpoint.complete(prompt(32), TOKENS), range(STREAMS)))
+        return list(pool.map(lambda _: endpoint.complete(prompt(32), TOKENS), range(STREAMS)))
 
 
 def timings(endpoint):
@@ -67,11 +67,11 @@ def hop(model):
             print(f"{name}: {medians}, {ratio(ours, theirs):.2f}x")
 
         before = {name: cpu_seconds(title) for name, title in PROCESSES.items()}
-        for _ in range(ROUNDS):
-            many_streams(endpoints["ray"])
+        chunks = sum(len(x.chunks) for _ in range(2) for x in many_streams(endpoints["ray"]))
+        print(f"{2 * STREAMS * TOKENS / chunks:.1f} tokens in a chunk")
         for name, title in PROCESSES.items():
-            each = (cpu_seconds(title) - before[name]) / (ROUNDS * STREAMS * TOKENS)
-            print(f"{name} process: {1e6 * each:.0f} µs of CPU a streamed token")
+            each = (cpu_seconds(title) - before[name]) / chunks
+            print(f"{name} process: {1000 * each:.2f} ms of CPU a chunk")
 
 
 def converse(endpoint, seed):
@@ -125,6 +125,7 @@ def main():
     arguments = parser.parse_args()
     if len(Path("/proc/net/route").read_text().splitlines()) > 1:
         sys.exit(__doc__)
+    sys.stdout.reconfigure(line_buffering=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
     for name in [arguments.only] if arguments.only else parts:
         parts[name](arguments.model)

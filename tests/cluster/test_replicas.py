@@ -10,6 +10,7 @@ from support.cluster import (
     assert_streams_survive_a_death,
     by_replica,
     frozen,
+    patiently,
     promised,
     replicas,
     samples,
@@ -37,7 +38,7 @@ def traces(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(namespace, plain, alone, traces):
-    with Server(plain, "--replicas", 2, "--trace-file", traces / "t") as started:
+    with patiently(Server, plain, "--replicas", 2, "--trace-file", traces / "t") as started:
         wait_for_replicas(started, decode=2)
         yield started
 

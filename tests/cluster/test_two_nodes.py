@@ -15,6 +15,7 @@ from support.cluster import (
     assert_same_answers,
     assert_streams_survive_a_death,
     frozen,
+    patiently,
     promised,
     ray_node,
     replicas,
@@ -42,8 +43,8 @@ def nodes(namespace, tmp_path_factory):
     joining = [f"--address={ADDRESS}", f"--node-ip-address={FAR}"]
     with (
         neighbour(NEAR, FAR) as inside,
-        ray_node(logs / "near", *head, *small),
-        ray_node(logs / "far", *joining, *small, inside=inside),
+        patiently(ray_node, logs / "near", *head, *small),
+        patiently(ray_node, logs / "far", *joining, *small, inside=inside),
     ):
         yield
 

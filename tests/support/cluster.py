@@ -20,6 +20,19 @@ EARLY_EXIT = {"exit_threshold": 0.6}
 
 
 @contextlib.contextmanager
+def patiently(start, *arguments, **options):
+    """Ray gives its own agents a fixed time to start, which a starved machine can miss."""
+    with contextlib.ExitStack() as stack:
+        try:
+            started = stack.enter_context(start(*arguments, **options))
+        except AssertionError as error:
+            if "timed out during startup" not in str(error):
+                raise
+            started = stack.enter_context(start(*arguments, **options))
+        yield started
+
+
+@contextlib.contextmanager
 def ray_node(log, *flags, inside=()):
     command = [*inside, BIN / "ray", "start", "--block", "--disable-usage-stats", *flags]
     with log.open("w") as output:

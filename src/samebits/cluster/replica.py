@@ -17,13 +17,15 @@ from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..execution.snapshots import Snapshot
 from ..server.client import DEAD, EngineClient
-from ..server.messages import Delta, Ready
+from ..server.messages import Delta, Ready, join
 from .messages import Job, Parcel, Update
 from .resources import within_share
 
 log = logging.getLogger(__name__)
 
-PAUSE = 0.01  # seconds between a job's updates; steps that are faster share one message
+# A message through Serve costs milliseconds of CPU, so a busy replica sends several tokens in each.
+UPDATES_A_SECOND = 100
+LONGEST_PAUSE = 0.1
 
 
 class Replica:
@@ -79,7 +81,9 @@ class Replica:
                     await until_admitted.enter_async_context(self._room_for(job.parcel))
                     leg = leg._replace(snapshot=await _unpack(job.parcel))
                 try:
-                    batches = await self._engine.submit(job.id, [job.order], arrived, leg)
+                    batches = await self._engine.submit(
+                        job.id, [job.order], arrived, leg, self._pause
+                    )
                 except ValueError as error:
                     yield Update([], refusal=str(error))
                     return
@@ -87,10 +91,12 @@ class Replica:
                 yield Update([])
                 async for batch in batches:
                     await until_admitted.aclose()
-                    yield await _pack(batch)
-                    await asyncio.sleep(PAUSE)
+                    yield await _pack(join(batch))
         finally:
             self._engine.release(job.id)
+
+    def _pause(self) -> float:
+        return min(self._engine.open_jobs / UPDATES_A_SECOND, LONGEST_PAUSE)
 
     @contextlib.asynccontextmanager
     async def _room_for(self, parcel: Parcel) -> AsyncIterator[None]:

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+from typing import Any
 
 from .. import host
 from ..config import EngineConfig
@@ -36,11 +37,12 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
     from .app import Blueprint
 
     blueprint = Blueprint(model, config, server, cluster)
-    if local:
-        cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
-        ray.init("local", num_cpus=cores, include_dashboard=False, logging_level=logging.WARNING)
-    else:
-        ray.init(cluster.ray_address, logging_level=logging.WARNING)
+    cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
+    own: dict[str, Any] = {"num_cpus": cores, "include_dashboard": False} if local else {}
+    try:
+        ray.init(cluster.ray_address or "local", logging_level=logging.WARNING, **own)
+    except Exception as error:  # Ray raises nothing narrower
+        raise OSError(f"cannot {'start' if local else 'join'} Ray: {error}") from None
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -77,6 +77,10 @@ class EngineClient:
 
         threading.Thread(target=read, daemon=True).start()
 
+    @property
+    def open_jobs(self) -> int:
+        return len(self._jobs)
+
     def require(self) -> None:
         if not self.alive:
             raise ApiError(503, DEAD)
@@ -85,9 +89,17 @@ class EngineClient:
         return self.metrics.render()
 
     async def submit(
-        self, job: str, orders: list[Order], arrived: float, leg: Leg | None = None
+        self,
+        job: str,
+        orders: list[Order],
+        arrived: float,
+        leg: Leg | None = None,
+        pause: Callable[[], float] = lambda: 0,
     ) -> AsyncIterator[list[Delta]]:
-        """Returns once the engine has accepted the job. The caller must `release` it."""
+        """Returns once the engine has accepted the job. The caller must `release` it.
+
+        Batches are at least `pause()` seconds apart, except that the last is never held back.
+        """
         if not self.alive:
             raise ApiError(500, DEAD)
         inbox = self._jobs[job] = asyncio.Queue[Any]()
@@ -101,11 +113,17 @@ class EngineClient:
             return message
 
         async def batches(unfinished: int, prefill_only: bool) -> AsyncIterator[list[Delta]]:
+            clock, due = asyncio.get_running_loop().time, 0.0
             while unfinished:
                 batch: list[Delta] = []
-                while unfinished and not (batch and inbox.empty()):
-                    batch.append(await take())
-                    unfinished -= prefill_only or batch[-1].finish_reason is not None
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None) as waiting:
+                        while unfinished and (not batch or clock() < due or not inbox.empty()):
+                            batch.append(await take())
+                            unfinished -= prefill_only or batch[-1].finish_reason is not None
+                            if len(batch) == 1 and clock() < due:
+                                waiting.reschedule(due)
+                due = clock() + pause()
                 yield batch
 
         if (verdict := await take()).refusal:

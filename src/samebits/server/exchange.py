@@ -17,7 +17,7 @@ from ..text.chat import ChatTemplate
 from ..text.tokenizer import Tokenizer
 from ..transcript import Transcript
 from .errors import ApiError
-from .messages import Delta
+from .messages import Delta, join
 from .protocol import Generation, StreamOptions
 
 Json = dict[str, Any]
@@ -81,12 +81,7 @@ class Exchange(ABC):
         yield b"data: [DONE]\n\n"
 
     def whole(self, deltas: list[Delta]) -> Json:
-        by_choice: dict[tuple[int, int], list[Delta]] = {}
-        for delta in deltas:
-            by_choice.setdefault((delta.prompt, delta.choice), []).append(self._take(delta))
-        choices = [
-            self._choice(_join(by_choice[key]), streaming=False) for key in sorted(by_choice)
-        ]
+        choices = [self._choice(self._take(delta), streaming=False) for delta in join(deltas)]
         return self._envelope(self.kinds[0], choices) | {"usage": self._usage()}
 
     def _take(self, delta: Delta) -> Delta:
@@ -167,14 +162,3 @@ def _by_id(entries: Logprobs) -> Json:
         str(token): {"logprob": finite(x.logprob), "rank": x.rank, "decoded_token": x.decoded_token}
         for token, x in entries.items()
     }
-
-
-def _join(deltas: list[Delta]) -> Delta:
-    return deltas[0]._replace(
-        text="".join(delta.text for delta in deltas),
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-        logprobs=deltas[0].logprobs and [x for delta in deltas for x in delta.logprobs or ()],
-        exit_loops=[depth for delta in deltas for depth in delta.exit_loops],
-        finish_reason=deltas[-1].finish_reason,
-        stop_reason=deltas[-1].stop_reason,
-    )

@@ -50,6 +50,23 @@ class Delta(NamedTuple):
     text: str = ""  # the server spells it, so that it outlives any one engine
 
 
+def join(deltas: list[Delta]) -> list[Delta]:
+    """One delta for each choice, in order of index."""
+    choices: dict[tuple[int, int], list[Delta]] = {}
+    for delta in deltas:
+        choices.setdefault((delta.prompt, delta.choice), []).append(delta)
+    return [
+        own[0]._replace(
+            token_ids=[token for delta in own for token in delta.token_ids],
+            logprobs=own[0].logprobs and [x for delta in own for x in delta.logprobs or ()],
+            exit_loops=[depth for delta in own for depth in delta.exit_loops],
+            finish_reason=own[-1].finish_reason,
+            stop_reason=own[-1].stop_reason,
+        )
+        for _, own in sorted(choices.items())
+    ]
+
+
 class Report(NamedTuple):
     """One step."""
 
