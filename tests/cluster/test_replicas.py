@@ -120,7 +120,7 @@ def test_sigterm_drains_and_ends_every_engine(server):
     chunks = server.complete([5], True, max_tokens=500, ignore_eos=True, **usage)
     with frozen(pids):
         server.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: "Stopping" in server.log)
+        wait_for(lambda: not server.is_healthy())
     assert list(chunks)[-1].usage.completion_tokens == 500
     assert server.process.wait(120) == 0
     wait_for(lambda: not any(map(is_running, pids)))

@@ -135,7 +135,7 @@ def test_a_looped_model_hands_over_every_plane_and_outlives_its_only_decoder(
     config = json.loads((LOOPED / "config.json").read_text())
     planes = config["num_hidden_layers"] * config["total_ut_steps"]
     token_bytes = planes * 2 * config["num_key_value_heads"] * config["head_dim"] * 2
-    with Server(LOOPED, *DISAGGREGATED) as server:
+    with Server(LOOPED, *DISAGGREGATED, "--max-num-batched-tokens", 8) as server:
         wait_for_replicas(server, decode=1, prefill=1)
         assert_hands_over(server, looped_alone, 75, token_bytes, **EARLY_EXIT)
         assert_same_answers(server, looped_alone, **EARLY_EXIT)
@@ -150,6 +150,18 @@ def test_a_looped_model_hands_over_every_plane_and_outlives_its_only_decoder(
         assert reading.result().choices == Stream(body).read(looped_alone).choices
         # The successor was given the same snapshot, and computed only the output again.
         assert server.is_healthy() and total(server, "computed_tokens_total") == 399
+
+        # A request that is still in prefill when the server is told to stop needs a decoder too.
+        body |= {"prompt": random_tokens(500, seed=53), "max_tokens": 5}
+        [prefiller] = replicas(server, "prefill").values()
+        before = total(server, "computed_tokens_total", "prefill")
+        with frozen([int(prefiller["pid"])]) as creep_until:
+            reading = pool.submit(Stream(body).read, server)
+            creep_until(lambda: total(server, "computed_tokens_total", "prefill") > before)
+            server.process.terminate()
+            wait_for(lambda: not server.is_healthy())
+        assert reading.result().choices == Stream(body).read(looped_alone).choices
+        assert server.process.wait(120) == 0
 
 
 def test_serve_run_deploys_looped_replicas_that_survive_a_death(

@@ -22,9 +22,10 @@ from .replica import Replica
 from .resources import Node, choose_device, reservation
 from .router import PoolRouter
 
+DRAIN_SECONDS = 300
 COMMON: dict[str, Any] = {
     "health_check_period_s": 2,  # a dead replica is replaced only once a check has noticed
-    "graceful_shutdown_timeout_s": 300,
+    "graceful_shutdown_timeout_s": DRAIN_SECONDS,
     "graceful_shutdown_wait_loop_s": 0.5,
     "max_constructor_retry_count": 3,
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},

@@ -11,7 +11,6 @@ from starlette.types import ASGIApp
 
 from ..checkpoint import Checkpoint
 from ..server.app import create_app
-from ..server.errors import ApiError
 from ..server.exchange import Served
 from ..server.options import ServerOptions
 from ..text.chat import ChatTemplate
@@ -26,10 +25,6 @@ class Cluster(Relay):
     def __init__(self, pools: dict[str, Pool], threshold: int) -> None:
         super().__init__(pools["decode"], pools.get("prefill"), threshold)
         self._pools = pools
-
-    def require(self) -> None:
-        if not self._pools["decode"].up:
-            raise ApiError(503, "no replica is up")
 
     async def render_metrics(self) -> bytes:
         """Every replica's series, told apart by their labels."""
@@ -71,10 +66,14 @@ class Ingress:
         ready = await asked
         self._pools = {role: Pool(role, handle, ready) for role, handle in handles.items()}
         served = Served(options.served_model_name, ready.info, tokenizer, template)
-        self._app = create_app(served, Cluster(self._pools, threshold), options)
+        self._cluster = Cluster(self._pools, threshold)
+        self._app = create_app(served, self._cluster, options)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
+
+    async def drain(self) -> None:
+        await self._cluster.drain()
 
     async def check_health(self) -> None:
         """Restarted, it adopts the fingerprint that the replicas have now."""

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 MOST_FAILOVERS = 3  # a prompt that itself kills engines must not go round the whole cluster
 PATIENCE = 120.0  # seconds to wait for Ray to bring up a decode replica, when there is none
+STOPPING = "the server is stopping"
 
 
 class ReplicaLost(Exception):
@@ -45,11 +46,26 @@ class Relay:
     def __init__(self, decode: Replicas, prefill: Replicas | None, threshold: int) -> None:
         self._decode, self._prefill, self._threshold = decode, prefill, threshold
         self._tasks: dict[str, list[asyncio.Task[None]]] = {}
+        self._draining = False
+
+    def require(self) -> None:
+        if self._draining:
+            raise ApiError(503, STOPPING)
+        if not self._decode.up:
+            raise ApiError(503, "no replica is up")
+
+    async def drain(self) -> None:
+        """Refuse new jobs, and wait for the open ones."""
+        self._draining = True
+        while self._tasks:
+            await asyncio.sleep(0.1)
 
     async def submit(
         self, job: str, orders: list[Order], arrived: float
     ) -> AsyncIterator[list[Delta]]:
         """Returns once every order is accepted. The caller must `release` the job."""
+        if self._draining:
+            raise ApiError(503, STOPPING)
         inbox = asyncio.Queue[list[Delta] | Exception | None]()
         accepted = [asyncio.Event() for _ in orders]
         errors: list[Exception] = []

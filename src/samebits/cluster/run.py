@@ -34,7 +34,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         raise ValueError(
             f'replicas need Ray Serve: pip install "samebits[ray]" ({error})'
         ) from None
-    from .app import Blueprint
+    from .app import DRAIN_SECONDS, Blueprint
 
     blueprint = Blueprint(model, config, server, cluster)
     cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
@@ -50,9 +50,9 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         if local and blueprint.config.device == "cuda" and gpus < cluster.engines:
             raise ValueError(f"{cluster.engines} replicas need a GPU each, but there are {gpus:g}")
         _start_proxies(server.host, port)
-        cleanup.callback(ray.serve.delete, APPLICATION)  # it waits for open requests
+        cleanup.callback(ray.serve.delete, APPLICATION)
         try:
-            ray.serve.run(application, name=APPLICATION)
+            ingress = ray.serve.run(application, name=APPLICATION)
         except (RuntimeError, ray.serve.exceptions.RayServeException) as error:
             causes = re.findall(r"^(?:ValueError|OSError): (.+)", str(error), re.MULTILINE)
             raise ValueError(causes[-1] if causes else str(error)) from None
@@ -61,6 +61,9 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
             while True:
                 time.sleep(3600)
         log.info("Stopping, once the open requests have ended")
+        # Serve would stop all deployments at once, and strand requests that are between two.
+        with contextlib.suppress(TimeoutError, ray.serve.exceptions.RayServeException):
+            ingress.broadcast("drain").results(timeout_s=DRAIN_SECONDS, return_exceptions=True)
 
 
 def _start_proxies(address: str, port: int) -> None:
