@@ -21,8 +21,8 @@ from common import SMALL, alternate, ratio, seconds_of, serving
 
 from samebits.cli.endpoint import Endpoint
 
-ROUNDS = 4
-STREAMS, TOKENS = 16, 96
+ROUNDS = 3
+STREAMS, TOKENS = 16, 64
 PROCESSES = {"proxy": "ProxyActor", "ingress": ":ingress", "replica": ":decode"}
 
 
