@@ -97,7 +97,7 @@ def routing(model):
     for policy in ("prefix", "random"):
         with serving(model, "--replicas", 4, "--routing", policy) as (url, *_):
             print(
-                f"{policy} routing: {hit_rate(Endpoint(url), range(32)):.1%} of prompt tokens hit"
+                f"{policy} routing: {hit_rate(Endpoint(url), range(16)):.1%} of prompt tokens hit"
             )
 
 

@@ -42,6 +42,9 @@ def ray_node(log, *flags, inside=()):
         assert node.poll() is None, log.read_text()
         yield
     finally:
+        node.terminate()  # its workers have groups of their own, and only it knows them
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            node.wait(60)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(node.pid, signal.SIGKILL)
         node.wait()
