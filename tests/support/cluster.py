@@ -36,18 +36,26 @@ def patiently(start, *arguments, **options):
 def ray_node(log, *flags, inside=()):
     command = [*inside, BIN / "ray", "start", "--block", "--disable-usage-stats", *flags]
     with log.open("w") as output:
-        node = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        node = subprocess.Popen(command, stdout=output, stderr=output)
     try:
         wait_for(lambda: "runtime started" in log.read_text() or node.poll() is not None, 300)
         assert node.poll() is None, log.read_text()
         yield
     finally:
-        node.terminate()  # its workers have groups of their own, and only it knows them
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            node.wait(60)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(node.pid, signal.SIGKILL)
+        # A graceful stop is slow.
+        for pid in family_of(node.pid) if node.poll() is None else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         node.wait()
+
+
+def family_of(pid):
+    """A process and its descendants. Ray's workers leave its process group."""
+    table = subprocess.run(["ps", "-eo", "pid=,ppid="], capture_output=True, text=True).stdout
+    pairs, family = [tuple(map(int, line.split())) for line in table.splitlines()], [pid]
+    for member in family:
+        family += [child for child, parent in pairs if parent == member]
+    return family
 
 
 def samples(server):
