@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
+import jsonschema
 import openai
 import pytest
 from support.checkpoints import TINY
@@ -245,6 +246,18 @@ def test_small_routes(server):
     assert len(tokens) == 3 and server.json("/detokenize", {"tokens": tokens}) == {"prompt": "ďa"}
     counted = server.json("/tokenize", {"messages": HI})["count"]
     assert counted == server.chat(max_tokens=1).usage.prompt_tokens
+
+
+def test_the_openapi_spec_describes_what_is_sent(server):
+    spec = server.json("/openapi.json")
+    replies = spec["paths"]["/v1/completions"]["post"]["responses"]
+    assert set(replies) == {"200", "default"} and "text/event-stream" in replies["200"]["content"]
+    schema = replies["default"]["content"]["application/json"]["schema"]
+    error = json.loads(server.fetch("/v1/completions", {})[2])
+    jsonschema.validate(error, schema | {"components": spec["components"]})
+    for path in ("/health", "/metrics", "/version"):
+        sent = server.fetch(path)[1].get("Content-Type", "").split(";")[0]
+        assert "".join(spec["paths"][path]["get"]["responses"]["200"].get("content", "")) == sent
 
 
 def test_metrics_count_what_happened(server):

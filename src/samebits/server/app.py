@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import StreamingResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -18,7 +18,7 @@ from ..intake import Order, encode_prompt
 from ..version import VERSION
 from .chat import Chat
 from .completions import Completion
-from .errors import ApiError
+from .errors import ApiError, ErrorBody
 from .exchange import Exchange, Json, Served, encode
 from .gate import Gate
 from .messages import Delta
@@ -134,16 +134,18 @@ class Routes:
 
 def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGIApp:
     routes = Routes(served, engines, options.max_num_queued_reqs)
-    app = FastAPI(title="samebits", version=VERSION, redoc_url=None)
-    app.post("/v1/completions")(routes.completions)
-    app.post("/v1/chat/completions")(routes.chat_completions)
+    errors: Any = {"default": {"description": "An error", "model": ErrorBody}}
+    streams: Any = {200: {"content": {"text/event-stream": {}}}}
+    app = FastAPI(title="samebits", version=VERSION, redoc_url=None, responses=errors)
+    app.post("/v1/completions", responses=streams)(routes.completions)
+    app.post("/v1/chat/completions", responses=streams)(routes.chat_completions)
     app.get("/v1/models")(routes.models)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/tokenizer_info")(routes.tokenizer_info)
-    app.get("/health")(routes.health)
+    app.get("/health", response_class=Response)(routes.health)
     app.get("/version")(routes.version)
-    app.get("/metrics")(routes.metrics)
+    app.get("/metrics", response_class=PlainTextResponse)(routes.metrics)
     for kind in (ApiError, ValueError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     gated, origins = Gate(app, options.keys()), options.allowed_origins

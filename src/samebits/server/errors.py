@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 
 KINDS = {
     401: "authentication_error",
@@ -10,6 +11,17 @@ KINDS = {
     500: "server_error",
     503: "server_error",
 }
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
 
 
 class ApiError(Exception):
@@ -20,14 +32,8 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = KINDS.get(self.status, "invalid_request_error")
         message = str(self).encode(errors="replace").decode()  # it may quote a lone surrogate
-        return {
-            "error": {
-                "message": message,
-                "type": kind,
-                "param": self.param,
-                "code": str(self.status),
-            }
-        }
+        detail = ErrorDetail(message=message, type=kind, param=self.param, code=str(self.status))
+        return ErrorBody(error=detail).model_dump()
 
     def response(self) -> JSONResponse:
         headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
