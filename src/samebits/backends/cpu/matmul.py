@@ -21,7 +21,7 @@ from .simd import Ptr, as_int64, cast_like, exp, load, splat, store
 from .threads import Threads, share
 
 HALF = GROUP // 2
-RUN = 256  # values of k that a few tiles finish together, while those weights are close at hand
+RUN = 512  # values of k that a few tiles finish together, while those weights are close at hand
 FEW = 8
 SCRATCH_BYTES = 4 * FEW * ROWS * GROUP
 PLAIN, RESIDUAL, GATED = range(3)
@@ -121,14 +121,16 @@ def linear(
     out: Ptr,
     stride: int,
 ) -> None:
-    start, stop = share(task, tasks, groups)
+    if rows == 0:
+        return
     tiles, gap = (rows + ROWS - 1) // ROWS, groups * depth * 16
     pace = (16 + tiles - 1) // tiles
     run = min(RUN, depth) if tiles <= FEW else depth
-    for group in range(start, stop):
+    start, stop = share(task, tasks, groups * tiles)
+    for group in range(start // tiles, (stop + tiles - 1) // tiles):
         for k in range(0, depth, run):
             w, length = weight + (group * depth + k) * 16, min(run, depth - k)
-            for tile in range(tiles):
+            for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
                 # Each tile fetches its part of the next run, so memory never falls idle.
                 ahead = w + (run * 16 + min(tile * pace, 16 - pace) * length)
                 top, bottom = share(tile, tiles, rows)

@@ -158,12 +158,14 @@ def linear(
     out: Ptr,
     stride: int,
 ) -> None:
-    start, stop = share(task, tasks, groups)
+    if rows == 0:
+        return
     tiles, length = (rows + ROWS - 1) // ROWS, blocks * size
     pace, gap = (64 + tiles - 1) // tiles, groups * length
-    for group in range(start, stop):
+    start, stop = share(task, tasks, groups * tiles)
+    for group in range(start // tiles, (stop + tiles - 1) // tiles):
         w = weight + group * length
-        for tile in range(tiles):
+        for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
             # Each tile fetches its part of the next group, so memory never falls idle.
             ahead = AHEAD if tiles == 1 else (64 + min(tile * pace, 64 - pace)) * length // 64
             top, bottom = share(tile, tiles, rows)

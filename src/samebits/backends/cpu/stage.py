@@ -68,10 +68,10 @@ class Recorder:
         groups, kernel = weight.layout[0], quantized.linear if weight.spec.bits else matmul.linear
         x = self._rounded(x, weight)
         # Few rows are bound by memory, which likes long streams; many want an even finish.
-        tasks = min(groups, self._threads * min(max(self._capacity[x.count] // 8, 1), 16))
+        each = min(max(self._capacity[x.count] // 8, 1), -(-groups // self._threads), 16)
         self.program.call(
             kernel,
-            tasks,
+            each * self._threads,
             *(x.count, x.data, x.stride, weight.data, *weight.layout),
             *(weight.bias, mode, (residual or out).data, out.data, out.stride),
             scratch_bytes=matmul.SCRATCH_BYTES,
