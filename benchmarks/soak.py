@@ -34,7 +34,7 @@ EXTRAS = [
     {},
     {"n": 2},
     {"temperature": 0},
-    {"stop": ["the", "."], "min_tokens": 4},
+    {"stop": ["the", "."], "min_tokens": 4, "max_tokens": 24},
     {"top_p": 0.8, "presence_penalty": 1, "repetition_penalty": 1.2},
     {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
     {"structured_outputs": {"regex": "[a-z ]+[.]"}},
@@ -95,7 +95,8 @@ def read_answer(response, pause=0.0):
     for line in response:
         time.sleep(pause)
         if (text := line.removeprefix(b"data:").strip()) and text != b"[DONE]":
-            for choice in json.loads(text)["choices"]:
+            assert "choices" in (reply := json.loads(text)), reply
+            for choice in reply["choices"]:
                 choice.pop("seed", None)
                 for call in (choice.get("delta") or choice.get("message") or {}).pop(
                     "tool_calls", []

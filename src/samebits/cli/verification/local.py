@@ -52,7 +52,8 @@ def _workload(llm: LLM, longest: int) -> Workload:
     if longest < 32:
         raise ValueError("verify needs a max_model_len of at least 32")
     encode, work = llm._tokenizer.encode, {}
-    shared = encode(story(40, 0))[: longest // 2]
+    # The first three requests then outgrow a pool of `longest` tokens, whatever the tokenizer.
+    shared = encode(story(40, 0))[: longest * 5 // 8]
     gate: Any = {"exit_threshold": 0.7} if llm.engine._loaded.info.has_gate else {}
     for i, question in enumerate(QUESTIONS):
         own = encode(question)[: longest // 8]
