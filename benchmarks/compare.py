@@ -37,11 +37,8 @@ def contestants(peers, model, threads):
     context, repeats, found = CONTEXTS.get(model, 16), 3 if model == SMALL else 1, {}
     for precision in GGUF_TYPES:
         own = ["--context", context, "--threads", threads, "--repeats", repeats, "--json"]
-        own += [
-            "--no-enable-prefix-caching",
-            "--max-num-batched-tokens",
-            512,
-        ]  # as the peers have it
+        own += ["--no-enable-prefix-caching"]
+        own += ["--max-num-batched-tokens", 512]  # as the peers have it
         own += ["--quantization", precision] if quantization(precision) else []
         found[f"samebits {precision}"] = partial(json_of, *SAMEBITS, "bench", model, *own)
         for peer in ("llama.cpp", "OpenVINO")[: 1 if quantization(precision) else 2]:

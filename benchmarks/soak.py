@@ -95,7 +95,8 @@ def read_answer(response, pause=0.0):
     for line in response:
         time.sleep(pause)
         if (text := line.removeprefix(b"data:").strip()) and text != b"[DONE]":
-            assert "choices" in (reply := json.loads(text)), reply
+            reply = json.loads(text)
+            assert "choices" in reply, reply
             for choice in reply["choices"]:
                 choice.pop("seed", None)
                 for call in (choice.get("delta") or choice.get("message") or {}).pop(

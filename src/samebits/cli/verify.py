@@ -49,11 +49,11 @@ def verify(
     else:
         raise ValueError("give a model, or a server's --url")
 
-    print(f"{'check':<26}{'same bits':<11}what acted", flush=True)
+    print(f"{'check':<26}{'same bits':<11}{'tokens':<8}what acted", flush=True)
     differences = []
     for x in findings:
         same = f"{x.compared - len(x.differences)} of {x.compared}"
-        print(f"{x.check:<26}{same:<11}{x.acted}", flush=True)
+        print(f"{x.check:<26}{same:<11}{x.tokens:<8}{x.acted}", flush=True)
         differences += [f"{x.check}, request {first}" for first in x.differences[:1]]
     print("", *differences or ["No answer changed."], sep="\n")
     sys.exit(1 if differences else 0)

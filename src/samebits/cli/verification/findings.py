@@ -27,6 +27,7 @@ class Finding(NamedTuple):
     check: str
     acted: str  # evidence that the check did what its name says
     compared: int
+    tokens: int
     differences: list[str]
 
 
@@ -46,7 +47,8 @@ def compare(
     differences = [
         f"{name}: {_first_difference(expected[name], found[name])}" for name in differing
     ]
-    return Finding(check, acted, len(expected), differences)
+    tokens = sum(len(answer.tokens) for answer in expected.values())
+    return Finding(check, acted, len(expected), tokens, differences)
 
 
 def _first_difference(one: Answer, other: Answer) -> str:

@@ -40,12 +40,18 @@ def verify_server(endpoint: Endpoint) -> Iterator[Finding]:
 
 
 def _requests() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each prompt starts with a fresh number, so no cache has seen it."""
+    """Each prompt starts with a fresh number, so no cache has seen it. It ends in mid-sentence,
+    or a chat model would stop at once.
+    """
     for i, question in enumerate(QUESTIONS):
         for length, sentences in SENTENCES.items():
             for kind, fields in SAMPLING.items():
-                prompt = f"{secrets.randbelow(10**6)}. {story(sentences, i)}\n{question}\nAnswer:"
-                body = {"prompt": prompt, "max_tokens": TOKENS, "logprobs": 1}
+                prompt = f"{secrets.randbelow(10**6)}. {story(sentences, i)}\n{question}"
+                body = {
+                    "prompt": f"{prompt}\nAnswer: To begin with, the",
+                    "max_tokens": TOKENS,
+                    "logprobs": 1,
+                }
                 yield f"{length} {kind} {i}", body | fields
 
 
