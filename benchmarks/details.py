@@ -65,7 +65,7 @@ def chunks(_):
 def cliffs(_):
     for precision in PRECISIONS:
         with LLM(SMALL, quantization=quantization(precision)) as llm:
-            runs = alternate({n: partial(decode_rate, llm, n, 8, 5) for n in range(1, 33)}, 3)
+            runs = alternate({n: partial(decode_rate, llm, n, 2, 3) for n in range(1, 33)}, 9)
         worst = min(range(2, 33), key=lambda n: ratio(runs[n], runs[n - 1]))
         print(precision, *(f"{statistics.median(x):.0f}" for x in runs.values()))
         print(
