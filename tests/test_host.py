@@ -95,7 +95,16 @@ for model, options in json.loads(sys.argv[1]):
 TARGETS = {
     "baseline": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
     "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"},
+    "avx512 tiles": {},
 }
+# The tile shapes of AVX-512 in portable instructions, so that any CPU checks them.
+WIDE_TILES = """
+from samebits.backends.cpu import codegen, dots
+real = codegen.has_feature
+codegen.has_feature = lambda context, name: "avx512" in name or real(context, name)
+del dots.PAIRS_OF_SHORTS[16], dots.PAIRS_OF_BYTES[16]
+dots._Emitter._pin = lambda self, x: x
+"""
 
 
 @linux
@@ -107,11 +116,13 @@ def test_other_instruction_sets_give_the_same_bits(folders, tmp_path, target):
     cases = [(str(folders["llama"]), {}), (str(halves), {})]
     cases += [(str(folders["huginn"]), {"kv_cache_dtype": "float32"})]
     cases += [(str(folders["llama"]), {"quantization": x}) for x in ("int8", "int4")]
-    command = [sys.executable, "-c", SCRIPT, json.dumps(cases)]
-    runs = [
-        subprocess.Popen(command, env=os.environ | x, stdout=subprocess.PIPE)
-        for x in ({}, TARGETS[target])
-    ]
+
+    def start(code, environment):
+        command = [sys.executable, "-c", code, json.dumps(cases)]
+        return subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE)
+
+    patch, apart = "" if TARGETS[target] else WIDE_TILES, {"SAMEBITS_CACHE_DIR": str(tmp_path)}
+    runs = [start(SCRIPT, {}), start(patch + SCRIPT, TARGETS[target] | apart)]
     native, other = (process.communicate()[0] for process in runs)
     assert native.count(b"CompletionOutput") == len(cases) and other == native
 
