@@ -40,6 +40,13 @@ def test_chat_remembers_until_cleared_and_survives_a_bad_turn(tmp_path):
     assert result.stderr.count("maximum context length is 100") == 1
 
 
+def test_text_that_the_locale_lacks_is_escaped(tmp_path, monkeypatch):
+    [newline] = LLM(write_parrot(tmp_path, []))._tokenizer.encode("\n")
+    write_parrot(tmp_path, [[newline, "5 €"]])
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert samebits("generate", tmp_path, "hi", "--temperature", 0).stdout == "5 \\u20ac\n"
+
+
 def test_bench_reports_each_rate(tiny):
     rates = json.loads(samebits("bench", tiny, "--prompt-tokens", 100, "--json").stdout)
     assert list(rates) == ["prefill", "decode 1", "decode 4", "decode 16"]

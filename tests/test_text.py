@@ -145,6 +145,9 @@ def test_where_the_template_is_found(copy):
     assert chat(copy).prompt == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
     (copy / "chat_template.jinja").write_text("{% generation %}file{% endgeneration %}")
     assert chat(copy).prompt == "file"
+    (copy / "chat_template.jinja").write_text("\n")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja is empty"):
+        chat(copy)
     (copy / "chat_template.jinja").unlink()
     named = [
         {"name": "default", "template": "plain"},

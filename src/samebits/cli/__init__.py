@@ -1,5 +1,6 @@
 """The `samebits` command. Each file here is one subcommand."""
 
+import io
 import logging
 import os
 import sys
@@ -29,6 +30,8 @@ def main() -> None:
     logger = logging.getLogger("samebits")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except BrokenPipeError:  # as under `| head`

@@ -26,6 +26,8 @@ class ChatTemplate:
         found: Any = override
         if found is None and (path := checkpoint.folder / "chat_template.jinja").exists():
             found = read_text(path)
+        if found is not None and not found.strip():
+            raise ValueError(f"{'--chat-template' if override is not None else path} is empty")
         found = found or tokenizer.config.get("chat_template")
         found = found or checkpoint.json("chat_template.json").get("chat_template") or []
         try:
