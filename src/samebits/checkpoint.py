@@ -25,10 +25,10 @@ class Checkpoint:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             checks.refuse("model", "a Hub id or a folder", model)
         self.name, self.folder = os.fspath(model), Path(model).expanduser()
-        self._on_hub = not self.folder.is_dir()
+        self.on_hub = not self.folder.is_dir()
         if self.folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that holds config.json")
-        if self._on_hub:
+        if self.on_hub:
             self.folder = self._download(SMALL_FILES, revision, quiet=True)
         elif revision is not None:
             raise ValueError(f"revision applies to Hub models, but {self.name} is a folder")
@@ -43,7 +43,7 @@ class Checkpoint:
 
     def fetch(self, names: list[str]) -> None:
         missing = [name for name in names if not (self.folder / name).exists()]
-        if missing and self._on_hub:
+        if missing and self.on_hub:
             # A snapshot's folder is named for its commit, which keeps all files to one revision.
             self._download(missing, self.folder.name, quiet=False)
         for name in missing:

@@ -44,7 +44,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
     backend = _create_backend(config)
     loader = Loader(checkpoint, backend, config.quantization)
     _check_loops(loader.outline, config)
-    longest = _longest(loader.outline, config)
+    longest = longest_sequence(loader.outline, config)
     drafting = DrafterLoader(config, tokenizer, loader, backend)
     model, weights_hash = loader.load(dummy=config.load_format == "dummy")
     block_bytes = drafting.load_weights()
@@ -139,7 +139,7 @@ def _check_loops(model: Model, config: EngineConfig) -> None:
         log.warning('kv_layout="shared" is not how this model was trained; quality can collapse')
 
 
-def _longest(model: Model, config: EngineConfig) -> int:
+def longest_sequence(model: Model, config: EngineConfig) -> int:
     limit, cause = model.rope.max_len, "the model's context length"
     if model.sliding_window and model.sliding_window < limit:
         # Within one window, sliding attention is full attention.

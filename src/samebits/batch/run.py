@@ -59,7 +59,7 @@ async def _answer_all(
     service: Service, entries: Iterable[Entry], results: BinaryIO, bar: tqdm
 ) -> int:
     """Returns how many were errors."""
-    service.listen(on_death=lambda: None)  # open requests fail, which ends the run
+    service.engine.listen(on_death=lambda: None)  # open requests fail, which ends the run
     errors = 0
     for task in _ahead(service.app, entries):
         line, failed = await task

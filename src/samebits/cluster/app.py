@@ -52,13 +52,13 @@ class Blueprint:
     ) -> None:
         checkpoint, self._template = Checkpoint(model, config.revision), server.template_source()
         if self._template:
-            ChatTemplate(checkpoint, Tokenizer(checkpoint), self._template).compile(self._template)
+            ChatTemplate(checkpoint, Tokenizer(checkpoint), self._template)  # checks it
         loader = Loader(checkpoint, CpuBackend(1), config.quantization)
         # Left unset, it would follow each replica's memory, and their answers could differ.
-        longest = loading._longest(loader.outline, config)
+        longest = loading.longest_sequence(loader.outline, config)
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
-        if checkpoint._on_hub:  # a replica that starts next week must load the same commit
+        if checkpoint.on_hub:  # a replica that starts next week must load the same commit
             self._model, config = model, replace(config, revision=checkpoint.folder.name)
         else:
             self._model = os.path.abspath(checkpoint.folder)

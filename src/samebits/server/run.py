@@ -29,7 +29,7 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
             server.should_exit, server.config.timeout_graceful_shutdown = True, 5
 
         async def run() -> None:
-            service.listen(on_death)
+            service.engine.listen(on_death)
             listener.listen(server.config.backlog)
             announce(model, *listener.getsockname()[:2])
             await server.serve([listener])

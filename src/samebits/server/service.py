@@ -1,6 +1,5 @@
 """An engine process and the application in front of it."""
 
-from collections.abc import Callable
 from typing import Self
 
 from ..checkpoint import Checkpoint
@@ -18,14 +17,9 @@ class Service:
         checkpoint, override = Checkpoint(model, config.revision), options.template_source()
         tokenizer = Tokenizer(checkpoint)
         template = ChatTemplate(checkpoint, tokenizer, override)
-        if override:
-            template.compile(override)
         names = options.served_model_name or [model]
         self.engine = engine = EngineClient(checkpoint, config, override, names[0])
         self.app = create_app(Served(names, engine.info, tokenizer, template), engine, options)
-
-    def listen(self, on_death: Callable[[], None]) -> None:
-        self.engine.listen(on_death)
 
     def __enter__(self) -> Self:
         return self

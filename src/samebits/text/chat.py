@@ -36,6 +36,8 @@ class ChatTemplate:
         except (TypeError, KeyError):
             checks.refuse("chat_template", "a string or a list of named templates", found)
         self._compiled: dict[str, jinja2.Template] = {}
+        if override:  # its mistakes should show at the start, and not in the first chat
+            self._compile(override)
 
     @property
     def present(self) -> bool:
@@ -67,13 +69,13 @@ class ChatTemplate:
             conversation = spell_out(conversation, tools)
         context = {**self._tokens, "add_generation_prompt": True, **(variables or {})}
         context |= {"messages": conversation, "tools": tools or None}
-        template = self.compile(source)
+        template = self._compile(source)
         try:
             return template.render(context)
         except Exception as error:  # a template is a program, and may fail as programs do
             raise ValueError(f"the chat template failed: {error}") from None
 
-    def compile(self, source: str) -> jinja2.Template:
+    def _compile(self, source: str) -> jinja2.Template:
         try:
             if source not in self._compiled:
                 self._compiled[source] = _environment().from_string(source)
