@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import llguidance
@@ -125,7 +126,12 @@ def _wants_cuda(config: EngineConfig) -> bool:
         return True
     if config.device == "cpu" or probe.interpreting() or not probe.count_gpus():
         return False
-    if obstacle := "quantization has no CUDA kernels" if config.quantization else probe.obstacle():
+    return auto_takes_gpu(config, probe.obstacle)
+
+
+def auto_takes_gpu(config: EngineConfig, find_obstacle: Callable[[], str | None]) -> bool:
+    """What device="auto" decides, and says, where there is a GPU."""
+    if obstacle := "quantization has no CUDA kernels" if config.quantization else find_obstacle():
         log.warning("Using the CPU although there is a GPU: %s", obstacle)
         return False
     log.warning('Using the CUDA back end, which is untested on hardware; device="cpu" avoids it')

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.commands import samebits
 
-from samebits.cluster.resources import reservation, within_share
+from samebits.cluster.resources import choose_device, reservation, within_share
 from samebits.config import EngineConfig
 
 GIB = 2**30
@@ -20,6 +20,15 @@ def test_each_replica_reserves_the_most_cores_at_which_all_fit(cores, engines, e
     nodes = [{"CPU": count} for count in cores]
     assert reservation(EngineConfig(), engines, nodes) == {"num_cpus": each}
     assert reservation(EngineConfig(threads=3), engines, nodes) == {"num_cpus": 3}
+
+
+def test_auto_chooses_for_a_cluster_as_for_one_engine(caplog):
+    pytest.importorskip("triton")
+    nodes = [{"CPU": 2}, {"CPU": 2, "GPU": 1}]
+    assert choose_device(EngineConfig(), nodes[:1]).device == "cpu" and not caplog.text
+    assert choose_device(EngineConfig(quantization="int8"), nodes).device == "cpu"
+    assert choose_device(EngineConfig(), nodes).device == "cuda"
+    assert "no CUDA kernels" in caplog.text and "untested on hardware" in caplog.text
 
 
 def test_memory_follows_cores(monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .. import host
 from ..config import EngineConfig
-from ..loading import WORKING_MEMORY
+from ..loading import WORKING_MEMORY, auto_takes_gpu
 
 Node = Mapping[str, float]  # its resources, by Ray's names
 
@@ -17,7 +17,9 @@ def choose_device(config: EngineConfig, nodes: list[Node]) -> EngineConfig:
     if config.device != "auto":
         return config
     usable = any(node.get("GPU") for node in nodes) and importlib.util.find_spec("triton")
-    return replace(config, device="cuda" if usable else "cpu")
+    # The GPUs may be on other nodes, so each replica probes its own.
+    cuda = usable and auto_takes_gpu(config, find_obstacle=lambda: None)
+    return replace(config, device="cuda" if cuda else "cpu")
 
 
 def reservation(config: EngineConfig, engines: int, nodes: list[Node]) -> dict[str, float]:
