@@ -100,10 +100,12 @@ TARGETS = {
 # The tile shapes of AVX-512 in portable instructions, so that any CPU checks them.
 WIDE_TILES = """
 from samebits.backends.cpu import codegen, dots
-real = codegen.has_feature
-codegen.has_feature = lambda context, name: "avx512" in name or real(context, name)
+real, asked = codegen.has_feature, set()
+codegen.has_feature = lambda context, x: asked.add(x) or "avx512" in x or real(context, x)
 del dots.PAIRS_OF_SHORTS[16], dots.PAIRS_OF_BYTES[16]
 dots._Emitter._pin = lambda self, x: x
+{script}
+assert {{"avx512f", "avx512bw"}} <= asked
 """
 
 
@@ -121,10 +123,12 @@ def test_other_instruction_sets_give_the_same_bits(folders, tmp_path, target):
         command = [sys.executable, "-c", code, json.dumps(cases)]
         return subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE)
 
-    patch, apart = "" if TARGETS[target] else WIDE_TILES, {"SAMEBITS_CACHE_DIR": str(tmp_path)}
-    runs = [start(SCRIPT, {}), start(patch + SCRIPT, TARGETS[target] | apart)]
+    code = SCRIPT if TARGETS[target] else WIDE_TILES.format(script=SCRIPT)
+    apart = {"SAMEBITS_CACHE_DIR": str(tmp_path)}
+    runs = [start(SCRIPT, {}), start(code, TARGETS[target] | apart)]
     native, other = (process.communicate()[0] for process in runs)
     assert native.count(b"CompletionOutput") == len(cases) and other == native
+    assert not any(process.returncode for process in runs)
 
 
 def test_kernels_are_kept_per_cpu_and_an_unwritable_folder_only_warns(tmp_path):

@@ -60,8 +60,9 @@ def schedules(draw):
 
 @st.composite
 def speculations(draw, family, folders):
-    method = draw(some(None, None, "ngram", "draft_model", "self"))
-    if not method or (method == "self" and LOOPS[family] == 1):
+    # `self` drafts only for some requests of looped models, so it needs more turns.
+    looped = ["self"] * 3 if LOOPS[family] > 1 else []
+    if not (method := draw(some(*looped, None, None, "ngram", "draft_model"))):
         return None
     own = {
         "ngram": {"prompt_lookup_min": 1},
@@ -152,8 +153,8 @@ def serve(llm, workload, seen):
     return outputs
 
 
-def test_no_schedule_changes_an_answer(folders):
-    seen = Counter()
+def test_no_schedule_changes_an_answer(folders, tmp_path):
+    seen, trace = Counter(), tmp_path / "trace"
 
     @functools.cache
     def lone_engine(family, **options):
@@ -169,10 +170,13 @@ def test_no_schedule_changes_an_answer(folders):
         workload = data.draw(st.lists(requests(family), min_size=2, max_size=6))
         if options.get("kv_layout") != "shared":
             schedule["speculative_config"] = data.draw(speculations(family, folders))
+        trace.unlink(missing_ok=True)
+        schedule["trace_file"] = data.draw(some(None, trace))
         with LLM(folders[family], **options, **schedule) as llm:
             poison_new_blocks(llm)
             outputs = serve(llm, workload, seen)
             assert_nothing_leaked(llm)
+        seen["traces"] += trace.exists() and '"spans"' in trace.read_text()
         lone = lone_engine(family, **options)
         assert llm.fingerprint == lone.fingerprint
         seen[f"budget {schedule['max_num_batched_tokens']}"] += 1

@@ -2,15 +2,17 @@
 
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from support.checkpoints import write_model
+from support.checkpoints import REAL, write_model
 from support.commands import samebits
 from support.serving import Server
 
+from samebits.checkpoint import Checkpoint
 from samebits.cli.verification.local import verify_model
 from samebits.execution.runner import Runner
 
@@ -20,6 +22,14 @@ def test_every_schedule_acts_and_matches(folders, family):
     result = samebits("verify", folders[family])
     assert result.returncode == 0 and result.stdout.count("8 of 8") == 7, result.stdout
     assert not re.search(r"\b0 (partial|shared|cached|preemptions|drafts rej)", result.stdout)
+
+
+def test_the_pool_is_outgrown_with_a_real_tokenizer_too(tmp_path):
+    """Its prompts are a fifth as long as a byte tokenizer's."""
+    write_model(tmp_path, vocab_size=49152)
+    shutil.copy(Checkpoint(REAL).folder / "tokenizer.json", tmp_path)
+    acted = {x.check: x.acted for x in verify_model(str(tmp_path), {}, None)}
+    assert re.fullmatch(r"[1-9]\d* preemptions", acted["preempted"])
 
 
 def test_one_wrong_bit_in_batches_is_caught(tiny, monkeypatch):
@@ -60,6 +70,7 @@ def test_a_server_whose_cache_changes_a_token_fails():
         result = samebits("verify", "m", "--url", f"http://127.0.0.1:{server.server_port}")
         server.shutdown()
     assert result.returncode == 1 and "0 of 16" in result.stdout
+    assert re.search(r"0 of 16 +32 ", result.stdout)  # two tokens in each
     assert "token 1 was 'b', then 'c'" in result.stdout
 
 
