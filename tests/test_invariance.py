@@ -19,6 +19,7 @@ from samebits import LLM, SamplingParams, StructuredOutputsParams
 LONGEST = 64
 STEMS = [random_tokens(40, seed) for seed in range(2)]
 LOOPS = {"llama": 1, "qwen3": 1, "nanbeige": 2, "ouro": 4, "huginn": 6}
+METHODS = [None, "ngram", "draft_model", "self"]
 FORMS = [{"regex": "(ab|[c-e]){3,}!"}, {"choice": ["aaaa", "abab"]}, {"json_object": True}]
 
 
@@ -59,10 +60,8 @@ def schedules(draw):
 
 
 @st.composite
-def speculations(draw, family, folders):
-    # `self` drafts only for some requests of looped models, so it needs more turns.
-    looped = ["self"] * 3 if LOOPS[family] > 1 else []
-    if not (method := draw(some(*looped, None, None, "ngram", "draft_model"))):
+def speculations(draw, method, family, folders):
+    if not method or (method == "self" and LOOPS[family] == 1):
         return None
     own = {
         "ngram": {"prompt_lookup_min": 1},
@@ -162,14 +161,14 @@ def test_no_schedule_changes_an_answer(folders, tmp_path):
         return LLM(folders[family], **options, **plain, max_num_seqs=1)
 
     @settings(
-        max_examples=400, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+        max_examples=120, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
     )
     @given(models(), schedules(), st.data())
-    def check(model, schedule, data):
+    def check(method, model, schedule, data):
         family, options = model
         workload = data.draw(st.lists(requests(family), min_size=2, max_size=6))
         if options.get("kv_layout") != "shared":
-            schedule["speculative_config"] = data.draw(speculations(family, folders))
+            schedule["speculative_config"] = data.draw(speculations(method, family, folders))
         trace.unlink(missing_ok=True)
         schedule["trace_file"] = data.draw(some(None, trace))
         with LLM(folders[family], **options, **schedule) as llm:
@@ -185,7 +184,8 @@ def test_no_schedule_changes_an_answer(folders, tmp_path):
             if i in outputs or request["aborts_after"] is None:
                 assert answer(outputs[i]) == answer(run(lone, request["prompt"], request["params"]))
 
-    check()
+    for method in METHODS:  # drawn at random, one of them is often starved
+        check(method)
     assert {"budget 2", "budget 3", "budget 4", "hits", "chunks", "preemptions"} <= seen.keys()
     assert {f"{x} accepted" for x in ("ngram", "draft_model", "self")} <= seen.keys()
     assert min(seen.values()) >= 10, dict(seen)

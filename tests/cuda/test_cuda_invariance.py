@@ -8,7 +8,7 @@ from devices import NATIVE
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from support.driving import answer, assert_nothing_leaked, poison_new_blocks, run
-from test_invariance import LONGEST, LOOPS, requests, schedules, serve, some, speculations
+from test_invariance import LONGEST, LOOPS, METHODS, requests, schedules, serve, some, speculations
 
 from samebits import LLM
 
@@ -40,7 +40,7 @@ def test_no_schedule_changes_an_answer(folders):
     def check(family, schedule, data):
         workload = data.draw(st.lists(requests(family), min_size=2, max_size=6 if NATIVE else 2))
         workload = workload if NATIVE else list(map(shortened, workload))
-        drafts = data.draw(speculations(family, folders))
+        drafts = data.draw(speculations(data.draw(some(*METHODS)), family, folders))
         with cuda(folders[family], speculative_config=drafts, **schedule) as llm:
             poison_new_blocks(llm)
             outputs = serve(llm, workload, seen)
