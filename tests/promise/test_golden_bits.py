@@ -1,0 +1,38 @@
+"""The promise across releases: each case gives the bits that were recorded for it."""
+
+import pytest
+from support.goldens import FAMILIES, FOLDER, cases_of, compute, recorded, short_hash
+
+from samebits.version import NUMERICS
+
+# A hash of each family's goldens, by numerics version. Lines are added here, and never changed.
+SEALS = {
+    1: {
+        "llama": "6e74eb9850aab25e",
+        "mistral": "13b8f54e3df1bab4",
+        "qwen2": "7ac23983f3cccf61",
+        "qwen3": "e4c9a0aa8b051476",
+        "nanbeige": "9b5d26f4f413b691",
+        "ouro": "3add6049eabd4f66",
+        "huginn": "e962ebffb38df9a2",
+        "smollm2": "73f76a6486249880",
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [(family, name) for family in FAMILIES for name in cases_of(family)]
+)
+def test_the_bits_are_the_recorded_ones(family, name):
+    assert compute(family, cases_of(family)[name]) == recorded(family)[name]
+
+
+def test_goldens_change_only_with_the_numerics_version():
+    found = {path.stem: short_hash(recorded(path.stem)) for path in FOLDER.glob("*.json")}
+    assert max(SEALS) == NUMERICS
+    assert found == SEALS[NUMERICS]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_golden_is_checked(family):
+    assert recorded(family).keys() == cases_of(family).keys()
