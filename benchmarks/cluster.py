@@ -19,7 +19,7 @@ from pathlib import Path
 
 from common import SMALL, alternate, ratio, seconds_of, serving
 
-from samebits.cli.endpoint import Endpoint
+from samebits.tools.endpoint import Endpoint
 
 ROUNDS = 3
 STREAMS, TOKENS = 16, 64

@@ -22,10 +22,10 @@ from common import (
 )
 from matplotlib.figure import Figure
 
-from samebits import host
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoint import Checkpoint
+from samebits.checkpoints.base import Checkpoint
 from samebits.models import Loader
+from samebits.util import host
 
 CASES = {"prefill": 512, "decode 1": 1, "decode 4": 4, "decode 16": 16}
 CONTEXTS = {SMALL: 128, LARGE: 16}

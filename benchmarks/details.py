@@ -27,7 +27,7 @@ from common import (
 
 from samebits import LLM, SamplingParams
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoint import Checkpoint
+from samebits.checkpoints.base import Checkpoint
 from samebits.cli.bench import decode_rate, prefill_rate, random_prompt
 from samebits.config import EngineConfig
 from samebits.execution.runner import cache_spec

@@ -18,9 +18,10 @@ import torch
 import triton.testing
 
 from samebits import LLM, SamplingParams
-from samebits.backends.cuda import matmul, probe
 from samebits.backends.cuda.backend import open_device
-from samebits.backends.cuda.device import Device
+from samebits.backends.cuda.kernels import matmul
+from samebits.backends.cuda.runtime import probe
+from samebits.backends.cuda.runtime.device import Device
 
 
 class Shape(NamedTuple):

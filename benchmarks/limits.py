@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 
-from samebits.backends.cpu.memory import allocate
-from samebits.backends.cpu.simd import as_float32, fma, lane_sum, load, splat
+from samebits.backends.cpu.runtime.memory import allocate
+from samebits.backends.cpu.runtime.simd import as_float32, fma, lane_sum, load, splat
 
 
 @numba.njit(nogil=True)

@@ -12,7 +12,7 @@ from speculation import race, report
 
 from samebits import LLM, SamplingParams
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoint import Checkpoint
+from samebits.checkpoints.base import Checkpoint
 from samebits.cli.bench import decode_rate, prefill_rate, random_prompt
 from samebits.models import Loader
 

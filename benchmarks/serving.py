@@ -9,7 +9,7 @@ from random import choices
 from common import SMALL, alternate, ratio, seconds_of, serving
 
 from samebits import LLM, SamplingParams
-from samebits.cli.endpoint import Endpoint, Timing
+from samebits.tools.endpoint import Endpoint, Timing
 
 ROUNDS = 5
 

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from common import SMALL, memory_of, serving
 
-from samebits.cli.verification.findings import QUESTIONS, story
+from samebits.tools.verify.findings import QUESTIONS, story
 
 CLIENTS = 12
 PATIENCE = 120  # seconds of silence that count as a hang

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from . import checks
+from .util import checks
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from . import checks
-from .checkpoint import Checkpoint
+from .checkpoints.base import Checkpoint
 from .config import EngineConfig
-from .engine import Engine
-from .loading import load
+from .engine.core import Engine
+from .engine.request import Request
+from .engine.startup import load
 from .outputs import RequestOutput, with_lists
 from .params import SamplingParams
-from .request import Request
+from .util import checks
 
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import checks
+from .util import checks
 
 
 @dataclass(kw_only=True)

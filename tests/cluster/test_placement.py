@@ -8,7 +8,7 @@ import pytest
 
 from samebits import SamplingParams
 from samebits.cluster.placement import Placement
-from samebits.intake import Order
+from samebits.engine.intake import Order
 
 REPLICAS, NAMES = list("abcd"), map(str, itertools.count())
 

@@ -7,9 +7,9 @@ import pytest
 from samebits import SamplingParams
 from samebits.cluster.messages import Parcel, Update
 from samebits.cluster.relay import NoReplica, Relay, ReplicaLost
-from samebits.intake import Order
+from samebits.engine.intake import Order
 from samebits.server.errors import ApiError
-from samebits.server.messages import Delta
+from samebits.worker.messages import Delta
 
 PARCEL, LOST = Parcel("reference", 1), ReplicaLost("ActorDiedError")
 

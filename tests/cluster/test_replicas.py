@@ -20,7 +20,7 @@ from support.cluster import (
 from support.driving import random_tokens
 from support.serving import Server, is_running, wait_for
 
-from samebits import host
+from samebits.util import host
 
 ENDLESS = {"prompt": [5], "max_tokens": 200_000, "ignore_eos": True}
 

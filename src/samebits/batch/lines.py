@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ..files import UNREADABLE, read_lines
-from ..server.gate import MAX_BODY_BYTES
+from ..server.middleware import MAX_BODY_BYTES
+from ..util.files import UNREADABLE, read_lines
 
 URLS = ("/v1/chat/completions", "/v1/completions")
 

@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Message
 from tqdm import tqdm
 
 from ..config import EngineConfig
-from ..files import open_exclusively, read_lines
 from ..server.options import ServerOptions
 from ..server.service import Service
+from ..util.files import open_exclusively, read_lines
 from .lines import Entry, read_entries, skip_finished
 
 log = logging.getLogger(__name__)

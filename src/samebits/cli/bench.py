@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
-from .. import checks
 from ..params import SamplingParams
+from ..util import checks
 from .bench_serve import serve
 from .flags import EngineFlags, ModelName, open_llm
 

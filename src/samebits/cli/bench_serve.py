@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from .. import checks
+from ..util import checks
 
 # Common words, so that nearly every tokenizer makes one token of each.
 WORDS = "the of and to in that it was for on are as with they at be this from have or by one had"
@@ -45,7 +45,7 @@ def serve(
     """
     import numpy as np
 
-    from .endpoint import Endpoint
+    from ..tools.endpoint import Endpoint
 
     counts = {"requests": requests, "concurrency": concurrency, "output_tokens": output_tokens}
     for name, value in (counts | {"prompt_tokens": prompt_tokens}).items():

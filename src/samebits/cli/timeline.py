@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from .. import checks
+from ..util import checks
 
 BARS = {
     "waiting": "#dddddd",
@@ -74,7 +74,7 @@ def timeline(
 
 def read_lanes(path: Path, start: float, end: float) -> tuple[str, dict[str, Lane]]:
     """A title, and what happened to each request between two times."""
-    from ..trace import read_trace
+    from ..engine.trace import read_trace
 
     header, steps = read_trace(path)
     lanes: dict[str, Lane] = defaultdict(Lane)

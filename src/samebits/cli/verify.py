@@ -32,9 +32,9 @@ def verify(
     api_key
         For --url. Default: OPENAI_API_KEY.
     """
-    from .endpoint import Endpoint
-    from .verification.local import verify_model
-    from .verification.remote import verify_server
+    from ..tools.endpoint import Endpoint
+    from ..tools.verify.local import verify_model
+    from ..tools.verify.remote import verify_server
 
     defaults = vars(EngineConfig())
     given = {name: x for name, x in vars(engine or EngineConfig()).items() if x != defaults[name]}

@@ -8,14 +8,15 @@ from typing import Any
 import ray
 from ray import serve
 
-from .. import checks, host, loading
 from ..backends.cpu.backend import CpuBackend
-from ..checkpoint import Checkpoint
+from ..chat.template import ChatTemplate
+from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
+from ..engine import startup as loading
 from ..models import Loader
 from ..server.options import ServerOptions
-from ..text.chat import ChatTemplate
 from ..text.tokenizer import Tokenizer
+from ..util import checks, host
 from .ingress import Ingress
 from .options import PREFILL_THRESHOLD, ClusterOptions
 from .replica import Replica

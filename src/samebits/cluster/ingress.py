@@ -9,11 +9,11 @@ from prometheus_client import Metric, generate_latest
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from ..checkpoint import Checkpoint
+from ..chat.template import ChatTemplate
+from ..checkpoints.base import Checkpoint
+from ..server.api.common import Served
 from ..server.app import create_app
-from ..server.exchange import Served
 from ..server.options import ServerOptions
-from ..text.chat import ChatTemplate
 from ..text.tokenizer import Tokenizer
 from .pool import Pool
 from .relay import Relay

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from ..intake import Order
-from ..request import Leg
-from ..server.messages import Delta
+from ..engine.intake import Order
+from ..engine.request import Leg
+from ..worker.messages import Delta
 
 
 class Parcel(NamedTuple):

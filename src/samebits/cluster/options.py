@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .. import checks
+from ..util import checks
 
 PREFILL_THRESHOLD = 256
 

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from ..intake import Order
+from ..engine.intake import Order
 
 MOST_BLOCKS = 1 << 15  # remembered for one replica
 

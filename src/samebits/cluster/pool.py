@@ -14,7 +14,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RunningReplica
 
-from ..server.messages import Ready
+from ..worker.messages import Ready
 from .messages import Job, Update
 from .placement import Placement
 from .relay import NoReplica, ReplicaLost

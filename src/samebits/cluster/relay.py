@@ -11,10 +11,10 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Protocol
 
-from ..intake import Order
-from ..request import Leg
+from ..engine.intake import Order
+from ..engine.request import Leg
 from ..server.errors import ApiError
-from ..server.messages import Delta
+from ..worker.messages import Delta
 from .messages import Job, Update
 
 log = logging.getLogger(__name__)

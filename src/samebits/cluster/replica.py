@@ -13,11 +13,11 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from ..checkpoint import Checkpoint
+from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..execution.snapshots import Snapshot
-from ..server.client import DEAD, EngineClient
-from ..server.messages import Delta, Ready, join
+from ..execution.storage.snapshots import Snapshot
+from ..worker.client import DEAD, EngineClient
+from ..worker.messages import Delta, Ready, join
 from .messages import Job, Parcel, Update
 from .resources import within_share
 

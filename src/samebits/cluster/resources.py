@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .. import host
 from ..config import EngineConfig
-from ..loading import WORKING_MEMORY, auto_takes_gpu
+from ..engine.startup import WORKING_MEMORY, auto_takes_gpu
+from ..util import host
 
 Node = Mapping[str, float]  # its resources, by Ray's names
 

@@ -8,10 +8,10 @@ import signal
 import time
 from typing import Any
 
-from .. import host
 from ..config import EngineConfig
 from ..server.options import ServerOptions
 from ..server.run import announce, bind
+from ..util import host
 from .options import ClusterOptions
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from ..scheduling.sequence import Span
 from .drafting.base import Drafter, Job
 from .flight import NEVER, Flight
 from .runner import Runner
-from .sampler import Sampler
+from .sampling.sampler import Sampler
 
 HEAD_ROWS = 64  # rows of logits that exist at once, however long a scored prompt is
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..backends.base import Batch, Tensor
-from ..models.rope import Rope
+from ..layers.rope import Rope
 from ..scheduling.sequence import ExitRule
 
 NEVER = 2**31

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import exact
 from ..backends.base import Backend, CacheSpec, Tensor
 from ..config import EngineConfig
-from ..models.base import Model
+from ..layers.model import Model
+from ..util import exact
 from .flight import Flight, make_batch
 
 

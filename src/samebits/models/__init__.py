@@ -6,15 +6,15 @@ from collections.abc import Callable
 from tqdm import tqdm
 
 from ..backends.base import Backend
-from ..checkpoint import Checkpoint
-from .base import Model
+from ..checkpoints.base import Checkpoint
+from ..checkpoints.safetensors import DummyTensors, StoredTensors
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..layers.model import Model
 from .huginn import Huginn
 from .llama import Llama, Mistral, Qwen2, Qwen3
 from .nanbeige import Nanbeige
 from .ouro import Ouro
-from .settings import Settings
-from .tensors import DummyTensors, StoredTensors
-from .weights import Weights
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from .. import exact
 from ..backends.base import Array, Ops, Tensor
-from .base import Layer, Model, Sizes, through
-from .rope import Rope
-from .settings import Settings
-from .weights import Weights
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..layers.model import Layer, Model, Sizes, through
+from ..layers.rope import Rope
+from ..util import exact
 
 
 class Huginn(Model):

@@ -1,10 +1,10 @@
 """Llama, and the families that differ from it in a detail: Mistral, Qwen2 and Qwen3."""
 
 from ..backends.base import Ops, Tensor
-from .base import Layer, Model, Sizes, through
-from .rope import read_rope
-from .settings import Settings
-from .weights import Weights
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..layers.model import Layer, Model, Sizes, through
+from ..layers.rope import read_rope
 
 
 class Llama(Model):

@@ -1,8 +1,8 @@
 """Nanbeige: Llama's layers and final norm, run a fixed number of times."""
 
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
 from .llama import Llama
-from .settings import Settings
-from .weights import Weights
 
 # Research options that the released checkpoint leaves off.
 UNIMPLEMENTED = """

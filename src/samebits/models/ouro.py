@@ -1,9 +1,9 @@
 """Ouro: looped Llama layers with sandwich norms, and a trained gate for exiting early."""
 
-from .base import Layer
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..layers.model import Layer
 from .llama import Llama
-from .settings import Settings
-from .weights import Weights
 
 
 class Ouro(Llama):

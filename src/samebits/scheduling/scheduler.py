@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ..config import EngineConfig
+from .cache.tables import BlockTables
 from .sequence import Sequence, Span
-from .tables import BlockTables
 
 
 class SwapStore(Protocol):

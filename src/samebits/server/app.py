@@ -13,17 +13,17 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from .. import checks
-from ..intake import Order, encode_prompt
+from ..engine.intake import Order, encode_prompt
+from ..util import checks
 from ..version import VERSION
-from .chat import Chat
-from .completions import Completion
+from ..worker.messages import Delta
+from .api.bodies import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from .api.chat import Chat
+from .api.common import Exchange, Json, Served, encode
+from .api.completions import Completion
 from .errors import ApiError, ErrorBody
-from .exchange import Exchange, Json, Served, encode
-from .gate import Gate
-from .messages import Delta
+from .middleware import Gate
 from .options import ServerOptions
-from .protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 
 
 class Engines(Protocol):

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import checks
-from ..files import read_text
+from ..util import checks
+from ..util.files import read_text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import socket
 import uvicorn
 
 from ..config import EngineConfig
-from .client import DEAD
+from ..worker.client import DEAD
 from .options import ServerOptions
 from .service import Service
 

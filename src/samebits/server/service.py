@@ -2,13 +2,13 @@
 
 from typing import Self
 
-from ..checkpoint import Checkpoint
+from ..chat.template import ChatTemplate
+from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..text.chat import ChatTemplate
 from ..text.tokenizer import Tokenizer
+from ..worker.client import EngineClient
+from .api.common import Served
 from .app import create_app
-from .client import EngineClient
-from .exchange import Served
 from .options import ServerOptions
 
 

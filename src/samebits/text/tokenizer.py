@@ -8,9 +8,9 @@ from typing import Any
 
 import tokenizers
 
-from .. import checks
-from ..checkpoint import Checkpoint
-from ..files import read_text
+from ..checkpoints.base import Checkpoint
+from ..util import checks
+from ..util.files import read_text
 
 # One text at a time gains nothing from the library's own pool of threads.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ... import host
+from ...util import host
 from ..base import Array, Cache, CacheSpec, Draw, MatrixSpec, Score, Tensor
-from . import matmul, quantized, sampling
 from .cache import CpuCache
-from .matmul import Packed
-from .memory import GROUP, Arena, row_stride
-from .program import Argument, run_once
+from .kernels import matmul, quantized, sampling
+from .kernels.matmul import Packed
+from .runtime.memory import GROUP, Arena, row_stride
+from .runtime.program import Argument, run_once
+from .runtime.threads import Threads
 from .stage import CpuStage, Norm, pad_vector
-from .threads import Threads
 
 TINY = float(np.finfo(np.float32).tiny)
 HUGE = float(np.finfo(np.float32).max)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..base import Array, CacheSpec
-from .memory import allocate
+from .runtime.memory import allocate
 
 
 class CpuCache:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..base import Array, Batch
-from . import attention, dots, matmul, quantized, rowwise
 from .cache import CpuCache
-from .matmul import Packed
-from .memory import GROUP, allocate, round_up, row_stride
-from .program import Argument, Input, Program
-from .threads import Threads
+from .kernels import attention, dots, matmul, quantized, rowwise
+from .kernels.matmul import Packed
+from .runtime.memory import GROUP, allocate, round_up, row_stride
+from .runtime.program import Argument, Input, Program
+from .runtime.threads import Threads
 
 # A run's inputs are these counts, the batch's fields, and then the stage's own inputs.
 ROWS, WANTED = Input(0, "int"), Input(1, "int")

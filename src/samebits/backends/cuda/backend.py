@@ -8,18 +8,20 @@ import torch
 import triton
 
 from ..base import BFLOAT16, Array, Cache, CacheSpec, Draw, MatrixSpec, Score, Tensor
-from . import sampling, scoring
 from .cache import CudaCache
-from .device import Device
-from .gpu import Gpu
-from .matmul import Weight
-from .queue import TYPES, Queue, Rows
+from .kernels import sampling, scoring
+from .kernels.matmul import Weight
+from .runtime.device import Device
+from .runtime.gpu import Gpu
+from .runtime.queue import TYPES, Queue, Rows
 from .stage import CudaStage
 
 
 def open_device(memory_share: float) -> Device:
     if triton.knobs.runtime.interpret:
-        from .interpreter import Interpreter  # reaches into Triton, which a GPU need not risk
+        from .runtime.interpreter import (
+            Interpreter,  # reaches into Triton, which a GPU need not risk
+        )
 
         return Interpreter(memory_share)
     return Gpu(memory_share)

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from ..base import Array, CacheSpec
-from .jit import kernel, power_of_two
-from .queue import TYPES, Queue
+from .runtime.jit import kernel, power_of_two
+from .runtime.queue import TYPES, Queue
 
 
 class CudaCache:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from ..base import Batch
-from . import attention, layout, matmul, rope, rowwise
 from .cache import CudaCache
-from .device import Device, Replay
-from .layout import DeviceBatch, Shape
-from .matmul import Weight
-from .queue import Queue, Rows
+from .kernels import attention, matmul, rope, rowwise
+from .kernels.matmul import Weight
+from .runtime import layout
+from .runtime.device import Device, Replay
+from .runtime.layout import DeviceBatch, Shape
+from .runtime.queue import Queue, Rows
 
 GRAPH_ROWS = 512  # with more, kernels run long enough to hide their launches
 MOST_GRAPHS = 128  # of one stage; each holds buffers, and mixed steps come in many shapes

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple, Protocol
 
+from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence, Span
-from ...scheduling.speculation import Offer
 from ..flight import Flight
-from ..sampler import Sampler
+from ..sampling.sampler import Sampler
 
 
 class Job(NamedTuple):

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from ... import checks
 from ...backends.base import Backend
-from ...checkpoint import Checkpoint
+from ...checkpoints.base import Checkpoint
 from ...config import EngineConfig
 from ...models import Loader
 from ...text.tokenizer import Tokenizer
+from ...util import checks
 from ..runner import Runner, cache_spec
 from .base import Drafter
 from .model import ModelDrafter

@@ -1,7 +1,7 @@
 """Drafts with a smaller model. Its cache is its own, but is addressed by the same block tables."""
 
+from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
-from ...scheduling.speculation import Offer
 from ..flight import Flight
 from ..runner import Runner
 from .base import Job

@@ -2,8 +2,8 @@
 
 from weakref import WeakKeyDictionary
 
+from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
-from ...scheduling.speculation import Offer
 from .base import Job
 
 CANDIDATES = 8  # the latest places that are compared

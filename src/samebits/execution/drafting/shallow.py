@@ -1,8 +1,8 @@
 """Drafts with a looped model's own first loops. Verification carries on from where they stop."""
 
 from ...backends.base import Tensor
+from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
-from ...scheduling.speculation import Offer
 from ..flight import Flight
 from ..runner import Runner
 from .base import Job

@@ -1,0 +1,152 @@
+"""The inner loop of every floating-point product: matmuls, attention scores and value mixing.
+
+Each output is one chain of fused multiply-adds over k, from first to last. How many outputs are
+carried in registers at once depends on the row count and the CPU; the chain never does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..runtime import codegen as g
+from ..runtime.codegen import LANES, Builder, Value
+from ..runtime.jit import helper
+from ..runtime.simd import Ptr
+
+ROWS = 6  # the most rows in one call
+PANELS = 4  # vectors of columns in one call
+
+
+@helper
+def streams(first: Ptr, gap: int) -> tuple[Ptr, Ptr, Ptr, Ptr]:
+    return first, first + gap, first + 2 * gap, first + 3 * gap
+
+
+@intrinsic
+def chain(
+    typing: Any,
+    x: Any,
+    x_stride: Any,
+    rows: Any,
+    panels: Any,
+    step: Any,
+    depth: Any,
+    out: Any,
+    out_stride: Any,
+    resume: Any,
+    ahead: Any,
+    ahead_step: Any,
+) -> Any:
+    """out[row, 16 * p + lane] = sum over k < depth of x[row, k] * panels[p][k * step + lane].
+
+    With `resume` the chains continue from what `out` holds. Meanwhile ahead[p][k * ahead_step] is
+    prefetched. bfloat16 panels interleave two values of k, since a shift and a mask then widen a
+    whole cache line; their depth is even.
+    """
+    stored, size = panels.dtype.stored, types.int64
+
+    def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
+        call_outlined(b, f"chain_{stored}", args, lambda b, *a: _emit(context, b, stored, *a))
+
+    parameters = (x, size, size, panels, size, size, out, size, types.boolean, ahead, size)
+    return types.void(*parameters), emit
+
+
+def call_outlined(b: Builder, name: str, args: Sequence[Value], emit: Callable[..., None]) -> None:
+    """Emit the body once as a function of its own, which keeps registers free and builds short."""
+    signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(b.module, signature, f"samebits_{name}")
+    if function.is_declaration:
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        emit(ir.IRBuilder(function.append_basic_block()), *function.args)
+    b.call(function, args)
+
+
+def for_each_count(b: Builder, rows: Value, most: int, emit: Callable[[int], None]) -> None:
+    """Emit a function's body once for each row count, and branch to the right one."""
+    done = b.append_basic_block()
+    switch = b.switch(rows, done)
+    for count in range(1, most + 1):
+        switch.add_case(g.I64(count), case := b.append_basic_block())
+        b.position_at_end(case)
+        emit(count)
+        b.branch(done)
+    b.position_at_end(done)
+    b.ret_void()
+
+
+def at(b: Builder, pointer: Value, index: Value | int, stride: Value | int = 1) -> Value:
+    index, stride = (g.I64(n) if isinstance(n, int) else n for n in (index, stride))
+    return b.gep(pointer, [b.mul(index, stride)])
+
+
+class Prefetcher:
+    """Takes four streams in turn, since memory serves several at once a third faster than one."""
+
+    def __init__(self, b: Builder, starts: Value, pace: Value) -> None:
+        self._b, self._pace = b, pace
+        self._next = [
+            cgutils.alloca_once_value(b, b.extract_value(starts, i)) for i in range(PANELS)
+        ]
+
+    def __call__(self) -> None:
+        b = self._b
+        first, *others = map(b.load, self._next)
+        g.prefetch(b, first)
+        for slot, pointer in zip(self._next, [*others, b.gep(first, [self._pace])], strict=True):
+            b.store(pointer, slot)
+
+
+def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
+    x, x_stride, rows, panels, step, depth, out, out_stride, resume, ahead, ahead_step = args
+    pair = 2 if stored == "bfloat16" else 1
+
+    prefetch = Prefetcher(b, ahead, b.mul(ahead_step, g.I64(pair)))
+
+    def weights(panel: int, k: Value, half: int) -> Value:
+        pointer = at(b, b.extract_value(panels, panel), k, step)
+        if pair == 1:
+            return g.widen(context, b, pointer, stored)
+        both = g.read(b, pointer, g.WORDS)
+        bits = b.and_(both, g.words(-65536)) if half else b.shl(both, g.words(16))
+        return b.bitcast(bits, g.FLOATS)
+
+    def tile(count: int, columns: range) -> None:
+        places = {
+            (row, panel): at(b, at(b, out, row, out_stride), panel * LANES)
+            for row in range(count)
+            for panel in columns
+        }
+        sums = {key: cgutils.alloca_once_value(b, g.floats(0.0)) for key in places}
+        with b.if_then(resume):
+            for key, place in places.items():
+                b.store(g.read(b, place, g.FLOATS), sums[key])
+        with cgutils.for_range_slice(b, g.I64(0), depth, g.I64(pair)) as (k, _):
+            for _ in columns:
+                prefetch()
+            for half in range(pair):
+                loaded = {panel: weights(panel, k, half) for panel in columns}
+                for row in range(count):
+                    value = g.splat(b, b.load(at(b, at(b, at(b, x, row, x_stride), k), half)))
+                    for panel in columns:
+                        total = sums[row, panel]
+                        b.store(g.fma(b, value, loaded[panel], b.load(total)), total)
+                # Without this LLVM loads both halves first, and spills the sums.
+                b.fence("acq_rel", "singlethread")
+        for key, place in places.items():
+            g.write(b, place, b.load(sums[key]))
+
+    def passes(count: int) -> None:
+        # Sums take at most 24 of AVX-512's 32 registers, and 12 of AVX2's 16. Several panels need
+        # more for their weights.
+        vectors = 24 if g.has_feature(context, "avx512f") else 4
+        width = next((w for w in (4, 2) if count * w <= vectors), 1)
+        for start in range(0, PANELS, width):
+            tile(count, range(start, start + width))
+
+    for_each_count(b, rows, ROWS, passes)

@@ -1,0 +1,211 @@
+"""Weight packing, matrix products and embedding lookups for weights of 8 or 4 bits.
+
+A weight is stored as [panel, group, block of 32 inputs, bytes]; `dots.py` describes the
+bytes, and `matmul.py` the order of the outputs.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ...base import Array, MatrixSpec
+from ..runtime.jit import helper
+from ..runtime.memory import Arena, round_up
+from ..runtime.program import run_once
+from ..runtime.simd import (
+    Ptr,
+    Vec,
+    as_int32,
+    as_uint16,
+    fma,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+)
+from ..runtime.threads import Threads, share
+from .chain import PANELS, streams
+from .dots import BLOCK, ROWS, SCALE_BYTES, block_bytes, dots, round_block
+from .matmul import SCRATCH_BYTES, columns, count_groups, finish, strip
+
+AHEAD = 1024  # bytes between a lone tile's loads and its prefetches
+ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer
+
+
+def shape(spec: MatrixSpec) -> tuple[int, int, int, int]:
+    assert spec.bits
+    return PANELS, count_groups(spec), round_up(spec.inputs, BLOCK) // BLOCK, block_bytes(spec.bits)
+
+
+def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Array]) -> Array:
+    data = arena.take(shape(spec), np.int8 if spec.bits == 8 else np.uint8)
+    places, padding = columns(spec), -spec.inputs % BLOCK
+    for piece in pieces:
+        source = np.pad(piece, ((0, 0), (0, padding))) if padding else np.ascontiguousarray(piece)
+        arguments: Any = (
+            source,
+            len(source),
+            places,
+            data.view(np.uint8),
+            *data.shape[1:],
+            spec.bits,
+        )
+        run_once(threads, _quantize, threads.count, *arguments, scratch_bytes=SCRATCH_BYTES)
+        places = places[len(piece) :]
+    return data
+
+
+def _quantize(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    source: Ptr,
+    rows: int,
+    places: Ptr,
+    out: Ptr,
+    groups: int,
+    blocks: int,
+    size: int,
+    bits: int,
+) -> None:
+    start, stop = share(task, tasks, rows)
+    most = np.float32(1 << (bits - 1))
+    for first in range(start, stop, 32):  # rows that share cache lines are done together
+        for block in range(blocks):
+            for row in range(first, min(first + 32, stop)):
+                x = source + (row * blocks + block) * BLOCK
+                left, right, column = load(x), load(x + 16), places[row] % 16
+                target = out + (strip(places[row], groups) * blocks + block) * size
+                scratch[0] = _best_scale(left, right, most, 0 if bits == 8 else 4)
+                # Round the scale to bfloat16 first, so that the integers allow for it.
+                as_uint16(target)[column] = top = (as_int32(scratch)[0] + 0x8000) >> 16
+                as_int32(scratch)[0] = top << 16
+                factor = np.float32(1) / scratch[0] if scratch[0] != 0 else np.float32(0)
+                store(scratch, _levels(left, factor, most) + splat(ROUNDER))
+                store(scratch + 16, _levels(right, factor, most) + splat(ROUNDER))
+                levels, target = as_int32(scratch), target + SCALE_BYTES
+                for i in range(16):
+                    if bits == 8:
+                        target[(i * 16 + column) * 2] = levels[2 * i]
+                        target[(i * 16 + column) * 2 + 1] = levels[2 * i + 1]
+                    else:
+                        low, high = levels[i + (i & 12)] + 8, levels[i + (i & 12) + 4] + 8
+                        target[((i >> 2) * 16 + column) * 4 + (i & 3)] = low | high << 4
+
+
+@helper
+def _levels(x: Vec, factor: float, most: float) -> Vec:
+    """The nearest integers from -most to most - 1."""
+    within = minimum(maximum(x * splat(factor), splat(-most)), splat(most - 1))
+    return within + splat(ROUNDER) - splat(ROUNDER)
+
+
+@helper
+def _best_scale(left: Vec, right: Vec, most: float, reach: int) -> float:
+    """Put the largest weight near the level -most, wherever the squared error is least."""
+    high = lane_max(maximum(left, right))
+    low = -lane_max(splat(0.0) - minimum(left, right))
+    extreme = high if high > -low else low
+    # The second term is zero, unless a weight is not finite; then the scale must show it.
+    best, best_fit = -extreme / most + lane_sum((left + right) * splat(0.0)), np.float32(0)
+    for i in range(2 * reach + 1):
+        shift = i if i <= reach else reach - i
+        factor = -(most + np.float32(shift) * np.float32(0.25)) / extreme
+        a, b = _levels(left, factor, most), _levels(right, factor, most)
+        overlap, norm = lane_sum(fma(left, a, right * b)), lane_sum(fma(a, a, b * b))
+        if overlap * overlap > best_fit * norm * np.float32(1.00001):  # a tie is no gain
+            best, best_fit = overlap / norm, overlap * overlap / norm
+    return best
+
+
+def round_rows(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    x: Ptr,
+    x_stride: int,
+    weight: Ptr,
+    blocks: int,
+    words: int,
+    out: Ptr,
+    stride: int,
+) -> None:
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        for i in range(blocks):
+            round_block(x + (row * x_stride + i * BLOCK), out + (row * stride + i * words), weight)
+
+
+def linear(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    x: Ptr,
+    x_stride: int,
+    weight: Ptr,
+    groups: int,
+    blocks: int,
+    size: int,
+    bias: Ptr,
+    mode: int,
+    residual: Ptr,
+    out: Ptr,
+    stride: int,
+) -> None:
+    if rows == 0:
+        return
+    tiles, length = (rows + ROWS - 1) // ROWS, blocks * size
+    pace, gap = (64 + tiles - 1) // tiles, groups * length
+    start, stop = share(task, tasks, groups * tiles)
+    for group in range(start // tiles, (stop + tiles - 1) // tiles):
+        w = weight + group * length
+        for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
+            # Each tile fetches its part of the next group, so memory never falls idle.
+            ahead = AHEAD if tiles == 1 else (64 + min(tile * pace, 64 - pace)) * length // 64
+            top, bottom = share(tile, tiles, rows)
+            dots(
+                x + top * x_stride,
+                x_stride,
+                bottom - top,
+                w,
+                gap,
+                blocks,
+                scratch,
+                streams(w + ahead, gap),
+                pace,
+            )
+            finish(scratch, top, bottom, group, bias, mode, residual, out, stride)
+
+
+def embed(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    tokens: Ptr,
+    weight: Ptr,
+    groups: int,
+    blocks: int,
+    size: int,
+    scale: Ptr,
+    out: Ptr,
+    stride: int,
+) -> None:
+    """Read rows back out of an 8-bit weight."""
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        first, column = strip(tokens[row], groups) * blocks, tokens[row] % 16
+        for block in range(blocks):
+            source = weight + (first + block) * size
+            as_int32(scratch)[0] = as_uint16(source)[column] << 16
+            for k in range(BLOCK):
+                level = source[SCALE_BYTES + (k // 2 * 16 + column) * 2 + k % 2]
+                out[row * stride + block * BLOCK + k] = np.float32(level) * scratch[0] * scale[0]
+        for k in range(blocks * BLOCK, stride):
+            out[row * stride + k] = 0

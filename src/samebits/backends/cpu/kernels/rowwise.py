@@ -1,0 +1,48 @@
+"""Kernels that treat each row on its own."""
+
+import numpy as np
+
+from ..runtime.jit import helper
+from ..runtime.memory import GROUP
+from ..runtime.simd import Ptr, first, fma, lane_sum, load, splat, store
+from ..runtime.threads import share
+
+
+@helper
+def inverse_rms(x: Ptr, width: int, eps: float) -> float:
+    squares = splat(0.0)
+    for i in range(0, width, 16):
+        value = first(load(x + i), width - i, 0.0)
+        squares = fma(value, value, squares)
+    return np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(width) + eps)
+
+
+def norm(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    x: Ptr,
+    weight: Ptr,
+    width: int,
+    eps: Ptr,
+    has_residual: int,
+    residual: Ptr,
+    out: Ptr,
+    stride: int,
+) -> None:
+    start, stop = share(task, tasks, rows)
+    for row in range(start * stride, stop * stride, stride):
+        scale = splat(inverse_rms(x + row, width, eps[0]))
+        for i in range(0, stride - stride % GROUP, 16):
+            value = load(x + (row + i)) * scale * load(weight + i)
+            store(out + (row + i), load(residual + (row + i)) + value if has_residual else value)
+
+
+def gather(
+    task: int, tasks: int, scratch: Ptr, rows: int, indices: Ptr, x: Ptr, out: Ptr, stride: int
+) -> None:
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        for i in range(0, stride, 16):
+            store(out + (row * stride + i), load(x + (indices[row] * stride + i)))

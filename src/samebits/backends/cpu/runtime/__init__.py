@@ -1,0 +1,1 @@
+"""Compiles kernels, and runs lists of calls to them on several threads."""

@@ -1,0 +1,49 @@
+"""Zeroed, aligned memory that costs nothing until it is touched."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+
+from ...base import Array
+
+GROUP = 64  # columns that a matmul computes together; every row is padded to whole groups
+SLACK = 1024  # bytes after each array, because vector loads may run past its end
+HUGE_PAGE = 2 << 20
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def row_stride(width: int) -> int:
+    """One cache line more than the padded width, or rows would compete for the same cache sets."""
+    return round_up(width, GROUP) + 16
+
+
+def allocate(shape: tuple[int, ...], dtype: Any, huge_pages: bool = False) -> Array:
+    count = math.prod(shape)
+    size = count * np.dtype(dtype).itemsize + SLACK
+    pages = mmap.mmap(-1, size + HUGE_PAGE * huge_pages, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+        pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    start = -np.frombuffer(pages, np.uint8).ctypes.data % HUGE_PAGE if huge_pages else 0
+    return np.frombuffer(pages, dtype, count, start).reshape(shape)
+
+
+class Arena:
+    """Lays weights end to end on huge pages, in the order in which a forward pass reads them."""
+
+    SLAB = 256 << 20
+
+    def __init__(self) -> None:
+        self._rest: Array = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._rest):
+            self._rest = allocate((max(size, self.SLAB),), np.uint8, huge_pages=True)
+        taken, self._rest = self._rest[:size], self._rest[round_up(size, 64) :]
+        return taken.view(dtype).reshape(shape)

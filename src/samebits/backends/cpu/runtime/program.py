@@ -1,0 +1,80 @@
+"""A list of kernel calls, recorded once and replayed with new inputs.
+
+Replay costs Python a few microseconds however many layers the list covers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...base import BFLOAT16, Array
+from .jit import compiled
+from .threads import CALL_WORDS, Threads
+
+
+class Input(NamedTuple):
+    """An argument that is given anew for each run."""
+
+    number: int
+    kind: str  # "int", or the dtype of an array
+
+
+Argument: TypeAlias = int | float | Array | Input
+
+
+class Program:
+    def __init__(self, threads: Threads) -> None:
+        self.threads = threads
+        self._words: list[int] = []
+        self._inputs: list[tuple[int, int]] = []  # (word, input number)
+        self._arrays: list[Array] = []  # the words point into these
+        self._scratch_bytes = 0
+        self._calls: Array | None = None
+
+    def call(
+        self, kernel: Callable[..., None], tasks: int, *arguments: Argument, scratch_bytes: int = 0
+    ) -> None:
+        """Append a call. A float reaches the kernel as a pointer to one float32."""
+        kinds, words = ["int", "int", "float32"], [0, tasks]
+        for argument in arguments:
+            if isinstance(argument, float):
+                argument = np.array([argument], np.float32)
+            if isinstance(argument, Input):
+                self._inputs.append((len(self._words) + len(words), argument.number))
+                kinds.append(argument.kind)
+                words.append(0)
+            elif isinstance(argument, np.ndarray):
+                self._arrays.append(argument)
+                kinds.append(
+                    "bfloat16" if argument.dtype == BFLOAT16 else argument.dtype.type.__name__
+                )
+                words.append(argument.ctypes.data)
+            else:
+                kinds.append("int")
+                words.append(argument)
+        words[0] = compiled(kernel, tuple(kinds)).address
+        assert tasks > 0 and len(words) <= CALL_WORDS
+        self._words += words + [0] * (CALL_WORDS - len(words))
+        self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
+
+    def run(self, inputs: Sequence[int | Array] = (), extra_scratch_bytes: int = 0) -> None:
+        if self._calls is None:
+            self._where, self._which = np.array(self._inputs, np.intp).reshape(-1, 2).T.copy()
+            self._calls = np.array(self._words + [0] * CALL_WORDS, np.int64)
+        if inputs:
+            values = np.array([x if isinstance(x, int) else x.ctypes.data for x in inputs])
+            self._calls[self._where] = values[self._which]
+        self.threads.run(self._calls.ctypes.data, self._scratch_bytes + extra_scratch_bytes)
+
+
+def run_once(
+    threads: Threads,
+    kernel: Callable[..., None],
+    tasks: int,
+    *arguments: Argument,
+    scratch_bytes: int = 0,
+) -> None:
+    program = Program(threads)
+    program.call(kernel, tasks, *arguments, scratch_bytes=scratch_bytes)
+    program.run()

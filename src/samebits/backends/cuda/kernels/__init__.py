@@ -1,0 +1,1 @@
+"""The arithmetic. Every sum here has one order."""

@@ -1,0 +1,182 @@
+"""Paged attention over a ragged batch, with one arithmetic for prompt rows and decode rows.
+
+Positions are cut into splits at multiples of a fixed length. Each split has a softmax of its own,
+and splits are folded together in order of position. A large batch folds them as it goes. A small
+one shares them among workers to fill the chip, and a second kernel folds what those stored. The
+choice is made at run time, so the same machine code does the sums either way.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from ..cache import CudaCache, locate
+from ..runtime.device import Device
+from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.layout import TILE_ROWS, DeviceBatch, Shape
+
+# The peak of a split with no scores. It is finite, so that subtracting it makes no NaN.
+NO_PEAK = tl.constexpr(-1e30)
+# A stored split is its mixed values, its peak and its total, padded to stay aligned.
+EXTRA = tl.constexpr(4)
+SPLITS = {torch.float16: 64, torch.float32: 32}  # positions; more would not stay in registers
+MOST_PARTIAL_BYTES = 128 << 20
+FOLDED_TOGETHER = 4  # queries in one program of the second kernel
+
+
+def attend(
+    device: Device,
+    cache: CudaCache,
+    batch: DeviceBatch,
+    shape: Shape,
+    queries: torch.Tensor,
+    layer: int,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    rows, heads, dim = queries.shape
+    length = SPLITS[queries.dtype]
+    splits = shape.context // length
+    workers = min(2 * device.processors // (shape.tiles * cache.spec.kv_heads), splits)
+    partial_size = rows * heads * splits * (dim + EXTRA.value)
+    apart = workers > 1 and 4 * partial_size <= MOST_PARTIAL_BYTES
+    partials = device.empty(partial_size if apart else 1, dtype=torch.float32)
+    out = device.empty(rows, heads * dim, dtype=dtype)
+    sizes = {"HEADS": heads, "DIM": dim, "LANES": power_of_two(dim, 16), "SPLIT": length}
+    device.launch(
+        attend_to_splits,
+        (shape.tiles, heads, workers if apart else 1),
+        *(queries, cache.data, batch.tiles, batch.positions, batch.planes, batch.tables),
+        *(batch.blocks, out, partials, splits, layer, *cache.geometry),
+        KV_HEADS=cache.spec.kv_heads,
+        QUERIES=TILE_ROWS,
+        SCALE=1 / (math.sqrt(dim) * 0.6931471805599453),  # for powers of 2 in place of e
+        num_warps=8 if dim > (128 if device.architecture == "sm_90" else 64) else 4,
+        maxnreg=255,  # unasked, ptxas may settle for 32 registers and spill everything else
+        **sizes,
+    )
+    if apart:
+        grid = (ceil_div(rows * heads, FOLDED_TOGETHER),)
+        arguments = (partials, batch.positions, out, splits, rows)
+        device.launch(fold_splits, grid, *arguments, QUERIES=FOLDED_TOGETHER, **sizes)
+    return out
+
+
+@triton.jit
+def fold(
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    own_peak: tl.tensor,
+    own_total: tl.tensor,
+    own_mixed: tl.tensor,
+) -> tl.tuple:
+    """Add a split to those before it. An empty one changes no bit: it scales by 1 and adds 0."""
+    highest = tl.maximum(peak, own_peak)
+    old, new = tl.exp2(peak - highest), tl.exp2(own_peak - highest)
+    return highest, total * old + own_total * new, mixed * old[:, None] + own_mixed * new[:, None]
+
+
+@kernel
+def attend_to_splits(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    tiles: tl.tensor,
+    positions: tl.tensor,
+    planes: tl.tensor,
+    tables: tl.tensor,
+    blocks: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    splits: tl.int32,
+    layer: tl.int32,
+    num_planes: tl.int32,
+    slot_bits: tl.int32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    SPLIT: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> None:
+    """A tile's queries for one KV head are numbered row by row; a program takes a run of them."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tile, workers = tiles + 2 * tl.program_id(0), tl.num_programs(2)
+    first, count = tl.load(tile), tl.load(tile + 1) * GROUP
+    kv_head, start = tl.program_id(1) // GROUP, tl.program_id(1) % GROUP * QUERIES
+    if start >= count:
+        return
+    number, lane = start + tl.arange(0, QUERIES), tl.arange(0, LANES)[None, :]
+    row, real, inside = first + number // GROUP, number < count, lane < DIM
+    query = row.to(tl.int64) * HEADS + kv_head * GROUP + number % GROUP
+    at, real_lane = query[:, None] * DIM + lane, real[:, None] & inside
+    q = tl.load(queries + at, real_lane, 0.0)
+    position = tl.load(positions + row, real, -1)
+    last = tl.max(position, 0)
+    table, plane = blocks + tl.load(tables + first), tl.load(planes + first) + layer
+    to_values, slot_mask = (KV_HEADS << slot_bits) * DIM, (1 << slot_bits) - 1
+
+    peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
+    total = tl.full((QUERIES,), 0, tl.float32)
+    mixed = tl.full((QUERIES, LANES), 0, tl.float32)
+    split = tl.program_id(2)
+    while split * SPLIT <= last:
+        seen = split * SPLIT + tl.arange(0, SPLIT)
+        written = seen <= last  # later slots may hold NaN, which a weight of 0 would not hide
+        block, slot = tl.load(table + (seen >> slot_bits), written, 0), seen & slot_mask
+        place = locate(block, plane, kv_head, slot, num_planes, slot_bits, KV_HEADS)
+        keys, readable = cache + place[:, None] * DIM + lane, written[:, None] & inside
+        k, v = tl.load(keys, readable, 0.0), tl.load(keys + to_values, readable, 0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        scores = tl.where(seen[None, :] <= position[:, None], scores, float("-inf"))
+        own_peak = tl.maximum(tl.max(scores, 1), NO_PEAK)
+        weights = tl.exp2(scores - own_peak[:, None])
+        own_total = tl.sum(weights, 1)
+        own_mixed = tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        if workers > 1:
+            partial = partials + (query * splits + split) * (DIM + EXTRA)
+            tl.store(partial[:, None] + lane, own_mixed, real_lane)
+            tl.store(partial + DIM, own_peak, real)
+            tl.store(partial + DIM + 1, own_total, real)
+        else:
+            peak, total, mixed = fold(peak, total, mixed, own_peak, own_total, own_mixed)
+        split += workers
+    if workers == 1:
+        put(out + at, mixed * tl.div_rn(1.0, total)[:, None], real_lane)
+
+
+@kernel
+def fold_splits(
+    partials: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    splits: tl.int32,
+    rows: tl.int32,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    SPLIT: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    lane = tl.arange(0, LANES)[None, :]
+    position = tl.load(positions + query // HEADS, query < rows * HEADS, -1)
+    last = tl.max(position, 0)
+    peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
+    total = tl.full((QUERIES,), 0, tl.float32)
+    mixed = tl.full((QUERIES, LANES), 0, tl.float32)
+    start = 0
+    while start * SPLIT <= last:
+        for ahead in tl.static_range(4):  # unrolled, so that the loads overlap
+            stored = (start + ahead) * SPLIT <= position
+            partial = partials + (query * splits + start + ahead) * (DIM + EXTRA)
+            own_mixed = tl.load(partial[:, None] + lane, stored[:, None] & (lane < DIM), 0.0)
+            own_peak = tl.load(partial + DIM, stored, NO_PEAK)
+            own_total = tl.load(partial + DIM + 1, stored, 0.0)
+            peak, total, mixed = fold(peak, total, mixed, own_peak, own_total, own_mixed)
+        start += 4
+    real = (position[:, None] >= 0) & (lane < DIM)
+    put(out + query[:, None] * DIM + lane, mixed * tl.div_rn(1.0, total)[:, None], real)

@@ -1,0 +1,228 @@
+"""Keyed sampling on the device, with the CPU back end's noise.
+
+Gumbel-max is run as a race: a token's speed is its weight over an exponential time from its own
+keyed hash, and the fastest wins. Top-k and top-p both raise a floor on who may enter.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from ...base import Array, Draw
+from ..runtime.jit import ceil_div, kernel
+from ..runtime.queue import Queue, Rows
+from .ranking import (
+    HIGHEST,
+    LOWEST,
+    best_below,
+    floor_of_best,
+    read,
+    row_options,
+    standing_of,
+    token_of,
+)
+
+TINY, HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+MASS = tl.constexpr(2.0**30)  # the integer mass of the likeliest token
+EDIT_LANES, MASK_LANES = 256, 1024
+
+
+def sample(queue: Queue, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[int]:
+    device = queue.device
+    if any(draw.edits is not None or draw.allowed is not None for draw in draws):
+        unfiltered = logits  # scores come from these
+        logits = Rows.made_by(queue, len(draws), lambda: unfiltered.data.clone())
+        _edit(queue, logits, draws)
+        _mask(queue, logits, vocab, draws)
+
+    def work(integers: torch.Tensor, reals: torch.Tensor) -> torch.Tensor:
+        tokens = device.empty(len(draws), dtype=torch.int32)
+        options = row_options(vocab, logits.data.shape[1])
+        device.launch(sample_row, (len(draws),), logits.data, integers, reals, tokens, **options)
+        return tokens
+
+    integers = [(x.key & 0xFFFFFFFF, x.key >> 32, x.top_k if x.top_k < vocab else 0) for x in draws]
+    reals = [
+        (x.temperature and min(max(x.temperature, TINY), HUGE), x.top_p, x.min_p) for x in draws
+    ]
+    settings = np.array(integers, np.uint32).view(np.int32), np.array(reals, np.float32)
+    return queue.fetch(work, *settings).tolist()
+
+
+def _edit(queue: Queue, logits: Rows, draws: Sequence[Draw]) -> None:
+    given = {row: x.edits for row, x in enumerate(draws) if x.edits is not None and len(x.edits)}
+    if not given:
+        return
+    edits = np.concatenate(list(given.values()))
+    rows = np.repeat(list(given), [len(own) for own in given.values()])
+    places = rows.astype(np.int64) << 32 | edits["token"]
+    order = np.argsort(places, kind="stable")
+
+    def work(*arrays: torch.Tensor) -> None:
+        grid, stride = (ceil_div(len(edits), EDIT_LANES),), logits.data.shape[1]
+        arguments = (logits.data, *arrays, len(edits))
+        queue.device.launch(edit_logits, grid, *arguments, STRIDE=stride, LANES=EDIT_LANES)
+
+    queue.add(work, places[order], edits["penalty"][order], edits["shift"][order])
+
+
+def _mask(queue: Queue, logits: Rows, vocab: int, draws: Sequence[Draw]) -> None:
+    given = {row: x.allowed for row, x in enumerate(draws) if x.allowed is not None}
+    if not given:
+        return
+    words: Array = np.stack([allowed[: ceil_div(vocab, 32)] for allowed in given.values()])
+
+    def work(*arrays: torch.Tensor) -> None:
+        grid = (len(given), ceil_div(vocab, MASK_LANES))
+        sizes = {"VOCAB": vocab, "STRIDE": logits.data.shape[1], "LANES": MASK_LANES}
+        queue.device.launch(mask_logits, grid, logits.data, *arrays, **sizes)
+
+    queue.add(work, np.array(list(given), np.int64), words.view(np.int32))
+
+
+@kernel
+def edit_logits(
+    logits: tl.tensor,
+    places: tl.tensor,
+    penalties: tl.tensor,
+    shifts: tl.tensor,
+    count: tl.int32,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Edits of one logit are neighbours. The lane of the first applies them all, in order."""
+    edit = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    place = tl.load(places + edit, edit < count, -1)
+    leads = place != tl.load(places + edit - 1, (edit > 0) & (edit < count), -1)
+    logit = logits + (place >> 32) * STRIDE + (place & 0x7FFFFFFF)
+    value = tl.load(logit, leads, 0.0)
+    going = leads
+    while tl.max(going.to(tl.int32), 0) > 0:
+        penalty, shift = tl.load(penalties + edit, going, 1.0), tl.load(shifts + edit, going, 0.0)
+        value = tl.where(value > 0, tl.div_rn(value, penalty), value * penalty) + shift
+        edit += 1
+        going = going & (tl.load(places + edit, edit < count, -1) == place)
+    tl.store(logit, value, leads)
+
+
+@kernel
+def mask_logits(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    words: tl.tensor,
+    VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    nth, token = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    word = tl.load(words + nth * ((VOCAB + 31) // 32) + (token >> 5), token < VOCAB, -1)
+    banned = ((word >> (token & 31)) & 1) == 0
+    tl.store(logits + tl.load(rows + nth) * STRIDE + token, float("-inf"), banned)
+
+
+@triton.jit
+def scramble(x: tl.tensor) -> tl.tensor:
+    x = tl.mul(x ^ (x >> 16), 0x7FEB352D, sanitize_overflow=False)
+    x = tl.mul(x ^ (x >> 15), 0x846CA68B, sanitize_overflow=False)
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def race_time(key: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """-log(1 - u) for a u of 32 bits: always finite, and at least 2**-33."""
+    low, high = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
+    bits = scramble(scramble(tl.add(token.to(tl.uint32), low, sanitize_overflow=False)) ^ high)
+    u = (bits.to(tl.float32) + 0.5) * 2.0**-32
+    rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
+    # Small times decide races, and 1 - u would round them away.
+    series = u * (1.0 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+    return tl.where(u < 1 / 32, series, -tl.log(rest))
+
+
+@triton.jit
+def weigh(
+    logits: tl.tensor,
+    token: tl.tensor,
+    reals: tl.tensor,
+    peak: tl.tensor,
+    floor: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> tl.tensor:
+    """A token's chance over the best token's; 0 below the floor or below min-p."""
+    value, standing = read(logits, token, VOCAB)
+    weight = tl.exp(tl.div_rn(value - peak, tl.load(reals)))
+    return tl.where((standing >= floor) & (weight >= tl.load(reals + 2)), weight, 0.0)
+
+
+@triton.jit
+def race(
+    logits: tl.tensor,
+    key: tl.tensor,
+    reals: tl.tensor,
+    peak: tl.tensor,
+    floor: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    fastest = tl.full((LANES,), LOWEST, tl.int64)
+    for start in range(0, VOCAB, LANES):
+        token = start + tl.arange(0, LANES)
+        speed = tl.div_rn(weigh(logits, token, reals, peak, floor, VOCAB), race_time(key, token))
+        fastest = tl.maximum(fastest, standing_of(speed, token))
+    return token_of(tl.max(fastest, 0))
+
+
+@triton.jit
+def mass_from(
+    logits: tl.tensor,
+    reals: tl.tensor,
+    peak: tl.tensor,
+    floor: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    masses = tl.full((LANES,), 0, tl.int64)
+    for start in range(0, VOCAB, LANES):
+        weight = weigh(logits, start + tl.arange(0, LANES), reals, peak, floor, VOCAB)
+        masses += (weight * MASS + 0.5).to(tl.int32)
+    return tl.sum(masses, 0).to(tl.float64)
+
+
+@kernel
+def sample_row(
+    logits: tl.tensor,
+    integers: tl.tensor,
+    reals: tl.tensor,
+    tokens: tl.tensor,
+    VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """A row's integers are its key's halves and top-k; its reals temperature, top-p and min-p."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * STRIDE
+    integers += row * 3
+    reals += row * 3
+    best = token_of(best_below(logits, tl.full((), HIGHEST, tl.int64), VOCAB, LANES))
+    peak, winner = read(logits, best, VOCAB)[0], best
+    # An infinite peak gives no weights to race with.
+    if (tl.load(reals) > 0) & (tl.abs(peak) < float("inf")):
+        top_k, top_p = tl.load(integers + 2), tl.load(reals + 1)
+        floor = tl.full((), LOWEST, tl.int64)
+        if top_k > 0:
+            floor = floor_of_best(logits, top_k, VOCAB, LANES)
+        winner = race(logits, integers, reals, peak, floor, VOCAB, LANES)
+        if top_p < 1:
+            nucleus = top_p.to(tl.float64) * mass_from(logits, reals, peak, floor, VOCAB, LANES)
+            # If the winner lies outside the nucleus, so does everything after it: race the rest.
+            outside = winner != best
+            while outside:
+                floor = read(logits, winner, VOCAB)[1] + 1
+                outside = mass_from(logits, reals, peak, floor, VOCAB, LANES) >= nucleus
+                if outside:
+                    winner = race(logits, integers, reals, peak, floor, VOCAB, LANES)
+                    outside = winner != best
+    tl.store(tokens + row, winner)

@@ -1,0 +1,1 @@
+"""Devices, and how work and data reach them."""

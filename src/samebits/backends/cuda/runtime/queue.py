@@ -1,0 +1,117 @@
+"""Holds work back until the host needs a result, so that a step's inputs travel together."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...base import Array
+from .device import Device
+
+ALIGNMENT = 16  # bytes; Triton compiles another binary for a pointer that is less aligned
+TYPES: dict[Any, torch.dtype] = {
+    np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float16", "float32")
+}
+
+
+class Job(NamedTuple):
+    work: Callable[..., Any]
+    arrays: tuple[Any, ...]  # `work` is called with a flat copy of each on the device
+
+
+class Queue:
+    """Every run ends by waiting, so no work is under way between runs, on any stream."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.jobs: deque[Job] = deque()
+
+    def add(self, work: Callable[..., Any], *arrays: Any) -> None:
+        """The arrays are read when the queue runs."""
+        self.jobs.append(Job(work, arrays))
+
+    def fetch(self, work: Callable[..., torch.Tensor], *arrays: Array) -> Array:
+        """Run everything, `work` last, and bring its result to the host."""
+        found = []
+        self.add(lambda *given: found.append(self._receive(work(*given))), *arrays)
+        self.run()
+        return found[0]
+
+    def run(self) -> None:
+        # A step ends with a run, so the jobs that an error drops are all of the step that failed.
+        jobs, self.jobs = self.jobs, deque()
+        # What is made in a caller's inference mode could never be written outside it.
+        with self.device.active(), torch.inference_mode(False):
+            try:
+                sent = iter(self._send([np.asarray(x) for job in jobs for x in job.arrays]))
+                while jobs:
+                    job = jobs.popleft()  # and with it the tensors that only it needed
+                    job.work(*[next(sent) for _ in job.arrays])
+            finally:
+                self.device.wait()
+
+    def _send(self, arrays: list[Array]) -> list[torch.Tensor]:
+        if not arrays:
+            return []
+        starts = [0]
+        for array in arrays:
+            starts.append(starts[-1] + array.nbytes + -array.nbytes % ALIGNMENT)
+        staged = self.device.pinned(starts.pop(), dtype=torch.uint8)
+        raw = staged.numpy()
+        for start, array in zip(starts, arrays, strict=True):
+            raw[start : start + array.nbytes] = array.ravel().view(np.uint8)
+        sent = staged.to(self.device.place, non_blocking=True)
+        return [
+            sent[start : start + array.nbytes].view(TYPES[array.dtype])
+            for start, array in zip(starts, arrays, strict=True)
+        ]
+
+    def _receive(self, result: torch.Tensor) -> Array:
+        return result.to("cpu", copy=True).numpy()
+
+
+class Rows:
+    """The `Tensor` of this back end. It has `data` once the job that makes it has run.
+
+    `data` is replaced and never written to, so taking every row, as decode does, copies nothing.
+    """
+
+    data: torch.Tensor
+
+    def __init__(self, queue: Queue, count: int) -> None:
+        self._queue, self._count = queue, count
+
+    @classmethod
+    def made_by(
+        cls, queue: Queue, count: int, make: Callable[..., torch.Tensor], *arrays: Array
+    ) -> "Rows":
+        rows = cls(queue, count)
+        queue.add(lambda *given: setattr(rows, "data", make(*given)), *arrays)
+        return rows
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Sequence[int] | Array | slice) -> "Rows":
+        chosen = self._resolve(index)
+        if chosen is None:
+            return self.made_by(self._queue, self._count, lambda: self.data)
+        return self.made_by(
+            self._queue, len(chosen), lambda at: self.data.index_select(0, at), chosen
+        )
+
+    def __setitem__(self, index: Sequence[int] | Array | slice, rows: "Rows") -> None:
+        def assign(at: torch.Tensor | None = None) -> None:
+            new = rows.data
+            self.data = new if at is None else self.data.index_copy(0, at, new.to(self.data.dtype))
+
+        chosen = self._resolve(index)
+        self._queue.add(assign, *(() if chosen is None else (chosen,)))
+
+    def _resolve(self, index: Any) -> Array | None:
+        """None for every row in order. On a GPU, an index out of range would end the context."""
+        every = np.arange(self._count, dtype=np.int64)
+        chosen = every[index]
+        return None if chosen.tobytes() == every.tobytes() else chosen

@@ -1,0 +1,16 @@
+"""The tags that chat models put around reasoning and tool calls."""
+
+from collections.abc import Sequence
+
+from ..text.tokenizer import Tokenizer
+
+THINK, THINK_END = "<think>", "</think>"
+CALL, CALL_END = "<tool_call>", "</tool_call>"
+
+
+def opening_phase(tokenizer: Tokenizer, prompt: Sequence[int], thinks: bool) -> str:
+    """Where output starts: in "reasoning", in the "answer", or "open" to either."""
+    end = b"".join(map(tokenizer.token_bytes, prompt[-16:])).rstrip()
+    if end.endswith(THINK.encode()):
+        return "reasoning"
+    return "open" if thinks and not end.endswith(THINK_END.encode()) else "answer"

@@ -1,0 +1,157 @@
+"""Renders conversations with a checkpoint's own template, in a sandbox."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..checkpoints.base import Checkpoint
+from ..text.tokenizer import Tokenizer
+from ..util import checks
+from ..util.files import read_text
+from .formats import CALL, THINK
+from .tools import spell_out
+
+
+class ChatTemplate:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None = None
+    ) -> None:
+        self._name, self._tokens = checkpoint.name, tokenizer.named
+        found: Any = override
+        if found is None and (path := checkpoint.folder / "chat_template.jinja").exists():
+            found = read_text(path)
+        if found is not None and not found.strip():
+            raise ValueError(f"{'--chat-template' if override is not None else path} is empty")
+        found = found or tokenizer.config.get("chat_template")
+        found = found or checkpoint.json("chat_template.json").get("chat_template") or []
+        try:
+            named = [{"name": "default", "template": found}] if isinstance(found, str) else found
+            self.sources: dict[str, str] = {x["name"]: x["template"] for x in named}
+        except (TypeError, KeyError):
+            checks.refuse("chat_template", "a string or a list of named templates", found)
+        self._compiled: dict[str, jinja2.Template] = {}
+        if override:  # its mistakes should show at the start, and not in the first chat
+            self._compile(override)
+
+    @property
+    def present(self) -> bool:
+        return "default" in self.sources
+
+    @property
+    def thinks(self) -> bool:
+        return any(THINK in source for source in self.sources.values())
+
+    @property
+    def tags_calls(self) -> bool:
+        """Whether the model is told to put calls in <tool_call> tags, by its template or by us."""
+        return CALL in self.source(tools=True) or not _takes_tools(self.source(tools=True))
+
+    def source(self, tools: bool = False) -> str:
+        if not self.present:
+            raise ValueError(f"{self._name} has no chat template, so it can only complete prompts")
+        return (tools and self.sources.get("tool_use")) or self.sources["default"]
+
+    def render(self, messages: Any, tools: Any = None, variables: Any = None) -> str:
+        source = self.source(bool(tools))
+        conversation = [_normalise(m, source) for m in checks.items("a conversation", messages)]
+        if not conversation:
+            raise ValueError("the conversation has no messages")
+        if not isinstance(variables, Mapping | None):
+            checks.refuse("chat_template_kwargs", "a dict", variables)
+        tools = checks.items("tools", tools or [])
+        if not _takes_tools(source):
+            conversation = spell_out(conversation, tools)
+        context = {**self._tokens, "add_generation_prompt": True, **(variables or {})}
+        context |= {"messages": conversation, "tools": tools or None}
+        template = self._compile(source)
+        try:
+            return template.render(context)
+        except Exception as error:  # a template is a program, and may fail as programs do
+            raise ValueError(f"the chat template failed: {error}") from None
+
+    def _compile(self, source: str) -> jinja2.Template:
+        try:
+            if source not in self._compiled:
+                self._compiled[source] = _environment().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(
+                f"the chat template failed to parse, line {error.lineno}: {error}"
+            ) from None
+        return self._compiled[source]
+
+
+def _takes_tools(source: str) -> bool:
+    return re.search(r"\{[{%][^}]*\b(tools|tool_calls)\b", source) is not None
+
+
+def _normalise(message: Any, source: str) -> dict[str, Any]:
+    """Put a message in the form that templates expect."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        checks.refuse("each message", "an object with a role", message)
+    plain = {key: value for key, value in message.items() if value is not None}
+    if plain["role"] == "developer" and "developer" not in source:
+        plain["role"] = "system"
+    if "content" not in plain and plain["role"] != "assistant":
+        raise ValueError(f"a {plain['role']} message has no content")
+    plain["content"] = _text_of(plain.get("content", ""))
+    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
+        plain["reasoning"] = plain["reasoning_content"] = reasoning
+    if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
+        plain["tool_calls"] = [_decode_call(call) for call in calls]
+    return plain
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        checks.refuse("a message's content", "a string or a list of text parts", content)
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") != "text":
+            kind = part.get("type") if isinstance(part, Mapping) else part
+            checks.refuse("the type of each content part", '"text"', kind)
+    return "\n".join(checks.text("a content part's text", part.get("text")) for part in content)
+
+
+def _decode_call(call: Any) -> Any:
+    """Clients send arguments as JSON text; templates would encode that a second time."""
+    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
+        checks.refuse("each tool call", "an object with a function", call)
+    arguments = call["function"].get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        checks.refuse("a tool call's arguments", "valid JSON", arguments)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    def fail(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = to_json  # Jinja's own escapes HTML and sorts keys
+    environment.globals["raise_exception"] = fail
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

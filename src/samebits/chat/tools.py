@@ -1,0 +1,70 @@
+"""Tools in prompts and grammars. Both use the Hermes form: JSON between <tool_call> tags."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..execution.sampling.grammar import json_rule
+from ..text.tokenizer import Tokenizer
+from ..util import checks
+from .formats import CALL, CALL_END
+
+EXAMPLE = '{"name": "its name", "arguments": {"a parameter": "its value"}}'
+NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def schemas_of(tools: list[Any]) -> dict[str, dict[str, Any]]:
+    """Each function's parameter schema, by name."""
+    schemas = {}
+    for tool in tools:
+        function = tool.get("function") if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
+            checks.refuse("each tool", 'an object of type "function" with a function', tool)
+        name = checks.text("a function's name", function.get("name"))
+        if name in schemas:
+            raise ValueError(f"two tools are named {name!r}")
+        schemas[name] = function.get("parameters") or NO_PARAMETERS
+        if not isinstance(schemas[name], dict):
+            checks.refuse(f"the parameters of {name}", "a JSON schema", schemas[name])
+    return schemas
+
+
+def spell_out(messages: list[dict[str, Any]], tools: list[Any]) -> list[dict[str, Any]]:
+    """Write tools, calls and results as plain text, for a template that would drop them."""
+    plain = []
+    for message in messages:
+        role, parts = message["role"], [message["content"]]
+        for function in (call["function"] for call in message.get("tool_calls", ())):
+            shown = {"name": function.get("name"), "arguments": function["arguments"]}
+            parts.append(f"{CALL}\n{_dump(shown)}\n{CALL_END}")
+        if role == "tool":
+            role, parts = "user", ["<tool_response>", *parts, "</tool_response>"]
+        plain.append(message | {"role": role, "content": "\n".join(filter(None, parts))})
+    if tools:
+        text = "\n".join(["You can call these functions:", *map(_dump, tools)])
+        text += f"\n\nTo call one, answer with\n{CALL}\n{EXAMPLE}\n{CALL_END}"
+        if plain[0]["role"] == "system":
+            text = f"{plain.pop(0)['content']}\n\n{text}"
+        plain.insert(0, {"role": "system", "content": text})
+    return plain
+
+
+def call_rules(schemas: dict[str, dict[str, Any]], several: bool, tokenizer: Tokenizer) -> str:
+    """Lark rules that define `calls`: one or more calls to these functions."""
+
+    def tag(text: str) -> str:
+        return next((f"<[{token}]>" for token in tokenizer.ids_of(text)), json.dumps(text))
+
+    heads = (f'\n{{"name": {_dump(name)}, "arguments": ' for name in schemas)
+    choices = " | ".join(f"{_dump(head)} arguments_{i}" for i, head in enumerate(heads))
+    rules = [
+        "calls: call" + (' ("\\n" call)*' if several else ""),
+        f'call: {tag(CALL)} ({choices}) "}}\\n" {tag(CALL_END)}',
+    ]
+    for i, schema in enumerate(schemas.values()):
+        rules.append(f"arguments_{i}: {json_rule(schema | {'type': 'object'})}")
+    return "\n".join(rules)
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,55 @@
+"""Typed access to config.json."""
+
+import json
+from typing import Any
+
+from ..util import checks
+
+
+class Settings:
+    """A null counts as absent. Without a default, a setting is required."""
+
+    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
+        self.values, self._prefix = values, prefix
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def size(self, name: str, default: int | None = None, least: int = 1) -> int:
+        return checks.integer(self._label(name), self._required(name, default), least, 2**31 - 1)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return checks.positive(self._label(name), self._required(name, default))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return checks.flag(self._label(name), self.get(name, default))
+
+    def section(self, name: str) -> "Settings":
+        if not isinstance(self.get(name, {}), dict):
+            checks.refuse(self._label(name), "an object", self.get(name))
+        return Settings(self.get(name, {}), f"{self._prefix}{name}.")
+
+    def require(self, **implemented: Any) -> None:
+        """Refuse any other value of these settings."""
+        for name, value in implemented.items():
+            if self.get(name, value) != value:
+                self.refuse(name, f"; only {json.dumps(value)} is")
+
+    def forbid(self, *names: str) -> None:
+        """Refuse these settings unless they are off or empty."""
+        for name in names:
+            if self.get(name):
+                self.refuse(name)
+
+    def refuse(self, name: str, hint: str = "") -> None:
+        value = json.dumps(self.get(name))[:200]
+        raise ValueError(f"{self._label(name)} is {value}, which is not implemented{hint}")
+
+    def _required(self, name: str, default: Any) -> Any:
+        if self.get(name, default) is None:
+            raise ValueError(f"{self._label(name)} is missing")
+        return self.get(name, default)
+
+    def _label(self, name: str) -> str:
+        return f"{self._prefix}{name} in config.json"

@@ -1,0 +1,240 @@
+"""The step: schedule, run, commit."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..execution.executor import Executor, SpanResult
+from ..execution.runner import cache_spec
+from ..execution.sampling.grammar import Grammars
+from ..execution.storage.snapshots import SnapshotStore
+from ..outputs import RequestOutput
+from ..params import SamplingParams
+from ..scheduling.draft_lengths import DraftLengths
+from ..scheduling.pacing import Pacer, Shape, StepCosts
+from ..scheduling.scheduler import Limits, Plan, Scheduler
+from ..scheduling.sequence import Sequence, Span
+from ..util import checks
+from ..util.interrupts import HeldInterrupts
+from .intake import Order, check_request
+from .request import Choice, Leg, Request
+from .startup import Loaded
+from .trace import TraceWriter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """What one step did. Tokens are counted by request id, over all of a request's choices."""
+
+    grants: dict[str, int] = field(default_factory=dict)
+    lookahead: dict[str, int] = field(default_factory=dict)
+    preempted: list[str] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    free_blocks: int = 0
+    seconds: float = 0.0
+    _drafts: int = field(default=0, repr=False)  # sequences that drafted
+
+
+class Engine:
+    """Its methods may be called from any thread; they take turns.
+
+    Those with an underscore serve `LLM` and the server, and are not public.
+    """
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded, config, runner = loaded, loaded.config, loaded.runner
+        assert config.num_blocks and config.max_model_len
+        spec = cache_spec(runner.model, config, runner.backend)
+        room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
+        self._snapshots = SnapshotStore(runner.cache, spec, loaded.info.fingerprint, room)
+        self._scheduler = Scheduler(config, config.num_blocks, self._snapshots)
+        self._executor = Executor(runner, loaded.drafter)
+        self._costs = StepCosts(Shape(*runner.model.relative_costs(runner.loops)))
+        self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
+        self._lengths = None
+        if (options := config.speculative_config) and (drafter := loaded.drafter):
+            most, adaptive = options.num_speculative_tokens, options.adaptive
+            self._lengths = DraftLengths(most, adaptive, drafter.offer, drafter.cost, self._costs)
+        self._budget = config.max_num_batched_tokens or max(2048, config.max_model_len)
+        info = loaded.info
+        self._grammars = Grammars(loaded.tokenizer, info.vocab, info.eos_ids, info.thinks)
+        self._requests: dict[str, Request] = {}  # until their last output has been returned
+        self._choices: dict[Sequence, Choice] = {}
+        self._news: dict[str, Request] = {}  # those with output that nobody has collected
+        self._trace = TraceWriter(config.trace_file, config) if config.trace_file else None
+        self._lock = threading.RLock()
+        self._closed = self._warned = False
+        self.last_step = StepRecord(free_blocks=config.num_blocks)
+
+    def add_request(
+        self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int = 0
+    ) -> None:
+        self._submit(self._build(request_id, self._check(prompt, params, priority)))
+
+    def abort_request(self, request_id: str | Iterable[str]) -> None:
+        """Drop a request, or several, with no further output. Unknown ids are ignored."""
+        ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        with self._lock, HeldInterrupts():
+            for one in ids:
+                self._news.pop(one, None)
+                if request := self._requests.pop(one, None):
+                    for choice in request.choices:
+                        if self._choices.pop(choice.seq, None):
+                            self._scheduler.finish(choice.seq)
+
+    def has_unfinished_requests(self) -> bool:
+        with self._lock:
+            return bool(self._requests) or self._scheduler.has_work()
+
+    def step(self) -> list[RequestOutput]:
+        """The cumulative output of each request that gained a token or finished."""
+        with self._lock:
+            self._advance()
+            return self._collect(list(self._news))
+
+    def _check(self, prompt: Any, params: SamplingParams | None, priority: int) -> Order:
+        self._require_open()
+        return check_request(self._loaded.info, self._loaded.tokenizer, prompt, params, priority)
+
+    def _build(self, request_id: str, order: Order, leg: Leg | None = None) -> Request:
+        """Compiles any grammar. It changes no state, so it need not wait for a step."""
+        checks.text("request_id", request_id)
+        info, config = self._loaded.info, self._loaded.config
+        request = Request(request_id, order, info, config, self._grammars, leg or Leg())
+        if request.snapshot:
+            self._snapshots.check(request.leader, request.snapshot)
+        return request
+
+    def _submit(self, request: Request) -> None:
+        with self._lock, HeldInterrupts():
+            if request.id in self._requests:
+                raise ValueError(f"duplicate request id {request.id!r}: that request is unfinished")
+            if request.order.priority != request.leader.priority and not self._warned:
+                log.warning('Priorities have no effect without scheduling_policy="priority"')
+                self._warned = True
+            self._requests[request.id] = request
+            snapshot, request.snapshot = request.snapshot, None
+            for choice in request.choices:
+                if not choice.done:
+                    self._choices[choice.seq] = choice
+                    if snapshot:  # followers too, since the prompt's last block is not shared
+                        self._snapshots.put(choice.seq, snapshot)
+            self._scheduler.add(request.leader)
+            if self._trace:
+                self._trace.arrive(request.id)
+
+    def _advance(self) -> None:
+        self._require_open()
+        began = time.perf_counter()
+        try:
+            with HeldInterrupts():
+                drafts = self._draft_lengths()
+                plan = self._scheduler.schedule(self._limits(drafts), drafts)
+            flying = [seq.span for seq in self._scheduler.running if seq.span]
+            results = self._executor.run([(x, self._choices[x.seq].sampler) for x in plan.spans])
+            with HeldInterrupts():
+                self._measure(flying, time.perf_counter() - began)
+                if self._trace:
+                    self._trace.step(began, plan, results)
+                accepted = sum(map(self._commit, results))
+                self.last_step = self._record(plan, results, accepted, time.perf_counter() - began)
+        except BaseException:
+            with HeldInterrupts():
+                self._executor.clear()
+                self._scheduler.roll_back()
+            raise
+
+    def _draft_lengths(self) -> dict[Sequence, int]:
+        if not self._lengths:
+            return {}
+        running = self._scheduler.running
+        prefilling = not all(seq.decoding for seq in running) or self._scheduler.next_waiting(1)
+        decoding = [seq for seq in running if seq.decoding and not seq.span]
+        return self._lengths.choose(decoding, bool(prefilling))
+
+    def _limits(self, drafts: dict[Sequence, int]) -> Limits:
+        if self._pacer:
+            return self._pacer.limits(drafts)
+        budget = self._budget - self._executor.runner.rows_in_flight
+        return Limits(budget, self._loaded.config.long_prefill_token_threshold)
+
+    def _measure(self, flying: list[Span], seconds: float) -> None:
+        runner = self._executor.runner
+        if flying and runner.passes:
+            # With early exit a step may be fewer passes than a token needs.
+            seconds -= self._executor.drafting_seconds
+            seconds *= max(runner.loops / runner.passes, 1)
+            prefilled = not all(span.seq.decoding for span in flying)
+            work = sum(map(self._costs.work_of, flying))
+            self._costs.record(work, seconds, prefilled)
+            if self._lengths and not prefilled:
+                self._lengths.measure(work, seconds)
+
+    def _commit(self, result: SpanResult) -> int:
+        """Returns how many drafts became output."""
+        seq = result.span.seq
+        choice = self._choices.get(seq)  # none if it was aborted in flight
+        kept = choice.take(result) if choice else []
+        self._scheduler.commit(result.span, kept)
+        if self._lengths and result.drafts:
+            self._lengths.judge(seq, len(result.drafts), result.accepted)
+        if choice and result.sampled:
+            request = self._news[seq.request_id] = choice.request
+            if request.prefill_only and seq is request.leader and seq.max_len > len(seq.tokens):
+                request.snapshot = self._snapshots.take(seq)
+            if choice.done:
+                self._scheduler.finish(seq)
+                del self._choices[seq]
+        return min(result.accepted, len(kept))
+
+    def _collect(self, ids: Iterable[str]) -> list[RequestOutput]:
+        outputs = [self._news[one].output() for one in ids]
+        for output in outputs:
+            del self._news[output.request_id]
+            if output.finished:
+                del self._requests[output.request_id]
+        return outputs
+
+    def _record(
+        self, plan: Plan, results: list[SpanResult], accepted: int, seconds: float
+    ) -> StepRecord:
+        grants: dict[str, int] = {}
+        lookahead: dict[str, int] = {}
+        for span in plan.spans:
+            name = span.seq.request_id
+            grants[name] = grants.get(name, 0) + span.rows
+            lookahead[name] = lookahead.get(name, 0) + span.lookahead
+        preempted = list(dict.fromkeys(seq.request_id for seq in plan.preempted))
+        drafts = [len(result.drafts) for result in results if result.drafts]
+        free = self._scheduler.pool.free
+        return StepRecord(
+            grants, lookahead, preempted, sum(drafts), accepted, free, seconds, len(drafts)
+        )
+
+    def _reset_prefix_cache(self) -> None:
+        self._require_open()
+        with self._lock, HeldInterrupts():
+            self._scheduler.pool.forget_all()
+
+    def _close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self.abort_request(list(self._requests))
+                self._scheduler.roll_back()
+                self._loaded.runner.backend.close()
+                if self._trace:
+                    self._trace.close()
+                self._scheduler.swap = None
+                # These hold the weights and the cache.
+                del self._loaded, self._executor, self._lengths, self._snapshots
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError("the engine has been closed")

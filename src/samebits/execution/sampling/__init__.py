@@ -1,0 +1,1 @@
+"""What decides each draw: seeds, penalties and grammars."""

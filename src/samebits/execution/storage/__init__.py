@@ -1,0 +1,1 @@
+"""Keys and values outside the cache."""

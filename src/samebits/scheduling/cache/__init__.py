@@ -1,0 +1,1 @@
+"""Which sequence holds which cache blocks, and what each block contains."""

@@ -1,0 +1,1 @@
+"""One file for each API: its request bodies and its responses."""

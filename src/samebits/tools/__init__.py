@@ -1,0 +1,1 @@
+"""What the commands that check and measure are made of."""

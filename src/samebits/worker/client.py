@@ -1,0 +1,142 @@
+"""The server's handle on its engine process."""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..checkpoints.base import Checkpoint
+from ..config import EngineConfig
+from ..engine.intake import Order
+from ..engine.request import Leg
+from ..server.errors import ApiError
+from . import process as worker
+from .messages import Abort, Delta, Ready, Report, Submit, Verdict
+from .metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+DEAD = "the engine process has died"
+
+
+class EngineClient:
+    def __init__(
+        self, checkpoint: Checkpoint, config: EngineConfig, template: str | None, name: str
+    ) -> None:
+        """Starts the process, and waits until it has loaded the model."""
+        spawn = multiprocessing.get_context("spawn")
+        self._pipe, theirs = spawn.Pipe()
+        self._process = spawn.Process(
+            target=worker.main, args=(theirs, checkpoint, config, template)
+        )
+        self._process.start()
+        theirs.close()
+        self.alive, self._closed = True, False
+        self._jobs: dict[str, asyncio.Queue[Any]] = {}
+        self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
+        try:
+            ready = self._pipe.recv()
+        except BaseException as error:
+            self.close()
+            raise (
+                OSError(f"{DEAD} while loading") if isinstance(error, EOFError) else error
+            ) from None
+        if not isinstance(ready, Ready):
+            self.close()
+            raise ready
+        self.info, self.config = ready
+        self.metrics, self.pid = Metrics(name, self.config), self._process.pid
+        log.info("The engine is process %d", self.pid)
+
+    def listen(self, on_death: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def receive(message: Report | Verdict | None) -> None:
+            if message is None:
+                self.alive = False
+                for inbox in self._jobs.values():
+                    inbox.put_nowait(None)
+                if not self._closed:
+                    on_death()
+            elif isinstance(message, Report):
+                self.metrics.record(message)
+            for item in message.deltas if isinstance(message, Report) else [message]:
+                if item and item.job in self._jobs:
+                    self._jobs[item.job].put_nowait(item)
+
+        def read() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                with contextlib.suppress(EOFError, OSError):
+                    while True:
+                        loop.call_soon_threadsafe(receive, self._pipe.recv())
+                loop.call_soon_threadsafe(receive, None)
+
+        threading.Thread(target=read, daemon=True).start()
+
+    @property
+    def open_jobs(self) -> int:
+        return len(self._jobs)
+
+    def require(self) -> None:
+        if not self.alive:
+            raise ApiError(503, DEAD)
+
+    async def render_metrics(self) -> bytes:
+        return self.metrics.render()
+
+    async def submit(
+        self,
+        job: str,
+        orders: list[Order],
+        arrived: float,
+        leg: Leg | None = None,
+        pause: Callable[[], float] = lambda: 0,
+    ) -> AsyncIterator[list[Delta]]:
+        """Returns once the engine has accepted the job. The caller must `release` it.
+
+        Batches are at least `pause()` seconds apart, except that the last is never held back.
+        """
+        if not self.alive:
+            raise ApiError(500, DEAD)
+        inbox = self._jobs[job] = asyncio.Queue[Any]()
+        leg = leg or Leg()
+        self.metrics.track(job, arrived, orders, leg)
+        self._sender.submit(self._pipe.send, Submit(job, orders, leg))
+
+        async def take() -> Any:
+            if (message := await inbox.get()) is None:
+                raise ApiError(500, DEAD)
+            return message
+
+        async def batches(unfinished: int, prefill_only: bool) -> AsyncIterator[list[Delta]]:
+            clock, due = asyncio.get_running_loop().time, 0.0
+            while unfinished:
+                batch: list[Delta] = []
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None) as waiting:
+                        while unfinished and (not batch or clock() < due or not inbox.empty()):
+                            batch.append(await take())
+                            unfinished -= prefill_only or batch[-1].finish_reason is not None
+                            if len(batch) == 1 and clock() < due:
+                                waiting.reschedule(due)
+                due = clock() + pause()
+                yield batch
+
+        if (verdict := await take()).refusal:
+            raise ValueError(verdict.refusal)
+        return batches(verdict.choices, leg.prefill_only)
+
+    def release(self, job: str) -> None:
+        """Abort whatever is left of a job."""
+        if self._jobs.pop(job, None):
+            self.metrics.forget(job)
+            self._sender.submit(self._pipe.send, Abort(job))
+
+    def close(self) -> None:
+        self._closed = True
+        self._process.kill()
+        self._process.join()

@@ -1,0 +1,201 @@
+"""Prometheus metrics under vLLM's names, and a line in the log every ten seconds."""
+
+import logging
+import time
+from collections import Counter as Tally
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from ..config import EngineConfig
+from ..engine.intake import Order
+from ..engine.request import Leg
+from .messages import Delta, Report
+
+log = logging.getLogger(__name__)
+
+GAUGES = {
+    "num_requests_running": "Sequences that are running",
+    "num_requests_waiting": "Sequences that are waiting",
+    "kv_cache_usage_perc": "Share of the cache in use, from 0 to 1",
+}
+COUNTERS = {
+    "prompt_tokens": "Prompt tokens",
+    "generation_tokens": "Generated tokens",
+    "num_preemptions": "Preemptions",
+    "prefix_cache_queries": "Prompt tokens looked up in the prefix cache",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache",
+    "spec_decode_num_drafts": "Drafts",
+    "spec_decode_num_draft_tokens": "Drafted tokens",
+    "spec_decode_num_accepted_tokens": "Drafted tokens that were kept",
+}
+# vLLM has no names for these, so they go under samebits: and not vllm:.
+OWN_GAUGES = {"swap_bytes": "Size of the snapshots that are waiting for admission"}
+OWN_COUNTERS = {
+    "computed_tokens": "Positions that went through the model, drafts and recomputed ones included",
+    "resumed_requests": "Prompts that were taken over with tokens from another engine",
+    "snapshot_tokens": "Positions that arrived in snapshots",
+    "snapshot_bytes": "Bytes that arrived in snapshots",
+}
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token",
+    "inter_token_latency_seconds": "Between a choice's outputs",
+    "request_time_per_output_token_seconds": "A choice's mean time for each later token",
+    "e2e_request_latency_seconds": "From arrival to the last token",
+    "request_queue_time_seconds": "From arrival to the first step",
+    "request_prefill_time_seconds": "From the first step to the first token",
+    "request_decode_time_seconds": "From the first token to the last",
+    "request_prompt_tokens": "Tokens in a prompt",
+    "request_generation_tokens": "Tokens in a choice",
+}
+# Older gateways and routers read these.
+OLD_NAMES = {
+    "kv_cache_usage_perc": "gpu_cache_usage_perc",
+    "prefix_cache_queries": "gpu_prefix_cache_queries",
+    "prefix_cache_hits": "gpu_prefix_cache_hits",
+}
+SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
+TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+LOG_EVERY = 10.0
+
+
+@dataclass
+class _Job:
+    arrived: float
+    prompt_lengths: list[int]
+    earlier: list[int]  # each choice's tokens from other engines
+    started: dict[int, float]
+    choices: dict[tuple[int, int], tuple[float, float, int]]  # first time, latest time, tokens
+
+
+class Metrics:
+    def __init__(self, model_name: str, config: EngineConfig) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._name, self._caching = model_name, config.enable_prefix_caching
+        options = {"labelnames": ["model_name"], "registry": registry}
+
+        def make(
+            kind: type, table: dict[str, str], prefix: str = "vllm", **extra: Any
+        ) -> dict[str, list[Any]]:
+            return {
+                name: [
+                    kind(f"{prefix}:{alias}", text, **options, **extra).labels(model_name)
+                    for alias in filter(None, (name, OLD_NAMES.get(name)))
+                ]
+                for name, text in table.items()
+            }
+
+        self._series = make(Gauge, GAUGES) | make(Counter, COUNTERS)
+        self._series |= make(Gauge, OWN_GAUGES, "samebits")
+        self._series |= make(Counter, OWN_COUNTERS, "samebits")
+        for name, text in HISTOGRAMS.items():
+            self._series |= make(
+                Histogram, {name: text}, buckets=SECONDS if name.endswith("seconds") else TOKENS
+            )
+        labels = ["model_name", "finished_reason"]
+        self._success = Counter(
+            "vllm:request_success", "Finished choices", labels, registry=registry
+        )
+        for reason in ("stop", "length"):
+            self._success.labels(model_name, reason)
+        cache = {"block_size": config.block_size, "num_gpu_blocks": config.num_blocks}
+        self.describe("vllm:cache_config_info", "The cache's size", **cache)
+        self._jobs: dict[str, _Job] = {}
+        self._recent: Tally[str] = Tally()
+        self._logged = time.monotonic()
+
+    def describe(self, name: str, text: str, **facts: object) -> None:
+        labels = {"model_name": self._name} | facts
+        Gauge(name, text, list(labels), registry=self.registry).labels(**labels).set(1)
+
+    def render(self) -> bytes:
+        return generate_latest(self.registry)
+
+    def track(self, job: str, arrived: float, orders: list[Order], leg: Leg) -> None:
+        earlier = [len(pairs) for pairs in leg.history]
+        self._jobs[job] = _Job(arrived, [len(order.tokens) for order in orders], earlier, {}, {})
+        self._count(resumed_requests=any(earlier))
+        if snapshot := leg.snapshot:
+            self._count(snapshot_tokens=len(snapshot.tokens), snapshot_bytes=snapshot.blocks.nbytes)
+
+    def forget(self, job: str) -> None:
+        self._jobs.pop(job, None)
+
+    def record(self, report: Report) -> None:
+        now = time.monotonic()
+        levels = report.running, report.waiting, report.cache_usage, report.swap_bytes
+        for name, value in zip(GAUGES | OWN_GAUGES, levels, strict=True):
+            for series in self._series[name]:
+                series.set(value)
+        self._count(
+            generation_tokens=sum(len(delta.token_ids) for delta in report.deltas),
+            computed_tokens=report.computed,
+            num_preemptions=report.preemptions,
+            spec_decode_num_drafts=report.drafts,
+            spec_decode_num_draft_tokens=report.drafted,
+            spec_decode_num_accepted_tokens=report.accepted,
+        )
+        for name, prompt in report.started:
+            if job := self._jobs.get(name):
+                job.started[prompt] = max(now - report.seconds, job.arrived)
+                if not any(job.earlier):
+                    self._observe(request_queue_time_seconds=job.started[prompt] - job.arrived)
+        for delta in report.deltas:
+            if job := self._jobs.get(delta.job):
+                self._record_delta(job, delta, now)
+        if now - self._logged >= LOG_EVERY:
+            self._log(report, now)
+
+    def _record_delta(self, job: _Job, delta: Delta, now: float) -> None:
+        first, latest, tokens = job.choices.get((delta.prompt, delta.choice), (now, now, 0))
+        tokens += len(delta.token_ids)
+        job.choices[delta.prompt, delta.choice] = first, now, tokens
+        if tokens > len(delta.token_ids):
+            self._observe(inter_token_latency_seconds=now - latest)
+        elif delta.first and delta.choice == 0:
+            length = job.prompt_lengths[delta.prompt]
+            self._count(
+                prompt_tokens=length,
+                prefix_cache_queries=length * self._caching,
+                prefix_cache_hits=delta.cached_tokens,
+            )
+            self._observe(
+                time_to_first_token_seconds=now - job.arrived,
+                request_prefill_time_seconds=now - job.started[delta.prompt],
+                request_prompt_tokens=length,
+            )
+        if delta.finish_reason:
+            self._success.labels(self._name, delta.finish_reason).inc()
+            self._observe(
+                e2e_request_latency_seconds=now - job.arrived,
+                request_decode_time_seconds=now - first,
+                request_time_per_output_token_seconds=(now - first) / max(tokens - 1, 1),
+                request_generation_tokens=tokens
+                + (job.earlier[delta.choice] if job.earlier else 0),
+            )
+
+    def _count(self, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self._recent[name] += amount
+            for series in self._series[name] if amount else ():
+                series.inc(amount)
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._series[name][0].observe(value)
+
+    def _log(self, report: Report, now: float) -> None:
+        recent, seconds = self._recent, now - self._logged
+        read, written = (recent[f"{kind}_tokens"] / seconds for kind in ("prompt", "generation"))
+        line = (
+            f"{read:.1f} prompt and {written:.1f} generated tokens/s; {report.running} running, "
+            f"{report.waiting} waiting; cache {report.cache_usage:.1%} used"
+        )
+        if drafted := recent["spec_decode_num_draft_tokens"]:
+            line += (
+                f"; {recent['spec_decode_num_accepted_tokens'] / drafted:.0%} of drafts accepted"
+            )
+        if recent.total():
+            log.info(line)
+        self._recent, self._logged = Tally(), now

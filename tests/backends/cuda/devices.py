@@ -1,0 +1,35 @@
+"""Which device the tests have, and a count of what it is asked to do."""
+
+from collections import Counter
+
+from triton.runtime import JITFunction
+
+from samebits.backends.cuda.kernels import matmul
+
+NATIVE = isinstance(matmul.multiply, JITFunction)
+
+
+def watch(backend):
+    """Counts launches by kernel, captures, replays, and transfers in each direction."""
+    seen, queue = Counter(), backend._queue
+    launch, capture = queue.device.launch, queue.device.capture
+    send, receive = queue._send, queue._receive
+
+    def counted(name, function):
+        return lambda *given: seen.update([name]) or function(*given)
+
+    def launching(kernel, *arguments, **named):
+        seen[kernel.__name__] += 1
+        launch(kernel, *arguments, **named)
+
+    def capturing(work):
+        replay, results = capture(work)
+        return counted("replays", replay), results
+
+    queue.device.launch, queue.device.capture = launching, counted("captures", capturing)
+    queue._send, queue._receive = counted("sent", send), counted("received", receive)
+    return seen
+
+
+def backend_of(llm):
+    return llm.engine._executor.runner.backend

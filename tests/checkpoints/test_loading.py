@@ -1,0 +1,212 @@
+"""Checkpoints as they are really saved, and as they break."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support.checkpoints import REAL, edit_json, read_tensors, write_model
+from support.driving import answer, greedy, random_tokens, run
+
+from samebits import LLM, SamplingParams
+from samebits.util import host
+
+PROMPT = random_tokens(20)
+INDEX = "model.safetensors.index.json"
+
+
+def result(folder, **options):
+    return answer(run(LLM(folder, **options), PROMPT, greedy()))
+
+
+def shard(folder):
+    """Two shards that both hold every tensor, but zeros for those that are not theirs."""
+    tensors = read_tensors(folder)
+    owner = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    for file in {*owner.values(), "consolidated.safetensors", "model.safetensors"}:
+        save_file(
+            {k: x if owner[k] == file else np.zeros_like(x) for k, x in tensors.items()},
+            folder / file,
+        )
+    edit_json(folder / INDEX, weight_map=owner)
+
+
+def test_each_tensor_comes_only_from_the_file_that_the_index_names(copy, tiny):
+    shard(copy)
+    assert result(copy) == result(tiny)
+    assert LLM(copy).fingerprint == LLM(tiny).fingerprint
+
+
+def edit_tensors(folder, changes):
+    tensors = read_tensors(folder) | changes
+    save_file({k: x for k, x in tensors.items() if x is not None}, folder / "model.safetensors")
+
+
+def truncate(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda x: (x / "model.safetensors").unlink(), "lacks the weights file model.safetensors"),
+        (lambda x: truncate(x / "model.safetensors", -10), "model.safetensors is truncated"),
+        (lambda x: truncate(x / "model.safetensors", 0), "model.safetensors is truncated"),
+        (lambda x: (shard(x), (x / "part-1.safetensors").unlink()), "part-1.safetensors"),
+        (lambda x: (shard(x), save_file({}, x / "part-1.safetensors")), "part-1.* lacks it"),
+        (lambda x: edit_json(x / INDEX, weight_map={"a": "../x"}), "outside the checkpoint"),
+        (lambda x: edit_tensors(x, {"lm_head.weight": None}), "lacks the tensor lm_head.weight"),
+        (lambda x: edit_tensors(x, {"model.norm.weight": np.ones(99, "f")}), r"norm.weight .*99"),
+        (lambda x: edit_tensors(x, {"model.norm.weight": np.ones(100, "b")}), "norm.weight is I8"),
+        (lambda x: (x / "config.json").unlink(), "no config.json"),
+        (lambda x: truncate(x / "config.json", 30), "config.json is not valid JSON"),
+        (lambda x: truncate(x / "tokenizer.json", 30), "tokenizer.json is not a valid"),
+        (lambda x: edit_json(x / "config.json", drop=["hidden_size"]), "hidden_size .* missing"),
+        (lambda x: edit_json(x / "generation_config.json", top_p=3), "generation_config.*top_p"),
+    ],
+)
+def test_damage_is_named(copy, damage, message):
+    damage(copy)
+    with pytest.raises(ValueError, match=message):
+        LLM(copy)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "unknown architecture.*GPT2LMHeadModel"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type .*dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"mrope_section": [2, 4]}}, "mrope_section"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"hidden_size": "100"}, "hidden_size"),
+    ],
+)
+def test_settings_that_are_not_implemented_are_refused_by_name(copy, changes, message):
+    edit_json(copy / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        LLM(copy)
+
+
+def test_a_tied_head(copy, tiny, caplog):
+    embedding = read_tensors(copy)["model.embed_tokens.weight"]
+    edit_json(copy / "config.json", tie_word_embeddings=True)
+    assert result(copy) == result(tiny) and "but they differ" in caplog.text
+    caplog.clear()
+    edit_tensors(copy, {"lm_head.weight": embedding})
+    stored = result(copy)
+    edit_tensors(copy, {"lm_head.weight": None})
+    assert result(copy) == stored != result(tiny) and not caplog.text
+
+
+def test_tensors_with_no_place_are_reported(copy, caplog):
+    edit_tensors(copy, {"model.layers.0.self_attn.q_proj.bias": np.ones(96, "f")})
+    LLM(copy)
+    assert "q_proj.bias" in caplog.text
+
+
+@pytest.mark.parametrize("changes", [{"dtype": "float32"}, {"torch_dtype": "float16"}, {}])
+def test_tensor_headers_decide_the_type(copy, tiny, changes):
+    edit_json(copy / "config.json", **changes)
+    name = "model.layers.0.self_attn.k_proj.weight"
+    edit_tensors(copy, {name: read_tensors(copy)[name].astype(np.float32)})
+    assert result(copy) == result(tiny)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_as_editors_save_it(copy, tiny, encoding):
+    for path in copy.glob("*.json"):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert result(copy) == result(tiny) and LLM(copy).fingerprint == LLM(tiny).fingerprint
+
+
+def test_code_in_a_checkpoint_never_runs(copy, tiny):
+    (copy / "modeling.py").write_text(f"open({str(copy / 'ran')!r}, 'w')")
+    edit_json(copy / "config.json", auto_map={"AutoModelForCausalLM": "modeling.Model"})
+    assert result(copy) == result(tiny) and not (copy / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "capped"),
+    [
+        ("mistral", {}, True),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, True),
+        ("qwen2", {"use_sliding_window": False, "max_window_layers": 1}, False),
+    ],
+)
+def test_a_sliding_window_caps_the_length(tmp_path, caplog, family, changes, capped):
+    folder = write_model(tmp_path, family, sliding_window=32, **changes)
+    tokens = run(LLM(folder), PROMPT, greedy(50)).outputs[0].token_ids
+    assert len(tokens) == (12 if capped else 50)
+    assert ("capped at 32, the model's sliding window" in caplog.text) == capped
+    if capped:
+        with pytest.raises(ValueError, match="sliding window"):
+            LLM(folder, max_model_len=33)
+
+
+def test_dummy_weights_need_only_a_config(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    output = run(LLM(tmp_path, load_format="dummy"), PROMPT, greedy())
+    assert answer(output) == result(tmp_path, load_format="dummy", threads=1)
+    assert (
+        len(set(output.outputs[0].token_ids)) > 2 and -50 < output.outputs[0].cumulative_logprob < 0
+    )
+    with pytest.raises(ValueError, match=r"no tokenizer\.json"):
+        LLM(tmp_path, load_format="dummy").generate("text")
+
+
+def test_weights_larger_than_memory(copy, tiny, monkeypatch):
+    edit_json(copy / "config.json", hidden_size=2**20, intermediate_size=2**22)
+    with pytest.raises(ValueError, match=r"weights .* need .* GiB"):
+        LLM(copy, load_format="dummy")
+    monkeypatch.setattr(host, "free_memory", lambda: 1000)
+    with pytest.raises(ValueError, match=r"weights .* need .* GiB"):
+        LLM(tiny)
+
+
+def test_generation_config_decides_when_no_parameters_are_given(copy):
+    edit_json(copy / "generation_config.json", top_k=0, top_p=1e-6, max_new_tokens=5)
+    llm = LLM(copy)
+    expected = run(llm, PROMPT, SamplingParams(temperature=0, max_tokens=5))
+    assert answer(run(llm, PROMPT, None)) == answer(expected)
+
+
+def test_a_hub_model_loads_offline_once_it_is_cached(real):
+    code = f"import samebits, sys; print(samebits.LLM({REAL!r}).fingerprint, *sys.modules)"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    fingerprint, *modules = subprocess.check_output(
+        [sys.executable, "-c", code], env=environment, text=True
+    ).split()
+    assert fingerprint == real.fingerprint
+    assert not {"torch", "transformers", "fastapi"} & set(modules)
+
+
+def test_the_fingerprint_covers_what_changes_answers_and_nothing_else(copy, folders):
+    def fingerprint(folder=folders["huginn"], **options):
+        return LLM(folder, **options).fingerprint
+
+    scheduling = {"block_size": 4, "threads": 1, "max_num_batched_tokens": 3, "num_blocks": 500}
+    assert fingerprint(**scheduling, preemption_mode="swap", num_loops=6) == fingerprint()
+    changes = [{}, {"num_loops": 2}, {"kv_layout": "shared"}, {"initial_state": "zeros"}]
+    changes += [{"kv_cache_dtype": "float32"}, {"max_model_len": 99}, {"num_blocks": 4}]
+    seen = [fingerprint(**options) for options in [*changes, {"load_format": "dummy"}]]
+    tokenizer = json.loads((copy / "tokenizer.json").read_text())
+    for edit in [
+        lambda: None,
+        lambda: edit_tensors(copy, {"model.norm.weight": np.ones(100, "f")}),
+        lambda: edit_json(copy / "config.json", rms_norm_eps=0.1),
+        lambda: edit_json(copy / "generation_config.json", temperature=0.1),
+        lambda: edit_json(copy / "tokenizer.json", added_tokens=tokenizer["added_tokens"][:3]),
+        lambda: (copy / "chat_template.jinja").write_text("x"),
+    ]:
+        edit()
+        seen.append(fingerprint(copy))
+    assert len(set(seen)) == len(seen)

@@ -1,0 +1,78 @@
+"""`samebits verify` passes an exact engine, and catches one that is not."""
+
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from support.checkpoints import REAL, write_model
+from support.commands import samebits
+from support.serving import Server
+
+from samebits.checkpoints.base import Checkpoint
+from samebits.execution.runner import Runner
+from samebits.tools.verify.local import verify_model
+
+
+@pytest.mark.parametrize("family", ["llama", "ouro"])
+def test_every_schedule_acts_and_matches(folders, family):
+    result = samebits("verify", folders[family])
+    assert result.returncode == 0 and result.stdout.count("8 of 8") == 7, result.stdout
+    assert not re.search(r"\b0 (partial|shared|cached|preemptions|drafts rej)", result.stdout)
+
+
+def test_the_pool_is_outgrown_with_a_real_tokenizer_too(tmp_path):
+    """Its prompts are a fifth as long as a byte tokenizer's."""
+    write_model(tmp_path, vocab_size=49152)
+    shutil.copy(Checkpoint(REAL).folder / "tokenizer.json", tmp_path)
+    acted = {x.check: x.acted for x in verify_model(str(tmp_path), {}, None)}
+    assert re.fullmatch(r"[1-9]\d* preemptions", acted["preempted"])
+
+
+def test_one_wrong_bit_in_batches_is_caught(tiny, monkeypatch):
+    exact = Runner.logits
+
+    def inexact(self, hidden):
+        return exact(self, np.nextafter(hidden, np.float32(9)) if len(hidden) > 1 else hidden)
+
+    monkeypatch.setattr(Runner, "logits", inexact)
+    findings = {x.check: x.differences for x in verify_model(str(tiny), {}, None)}
+    assert not findings["chunked"] and "had the logprobs" in findings["batched"][0]
+
+
+def test_a_samebits_server_passes(tmp_path):
+    with Server(write_model(tmp_path, max_position_embeddings=2048)) as server:
+        result = samebits("verify", "--url", server.url)
+    assert result.returncode == 0 and "16 of 16" in result.stdout, result.stdout + result.stderr
+    assert result.stdout.count("4 of 4") == 4 and " 0 cached" not in result.stdout
+
+
+def test_a_server_whose_cache_changes_a_token_fails():
+    seen = set()
+
+    class Drifting(BaseHTTPRequestHandler):
+        def do_POST(self):
+            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
+            words = ["a", "c" if prompt in seen else "b"]
+            seen.add(prompt)
+            logprobs = {"content": [{"token": x, "logprob": -1} for x in words]}
+            self.send_response(200)
+            self.end_headers()
+            choice = {"text": "".join(words), "logprobs": logprobs}
+            self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Drifting) as server:
+        server.socket.listen(64)
+        threading.Thread(target=server.serve_forever).start()
+        result = samebits("verify", "m", "--url", f"http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+    assert result.returncode == 1 and "0 of 16" in result.stdout
+    assert re.search(r"0 of 16 +32 ", result.stdout)  # two tokens in each
+    assert "token 1 was 'b', then 'c'" in result.stdout
+
+
+def test_a_scheduling_flag_is_refused_and_not_ignored(tiny):
+    assert "takes no --block-size" in samebits("verify", tiny, "--block-size", 4).stderr
