@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 
-.PHONY: setup run serve test lint gpu-check
+.PHONY: setup run serve test quick test-random faults lint gpu-check
 
 setup: .venv/installed
 
@@ -14,9 +14,25 @@ serve: .venv/installed
 	$(BIN)/samebits serve $(MODEL)
 
 # The suite checks the CPU, and CUDA in the interpreter. gpu-check is for a GPU.
-test: export CUDA_VISIBLE_DEVICES :=
+test quick test-random faults: export CUDA_VISIBLE_DEVICES :=
+
+# Ray runs only in network namespaces. A user namespace lets anybody make and leave those.
+UNSHARE := unshare --user --map-root-user --net
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore tests/cluster
+	$(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE)) $(BIN)/pytest tests/cluster
+
+# What needs no server, command line or GPU kernel.
+QUICK := backends/cpu backends/test_shapes.py chat checkpoints engine execution models ops promise \
+	scheduling test_options.py text util
+quick: .venv/installed-dev
+	$(BIN)/pytest $(addprefix tests/,$(QUICK)) -m "not slow" --exitfirst
+
+test-random: .venv/installed-dev
+	$(BIN)/pytest tests/promise/test_schedules.py tests/text tests/chat --hypothesis-profile random
+
+faults: .venv/installed-dev
+	$(BIN)/python tests/faults.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -30,8 +46,8 @@ gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export TRITON_INTERPRET := $(or $(REHEARSE),0)
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
-	$(PYTHON) -c "from samebits.backends.cuda.probe import obstacle; raise SystemExit(obstacle())"
-	ls tests/cuda/test_*.py | xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
+	$(PYTHON) -c "from samebits.backends.cuda.runtime.probe import obstacle; raise SystemExit(obstacle())"
+	ls tests/ops/test_*.py tests/backends/cuda/test_*.py | xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
 	$(PYTHON) benchmarks/gpu.py
 
 .venv/installed: pyproject.toml

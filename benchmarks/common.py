@@ -12,6 +12,11 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from samebits.backends.cpu.backend import CpuBackend
+from samebits.checkpoints.base import Checkpoint
+from samebits.config import EngineConfig
+from samebits.engine.startup import open_model
+
 HERE = Path(__file__).parent
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 SAMEBITS = [sys.executable, "-m", "samebits"]
@@ -58,6 +63,11 @@ def memory_of(pid="self", field="VmRSS"):
 
 def quantization(precision):
     return None if precision == "16-bit" else precision
+
+
+def weight_bytes(model, precision="16-bit"):
+    config = EngineConfig(quantization=quantization(precision))
+    return open_model(Checkpoint(model), CpuBackend(1), config).bytes
 
 
 def gguf(python, model, precision):

@@ -19,12 +19,11 @@ from common import (
     json_of,
     quantization,
     ratio,
+    weight_bytes,
 )
 from matplotlib.figure import Figure
 
-from samebits.backends.cpu.backend import CpuBackend
 from samebits.checkpoints.base import Checkpoint
-from samebits.models import Loader
 from samebits.util import host
 
 CASES = {"prefill": 512, "decode 1": 1, "decode 4": 4, "decode 16": 16}
@@ -51,11 +50,14 @@ def contestants(peers, model, threads):
 
 def ceilings(model, precision, arithmetic, reading):
     """Tokens a second at the float32 multiply-add limit, and steps a second at the memory limit."""
-    loader = Loader(Checkpoint(model), CpuBackend(1), quantization(precision))
-    weights = Loader(Checkpoint(model), CpuBackend(1), None).bytes / 2
-    head = loader.outline.sizes.vocab * loader.outline.sizes.hidden
+    weights = weight_bytes(model) / 2
+    config = Checkpoint(model).config
+    head = config["vocab_size"] * config["hidden_size"]
     return {
-        case: (arithmetic / (weights - head * (case == "prefill")), rows * reading / loader.bytes)
+        case: (
+            arithmetic / (weights - head * (case == "prefill")),
+            rows * reading / weight_bytes(model, precision),
+        )
         for case, rows in CASES.items()
     }
 

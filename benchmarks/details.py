@@ -23,18 +23,15 @@ from common import (
     quantization,
     ratio,
     seconds_of,
+    weight_bytes,
 )
 
 from samebits import LLM, SamplingParams
-from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoints.base import Checkpoint
-from samebits.cli.bench import decode_rate, prefill_rate, random_prompt
 from samebits.config import EngineConfig
-from samebits.execution.runner import cache_spec
-from samebits.models import Loader
-from samebits.scheduling.pacing import Pacer, Shape, StepCosts
+from samebits.scheduling.pacing import Pacer, RelativeCosts, StepCosts
 from samebits.scheduling.scheduler import Scheduler
 from samebits.scheduling.sequence import Sequence
+from samebits.tools.bench import decode_rate, prefill_rate, random_prompt
 
 PRECISIONS = ("16-bit", "int8", "int4")
 
@@ -76,7 +73,7 @@ def cliffs(_):
 def overhead(_):
     """Everything in a step but the forward pass and the head."""
     llm, forward = LLM(SMALL), []
-    engine, runner = llm.engine, llm.engine._loaded.runner
+    engine, runner = llm.engine, llm.engine._executor.runner
 
     def timed(function, *arguments):
         began, result = time.perf_counter(), function(*arguments)
@@ -98,10 +95,16 @@ def overhead(_):
 def scheduler(_):
     for waiting, blocks in ((100, 10**4), (10**4, 10**4), (10**5, 10**6)):
         scheduler = Scheduler(EngineConfig(max_num_seqs=256), blocks)
-        pacer = Pacer(scheduler, StepCosts(Shape(0, 0)))
+        pacer = Pacer(scheduler, StepCosts(RelativeCosts(0, 0)))
         for i in range(256 + waiting):
             scheduler.add(
-                Sequence(str(i), array("i", [i] * 20), array("i", [1] * 20), 999, cacheable=999)
+                Sequence(
+                    request_id=str(i),
+                    tokens=array("i", [i] * 20),
+                    depths=array("i", [1] * 20),
+                    max_len=999,
+                    cacheable=999,
+                )
             )
 
         def step(scheduler=scheduler, pacer=pacer):
@@ -148,9 +151,9 @@ def start_up(_):
 def resident(model, precision):
     llm = LLM(model, quantization=quantization(precision))
     llm.generate(random_prompt(llm, 240), SamplingParams(ignore_eos=True), use_tqdm=False)
-    runner, peak = llm.engine._loaded.runner, memory_of(field="VmHWM")
-    packed = Loader(Checkpoint(model), CpuBackend(1), quantization(precision)).bytes
-    cache = 16 * cache_spec(runner.model, runner.config, runner.backend).block_bytes
+    runner, peak = llm.engine._executor.runner, memory_of(field="VmHWM")
+    packed = weight_bytes(model, precision)
+    cache = 16 * runner.trace.block_bytes(runner.backend)
     sizes = {"weights": packed, "peak": peak, "bound": 1.15 * packed + cache + 300e6}
     print(model, precision, *(f"{name} {x / 1e6:.0f} MB" for name, x in sizes.items()))
 

@@ -22,6 +22,7 @@ from samebits.backends.cuda.backend import open_device
 from samebits.backends.cuda.kernels import matmul
 from samebits.backends.cuda.runtime import probe
 from samebits.backends.cuda.runtime.device import Device
+from samebits.backends.ops import BFLOAT16, MatrixSpec
 
 
 class Shape(NamedTuple):
@@ -111,7 +112,8 @@ def compare_matmuls(device: Device, dtype: torch.dtype, shape: Shape, load: Load
     prefill = 0.0
     for name, (outputs, inputs) in shape.matrices.items():
         data = (torch.randn(outputs, inputs, device=device.place) / inputs**0.5).to(dtype)
-        weight = matmul.Weight(data, None, gated=False)
+        spec = MatrixSpec(outputs=len(data), inputs=data.shape[1], dtype=BFLOAT16)
+        weight = matmul.Weight(spec, data, None)
         for rows in (1, load.sequences, load.prefill):
             x = torch.randn(rows, inputs, device=device.place).to(dtype)
             own = partial(matmul.linear, device, x, weight, None, dtype)

@@ -7,14 +7,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common import alternate, memory_of, ratio
+from common import alternate, memory_of, ratio, weight_bytes
 from speculation import race, report
 
 from samebits import LLM, SamplingParams
-from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoints.base import Checkpoint
-from samebits.cli.bench import decode_rate, prefill_rate, random_prompt
-from samebits.models import Loader
+from samebits.tools.bench import decode_rate, prefill_rate, random_prompt
 
 KEYS = """
     model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
@@ -52,7 +49,7 @@ def main():
         config |= {"head_dim": 128, "max_position_embeddings": 1024}
         Path(folder, "config.json").write_text(json.dumps(config))
         weights, llm = (
-            Loader(Checkpoint(folder), CpuBackend(1), None).bytes,
+            weight_bytes(folder),
             LLM(folder, load_format="dummy"),
         )
         prefill_rate(llm, 4)

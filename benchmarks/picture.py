@@ -6,8 +6,8 @@ from pathlib import Path
 from common import HERE, SMALL
 
 from samebits import LLM, SamplingParams
-from samebits.cli.bench import prefill_rate, random_prompt
 from samebits.cli.timeline import timeline
+from samebits.tools.bench import prefill_rate, random_prompt
 
 ARRIVALS = {
     0: {f"stream {i}": (12, 130) for i in (1, 2, 3)},

@@ -16,10 +16,12 @@ LENGTH = 256
 
 def logits_of(model, rows, **options):
     with LLM(model, block_size=LENGTH, **options) as llm:
-        runner, parts = llm.engine._loaded.runner, []
+        runner, parts = llm.engine._executor.runner, []
         for row in rows.tolist():
-            _, hidden = runner.run([Flight(row, 0, array("i", [0]), [runner.loops] * LENGTH, 0)])
-            parts.append(runner.backend.download(runner.logits(hidden), runner.model.sizes.vocab))
+            table, depths = array("i", [0]), [runner.loops] * LENGTH
+            flight = Flight(tokens=row, start=0, table=table, depths=depths, first_wanted=0)
+            _, hidden = runner.run([flight])
+            parts.append(runner.backend.download(runner.logits(hidden), runner.vocab))
     return np.concatenate(parts)
 
 
@@ -35,7 +37,7 @@ def main():
     given = parser.parse_args()
     text = "\n".join(path.read_text() for path in sorted((HERE / "prompts").glob("*.txt")))
     with LLM(given.model) as llm:
-        tokens = np.array(llm._tokenizer.encode(text))
+        tokens = np.array(llm.engine.intake.tokenizer.encode(text))
     rows = tokens[: len(tokens) // LENGTH * LENGTH].reshape(-1, LENGTH)
     exact = log_softmax(logits_of(given.model, rows, kv_cache_dtype="float32"))
     following = np.arange(rows.size - 1), rows.flat[1:]

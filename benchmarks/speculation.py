@@ -12,7 +12,8 @@ from unittest import mock
 from common import HERE, LARGE, SMALL
 
 from samebits import LLM, SamplingParams
-from samebits.execution.drafting.base import Job
+from samebits.chat.turn import ChatTurn
+from samebits.execution.drafting.base import Proposal
 
 TURN = 8  # tokens for each stream
 
@@ -83,7 +84,9 @@ def main():
 
     def prompt(ask, file=None, **fields):
         text = f"{ask}\n\n{(HERE / 'prompts' / file).read_text()}" if file else ask
-        return engines["none"]._render([{"role": "user", "content": text}]), fields
+        turn = ChatTurn(messages=[{"role": "user", "content": text}])
+        chat = engines["none"].engine.intake.check_chat(turn, None)
+        return {"prompt_token_ids": chat.request.tokens}, fields
 
     cases = json.loads((HERE / "prompts/speculation.json").read_text())
     cases = {case: [prompt(**x) for x in entries] for case, entries in cases.items()}
@@ -92,7 +95,9 @@ def main():
         if case in cases:
             report(case, [race(engines, [one], given.tokens) for one in cases[case]])
         elif case == "spoiled":  # the worst case: each drafter is confident, and always wrong
-            with mock.patch.object(Job, "add", lambda job, token, add=Job.add: add(job, token ^ 1)):
+            with mock.patch.object(
+                Proposal, "add", lambda own, token, add=Proposal.add: add(own, token ^ 1)
+            ):
                 report(case, [race(engines, cases["editing"][:1], 2 * given.tokens)])
         else:
             many = [

@@ -2,17 +2,25 @@ import os
 import shutil
 
 import pytest
+from hypothesis import HealthCheck, settings
 from support.checkpoints import LOOPED, ORDINARY, REAL, TINY, write_model
 
 from samebits import LLM
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+# By default every run tries the same examples. `make test-random` tries new ones.
+UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("fixed", derandomize=True, **UNHURRIED)
+settings.register_profile("random", derandomize=False, print_blob=True, **UNHURRIED)
+settings.load_profile("fixed")
+
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
-    """A tiny checkpoint of each family."""
+    """A tiny checkpoint of each family, and a Llama with other weights."""
     written = {x: write_model(tmp_path_factory.mktemp(x), x) for x in ORDINARY}
+    written["stranger"] = write_model(tmp_path_factory.mktemp("stranger"), seed=1)
     return written | {family: TINY / family for family in LOOPED}
 
 

@@ -1,22 +1,21 @@
 """Every engine option, once. `LLM`'s keywords and the command line are derived from this."""
 
-import difflib
 import logging
-import os
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Interval
 
 from .util import checks
+from .util.fields import Count, PositiveInt, check_fields, from_mapping
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T", "EngineConfig", "SpeculativeConfig")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    num_speculative_tokens: int
+    num_speculative_tokens: Annotated[int, Interval(ge=1, le=64)]
     """Most drafts for one sequence in one step."""
     method: Literal["ngram", "draft_model", "self"] = "draft_model"
     """Where drafts come from."""
@@ -24,16 +23,15 @@ class SpeculativeConfig:
     """Draft only as many as acceptance and the step's cost repay."""
     model: str | None = None
     """For draft_model: a smaller model with the same tokenizer."""
-    draft_loops: int | None = None
+    draft_loops: PositiveInt | None = None
     """For self: the loops that make a draft. Default: half of them."""
-    prompt_lookup_min: int | None = None
+    prompt_lookup_min: PositiveInt | None = None
     """For ngram: the shortest match that is used. Default: 2."""
-    prompt_lookup_max: int | None = None
+    prompt_lookup_max: PositiveInt | None = None
     """For ngram: the length at which matches count as equally good. Default: 16."""
 
     def __post_init__(self) -> None:
-        _check_fields(self)
-        checks.integer("num_speculative_tokens", self.num_speculative_tokens, 1, 64)
+        check_fields(self)
         owners = {"model": "draft_model", "draft_loops": "self"}
         owners |= {"prompt_lookup_min": "ngram", "prompt_lookup_max": "ngram"}
         for name, method in owners.items():
@@ -49,7 +47,7 @@ class SpeculativeConfig:
 class EngineConfig:
     revision: str | None = None
     """Branch, tag or commit of a Hub model."""
-    max_model_len: int | None = None
+    max_model_len: PositiveInt | None = None
     """Most tokens in a prompt plus its output. Default: what the model and the cache allow."""
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` makes seeded weights from config.json alone."""
@@ -57,10 +55,10 @@ class EngineConfig:
     """Round the weights to 8 or 4 bits as they load. Under `int4` the embedding and head get 8."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
-    threads: int | None = None
+    threads: Annotated[int, Interval(ge=1, le=1024)] | None = None
     """CPU threads. Default: the affinity mask or the cgroup quota, whichever is smaller."""
 
-    num_loops: int | None = None
+    num_loops: PositiveInt | None = None
     """Depth of a looped model, for prompts and outputs. Default: the checkpoint's."""
     kv_layout: Literal["last_exited", "shared"] = "last_exited"
     """`last_exited` keeps keys and values for every loop; `shared` keeps one set for all."""
@@ -69,34 +67,34 @@ class EngineConfig:
 
     block_size: int = 16
     """Tokens in a cache block: a power of two from 2 to 256."""
-    num_blocks: int | None = None
+    num_blocks: PositiveInt | None = None
     """Usable cache blocks."""
-    kv_cache_memory_bytes: int | None = None
+    kv_cache_memory_bytes: PositiveInt | None = None
     """Size of the cache. Default: what the weights leave on a GPU, and half of it on a CPU."""
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: Annotated[float, Interval(gt=0, le=1)] = 0.9
     """Share of a GPU's memory that the weights, the cache and activations may take."""
     kv_cache_dtype: Literal["auto", "float32"] = "auto"
-    """`auto` is float16."""
+    """`auto` is float16. With `float32` a GPU computes in float32 too, as a CPU always does."""
     enable_prefix_caching: bool = True
     """Reuse the cache blocks of earlier requests that began alike."""
 
-    max_num_batched_tokens: int | None = None
+    max_num_batched_tokens: PositiveInt | None = None
     """Tokens in one step. Default: chosen for each step from measured costs."""
-    max_num_seqs: int | None = None
+    max_num_seqs: PositiveInt | None = None
     """Sequences that run at once. Default: 128, or the token budget if that is smaller."""
-    long_prefill_token_threshold: int = 0
+    long_prefill_token_threshold: Count = 0
     """Most tokens of one sequence in one step; 0 is no limit."""
     enable_chunked_prefill: bool = True
     """Split prompts across steps."""
-    watermark: float = 0.0
+    watermark: Annotated[float, Interval(ge=0, lt=1)] = 0.0
     """Share of the cache that admission leaves free for running sequences to grow into."""
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     """Under `priority`, lower values run first and displace higher ones."""
     preemption_mode: Literal["recompute", "swap"] = "recompute"
     """Whether a preempted sequence's cache is computed again or saved."""
-    swap_space: float = 4.0
+    swap_space: Annotated[float, Ge(0)] = 4.0
     """GiB for saved caches. When it is full, preemption falls back to recompute."""
-    target_step_ms: float | None = None
+    target_step_ms: Annotated[float, Gt(0)] | None = None
     """Step time to aim at while anything decodes. Default: 100, or three decode steps if longer."""
 
     speculative_config: SpeculativeConfig | None = None
@@ -106,16 +104,14 @@ class EngineConfig:
     """Record every step here, for `samebits timeline`."""
 
     def __post_init__(self) -> None:
-        _check_fields(self)
-        if not isinstance(given := self.speculative_config, SpeculativeConfig | None):
-            built = _build(SpeculativeConfig, "speculative_config key", given)
+        speculation: Any = self.speculative_config
+        if not isinstance(speculation, SpeculativeConfig | None):
+            if not isinstance(speculation, Mapping):
+                checks.refuse("speculative_config", "a dict", speculation)
+            built = from_mapping(SpeculativeConfig, "speculative_config key", speculation)
             object.__setattr__(self, "speculative_config", built)
+        check_fields(self)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
-        checks.integer("threads", self.threads or 1, 1, 1024)
-        if not 0 < self.gpu_memory_utilization <= 1:
-            checks.refuse("gpu_memory_utilization", "in (0, 1]", self.gpu_memory_utilization)
-        if self.watermark >= 1:
-            checks.refuse("watermark", "below 1", self.watermark)
         for clashes, reason in REFUSED:
             if clashes(self):
                 raise ValueError(reason.format_map(vars(self)))
@@ -127,44 +123,14 @@ class EngineConfig:
     def paced(self) -> bool:
         return self.enable_chunked_prefill and self.max_num_batched_tokens is None
 
+    @property
+    def computes_in_float32(self) -> bool:
+        """On a GPU. A float32 cache would gain nothing from 16-bit activations."""
+        return self.kv_cache_dtype == "float32"
+
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
-        return _build(cls, "engine option", options)
-
-
-def _build(kind: type[T], noun: str, values: Mapping[str, Any]) -> T:
-    if not isinstance(values, Mapping):
-        checks.refuse(noun.split()[0], "a dict", values)
-    known = {field.name: field.default for field in fields(kind)}
-    for name in sorted(map(str, values.keys() - known.keys())):
-        hints = [f"; did you mean {x}?" for x in difflib.get_close_matches(name, known, 1)]
-        raise ValueError(f"unknown {noun} {name}{''.join(hints)}")
-    for name in known.keys() - values.keys():
-        if known[name] is MISSING:
-            raise ValueError(f"the {noun} {name} is missing")
-    return kind(**values)
-
-
-def _check_fields(config: Any) -> None:
-    """Check each value against its annotation."""
-    for field in fields(config):
-        name, value, kind = field.name, getattr(config, field.name), field.type
-        if type(None) in get_args(kind):
-            if value is None:
-                continue
-            kind = get_args(kind)[0]
-        if get_origin(kind) is Literal:
-            checks.one_of(name, value, get_args(kind))
-        elif kind is bool:
-            checks.flag(name, value)
-        elif kind is float:
-            checks.positive(name, value) if field.default is None else checks.real(name, value, 0)
-        elif kind is int:
-            least = 0 if field.default == 0 else 1
-            object.__setattr__(config, name, checks.integer(name, value, least))
-        elif kind is str:
-            given = os.fspath(value) if isinstance(value, os.PathLike) else value
-            object.__setattr__(config, name, checks.text(name, given))
+        return from_mapping(cls, "engine option", options)
 
 
 def _exceeds(value: int | None, limit: int | None) -> bool:

@@ -2,14 +2,17 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from tqdm import tqdm
 
+from .chat.turn import ChatTurn
 from .checkpoints.base import Checkpoint
 from .config import EngineConfig
 from .engine.core import Engine
+from .engine.intake import CheckedRequest
 from .engine.request import Request
 from .engine.startup import load
 from .outputs import RequestOutput, with_lists
@@ -17,8 +20,8 @@ from .params import SamplingParams
 from .util import checks
 
 Prompt = str | Mapping[str, Any]
-Conversation = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = abc.Sequence[Mapping[str, Any]]
+Params = SamplingParams | abc.Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -29,58 +32,51 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(options)
-        loaded = load(Checkpoint(model, config.revision), config)
-        self.fingerprint = loaded.info.fingerprint
-        self.engine = Engine(loaded)
-        self._tokenizer, self._template = loaded.tokenizer, loaded.template
+        self.engine = Engine(load(Checkpoint(model, config.revision), config))
+        self.fingerprint = self.engine.info.fingerprint
         self._ids = map(str, itertools.count())
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | abc.Sequence[Prompt],
         sampling_params: Params = None,
         *,
-        priority: int | Sequence[int] | None = None,
+        priority: int | abc.Sequence[int] | None = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Complete each prompt. Nothing runs unless the whole batch is valid."""
-        batch = (
-            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-        )
-        params = _one_each("sampling_params", sampling_params, len(batch))
-        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
-        engine, requests = self.engine, []
-        ids = (one for one in self._ids if one not in engine._requests)
-        for index, request in enumerate(zip(batch, params, priorities, strict=True)):
-            try:
-                requests.append(engine._build(next(ids), engine._check(*request)))
-            except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}" if len(batch) > 1 else error) from None
+        is_one = isinstance(prompts, str | Mapping)
+        batch = [prompts] if is_one else checks.items("prompts", prompts)
+        requests = self._build(self.engine.intake.check, batch, sampling_params, priority)
         return self._run(requests, use_tqdm)
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Conversation | abc.Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        priority: int | Sequence[int] | None = None,
+        priority: int | abc.Sequence[int] | None = None,
         use_tqdm: bool = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: abc.Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several, through the model's chat template."""
         batch = checks.items("messages", messages)
         if not batch or isinstance(batch[0], Mapping):
             batch = [batch]
-        prompts = [self._render(one, tools, chat_template_kwargs) for one in batch]
-        return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
+
+        def check(messages: Any, params: SamplingParams | None, priority: int) -> CheckedRequest:
+            turn = ChatTurn(messages=messages, tools=tools, template_variables=chat_template_kwargs)
+            return self.engine.intake.check_chat(turn, params, priority).request
+
+        return self._run(self._build(check, batch, sampling_params, priority), use_tqdm)
 
     def reset_prefix_cache(self) -> None:
-        self.engine._reset_prefix_cache()
+        self.engine.reset_prefix_cache()
 
     def close(self) -> None:
         """Stop the threads and free the weights and the cache."""
-        self.engine._close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -88,36 +84,33 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _render(self, messages: Any, tools: Any = None, variables: Any = None) -> Prompt:
-        text = self._template.render(messages, tools, variables)
-        # The template writes its own special tokens; adding the tokenizer's would double BOS.
-        return {"prompt": text, "prompt_token_ids": self._tokenizer.encode(text, False)}
+    def _build(
+        self, check: Callable[..., CheckedRequest], batch: list[Any], params: Any, priority: Any
+    ) -> list[Request]:
+        params = _one_each("sampling_params", params, len(batch))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+        ids = (one for one in self._ids if not self.engine.has_request(one))
+        requests = []
+        for index, arguments in enumerate(zip(batch, params, priorities, strict=True)):
+            try:
+                requests.append(self.engine.build(next(ids), check(*arguments)))
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}" if len(batch) > 1 else error) from None
+        return requests
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        engine = self.engine
-        ids: dict[str, RequestOutput | None] = {}
+        pending, outputs = {request.id for request in requests}, {}
         try:
-            with engine._lock:
-                for request in requests:
-                    ids[request.id] = None
-                    engine._submit(request)
+            self.engine.submit(requests)
             with tqdm(total=len(requests), desc="Prompts", disable=not use_tqdm) as bar:
-                left = len(requests)
-                while left:
-                    with engine._lock:  # outputs of anybody else's requests stay for them
-                        engine._advance()
-                        done = [x for x, news in engine._news.items() if x in ids and news.finished]
-                        ids.update((x.request_id, with_lists(x)) for x in engine._collect(done))
-                        left -= len(done)
-                        if left and not done and not engine._scheduler.has_work():
-                            raise RuntimeError(
-                                "requests of this batch were taken by another caller"
-                            )
-                    if done:
-                        bar.update(len(done))
+                while pending:
+                    for output in self.engine.step_for(pending):
+                        outputs[output.request_id] = with_lists(output)
+                        pending.remove(output.request_id)
+                        bar.update()
         finally:
-            engine.abort_request([one for one, output in ids.items() if output is None])
-        return [output for output in ids.values() if output]
+            self.engine.abort_request(pending)
+        return [outputs[request.id] for request in requests]
 
 
 def _one_each(name: str, value: Any, count: int) -> list[Any]:

@@ -1,6 +1,7 @@
 """What a request gets back."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -8,12 +9,12 @@ from typing import Any, TypeAlias, TypeVar
 T = TypeVar("T")
 
 
-class View(Sequence[T]):
+class View(abc.Sequence[T]):
     """A read-only stretch of a list that only grows. It compares and adds as a list does."""
 
     __slots__ = ("_items", "_range")
 
-    def __init__(self, items: Sequence[T], start: int = 0, stop: int | None = None) -> None:
+    def __init__(self, items: abc.Sequence[T], start: int = 0, stop: int | None = None) -> None:
         self._items, self._range = items, range(start, len(items) if stop is None else stop)
 
     def __len__(self) -> int:
@@ -30,10 +31,10 @@ class View(Sequence[T]):
     def __eq__(self, other: object) -> bool:
         return list(self) == list(other) if isinstance(other, View | list) else NotImplemented
 
-    def __add__(self, other: Sequence[T]) -> list[T]:
+    def __add__(self, other: abc.Sequence[T]) -> list[T]:
         return [*self, *other]
 
-    def __radd__(self, other: Sequence[T]) -> list[T]:
+    def __radd__(self, other: abc.Sequence[T]) -> list[T]:
         return [*other, *self]
 
     def __repr__(self) -> str:
@@ -55,13 +56,13 @@ class CompletionOutput:
     """One choice, so far. `finish_reason` is None, "stop", "length" or "error"."""
 
     index: int
-    _pieces: Sequence[str] = field(repr=False)  # the text that each token released
-    token_ids: Sequence[int]
-    logprobs: Sequence[Logprobs] | None
+    _pieces: abc.Sequence[str] = field(repr=False)  # the text that each token released
+    token_ids: abc.Sequence[int]
+    logprobs: abc.Sequence[Logprobs] | None
     cumulative_logprob: float | None
     finish_reason: str | None
     stop_reason: int | str | None
-    exit_loops: Sequence[int]
+    exit_loops: abc.Sequence[int]
 
     @cached_property
     def text(self) -> str:
@@ -77,8 +78,8 @@ class CompletionOutput:
 class RequestOutput:
     request_id: str
     prompt: str | None
-    prompt_token_ids: Sequence[int]
-    prompt_logprobs: Sequence[Logprobs | None] | None
+    prompt_token_ids: abc.Sequence[int]
+    prompt_logprobs: abc.Sequence[Logprobs | None] | None
     num_cached_tokens: int
     seed: int
     finished: bool

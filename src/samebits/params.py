@@ -2,9 +2,15 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any, TypeAlias
+
+from annotated_types import Ge, Interval, MinLen
 
 from .util import checks
+from .util.fields import Count, PositiveInt, Share, TokenId, check_fields
+
+Penalty: TypeAlias = Annotated[float, Interval(ge=-2, le=2)]
+Bias: TypeAlias = Annotated[float, Interval(ge=-100, le=100)]
 
 
 @dataclass(kw_only=True)
@@ -45,35 +51,35 @@ class StructuredOutputsParams:
 class SamplingParams:
     """How to generate. Names, meanings and defaults are vLLM's."""
 
-    n: int = 1
+    n: PositiveInt = 1
     """Independent choices for each prompt."""
-    max_tokens: int | None = 16
+    max_tokens: PositiveInt | None = 16
     """Most tokens in a choice. None runs to max_model_len."""
-    min_tokens: int = 0
+    min_tokens: Count = 0
     """Tokens to generate before anything may stop a choice."""
-    temperature: float = 1.0
+    temperature: Annotated[float, Ge(0)] = 1.0
     """0 is greedy."""
-    top_k: int | None = 0
+    top_k: Annotated[int, Ge(-1)] | None = 0
     """Keep this many of the likeliest tokens. 0, -1 and None keep all."""
-    top_p: float = 1.0
+    top_p: Annotated[float, Interval(gt=0, le=1)] = 1.0
     """Keep the fewest likeliest tokens whose probabilities reach this sum."""
-    min_p: float = 0.0
+    min_p: Share = 0.0
     """Drop tokens that are less likely than this share of the likeliest."""
-    seed: int | None = None
+    seed: Annotated[int, Interval(ge=-(2**63), lt=2**64)] | None = None
     """Without one (or with -1), a fresh seed is drawn and reported."""
-    presence_penalty: float = 0.0
+    presence_penalty: Penalty = 0.0
     """Subtracted from the logit of each token already in the output."""
-    frequency_penalty: float = 0.0
+    frequency_penalty: Penalty = 0.0
     """Subtracted once for each time a token is already in the output."""
-    repetition_penalty: float = 1.0
+    repetition_penalty: Annotated[float, Interval(ge=1e-6, le=1e6)] = 1.0
     """Divides positive and multiplies negative logits of tokens in the prompt or the output."""
-    logit_bias: dict[int, float] | None = None
+    logit_bias: dict[TokenId, Bias] | None = None
     """Added to the logits of these tokens: -100 to 100."""
-    allowed_token_ids: list[int] | None = None
+    allowed_token_ids: Annotated[list[TokenId], MinLen(1)] | None = None
     """The only tokens that may be chosen."""
     stop: str | list[str] | None = None
     """Strings that end a choice."""
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: list[TokenId] | None = None
     """Tokens that end a choice, besides the model's own."""
     include_stop_str_in_output: bool = False
     """Keep the stop string or token in the text."""
@@ -81,67 +87,31 @@ class SamplingParams:
     """Generate past the model's end-of-sequence tokens."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
-    logprobs: int | None = None
+    logprobs: Count | None = None
     """Report each generated token's logprob, and those of this many of the likeliest."""
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Count | None = None
     """The same for the prompt's tokens."""
     structured_outputs: StructuredOutputsParams | None = None
     """A JSON schema, regular expression or list of choices that the output must follow."""
-    min_loops: int = 1
+    min_loops: PositiveInt = 1
     """Looped models: the earliest loop after which a generated token may exit."""
-    max_loops: int | None = None
+    max_loops: PositiveInt | None = None
     """Looped models: the most loops for a generated token. Default: num_loops."""
-    exit_threshold: float = 1.0
+    exit_threshold: Share = 1.0
     """Looped models: exit once the gate's cumulative probability reaches this. 1 is off."""
 
     def __post_init__(self) -> None:
-        for name, least in {"n": 1, "min_tokens": 0, "min_loops": 1}.items():
-            setattr(self, name, checks.integer(name, getattr(self, name), least))
-        optional = {"max_tokens": 1, "top_k": -1, "logprobs": 0, "prompt_logprobs": 0}
-        for name, least in (optional | {"max_loops": 1}).items():
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.integer(name, getattr(self, name), least))
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
-            self.seed = None if self.seed == -1 else self.seed
-        self.temperature = checks.real("temperature", self.temperature, 0)
-        self.top_p = checks.positive("top_p", self.top_p, 1)
-        self.repetition_penalty = checks.real(
-            "repetition_penalty", self.repetition_penalty, 1e-6, 1e6
-        )
-        for name in ("min_p", "exit_threshold"):
-            setattr(self, name, checks.real(name, getattr(self, name), 0, 1))
-        for name in ("presence_penalty", "frequency_penalty"):
-            setattr(self, name, checks.real(name, getattr(self, name), -2, 2))
-        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
-            checks.flag(name, getattr(self, name))
+        check_fields(self)
+        if self.seed == -1:
+            self.seed = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if self.max_loops is not None and self.min_loops > self.max_loops:
             checks.refuse("min_loops", f"at most max_loops ({self.max_loops})", self.min_loops)
-        self._check_lists()
-
-    def _check_lists(self) -> None:
-        """These are copied too, so that the caller's later edits reach no running request."""
         if self.stop is not None:
-            stops = [self.stop] if isinstance(self.stop, str) else checks.items("stop", self.stop)
+            stops = [self.stop] if isinstance(self.stop, str) else self.stop
             self.stop = [checks.text("each stop string", stop) for stop in stops]
             if "" in self.stop:
                 raise ValueError("stop must not contain an empty string")
-        for name in ("stop_token_ids", "allowed_token_ids"):
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.token_ids(name, getattr(self, name)))
-        if self.allowed_token_ids == []:
-            raise ValueError("allowed_token_ids must not be empty")
         if self.structured_outputs is not None:
-            if not isinstance(self.structured_outputs, StructuredOutputsParams):
-                checks.refuse(
-                    "structured_outputs", "a StructuredOutputsParams", self.structured_outputs
-                )
-            self.structured_outputs = replace(self.structured_outputs)
-        if self.logit_bias is not None:
-            if not isinstance(self.logit_bias, dict):
-                checks.refuse("logit_bias", "a dict from token id to bias", self.logit_bias)
-            tokens = checks.token_ids("logit_bias", self.logit_bias.keys())
-            biases = (checks.real("logit_bias", x, -100, 100) for x in self.logit_bias.values())
-            self.logit_bias = dict(zip(tokens, biases, strict=True))
+            self.structured_outputs = replace(self.structured_outputs)  # a checked copy

@@ -9,7 +9,8 @@ from support.driving import run
 from support.serving import HI, wait_for
 
 from samebits import SamplingParams
-from samebits.batch.lines import read_entries, skip_finished
+from samebits.batch.lines import Result, read_entries
+from samebits.batch.resume import MOST_SAMPLES, skip_finished
 from samebits.util.files import open_exclusively
 
 
@@ -80,11 +81,12 @@ def test_a_killed_run_resumes_and_loses_or_repeats_nothing(llm, tiny, tmp_path):
 
 def test_a_result_cut_at_any_byte_is_done_again(tmp_path):
     (source := tmp_path / "in").write_text("x\ny\n")
-    first, second = (entry.result() for entry in read_entries(source))
+    first, second = (Result(entry).line() for entry in read_entries(source))
     for cut in range(1, len(second)):
         (tmp_path / "out").write_bytes(first + second[:cut])
         with open_exclusively(tmp_path / "out") as file:
-            progress, [again] = skip_finished(file, read_entries(source))
+            progress = skip_finished(file, read_entries(source))
+        [again] = progress.unfinished
         assert (progress.results, again.line, (tmp_path / "out").read_bytes()) == (1, 2, first)
 
 
@@ -109,5 +111,31 @@ def test_files_read_alike_however_they_were_saved(tmp_path, encoding, ending):
     lines = [request(str(i), prompt="é\u2028😀") for i in range(3)]
     (tmp_path / "clean").write_text("\n".join(lines) + "\n")
     (tmp_path / "saved").write_bytes(ending.join(lines).encode(encoding))
-    clean, saved = ([x[1:] for x in read_entries(tmp_path / name)] for name in ("clean", "saved"))
-    assert saved == clean and [json.loads(x[3])["prompt"] for x in saved] == ["é\u2028😀"] * 3
+    clean, saved = (
+        [(x.id, x.body) for x in read_entries(tmp_path / name)] for name in ("clean", "saved")
+    )
+    assert saved == clean and [body["prompt"] for _, body in saved] == ["é\u2028😀"] * 3
+
+
+@pytest.mark.parametrize(
+    ("encoding", "bad"), [("utf-8", b"\xe9"), ("utf-8", b"\xf0\x9f"), ("utf-16-le", b"\x3d\xd8")]
+)
+def test_bytes_that_do_not_decode_cost_only_their_line(tmp_path, encoding, bad):
+    lines = [request(str(i), prompt=text) for i, text in enumerate(["\ufffd \\xe9", "@", "c"])]
+    data = "\n".join(lines).encode(encoding).replace("@".encode(encoding), bad)
+    (tmp_path / "in").write_bytes(data)
+    first, second, third = read_entries(tmp_path / "in")
+    assert (first.body["prompt"], third.body["prompt"]) == ("\ufffd \\xe9", "c")
+    assert "not UTF-8" in second.problem
+
+
+def test_the_answers_that_an_upgrade_checks_are_spread_over_the_whole_output(tmp_path):
+    (source := tmp_path / "in").write_text("\n".join(request(str(i)) for i in range(1000)))
+    body = {"system_fingerprint": "old", "choices": []}
+    (tmp_path / "out").write_bytes(
+        b"".join(Result(x, 200, body).line() for x in read_entries(source))
+    )
+    with open_exclusively(tmp_path / "out") as file:
+        samples = skip_finished(file, read_entries(source)).samples
+    assert [entry.line for entry, _ in samples] == list(range(1, 1000, 16))
+    assert len(samples) <= MOST_SAMPLES

@@ -66,7 +66,7 @@ FRAGMENTS = [
 ]
 
 
-@settings(max_examples=1500, deadline=None, derandomize=True)
+@settings(max_examples=1500)
 @given(st.sampled_from(["open", "reasoning", "answer"]), st.lists(st.sampled_from(FRAGMENTS)))
 def test_malformed_replies_do_not_depend_on_the_split_either(phase, pieces):
     text = "".join(pieces)

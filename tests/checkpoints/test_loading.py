@@ -1,6 +1,5 @@
 """Checkpoints as they are really saved, and as they break."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.checkpoints import REAL, edit_json, read_tensors, write_model
+from support.checkpoints import REAL, edit_json, edit_tensors, read_tensors, write_model
 from support.driving import answer, greedy, random_tokens, run
 
 from samebits import LLM, SamplingParams
@@ -39,11 +38,6 @@ def test_each_tensor_comes_only_from_the_file_that_the_index_names(copy, tiny):
     shard(copy)
     assert result(copy) == result(tiny)
     assert LLM(copy).fingerprint == LLM(tiny).fingerprint
-
-
-def edit_tensors(folder, changes):
-    tensors = read_tensors(folder) | changes
-    save_file({k: x for k, x in tensors.items() if x is not None}, folder / "model.safetensors")
 
 
 def truncate(path, size):
@@ -187,26 +181,3 @@ def test_a_hub_model_loads_offline_once_it_is_cached(real):
     ).split()
     assert fingerprint == real.fingerprint
     assert not {"torch", "transformers", "fastapi"} & set(modules)
-
-
-def test_the_fingerprint_covers_what_changes_answers_and_nothing_else(copy, folders):
-    def fingerprint(folder=folders["huginn"], **options):
-        return LLM(folder, **options).fingerprint
-
-    scheduling = {"block_size": 4, "threads": 1, "max_num_batched_tokens": 3, "num_blocks": 500}
-    assert fingerprint(**scheduling, preemption_mode="swap", num_loops=6) == fingerprint()
-    changes = [{}, {"num_loops": 2}, {"kv_layout": "shared"}, {"initial_state": "zeros"}]
-    changes += [{"kv_cache_dtype": "float32"}, {"max_model_len": 99}, {"num_blocks": 4}]
-    seen = [fingerprint(**options) for options in [*changes, {"load_format": "dummy"}]]
-    tokenizer = json.loads((copy / "tokenizer.json").read_text())
-    for edit in [
-        lambda: None,
-        lambda: edit_tensors(copy, {"model.norm.weight": np.ones(100, "f")}),
-        lambda: edit_json(copy / "config.json", rms_norm_eps=0.1),
-        lambda: edit_json(copy / "generation_config.json", temperature=0.1),
-        lambda: edit_json(copy / "tokenizer.json", added_tokens=tokenizer["added_tokens"][:3]),
-        lambda: (copy / "chat_template.jinja").write_text("x"),
-    ]:
-        edit()
-        seen.append(fingerprint(copy))
-    assert len(set(seen)) == len(seen)

@@ -32,7 +32,7 @@ def test_flags_that_are_not_given_follow_the_checkpoint(copy):
 
 
 def test_chat_remembers_until_cleared_and_survives_a_bad_turn(tmp_path):
-    [newline] = LLM(write_parrot(tmp_path, []))._tokenizer.encode("\n")
+    [newline] = LLM(write_parrot(tmp_path, [])).engine.intake.tokenizer.encode("\n")
     write_parrot(tmp_path, [[newline, "Hello", " there"]])
     typed = "a" * 50 + "\n" + "b" * 50 + "\n/clear\n" + "c" * 50 + "\n"
     result = samebits("chat", tmp_path, "--temperature", 0, "--max-model-len", 100, typed=typed)
@@ -41,7 +41,7 @@ def test_chat_remembers_until_cleared_and_survives_a_bad_turn(tmp_path):
 
 
 def test_text_that_the_locale_lacks_is_escaped(tmp_path, monkeypatch):
-    [newline] = LLM(write_parrot(tmp_path, []))._tokenizer.encode("\n")
+    [newline] = LLM(write_parrot(tmp_path, [])).engine.intake.tokenizer.encode("\n")
     write_parrot(tmp_path, [[newline, "5 €"]])
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     assert samebits("generate", tmp_path, "hi", "--temperature", 0).stdout == "5 \\u20ac\n"

@@ -13,7 +13,10 @@ from support.commands import samebits
 from support.serving import Server
 
 from samebits.checkpoints.base import Checkpoint
+from samebits.cli import verify
 from samebits.execution.runner import Runner
+from samebits.execution.storage.snapshots import SnapshotStore
+from samebits.tools.verify.findings import Answer, compare
 from samebits.tools.verify.local import verify_model
 
 
@@ -21,7 +24,7 @@ from samebits.tools.verify.local import verify_model
 def test_every_schedule_acts_and_matches(folders, family):
     result = samebits("verify", folders[family])
     assert result.returncode == 0 and result.stdout.count("8 of 8") == 7, result.stdout
-    assert not re.search(r"\b0 (partial|shared|cached|preemptions|drafts rej)", result.stdout)
+    assert not re.search(r"\b0 (partial|shared|cached|preemptions|swaps|drafts,)", result.stdout)
 
 
 def test_the_pool_is_outgrown_with_a_real_tokenizer_too(tmp_path):
@@ -72,6 +75,20 @@ def test_a_server_whose_cache_changes_a_token_fails():
     assert result.returncode == 1 and "0 of 16" in result.stdout
     assert re.search(r"0 of 16 +32 ", result.stdout)  # two tokens in each
     assert "token 1 was 'b', then 'c'" in result.stdout
+
+
+def test_a_check_in_which_nothing_acted_fails(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(SnapshotStore, "save", lambda *_: None)  # it still preempts
+    with pytest.raises(SystemExit, match="1"):
+        verify(str(tiny))
+    printed = capsys.readouterr().out
+    assert "swapped shows nothing: there were no swaps" in printed
+    assert "No answer changed" not in printed
+
+
+def test_a_check_that_compared_no_tokens_fails():
+    empty = {"a": Answer([], "", "stop")}
+    assert "no tokens were compared" in compare("cold", empty, empty, {}).problem
 
 
 def test_a_scheduling_flag_is_refused_and_not_ignored(tiny):

@@ -7,14 +7,14 @@ from unittest import mock
 
 import pytest
 from support.checkpoints import write_model
-from support.network import sealed
+from support.network import sealed, unavailable
 
 
 @pytest.fixture(scope="module")
 def namespace():
     """Whatever starts Ray, or talks to it, must ask for this first."""
     if not find_spec("ray"):
-        pytest.skip("Ray is not installed")
+        unavailable("Ray is not installed")
     # pytest's own folders have paths too long for Ray's sockets.
     with sealed(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         settings = {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}

@@ -32,7 +32,7 @@ def test_auto_chooses_for_a_cluster_as_for_one_engine(caplog):
 
 
 def test_memory_follows_cores(monkeypatch):
-    monkeypatch.setattr("samebits.host.free_memory", lambda: 60 * GIB)
+    monkeypatch.setattr("samebits.util.host.free_memory", lambda: 60 * GIB)
     node = {"CPU": 16, "memory": 64 * GIB}
     config = within_share(EngineConfig(), 4, node, weights=6 * GIB)
     assert (config.threads, config.kv_cache_memory_bytes) == (4, (16 - 6 - 0.25) * GIB / 2)
@@ -76,7 +76,7 @@ def test_mistakes_are_named_before_ray_starts(namespace, tmp_path):
         assert "Traceback" not in result.stderr
 
 
-def test_without_ray_the_error_names_the_extra(tiny):
+def test_without_ray_the_error_names_the_extra(namespace, tiny):
     script = "import sys; sys.modules['ray'] = None; from samebits.cli import main; main()"
     command = [sys.executable, "-c", script, "serve", tiny, "--port", "0", "--replicas", "2"]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -5,17 +5,22 @@ import itertools
 from collections import Counter
 
 import pytest
+from support.driving import greedy, ids, run
 
-from samebits import SamplingParams
+from samebits import LLM, SamplingParams
 from samebits.cluster.placement import Placement
-from samebits.engine.intake import Order
+from samebits.engine.intake import CheckedRequest
 
 REPLICAS, NAMES = list("abcd"), map(str, itertools.count())
 
 
+def checked(tokens, salt=None):
+    return CheckedRequest(tokens=tokens, params=SamplingParams(), seed=0, cache_salt=salt)
+
+
 def hold(stack, placement, tokens, replicas=REPLICAS, salt=None):
-    job, order = next(NAMES), Order(None, tokens, SamplingParams(), 0, frozenset(), 0, salt)
-    stack.enter_context(placement.holding(job, order))
+    job, request = next(NAMES), checked(tokens, salt)
+    stack.enter_context(placement.holding(job, request))
     return placement.rank(job, replicas)[0]
 
 
@@ -28,7 +33,7 @@ def test_the_longest_prefix_wins():
     placement = Placement(2, 100)
     seen = {"a": [1, 2, 3, 4], "b": [1, 2, 5, 6], "c": [1, 2, 5, 6, 7, 8], "d": [9, 9, 5, 6]}
     for name, tokens in seen.items():
-        with placement.holding("job", Order(None, tokens, SamplingParams(), 0, frozenset())):
+        with placement.holding("job", checked(tokens)):
             placement.place("job", name)
     assert send(placement, [1, 2, 3, 4, 0]) == "a"
     assert send(placement, [1, 2, 5, 6, 7, 8, 0]) == "c"
@@ -55,3 +60,11 @@ def test_a_prefix_that_cannot_be_hit_does_not_attract(forgotten):
             send(placement, [0], ["b"])
         chosen = send(placement, [1, 2, 3, 4], ["a", "b"], "x" if forgotten == "salt" else None)
     assert chosen == ("a" if forgotten == "never" else "b")
+
+
+def test_it_remembers_the_keys_that_an_engine_caches(folders):
+    with LLM(folders["ouro"], block_size=4) as llm:
+        run(llm, ids(range(5, 18)) | {"cache_salt": "x"}, greedy(1))
+        placement = Placement(4, 100, llm.engine.info.num_loops)
+        send(placement, list(range(5, 18)), ["a"], "x")
+        assert placement._seen["a"].keys() == llm.engine._scheduler.pool._index.keys() != set()

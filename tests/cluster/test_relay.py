@@ -5,29 +5,30 @@ import asyncio
 import pytest
 
 from samebits import SamplingParams
-from samebits.cluster.messages import Parcel, Update
+from samebits.cluster.messages import SnapshotRef, Update
 from samebits.cluster.relay import NoReplica, Relay, ReplicaLost
-from samebits.engine.intake import Order
+from samebits.engine.intake import CheckedRequest
 from samebits.server.errors import ApiError
 from samebits.worker.messages import Delta
 
-PARCEL, LOST = Parcel("reference", 1), ReplicaLost("ActorDiedError")
+SNAPSHOT, LOST = SnapshotRef("reference", 1), ReplicaLost("ActorDiedError")
 
 
-def token(value, choice=0, ends=False, parcel=None):
+def token(value, choice=0, ends=False, snapshot_ref=None):
     reason = "stop" if ends else None
-    return Update([Delta("", 0, choice, [value], None, [2], reason, None, False, 0, None)], parcel)
+    gained = {"token_ids": [value], "text": "", "exit_loops": [2], "finish_reason": reason}
+    return Update([Delta(job="", prompt=0, choice=choice, first=False, **gained)], snapshot_ref)
 
 
 class Scripted:
     role, up = "scripted", True
 
-    def __init__(self, *legs):
-        self._legs, self.jobs = list(legs), []
+    def __init__(self, *runs):
+        self._runs, self.assignments = list(runs), []
 
-    async def run(self, job, patience):
-        self.jobs.append(job)
-        for event in self._legs.pop(0):
+    async def run(self, assignment, timeout):
+        self.assignments.append(assignment)
+        for event in self._runs.pop(0):
             if isinstance(event, Exception):
                 raise event
             yield event
@@ -35,8 +36,8 @@ class Scripted:
 
 def relayed(decode, prefill=None, n=1):
     async def collect():
-        order = Order(None, [5] * 8, SamplingParams(n=n), 0, frozenset())
-        batches = await Relay(decode, prefill, 8).submit("job", [order], 0)
+        request = CheckedRequest(tokens=[5] * 8, params=SamplingParams(n=n), seed=0)
+        batches = await Relay(decode, prefill, 8).submit("job", [request], 0)
         return [delta.token_ids[0] async for batch in batches for delta in batch]
 
     return asyncio.run(collect())
@@ -46,7 +47,7 @@ def test_three_failovers_are_survived_and_a_fourth_is_an_error():
     deaths = [[token(value), LOST] for value in (1, 2, 3)]
     decode = Scripted(*deaths, [token(4, ends=True), LOST])
     assert relayed(decode) == [1, 2, 3, 4]
-    assert decode.jobs[-1].leg.history == ([(1, 2), (2, 2), (3, 2)],)
+    assert decode.assignments[-1].resume.history == ([(1, 2), (2, 2), (3, 2)],)
     with pytest.raises(ApiError, match=r"4 replicas in turn failed .*ActorDiedError") as caught:
         relayed(Scripted(*deaths, [LOST]))
     assert caught.value.status == 500
@@ -61,12 +62,14 @@ def test_with_no_replica_the_wait_ends_in_a_503():
 def test_a_prefill_moves_to_another_prefill_replica_and_then_to_decode():
     prefill, decode = Scripted([LOST], [NoReplica()]), Scripted([token(1, ends=True)])
     assert relayed(decode, prefill) == [1]
-    assert [job.leg.prefill_only for job in prefill.jobs + decode.jobs] == [True, True, False]
+    assert [
+        assignment.resume.prefill_only for assignment in prefill.assignments + decode.assignments
+    ] == [True, True, False]
 
 
 def test_a_snapshot_is_passed_on_only_once_every_choice_has_begun():
-    first, last = token(1, parcel=PARCEL), [token(3, ends=True), token(4, 1, ends=True)]
-    for ending, parcel in ((token(2, 1), PARCEL), (LOST, None)):
+    first, last = token(1, snapshot_ref=SNAPSHOT), [token(3, ends=True), token(4, 1, ends=True)]
+    for ending, snapshot_ref in ((token(2, 1), SNAPSHOT), (LOST, None)):
         decode = Scripted(last)
         relayed(decode, Scripted([first, ending]), n=2)
-        assert [job.parcel for job in decode.jobs] == [parcel]
+        assert [assignment.snapshot_ref for assignment in decode.assignments] == [snapshot_ref]

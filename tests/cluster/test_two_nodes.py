@@ -129,7 +129,7 @@ class TestPlainModel:
         wait_for(lambda: "gets no work: its fingerprint" in server.log)
 
 
-def test_a_looped_model_hands_over_every_plane_and_outlives_its_only_decoder(
+def test_a_looped_model_hands_over_every_kv_layer_and_outlives_its_only_decoder(
     nodes, looped_alone, pool
 ):
     config = json.loads((LOOPED / "config.json").read_text())

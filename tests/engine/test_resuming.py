@@ -14,7 +14,7 @@ from support.driving import (
 )
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
-from samebits.engine.request import Leg
+from samebits.engine.request import ResumeState
 
 PROMPT = random_tokens(23)
 DEPTHS = {"llama": {}, "ouro": {"exit_threshold": 0.6}, "huginn": {"max_loops": 2}}
@@ -25,10 +25,10 @@ def sampled(**options):
     return SamplingParams(frequency_penalty=0.5, **defaults | options)
 
 
-def submit(llm, params, leg, prompt=PROMPT):
+def submit(llm, params, resume, prompt=PROMPT):
     engine = llm.engine
-    request = engine._build("r", engine._check(ids(prompt), params, 0), leg)
-    engine._submit(request)
+    request = engine.build("r", engine.intake.check(ids(prompt), params), resume)
+    engine.submit([request])
     return request
 
 
@@ -38,21 +38,24 @@ def history_of(output, cuts):
 
 
 def prefill(llm, params):
-    request = submit(llm, params, Leg(prefill_only=True))
+    request = submit(llm, params, ResumeState(prefill_only=True))
     output = drain(llm.engine)[0]["r"]
     assert [len(x.token_ids) for x in output.outputs] == [1] * params.n
-    return Leg(history_of(output, [1] * params.n), pickle.loads(pickle.dumps(request.snapshot)))
+    snapshot = pickle.loads(pickle.dumps(request.snapshot))
+    return ResumeState(history=history_of(output, [1] * params.n), snapshot=snapshot)
 
 
-def assert_continues(llm, params, leg, expected):
+def assert_continues(llm, params, resume, expected):
     """Returns how many positions it took."""
-    submit(llm, params, leg)
+    submit(llm, params, resume)
     outputs, steps = drain(llm.engine)
-    for ours, theirs, old in zip(outputs["r"].outputs, expected.outputs, leg.history, strict=True):
+    for ours, theirs, old in zip(
+        outputs["r"].outputs, expected.outputs, resume.history, strict=True
+    ):
         for name in ("token_ids", "text", "exit_loops", "finish_reason", "stop_reason"):
             assert getattr(ours, name) == getattr(theirs, name)
         assert ours.logprobs[len(old) :] == theirs.logprobs[len(old) :]
-    if not all(leg.history):
+    if not all(resume.history):
         assert outputs["r"].prompt_logprobs == expected.prompt_logprobs
     assert_nothing_leaked(llm)
     return granted(steps, "r")
@@ -65,9 +68,11 @@ def test_a_request_resumes_from_any_point(folders, family):
         expected = run(first, PROMPT, params)
         poison_new_blocks(second)
         for cuts in [(1, 0, 0), (0, 5, 12), (12, 12, 11), (12, 3, 7)]:
-            assert_continues(second, params, Leg(history_of(expected, cuts)), expected)
+            assert_continues(
+                second, params, ResumeState(history=history_of(expected, cuts)), expected
+            )
         with pytest.raises(ValueError, match="nothing to resume"):
-            submit(second, params, Leg(history_of(expected, [12] * 3)))
+            submit(second, params, ResumeState(history=history_of(expected, [12] * 3)))
 
 
 def test_a_stop_string_a_character_and_a_grammar_span_the_cut(llm):
@@ -77,7 +82,7 @@ def test_a_stop_string_a_character_and_a_grammar_span_the_cut(llm):
     [choice] = expected.outputs
     assert choice.stop_reason == "STOP" and len(choice.token_ids) == 12
     for cut in range(12):
-        assert_continues(llm, params, Leg(history_of(expected, [cut])), expected)
+        assert_continues(llm, params, ResumeState(history=history_of(expected, [cut])), expected)
 
 
 @pytest.mark.parametrize(
@@ -93,31 +98,31 @@ def test_a_stop_string_a_character_and_a_grammar_span_the_cut(llm):
 def test_a_snapshot_leaves_nothing_to_recompute(folders, family, options):
     params, options = sampled(n=3, **DEPTHS[family]), options | {"block_size": 4}
     with LLM(folders[family], **options) as first, LLM(folders[family], **options) as second:
-        leg = prefill(first, params)
+        resume = prefill(first, params)
         assert_nothing_leaked(first)
         poison_new_blocks(second)
-        assert assert_continues(second, params, leg, run(first, PROMPT, params)) == 3 * 11
+        assert assert_continues(second, params, resume, run(first, PROMPT, params)) == 3 * 11
 
 
 def test_a_draft_model_catches_up_after_a_snapshot(tiny):
     drafting = {"model": tiny, "num_speculative_tokens": 3, "adaptive": False}
     with LLM(tiny) as first, LLM(tiny, speculative_config=drafting) as second:
-        leg = prefill(first, sampled())
-        assert_continues(second, sampled(), leg, run(first, PROMPT, sampled()))
+        resume = prefill(first, sampled())
+        assert_continues(second, sampled(), resume, run(first, PROMPT, sampled()))
         assert second.engine.last_step.accepted
 
 
 def test_a_snapshot_waits_for_admission_and_can_be_aborted_there(tiny):
     with LLM(tiny, block_size=4, num_blocks=10) as llm:
-        leg = prefill(llm, sampled())
+        resume = prefill(llm, sampled())
         llm.engine.add_request("other", ids([7] * 30), sampled(max_tokens=5))
         llm.engine.step()
-        submit(llm, sampled(), leg)
+        submit(llm, sampled(), resume)
         llm.engine.step()
         assert list(llm.engine.last_step.grants) == ["other"] and llm.engine._snapshots.bytes
         llm.engine.abort_request("r")
         assert not llm.engine._snapshots.bytes
-        submit(llm, sampled(), leg)
+        submit(llm, sampled(), resume)
         assert granted(drain(llm.engine)[1], "r") == 11
 
 

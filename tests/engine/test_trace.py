@@ -8,8 +8,8 @@ from support.commands import samebits
 from support.driving import drain, greedy, ids, random_tokens, run
 
 from samebits import LLM
-from samebits.cli.timeline import BARS, MARKS, read_lanes
 from samebits.engine.trace import read_trace
+from samebits.tools.timeline import BARS, MARKS, read_lanes
 
 
 def test_a_trace_agrees_with_the_steps_and_is_drawn(tiny, tmp_path):

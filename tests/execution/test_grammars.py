@@ -32,7 +32,10 @@ def test_json_schema(llm, schema):
 
 def test_json_object(real):
     [output] = outputs(
-        real, {"json_object": True}, n=1, logit_bias={real._tokenizer.encode("}")[0]: 8}
+        real,
+        {"json_object": True},
+        n=1,
+        logit_bias={real.engine.intake.tokenizer.encode("}")[0]: 8},
     )
     assert isinstance(json.loads(output.text), dict)
 

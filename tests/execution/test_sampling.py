@@ -6,8 +6,8 @@ import pytest
 from support.driving import answer, assert_follows, drain, granted, greedy, ids, random_tokens, run
 
 from samebits import LLM, SamplingParams
-from samebits.backends.base import Draw
 from samebits.backends.cpu.backend import CpuBackend
+from samebits.backends.draws import Draw
 
 PROMPT = random_tokens(11)
 VOCAB = 301
@@ -136,7 +136,7 @@ def test_min_tokens_holds_off_stop_tokens_and_strings(llm):
     assert run(llm, PROMPT, greedy(**eager)).outputs[0].token_ids == [2]
     held = run(llm, PROMPT, greedy(min_tokens=3, **eager)).outputs[0]
     assert held.token_ids.index(2) == 3 and held.finish_reason == "stop"
-    [a] = llm._tokenizer.encode("a")
+    [a] = llm.engine.intake.tokenizer.encode("a")
     held = run(llm, PROMPT, greedy(min_tokens=3, logit_bias={a: 100}, stop="a")).outputs[0]
     assert (held.text, held.stop_reason) == ("aaa", "a")
 

@@ -61,7 +61,7 @@ class Case:
         model = self.llm().engine._executor.runner.model  # Huginn's noise is an input
 
         def start(position):
-            return model.start(np.array([position]), noise=True)[0][0]
+            return model.initial_state(np.array([position]), noise=True)[0][0]
 
         return Oracle(self.folder, self.layout, start).generate(PROMPT, COUNT, **self.exits)
 

@@ -20,9 +20,14 @@ SEALS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("family", "name"), [(family, name) for family in FAMILIES for name in cases_of(family)]
-)
+def each_case():
+    for family in FAMILIES:
+        for name in cases_of(family):
+            is_quick = name in ("bfloat16, plain, auto cache", "float16, int4, float32 cache")
+            yield pytest.param(family, name, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("family", "name"), list(each_case()))
 def test_the_bits_are_the_recorded_ones(family, name):
     assert compute(family, cases_of(family)[name]) == recorded(family)[name]
 

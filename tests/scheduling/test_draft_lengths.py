@@ -3,13 +3,13 @@
 from array import array
 
 from samebits.scheduling.draft_lengths import DraftLengths, Offer
-from samebits.scheduling.pacing import Shape, StepCosts
+from samebits.scheduling.pacing import RelativeCosts, StepCosts
 from samebits.scheduling.sequence import Sequence
 
 
 def machine(draft_cost=0.0, adaptive=True, backlog=0):
     """Reading the weights takes as long as the arithmetic of five rows."""
-    costs = StepCosts(Shape(0, 0))
+    costs = StepCosts(RelativeCosts(0, 0))
     for _ in range(3):
         costs.record(500, 10.0, prefilled=True)
     lengths = DraftLengths(
@@ -20,7 +20,10 @@ def machine(draft_cost=0.0, adaptive=True, backlog=0):
 
 
 def streams(count):
-    return [Sequence(str(i), array("i", [1]), array("i", [1]), 1000) for i in range(count)]
+    return [
+        Sequence(request_id=str(i), tokens=array("i", [1]), depths=array("i", [1]), max_len=1000)
+        for i in range(count)
+    ]
 
 
 def decode(lengths, seq, steps, right):
@@ -28,7 +31,7 @@ def decode(lengths, seq, steps, right):
     for _ in range(steps):
         counts.append(count := lengths.choose([seq], False).get(seq, 0))
         if count:
-            lengths.judge(seq, count, count * right)
+            lengths.record_acceptance(seq, count, count * right)
     return counts
 
 

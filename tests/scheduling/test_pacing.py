@@ -3,7 +3,7 @@
 import pytest
 from support.simulation import Simulation
 
-from samebits.scheduling.pacing import Pacer, Shape, StepCosts
+from samebits.scheduling.pacing import Pacer, RelativeCosts, StepCosts
 
 
 class Paced(Simulation):
@@ -11,7 +11,7 @@ class Paced(Simulation):
         unset = {"max_num_batched_tokens": None, "max_model_len": 16384, "num_blocks": 4000}
         super().__init__(**unset | options)
         self.floor, self.row = floor, row
-        self.costs = StepCosts(Shape(attention=1 / 2500, head=0.25))
+        self.costs = StepCosts(RelativeCosts(attention=1 / 2500, head=0.25))
         self.pacer = Pacer(self.scheduler, self.costs)
         self.add(64, max_tokens=8)
         self.until_first_token(self.seqs[0])

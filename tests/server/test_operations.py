@@ -164,3 +164,10 @@ def test_bench_serve_loads_a_server(server):
     assert server.metric("generation_tokens_total") - before == 120
     assert report["output tokens/s"] == pytest.approx(30 * report["requests/s"], rel=0.05)
     assert report["first token p99 ms"] >= report["first token p50 ms"] > 0
+
+
+def test_the_openapi_spec_shows_the_bounds(tiny):
+    with Server(tiny) as server:
+        fields = server.json("/openapi.json")["components"]["schemas"]["ChatRequest"]["properties"]
+    assert fields["n"]["anyOf"][0] == {"type": "integer", "minimum": 1, "maximum": 128}
+    assert fields["top_p"]["anyOf"][0] == {"type": "number", "exclusiveMinimum": 0, "maximum": 1}

@@ -41,6 +41,11 @@ def read_tensors(folder):
     return {k: x for path in folder.glob("*.safetensors") for k, x in load_file(path).items()}
 
 
+def edit_tensors(folder, changes):
+    tensors = read_tensors(folder) | changes
+    save_file({k: x for k, x in tensors.items() if x is not None}, folder / "model.safetensors")
+
+
 def write_model(folder, family="llama", dtype=BF16, seed=0, **changes):
     """Random weights, with a byte-level tokenizer and a ChatML template."""
     folder.mkdir(exist_ok=True)

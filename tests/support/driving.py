@@ -57,12 +57,13 @@ def granted(steps, request_id):
 
 def poison_new_blocks(llm):
     """Fill each block with NaN as it is allocated, so that reading a stale slot shows."""
-    pool, cache = llm.engine._scheduler.pool, llm.engine._executor.runner.cache
+    pool, caches = llm.engine._scheduler.pool, llm.engine._executor.runner.caches
     allocate = pool.allocate
 
     def poisoning():
         block = allocate()
-        cache.write([block], np.full_like(cache.read([block]), np.nan))
+        for cache in caches.values():
+            cache.write([block], np.full_like(cache.read([block]), np.nan))
         return block
 
     pool.allocate = poisoning

@@ -15,20 +15,30 @@ from .serving import wait_for
 CLONE_NEWNET = 0x40000000
 
 
+def unavailable(reason):
+    """In CI a skip would go unnoticed."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 def ip(*arguments, inside=()):
     subprocess.run([*inside, "ip", *map(str, arguments)], check=True, capture_output=True)
 
 
 @contextlib.contextmanager
 def sealed():
-    """Move this thread, and the threads and processes that it starts, into a new namespace."""
+    """Move this thread, and the threads and processes that it starts, into a new namespace.
+
+    That takes root, or a process under `unshare --user --map-root-user --net`, as in `make test`.
+    """
     if sys.platform != "linux" or not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
-        pytest.skip("Ray runs only in a network namespace, which needs Linux and iproute2")
+        unavailable("Ray runs only in a network namespace, which needs Linux and iproute2")
     libc = ctypes.CDLL(None, use_errno=True)
     with open("/proc/thread-self/ns/net") as outside:
         if libc.unshare(CLONE_NEWNET):
             reason = os.strerror(ctypes.get_errno())
-            pytest.skip(f"Ray runs only in a network namespace, and making one failed: {reason}")
+            unavailable(f"Ray runs only in a network namespace, and making one failed: {reason}")
         try:
             ip("link", "set", "lo", "up")
             assert reaches_nothing()
@@ -52,7 +62,7 @@ def neighbour(here, there):
         try:
             ip("link", "add", "near", "type", "veth", "peer", "name", "far", "netns", holder.pid)
         except subprocess.CalledProcessError as error:
-            pytest.skip(f"a veth pair could not be made: {error.stderr.decode().strip()}")
+            unavailable(f"a veth pair could not be made: {error.stderr.decode().strip()}")
         for link, address, prefix in (("near", here, ()), ("far", there, inside)):
             ip("address", "add", f"{address}/24", "dev", link, inside=prefix)
             ip("link", "set", link, "up", inside=prefix)

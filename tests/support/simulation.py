@@ -28,9 +28,13 @@ class Simulation:
         tokens = array("i", [10 + prefix] * shared + [20 + name] * (prompt - shared))
         longest = self.config.max_model_len
         seq = Sequence(
-            str(name), tokens, array("i", [1] * prompt), min(prompt + max_tokens, longest)
+            request_id=str(name),
+            tokens=tokens,
+            depths=array("i", [1] * prompt),
+            max_len=min(prompt + max_tokens, longest),
+            priority=priority,
+            cacheable=longest if self.config.enable_prefix_caching else 0,
         )
-        seq.priority, seq.cacheable = priority, longest if self.config.enable_prefix_caching else 0
         self.seqs.append(seq)
         self.scheduler.add(seq)
         return seq

@@ -1,20 +1,17 @@
-"""Streaming decode, stop strings, end tokens and chat templates."""
+"""Streaming decode, stop strings and end tokens."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import edit_json, write_parrot
 from support.driving import greedy, ids, run
 from tokenizers import Tokenizer as Library
-from tokenizers import decoders, models, processors
-from transformers import AutoTokenizer
+from tokenizers import decoders, models
 
 from samebits import LLM, SamplingParams
 from samebits.checkpoints.base import Checkpoint
 from samebits.text.stream import TextStream
 from samebits.text.tokenizer import Tokenizer
-
-HELLO = [{"role": "user", "content": "hi"}]
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +44,12 @@ def test_a_split_character_is_held_until_it_is_whole(bytewise, tmp_path):
     assert run(llm, tokens[:5], greedy(2)).outputs[0].text == "🙂"
 
 
-@settings(deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 300), max_size=30), st.booleans())
 def test_any_tokens_stream_to_what_the_library_decodes(bytewise, tokens, skip):
     expected = bytewise._inner.decode(tokens, skip_special_tokens=skip)
     assert "".join(pieces(bytewise, [70], tokens, skip_special_tokens=skip)) == expected
 
 
-@settings(deadline=None, derandomize=True)
 @given(st.text("abé", max_size=20), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
 def test_text_ends_at_the_first_stop_string_to_be_completed(bytewise, text, stops):
     ends = ((text[:i], stop) for i in range(len(text) + 1) for stop in sorted(stops, key=len)[::-1])
@@ -121,69 +116,3 @@ def test_stop_token_ids(bytewise, tmp_path, include, text):
     params = greedy(stop_token_ids=[tokens[2]], include_stop_str_in_output=include)
     [choice] = run(LLM(write_parrot(tmp_path, [tokens])), ids(tokens[:1]), params).outputs
     assert (choice.text, choice.stop_reason, choice.token_ids) == (text, tokens[2], tokens[1:3])
-
-
-def chat(folder, messages=HELLO, **options):
-    return LLM(folder).chat(messages, greedy(1), use_tqdm=False, **options)[0]
-
-
-def test_a_chat_has_one_bos_and_is_never_truncated(copy):
-    library = Library.from_file(str(copy / "tokenizer.json"))
-    library.post_processor = processors.TemplateProcessing(
-        "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
-    )
-    library.enable_truncation(3)
-    library.save(str(copy / "tokenizer.json"))
-    (copy / "chat_template.jinja").write_text("{{ bos_token }}user: {{ messages[0].content }}")
-    reference = AutoTokenizer.from_pretrained(copy)
-    assert chat(copy).prompt_token_ids == reference.apply_chat_template(HELLO)["input_ids"]
-    assert chat(copy).prompt_token_ids.count(1) == 1
-    assert run(LLM(copy), "hello", greedy(1)).prompt_token_ids == reference("hello").input_ids
-
-
-def test_where_the_template_is_found(copy):
-    assert chat(copy).prompt == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
-    (copy / "chat_template.jinja").write_text("{% generation %}file{% endgeneration %}")
-    assert chat(copy).prompt == "file"
-    (copy / "chat_template.jinja").write_text("\n")
-    with pytest.raises(ValueError, match=r"chat_template\.jinja is empty"):
-        chat(copy)
-    (copy / "chat_template.jinja").unlink()
-    named = [
-        {"name": "default", "template": "plain"},
-        {"name": "tool_use", "template": "{{ tools | length }}"},
-    ]
-    edit_json(copy / "tokenizer_config.json", chat_template=named)
-    assert (chat(copy).prompt, chat(copy, tools=[{"a": 1}]).prompt) == ("plain", "1")
-    edit_json(copy / "tokenizer_config.json", drop=["chat_template"])
-    with pytest.raises(ValueError, match="no chat template"):
-        chat(copy)
-    assert run(LLM(copy), "hi", greedy(1)).finished
-
-
-def test_templates_render_as_in_transformers(copy):
-    (copy / "chat_template.jinja").write_text(
-        "{% for tool in tools %}\n  {{ tool | tojson }}{{ tool | tojson(indent=1) }}\n"
-        "  {{ tool | tojson(ensure_ascii=true) }}{% break %}\n  {% endfor %}\n"
-        "{{ mood.upper() }}{{ eos_token }}{{ strftime_now('%Y') | length }}\n"
-    )
-    tools = [{"z": "天气 <a> & 'b'", "a": 1}] * 2
-    expected = AutoTokenizer.from_pretrained(copy).apply_chat_template(
-        HELLO, tools=tools, mood="calm", tokenize=False
-    )
-    assert chat(copy, tools=tools, chat_template_kwargs={"mood": "calm"}).prompt == expected
-    assert """{"z": "天气 <a> & 'b'", "a": 1}""" in expected
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{% if %}", "chat template failed"),
-    ],
-)
-def test_a_failing_template_says_why(copy, template, message):
-    (copy / "chat_template.jinja").write_text(template)
-    with pytest.raises(ValueError, match=message):
-        chat(copy)

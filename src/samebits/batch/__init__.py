@@ -1,1 +1,1 @@
-"""OpenAI batch files, answered by the server's own routes."""
+"""OpenAI batch files, answered by the server's own handler."""

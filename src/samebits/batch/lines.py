@@ -1,95 +1,86 @@
-"""The lines of a batch file and of its results.
-
-Results are written in the input's order, and each has an id made from its request. So the
-results themselves say where a run stopped, and whether they belong to this input.
-"""
+"""The lines of a batch file and of its results."""
 
 import hashlib
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
-from ..server.middleware import MAX_BODY_BYTES
-from ..util.files import UNREADABLE, read_lines
+from ..server.api.bodies import MAX_BODY_BYTES, check_nesting
+from ..server.handler import APIS
+from ..util.files import read_lines
 
-URLS = ("/v1/chat/completions", "/v1/completions")
+UNDECODABLE = "it is not UTF-8 or UTF-16 text, or has a \\x escape; save it as JSON in UTF-8"
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Entry:
     line: int
     id: str
+    size: int  # in characters
     custom_id: Any = None
     url: str = ""
-    body: bytes = b""
-    problem: str | None = None
+    body: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # why it cannot be sent at all
 
-    def result(self, status: int | None = None, body: Any = None) -> bytes:
-        """Without a status, the request could not be sent at all."""
-        response = status and {"status_code": status, "request_id": self.id, "body": body}
-        error = None
-        if status != 200:
-            message = f"line {self.line}: {self.problem or body['error']['message']}"
-            error = {"code": "invalid_request", "message": message, "line": self.line}
-        record = {"id": self.id, "custom_id": self.custom_id, "response": response, "error": error}
+    def result_head(self) -> bytes:
+        """How its result begins."""
+        head = json.dumps({"id": self.id}).removesuffix("}")
+        if self.problem == UNDECODABLE:  # releases have hashed such bytes in different ways
+            head = head[: head.rindex("_") + 1]
+        return head.encode()
+
+
+@dataclass(frozen=True)
+class Result:
+    entry: Entry
+    status: int | None = None  # none if the entry has a problem
+    body: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> bool:
+        return self.status != 200
+
+    def line(self) -> bytes:
+        entry, response, error = self.entry, None, None
+        if self.status:
+            response = {"status_code": self.status, "request_id": entry.id, "body": self.body}
+        if self.failed:
+            message = f"line {entry.line}: {entry.problem or self.body['error']['message']}"
+            error = {"code": "invalid_request", "message": message, "line": entry.line}
+        record = {
+            "id": entry.id,
+            "custom_id": entry.custom_id,
+            "response": response,
+            "error": error,
+        }
         return json.dumps(record).encode() + b"\n"
-
-
-class Progress(NamedTuple):
-    results: int = 0
-    errors: int = 0
-    fingerprint: str | None = None
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
     for index, (number, text) in enumerate(read_lines(path, MAX_BODY_BYTES + 1)):
-        digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-        entry = Entry(number, f"batch_req_{index}_{digest[:16]}")
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        entry = Entry(line=number, id=f"batch_req_{index}_{digest[:16]}", size=len(text))
         try:
             request = _parse(text)
-            entry = entry._replace(custom_id=_custom_id(request))
-            yield entry._replace(url=_url(request), body=_body(request))
-        except (ValueError, RecursionError) as error:
-            nested = isinstance(error, RecursionError)
-            yield entry._replace(problem="it is nested too deeply" if nested else str(error))
-
-
-def skip_finished(results: BinaryIO, entries: Iterator[Entry]) -> tuple[Progress, list[Entry]]:
-    """Take the entries that have a result. A result that was cut short is removed, and its entry
-    is handed back.
-    """
-    progress, whole = Progress(), 0
-    while start := results.read(1):
-        entry = next(entries, None)
-        head = json.dumps({"id": entry and entry.id})[:-1].encode()
-        start += results.readline(len(head) - 1)  # before reading on: the file may be anything
-        if not entry or not head.startswith(start):
-            raise ValueError(
-                f"{results.name} exists, and its line {progress.results + 1} is not a result for "
-                "this input; choose another output file, or remove that one"
-            )
-        if not (line := start + results.readline()).endswith(b"\n"):
-            results.truncate(whole)
-            return progress, [entry]
-        try:
-            record = json.loads(line)
-            fingerprint = ((record["response"] or {}).get("body") or {}).get("system_fingerprint")
-            errors = progress.errors + bool(record["error"])
-        except (ValueError, KeyError, AttributeError):
-            raise ValueError(f"{results.name} is damaged at line {progress.results + 1}") from None
-        progress = Progress(progress.results + 1, errors, fingerprint or progress.fingerprint)
-        whole += len(line)
-    return progress, []
+            entry = replace(entry, custom_id=_custom_id(request))
+            entry = replace(entry, url=_url(request), body=_body(request))
+        except ValueError as error:
+            entry = replace(entry, problem=str(error))
+        except RecursionError:
+            entry = replace(entry, problem="it is nested too deeply")
+        yield entry
 
 
 def _parse(text: str) -> dict[str, Any]:
     if len(text) > MAX_BODY_BYTES:
         raise ValueError(f"it is longer than the limit of {MAX_BODY_BYTES} characters")
-    if UNREADABLE in text:
-        raise ValueError("it is not UTF-8 or UTF-16 text; save the file as UTF-8")
     try:
         request = json.loads(text)
     except json.JSONDecodeError as error:
+        if "\\x" in text:  # as `read_lines` writes bytes that do not decode
+            raise ValueError(UNDECODABLE) from None
         raise ValueError(f"it is not valid JSON: {error.msg} at column {error.colno}") from None
     if not isinstance(request, dict):
         raise ValueError("it must be one JSON object")
@@ -105,14 +96,15 @@ def _custom_id(request: dict[str, Any]) -> str | int:
 def _url(request: dict[str, Any]) -> str:
     if str(request.get("method", "POST")).upper() != "POST":
         raise ValueError("method must be POST")
-    if request.get("url") not in URLS:
-        raise ValueError(f"url must be {' or '.join(URLS)}")
+    if request.get("url") not in list(APIS):
+        raise ValueError(f"url must be {' or '.join(APIS)}")
     return request["url"]
 
 
-def _body(request: dict[str, Any]) -> bytes:
+def _body(request: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(body := request.get("body"), dict):
         raise ValueError("body must be a JSON object")
     if body.get("stream"):
         raise ValueError("a batch cannot stream")
-    return json.dumps(body).encode()
+    check_nesting(json.dumps(body).encode())
+    return body

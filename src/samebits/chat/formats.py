@@ -1,6 +1,6 @@
 """The tags that chat models put around reasoning and tool calls."""
 
-from collections.abc import Sequence
+from collections import abc
 
 from ..text.tokenizer import Tokenizer
 
@@ -8,7 +8,7 @@ THINK, THINK_END = "<think>", "</think>"
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 
 
-def opening_phase(tokenizer: Tokenizer, prompt: Sequence[int], thinks: bool) -> str:
+def opening_phase(tokenizer: Tokenizer, prompt: abc.Sequence[int], thinks: bool) -> str:
     """Where output starts: in "reasoning", in the "answer", or "open" to either."""
     end = b"".join(map(tokenizer.token_bytes, prompt[-16:])).rstrip()
     if end.endswith(THINK.encode()):

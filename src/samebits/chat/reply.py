@@ -84,12 +84,21 @@ class ReplyParser:
         depth, quoted, escaped = 0, False, False
         while True:
             for i, char in enumerate(self._buffer):
-                if quoted:
-                    quoted, escaped = escaped or char != '"', char == "\\" and not escaped
-                    continue
-                quoted, depth = char == '"', depth + (char == "{") - (char == "}")
-                if depth == 0 or char == "<":  # or the closing tag has come too soon
-                    self._emit("arguments", self._take(i + (depth == 0)))
+                if escaped:
+                    escaped = False
+                elif quoted:
+                    escaped, quoted = char == "\\", char != '"'
+                elif char == '"':
+                    quoted = True
+                elif char == "{":
+                    depth += 1
+                elif char == "}":
+                    depth -= 1
+                    if depth == 0:
+                        self._emit("arguments", self._take(i + 1))
+                        return
+                elif char == "<":  # the closing tag has come too soon
+                    self._emit("arguments", self._take(i))
                     return
             self._emit("arguments", self._take(len(self._buffer)))
             if self._ended:

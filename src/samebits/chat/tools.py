@@ -1,16 +1,24 @@
-"""Tools in prompts and grammars. Both use the Hermes form: JSON between <tool_call> tags."""
+"""Tools, and how to tell a model of them: in the Hermes form, JSON between <tool_call> tags."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ..execution.sampling.grammar import json_rule
-from ..text.tokenizer import Tokenizer
 from ..util import checks
 from .formats import CALL, CALL_END
 
 EXAMPLE = '{"name": "its name", "arguments": {"a parameter": "its value"}}'
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Functions:
+    """Those that a reply may call."""
+
+    schemas: dict[str, dict[str, Any]]  # of the parameters, by name
+    required: bool  # the reply must be calls
+    parallel: bool  # there may be several
 
 
 def schemas_of(tools: list[Any]) -> dict[str, dict[str, Any]]:
@@ -47,23 +55,6 @@ def spell_out(messages: list[dict[str, Any]], tools: list[Any]) -> list[dict[str
             text = f"{plain.pop(0)['content']}\n\n{text}"
         plain.insert(0, {"role": "system", "content": text})
     return plain
-
-
-def call_rules(schemas: dict[str, dict[str, Any]], several: bool, tokenizer: Tokenizer) -> str:
-    """Lark rules that define `calls`: one or more calls to these functions."""
-
-    def tag(text: str) -> str:
-        return next((f"<[{token}]>" for token in tokenizer.ids_of(text)), json.dumps(text))
-
-    heads = (f'\n{{"name": {_dump(name)}, "arguments": ' for name in schemas)
-    choices = " | ".join(f"{_dump(head)} arguments_{i}" for i, head in enumerate(heads))
-    rules = [
-        "calls: call" + (' ("\\n" call)*' if several else ""),
-        f'call: {tag(CALL)} ({choices}) "}}\\n" {tag(CALL_END)}',
-    ]
-    for i, schema in enumerate(schemas.values()):
-        rules.append(f"arguments_{i}: {json_rule(schema | {'type': 'object'})}")
-    return "\n".join(rules)
 
 
 def _dump(value: Any) -> str:

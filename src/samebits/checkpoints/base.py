@@ -2,8 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
+
+from ..backends.ops import Array
 from ..util import checks
 from ..util.files import read_json
 
@@ -20,6 +23,22 @@ SMALL_FILES = [
 ]
 
 
+Shape = tuple[int, ...]
+
+
+class Tensors(Protocol):
+    """Where tensors come from."""
+
+    def names(self) -> set[str]:
+        """The tensors that are stored."""
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
+        """The tensor's type, after checking that it exists and has that shape."""
+
+    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
+        """A run along the first axis."""
+
+
 class Checkpoint:
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -29,7 +48,7 @@ class Checkpoint:
         if self.folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that holds config.json")
         if self.on_hub:
-            self.folder = self._download(SMALL_FILES, revision, quiet=True)
+            self.folder = self._download(SMALL_FILES, revision, progress=False)
         elif revision is not None:
             raise ValueError(f"revision applies to Hub models, but {self.name} is a folder")
         if not (self.folder / "config.json").exists():
@@ -45,30 +64,12 @@ class Checkpoint:
         missing = [name for name in names if not (self.folder / name).exists()]
         if missing and self.on_hub:
             # A snapshot's folder is named for its commit, which keeps all files to one revision.
-            self._download(missing, self.folder.name, quiet=False)
+            self._download(missing, self.folder.name, progress=True)
         for name in missing:
             if not (self.folder / name).exists():
                 raise ValueError(f"{self.name} lacks the weights file {name}")
 
-    def _download(self, names: list[str], revision: str | None, quiet: bool) -> Path:
-        import huggingface_hub as hub  # slow to import, and folders do not need it
-        from huggingface_hub.errors import HFValidationError
-        from tqdm import tqdm
+    def _download(self, names: list[str], revision: str | None, *, progress: bool) -> Path:
+        from .hub import download  # slow to import, and folders do not need it
 
-        class Bar(tqdm):  # type: ignore[misc]
-            def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | ({"disable": True} if quiet else {}))
-
-        try:
-            return Path(
-                hub.snapshot_download(
-                    self.name, revision=revision, allow_patterns=names, tqdm_class=Bar
-                )
-            )
-        except HFValidationError:
-            raise ValueError(f"{self.name} is neither a folder nor a Hub id") from None
-        except Exception as error:  # the client's errors share no base class with its transport's
-            reason = " ".join(str(error).split("\n\n")[0].split())
-            raise ValueError(
-                f"{self.name} is not a folder, and the Hub did not give it: {reason}"
-            ) from None
+        return download(self.name, names, revision, progress=progress)

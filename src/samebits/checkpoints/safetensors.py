@@ -1,31 +1,18 @@
-"""Where tensors come from: safetensors files, or a seeded generator."""
+"""Tensors from safetensors files."""
 
 import json
 import math
-import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ..backends.base import BFLOAT16, Array
-from ..util import checks, exact
-from .base import INDEX, Checkpoint
+from ..backends.ops import BFLOAT16, Array
+from ..util import checks
+from .base import INDEX, Checkpoint, Shape
 
-Shape = tuple[int, ...]
 DTYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": np.float16, "F32": np.float32}
-
-
-class Tensors(Protocol):
-    def names(self) -> set[str]:
-        """The tensors that are stored."""
-
-    def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
-        """The tensor's type, after checking that it exists and has that shape."""
-
-    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
-        """A run along the first axis."""
 
 
 class _Entry(NamedTuple):
@@ -54,7 +41,8 @@ class StoredTensors:
             for name, entry in _read_header(checkpoint.folder / file).items()
             if not sharded or index.get(name) == file
         }
-        for name in index.keys() - self._headers.keys():
+        if missing := index.keys() - self._headers.keys():
+            name = min(missing)
             raise ValueError(f"{INDEX} puts the tensor {name} in {index[name]}, which lacks it")
 
     def names(self) -> set[str]:
@@ -80,7 +68,7 @@ class StoredTensors:
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:
-    """The library checks the file. It cannot hand bfloat16 to NumPy, so offsets are kept."""
+    """The library checks the file. It would map the tensors, so their offsets are kept."""
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -93,29 +81,3 @@ def _read_header(path: Path) -> dict[str, _Entry]:
             }
     except (SafetensorError, OSError) as error:
         raise ValueError(f"the weights file {path} is truncated or damaged: {error}") from None
-
-
-class DummyTensors:
-    """Norm weights near 1 and small matrices, so that activations stay in their usual range."""
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        named = config.get("dtype") or config.get("torch_dtype")
-        self._dtype = np.dtype(named if named in ("float16", "float32") else BFLOAT16)
-        self._tables: dict[tuple[float, float], Array] = {}
-
-    def names(self) -> set[str]:
-        return set()
-
-    def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
-        return self._dtype
-
-    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
-        is_norm = len(shape) == 1 and name.endswith("weight")
-        mean, spread = key = (1.0, 0.1) if is_norm else (0.0, 1 / math.sqrt(shape[-1]))
-        if key not in self._tables:
-            values = (mean + spread * exact.normal_quantiles()).astype(np.float32)
-            bits = values.view(np.uint32) >> 16
-            self._tables[key] = (bits if self._dtype == BFLOAT16 else values).astype(self._dtype)
-        row = math.prod(shape[1:])
-        picks = exact.random_shorts(zlib.crc32(name.encode()), (stop - start) * row, start * row)
-        return self._tables[key].take(picks).reshape(-1, *shape[1:])

@@ -1,7 +1,7 @@
 """Typed access to config.json."""
 
 import json
-from typing import Any
+from typing import Any, NoReturn
 
 from ..util import checks
 
@@ -19,6 +19,9 @@ class Settings:
     def size(self, name: str, default: int | None = None, least: int = 1) -> int:
         return checks.integer(self._label(name), self._required(name, default), least, 2**31 - 1)
 
+    def optional_size(self, name: str) -> int | None:
+        return self.size(name) if self.get(name) else None
+
     def number(self, name: str, default: float | None = None) -> float:
         return checks.positive(self._label(name), self._required(name, default))
 
@@ -29,6 +32,13 @@ class Settings:
         if not isinstance(self.get(name, {}), dict):
             checks.refuse(self._label(name), "an object", self.get(name))
         return Settings(self.get(name, {}), f"{self._prefix}{name}.")
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        """These apply where a key is left out. A null stays one."""
+        return Settings(defaults | self.values, self._prefix)
+
+    def with_values(self, **values: Any) -> "Settings":
+        return Settings(self.values | values, self._prefix)
 
     def require(self, **implemented: Any) -> None:
         """Refuse any other value of these settings."""
@@ -42,7 +52,7 @@ class Settings:
             if self.get(name):
                 self.refuse(name)
 
-    def refuse(self, name: str, hint: str = "") -> None:
+    def refuse(self, name: str, hint: str = "") -> NoReturn:
         value = json.dumps(self.get(name))[:200]
         raise ValueError(f"{self._label(name)} is {value}, which is not implemented{hint}")
 

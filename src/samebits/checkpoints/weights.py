@@ -1,76 +1,88 @@
-"""Moves tensors to a back end a piece at a time, and hashes them on the way."""
+"""How a family reads its tensors. They go to the back end a piece at a time, and are hashed."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 
-from ..backends.base import Array, Backend, Matrix, MatrixSpec, Vector, to_float32
-from .safetensors import Shape, Tensors
+from ..backends.base import Backend
+from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm
+from .base import Shape, Tensors
 
 log = logging.getLogger(__name__)
 
 PIECE = 1 << 20  # elements read at once
-HARMLESS = ("rotary_emb.inv_freq", "freqs_cis")  # tables that are computed, not loaded
+COMPUTED = ("rotary_emb.inv_freq", "freqs_cis")  # tables that some checkpoints store needlessly
 
 
 class Weights:
-    """Without `progress` this is a dry run: it checks every tensor and counts bytes, no more."""
-
     def __init__(
         self,
         tensors: Tensors,
         backend: Backend,
         bits: int | None,
-        progress: Callable[[int], object] | None = None,
+        progress: Callable[[int], object] = lambda size: None,
     ) -> None:
         self._tensors, self._backend, self._progress = tensors, backend, progress
         self._bits = bits
+        self._prefix = ""
         self._used: set[str] = set()
-        self.bytes = 0
-        self.hash = xxhash.xxh3_128()
+        self.hashes: dict[str, str] = {}  # of each tensor that has been read, by name
+
+    def under(self, module: str) -> Self:
+        """The same weights, with names that are relative to a module."""
+        inner = copy.copy(self)
+        inner._prefix = f"{self._prefix}{module}."
+        return inner
 
     def array(self, name: str, *shape: int) -> Array:
-        """A whole tensor on the host, for a model that must rearrange it."""
-        dtype = self._check(name, shape)
-        if not self._progress:
-            return np.broadcast_to(np.zeros((), dtype), shape)
+        """A whole tensor on the host, for a family that must rearrange it."""
+        self._check(name, shape)
         return np.concatenate(list(self._pieces(name, shape)))
 
     def floats(self, name: str, *shape: int) -> Array:
-        return to_float32(self.array(name, *shape))
+        return self.array(name, *shape).astype(np.float32, copy=False)
 
-    def vector(self, name: str, size: int) -> Vector:
-        return self._backend.vector(self.floats(f"{name}.weight", size))
+    def norm(self, module: str, width: int, eps: float) -> Norm:
+        weight = self._backend.vector(self.floats(f"{module}.weight", width))
+        return Norm(weight=weight, width=width, eps=eps)
 
     def linear(
         self,
         outputs: dict[str, int],
         inputs: int,
+        *,
         bias: bool = False,
+        activation: Activation | None = None,
         gated: bool = False,
-        delicate: bool = False,
+        float32_out: bool = False,
+        min_bits: int = 0,
     ) -> Matrix:
-        """One matrix made of the named modules' weights, stacked in order. A delicate one is
-        never quantised below 8 bits.
-        """
-        shapes = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
+        """One matrix made of the named modules' weights, stacked in order."""
+        shapes = {f"{module}.weight": (size, inputs) for module, size in outputs.items()}
         dtypes = {self._check(name, shape) for name, shape in shapes.items()}
-        dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+        spec = MatrixSpec(
+            outputs=sum(outputs.values()),
+            inputs=inputs,
+            dtype=dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
+            bits=max(self._bits, min_bits) if self._bits else None,
+            activation=activation,
+            gated=gated,
+            float32_out=float32_out,
+        )
         pieces = (
-            piece if piece.dtype == dtype else to_float32(piece)
+            piece.astype(spec.dtype, copy=False)
             for name, shape in shapes.items()
             for piece in self._pieces(name, shape)
         )
-        biases = [self.floats(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        joined = np.concatenate(biases) if bias else None
-        bits = self._bits and (8 if delicate else self._bits)
-        return self._matrix(
-            MatrixSpec(sum(outputs.values()), inputs, dtype, gated, bits), pieces, joined
-        )
+        biases = None
+        if bias:
+            biases = np.concatenate([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
+        return self._matrix(spec, pieces, biases)
 
     def matrix(
         self, weight: Array, bias: Array | None = None, order: Array | None = None
@@ -78,46 +90,82 @@ class Weights:
         """A matrix made of what `array` gave, with its rows taken in `order`."""
         rows = np.arange(len(weight)) if order is None else order
         pieces = (weight[rows[start : start + 256]] for start in range(0, len(rows), 256))
-        return self._matrix(
-            MatrixSpec(len(rows), weight.shape[1], weight.dtype, bits=self._bits), pieces, bias
+        spec = MatrixSpec(
+            outputs=len(rows), inputs=weight.shape[1], dtype=weight.dtype, bits=self._bits
         )
+        return self._matrix(spec, pieces, bias)
 
     def embedding_and_head(
-        self, embedding: str, head: str, shape: tuple[int, int], tied: bool
+        self, embedding: str, head: str, vocab: int, hidden: int, *, tied: bool
     ) -> tuple[Matrix, Matrix]:
-        table = self.linear({embedding: shape[0]}, shape[1], delicate=True)
-        names = f"{embedding}.weight", f"{head}.weight"
-        if tied and names[1] in self._tensors.names():
-            self._check(names[1], shape)
-            pairs = zip(*(self._read(name, shape) for name in names), strict=True)
-            tied = all(a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in pairs)
-            if not tied and self._progress:
-                log.warning("config.json ties %s to %s, but they differ; using both", *names)
-        return table, table if tied else self.linear({head: shape[0]}, shape[1], delicate=True)
+        def read(module: str) -> Matrix:
+            return self.linear({module: vocab}, hidden, float32_out=True, min_bits=8)
 
-    def unused(self) -> list[str]:
-        return sorted(x for x in self._tensors.names() - self._used if not x.endswith(HARMLESS))
+        table = read(embedding)
+        if tied and not self._differ(f"{embedding}.weight", f"{head}.weight", (vocab, hidden)):
+            return table, table
+        return table, read(head)
+
+    def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
+        """Whether a tied head is stored all the same, and with other values."""
+        if self._prefix + head not in self._tensors.names():
+            return False
+        self._check(head, shape)
+        pairs = zip(self._read(embedding, shape), self._read(head, shape), strict=True)
+        if all(a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in pairs):
+            return False
+        self._warn(f"config.json ties {embedding} to {head}, but they differ; using both")
+        return True
+
+    def _warn(self, message: str) -> None:
+        log.warning(message)
 
     def _matrix(self, spec: MatrixSpec, pieces: Iterator[Array], bias: Array | None) -> Matrix:
-        size = self._backend.matrix_bytes(spec)
-        self.bytes += size
-        if not self._progress:
-            return spec
         matrix = self._backend.matrix(spec, pieces, bias)
-        self._progress(size)
+        self._progress(self._backend.matrix_bytes(spec))
         return matrix
 
     def _check(self, name: str, shape: Shape) -> np.dtype[Any]:
-        self._used.add(name)
-        return self._tensors.dtype(name, shape)
+        self._used.add(self._prefix + name)
+        return self._tensors.dtype(self._prefix + name, shape)
 
     def _read(self, name: str, shape: Shape) -> Iterator[Array]:
         rows = max(PIECE // math.prod(shape[1:]) // 64, 1) * 64
         for start in range(0, shape[0], rows):
-            yield self._tensors.read(name, shape, start, min(start + rows, shape[0]))
+            yield self._tensors.read(self._prefix + name, shape, start, min(start + rows, shape[0]))
 
     def _pieces(self, name: str, shape: Shape) -> Iterator[Array]:
-        self.hash.update(f"{name}:{self._tensors.dtype(name, shape)}".encode())
+        digest = xxhash.xxh3_128(f"{self._check(name, shape).name} {shape}".encode())
         for piece in self._read(name, shape):
-            self.hash.update(piece.view(np.uint8).data)
+            digest.update(piece.view(np.uint8).data)
             yield piece
+        self.hashes[self._prefix + name] = digest.hexdigest()
+
+
+class Unloaded(NamedTuple):
+    spec: MatrixSpec
+
+
+class DryWeights(Weights):
+    """A dry run: it checks each tensor and counts bytes, and its matrices have only their specs."""
+
+    def __init__(self, tensors: Tensors, backend: Backend, bits: int | None) -> None:
+        super().__init__(tensors, backend, bits)
+        self._specs: list[MatrixSpec] = []
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(self._backend.matrix_bytes, self._specs))
+
+    def unused(self) -> list[str]:
+        return sorted(x for x in self._tensors.names() - self._used if not x.endswith(COMPUTED))
+
+    def array(self, name: str, *shape: int) -> Array:
+        return np.broadcast_to(np.zeros((), self._check(name, shape)), shape)
+
+    def _warn(self, message: str) -> None:
+        """The real load will say it."""
+
+    def _matrix(self, spec: MatrixSpec, pieces: Iterator[Array], bias: Array | None) -> Matrix:
+        self._specs.append(spec)
+        return Unloaded(spec)

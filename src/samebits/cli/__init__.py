@@ -1,4 +1,4 @@
-"""The `samebits` command. Each file here is one subcommand."""
+"""The `samebits` command. A file for each subcommand, and one for their flags."""
 
 import io
 import logging

@@ -1,23 +1,15 @@
 """`samebits bench`."""
 
 import json
-import random
 import statistics
-import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from ..params import SamplingParams
 from ..util import checks
-from .bench_serve import serve
 from .flags import EngineFlags, ModelName, open_llm
 
-if TYPE_CHECKING:
-    from ..llm import LLM
-
 bench = App(name="bench", help="Measure speed.")
-bench.command(serve)
 
 
 @bench.default
@@ -50,6 +42,8 @@ def engine_speed(
     as_json
         Print one JSON object in place of the table.
     """
+    from ..tools.bench import decode_rate, prefill_rate
+
     for name, value in {"steps": steps, "repeats": repeats, "batch": min(batch)}.items():
         checks.integer(name, value, 1)
     with open_llm(model, engine) as llm:
@@ -66,38 +60,40 @@ def engine_speed(
             print(f"{label:<14}{rate:10.1f} tokens/s")
 
 
-def random_prompt(llm: "LLM", length: int) -> dict[str, list[int]]:
-    return {"prompt_token_ids": random.choices(range(llm.engine._loaded.info.vocab), k=length)}
+@bench.command
+def serve(
+    *,
+    url: str = "http://127.0.0.1:8000",
+    model: str | None = None,
+    api_key: str | None = None,
+    requests: int = 32,
+    concurrency: int = 16,
+    prompt_tokens: int = 128,
+    output_tokens: int = 64,
+    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
+) -> None:
+    """Load an OpenAI-style server with streamed completions; report throughput and latency.
 
+    Parameters
+    ----------
+    model
+        Default: the first that the server lists.
+    api_key
+        Default: OPENAI_API_KEY.
+    prompt_tokens
+        Words in each random prompt, which are about one token each.
+    as_json
+        Print one JSON object in place of the table.
+    """
+    from ..tools.bench import measure_server
+    from ..tools.endpoint import Endpoint
 
-def prefill_rate(llm: "LLM", length: int) -> float:
-    prompt, began = random_prompt(llm, length), time.perf_counter()
-    llm.generate(prompt, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
-    return length / (time.perf_counter() - began)
-
-
-def decode_rate(llm: "LLM", size: int, context: int, steps: int) -> float:
-    engine, lengths = llm.engine, dict.fromkeys(map(str, range(size)), 0)
-    params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
-    for request_id in lengths:
-        engine.add_request(request_id, random_prompt(llm, context), params)
-    seconds: list[float] = []
-    tokens = 0
-    while len(seconds) < steps:
-        before, all_decoding, began = (
-            sum(lengths.values()),
-            all(lengths.values()),
-            time.perf_counter(),
-        )
-        outputs = engine.step()
-        elapsed = time.perf_counter() - began
-        if any(output.finished for output in outputs):
-            raise ValueError(
-                f"these limits do not let {size} sequences decode {steps} steps together"
-            )
-        lengths |= {output.request_id: len(output.outputs[0].token_ids) for output in outputs}
-        if all_decoding:
-            seconds.append(elapsed)
-            tokens += sum(lengths.values()) - before
-    engine.abort_request(lengths)
-    return tokens / steps / statistics.median(seconds)
+    counts = {"requests": requests, "concurrency": concurrency, "output_tokens": output_tokens}
+    for name, value in (counts | {"prompt_tokens": prompt_tokens}).items():
+        checks.integer(name, value, 1)
+    endpoint = Endpoint(url, model, api_key)
+    report = measure_server(endpoint, **counts, prompt_tokens=prompt_tokens)
+    if as_json:
+        print(json.dumps({name: round(value, 2) for name, value in report.items()}))
+    else:
+        print("\n".join(f"{name:<24}{value:10.1f}" for name, value in report.items()))

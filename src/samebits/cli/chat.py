@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 from .flags import EngineFlags, ModelName, SamplingFlags, open_llm, sampling_params
-from .generate import stream_answer
+from .generate import stream_reply
 
 
 def chat(
@@ -27,7 +27,7 @@ def chat(
 
     opening = [{"role": "system", "content": system}] if system else []
     with open_llm(model, engine) as llm, contextlib.suppress(EOFError):
-        llm._template.source()  # says so now if there is none
+        llm.engine.intake.template.source()  # says so now if there is none
         params, history = sampling_params(llm, sampling), opening
         print("Ctrl-C stops an answer, /clear starts afresh, /exit leaves.", file=sys.stderr)
         while (line := input("> ").strip()) != "/exit":
@@ -36,7 +36,7 @@ def chat(
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    answer = stream_answer(llm, llm._render(asked), params).outputs[0].text
+                    answer = stream_reply(llm, asked, params)
                     history = [*asked, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:
                     print("\n[stopped; this turn is forgotten]", file=sys.stderr)

@@ -1,7 +1,8 @@
 """Engine options and sampling fields as flags."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
-    def convert(_: Any, tokens: Sequence[Token]) -> Any:
+    def convert(_: Any, tokens: abc.Sequence[Token]) -> Any:
         if not isinstance(value := json.loads(tokens[0].value), dict):
             raise ValueError("expected a JSON object")
         return build(value)
@@ -60,5 +61,5 @@ def open_llm(model: str, flags: EngineConfig | None, **defaults: Any) -> "LLM":
 
 def sampling_params(llm: "LLM", flags: GivenParams | None) -> SamplingParams:
     defaults: dict[str, Any] = {"max_tokens": GivenParams.max_tokens}
-    defaults |= llm.engine._loaded.info.defaults
+    defaults |= llm.engine.info.defaults
     return SamplingParams(**defaults | (vars(flags)["given"] if flags else {}))

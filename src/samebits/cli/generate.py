@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections import abc
 from typing import TYPE_CHECKING
 
 from ..outputs import Logprobs, RequestOutput
@@ -10,7 +10,8 @@ from ..params import SamplingParams
 from .flags import EngineFlags, ModelName, SamplingFlags, open_llm, sampling_params
 
 if TYPE_CHECKING:
-    from ..llm import LLM, Prompt
+    from ..engine.intake import CheckedRequest
+    from ..llm import LLM
 
 
 def generate(
@@ -34,15 +35,24 @@ def generate(
     if not prompt:
         raise ValueError("the prompt is empty")
     with open_llm(model, engine) as llm:
-        chats = llm._template.present and not raw
-        request = llm._render([{"role": "user", "content": prompt}]) if chats else prompt
-        stream_answer(llm, request, sampling_params(llm, sampling))
+        intake, params = llm.engine.intake, sampling_params(llm, sampling)
+        if intake.template.present and not raw:
+            stream_reply(llm, [{"role": "user", "content": prompt}], params)
+        else:
+            _stream(llm, intake.check(prompt, params))
 
 
-def stream_answer(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> RequestOutput:
+def stream_reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) -> str:
+    from ..chat.turn import ChatTurn  # `--help` should not wait for a template engine
+
+    chat = llm.engine.intake.check_chat(ChatTurn(messages=messages), params)
+    return _stream(llm, chat.request).outputs[0].text
+
+
+def _stream(llm: "LLM", request: "CheckedRequest") -> RequestOutput:
     """Print the first choice as it grows, then any others, any logprobs and the speed."""
     began = time.perf_counter()
-    llm.engine.add_request("answer", prompt, params)
+    llm.engine.submit([llm.engine.build("answer", request)])
     shown, first, early = 0, 0.0, 0
     try:
         while llm.engine.has_unfinished_requests():
@@ -54,11 +64,9 @@ def stream_answer(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> Reque
                 shown = len(output.outputs[0].text)
     finally:
         llm.engine.abort_request("answer")
-    rate = (
-        f", {(tokens - early) / (time.perf_counter() - first):.1f} tokens/s"
-        if tokens > early
-        else ""
-    )
+    rate = ""
+    if tokens > early:
+        rate = f", {(tokens - early) / (time.perf_counter() - first):.1f} tokens/s"
     print()
     for choice in output.outputs[1:]:
         print(f"\n--- choice {choice.index} ---\n{choice.text}")
@@ -71,7 +79,7 @@ def stream_answer(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> Reque
     return output
 
 
-def _print_logprobs(title: str, positions: Sequence[Logprobs | None] | None) -> None:
+def _print_logprobs(title: str, positions: abc.Sequence[Logprobs | None] | None) -> None:
     if positions is not None:
         print(f"\n--- logprobs of {title} ---")
         for entries in filter(None, positions):

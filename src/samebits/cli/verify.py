@@ -21,7 +21,8 @@ def verify(
     api_key: str | None = None,
     engine: EngineFlags = None,
 ) -> None:
-    """Check that scheduling changes no answer. Exits with 1 if any bit differs.
+    """Check that scheduling changes no answer. Exits with 1 if any bit differs, or if a check
+    shows nothing.
 
     Parameters
     ----------
@@ -38,9 +39,9 @@ def verify(
 
     defaults = vars(EngineConfig())
     given = {name: x for name, x in vars(engine or EngineConfig()).items() if x != defaults[name]}
-    for name in sorted(given.keys() - set(() if url else MODEL_OPTIONS.split())):
+    if refused := given.keys() - set(() if url else MODEL_OPTIONS.split()):
         reason = "the server has its own" if url else "it chooses the schedules itself"
-        raise ValueError(f"verify takes no --{name.replace('_', '-')}: {reason}")
+        raise ValueError(f"verify takes no --{min(refused).replace('_', '-')}: {reason}")
     if url:
         findings = verify_server(Endpoint(url, model, api_key))
     elif model:
@@ -50,10 +51,11 @@ def verify(
         raise ValueError("give a model, or a server's --url")
 
     print(f"{'check':<26}{'same bits':<11}{'tokens':<8}what acted", flush=True)
-    differences = []
+    problems = []
     for x in findings:
         same = f"{x.compared - len(x.differences)} of {x.compared}"
         print(f"{x.check:<26}{same:<11}{x.tokens:<8}{x.acted}", flush=True)
-        differences += [f"{x.check}, request {first}" for first in x.differences[:1]]
-    print("", *differences or ["No answer changed."], sep="\n")
-    sys.exit(1 if differences else 0)
+        if x.problem:
+            problems.append(x.problem)
+    print("", *problems or ["No answer changed."], sep="\n")
+    sys.exit(1 if problems else 0)

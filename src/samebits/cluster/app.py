@@ -1,22 +1,20 @@
 """Builds the Serve application. `build` is the entry point for `serve run` and KubeRay."""
 
-import json
 import os
-from dataclasses import Field, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 import ray
 from ray import serve
 
 from ..backends.cpu.backend import CpuBackend
-from ..chat.template import ChatTemplate
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine import startup as loading
-from ..models import Loader
+from ..engine.intake import Processor
+from ..engine.startup import longest_sequence, open_model
 from ..server.options import ServerOptions
-from ..text.tokenizer import Tokenizer
 from ..util import checks, host
+from ..util.fields import from_text
 from .ingress import Ingress
 from .options import PREFILL_THRESHOLD, ClusterOptions
 from .replica import Replica
@@ -37,15 +35,15 @@ def build(args: dict[str, Any]) -> serve.Application:
     """`args` holds `model`, and any flags of `samebits serve` with underscores for dashes."""
     given = dict(args)
     model = checks.text("model", given.pop("model", None))
-    for name in sorted(given.keys() & {"host", "port", "ray_address"}):
-        raise ValueError(f"{name} is not the application's to set; give it to Ray Serve")
+    if foreign := given.keys() & {"host", "port", "ray_address"}:
+        raise ValueError(f"{min(foreign)} is not the application's to set; give it to Ray Serve")
     server = ServerOptions(**_take(ServerOptions, given))
     cluster = ClusterOptions(**_take(ClusterOptions, given))
     config = EngineConfig.from_options(_take(EngineConfig, given) | given)
-    return Blueprint(model, config, server, cluster).bind()
+    return ClusterPlan(model, config, server, cluster).bind()
 
 
-class Blueprint:
+class ClusterPlan:
     """Constructing it checks all that can be checked without Ray or the weights."""
 
     def __init__(
@@ -53,10 +51,10 @@ class Blueprint:
     ) -> None:
         checkpoint, self._template = Checkpoint(model, config.revision), server.template_source()
         if self._template:
-            ChatTemplate(checkpoint, Tokenizer(checkpoint), self._template)  # checks it
-        loader = Loader(checkpoint, CpuBackend(1), config.quantization)
+            Processor(checkpoint, self._template)  # checks it
+        loader = open_model(checkpoint, CpuBackend(1), config)
         # Left unset, it would follow each replica's memory, and their answers could differ.
-        longest = loading.longest_sequence(loader.outline, config)
+        longest = longest_sequence(loader.dry_model, config)
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
         if checkpoint.on_hub:  # a replica that starts next week must load the same commit
@@ -108,17 +106,6 @@ def _nodes() -> list[Node]:
 
 
 def _take(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
-    return {x.name: _parse(x, given.pop(x.name)) for x in fields(kind) if x.name in given}
-
-
-def _parse(field: Field[Any], value: Any) -> Any:
     """On the command line of `serve run`, every value is a string."""
-    if field.type == list[str]:
-        items = [value] if isinstance(value, str) else checks.items(field.name, value)
-        return [checks.text(field.name, item) for item in items]
-    if not isinstance(value, str) or field.type == str | None:
-        return value
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value  # a word, or a mistake that the option's own check will name
+    own = {field.name: given.pop(field.name) for field in fields(kind) if field.name in given}
+    return {name: from_text(kind, name, x) if isinstance(x, str) else x for name, x in own.items()}

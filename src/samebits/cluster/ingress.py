@@ -9,12 +9,11 @@ from prometheus_client import Metric, generate_latest
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from ..chat.template import ChatTemplate
 from ..checkpoints.base import Checkpoint
+from ..engine.intake import Intake, Processor
 from ..server.api.common import Served
 from ..server.app import create_app
 from ..server.options import ServerOptions
-from ..text.tokenizer import Tokenizer
 from .pool import Pool
 from .relay import Relay
 
@@ -58,14 +57,12 @@ class Ingress:
         handles: dict[str, DeploymentHandle[Any]],
     ) -> None:
         logging.getLogger("samebits").addHandler(logging.StreamHandler())
-        checkpoint = Checkpoint(model, revision)
-        tokenizer = Tokenizer(checkpoint)
-        template = ChatTemplate(checkpoint, tokenizer, override)
+        processor = Processor(Checkpoint(model, revision), override)
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()
         ready = await asked
         self._pools = {role: Pool(role, handle, ready) for role, handle in handles.items()}
-        served = Served(options.served_model_name, ready.info, tokenizer, template)
+        served = Served(options.served_model_name, Intake(ready.info, processor))
         self._cluster = Cluster(self._pools, threshold)
         self._app = create_app(served, self._cluster, options)
 

@@ -1,32 +1,34 @@
 """What passes between the ingress and a replica."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..engine.intake import Order
-from ..engine.request import Leg
+from ..engine.intake import CheckedRequest
+from ..engine.request import ResumeState
 from ..worker.messages import Delta
 
 
-class Parcel(NamedTuple):
+class SnapshotRef(NamedTuple):
     """A snapshot in Ray's object store. Its bytes never pass through the ingress."""
 
     reference: Any
     size: int
 
 
-class Job(NamedTuple):
-    """One leg of one prompt."""
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """As much of one request as one replica is to run."""
 
     id: str
-    order: Order
+    request: CheckedRequest
     age: float  # seconds since it arrived, as machines share no clock
-    leg: Leg
-    parcel: Parcel | None
+    resume: ResumeState
+    snapshot_ref: SnapshotRef | None
 
 
 class Update(NamedTuple):
-    """The first has no deltas: it accepts the job, or refuses it."""
+    """The first has no deltas: it accepts the assignment, or refuses it."""
 
     deltas: list[Delta]
-    parcel: Parcel | None = None
+    snapshot_ref: SnapshotRef | None = None
     refusal: str | None = None

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..util import checks
+from ..util.fields import Count, PositiveInt, check_fields
 
 PREFILL_THRESHOLD = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions:
-    replicas: int = 1
+    replicas: PositiveInt = 1
     """Engines that answer requests. Any cluster flag serves through Ray."""
-    prefill_replicas: int = 0
+    prefill_replicas: Count = 0
     """Further engines that only prefill, and hand their cache to the others."""
-    prefill_threshold: int | None = None
+    prefill_threshold: PositiveInt | None = None
     """The shortest prompt, in tokens, that goes to a prefill replica. Default: 256."""
     routing: Literal["prefix", "random"] = "prefix"
     """`prefix` prefers the replica that has seen the start of the prompt."""
@@ -22,13 +22,9 @@ class ClusterOptions:
     """An existing Ray cluster, as HOST:PORT or `auto`. Default: start Ray on this machine."""
 
     def __post_init__(self) -> None:
-        checks.integer("replicas", self.replicas, 1)
-        checks.integer("prefill_replicas", self.prefill_replicas, 0)
-        checks.one_of("routing", self.routing, ("prefix", "random"))
-        if self.prefill_threshold is not None:
-            checks.integer("prefill_threshold", self.prefill_threshold, 1)
-            if not self.prefill_replicas:
-                raise ValueError("prefill_threshold needs prefill_replicas")
+        check_fields(self)
+        if self.prefill_threshold and not self.prefill_replicas:
+            raise ValueError("prefill_threshold needs prefill_replicas")
 
     @property
     def engines(self) -> int:

@@ -4,18 +4,20 @@ import bisect
 import contextlib
 import random
 import threading
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from ..engine.intake import Order
+from ..engine.intake import CheckedRequest
+from ..scheduling.cache.keys import block_keys, key_root
 
 MOST_BLOCKS = 1 << 15  # remembered for one replica
 
 
 @dataclass
 class _Prompt:
-    keys: list[int]  # one for each full block, naming all tokens up to its end
+    keys: list[bytes]  # of its full blocks
     replica: str | None = None
 
 
@@ -25,21 +27,22 @@ class Placement:
     The ingress and Ray's router call it from different threads.
     """
 
-    def __init__(self, block_size: int, num_blocks: int) -> None:
+    def __init__(self, block_size: int, num_blocks: int, num_loops: int = 1) -> None:
         """With no blocks to remember, it goes by load alone."""
         self._block_size, self._capacity = block_size, min(num_blocks, MOST_BLOCKS)
-        self._seen: dict[str, OrderedDict[int, None]] = {}  # least recently used first
+        self._num_loops = num_loops
+        self._seen: dict[str, OrderedDict[bytes, None]] = {}  # least recently used first
         self._open: dict[str, _Prompt] = {}
         self._load: Counter[str | None] = Counter()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def holding(self, job: str, order: Order) -> Iterator[None]:
+    def holding(self, job: str, request: CheckedRequest) -> Iterator[None]:
         """Within this context the job can be placed, and counts as load once it is."""
-        keys, key, size = [], hash(order.cache_salt), self._block_size
-        for index in range(min(len(order.tokens) // size, self._capacity)):
-            keys.append(key := hash((key, *order.tokens[index * size : (index + 1) * size])))
-        self._open[job] = _Prompt(keys)
+        tokens = array("i", request.tokens[: self._capacity * self._block_size])
+        depths = array("i", [self._num_loops]) * len(tokens)
+        keys = block_keys(key_root(request.cache_salt), tokens, depths, self._block_size)
+        self._open[job] = _Prompt(list(keys))
         try:
             yield
         finally:

@@ -15,67 +15,67 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RunningReplica
 
 from ..worker.messages import Ready
-from .messages import Job, Update
+from .messages import Assignment, Update
 from .placement import Placement
 from .relay import NoReplica, ReplicaLost
 
 log = logging.getLogger(__name__)
 
-POLL = 0.2  # seconds between looks at whether a waiting job still has a replica to hope for
+POLL = 0.2  # seconds between looks at whether a waiting assignment still has a replica to hope for
 
 
-class View:
+class PoolState:
     """What a pool shares with its router, which Serve constructs out of the pool's sight."""
 
     def __init__(self) -> None:
         self.replicas: Callable[[], list[RunningReplica]] = list
         self.placement, self.fingerprint = Placement(1, 0), ""
-        self._strangers: set[str] = set()
+        self._mismatched: set[str] = set()
 
     def fits(self, replica: RunningReplica) -> bool:
         """A replica with another fingerprint would give other answers, so it gets no work."""
         name, theirs = replica.replica_id.unique_id, replica.replica_metadata.get("fingerprint")
-        if theirs != self.fingerprint and name not in self._strangers:
-            self._strangers.add(name)
+        if theirs != self.fingerprint and name not in self._mismatched:
+            self._mismatched.add(name)
             message = "Replica %s gets no work: its fingerprint is %s, but the cluster's is %s"
             log.warning(message, name, theirs, self.fingerprint)
         return theirs == self.fingerprint
 
 
-VIEWS: defaultdict[str, View] = defaultdict(View)  # by role; a process has one ingress
+STATES: defaultdict[str, PoolState] = defaultdict(PoolState)  # by role; a process has one ingress
 
 
 class Pool:
     def __init__(self, role: str, handle: DeploymentHandle[Any], ready: Ready) -> None:
-        self.role, self._view, config = role, VIEWS[role], ready.config
-        remembered = (config.num_blocks or 0) * config.enable_prefix_caching
-        self._view.placement = Placement(config.block_size, remembered)
-        self._view.fingerprint = ready.info.fingerprint
-        # Under Serve's gRPC transport, a parcel's reference would keep its snapshot for ever.
+        self.role, self._state, config = role, STATES[role], ready.config
+        remembered = config.num_blocks if config.enable_prefix_caching else None
+        self._state.placement = Placement(config.block_size, remembered or 0, ready.info.num_loops)
+        self._state.fingerprint = ready.info.fingerprint
+        # Under Serve's gRPC transport, a reference would keep its snapshot for ever.
         self._handle = handle.options(method_name="run", stream=True, _by_reference=True)
 
     @property
     def up(self) -> bool:
-        return any(map(self._view.fits, self._view.replicas()))
+        return any(map(self._state.fits, self._state.replicas()))
 
     @property
     def replaced(self) -> bool:
         """Whether there are replicas, but all with other fingerprints."""
-        replicas = self._view.replicas()
-        return bool(replicas) and not any(map(self._view.fits, replicas))
+        replicas = self._state.replicas()
+        return bool(replicas) and not any(map(self._state.fits, replicas))
 
-    async def run(self, job: Job, patience: float) -> AsyncGenerator[Update]:
-        """Closing it aborts the job. While no replica is up, it waits for `patience` seconds."""
-        with self._view.placement.holding(job.id, job.order):
+    async def run(self, assignment: Assignment, timeout: float) -> AsyncGenerator[Update]:
+        """Closing it aborts the assignment. With no replica up, it waits `timeout` seconds."""
+        with self._state.placement.holding(assignment.id, assignment.request):
             # Calls made for one HTTP request would share an id, by which routers tell them apart.
-            response: Any = contextvars.Context().run(self._handle.remote, job)
+            response: Any = contextvars.Context().run(self._handle.remote, assignment)
             first = asyncio.ensure_future(anext(response))
             try:
                 last_up = time.monotonic()
                 while not (await asyncio.wait([first], timeout=POLL))[0]:
                     if self.up:
                         last_up = time.monotonic()
-                    elif time.monotonic() - last_up > patience:
+                    elif time.monotonic() - last_up > timeout:
                         raise NoReplica
                 yield first.result()
                 async for update in response:

@@ -1,6 +1,6 @@
 """Carries each prompt to its end over as many replicas as it takes.
 
-All that outlives a replica is the order, with its seed, and each choice's tokens and depths. A
+All that outlives a replica is the request, with its seed, and each choice's tokens and depths. A
 hand-over from prefill and a failover are the same resumption, with and without a snapshot.
 """
 
@@ -9,18 +9,19 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
 from typing import Protocol
 
-from ..engine.intake import Order
-from ..engine.request import Leg
+from ..engine.intake import CheckedRequest
+from ..engine.request import ResumeState
 from ..server.errors import ApiError
 from ..worker.messages import Delta
-from .messages import Job, Update
+from .messages import Assignment, Update
 
 log = logging.getLogger(__name__)
 
 MOST_FAILOVERS = 3  # a prompt that itself kills engines must not go round the whole cluster
-PATIENCE = 120.0  # seconds to wait for Ray to bring up a decode replica, when there is none
+REPLICA_TIMEOUT = 120.0  # seconds to wait for Ray to bring up a decode replica, when there is none
 STOPPING = "the server is stopping"
 
 
@@ -38,7 +39,7 @@ class Replicas(Protocol):
     @property
     def up(self) -> bool: ...
 
-    def run(self, job: Job, patience: float) -> AsyncGenerator[Update]:
+    def run(self, assignment: Assignment, timeout: float) -> AsyncGenerator[Update]:
         """May raise `ReplicaLost` or `NoReplica`."""
 
 
@@ -48,11 +49,11 @@ class Relay:
         self._tasks: dict[str, list[asyncio.Task[None]]] = {}
         self._draining = False
 
-    def require(self) -> None:
+    @property
+    def outage(self) -> str | None:
         if self._draining:
-            raise ApiError(503, STOPPING)
-        if not self._decode.up:
-            raise ApiError(503, "no replica is up")
+            return STOPPING
+        return None if self._decode.up else "no replica is up"
 
     async def drain(self) -> None:
         """Refuse new jobs, and wait for the open ones."""
@@ -61,20 +62,20 @@ class Relay:
             await asyncio.sleep(0.1)
 
     async def submit(
-        self, job: str, orders: list[Order], arrived: float
+        self, job: str, requests: list[CheckedRequest], arrived: float
     ) -> AsyncIterator[list[Delta]]:
-        """Returns once every order is accepted. The caller must `release` the job."""
+        """Returns once every request is accepted. The caller must `release` the job."""
         if self._draining:
             raise ApiError(503, STOPPING)
         inbox = asyncio.Queue[list[Delta] | Exception | None]()
-        accepted = [asyncio.Event() for _ in orders]
+        accepted = [asyncio.Event() for _ in requests]
         errors: list[Exception] = []
 
         async def pump(prompt: int) -> None:
             try:
-                async for batch in self._carry(f"{job}-{prompt}", orders[prompt], arrived):
+                async for batch in self._carry(f"{job}-{prompt}", requests[prompt], arrived):
                     accepted[prompt].set()
-                    inbox.put_nowait([delta._replace(prompt=prompt) for delta in batch])
+                    inbox.put_nowait([replace(delta, prompt=prompt) for delta in batch])
                 inbox.put_nowait(None)
             except Exception as error:
                 errors.append(error)
@@ -83,13 +84,13 @@ class Relay:
                     event.set()
 
         async def batches() -> AsyncIterator[list[Delta]]:
-            for _ in orders:
+            for _ in requests:
                 while (item := await inbox.get()) is not None:
                     if isinstance(item, Exception):
                         raise item
                     yield item
 
-        self._tasks[job] = [asyncio.create_task(pump(prompt)) for prompt in range(len(orders))]
+        self._tasks[job] = [asyncio.create_task(pump(prompt)) for prompt in range(len(requests))]
         for event in accepted:
             await event.wait()
         if errors:
@@ -100,31 +101,40 @@ class Relay:
         for task in self._tasks.pop(job, ()):
             task.cancel()
 
-    async def _carry(self, name: str, order: Order, arrived: float) -> AsyncIterator[list[Delta]]:
-        history: list[list[tuple[int, int]]] = [[] for _ in range(order.params.n)]
-        prefill = self._prefill if len(order.tokens) >= self._threshold else None
-        unfinished, failovers, parcel = len(history), 0, None
+    async def _carry(
+        self, name: str, request: CheckedRequest, arrived: float
+    ) -> AsyncIterator[list[Delta]]:
+        history: list[list[tuple[int, int]]] = [[] for _ in range(request.params.n)]
+        prefill = self._prefill if len(request.tokens) >= self._threshold else None
+        unfinished, failovers, snapshot_ref = len(history), 0, None
         while unfinished:
             pool = prefill if prefill and prefill.up and not any(history) else self._decode
-            leg = Leg(tuple(map(list, history)), prefill_only=pool is prefill)
-            # A choice with no token yet needs the prompt's logits, which no snapshot holds.
-            usable = parcel if all(history) else None
-            job = Job(f"{name}-{failovers}", order, time.monotonic() - arrived, leg, usable)
+            assignment = Assignment(
+                id=f"{name}-{failovers}",
+                request=request,
+                age=time.monotonic() - arrived,
+                resume=ResumeState(history=tuple(map(list, history)), prefill_only=pool is prefill),
+                # A choice with no token yet needs the prompt's logits, which no snapshot holds.
+                snapshot_ref=snapshot_ref if all(history) else None,
+            )
             try:
-                patience = 0 if pool is prefill else PATIENCE
-                async with contextlib.aclosing(pool.run(job, patience)) as updates:
+                timeout = 0 if pool is prefill else REPLICA_TIMEOUT
+                async with contextlib.aclosing(pool.run(assignment, timeout)) as updates:
                     async for update in updates:
                         if update.refusal:
                             raise ApiError(400, update.refusal)
                         for delta in update.deltas:
                             pairs = zip(delta.token_ids, delta.exit_loops, strict=True)
                             history[delta.choice] += pairs
-                            unfinished -= delta.finish_reason is not None
-                        parcel = update.parcel or parcel
+                            if delta.finish_reason:
+                                unfinished -= 1
+                        snapshot_ref = update.snapshot_ref or snapshot_ref
                         yield update.deltas
             except NoReplica:
                 if pool is not prefill:
-                    raise ApiError(503, f"no replica came up within {PATIENCE:.0f} s") from None
+                    raise ApiError(
+                        503, f"no replica came up within {REPLICA_TIMEOUT:.0f} s"
+                    ) from None
                 prefill = None
             except ReplicaLost as cause:
                 failovers += 1

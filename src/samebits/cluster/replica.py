@@ -18,7 +18,7 @@ from ..config import EngineConfig
 from ..execution.storage.snapshots import Snapshot
 from ..worker.client import DEAD, EngineClient
 from ..worker.messages import Delta, Ready, join
-from .messages import Job, Parcel, Update
+from .messages import Assignment, SnapshotRef, Update
 from .resources import within_share
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,8 @@ class Replica:
             engine.close()
 
     async def check_health(self) -> None:
-        self._engine.require()
+        if outage := self._engine.outage:
+            raise RuntimeError(outage)
 
     async def record_replica_metadata(self) -> dict[str, str]:
         return {"fingerprint": self._engine.info.fingerprint}
@@ -71,57 +72,59 @@ class Replica:
     async def metrics(self) -> tuple[dict[str, str], list[Any]]:
         return self._labels, list(self._engine.metrics.registry.collect())
 
-    async def run(self, job: Job) -> AsyncIterator[Update]:
-        """Serve cancels it when the ingress lets go, which aborts the job."""
-        arrived = time.monotonic() - job.age
+    async def run(self, assignment: Assignment) -> AsyncIterator[Update]:
+        """Serve cancels it when the ingress lets go, which aborts the assignment."""
+        arrived = time.monotonic() - assignment.age
         try:
             async with contextlib.AsyncExitStack() as until_admitted:
-                leg = job.leg
-                if job.parcel:
-                    await until_admitted.enter_async_context(self._room_for(job.parcel))
-                    leg = leg._replace(snapshot=await _unpack(job.parcel))
+                resume = assignment.resume
+                if assignment.snapshot_ref:
+                    await until_admitted.enter_async_context(
+                        self._room_for(assignment.snapshot_ref)
+                    )
+                    resume = replace(resume, snapshot=await _unpack(assignment.snapshot_ref))
                 try:
                     batches = await self._engine.submit(
-                        job.id, [job.order], arrived, leg, self._pause
+                        assignment.id, [assignment.request], arrived, resume, self._pause
                     )
                 except ValueError as error:
                     yield Update([], refusal=str(error))
                     return
-                del leg  # while it is mapped, the object store can neither spill nor evict it
+                del resume  # while it is mapped, the object store can neither spill nor evict it
                 yield Update([])
                 async for batch in batches:
                     await until_admitted.aclose()
                     yield await _pack(join(batch))
         finally:
-            self._engine.release(job.id)
+            self._engine.release(assignment.id)
 
     def _pause(self) -> float:
         return min(self._engine.open_jobs / UPDATES_A_SECOND, LONGEST_PAUSE)
 
     @contextlib.asynccontextmanager
-    async def _room_for(self, parcel: Parcel) -> AsyncIterator[None]:
+    async def _room_for(self, snapshot_ref: SnapshotRef) -> AsyncIterator[None]:
         """Snapshots awaiting admission take at most `swap_space`; others stay in the store."""
-        while self._waiting and self._waiting + parcel.size > self._room:
+        while self._waiting and self._waiting + snapshot_ref.size > self._room:
             self._admitted.clear()
             await self._admitted.wait()
-        self._waiting += parcel.size
+        self._waiting += snapshot_ref.size
         try:
             yield
         finally:
-            self._waiting -= parcel.size
+            self._waiting -= snapshot_ref.size
             self._admitted.set()
 
 
 async def _pack(deltas: list[Delta]) -> Update:
     if not (snapshot := next((x.snapshot for x in deltas if x.snapshot), None)):
         return Update(deltas)
-    parcel = Parcel(await asyncio.to_thread(ray.put, snapshot), snapshot.blocks.nbytes)
-    return Update([delta._replace(snapshot=None) for delta in deltas], parcel)
+    snapshot_ref = SnapshotRef(await asyncio.to_thread(ray.put, snapshot), snapshot.bytes)
+    return Update([replace(delta, snapshot=None) for delta in deltas], snapshot_ref)
 
 
-async def _unpack(parcel: Parcel) -> Snapshot | None:
+async def _unpack(snapshot_ref: SnapshotRef) -> Snapshot | None:
     try:
-        return await parcel.reference
+        return await snapshot_ref.reference
     except RayError as error:  # it goes with the replica that made it
         log.warning("A snapshot was lost (%s); computing its prompt again", type(error).__name__)
         return None

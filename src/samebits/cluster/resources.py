@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..config import EngineConfig
-from ..engine.startup import WORKING_MEMORY, auto_takes_gpu
+from ..engine.devices import auto_takes_gpu
+from ..engine.startup import WORKING_MEMORY
 from ..util import host
 
 Node = Mapping[str, float]  # its resources, by Ray's names

@@ -34,9 +34,9 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         raise ValueError(
             f'replicas need Ray Serve: pip install "samebits[ray]" ({error})'
         ) from None
-    from .app import DRAIN_SECONDS, Blueprint
+    from .app import DRAIN_SECONDS, ClusterPlan
 
-    blueprint = Blueprint(model, config, server, cluster)
+    plan = ClusterPlan(model, config, server, cluster)
     cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
     own: dict[str, Any] = {"num_cpus": cores, "include_dashboard": False} if local else {}
     try:
@@ -46,8 +46,8 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        application, gpus = blueprint.bind(), ray.cluster_resources().get("GPU", 0)
-        if local and blueprint.config.device == "cuda" and gpus < cluster.engines:
+        application, gpus = plan.bind(), ray.cluster_resources().get("GPU", 0)
+        if local and plan.config.device == "cuda" and gpus < cluster.engines:
             raise ValueError(f"{cluster.engines} replicas need a GPU each, but there are {gpus:g}")
         _start_proxies(server.host, port)
         cleanup.callback(ray.serve.delete, APPLICATION)

@@ -3,24 +3,23 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ..execution.executor import Executor, SpanResult
-from ..execution.runner import cache_spec
 from ..execution.sampling.grammar import Grammars
 from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import RequestOutput
 from ..params import SamplingParams
 from ..scheduling.draft_lengths import DraftLengths
-from ..scheduling.pacing import Pacer, Shape, StepCosts
+from ..scheduling.pacing import Pacer, StepCosts
 from ..scheduling.scheduler import Limits, Plan, Scheduler
 from ..scheduling.sequence import Sequence, Span
 from ..util import checks
 from ..util.interrupts import HeldInterrupts
-from .intake import Order, check_request
-from .request import Choice, Leg, Request
+from .intake import CheckedRequest
+from .request import Choice, Request, ResumeState
 from .startup import Loaded
 from .trace import TraceWriter
 
@@ -38,35 +37,46 @@ class StepRecord:
     accepted: int = 0
     free_blocks: int = 0
     seconds: float = 0.0
-    _drafts: int = field(default=0, repr=False)  # sequences that drafted
+    _: KW_ONLY
+    drafting_sequences: int = field(default=0, repr=False)
+    swapped_sequences: int = field(default=0, repr=False)  # preempted ones whose cache was saved
+
+
+@dataclass(kw_only=True)
+class Stats:
+    running: int  # sequences
+    waiting: int
+    cache_usage: float  # from 0 to 1
+    swap_bytes: int
 
 
 class Engine:
     """Its methods may be called from any thread; they take turns.
 
-    Those with an underscore serve `LLM` and the server, and are not public.
+    `docs/python.md` names those that are public. The others serve `LLM`, the worker and the tools.
     """
 
     def __init__(self, loaded: Loaded) -> None:
-        self._loaded, config, runner = loaded, loaded.config, loaded.runner
+        self.config = config = loaded.config
+        self.intake, self.info = loaded.intake, loaded.intake.info
         assert config.num_blocks and config.max_model_len
-        spec = cache_spec(runner.model, config, runner.backend)
+        runner, info = loaded.runner, self.info
+        self.grammars = Grammars(self.intake.tokenizer, info.vocab, info.eos_ids, info.thinks)
         room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
-        self._snapshots = SnapshotStore(runner.cache, spec, loaded.info.fingerprint, room)
+        caches = list(runner.caches.values())
+        self._snapshots = SnapshotStore(caches, config.block_size, info.fingerprint, room)
         self._scheduler = Scheduler(config, config.num_blocks, self._snapshots)
         self._executor = Executor(runner, loaded.drafter)
-        self._costs = StepCosts(Shape(*runner.model.relative_costs(runner.loops)))
+        self._costs = StepCosts(runner.trace.relative_costs())
         self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
         self._lengths = None
         if (options := config.speculative_config) and (drafter := loaded.drafter):
             most, adaptive = options.num_speculative_tokens, options.adaptive
             self._lengths = DraftLengths(most, adaptive, drafter.offer, drafter.cost, self._costs)
         self._budget = config.max_num_batched_tokens or max(2048, config.max_model_len)
-        info = loaded.info
-        self._grammars = Grammars(loaded.tokenizer, info.vocab, info.eos_ids, info.thinks)
         self._requests: dict[str, Request] = {}  # until their last output has been returned
         self._choices: dict[Sequence, Choice] = {}
-        self._news: dict[str, Request] = {}  # those with output that nobody has collected
+        self._uncollected: dict[str, Request] = {}  # those with output that nobody has had
         self._trace = TraceWriter(config.trace_file, config) if config.trace_file else None
         self._lock = threading.RLock()
         self._closed = self._warned = False
@@ -75,14 +85,14 @@ class Engine:
     def add_request(
         self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int = 0
     ) -> None:
-        self._submit(self._build(request_id, self._check(prompt, params, priority)))
+        self.submit([self.build(request_id, self.intake.check(prompt, params, priority))])
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """Drop a request, or several, with no further output. Unknown ids are ignored."""
         ids = [request_id] if isinstance(request_id, str) else list(request_id)
         with self._lock, HeldInterrupts():
             for one in ids:
-                self._news.pop(one, None)
+                self._uncollected.pop(one, None)
                 if request := self._requests.pop(one, None):
                     for choice in request.choices:
                         if self._choices.pop(choice.seq, None):
@@ -96,38 +106,86 @@ class Engine:
         """The cumulative output of each request that gained a token or finished."""
         with self._lock:
             self._advance()
-            return self._collect(list(self._news))
+            return self._collect(list(self._uncollected))
 
-    def _check(self, prompt: Any, params: SamplingParams | None, priority: int) -> Order:
-        self._require_open()
-        return check_request(self._loaded.info, self._loaded.tokenizer, prompt, params, priority)
+    def step_for(self, request_ids: Collection[str]) -> list[RequestOutput]:
+        """Step, and collect those of these requests that have finished. Other outputs stay."""
+        with self._lock:
+            self._advance()
+            own = (x for x in self._uncollected.values() if x.id in request_ids and x.finished)
+            outputs = self._collect([request.id for request in own])
+            if not outputs and not self._scheduler.has_work():
+                raise RuntimeError("requests of this batch were taken by another caller")
+            return outputs
 
-    def _build(self, request_id: str, order: Order, leg: Leg | None = None) -> Request:
+    def has_request(self, request_id: str) -> bool:
+        return request_id in self._requests
+
+    def build(
+        self, request_id: str, checked: CheckedRequest, resume: ResumeState | None = None
+    ) -> Request:
         """Compiles any grammar. It changes no state, so it need not wait for a step."""
+        self._require_open()
         checks.text("request_id", request_id)
-        info, config = self._loaded.info, self._loaded.config
-        request = Request(request_id, order, info, config, self._grammars, leg or Leg())
+        resume = resume or ResumeState()
+        request = Request(request_id, checked, self.info, self.config, self.grammars, resume)
         if request.snapshot:
             self._snapshots.check(request.leader, request.snapshot)
         return request
 
-    def _submit(self, request: Request) -> None:
+    def submit(self, requests: list[Request]) -> None:
+        """They all enter before the next step, or none does."""
         with self._lock, HeldInterrupts():
-            if request.id in self._requests:
-                raise ValueError(f"duplicate request id {request.id!r}: that request is unfinished")
-            if request.order.priority != request.leader.priority and not self._warned:
-                log.warning('Priorities have no effect without scheduling_policy="priority"')
-                self._warned = True
-            self._requests[request.id] = request
-            snapshot, request.snapshot = request.snapshot, None
-            for choice in request.choices:
-                if not choice.done:
-                    self._choices[choice.seq] = choice
-                    if snapshot:  # followers too, since the prompt's last block is not shared
-                        self._snapshots.put(choice.seq, snapshot)
-            self._scheduler.add(request.leader)
-            if self._trace:
-                self._trace.arrive(request.id)
+            for request in requests:
+                if request.id in self._requests:
+                    raise ValueError(
+                        f"duplicate request id {request.id!r}: that request is unfinished"
+                    )
+            for request in requests:
+                self._enter(request)
+
+    def stats(self) -> Stats:
+        with self._lock:
+            pool = self._scheduler.pool
+            running = sum(not seq.finished for seq in self._scheduler.running)
+            return Stats(
+                running=running,
+                waiting=len(self._choices) - running,
+                cache_usage=1 - pool.free / pool.size,
+                swap_bytes=self._snapshots.bytes,
+            )
+
+    def reset_prefix_cache(self) -> None:
+        self._require_open()
+        with self._lock, HeldInterrupts():
+            self._scheduler.pool.forget_all()
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self.abort_request(list(self._requests))
+                self._scheduler.roll_back()
+                self._executor.runner.backend.close()
+                if self._trace:
+                    self._trace.close()
+                self._scheduler.swap = None
+                del self._executor, self._lengths, self._snapshots  # they hold weights and caches
+
+    def _enter(self, request: Request) -> None:
+        if request.checked.priority != request.leader.priority and not self._warned:
+            log.warning('Priorities have no effect without scheduling_policy="priority"')
+            self._warned = True
+        self._requests[request.id] = request
+        snapshot, request.snapshot = request.snapshot, None
+        for choice in request.choices:
+            if not choice.done:
+                self._choices[choice.seq] = choice
+                if snapshot:  # followers too, since the prompt's last block is not shared
+                    self._snapshots.put(choice.seq, snapshot)
+        self._scheduler.add(request.leader)
+        if self._trace:
+            self._trace.arrive(request.id)
 
     def _advance(self) -> None:
         self._require_open()
@@ -162,7 +220,7 @@ class Engine:
         if self._pacer:
             return self._pacer.limits(drafts)
         budget = self._budget - self._executor.runner.rows_in_flight
-        return Limits(budget, self._loaded.config.long_prefill_token_threshold)
+        return Limits(budget, self.config.long_prefill_token_threshold)
 
     def _measure(self, flying: list[Span], seconds: float) -> None:
         runner = self._executor.runner
@@ -183,9 +241,9 @@ class Engine:
         kept = choice.take(result) if choice else []
         self._scheduler.commit(result.span, kept)
         if self._lengths and result.drafts:
-            self._lengths.judge(seq, len(result.drafts), result.accepted)
+            self._lengths.record_acceptance(seq, len(result.drafts), result.accepted)
         if choice and result.sampled:
-            request = self._news[seq.request_id] = choice.request
+            request = self._uncollected[seq.request_id] = choice.request
             if request.prefill_only and seq is request.leader and seq.max_len > len(seq.tokens):
                 request.snapshot = self._snapshots.take(seq)
             if choice.done:
@@ -194,9 +252,9 @@ class Engine:
         return min(result.accepted, len(kept))
 
     def _collect(self, ids: Iterable[str]) -> list[RequestOutput]:
-        outputs = [self._news[one].output() for one in ids]
+        outputs = [self._uncollected[one].output() for one in ids]
         for output in outputs:
-            del self._news[output.request_id]
+            del self._uncollected[output.request_id]
             if output.finished:
                 del self._requests[output.request_id]
         return outputs
@@ -210,30 +268,18 @@ class Engine:
             name = span.seq.request_id
             grants[name] = grants.get(name, 0) + span.rows
             lookahead[name] = lookahead.get(name, 0) + span.lookahead
-        preempted = list(dict.fromkeys(seq.request_id for seq in plan.preempted))
         drafts = [len(result.drafts) for result in results if result.drafts]
-        free = self._scheduler.pool.free
         return StepRecord(
-            grants, lookahead, preempted, sum(drafts), accepted, free, seconds, len(drafts)
+            grants=grants,
+            lookahead=lookahead,
+            preempted=list(dict.fromkeys(seq.request_id for seq in plan.preempted)),
+            drafted=sum(drafts),
+            accepted=accepted,
+            free_blocks=self._scheduler.pool.free,
+            seconds=seconds,
+            drafting_sequences=len(drafts),
+            swapped_sequences=sum(self._snapshots.length(seq) > 0 for seq in plan.preempted),
         )
-
-    def _reset_prefix_cache(self) -> None:
-        self._require_open()
-        with self._lock, HeldInterrupts():
-            self._scheduler.pool.forget_all()
-
-    def _close(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self.abort_request(list(self._requests))
-                self._scheduler.roll_back()
-                self._loaded.runner.backend.close()
-                if self._trace:
-                    self._trace.close()
-                self._scheduler.swap = None
-                # These hold the weights and the cache.
-                del self._loaded, self._executor, self._lengths, self._snapshots
 
     def _require_open(self) -> None:
         if self._closed:

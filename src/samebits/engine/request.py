@@ -1,23 +1,24 @@
 """A request's choices: when each one stops, and the text and logprobs that it has so far."""
 
-import uuid
 from array import array
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from ..backends.base import Score
+from ..backends.draws import Score
 from ..config import EngineConfig
 from ..execution.executor import Sampled, SpanResult
 from ..execution.sampling.grammar import Grammars
 from ..execution.sampling.sampler import Sampler
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, View
+from ..scheduling.cache.keys import key_root, private_root
 from ..scheduling.sequence import ExitRule, Sequence
-from .intake import ModelInfo, Order
+from .intake import CheckedRequest, ModelInfo
 from .transcript import Transcript
 
 
-class Leg(NamedTuple):
-    """The part of a request that one engine runs. By default, all of it."""
+@dataclass(frozen=True, kw_only=True)
+class ResumeState:
+    """Where an engine takes a request up, and where it leaves off. By default it runs it all."""
 
     history: tuple[list[tuple[int, int]], ...] = ()  # each choice's (token, depth) pairs so far
     snapshot: Snapshot | None = None  # of the prompt; whatever it lacks is computed again
@@ -28,40 +29,38 @@ class Request:
     def __init__(
         self,
         request_id: str,
-        order: Order,
+        checked: CheckedRequest,
         info: ModelInfo,
         config: EngineConfig,
         grammars: Grammars,
-        leg: Leg,
+        resume: ResumeState,
     ) -> None:
-        self.id, self.order, self.tokenizer = request_id, order, grammars.tokenizer
-        self.prefill_only = leg.prefill_only
-        self.snapshot = leg.snapshot  # on its way into the engine, or out of it
-        if order.grammar and order.params.allowed_token_ids:
+        self.id, self.checked, self.tokenizer = request_id, checked, grammars.tokenizer
+        self.prefill_only = resume.prefill_only
+        self.snapshot = resume.snapshot  # on its way into the engine, or out of it
+        if checked.grammar and checked.params.allowed_token_ids:
             raise ValueError("allowed_token_ids cannot be combined with a structured output")
-        params, length = order.params, len(order.tokens)
-        salt = b"" if order.cache_salt is None else b"user:" + order.cache_salt.encode()
-        cacheable = info.max_model_len
+        params, length = checked.params, len(checked.tokens)
+        root, cacheable = key_root(checked.cache_salt), info.max_model_len
         if not config.enable_prefix_caching:
             # Choices still share their prompt, under keys that no other request can make.
-            salt, cacheable = (b"own:" + uuid.uuid4().bytes, length) if params.n > 1 else (b"", 0)
+            root, cacheable = private_root(), length if params.n > 1 else 0
+        rule = ExitRule(params.min_loops, params.max_loops or info.num_loops, params.exit_threshold)
         sequences = [
             Sequence(
-                request_id,
-                array("i", order.tokens),
-                array("i", [info.num_loops]) * length,
-                min(length + (params.max_tokens or info.max_model_len), info.max_model_len),
-                ExitRule(
-                    params.min_loops, params.max_loops or info.num_loops, params.exit_threshold
-                ),
-                order.priority if config.scheduling_policy == "priority" else 0,
-                salt,
-                cacheable,
+                request_id=request_id,
+                tokens=array("i", checked.tokens),
+                depths=array("i", [info.num_loops]) * length,
+                max_len=min(length + (params.max_tokens or info.max_model_len), info.max_model_len),
+                rule=rule,
+                priority=checked.priority if config.scheduling_policy == "priority" else 0,
+                key_root=root,
+                cacheable=cacheable,
             )
             for _ in range(params.n)
         ]
         self.choices = [Choice(self, i, seq, info, grammars) for i, seq in enumerate(sequences)]
-        for choice, pairs in zip(self.choices, leg.history or [[]] * params.n, strict=True):
+        for choice, pairs in zip(self.choices, resume.history or [[]] * params.n, strict=True):
             choice.replay(pairs)
         if self.finished:
             raise ValueError("every choice has ended, so there is nothing to resume")
@@ -79,14 +78,14 @@ class Request:
 
     def output(self) -> RequestOutput:
         return RequestOutput(
-            self.id,
-            self.order.text,
-            View(self.order.tokens),
-            None if self.prompt_logprobs is None else View(self.prompt_logprobs),
-            self.leader.cached or 0,
-            self.order.seed,
-            self.finished,
-            [choice.output() for choice in self.choices],
+            request_id=self.id,
+            prompt=self.checked.text,
+            prompt_token_ids=View(self.checked.tokens),
+            prompt_logprobs=None if self.prompt_logprobs is None else View(self.prompt_logprobs),
+            num_cached_tokens=self.leader.cached or 0,
+            seed=self.checked.seed,
+            finished=self.finished,
+            outputs=[choice.output() for choice in self.choices],
         )
 
     def logprobs(self, token: int, score: Score) -> Logprobs:
@@ -103,11 +102,13 @@ class Choice:
     def __init__(
         self, request: Request, index: int, seq: Sequence, info: ModelInfo, grammars: Grammars
     ) -> None:
-        order = request.order
+        checked = request.checked
         self.request, self.index, self.seq = request, index, seq
-        grammar = grammars.start(order.grammar, order.tokens) if order.grammar else None
-        self.sampler = Sampler(order.params, order.seed, index, order.stop_ids, info.vocab, grammar)
-        self._transcript = Transcript(order, info, request.tokenizer)
+        grammar = grammars.start(checked.grammar, checked.tokens) if checked.grammar else None
+        self.sampler = Sampler(
+            checked.params, checked.seed, index, checked.stop_ids, info.vocab, grammar
+        )
+        self._transcript = Transcript(checked, info, request.tokenizer)
         self._pieces: list[str] = []
         self._logprobs: list[Logprobs] = []
         self._cumulative = 0.0
@@ -125,11 +126,11 @@ class Choice:
             self.seq.append(token, depth)
 
     def take(self, result: SpanResult) -> list[tuple[int, int]]:
-        """Judge a span's tokens one by one. Returns those kept, each with its depth."""
+        """Add a span's tokens one by one. Returns those kept, each with its depth."""
         request, transcript = self.request, self._transcript
         if (scored := request.prompt_logprobs) is not None:
             for score in result.prompt_scores:
-                scored.append(request.logprobs(request.order.tokens[len(scored)], score))
+                scored.append(request.logprobs(request.checked.tokens[len(scored)], score))
         kept: list[tuple[int, int]] = []
         for sampled in result.sampled:
             self._add(sampled)
@@ -145,17 +146,21 @@ class Choice:
 
     def output(self) -> CompletionOutput:
         start, count = self.seq.prompt_len, len(self._pieces)
-        scored = self.request.order.params.logprobs is not None
+        scored = self.request.checked.params.logprobs is not None
         return CompletionOutput(
-            self.index,
-            View(self._pieces),
-            View(self.seq.tokens, start),
-            View(self._logprobs) if scored else None,
-            self._cumulative if scored else None,
-            self._transcript.finish_reason,
-            self._transcript.stop_reason,
-            View(self.seq.depths, start - 1, start - 1 + count),
+            index=self.index,
+            _pieces=View(self._pieces),
+            token_ids=View(self.seq.tokens, start),
+            logprobs=View(self._logprobs) if scored else None,
+            cumulative_logprob=self._cumulative if scored else None,
+            finish_reason=self._transcript.finish_reason,
+            stop_reason=self._transcript.stop_reason,
+            exit_loops=View(self.seq.depths, start - 1, start - 1 + count),
         )
+
+    def text_after(self, count: int) -> str:
+        """What the tokens after the first `count` have released."""
+        return "".join(self._pieces[count:])
 
     def _add(self, sampled: Sampled) -> None:
         if sampled.score:

@@ -1,57 +1,105 @@
-"""Start-up: picks the back end, loads the model, sizes the cache and takes the fingerprint."""
+"""Start-up: checks the options against the model, loads it, and sizes the cache."""
 
-import json
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-import llguidance
-import xxhash
+from typing import Any
 
 from ..backends.base import Backend
-from ..backends.cuda.runtime import probe
-from ..chat.template import ChatTemplate
 from ..checkpoints.base import Checkpoint
+from ..checkpoints.loader import Loader
+from ..checkpoints.settings import Settings
 from ..config import EngineConfig
 from ..execution.drafting.base import Drafter
-from ..execution.drafting.loader import DrafterLoader
-from ..execution.runner import Runner, cache_spec
+from ..execution.drafting.loader import check_drafter, create_drafter
+from ..execution.model_trace import ModelTrace
+from ..execution.runner import Runner
 from ..layers.model import Model
-from ..models import Loader
+from ..models import find_family
+from ..params import SamplingParams
 from ..text.tokenizer import Tokenizer
-from ..util import checks, host
-from ..version import VERSION
-from .intake import ModelInfo, generation_defaults
+from ..util import checks
+from .devices import create_backend
+from .fingerprint import take_fingerprint
+from .intake import Intake, ModelInfo, Processor
 
 log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 256 << 20  # left for activations, logits and Python
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Loaded:
     config: EngineConfig  # with max_model_len and num_blocks settled
-    info: ModelInfo
+    intake: Intake
     runner: Runner
-    tokenizer: Tokenizer
-    template: ChatTemplate
     drafter: Drafter | None
 
 
 def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None = None) -> Loaded:
-    tokenizer = Tokenizer(checkpoint)
-    template = ChatTemplate(checkpoint, tokenizer, chat_template)
-    defaults = generation_defaults(checkpoint.generation_config)
-    backend = _create_backend(config)
-    loader = Loader(checkpoint, backend, config.quantization)
-    _check_loops(loader.outline, config)
-    longest = longest_sequence(loader.outline, config)
-    drafting = DrafterLoader(config, tokenizer, loader, backend)
-    model, weights_hash = loader.load(dummy=config.load_format == "dummy")
-    block_bytes = drafting.load_weights()
+    """All that can be refused is refused before any weights are read."""
+    processor = Processor(checkpoint, chat_template)
+    defaults = _sampling_defaults(checkpoint.generation_config)
+    backend = create_backend(config)
+    target = open_model(checkpoint, backend, config)
+    trace = ModelTrace(target.dry_model, config)
+    _check_loops(target.dry_model, config)
+    longest = longest_sequence(target.dry_model, config)
+    block_bytes = trace.block_bytes(backend)
 
-    spec = cache_spec(model, config, backend)
-    block_bytes += spec.block_bytes
+    speculation, draft = config.speculative_config, None
+    if speculation:
+        check_drafter(speculation, trace.loops)
+    if speculation and speculation.model:
+        draft = _open_draft_model(speculation.model, processor.tokenizer, backend, config)
+        block_bytes += ModelTrace(draft.dry_model, _for_draft(config)).block_bytes(backend)
+
+    model, tensor_hashes = target.load(config.load_format)
+    draft_model = draft.load(config.load_format)[0] if draft else None
+    config = _size_cache(config, block_bytes, longest, backend)
+    runner = Runner(model, backend, config)
+    draft_runner = Runner(draft_model, backend, _for_draft(config)) if draft_model else None
+
+    info = ModelInfo(
+        fingerprint=take_fingerprint(checkpoint, tensor_hashes, processor, runner),
+        vocab=runner.vocab,
+        max_model_len=config.max_model_len or longest,
+        num_loops=runner.loops,
+        has_exit_gate=model.exit_gate is not None,
+        thinks=processor.template.thinks,
+        eos_ids=_eos_ids(checkpoint, processor.tokenizer, model),
+        defaults=defaults,
+    )
+    drafter = create_drafter(speculation, runner, draft_runner) if speculation else None
+    return Loaded(config=config, intake=Intake(info, processor), runner=runner, drafter=drafter)
+
+
+def open_model(checkpoint: Checkpoint, backend: Backend, config: EngineConfig) -> Loader[Model]:
+    """Reads config.json and no weights."""
+    family = find_family(Settings(checkpoint.config))
+    loader = Loader(checkpoint, family, backend, config.quantization)
+    ModelTrace(loader.dry_model, config).require(backend)
+    return loader
+
+
+def _open_draft_model(
+    name: str, tokenizer: Tokenizer, backend: Backend, config: EngineConfig
+) -> Loader[Model]:
+    checkpoint = Checkpoint(name)
+    if Tokenizer(checkpoint).vocabulary() != tokenizer.vocabulary():
+        raise ValueError(
+            f"the draft model {name} has another tokenizer than the target, so its token ids mean "
+            "other text"
+        )
+    return open_model(checkpoint, backend, _for_draft(config))
+
+
+def _for_draft(config: EngineConfig) -> EngineConfig:
+    return replace(config, num_loops=None)
+
+
+def _size_cache(
+    config: EngineConfig, block_bytes: int, longest: int, backend: Backend
+) -> EngineConfig:
     num_blocks = _count_blocks(config, block_bytes, longest, backend)
     if (held := num_blocks * config.block_size) < longest:
         if config.max_model_len:
@@ -62,80 +110,13 @@ def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None
         log.warning("max_model_len is lowered from %d to %d, which the cache holds", longest, held)
         longest = held
     log.info("The cache holds %d tokens (%.2f GiB)", held, num_blocks * block_bytes / 2**30)
-    config = replace(
+    return replace(
         config,
         max_model_len=longest,
         num_blocks=num_blocks,
         kv_cache_memory_bytes=None,
         long_prefill_token_threshold=min(config.long_prefill_token_threshold, longest),
     )
-    runner = Runner(model, backend, config, num_blocks)
-
-    # Everything that can change an answer, and nothing that cannot.
-    identity = [
-        *(
-            VERSION,
-            llguidance.__version__,
-            backend.identity,
-            weights_hash,
-            checkpoint.config,
-            checkpoint.generation_config,
-        ),
-        *(
-            tokenizer.source,
-            tokenizer.config,
-            template.sources,
-            config.load_format,
-            config.quantization,
-        ),
-        *(spec.dtype.name, runner.loops, config.kv_layout, config.initial_state, longest),
-    ]
-    fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
-    eos_ids = _eos_ids(checkpoint, tokenizer, model)
-    has_gate = model.exit_gate is not None
-    info = ModelInfo(
-        fingerprint,
-        model.sizes.vocab,
-        longest,
-        runner.loops,
-        has_gate,
-        template.thinks,
-        eos_ids,
-        defaults,
-    )
-    return Loaded(config, info, runner, tokenizer, template, drafting.drafter(runner))
-
-
-def _create_backend(config: EngineConfig) -> Backend:
-    if _wants_cuda(config):
-        from ..backends.cuda.backend import CudaBackend, open_device  # PyTorch is slow to import
-
-        device = open_device(config.gpu_memory_utilization)
-        return CudaBackend(device, float32=config.kv_cache_dtype == "float32")
-    from ..backends.cpu.backend import CpuBackend  # Numba is slow to import
-
-    cores = host.usable_cores()
-    log.info("Using %d threads; %d cores are usable", config.threads or cores, cores)
-    return CpuBackend(config.threads or cores)
-
-
-def _wants_cuda(config: EngineConfig) -> bool:
-    if config.device == "cuda":
-        if obstacle := probe.obstacle():
-            raise ValueError(f'device="cuda" is not available: {obstacle}')
-        return True
-    if config.device == "cpu" or probe.interpreting() or not probe.count_gpus():
-        return False
-    return auto_takes_gpu(config, probe.obstacle)
-
-
-def auto_takes_gpu(config: EngineConfig, find_obstacle: Callable[[], str | None]) -> bool:
-    """What device="auto" decides, and says, where there is a GPU."""
-    if obstacle := "quantization has no CUDA kernels" if config.quantization else find_obstacle():
-        log.warning("Using the CPU although there is a GPU: %s", obstacle)
-        return False
-    log.warning('Using the CUDA back end, which is untested on hardware; device="cpu" avoids it')
-    return True
 
 
 def _check_loops(model: Model, config: EngineConfig) -> None:
@@ -146,7 +127,7 @@ def _check_loops(model: Model, config: EngineConfig) -> None:
 
 
 def longest_sequence(model: Model, config: EngineConfig) -> int:
-    limit, cause = model.rope.max_len, "the model's context length"
+    limit, cause = model.max_len, "the model's context length"
     if model.sliding_window and model.sliding_window < limit:
         # Within one window, sliding attention is full attention.
         limit, cause = model.sliding_window, "the model's sliding window"
@@ -186,3 +167,20 @@ def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> froz
             listed = declared if isinstance(declared, list) else [declared]
             found.update(checks.token_ids("eos_token_id", listed))
     return frozenset(found)
+
+
+def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    """The SamplingParams fields that a generation_config.json sets."""
+    names = {
+        name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    }
+    names["max_new_tokens"] = "max_tokens"
+    given = {key: x for key, x in generation_config.items() if x is not None}
+    defaults = {ours: given[key] for key, ours in names.items() if key in given}
+    if given.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        SamplingParams(**defaults)
+    except ValueError as error:
+        raise ValueError(f"in generation_config.json, {error}") from None
+    return defaults

@@ -1,17 +1,17 @@
-"""A choice's text and the reason it ends, which follow from its order and its tokens alone."""
+"""A choice's text and the reason it ends, which follow from its request and its tokens alone."""
 
 from ..text.stream import TextStream
 from ..text.tokenizer import Tokenizer
-from .intake import ModelInfo, Order
+from .intake import CheckedRequest, ModelInfo
 
 
 class Transcript:
-    def __init__(self, order: Order, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        self._params = params = order.params
+    def __init__(self, request: CheckedRequest, info: ModelInfo, tokenizer: Tokenizer) -> None:
+        self._params = params = request.params
         # A finished grammar allows only an end token, which then stops even under ignore_eos.
-        self._stop_ids = order.stop_ids | info.eos_ids if order.grammar else order.stop_ids
-        self._stream = TextStream(tokenizer, order.tokens, params, order.kept_tokens)
-        room = info.max_model_len - len(order.tokens)
+        self._stop_ids = request.stop_ids | info.eos_ids if request.grammar else request.stop_ids
+        self._stream = TextStream(tokenizer, request.tokens, params, request.kept_tokens)
+        room = info.max_model_len - len(request.tokens)
         self._count, self._most = 0, min(params.max_tokens or room, room)
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from ..backends.base import Draw, Score, Tensor
+from ..backends.draws import Draw, Score
+from ..backends.ops import Tensor
 from ..scheduling.sequence import Span
-from .drafting.base import Drafter, Job
+from .drafting.base import Drafter, Proposal
 from .flight import NEVER, Flight
 from .runner import Runner
 from .sampling.sampler import Sampler
@@ -54,19 +55,17 @@ class Executor:
     def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
         self.runner, self._drafter = runner, drafter
         self.drafting_seconds = 0.0  # of the latest run
-        self._backend, self._vocab = runner.backend, runner.model.sizes.vocab
+        self._backend, self._vocab = runner.backend, runner.vocab
         self._pending: dict[Flight, SpanResult] = {}
 
     def run(self, work: list[tuple[Span, Sampler]]) -> list[SpanResult]:
         """Start these spans, and return those that land next. They may be earlier ones."""
-        jobs, began = (
-            [Job(span, sampler, _flight(span)) for span, sampler in work],
-            time.perf_counter(),
-        )
-        if self._drafter and (drafting := [job for job in jobs if job.span.drafts]):
+        proposals = [Proposal(span, sampler, _flight(span)) for span, sampler in work]
+        began = time.perf_counter()
+        if self._drafter and (drafting := [x for x in proposals if x.span.drafts]):
             self._drafter.draft(drafting)
         self.drafting_seconds = time.perf_counter() - began
-        started = {job.flight: SpanResult(job.span, job.sampler, job.drafts) for job in jobs}
+        started = {x.flight: SpanResult(x.span, x.sampler, x.drafts) for x in proposals}
         self._pending |= started
         if not self._pending:
             return []
@@ -77,7 +76,7 @@ class Executor:
         sampling: list[_Sampling] = []
         for flight, result in zip(landed, results, strict=True):
             seq = result.span.seq
-            for own in flight.rows[flight.wanted :]:
+            for own in flight.rows[flight.first_wanted :]:
                 row, following = len(scoring) + len(sampling), flight.start + own + 1
                 if following < len(seq.tokens):
                     scoring.append(_Scoring(row, result, seq.tokens[following]))
@@ -94,26 +93,29 @@ class Executor:
         self._pending.clear()
         self.runner.clear()
 
-    def _with_logits(self, jobs: list[Task], hidden: Tensor) -> Iterator[tuple[list[Task], Tensor]]:
-        for start in range(0, len(jobs), HEAD_ROWS):
-            some = jobs[start : start + HEAD_ROWS]
-            yield some, self.runner.logits(hidden[[job.row for job in some]])
+    def _with_logits(
+        self, tasks: list[Task], hidden: Tensor
+    ) -> Iterator[tuple[list[Task], Tensor]]:
+        for start in range(0, len(tasks), HEAD_ROWS):
+            some = tasks[start : start + HEAD_ROWS]
+            yield some, self.runner.logits(hidden[[task.row for task in some]])
 
-    def _score_prompts(self, jobs: list[_Scoring], logits: Tensor) -> None:
-        tops = [job.result.sampler.params.prompt_logprobs for job in jobs]
-        for job, score in zip(
-            jobs, self._score(logits, [job.token for job in jobs], tops), strict=True
-        ):
+    def _score_prompts(self, tasks: list[_Scoring], logits: Tensor) -> None:
+        tops = [task.result.sampler.params.prompt_logprobs for task in tasks]
+        scores = self._score(logits, [task.token for task in tasks], tops)
+        for task, score in zip(tasks, scores, strict=True):
             assert score
-            job.result.prompt_scores.append(score)
+            task.result.prompt_scores.append(score)
 
-    def _sample(self, jobs: list[_Sampling], logits: Tensor) -> None:
-        tokens = self._backend.sample(logits, self._vocab, [job.draw for job in jobs])
-        scores = self._score(logits, tokens, [job.result.sampler.params.logprobs for job in jobs])
-        for job, token, score in zip(jobs, tokens, scores, strict=True):
-            result = job.result
+    def _sample(self, tasks: list[_Sampling], logits: Tensor) -> None:
+        tokens = self._backend.sample(logits, self._vocab, [task.draw for task in tasks])
+        scores = self._score(
+            logits, tokens, [task.result.sampler.params.logprobs for task in tasks]
+        )
+        for task, token, score in zip(tasks, tokens, scores, strict=True):
+            result = task.result
             if len(result.sampled) == result.accepted:
-                result.sampled.append(Sampled(token, job.depth, score))
+                result.sampled.append(Sampled(token, task.depth, score))
 
     def _score(
         self, logits: Tensor, tokens: list[int], tops: list[int | None]
@@ -132,8 +134,15 @@ class Executor:
 def _flight(span: Span) -> Flight:
     seq, start, stop = span.seq, span.start, span.stop
     tokens, depths = seq.tokens[start:stop].tolist(), seq.depths[start:stop].tolist()
-    undecided = len(depths) if seq.rule.gated else NEVER
+    first_undecided = len(depths) if seq.rule.exits_early else NEVER
     depths += [seq.rule.max_loops] * (len(tokens) - len(depths))
-    wanted = len(seq.tokens) - 1 if seq.unscored is None else seq.unscored
-    first = min(max(wanted, start), stop) - start
-    return Flight(tokens, start, seq.blocks, depths, first, seq.rule, undecided)
+    wanted_from = len(seq.tokens) - 1 if seq.unscored is None else seq.unscored
+    return Flight(
+        tokens=tokens,
+        start=start,
+        table=seq.blocks,
+        depths=depths,
+        first_wanted=min(max(wanted_from, start), stop) - start,
+        rule=seq.rule,
+        first_undecided=first_undecided,
+    )

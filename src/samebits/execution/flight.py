@@ -1,19 +1,21 @@
 """Rows on their way through the loops, and their layout as a batch."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import abc
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.base import Batch, Tensor
-from ..layers.rope import Rope
+from ..backends.batch import Batch, CacheGroup, Column
+from ..backends.ops import Tensor
 from ..scheduling.sequence import ExitRule
 
 NEVER = 2**31
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Flight:
     """Consecutive positions of one sequence. Rows are counted from its first."""
 
@@ -21,11 +23,11 @@ class Flight:
     start: int
     table: "array[int]"
     depths: list[int]  # for each row; an undecided one holds its limit until it exits
-    wanted: int  # the first row whose output is read
+    first_wanted: int  # the first row whose output is read
     rule: ExitRule = field(default_factory=ExitRule)
-    undecided: int = NEVER  # the first row that the gate may let out early
+    first_undecided: int = NEVER  # the first row that the exit gate may let out early
 
-    active: Sequence[int] = ()  # the rows in the next pass, all in the same loop
+    active: abc.Sequence[int] = ()  # the rows in the next pass, all in the same loop
     loop: int = 0  # loops that they have completed
     queued: int = 0  # rows that have yet to start, under the shared layout
     survival: dict[int, np.float32] = field(default_factory=dict)  # chance of no exit so far
@@ -42,18 +44,54 @@ class Flight:
         return any(a == b for a, b in zip(self.table[own], other.table[own], strict=False))
 
 
-def make_batch(
-    parts: Iterable[tuple[Flight, Sequence[int], int]], rope: Rope, wanted: Sequence[int] = ()
-) -> Batch:
-    """Each part is a flight, which of its rows to take, and their first plane."""
-    tokens, positions, planes, tables, blocks = [], [], [], [], array("i")
-    for flight, rows, plane in parts:
-        for row in rows:
-            tokens.append(flight.tokens[row])
-            positions.append(flight.start + row)
-            planes.append(plane)
-            tables.append(len(blocks))
-        blocks += flight.table
-    a, b, c, d = np.array([tokens, positions, planes, tables], np.int32)
-    rotations = rope.at(b, max(positions) + 1)
-    return Batch(a, b, c, d, np.frombuffer(blocks, np.int32), rotations, np.array(wanted, np.int32))
+class Part(NamedTuple):
+    """A flight's share of a batch."""
+
+    flight: Flight
+    rows: abc.Sequence[int]
+    first_kv_layer: Mapping[CacheGroup, int]
+
+
+def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[int] = ()) -> Batch:
+    """Fill the columns that a stage's trace asked for."""
+    positions = np.array([x.flight.start + row for x in parts for row in x.rows], np.int32)
+
+    def values_of(name: str, owner: Any) -> Any:
+        match name:
+            case "tokens":
+                return [x.flight.tokens[row] for x in parts for row in x.rows]
+            case "positions":
+                return positions
+            case "wanted":
+                return wanted
+            case "rotations":
+                return owner.at(positions)
+            case "kv_layers":
+                return [x.first_kv_layer[owner] for x in parts for _ in x.rows]
+            case "tables":
+                return list(_table_starts(parts))
+            case "blocks":
+                return np.frombuffer(b"".join([x.flight.table for x in parts]), np.int32)
+        raise KeyError(name)
+
+    return Batch(
+        starts=np.array([*_span_starts(parts), len(positions)], np.int32),
+        columns={x: np.asarray(values_of(x.name, x.owner), x.dtype) for x in columns},
+    )
+
+
+def _table_starts(parts: list[Part]) -> Iterator[int]:
+    start = 0
+    for part in parts:
+        yield from [start] * len(part.rows)
+        start += len(part.flight.table)
+
+
+def _span_starts(parts: list[Part]) -> Iterator[int]:
+    """Rows that have exited leave gaps in a flight, and each gap starts a span."""
+    start = 0
+    for _, rows, _ in parts:
+        yield start
+        if rows[-1] - rows[0] >= len(rows):
+            yield from (start + i for i in range(1, len(rows)) if rows[i] > rows[i - 1] + 1)
+        start += len(rows)

@@ -1,36 +1,37 @@
 """The only forward loop. Rows at different depths share each pass over the core's weights."""
 
 import copy
-from typing import Any
 
 import numpy as np
 
-from ..backends.base import Backend, CacheSpec, Tensor
+from ..backends.base import Backend
+from ..backends.ops import Tensor
 from ..config import EngineConfig
 from ..layers.model import Model
 from ..util import exact
-from .flight import Flight, make_batch
-
-
-def cache_spec(model: Model, config: EngineConfig, backend: Backend) -> CacheSpec:
-    """Planes come in this order: the prelude's, the coda's, then the core's for each loop."""
-    sets = 1 if config.kv_layout == "shared" else config.num_loops or model.default_loops
-    planes = len(model.prelude_layers) + len(model.coda_layers) + sets * len(model.core_layers)
-    dtype: Any = backend.cache_dtype if config.kv_cache_dtype == "auto" else np.dtype(np.float32)
-    return CacheSpec(planes, model.sizes.kv_heads, model.sizes.head_dim, config.block_size, dtype)
+from .flight import Flight, Part, make_batch
+from .model_trace import ModelTrace
 
 
 class Runner:
-    def __init__(
-        self, model: Model, backend: Backend, config: EngineConfig, num_blocks: int
-    ) -> None:
+    def __init__(self, model: Model, backend: Backend, config: EngineConfig) -> None:
+        assert config.num_blocks
         self.model, self.backend, self.config = model, backend, config
-        self.loops = config.num_loops or model.default_loops
-        self.cache = backend.cache(cache_spec(model, config, backend), num_blocks)
-        self._prelude, self._core, self._gate, self._coda, self._head = (
-            backend.stage(function, self.cache)
-            for function in (model.prelude, model.core, model.gate, model.coda, model.head)
+        self.trace = trace = ModelTrace(model, config)
+        self.loops, self.vocab = trace.loops, trace.vocab
+        specs = trace.cache_specs(backend)
+        self.caches = {group: backend.cache(specs[group], config.num_blocks) for group in specs}
+        self._prelude, self._core, self._coda, self._head = (
+            backend.stage(stage, self.caches)
+            for stage in (trace.prelude, trace.core, trace.coda, trace.head)
         )
+        if trace.exit_logit:
+            self._exit_logit = backend.stage(trace.exit_logit, self.caches)
+        self._prelude_kv_layer = dict.fromkeys(trace.groups, 0)
+        self._core_kv_layer = [  # by loop
+            {group: trace.core_kv_layers(group, loop).start for group in trace.groups}
+            for loop in range(trace.loops)
+        ]
         self._shared = config.kv_layout == "shared"
         self.flights: list[Flight] = []  # in the order in which they took off
         self._state: list[Tensor] = []
@@ -71,39 +72,43 @@ class Runner:
         states = [self._state, *(x.state for x in resumed), self._begin(fresh) if fresh else None]
         self._state = [self.backend.concat(x) for x in zip(*filter(None, states), strict=True)]
         for flight in flights:
-            # A shared plane is overwritten in each loop, so positions must go one after another.
+            # A shared KV layer is overwritten in each loop, so positions must go one after another.
             flight.active = range(1) if self._shared else flight.rows
             flight.queued = len(flight.tokens) - len(flight.active)
         self._arrange(self.flights + resumed + fresh)
 
     def _begin(self, flights: list[Flight]) -> list[Tensor]:
-        batch = make_batch(((flight, flight.rows, 0) for flight in flights), self.model.rope)
-        made = self.model.start(batch.positions, self.config.initial_state == "noise")
-        return [*map(self.backend.upload, made), *self._prelude(batch)]
+        parts = [Part(flight, flight.rows, self._prelude_kv_layer) for flight in flights]
+        positions = np.array([flight.start + row for flight in flights for row in flight.rows])
+        from_host = self.model.initial_state(positions, self.config.initial_state == "noise")
+        batch = make_batch(self.trace.prelude.columns, parts)
+        return [*map(self.backend.upload, from_host), *self._prelude(batch)]
 
     def _make_pass(self) -> None:
         flying = [flight for flight in self.flights if flight.active]
-        parts = ((flight, flight.active, self._planes(flight.loop).start) for flight in flying)
+        parts = [Part(flight, flight.active, self._core_kv_layer[flight.loop]) for flight in flying]
+        batch = make_batch(self.trace.core.columns, parts)
         rows = np.array([flight.offset + row for flight in flying for row in flight.active])
-        [x] = self._core(make_batch(parts, self.model.rope), *(part[rows] for part in self._state))
+        [x] = self._core(batch, *(tensor[rows] for tensor in self._state))
         self._state[0][rows] = x
         for flight in flying:
             flight.loop += 1
-        self._consult_gate(flying)
+        self._decide_exits(flying)
         for flight in flying:
             self._let_out(flight)
 
-    def _consult_gate(self, flying: list[Flight]) -> None:
+    def _decide_exits(self, flying: list[Flight]) -> None:
         asking = [
             (flight, row)
             for flight in flying
-            if flight.active[-1] >= flight.undecided and flight.loop < flight.rule.max_loops
+            if flight.active[-1] >= flight.first_undecided and flight.loop < flight.rule.max_loops
             for row in flight.active
-            if row >= flight.undecided
+            if row >= flight.first_undecided
         ]
         if not asking:
             return
-        [logits] = self._gate(None, self._state[0][[flight.offset + row for flight, row in asking]])
+        rows = [flight.offset + row for flight, row in asking]
+        [logits] = self._exit_logit(None, self._state[0][rows])
         stays = (1 / (1 + exact.exp(self.backend.download(logits, 1)[:, 0]))).astype(np.float32)
         for (flight, row), stay in zip(asking, stays, strict=True):
             survival = flight.survival[row] = flight.survival.get(row, np.float32(1)) * stay
@@ -118,14 +123,18 @@ class Runner:
                 flight.active, flight.loop = [before[0] + 1], 0
                 flight.queued -= 1
         elif loop < self.loops:
-            # Deeper loops of later tokens read an exited token's last keys and values.
-            deeper = range(self._planes(loop).start, self._planes(self.loops).start)
             for row in before:
-                if flight.depths[row] == loop and deeper:
-                    block, slot = divmod(flight.start + row, self.config.block_size)
-                    self.cache.copy_planes(
-                        flight.table[block], slot, self._planes(loop - 1), deeper
-                    )
+                if flight.depths[row] == loop:
+                    self._fill_deeper_loops(flight, row)
+
+    def _fill_deeper_loops(self, flight: Flight, row: int) -> None:
+        """Deeper loops of later tokens read an exited token's last keys and values."""
+        block, slot = divmod(flight.start + row, self.config.block_size)
+        for group, cache in self.caches.items():
+            last = self.trace.core_kv_layers(group, flight.loop - 1)
+            deepest = self.trace.core_kv_layers(group, self.loops - 1)
+            if last:
+                cache.copy_layers(flight.table[block], slot, last, range(last.stop, deepest.stop))
 
     def _ready_to_land(self) -> list[Flight]:
         """Flights whose rows have all exited, unless one that stays is writing their prefix."""
@@ -142,15 +151,17 @@ class Runner:
         rows: list[int] = []
         wanted: list[int] = []
         for flight in landing:
-            wanted += range(len(rows) + flight.wanted, len(rows) + len(flight.tokens))
+            wanted += range(len(rows) + flight.first_wanted, len(rows) + len(flight.tokens))
             rows += range(flight.offset, flight.offset + len(flight.tokens))
-        parts = ((flight, flight.rows, len(self.model.prelude_layers)) for flight in landing)
-        self.landed_state = [part[rows] for part in self._state]
-        [hidden] = self._coda(make_batch(parts, self.model.rope, wanted), self.landed_state[0])
+        # The coda's KV layers follow the prelude's.
+        parts = [Part(flight, flight.rows, self.trace.prelude.kv_layers) for flight in landing]
+        batch = make_batch(self.trace.coda.columns, parts, wanted)
+        self.landed_state = [tensor[rows] for tensor in self._state]
+        [hidden] = self._coda(batch, self.landed_state[0])
         landed = set(landing)
         staying = [flight for flight in self.flights if flight not in landed]
         kept = [flight.offset + row for flight in staying for row in flight.rows]
-        self._state = [part[kept] for part in self._state if kept]
+        self._state = [tensor[kept] for tensor in self._state] if kept else []
         self._arrange(staying)
         return hidden
 
@@ -158,12 +169,3 @@ class Runner:
         self.flights, offset = flights, 0
         for flight in flights:
             flight.offset, offset = offset, offset + len(flight.tokens)
-
-    def _planes(self, loop: int) -> range:
-        model, count = self.model, len(self.model.core_layers)
-        first = (
-            len(model.prelude_layers)
-            + len(model.coda_layers)
-            + (0 if self._shared else loop * count)
-        )
-        return range(first, first + count)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..backends.base import Array
+from ..backends.ops import Array
 from ..checkpoints.settings import Settings
 from ..util import exact
 
@@ -23,15 +23,16 @@ KINDS = {
 class Rope:
     """Frequencies and angles are rounded to float32, as they were when the models were trained."""
 
-    def __init__(self, dim: int, base: float, max_len: int) -> None:
-        self.dim, self.base, self.max_len = dim, base, max_len
+    def __init__(self, dim: int, base: float) -> None:
+        self.dim, self.base = dim, base
         powers = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
         self.frequencies: Array = 1 / exact.exp(powers * exact.log(base)).astype(np.float32)
         self.magnitude = 1.0
         self._table: Array = np.empty((0, dim), np.float32)
 
-    def at(self, positions: Array, longest: int) -> Array:
-        """Cosines then sines for positions below `longest`. The table grows as it is needed."""
+    def at(self, positions: Array) -> Array:
+        """Cosines, then sines. The table grows as it is needed."""
+        longest = int(positions.max()) + 1
         if longest > len(self._table):
             stop = longest + max(len(self._table) // 4, 256)
             steps = np.arange(len(self._table), stop, dtype=np.float32)[:, None]
@@ -44,8 +45,11 @@ class Rope:
         self.frequencies = self.frequencies * (1 - share + share / factor)
 
 
-def read_rope(config: Settings, dim: int) -> Rope:
-    """Takes both layouts: `rope_theta` with `rope_scaling`, and `rope_parameters`."""
+def read_rope(config: Settings, dim: int) -> tuple[Rope, int]:
+    """The rotations, and the context length that they allow.
+
+    Takes both layouts: `rope_theta` with `rope_scaling`, and `rope_parameters`.
+    """
     newer = config.section("rope_parameters")
     scaling = config.section("rope_scaling") if config.get("rope_scaling") else newer
     kind_key = "rope_type" if scaling.get("rope_type") else "type"
@@ -56,13 +60,13 @@ def read_rope(config: Settings, dim: int) -> Rope:
     for section in (config, scaling):
         section.require(partial_rotary_factor=1.0)
     base = scaling.number("rope_theta", newer.get("rope_theta", config.get("rope_theta", 10000.0)))
-    rope = Rope(dim, base, config.size("max_position_embeddings", 2048))
+    rope, max_len = Rope(dim, base), config.size("max_position_embeddings", 2048)
     if kind == "default":
-        return rope
+        return rope, max_len
 
-    trained = scaling.size("original_max_position_embeddings", rope.max_len)
+    trained = scaling.size("original_max_position_embeddings", max_len)
     trained = config.size("original_max_position_embeddings", trained)
-    factor = scaling.number("factor", rope.max_len / trained if kind == "yarn" else None)
+    factor = scaling.number("factor", max_len / trained if kind == "yarn" else None)
     if kind == "linear":
         rope.slow_down(factor, 1.0)
     elif kind == "llama3":
@@ -72,8 +76,8 @@ def read_rope(config: Settings, dim: int) -> Rope:
     else:
         _yarn(rope, scaling, factor, trained)
     if kind != "llama3":
-        rope.max_len = max(rope.max_len, int(trained * factor))
-    return rope
+        max_len = max(max_len, int(trained * factor))
+    return rope, max_len
 
 
 def _yarn(rope: Rope, scaling: Settings, factor: float, trained: int) -> None:

@@ -1,15 +1,35 @@
 """Huginn: a prelude whose output is injected into every loop of a recurrent state, and a coda."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends.base import Array, Ops, Tensor
+from ..backends.ops import Array, Norm, Ops, Tensor
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
-from ..layers.model import Layer, Model, Sizes, through
+from ..layers.attention import SelfAttention, attention_spec
+from ..layers.mlp import Mlp
+from ..layers.model import Model, run_last_layers, run_layers
 from ..layers.rope import Rope
+from ..layers.sizes import Sizes
 from ..util import exact
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuginnLayer:
+    before_attention: Norm
+    attention: SelfAttention
+    after_attention: Norm
+    before_mlp: Norm
+    mlp: Mlp
+    after_mlp: Norm
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        x = self.attention(ops, ops.norm(x, self.before_attention), residual=x)
+        x = ops.norm(x, self.after_attention)
+        x = self.mlp(ops, ops.norm(x, self.before_mlp), residual=x)
+        return ops.norm(x, self.after_mlp)
 
 
 class Huginn(Model):
@@ -32,60 +52,70 @@ class Huginn(Model):
         )
         hidden, heads = config.size("n_embd"), config.size("n_heads")
         config.require(num_key_value_heads=heads, head_dim=hidden // heads)
-        vocab = config.size("padded_vocab_size", config.size("vocab_size"))
-        inner, eps = config.size("intermediate_size"), config.number("norm_eps")
-        self.sizes = Sizes(vocab, hidden, inner, heads, heads, hidden // heads, eps)
-        self.rope = Rope(hidden // heads, config.number("rope_base"), config.size("block_size"))
+        self.sizes = sizes = Sizes(
+            vocab=config.size("padded_vocab_size", config.size("vocab_size")),
+            hidden=hidden,
+            inner=config.size("intermediate_size"),
+            heads=heads,
+            kv_heads=heads,
+            head_dim=hidden // heads,
+            eps=config.number("norm_eps"),
+        )
+        self.rope = Rope(sizes.head_dim, config.number("rope_base"))
+        self.max_len = config.size("block_size")
         self.default_loops = config.size("mean_recurrence")
         initial = config.section("init_values")
         self.scale = initial.number("embed_scale", math.sqrt(hidden))
         spread = initial.number("std", math.sqrt(0.4 / hidden)) * self.scale
         self.noise = (exact.normal_quantiles() * spread).astype(np.float32)
 
-        def layers(stage: str, count: str) -> list[Layer]:
+        def layers(stage: str, count: str) -> list[HuginnLayer]:
             indices = range(config.size(f"n_layers_in_{count}", least=0))
-            return [self.read_layer(weights, f"transformer.{stage}.{i}") for i in indices]
+            return [self.read_layer(weights.under(f"transformer.{stage}.{i}")) for i in indices]
 
         self.embedding, self.unembedding = weights.embedding_and_head(
-            "transformer.wte", "lm_head", (vocab, hidden), tied=True
+            "transformer.wte", "lm_head", sizes.vocab, hidden, tied=True
         )
         self.prelude_layers = layers("prelude", "prelude")
         # The adapter's half that reads the prelude gives the same sum in every loop.
         adapter = weights.array("transformer.adapter.weight", hidden, 2 * hidden)
-        self.inject, self.recur = (
-            weights.matrix(adapter[:, hidden:]),
-            weights.matrix(adapter[:, :hidden]),
-        )
+        self.inject = weights.matrix(adapter[:, hidden:])
+        self.recur = weights.matrix(adapter[:, :hidden])
         self.core_layers = layers("core_block", "recurrent_block")
         self.coda_layers = layers("coda", "coda")
-        self.norm = weights.vector("transformer.ln_f", hidden)
+        self.norm = weights.norm("transformer.ln_f", hidden, sizes.eps)
 
-    def read_layer(self, weights: Weights, at: str) -> Layer:
+    def read_layer(self, weights: Weights) -> HuginnLayer:
+        hidden, inner, eps = self.sizes.hidden, self.sizes.inner, self.sizes.eps
+        return HuginnLayer(
+            before_attention=weights.norm("norm_1", hidden, eps),
+            attention=self.read_attention(weights.under("attn")),
+            after_attention=weights.norm("norm_2", hidden, eps),
+            before_mlp=weights.norm("norm_3", hidden, eps),
+            mlp=Mlp(
+                up=weights.linear({"mlp.fc": 2 * inner}, hidden, activation="silu", gated=True),
+                down=weights.linear({"mlp.proj": hidden}, inner),
+            ),
+            after_mlp=weights.norm("norm_4", hidden, eps),
+        )
+
+    def read_attention(self, weights: Weights) -> SelfAttention:
         sizes, hidden = self.sizes, self.sizes.hidden
         # Huginn rotates neighbours. Reordering each query and key head makes that the usual halves.
-        order = np.arange(3 * hidden)
-        order[: 2 * hidden] = (
-            order[: 2 * hidden].reshape(-1, sizes.head_dim // 2, 2).swapaxes(1, 2).ravel()
+        neighbours = np.arange(2 * hidden).reshape(-1, sizes.head_dim // 2, 2)
+        order = np.concatenate(
+            [neighbours.swapaxes(1, 2).ravel(), np.arange(2 * hidden, 3 * hidden)]
         )
-        bias = np.zeros(3 * hidden, np.float32)
-        bias[: 2 * hidden] = weights.floats(
-            f"{at}.attn.qk_bias", 2, 1, sizes.heads, sizes.head_dim
-        ).ravel()
-        qkv = weights.array(f"{at}.attn.Wqkv.weight", 3 * hidden, hidden)
-        return Layer(
-            sizes,
-            attention_norm=weights.vector(f"{at}.norm_1", hidden),
+        qk_bias = weights.floats("qk_bias", 2, 1, sizes.heads, sizes.head_dim)
+        bias = np.concatenate([qk_bias.ravel(), np.zeros(hidden, np.float32)])
+        qkv = weights.array("Wqkv.weight", 3 * hidden, hidden)
+        return SelfAttention(
             qkv=weights.matrix(qkv, bias[order], order),
-            attention_out=weights.linear({f"{at}.attn.proj": hidden}, hidden),
-            after_attention=weights.vector(f"{at}.norm_2", hidden),
-            mlp_norm=weights.vector(f"{at}.norm_3", hidden),
-            gate_up=weights.linear({f"{at}.mlp.fc": 2 * sizes.inner}, hidden, gated=True),
-            down=weights.linear({f"{at}.mlp.proj": hidden}, sizes.inner),
-            after_mlp=weights.vector(f"{at}.norm_4", hidden),
-            norms_the_sum=True,
+            spec=attention_spec(sizes, self.rope),
+            out=weights.linear({"proj": hidden}, hidden),
         )
 
-    def start(self, positions: Array, noise: bool) -> tuple[Array, ...]:
+    def initial_state(self, positions: Array, noise: bool) -> tuple[Array, ...]:
         """Keyed by position alone, so that answers repeat and prefixes can be shared."""
         if not noise:
             return (np.zeros((len(positions), self.sizes.hidden), np.float32),)
@@ -95,13 +125,13 @@ class Huginn(Model):
         return (self.noise[np.stack(picks)],)
 
     def prelude(self, ops: Ops) -> tuple[Tensor, ...]:
-        x = through(ops, self.prelude_layers, ops.embed(self.embedding, self.scale))
+        x = run_layers(ops, self.prelude_layers, ops.embed(self.embedding, self.scale))
         return (ops.linear(x, self.inject),)
 
     def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
         x, injected = state
-        return (through(ops, self.core_layers, ops.linear(x, self.recur, residual=injected)),)
+        return (run_layers(ops, self.core_layers, ops.linear(x, self.recur, residual=injected)),)
 
     def coda(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        x = through(ops, self.coda_layers, ops.norm(x, self.norm, self.sizes.eps), final=True)
-        return (ops.norm(x, self.norm, self.sizes.eps),)
+        x = run_last_layers(ops, self.coda_layers, ops.norm(x, self.norm))
+        return (ops.norm(x, self.norm),)

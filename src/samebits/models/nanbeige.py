@@ -2,6 +2,7 @@
 
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
+from ..layers.model import LoopedDecoder
 from .llama import Llama
 
 # Research options that the released checkpoint leaves off.
@@ -13,9 +14,7 @@ UNIMPLEMENTED = """
 """
 
 
-class Nanbeige(Llama):
-    looped = True
-
+class Nanbeige(LoopedDecoder, Llama):
     def __init__(self, config: Settings, weights: Weights) -> None:
         config.forbid(*UNIMPLEMENTED.split())
         config.require(pretraining_tp=1)

@@ -15,8 +15,8 @@ from .pacing import FIRST_FLOOR, MEMORY, StepCosts
 from .sequence import Sequence
 
 PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
-AFTER_VERDICT = 0.92  # what is left of older verdicts after a new one
-AFTER_PAUSE = 0.99  # and after a step without one, so that drafting is tried again
+AFTER_DRAFTING = 0.92  # what is left of the record after a step with drafts
+AFTER_PAUSE = 0.99  # and after a step without any, so that drafting is tried again
 MARGIN = 1.1  # a draft must be expected to pay for itself this many times
 HORIZON = 64  # the tokens that a sequence is expected to go on for, at the least
 
@@ -69,10 +69,10 @@ class DraftLengths:
         gains.sort(key=lambda x: -x[0])
         return self._worthwhile(gains, offers, decoding, prefilling)
 
-    def judge(self, seq: Sequence, drafted: int, accepted: int) -> None:
+    def record_acceptance(self, seq: Sequence, drafted: int, accepted: int) -> None:
         """Drafts after the first wrong one say nothing."""
         if record := self._consulted.get(seq):
-            record.update(AFTER_VERDICT, accepted, min(accepted + 1, drafted))
+            record.update(AFTER_DRAFTING, accepted, min(accepted + 1, drafted))
 
     def measure(self, work: float, seconds: float) -> None:
         """Learn from a step that had no prefill."""
@@ -93,19 +93,22 @@ class DraftLengths:
         decoding: list[Sequence],
         prefilling: bool,
     ) -> dict[Sequence, int]:
-        shape, rate = self._costs.shape, self._costs.rate or self._floor / FIRST_FLOOR
+        relative, rate = self._costs.relative, self._costs.rate or self._floor / FIRST_FLOOR
         floor = self._floor or FIRST_FLOOR * rate
-        work = sum(shape.work(seq.computed, 1, 1) for seq in decoding)
+        work = sum(relative.work(seq.computed, 1, 1) for seq in decoding)
         tokens, seconds = float(len(decoding)), math.hypot(floor, rate * work)
         lengths: dict[Sequence, int] = {}
         passes = 0  # of the drafter, each of which serves all sequences
         for gain, seq in gains:
-            row = 1 + shape.head + shape.attention * seq.computed
-            extra = math.hypot(floor, rate * (work + row)) - math.hypot(floor, rate * work)
-            extra = rate * row if prefilling else extra
+            row = 1 + relative.head + relative.attention * seq.computed
+            if prefilling:
+                extra = rate * row
+            else:
+                extra = math.hypot(floor, rate * (work + row)) - math.hypot(floor, rate * work)
             depth = lengths.get(seq, 0) + 1
             backlog = offers[seq].backlog / _outlook(seq) if depth == 1 else 0
-            extra += self._draft_cost * (floor * (depth > passes) + rate * (row + backlog))
+            new_pass = floor if depth > passes else 0
+            extra += self._draft_cost * (new_pass + rate * (row + backlog))
             if gain * seconds >= MARGIN * extra * tokens:
                 work, tokens, seconds = work + row, tokens + gain, seconds + extra
                 lengths[seq], passes = depth, max(passes, depth)

@@ -20,7 +20,7 @@ LOOK_AHEAD = 64  # waiting sequences that are considered
 MEMORY = 0.7  # the weight of the past in each estimate
 
 
-class Shape(NamedTuple):
+class RelativeCosts(NamedTuple):
     """Costs as shares of one row's way through the layers."""
 
     attention: float  # for each position that the row attends to
@@ -32,8 +32,8 @@ class Shape(NamedTuple):
 
 
 class StepCosts:
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, relative: RelativeCosts) -> None:
+        self.relative = relative
         self._floor = 0.0
         self._work = self._seconds = 0.0  # decaying sums, so small steps hardly move the rate
         self._warm = False
@@ -55,8 +55,8 @@ class StepCosts:
         return min((seconds - self.floor) / self.rate, known) if self.rate else known
 
     def work_of(self, span: Span) -> float:
-        scored = span.samples + span.drafts if span.seq.unscored is None else span.rows
-        return self.shape.work(span.start, span.rows, scored)
+        scored = _scored_rows(span.seq, span.start, span.stop) + span.drafts
+        return self.relative.work(span.start, span.rows, scored)
 
     def record(self, work: float, seconds: float, prefilled: bool) -> None:
         if not self._warm:  # the first step also loads kernels
@@ -107,16 +107,16 @@ class Pacer:
                 break
             grant = min(other.left, self._level([other], allowance, threshold))
             tokens += grant
-            allowance = (
-                allowance - self._work([other], grant) if grant == min(other.left, threshold) else 0
-            )
+            if grant < min(other.left, threshold):
+                break
+            allowance -= self._work([other], grant)
         return Limits(decodes + max(min(tokens, MOST_TOKENS), 1), threshold, decodes)
 
     def _allowance(self, drafts: Mapping[Sequence, int]) -> float:
         """The work that this step can spend on prefill."""
         costs, running = self._costs, self._scheduler.running
         rows = ((seq.computed, 1 + drafts.get(seq, 0)) for seq in running if seq.decoding)
-        decoding = sum(costs.shape.work(start, count, count) for start, count in rows)
+        decoding = sum(costs.relative.work(start, count, count) for start, count in rows)
         in_flight = sum(costs.work_of(x.span) for x in running if x.span and not x.decoding)
         seconds = max(STREAMING_STEP if decoding else IDLE_STEP, 3 * costs.seconds(decoding))
         if decoding and self._target:
@@ -149,7 +149,13 @@ class Pacer:
         total = 0.0
         for x in prefills:
             rows = min(x.left, threshold)
-            total += self._costs.shape.work(
-                x.start, rows, rows == x.left if x.seq.unscored is None else rows
-            )
+            scored = _scored_rows(x.seq, x.start, x.start + rows)
+            total += self._costs.relative.work(x.start, rows, scored)
         return total
+
+
+def _scored_rows(seq: Sequence, start: int, stop: int) -> int:
+    """How many of these positions need logits."""
+    if seq.unscored is not None:
+        return stop - start
+    return 1 if stop == len(seq.tokens) else 0

@@ -209,7 +209,7 @@ class Scheduler:
     def _grant(self, seq: Sequence, stop: int, plan: Plan) -> None:
         self.tables.grow(seq, stop)
         # Published before they are written, for sequences admitted later in this very step.
-        # A shared plane is overwritten in every loop, so there it is final only at commit.
+        # A shared KV layer is overwritten in every loop, so there it is final only at commit.
         if self.config.kv_layout != "shared":
             self.tables.publish(seq, stop)
         seq.span = Span(seq, seq.computed, stop)

@@ -1,34 +1,37 @@
 """A sequence and the spans in which it is computed."""
 
-import hashlib
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .cache.keys import UNSALTED, block_keys
+
 
 class ExitRule(NamedTuple):
-    """How deep generated tokens go: to `max_loops`, unless the gate lets them out sooner."""
+    """How deep generated tokens go: to `max_loops`, unless the exit gate lets them out sooner."""
 
     min_loops: int = 1
     max_loops: int = 1
     threshold: float = 1.0
 
     @property
-    def gated(self) -> bool:
+    def exits_early(self) -> bool:
         return self.threshold < 1 and self.min_loops < self.max_loops
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)
 class Sequence:
     """It has no phases: `computed` catches up with the known tokens, then one more is sampled."""
 
     request_id: str
     tokens: "array[int]"
-    depths: "array[int]"  # loops for each position; under a gate, the last token's is undecided
+    depths: (
+        "array[int]"  # loops for each position; under an exit gate, the last token's is undecided
+    )
     max_len: int
     rule: ExitRule = field(default_factory=ExitRule)
     priority: int = 0
-    salt: bytes = b""  # starts the chain of block keys
+    key_root: bytes = UNSALTED  # starts the chain of block keys
     cacheable: int = 0  # how many leading positions may enter or come from the prefix index
     unscored: int | None = None  # the first position whose prompt logprob is still owed
     followers: "list[Sequence]" = field(default_factory=list)  # choices waiting for this prompt
@@ -53,16 +56,15 @@ class Sequence:
         if len(self.depths) < len(self.tokens):
             self.depths.append(depth)
         self.tokens.append(token)
-        if not self.rule.gated:
+        if not self.rule.exits_early:
             self.depths.append(self.rule.max_loops)
 
     def key(self, index: int, block_size: int) -> bytes:
-        """Names a full block by every token and depth up to its end."""
-        while len(self._keys) <= index:
-            block = slice(len(self._keys) * block_size, (len(self._keys) + 1) * block_size)
-            parent = self._keys[-1] if self._keys else hashlib.sha256(self.salt).digest()
-            contents = self.tokens[block].tobytes() + self.depths[block].tobytes()
-            self._keys.append(hashlib.sha256(parent + contents).digest())
+        """Of a full block whose depths are decided."""
+        if index >= len(self._keys):
+            new = slice(len(self._keys) * block_size, (index + 1) * block_size)
+            parent = self._keys[-1] if self._keys else self.key_root
+            self._keys += block_keys(parent, self.tokens[new], self.depths[new], block_size)
         return self._keys[index]
 
 

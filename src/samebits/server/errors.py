@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
+
+from ..util.fields import state_rule
+from ..worker.client import EngineDied
 
 KINDS = {
     401: "authentication_error",
@@ -38,3 +42,32 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
         return JSONResponse(self.body(), self.status, headers.get(self.status))
+
+
+EXPECTED = (ApiError, EngineDied, RequestValidationError, ValueError)
+
+
+def explain(error: Exception) -> ApiError:
+    """What a client is told. Of an error that is not EXPECTED, it is told nothing."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        return _bad_body(problem, problem["loc"][1:])  # FastAPI's paths begin with "body"
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        return _bad_body(problem, problem["loc"])
+    if isinstance(error, ValueError):
+        return ApiError(400, str(error))
+    return ApiError(500, str(error) if isinstance(error, EngineDied) else "internal error")
+
+
+def _bad_body(problem: Any, path: tuple[Any, ...]) -> ApiError:
+    where = ".".join(map(str, path))[:200]
+    if problem["type"] == "json_invalid":
+        return ApiError(400, f"the body is not valid JSON at character {where}")
+    if where:
+        return ApiError(400, state_rule(where, problem), where)
+    if problem["type"] == "value_error":
+        return ApiError(400, problem["msg"].removeprefix("Value error, "))
+    return ApiError(400, "the body must be a JSON object, sent as application/json")

@@ -4,18 +4,16 @@ import asyncio
 import contextlib
 import secrets
 
-import numpy as np
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .errors import ApiError
+from .api.bodies import MAX_BODY_BYTES, check_nesting, may_nest_deeply
+from .errors import ApiError, explain
 
-MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
 OPEN_PATHS = {"/health", "/v1/models", "/metrics", "/version", "/docs", "/openapi.json"}
 
 
-class Gate:
+class RequestMiddleware:
     """A handler is cancelled when its client leaves, and `state.cleanup` always runs after it."""
 
     def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
@@ -27,8 +25,8 @@ class Gate:
         try:
             self._authorise(scope)
             body = await _read_body(scope, receive)
-        except ApiError as error:
-            return await error.response()(scope, receive, send)
+        except (ApiError, ValueError) as error:
+            return await explain(error).response()(scope, receive, send)
         replay = asyncio.Queue[Message]()
         replay.put_nowait({"type": "http.request", "body": body})
         answered = False
@@ -69,18 +67,6 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes:
         more = message.get("more_body", False)
     if max(declared, len(body)) > MAX_BODY_BYTES:
         raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    may_nest = body.count(b"[") + body.count(b"{") > MAX_NESTING
-    if may_nest and await asyncio.to_thread(_nesting, body) > MAX_NESTING:
-        raise ApiError(400, f"the body is nested deeper than the limit of {MAX_NESTING} levels")
+    if may_nest_deeply(body):
+        await asyncio.to_thread(check_nesting, body)
     return bytes(body)
-
-
-def _nesting(body: bytearray) -> int:
-    """Measured before parsing, which recurses."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(
-        unescaped.translate(None, bytes(set(range(256)) - set(b'"[]{}'))), np.uint8
-    )
-    quoted = np.logical_xor.accumulate(marks == ord('"'))
-    steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
-    return int(np.cumsum(steps[~quoted], dtype=np.int32).max(initial=0))

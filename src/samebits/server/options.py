@@ -3,8 +3,11 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from ..util import checks
+from annotated_types import Interval
+
+from ..util.fields import PositiveInt, check_fields
 from ..util.files import read_text
 
 
@@ -12,7 +15,7 @@ from ..util.files import read_text
 class ServerOptions:
     host: str = "127.0.0.1"
     """The address to listen on."""
-    port: int = 8000
+    port: Annotated[int, Interval(ge=0, le=65535)] = 8000
     """0 picks a free one."""
     api_key: list[str] = field(default_factory=list)
     """Keys that clients must send. Default: SAMEBITS_API_KEY or VLLM_API_KEY."""
@@ -22,12 +25,11 @@ class ServerOptions:
     """A Jinja file, or the template itself, in place of the checkpoint's."""
     allowed_origins: list[str] = field(default_factory=list)
     """Web origins that may call the server. Default: none."""
-    max_num_queued_reqs: int = 1024
+    max_num_queued_reqs: PositiveInt = 1024
     """Prompts that may be open, waiting or running. Beyond it the answer is 503."""
 
     def __post_init__(self) -> None:
-        checks.integer("port", self.port, 0, 65535)
-        checks.integer("max_num_queued_reqs", self.max_num_queued_reqs, 1)
+        check_fields(self)
         if "" in self.api_key:
             raise ValueError("api_key must not be empty")
 

@@ -9,6 +9,7 @@ import uvicorn
 
 from ..config import EngineConfig
 from ..worker.client import DEAD
+from .app import create_app
 from .options import ServerOptions
 from .service import Service
 
@@ -18,8 +19,9 @@ log = logging.getLogger(__name__)
 def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
     listener = bind(options.host, options.port)  # before loading, so a taken port shows at once
     with Service(model, config, options) as service:
+        app = create_app(service.served, service.engine, options)
         server = uvicorn.Server(
-            uvicorn.Config(service.app, log_level="warning", lifespan="off", timeout_keep_alive=75)
+            uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75)
         )
         # uvicorn drains on these and then raises them again, by which time they are dealt with.
         for number in (signal.SIGINT, signal.SIGTERM):

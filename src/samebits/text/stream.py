@@ -1,7 +1,7 @@
 """Turns tokens into text as they come, releasing only what can no longer change."""
 
 import codecs
-from collections.abc import Sequence
+from collections import abc
 
 from ..params import SamplingParams
 from .tokenizer import Tokenizer
@@ -11,7 +11,7 @@ class TextStream:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompt: Sequence[int],
+        prompt: abc.Sequence[int],
         params: SamplingParams,
         kept: frozenset[int] = frozenset(),
     ) -> None:

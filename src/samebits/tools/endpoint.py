@@ -1,12 +1,14 @@
 """A small client for any OpenAI-style server."""
 
+import contextlib
 import json
 import os
 import time
-import urllib.error
-import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import httpx2
 
 from ..util import checks
 
@@ -23,50 +25,58 @@ class Endpoint:
         if not url.startswith(("http://", "https://")):
             checks.refuse("url", "an http or https address", url)
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._headers = {"Content-Type": "application/json"}
-        if api_key := api_key or os.environ.get("OPENAI_API_KEY"):
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        api_key = api_key or os.environ.get("OPENAI_API_KEY")
+        self._client = httpx2.Client(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=600,
+            # A load test must not queue here, nor be sent down a connection that has just closed.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            follow_redirects=True,
+        )
         try:
-            self.model = model or self._json("/models")["data"][0]["id"]
+            self.model = model or self._json("GET", "/models")["data"][0]["id"]
         except (LookupError, TypeError):
             raise ValueError(f"{self._base}/models lists no model; name one") from None
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._json(path, {"model": self.model} | body)
+        return self._json("POST", path, {"model": self.model} | body)
 
     def complete(self, prompt: Any, max_tokens: int, timing: Timing | None = None) -> Timing:
         body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         timing = timing or Timing()
         timing.sent = time.perf_counter()
-        with self._open("/completions", body) as response:
-            for line in response:
-                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                    chunk = json.loads(line[5:])
-                    if "error" in chunk:
-                        raise ValueError(f"the server failed in mid-stream: {chunk['error']}")
-                    if chunk.get("choices"):
-                        timing.chunks.append(time.perf_counter())
-                    timing.usage = chunk.get("usage") or timing.usage
+        with self._open("POST", "/completions", body) as response:
+            for event in httpx2.EventSource(response):
+                if event.data.strip() in ("", "[DONE]"):
+                    continue
+                chunk = json.loads(event.data)
+                if "error" in chunk:
+                    raise ValueError(f"the server failed in mid-stream: {chunk['error']}")
+                if chunk.get("choices"):
+                    timing.chunks.append(time.perf_counter())
+                timing.usage = chunk.get("usage") or timing.usage
         if not timing.chunks:
             raise ValueError(f"{self._base}/completions did not stream any tokens")
         return timing
 
-    def _json(self, path: str, body: Any = None) -> Any:
-        with self._open(path, body) as response:
+    def _json(self, method: str, path: str, body: Any = None) -> Any:
+        with self._open(method, path, body) as response:
             try:
-                return json.load(response)
+                return json.loads(response.read())
             except ValueError:
                 raise ValueError(f"{self._base}{path} did not answer in JSON") from None
 
-    def _open(self, path: str, body: Any = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
+    @contextlib.contextmanager
+    def _open(self, method: str, path: str, body: Any) -> Iterator[httpx2.Response]:
+        url = self._base + path
         try:
-            return urllib.request.urlopen(
-                urllib.request.Request(self._base + path, data, self._headers), timeout=600
-            )
-        except urllib.error.HTTPError as error:
-            detail = error.read(500).decode(errors="replace")
-            raise ValueError(f"{self._base}{path} answered {error.code}: {detail}") from None
-        except urllib.error.URLError as error:
-            raise ValueError(f"cannot reach {self._base}: {error.reason}") from None
+            with self._client.stream(method, url, json=body) as response:
+                if response.is_error:
+                    detail = response.read()[:500].decode(errors="replace")
+                    raise ValueError(f"{url} answered {response.status_code}: {detail}")
+                yield response
+        except httpx2.SSEError as error:
+            raise ValueError(f"{url} did not stream: {error}") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise ValueError(f"cannot reach {self._base}: {error}") from None

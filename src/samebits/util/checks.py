@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NoReturn
 
 
@@ -17,17 +17,9 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
     return int(value)
 
 
-def real(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    number: Any = value
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and abs(number) < 1e308 and low <= number <= high):
-        refuse(name, "a finite number" + _range(low, high), value)
-    return float(number)
-
-
-def positive(name: str, value: Any, high: float = math.inf) -> float:
-    if real(name, value, 0, high) == 0:
-        refuse(name, "greater than 0", value)
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e308:
+        refuse(name, "a finite number greater than 0", value)
     return float(value)
 
 
@@ -52,8 +44,12 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def is_list_like(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
 def items(name: str, value: Any) -> list[Any]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    if not is_list_like(value):
         refuse(name, "a list", value)
     return list(value)
 

@@ -1,15 +1,11 @@
 """Reads text and JSON however an editor saved them, and guards files that are written."""
 
-import codecs
 import fcntl
 import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-UNREADABLE = "\udcff"  # stands for bytes that do not decode; no valid text holds it
-codecs.register_error("samebits", lambda error: (UNREADABLE, getattr(error, "end")))  # noqa: B009
 
 
 def read_text(path: Path) -> str:
@@ -25,19 +21,27 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path, longest: int = -1) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers, each cut to `longest` characters."""
+    """The lines that are not blank, with their numbers, each cut to `longest` characters.
+
+    Bytes that do not decode become \\x escapes, which no JSON may hold.
+    """
     try:
         with path.open("rb") as raw:
-            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "samebits")
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "backslashreplace")
             for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
-                rest = line
-                while len(rest) == longest and not rest.endswith("\n"):
-                    rest = file.readline(longest)
+                if len(line) == longest and not line.endswith("\n"):
+                    _skip_to_next_line(file)
+                    yield number, line
                 # Files that were joined have a byte order mark at each seam.
-                if text := line.strip("\ufeff\x1a \t\n") if rest is line else line:
+                elif text := line.strip("\ufeff\x1a \t\n"):
                     yield number, text
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _skip_to_next_line(file: io.TextIOWrapper) -> None:
+    while (rest := file.readline(1 << 20)) and not rest.endswith("\n"):
+        pass
 
 
 def open_exclusively(path: Path) -> io.BufferedRandom:

@@ -1,4 +1,4 @@
-"""The server's handle on its engine process."""
+"""A handle on an engine process."""
 
 import asyncio
 import contextlib
@@ -11,16 +11,19 @@ from typing import Any
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.intake import Order
-from ..engine.request import Leg
-from ..server.errors import ApiError
-from . import process as worker
-from .messages import Abort, Delta, Ready, Report, Submit, Verdict
+from ..engine.intake import CheckedRequest
+from ..engine.request import ResumeState
+from . import process
+from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 DEAD = "the engine process has died"
+
+
+class EngineDied(OSError):
+    pass
 
 
 class EngineClient:
@@ -31,7 +34,7 @@ class EngineClient:
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
         self._process = spawn.Process(
-            target=worker.main, args=(theirs, checkpoint, config, template)
+            target=process.main, args=(theirs, checkpoint, config, template)
         )
         self._process.start()
         theirs.close()
@@ -42,9 +45,9 @@ class EngineClient:
             ready = self._pipe.recv()
         except BaseException as error:
             self.close()
-            raise (
-                OSError(f"{DEAD} while loading") if isinstance(error, EOFError) else error
-            ) from None
+            if isinstance(error, EOFError):
+                raise EngineDied(f"{DEAD} while loading") from None
+            raise
         if not isinstance(ready, Ready):
             self.close()
             raise ready
@@ -55,7 +58,7 @@ class EngineClient:
     def listen(self, on_death: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
 
-        def receive(message: Report | Verdict | None) -> None:
+        def receive(message: Report | Acceptance | None) -> None:
             if message is None:
                 self.alive = False
                 for inbox in self._jobs.values():
@@ -81,9 +84,9 @@ class EngineClient:
     def open_jobs(self) -> int:
         return len(self._jobs)
 
-    def require(self) -> None:
-        if not self.alive:
-            raise ApiError(503, DEAD)
+    @property
+    def outage(self) -> str | None:
+        return None if self.alive else DEAD
 
     async def render_metrics(self) -> bytes:
         return self.metrics.render()
@@ -91,9 +94,9 @@ class EngineClient:
     async def submit(
         self,
         job: str,
-        orders: list[Order],
+        requests: list[CheckedRequest],
         arrived: float,
-        leg: Leg | None = None,
+        resume: ResumeState | None = None,
         pause: Callable[[], float] = lambda: 0,
     ) -> AsyncIterator[list[Delta]]:
         """Returns once the engine has accepted the job. The caller must `release` it.
@@ -101,15 +104,15 @@ class EngineClient:
         Batches are at least `pause()` seconds apart, except that the last is never held back.
         """
         if not self.alive:
-            raise ApiError(500, DEAD)
+            raise EngineDied(DEAD)
         inbox = self._jobs[job] = asyncio.Queue[Any]()
-        leg = leg or Leg()
-        self.metrics.track(job, arrived, orders, leg)
-        self._sender.submit(self._pipe.send, Submit(job, orders, leg))
+        resume = resume or ResumeState()
+        self.metrics.track(job, arrived, requests, resume)
+        self._sender.submit(self._pipe.send, Submit(job, requests, resume))
 
         async def take() -> Any:
             if (message := await inbox.get()) is None:
-                raise ApiError(500, DEAD)
+                raise EngineDied(DEAD)
             return message
 
         async def batches(unfinished: int, prefill_only: bool) -> AsyncIterator[list[Delta]]:
@@ -120,15 +123,16 @@ class EngineClient:
                     async with asyncio.timeout(None) as waiting:
                         while unfinished and (not batch or clock() < due or not inbox.empty()):
                             batch.append(await take())
-                            unfinished -= prefill_only or batch[-1].finish_reason is not None
+                            if prefill_only or batch[-1].finish_reason:
+                                unfinished -= 1
                             if len(batch) == 1 and clock() < due:
                                 waiting.reschedule(due)
                 due = clock() + pause()
                 yield batch
 
-        if (verdict := await take()).refusal:
-            raise ValueError(verdict.refusal)
-        return batches(verdict.choices, leg.prefill_only)
+        if (acceptance := await take()).refusal:
+            raise ValueError(acceptance.refusal)
+        return batches(acceptance.choices, resume.prefill_only)
 
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""

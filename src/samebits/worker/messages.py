@@ -1,20 +1,22 @@
-"""What passes between the server and its engine process."""
+"""What passes between a client and its engine process. A job is requests that belong together."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..config import EngineConfig
-from ..engine.intake import ModelInfo, Order
-from ..engine.request import Leg
+from ..engine.core import Stats
+from ..engine.intake import CheckedRequest, ModelInfo
+from ..engine.request import ResumeState
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import Logprobs
 
 
 class Submit(NamedTuple):
-    """One HTTP request: all of its prompts are accepted, or none."""
+    """All of a job's requests are accepted, or none."""
 
     job: str
-    orders: list[Order]
-    leg: Leg  # a job that is resumed has one order
+    requests: list[CheckedRequest]
+    resume: ResumeState  # a job that is resumed has one request
 
 
 class Abort(NamedTuple):
@@ -26,28 +28,29 @@ class Ready(NamedTuple):
     config: EngineConfig
 
 
-class Verdict(NamedTuple):
+class Acceptance(NamedTuple):
     job: str
     refusal: str | None
     choices: int  # how many will run
 
 
-class Delta(NamedTuple):
+@dataclass(kw_only=True)
+class Delta:
     """What one choice has gained."""
 
     job: str
     prompt: int
     choice: int
-    token_ids: list[int]
-    logprobs: list[Logprobs] | None
-    exit_loops: list[int]
-    finish_reason: str | None
-    stop_reason: int | str | None
     first: bool
-    cached_tokens: int
-    prompt_logprobs: list[Logprobs | None] | None  # with the first
+    token_ids: list[int]
+    text: str
+    exit_loops: list[int]
+    logprobs: list[Logprobs] | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    cached_tokens: int = 0
+    prompt_logprobs: list[Logprobs | None] | None = None  # with the first
     snapshot: Snapshot | None = None  # with one delta of a job that only prefills
-    text: str = ""  # the server spells it, so that it outlives any one engine
 
 
 def join(deltas: list[Delta]) -> list[Delta]:
@@ -56,8 +59,10 @@ def join(deltas: list[Delta]) -> list[Delta]:
     for delta in deltas:
         choices.setdefault((delta.prompt, delta.choice), []).append(delta)
     return [
-        own[0]._replace(
+        replace(
+            own[0],
             token_ids=[token for delta in own for token in delta.token_ids],
+            text="".join(delta.text for delta in own),
             logprobs=own[0].logprobs and [x for delta in own for x in delta.logprobs or ()],
             exit_loops=[depth for delta in own for depth in delta.exit_loops],
             finish_reason=own[-1].finish_reason,
@@ -67,18 +72,16 @@ def join(deltas: list[Delta]) -> list[Delta]:
     ]
 
 
-class Report(NamedTuple):
+@dataclass(kw_only=True)
+class Report:
     """One step."""
 
     deltas: list[Delta]
     started: list[tuple[str, int]]  # (job, prompt) of those that were scheduled for the first time
+    stats: Stats
     seconds: float
     computed: int  # positions
-    running: int
-    waiting: int
-    cache_usage: float
-    swap_bytes: int
     preemptions: int
-    drafts: int
+    drafting_sequences: int
     drafted: int
     accepted: int

@@ -3,14 +3,14 @@
 import logging
 import time
 from collections import Counter as Tally
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ..config import EngineConfig
-from ..engine.intake import Order
-from ..engine.request import Leg
+from ..engine.intake import CheckedRequest
+from ..engine.request import ResumeState
 from .messages import Delta, Report
 
 log = logging.getLogger(__name__)
@@ -60,13 +60,14 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 LOG_EVERY = 10.0
 
 
-@dataclass
-class _Job:
+@dataclass(kw_only=True)
+class _Timings:
     arrived: float
     prompt_lengths: list[int]
     earlier: list[int]  # each choice's tokens from other engines
-    started: dict[int, float]
-    choices: dict[tuple[int, int], tuple[float, float, int]]  # first time, latest time, tokens
+    started: dict[int, float] = field(default_factory=dict)
+    # For each choice: its first time, its latest time and its tokens.
+    choices: dict[tuple[int, int], tuple[float, float, int]] = field(default_factory=dict)
 
 
 class Metrics:
@@ -101,7 +102,7 @@ class Metrics:
             self._success.labels(model_name, reason)
         cache = {"block_size": config.block_size, "num_gpu_blocks": config.num_blocks}
         self.describe("vllm:cache_config_info", "The cache's size", **cache)
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, _Timings] = {}
         self._recent: Tally[str] = Tally()
         self._logged = time.monotonic()
 
@@ -112,27 +113,36 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self.registry)
 
-    def track(self, job: str, arrived: float, orders: list[Order], leg: Leg) -> None:
-        earlier = [len(pairs) for pairs in leg.history]
-        self._jobs[job] = _Job(arrived, [len(order.tokens) for order in orders], earlier, {}, {})
-        self._count(resumed_requests=any(earlier))
-        if snapshot := leg.snapshot:
-            self._count(snapshot_tokens=len(snapshot.tokens), snapshot_bytes=snapshot.blocks.nbytes)
+    def track(
+        self, job: str, arrived: float, requests: list[CheckedRequest], resume: ResumeState
+    ) -> None:
+        earlier = [len(pairs) for pairs in resume.history]
+        lengths = [len(request.tokens) for request in requests]
+        self._jobs[job] = _Timings(arrived=arrived, prompt_lengths=lengths, earlier=earlier)
+        if any(earlier):
+            self._count(resumed_requests=1)
+        if snapshot := resume.snapshot:
+            self._count(snapshot_tokens=len(snapshot.tokens), snapshot_bytes=snapshot.bytes)
 
     def forget(self, job: str) -> None:
         self._jobs.pop(job, None)
 
     def record(self, report: Report) -> None:
         now = time.monotonic()
-        levels = report.running, report.waiting, report.cache_usage, report.swap_bytes
-        for name, value in zip(GAUGES | OWN_GAUGES, levels, strict=True):
+        levels = {
+            "num_requests_running": report.stats.running,
+            "num_requests_waiting": report.stats.waiting,
+            "kv_cache_usage_perc": report.stats.cache_usage,
+            "swap_bytes": report.stats.swap_bytes,
+        }
+        for name, value in levels.items():
             for series in self._series[name]:
                 series.set(value)
         self._count(
             generation_tokens=sum(len(delta.token_ids) for delta in report.deltas),
             computed_tokens=report.computed,
             num_preemptions=report.preemptions,
-            spec_decode_num_drafts=report.drafts,
+            spec_decode_num_drafts=report.drafting_sequences,
             spec_decode_num_draft_tokens=report.drafted,
             spec_decode_num_accepted_tokens=report.accepted,
         )
@@ -147,7 +157,7 @@ class Metrics:
         if now - self._logged >= LOG_EVERY:
             self._log(report, now)
 
-    def _record_delta(self, job: _Job, delta: Delta, now: float) -> None:
+    def _record_delta(self, job: _Timings, delta: Delta, now: float) -> None:
         first, latest, tokens = job.choices.get((delta.prompt, delta.choice), (now, now, 0))
         tokens += len(delta.token_ids)
         job.choices[delta.prompt, delta.choice] = first, now, tokens
@@ -157,7 +167,7 @@ class Metrics:
             length = job.prompt_lengths[delta.prompt]
             self._count(
                 prompt_tokens=length,
-                prefix_cache_queries=length * self._caching,
+                prefix_cache_queries=length if self._caching else 0,
                 prefix_cache_hits=delta.cached_tokens,
             )
             self._observe(
@@ -186,11 +196,11 @@ class Metrics:
             self._series[name][0].observe(value)
 
     def _log(self, report: Report, now: float) -> None:
-        recent, seconds = self._recent, now - self._logged
+        recent, seconds, stats = self._recent, now - self._logged, report.stats
         read, written = (recent[f"{kind}_tokens"] / seconds for kind in ("prompt", "generation"))
         line = (
-            f"{read:.1f} prompt and {written:.1f} generated tokens/s; {report.running} running, "
-            f"{report.waiting} waiting; cache {report.cache_usage:.1%} used"
+            f"{read:.1f} prompt and {written:.1f} generated tokens/s; {stats.running} running, "
+            f"{stats.waiting} waiting; cache {stats.cache_usage:.1%} used"
         )
         if drafted := recent["spec_decode_num_draft_tokens"]:
             line += (

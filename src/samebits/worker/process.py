@@ -1,4 +1,4 @@
-"""The engine's process. It has its own GIL, so HTTP work never slows a step."""
+"""The engine's process. It has its own GIL, so its client's work never slows a step."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ..engine.request import Request
 from ..engine.startup import load
 from ..outputs import RequestOutput
 from ..params import SamplingParams
-from .messages import Abort, Delta, Ready, Report, Submit, Verdict
+from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
 
 
 class _Built(NamedTuple):
@@ -41,9 +42,9 @@ def main(
         pipe.send(error)
         return
     engine = Engine(loaded)
-    _warm_up(engine, loaded.info.max_model_len)
+    _warm_up(engine)
     with contextlib.suppress(BrokenPipeError):
-        pipe.send(Ready(loaded.info, loaded.config))
+        pipe.send(Ready(engine.info, engine.config))
         Worker(engine, pipe, inbox).run()
 
 
@@ -55,16 +56,16 @@ def _listen(pipe: Connection, inbox: queue.SimpleQueue[Any]) -> None:
         os._exit(0)  # the server has gone, however it went
 
 
-def _warm_up(engine: Engine, max_model_len: int) -> None:
+def _warm_up(engine: Engine) -> None:
     """Load the kernels and give pacing its first measurements before anybody is waiting."""
     params = SamplingParams(max_tokens=3, logprobs=1, ignore_eos=True)
-    for length in (1, min(32, max_model_len - 1)):
+    for length in (1, min(32, engine.info.max_model_len - 1)):
         engine.add_request("warm-up", {"prompt_token_ids": [0] * length}, params)
         while engine.has_unfinished_requests():
             engine.step()
-    engine._reset_prefix_cache()
+    engine.reset_prefix_cache()
     with contextlib.suppress(ValueError):  # requests that need a grammar will hear why
-        engine._grammars.prepare()
+        engine.grammars.prepare()
 
 
 class Worker:
@@ -91,73 +92,73 @@ class Worker:
                 self._unstarted.discard(request_id)
         elif isinstance(message, Submit):
             self._jobs[message.job] = []
-            if any(order.grammar for order in message.orders):  # slow, so it waits aside
+            if any(request.grammar for request in message.requests):  # slow, so it waits aside
                 self._compilers.submit(lambda: self._inbox.put(self._build(message)))
             else:
                 self._handle(self._build(message))
         elif message.job in self._jobs:
-            for request in message.requests:
-                self._engine._submit(request)
-                self._jobs[message.job].append(request.id)
-                self._sent[request.id] = (
-                    request,
-                    [len(x.token_ids) for x in request.output().outputs],
-                )
-                self._unstarted.add(request.id)
-            choices = sum(not x.done for request in message.requests for x in request.choices)
-            self._pipe.send(Verdict(message.job, message.refusal, choices))
+            self._submit(message)
 
     def _build(self, message: Submit) -> _Built:
-        (job, orders, leg), build = message, self._engine._build
         try:
-            return _Built(job, [build(f"{job}/{i}", x, leg) for i, x in enumerate(orders)])
+            requests = [
+                self._engine.build(f"{message.job}/{prompt}", checked, message.resume)
+                for prompt, checked in enumerate(message.requests)
+            ]
         except ValueError as error:
-            return _Built(job, [], str(error))
+            return _Built(message.job, [], str(error))
+        return _Built(message.job, requests)
+
+    def _submit(self, built: _Built) -> None:
+        self._engine.submit(built.requests)
+        for request in built.requests:
+            self._jobs[built.job].append(request.id)
+            self._sent[request.id] = request, [len(x.token_ids) for x in request.output().outputs]
+            self._unstarted.add(request.id)
+        choices = sum(not x.done for request in built.requests for x in request.choices)
+        self._pipe.send(Acceptance(built.job, built.refusal, choices))
 
     def _step(self) -> Report:
         deltas = [delta for output in self._engine.step() for delta in self._deltas(output)]
-        step, scheduler = self._engine.last_step, self._engine._scheduler
+        step = self._engine.last_step
         started = self._unstarted.intersection(step.grants)
         self._unstarted -= started
-        running = sum(not seq.finished for seq in scheduler.running)
         return Report(
-            deltas,
-            [_split(request_id) for request_id in started],
-            step.seconds,
-            sum(step.grants.values()),
-            running,
-            len(self._engine._choices) - running,
-            1 - step.free_blocks / scheduler.pool.size,
-            self._engine._snapshots.bytes,
-            len(step.preempted),
-            step._drafts,
-            step.drafted,
-            step.accepted,
+            deltas=deltas,
+            started=[_split(request_id) for request_id in started],
+            stats=self._engine.stats(),
+            seconds=step.seconds,
+            computed=sum(step.grants.values()),
+            preemptions=len(step.preempted),
+            drafting_sequences=step.drafting_sequences,
+            drafted=step.drafted,
+            accepted=step.accepted,
         )
 
-    def _deltas(self, output: RequestOutput) -> list[Delta]:
-        (request, sent), deltas = self._sent[output.request_id], []
+    def _deltas(self, output: RequestOutput) -> Iterator[Delta]:
+        request, sent = self._sent[output.request_id]
+        job, prompt = _split(output.request_id)
         for choice in output.outputs:
-            if (old := sent[choice.index]) < len(choice.token_ids):
-                sent[choice.index] = len(choice.token_ids)
-                scored = None if old else output.prompt_logprobs
-                deltas.append(
-                    Delta(
-                        *_split(output.request_id),
-                        choice.index,
-                        list(choice.token_ids[old:]),
-                        None if choice.logprobs is None else list(choice.logprobs[old:]),
-                        list(choice.exit_loops[old:]),
-                        choice.finish_reason,
-                        choice.stop_reason,
-                        old == 0,
-                        output.num_cached_tokens,
-                        None if scored is None else list(scored),
-                        request.snapshot,
-                    )
-                )
-                request.snapshot = None
-        return deltas
+            old, sent[choice.index] = sent[choice.index], len(choice.token_ids)
+            if old == len(choice.token_ids):
+                continue
+            scored = None if old else output.prompt_logprobs
+            snapshot, request.snapshot = request.snapshot, None
+            yield Delta(
+                job=job,
+                prompt=prompt,
+                choice=choice.index,
+                first=old == 0,
+                token_ids=list(choice.token_ids[old:]),
+                text=request.choices[choice.index].text_after(old),
+                exit_loops=list(choice.exit_loops[old:]),
+                logprobs=None if choice.logprobs is None else list(choice.logprobs[old:]),
+                finish_reason=choice.finish_reason,
+                stop_reason=choice.stop_reason,
+                cached_tokens=output.num_cached_tokens,
+                prompt_logprobs=None if scored is None else list(scored),
+                snapshot=snapshot,
+            )
 
 
 def _split(request_id: str) -> tuple[str, int]:

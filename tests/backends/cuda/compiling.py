@@ -1,6 +1,7 @@
 """Compiles, for a GPU that is not there, whatever the back end would launch on it.
 
-Run as `python compiling.py 80 90`, without TRITON_INTERPRET. Prints a line of JSON a binary.
+Run as `PYTHONPATH=tests python compiling.py 80 90`, without TRITON_INTERPRET.
+Prints a line of JSON a binary.
 Arguments go through Triton's own dispatch, so these are the binaries that a real run would get.
 """
 
@@ -15,11 +16,14 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+from support.ops import Bench, Span, attend
 from triton.backends.compiler import GPUTarget
 
-from samebits.backends.base import BFLOAT16, EDIT, Batch, CacheSpec, Draw, MatrixSpec
+from samebits.backends.batch import CacheGroup
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.runtime.device import OPTIONS, Device
+from samebits.backends.draws import EDIT, Draw
+from samebits.backends.ops import MatrixSpec
 
 # Processors, and the shared memory of one program: an A100, an A10 and an H100.
 CHIPS = {80: (108, 163 << 10), 86: (72, 99 << 10), 90: (132, 227 << 10)}
@@ -62,35 +66,33 @@ class Compiler(Device):
 
 def run_layer(device, kind, rows, heads=16, kv_heads=16, dim=128, block_size=16, extras=False):
     """The operations of a decoder layer, on one sequence. Float32 has bfloat16 weights."""
-    backend = CudaBackend(device, float32=kind == "float32")
-    cached = np.dtype("float32" if kind == "float32" else "float16")
-    cache = backend.cache(CacheSpec(2, kv_heads, dim, block_size, cached), 1)
-    norm = backend.vector(np.ones(HIDDEN))
+    backend = CudaBackend(device, compute_in_float32=kind == "float32")
+    cached, stored = {"float32": ("float32", "bfloat16")}.get(kind, ("float16", kind))
+    bench = Bench(backend, stored, cached, block_size, blocks=1)
+    norm = bench.norm(np.ones(HIDDEN), eps=1e-6)
+    attention = bench.attention(heads, kv_heads, dim, qk_norm=extras)
 
-    def weight(outputs, inputs, gated=False):
-        spec = MatrixSpec(outputs, inputs, cached if kind == "float16" else BFLOAT16, gated)
+    def weight(outputs, inputs, **spec):
+        spec = MatrixSpec(outputs=outputs, inputs=inputs, dtype=np.dtype(stored), **spec)
         return backend.matrix(spec, [], np.zeros(outputs) if extras else None)
 
-    table, to_qkv = weight(VOCAB, HIDDEN), weight((heads + 2 * kv_heads) * dim, HIDDEN)
-    up, down = weight(2 * INNER, heads * dim, gated=True), weight(HIDDEN, INNER)
+    table = weight(VOCAB, HIDDEN, float32_out=True)
+    to_qkv = weight((heads + 2 * kv_heads) * dim, HIDDEN)
+    up = weight(2 * INNER, heads * dim, activation="silu", gated=True)
+    down = weight(HIDDEN, INNER)
 
     def layer(ops):
         x = ops.embed(table)
-        qkv = ops.linear(ops.norm(x, norm, 1e-6, x if extras else None), to_qkv)
-        mixed = ops.attend(qkv, rows % 2, heads, (norm, norm) if extras else None, 1e-6)
-        return (ops.wanted(ops.linear(ops.linear(mixed, up), down, x)),)
+        mixed = attend(ops, ops.linear(ops.norm(x, norm, x if extras else None), to_qkv), attention)
+        x = ops.take(ops.linear(ops.linear(mixed, up), down, x))
+        return ops.columns(x, 1, 9) if extras else ops.linear(x, table)
 
-    zeros = np.zeros(rows, np.int32)
-    batch = Batch(*[zeros] * 5, np.zeros((rows, dim), np.float32), zeros[:1])
-    [x] = backend.stage(layer, cache)(batch)
-    cache.copy_planes(0, 0, range(1), range(1, 2))
-    if not extras:
-        [x] = backend.stage(lambda ops, x: (ops.linear(x, table),), cache)(None, x)
-    backend.download(x, 1)
+    bench.cache(CacheGroup(kv_heads, dim)).copy_layers(0, 0, range(1), range(1, 2))
+    bench.run(layer, spans=[Span([0] * rows, kv_layer=rows % 2)], wanted=[0])
 
 
 def run_sampling(device, rows):
-    backend = CudaBackend(device, float32=False)
+    backend = CudaBackend(device, compute_in_float32=False)
     logits = backend.upload(np.zeros((rows, VOCAB)))
     draw = Draw(0, 1, 0, 1, 0, np.zeros(1, EDIT), np.zeros(VOCAB // 32, np.int32))
     backend.sample(logits, VOCAB, [draw] * rows)

@@ -1,27 +1,13 @@
-"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
-
-import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support import cuda
 
-from samebits.backends.cuda.runtime import probe
-
-INSTALLED = all(importlib.util.find_spec(name) for name in probe.OLDEST)
-
-if INSTALLED:
-    import torch
-
-    INTERPRET = probe.interpreting() or not torch.cuda.is_available()
-    # Kernels read the variable as they are defined. Other folders' tests never see it.
-    with pytest.MonkeyPatch.context() as importing:
-        importing.setenv("TRITON_INTERPRET", str(int(INTERPRET)))
-        importlib.import_module("samebits.backends.cuda.backend")
-else:
-    collect_ignore_glob = ["test_*.py"]  # Triton is published for Linux alone
+if not cuda.INSTALLED:
+    collect_ignore_glob = ["test_*.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,7 +18,8 @@ def compiler(request, tmp_path_factory):
         return
     log = tmp_path_factory.mktemp("compiler") / "log"
     command = [sys.executable, Path(__file__).with_name("compiling.py"), "80", "90"]
-    native = os.environ | {"TRITON_INTERPRET": "0"}
+    paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    native = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
     with (
         log.open("w") as file,
         subprocess.Popen(command, env=native, stdout=file, stderr=file) as process,
@@ -43,11 +30,5 @@ def compiler(request, tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def interpreter():
-    if not INTERPRET:
-        yield
-        return
-    import shortcuts
-
-    with pytest.MonkeyPatch.context() as patch, shortcuts.taken():
-        patch.setenv("TRITON_INTERPRET", "1")
+    with cuda.device_or_interpreter():
         yield

@@ -1,27 +1,31 @@
 """The `Backend` of the CPU."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ...util import host
-from ..base import Array, Cache, CacheSpec, Draw, MatrixSpec, Score, Tensor
+from ..base import CacheSpec
+from ..batch import CacheGroup
+from ..draws import Draw, Score, pack_draws
+from ..ops import Array, MatrixSpec
+from ..shapes import StageTrace
 from .cache import CpuCache
 from .kernels import matmul, quantized, sampling
 from .kernels.matmul import Packed
-from .runtime.memory import GROUP, Arena, row_stride
+from .ops import Recorder
+from .runtime.memory import GROUP, Arena, round_up, row_stride
 from .runtime.program import Argument, run_once
 from .runtime.threads import Threads
-from .stage import CpuStage, Norm, pad_vector
-
-TINY = float(np.finfo(np.float32).tiny)
-HUGE = float(np.finfo(np.float32).max)
+from .stage import CpuStage
 
 
 class CpuBackend:
-    identity = "cpu"
+    name = identity = "cpu"
+    ops: type = Recorder
     cache_dtype: np.dtype[Any] = np.dtype(np.float16)
     cache_share = 0.5
 
@@ -44,15 +48,16 @@ class CpuBackend:
             biases[matmul.columns(spec)] = bias
         return Packed(spec, data, biases)
 
-    def vector(self, values: Array) -> Norm:
-        return pad_vector(values)
+    def vector(self, values: Array) -> Array:
+        padded = np.zeros(round_up(len(values), GROUP), np.float32)
+        padded[: len(values)] = values
+        return padded
 
     def cache(self, spec: CacheSpec, num_blocks: int) -> CpuCache:
         return CpuCache(spec, num_blocks)
 
-    def stage(self, function: Callable[..., tuple[Tensor, ...]], cache: Cache) -> CpuStage:
-        assert isinstance(cache, CpuCache)
-        return CpuStage(self._threads, function, cache)
+    def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache]) -> CpuStage:
+        return CpuStage(self._threads, trace, caches)
 
     def upload(self, rows: Array) -> Array:
         padded = np.zeros((len(rows), row_stride(rows.shape[1])), np.float32)
@@ -62,23 +67,22 @@ class CpuBackend:
     def download(self, x: Array, width: int) -> Array:
         return x[:, :width].copy()
 
-    def concat(self, parts: Sequence[Array]) -> Array:
+    def concat(self, parts: abc.Sequence[Array]) -> Array:
         return np.concatenate(parts)
 
-    def sample(self, logits: Array, vocab: int, draws: Sequence[Draw]) -> list[int]:
-        integers, reals = [], []
-        for draw in draws:
-            edits = (0, 0) if draw.edits is None else (draw.edits.ctypes.data, len(draw.edits))
-            allowed = 0 if draw.allowed is None else draw.allowed.ctypes.data
-            integers.append((draw.key, min(draw.top_k, vocab), *edits, allowed))
-            temperature = draw.temperature and min(max(draw.temperature, TINY), HUGE)
-            reals.append((temperature, draw.top_p, draw.min_p))
+    def sample(self, logits: Array, vocab: int, draws: abc.Sequence[Draw]) -> list[int]:
+        extras = np.zeros((len(draws), sampling.EXTRAS), np.int64)
+        for row, draw in enumerate(draws):
+            if draw.edits is not None:
+                extras[row, sampling.EDITS] = draw.edits.ctypes.data
+                extras[row, sampling.NUM_EDITS] = len(draw.edits)
+            if draw.allowed is not None:
+                extras[row, sampling.ALLOWED] = draw.allowed.ctypes.data
         tokens = np.empty(len(draws), np.int32)
-        settings = np.array(integers, np.uint64).view(np.int64), np.array(reals, np.float32)
-        self._by_rows(sampling.sample, logits, vocab, *settings, tokens)
+        self._by_rows(sampling.sample, logits, vocab, *pack_draws(draws, vocab), extras, tokens)
         return tokens.tolist()
 
-    def score(self, logits: Array, vocab: int, tokens: Sequence[int], top: int) -> list[Score]:
+    def score(self, logits: Array, vocab: int, tokens: abc.Sequence[int], top: int) -> list[Score]:
         ids = np.empty((len(tokens), top + 1), np.int32)
         ids[:, 0] = tokens
         logprobs, ranks = np.empty(ids.shape, np.float32), np.empty(len(ids), np.int32)

@@ -1,15 +1,16 @@
 """The paged KV cache in host memory."""
 
-from collections.abc import Sequence
+from collections import abc
 
 import numpy as np
 
-from ..base import Array, CacheSpec
+from ..base import CacheSpec
+from ..ops import Array
 from .runtime.memory import allocate
 
 
 class CpuCache:
-    """Both arrays are [plane, head, block, block_size * head_dim].
+    """Both arrays are [KV layer, head, block, block_size * head_dim].
 
     Within a block, values are [slot, dim]. Keys are transposed in runs of `lanes` slots, as
     [run, dim, slot], so that one vector holds the same dimension of neighbouring positions.
@@ -18,23 +19,23 @@ class CpuCache:
     def __init__(self, spec: CacheSpec, num_blocks: int) -> None:
         self.spec, self.num_blocks = spec, num_blocks
         self.lanes = min(spec.block_size, 16)
-        shape = (spec.planes, spec.kv_heads, num_blocks, spec.block_size * spec.head_dim)
+        shape = (spec.kv_layers, spec.kv_heads, num_blocks, spec.block_size * spec.head_dim)
         # On small pages, so that memory is taken only as blocks are used.
         self.keys, self.values = allocate(shape, spec.dtype), allocate(shape, spec.dtype)
 
-    def read(self, blocks: Sequence[int]) -> Array:
+    def read(self, blocks: abc.Sequence[int]) -> Array:
         both = np.stack([half[:, :, list(blocks)] for half in (self.keys, self.values)])
         return np.moveaxis(both, 3, 0)
 
-    def write(self, blocks: Sequence[int], contents: Array) -> None:
+    def write(self, blocks: abc.Sequence[int], contents: Array) -> None:
         keys, values = np.moveaxis(contents, 0, 3)
         self.keys[:, :, list(blocks)], self.values[:, :, list(blocks)] = keys, values
 
-    def copy_planes(self, block: int, slot: int, source: range, targets: range) -> None:
+    def copy_layers(self, block: int, slot: int, source: range, targets: range) -> None:
         dim, (run, lane) = self.spec.head_dim, divmod(slot, self.lanes)
         start = run * dim * self.lanes
         key = self.keys[:, :, block, start + lane : start + dim * self.lanes : self.lanes]
         value = self.values[:, :, block, slot * dim : (slot + 1) * dim]
-        for plane in targets[:: len(source)]:
+        for first in targets[:: len(source)]:
             for token in (key, value):
-                token[plane : plane + len(source)] = token[source.start : source.stop]
+                token[first : first + len(source)] = token[source.start : source.stop]

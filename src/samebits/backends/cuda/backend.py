@@ -1,19 +1,25 @@
 """The `Backend` of an NVIDIA GPU."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import abc
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 
-from ..base import BFLOAT16, Array, Cache, CacheSpec, Draw, MatrixSpec, Score, Tensor
+from ..base import CacheSpec
+from ..batch import CacheGroup
+from ..draws import Draw, Score
+from ..ops import BFLOAT16, Array, MatrixSpec
+from ..shapes import StageTrace
 from .cache import CudaCache
 from .kernels import sampling, scoring
 from .kernels.matmul import Weight
+from .ops import Launcher
 from .runtime.device import Device
 from .runtime.gpu import Gpu
-from .runtime.queue import TYPES, Queue, Rows
+from .runtime.queue import TYPES, LazyTensor, Queue
 from .stage import CudaStage
 
 
@@ -28,18 +34,20 @@ def open_device(memory_share: float) -> Device:
 
 
 class CudaBackend:
-    """With `float32`, weights keep their type and all else is float32. Otherwise weights and
-    activations share the 16-bit type that suits the first weight to load.
+    """With `compute_in_float32`, weights keep their type and all else is float32. Otherwise
+    weights and activations share the 16-bit type that suits the first weight to load.
     """
 
+    name = "cuda"
+    ops: type = Launcher
     cache_dtype: np.dtype[Any] = np.dtype(np.float16)
     cache_share = 1.0  # `free_memory` already keeps to gpu_memory_utilization
 
-    def __init__(self, device: Device, float32: bool) -> None:
+    def __init__(self, device: Device, *, compute_in_float32: bool) -> None:
         self.identity = f"cuda {device.architecture} triton {triton.__version__}"
         self._device, self._queue = device, Queue(device)
-        self._float32 = float32
-        self._dtype: torch.dtype | None = torch.float32 if float32 else None
+        self._float32 = compute_in_float32
+        self._dtype: torch.dtype | None = torch.float32 if compute_in_float32 else None
         self._owned: list[torch.Tensor] = []  # the matrices and the caches
 
     def free_memory(self) -> int:
@@ -62,7 +70,7 @@ class CudaBackend:
             start += len(piece)
         biases = None if bias is None else self.vector(bias[np.argsort(rows)])
         self._device.wait()
-        return Weight(data, biases, spec.gated)
+        return Weight(spec, data, biases)
 
     def vector(self, values: Array) -> torch.Tensor:
         return self._move(np.array(values, np.float32))
@@ -72,34 +80,37 @@ class CudaBackend:
         self._owned.append(cache.data)
         return cache
 
-    def stage(self, function: Callable[..., tuple[Tensor, ...]], cache: Cache) -> CudaStage:
-        assert isinstance(cache, CudaCache)
+    def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, CudaCache]) -> CudaStage:
         self._dtype = self._dtype or self._weight_type(BFLOAT16)
-        return CudaStage(self._queue, function, cache, self._dtype)
+        return CudaStage(self._queue, trace, caches, self._dtype)
 
-    def upload(self, rows: Array) -> Rows:
+    def upload(self, rows: Array) -> LazyTensor:
         values = np.array(rows, np.float32)
-        return Rows.made_by(self._queue, len(rows), lambda x: x.view(values.shape).clone(), values)
+        return LazyTensor.made_by(
+            self._queue, len(rows), lambda x: x.view(values.shape).clone(), values
+        )
 
-    def download(self, x: Rows, width: int) -> Array:
+    def download(self, x: LazyTensor, width: int) -> Array:
         return self._queue.fetch(lambda: x.data[:, :width].float())
 
-    def concat(self, parts: Sequence[Rows]) -> Rows:
+    def concat(self, parts: abc.Sequence[LazyTensor]) -> LazyTensor:
         held = list(parts)
         if len(held) == 1:
             return held[0][:]
         count = sum(map(len, held))
-        return Rows.made_by(self._queue, count, lambda: torch.cat([x.data for x in held]))
+        return LazyTensor.made_by(self._queue, count, lambda: torch.cat([x.data for x in held]))
 
-    def sample(self, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]) -> list[int]:
         return sampling.sample(self._queue, logits, vocab, draws)
 
-    def score(self, logits: Rows, vocab: int, tokens: Sequence[int], top: int) -> list[Score]:
+    def score(
+        self, logits: LazyTensor, vocab: int, tokens: abc.Sequence[int], top: int
+    ) -> list[Score]:
         return scoring.score(self._queue, logits, vocab, tokens, top)
 
     def close(self) -> None:
         """Frees memory at once. Left to PyTorch, it would stay this process's until it ends."""
-        self._queue.jobs.clear()
+        self._queue.deferred.clear()
         while self._owned:
             self._owned.pop().untyped_storage().resize_(0)
         self._device.release()

@@ -1,31 +1,32 @@
 """The paged KV cache in device memory."""
 
-from collections.abc import Sequence
+from collections import abc
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from ..base import Array, CacheSpec
+from ..base import CacheSpec
+from ..ops import Array
 from .runtime.jit import kernel, power_of_two
 from .runtime.queue import TYPES, Queue
 
 
 class CudaCache:
-    """`data` is [block, plane, head, slot, dim], with the key heads before the value heads."""
+    """`data` is [block, KV layer, head, slot, dim], with the key heads before the value heads."""
 
     @torch.inference_mode(False)
     def __init__(self, queue: Queue, spec: CacheSpec, num_blocks: int) -> None:
         self.spec, self._queue = spec, queue
-        shape = (num_blocks, spec.planes, 2 * spec.kv_heads, spec.block_size, spec.head_dim)
+        shape = (num_blocks, spec.kv_layers, 2 * spec.kv_heads, spec.block_size, spec.head_dim)
         self.data = queue.device.empty(*shape, dtype=TYPES[spec.dtype])
         # Given to kernels at run time, so that every block size runs the same binary.
-        self.geometry = (spec.planes, spec.block_size.bit_length() - 1)
+        self.geometry = (spec.kv_layers, spec.block_size.bit_length() - 1)
         self._copies: list[tuple[int, ...]] = []
 
     @torch.inference_mode(False)
-    def read(self, blocks: Sequence[int]) -> Array:
+    def read(self, blocks: abc.Sequence[int]) -> Array:
         """The array lies in pinned memory. Going a block at a time takes no device memory."""
         saved = self._queue.device.pinned(len(blocks), *self.data.shape[1:], dtype=self.data.dtype)
 
@@ -37,7 +38,7 @@ class CudaCache:
         self._queue.run()
         return saved.numpy()
 
-    def write(self, blocks: Sequence[int], contents: Array) -> None:
+    def write(self, blocks: abc.Sequence[int], contents: Array) -> None:
         saved = torch.from_numpy(np.require(contents, requirements=["C", "W"]))
 
         def restore() -> None:
@@ -47,9 +48,9 @@ class CudaCache:
         self._queue.add(restore)
         self._queue.run()
 
-    def copy_planes(self, block: int, slot: int, source: range, targets: range) -> None:
+    def copy_layers(self, block: int, slot: int, source: range, targets: range) -> None:
         """Tokens that exit in the same pass share a launch."""
-        last = self._queue.jobs[-1] if self._queue.jobs else None
+        last = self._queue.deferred[-1] if self._queue.deferred else None
         if not (last and last.work == self._copy):
             self._copies = []
             self._queue.add(self._copy, self._copies)
@@ -58,8 +59,8 @@ class CudaCache:
     def _copy(self, copies: torch.Tensor) -> None:
         spec = self.spec
         self._queue.device.launch(
-            repeat_planes,
-            (len(copies) // 6, spec.planes),
+            repeat_layers,
+            (len(copies) // 6, spec.kv_layers),
             *(self.data, copies, *self.geometry),
             KV_HEADS=spec.kv_heads,
             DIM=spec.head_dim,
@@ -71,35 +72,37 @@ class CudaCache:
 @triton.jit
 def locate(
     block: tl.tensor,
-    plane: tl.tensor,
+    kv_layer: tl.tensor,
     head: tl.tensor,
     slot: tl.tensor,
-    num_planes: tl.tensor,
+    num_kv_layers: tl.tensor,
     slot_bits: tl.tensor,
     KV_HEADS: tl.constexpr,
 ) -> tl.tensor:
     """The index of a head's vector. It has 64 bits, as a cache may pass 2**31 elements."""
-    return (((block.to(tl.int64) * num_planes + plane) * (2 * KV_HEADS) + head) << slot_bits) + slot
+    return (
+        ((block.to(tl.int64) * num_kv_layers + kv_layer) * (2 * KV_HEADS) + head) << slot_bits
+    ) + slot
 
 
 @kernel
-def repeat_planes(
+def repeat_layers(
     cache: tl.tensor,
     copies: tl.tensor,
-    num_planes: tl.int32,
+    num_kv_layers: tl.int32,
     slot_bits: tl.int32,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HEAD_LANES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program fills one target plane of one token."""
+    """A program fills one target KV layer of one token."""
     copy, nth = copies + 6 * tl.program_id(0), tl.program_id(1)
     if nth < tl.load(copy + 5):
         block, slot = tl.load(copy), tl.load(copy + 1)
         source, target = tl.load(copy + 2) + nth % tl.load(copy + 3), tl.load(copy + 4) + nth
         head, lane = tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)[None, :]
         real = (head < 2 * KV_HEADS) & (lane < DIM)
-        old = locate(block, source, head, slot, num_planes, slot_bits, KV_HEADS)
-        new = locate(block, target, head, slot, num_planes, slot_bits, KV_HEADS)
+        old = locate(block, source, head, slot, num_kv_layers, slot_bits, KV_HEADS)
+        new = locate(block, target, head, slot, num_kv_layers, slot_bits, KV_HEADS)
         tl.store(cache + new * DIM + lane, tl.load(cache + old * DIM + lane, real), real)

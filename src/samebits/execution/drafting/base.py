@@ -1,14 +1,19 @@
-"""What the engine asks of a drafter."""
+"""What the engine asks of a drafter, and what drafters with a model share."""
 
 from typing import NamedTuple, Protocol
 
+from ...backends.draws import Draw
+from ...backends.ops import Tensor
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence, Span
 from ..flight import Flight
+from ..runner import Runner
 from ..sampling.sampler import Sampler
 
 
-class Job(NamedTuple):
+class Proposal(NamedTuple):
+    """A span and the drafts that it has so far."""
+
     span: Span
     sampler: Sampler
     flight: Flight  # the sequence's last token, and then its drafts
@@ -32,5 +37,20 @@ class Drafter(Protocol):
     def offer(self, seq: Sequence, most: int) -> Offer:
         """What it could draft for a decoding sequence. Asked before slots are granted."""
 
-    def draft(self, jobs: list[Job]) -> None:
-        """Add to each job at most the drafts that its span has slots for."""
+    def draft(self, proposals: list[Proposal]) -> None:
+        """Add to each at most the drafts that its span has slots for."""
+
+
+def sample_drafts(runner: Runner, proposals: list[Proposal], hidden: Tensor, vocab: int) -> None:
+    """Add one draft to each. The noise is the target's own, so like models pick alike."""
+    draws = [_within(x.sampler.draw(x.span.seq, x.drafts), vocab) for x in proposals]
+    tokens = runner.backend.sample(runner.logits(hidden), vocab, draws)
+    for proposal, token in zip(proposals, tokens, strict=True):
+        proposal.add(token)
+
+
+def _within(draw: Draw, vocab: int) -> Draw:
+    """Models that share a tokenizer may still pad their vocabularies differently."""
+    if draw.edits is None:
+        return draw
+    return draw._replace(edits=draw.edits[draw.edits["token"] < vocab])

@@ -4,48 +4,54 @@ from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
 from ..flight import Flight
 from ..runner import Runner
-from .base import Job
-from .guessing import guess
+from .base import Proposal, sample_drafts
 
 CATCH_UP = 128  # positions in one pass
 
 
 class ModelDrafter:
-    def __init__(self, runner: Runner, vocab: int, cost: float, patient: bool) -> None:
-        """A patient drafter catches up one pass a step, and drafts nothing until it has."""
-        self.cost, self._runner, self._patient = cost, runner, patient
-        self._vocab = min(vocab, runner.model.sizes.vocab)
+    def __init__(self, runner: Runner, target: Runner, *, catches_up_gradually: bool) -> None:
+        """Gradually is one pass a step, with no drafts for a sequence until it has caught up."""
+        self._runner, self._gradually = runner, catches_up_gradually
+        self.cost = runner.trace.token_cost / target.trace.token_cost
+        self._vocab = min(target.vocab, runner.vocab)
         self._block_size = runner.config.block_size
         self._holds: dict[int, bytes] = {}  # the prefix key of each block that is full here
 
     def offer(self, seq: Sequence, most: int) -> Offer:
-        most = max(min(most, self._runner.model.rope.max_len - len(seq.tokens)), 0)
+        most = max(min(most, self._runner.model.max_len - len(seq.tokens)), 0)
         self._skip_held_blocks(seq)
         return Offer(most, backlog=seq.computed - seq.draft_computed)
 
-    def draft(self, jobs: list[Job]) -> None:
+    def draft(self, proposals: list[Proposal]) -> None:
         self._runner.clear()  # an interrupted step may have left rows behind
-        jobs = self._catch_up(jobs)
-        while jobs:
-            flights = [self._flight(job.span.seq, job.drafts) for job in jobs]
+        proposals = self._catch_up(proposals)
+        while proposals:
+            flights = [
+                self._drafting_flight(proposal.span.seq, proposal.drafts) for proposal in proposals
+            ]
             _, hidden = self._runner.run(flights)
-            for job, flight in zip(jobs, flights, strict=True):
-                self._note(job.span.seq, flight)
-            guess(self._runner, jobs, hidden, self._vocab)
-            jobs = [job for job in jobs if job.wants_more]
+            for proposal, flight in zip(proposals, flights, strict=True):
+                self._note(proposal.span.seq, flight)
+            sample_drafts(self._runner, proposals, hidden, self._vocab)
+            proposals = [proposal for proposal in proposals if proposal.wants_more]
 
-    def _catch_up(self, jobs: list[Job]) -> list[Job]:
-        """Compute all but the last two known positions. Returns the jobs that got there."""
+    def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
+        """Compute all but the last two known positions. Returns the proposals that got there."""
         ready, room = [], CATCH_UP
-        for job in jobs:
-            seq = job.span.seq
+        for proposal in proposals:
+            seq = proposal.span.seq
             while (behind := len(seq.tokens) - 2 - seq.draft_computed) > 0 and room:
-                flight = self._flight(seq, [], min(behind, room))
+                start, count = seq.draft_computed, min(behind, room)
+                flight = self._flight(
+                    seq, seq.tokens[start : start + count].tolist(), first_wanted=count
+                )
                 self._runner.run([flight])
                 self._note(seq, flight)
-                room -= len(flight.tokens) * self._patient
+                if self._gradually:
+                    room -= count
             if behind <= 0:
-                ready.append(job)
+                ready.append(proposal)
         return ready
 
     def _skip_held_blocks(self, seq: Sequence) -> None:
@@ -56,15 +62,22 @@ class ModelDrafter:
                 break
             seq.draft_computed = (index + 1) * size
 
-    def _flight(self, seq: Sequence, drafts: list[int], silent: int = 0) -> Flight:
-        """All that is uncomputed, with the last row wanted; or `silent` rows with none wanted."""
+    def _drafting_flight(self, seq: Sequence, drafts: list[int]) -> Flight:
+        """All that is uncomputed, with the last row wanted."""
+        tokens = seq.tokens[seq.draft_computed :].tolist() + drafts[-1:]
+        return self._flight(seq, tokens, first_wanted=len(tokens) - 1)
+
+    def _flight(self, seq: Sequence, tokens: list[int], first_wanted: int) -> Flight:
         start, size = seq.draft_computed, self._block_size
-        tokens = seq.tokens[start : start + silent if silent else None].tolist()
-        tokens = [min(x, self._vocab - 1) for x in tokens + drafts[-1:]]
         for block in seq.blocks[start // size : (start + len(tokens) - 1) // size + 1]:
             self._holds.pop(block, None)
-        depths = [self._runner.loops] * len(tokens)
-        return Flight(tokens, start, seq.blocks, depths, silent or len(tokens) - 1)
+        return Flight(
+            tokens=[min(token, self._vocab - 1) for token in tokens],
+            start=start,
+            table=seq.blocks,
+            depths=[self._runner.loops] * len(tokens),
+            first_wanted=first_wanted,
+        )
 
     def _note(self, seq: Sequence, flight: Flight) -> None:
         size, seq.draft_computed = self._block_size, flight.start + len(flight.tokens)

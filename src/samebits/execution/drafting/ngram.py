@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
-from .base import Job
+from .base import Proposal
 
 CANDIDATES = 8  # the latest places that are compared
 
@@ -54,10 +54,10 @@ class NgramDrafter:
         rounded = 1 << (length.bit_length() - 1)
         return Offer(most, rounded / (rounded + 3))
 
-    def draft(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            seq = job.span.seq
+    def draft(self, proposals: list[Proposal]) -> None:
+        for proposal in proposals:
+            seq = proposal.span.seq
             source = self._indexes[seq].source
-            passage = seq.tokens[source : source + job.span.drafts]
-            for i in range(job.span.drafts):  # a match that runs into the end is a repetition
-                job.add(passage[i % len(passage)])
+            passage = seq.tokens[source : source + proposal.span.drafts]
+            for i in range(proposal.span.drafts):  # a match that runs into the end is a repetition
+                proposal.add(passage[i % len(passage)])

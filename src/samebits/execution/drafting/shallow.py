@@ -1,12 +1,11 @@
 """Drafts with a looped model's own first loops. Verification carries on from where they stop."""
 
-from ...backends.base import Tensor
+from ...backends.ops import Tensor
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
 from ..flight import Flight
 from ..runner import Runner
-from .base import Job
-from .guessing import guess
+from .base import Proposal, sample_drafts
 
 
 class SelfDrafter:
@@ -17,23 +16,28 @@ class SelfDrafter:
     def offer(self, seq: Sequence, most: int) -> Offer:
         """Nothing for a token that might exit within the drafting loops."""
         rule = seq.rule
-        return Offer(0 if rule.gated or rule.max_loops <= self._runner.loops else most)
+        return Offer(0 if rule.exits_early or rule.max_loops <= self._runner.loops else most)
 
-    def draft(self, jobs: list[Job]) -> None:
-        runner, vocab = self._runner, self._runner.model.sizes.vocab
+    def draft(self, proposals: list[Proposal]) -> None:
+        runner, vocab = self._runner, self._runner.vocab
         runner.clear()  # an interrupted step may have left rows behind
-        states: dict[Flight, list[list[Tensor]]] = {job.flight: [] for job in jobs}
-        while jobs:  # the last draft makes no other, but goes as deep as the rows before it
-            _, hidden = runner.run([self._last_row(job) for job in jobs])
-            for row, job in enumerate(jobs):
-                states[job.flight].append([part[[row]] for part in runner.landed_state])
-            if jobs := [job for job in jobs if job.wants_more]:
-                guess(runner, jobs, hidden, vocab)
+        states: dict[Flight, list[list[Tensor]]] = {proposal.flight: [] for proposal in proposals}
+        while proposals:  # the last draft makes no other, but goes as deep as the rows before it
+            _, hidden = runner.run([self._last_row(proposal) for proposal in proposals])
+            for row, proposal in enumerate(proposals):
+                states[proposal.flight].append([part[[row]] for part in runner.landed_state])
+            if proposals := [proposal for proposal in proposals if proposal.wants_more]:
+                sample_drafts(runner, proposals, hidden, vocab)
         for flight, rows in states.items():
             flight.loop = runner.loops
             flight.state = [runner.backend.concat(part) for part in zip(*rows, strict=True)]
 
-    def _last_row(self, job: Job) -> Flight:
-        tokens, start, table = job.flight.tokens, job.flight.start, job.flight.table
-        wanted = 0 if job.wants_more else 1
-        return Flight(tokens[-1:], start + len(tokens) - 1, table, [self._runner.loops], wanted)
+    def _last_row(self, proposal: Proposal) -> Flight:
+        flight = proposal.flight
+        return Flight(
+            tokens=flight.tokens[-1:],
+            start=flight.start + len(flight.tokens) - 1,
+            table=flight.table,
+            depths=[self._runner.loops],
+            first_wanted=0 if proposal.wants_more else 1,
+        )

@@ -1,9 +1,9 @@
 """Constrains output to a grammar, through llguidance. The grammar starts after any reasoning."""
 
 import functools
-import json
 import threading
-from collections.abc import Collection, Sequence
+from collections import abc
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,31 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...chat.formats import THINK, THINK_END, opening_phase
-from ...params import StructuredOutputsParams
 from ...text.tokenizer import Tokenizer
 
 Mask = NDArray[np.int32]
 
-# Left unbounded, a model can spend its whole answer on whitespace.
-JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-
-
-def json_rule(schema: Any) -> str:
-    """A Lark expression for JSON that follows a schema."""
-    if schema is not False:
-        schema = {} if schema is True else schema
-        schema = schema | {"x-guidance": JSON_OPTIONS}  # replaced, since `lenient` drops keywords
-    return f"%json {json.dumps(schema)}"
-
-
-def rule_for(wanted: StructuredOutputsParams) -> str:
-    """A Lark expression for what a request asks."""
-    if wanted.choice is not None:
-        return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
-    if wanted.regex is not None:
-        return f"/{llguidance.regex_to_lark(wanted.regex, 'dw')}/"
-    return json_rule({"type": "object"} if wanted.json_object else wanted.json)
 
 
 def to_mask(tokens: Collection[int], vocab: int) -> Mask:
@@ -60,7 +40,7 @@ class Grammars:
         self._trie: Any = None
         self._lock = threading.Lock()
 
-    def start(self, grammar: str, prompt: Sequence[int]) -> "GrammarState":
+    def start(self, grammar: str, prompt: abc.Sequence[int]) -> "GrammarState":
         phase = opening_phase(self.tokenizer, prompt, self._thinks)
         return GrammarState(self, *self._compile(grammar), phase)
 

@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ...backends.base import EDIT, Array, Draw
+from ...backends.draws import EDIT, Draw
+from ...backends.ops import Array
 from ...params import SamplingParams
 from ...scheduling.sequence import Sequence
 from .grammar import GrammarState, Mask, to_mask
@@ -27,14 +28,11 @@ class Sampler:
         self.params = params
         self._stream = f"{seed}/{choice}/".encode()
         self._stop_ids = [token for token in stop_ids if token < vocab]
-        self._bias = (
-            _edits(params.logit_bias, shift=list(params.logit_bias.values()))
-            if params.logit_bias
-            else None
-        )
-        self._allowed = (
-            to_mask(params.allowed_token_ids, vocab) if params.allowed_token_ids else None
-        )
+        self._bias = self._allowed = None
+        if params.logit_bias:
+            self._bias = _edits(params.logit_bias, shift=list(params.logit_bias.values()))
+        if params.allowed_token_ids:
+            self._allowed = to_mask(params.allowed_token_ids, vocab)
         self._stops = to_mask(stop_ids, vocab) if grammar else 0
         self._grammar, self._consumed = grammar, 0
 
@@ -58,13 +56,13 @@ class Sampler:
         elif too_soon:
             edits.append(_edits(self._stop_ids, shift=-np.inf))
         return Draw(
-            int.from_bytes(key, "little"),
-            params.temperature,
-            max(params.top_k or 0, 0),
-            params.top_p,
-            params.min_p,
-            np.concatenate(edits) if edits else None,
-            allowed,
+            key=int.from_bytes(key, "little"),
+            temperature=params.temperature,
+            top_k=max(params.top_k or 0, 0),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            edits=np.concatenate(edits) if edits else None,
+            allowed=allowed,
         )
 
     def grammar_error(self, seq: Sequence, drafts: list[int]) -> str:
@@ -78,10 +76,11 @@ class Sampler:
 
     def _grammar_mask(self, state: GrammarState, too_soon: bool) -> Mask:
         """Stopping is put off only for as long as the grammar allows something else."""
-        unwanted = (self._stops if too_soon else 0) | (
-            state.grammars.eos if self.params.ignore_eos else 0
-        )
-        others = state.mask & ~unwanted
+        others = state.mask
+        if too_soon:
+            others = others & ~self._stops
+        if self.params.ignore_eos:
+            others = others & ~state.grammars.eos
         return others if others.any() else state.mask
 
 

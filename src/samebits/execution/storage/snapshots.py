@@ -4,36 +4,48 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...backends.base import Array, Cache, CacheSpec
+from ...backends.base import Cache
+from ...backends.ops import Array
 from ...scheduling.sequence import Sequence
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Snapshot:
     fingerprint: str
     block_size: int
     tokens: Array  # of the computed positions
     depths: Array
-    blocks: Array  # with every plane
+    contents: tuple[Array, ...]  # its blocks in each cache group
+
+    @property
+    def bytes(self) -> int:
+        return sum(blocks.nbytes for blocks in self.contents)
 
 
 class SnapshotStore:
     """The scheduler's `SwapStore`. `capacity` bounds what preemption may save."""
 
-    def __init__(self, cache: Cache, spec: CacheSpec, fingerprint: str, capacity: float) -> None:
-        self._cache, self._spec = cache, spec
+    def __init__(
+        self, caches: list[Cache], block_size: int, fingerprint: str, capacity: float
+    ) -> None:
+        self._caches, self._block_size = caches, block_size
+        self._block_bytes = sum(cache.spec.block_bytes for cache in caches)
         self._fingerprint, self._capacity = fingerprint, capacity
         self.snapshots: dict[Sequence, Snapshot] = {}
         self.bytes = 0
 
     def take(self, seq: Sequence) -> Snapshot:
-        tokens, depths = (np.array(part[: seq.computed]) for part in (seq.tokens, seq.depths))
-        blocks = self._cache.read(self._blocks_of(seq))
-        return Snapshot(self._fingerprint, self._spec.block_size, tokens, depths, blocks)
+        return Snapshot(
+            fingerprint=self._fingerprint,
+            block_size=self._block_size,
+            tokens=np.array(seq.tokens[: seq.computed]),
+            depths=np.array(seq.depths[: seq.computed]),
+            contents=tuple(cache.read(self._blocks_of(seq)) for cache in self._caches),
+        )
 
     def check(self, seq: Sequence, snapshot: Snapshot) -> None:
         """Refuse a snapshot unless this engine would have computed the same for `seq`."""
-        own = {"fingerprint": self._fingerprint, "block_size": self._spec.block_size}
+        own = {"fingerprint": self._fingerprint, "block_size": self._block_size}
         for name, value in own.items():
             if (given := getattr(snapshot, name)) != value:
                 raise ValueError(f"the snapshot's {name} is {given}, but this engine's is {value}")
@@ -48,10 +60,10 @@ class SnapshotStore:
     def put(self, seq: Sequence, snapshot: Snapshot) -> None:
         """The sequence will start from it when it is admitted."""
         self.snapshots[seq] = snapshot
-        self.bytes += len(snapshot.blocks) * self._spec.block_bytes
+        self.bytes += snapshot.bytes
 
     def save(self, seq: Sequence) -> None:
-        size = len(self._blocks_of(seq)) * self._spec.block_bytes
+        size = len(self._blocks_of(seq)) * self._block_bytes
         if size and self.bytes + size <= self._capacity:
             self.put(seq, self.take(seq))
 
@@ -59,14 +71,15 @@ class SnapshotStore:
         return len(self.snapshots[seq].tokens) if seq in self.snapshots else 0
 
     def restore(self, seq: Sequence) -> None:
-        contents, hit = self.snapshots[seq].blocks, seq.computed // self._spec.block_size
-        if hit < len(contents):
-            self._cache.write(seq.blocks[hit : len(contents)], contents[hit:])
+        hit = seq.computed // self._block_size
+        for cache, blocks in zip(self._caches, self.snapshots[seq].contents, strict=True):
+            if hit < len(blocks):
+                cache.write(seq.blocks[hit : len(blocks)], blocks[hit:])
         self.drop(seq)
 
     def drop(self, seq: Sequence) -> None:
         if snapshot := self.snapshots.pop(seq, None):
-            self.bytes -= len(snapshot.blocks) * self._spec.block_bytes
+            self.bytes -= snapshot.bytes
 
     def _blocks_of(self, seq: Sequence) -> list[int]:
-        return seq.blocks[: -(-seq.computed // self._spec.block_size)].tolist()
+        return seq.blocks[: -(-seq.computed // self._block_size)].tolist()

@@ -1,17 +1,32 @@
-"""Request bodies. Unknown fields are ignored; known ones that are not implemented are refused."""
+"""What request bodies share.
+
+Unknown fields are ignored; known ones that are not implemented are refused.
+"""
 
 import json
 import logging
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, create_model, model_validator
+import numpy as np
+from annotated_types import Interval, MaxLen
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
 
-from ...params import SamplingParams, StructuredOutputsParams
-from ...util import checks
+from ...params import Bias, SamplingParams, StructuredOutputsParams
+from ...util.fields import Count, TokenId
 
 log = logging.getLogger(__name__)
 
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # prompts times choices
@@ -38,8 +53,32 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = dict.fromkeys(_NEVER.split(), ()) | 
 _reported: set[str] = set()
 
 
+def must_be(expected: str) -> WrapValidator:
+    """For a union: one message, in place of one for each alternative."""
+
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"it must be {expected}") from None
+
+    return WrapValidator(validate)
+
+
+# A list stops at its first bad entry, so that an error costs no more than a success.
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+LogprobCount = Annotated[int, Interval(ge=0, le=MAX_LOGPROBS)]
+StopString = Annotated[str, MaxLen(MAX_STOP_LENGTH)]
+Stops = Annotated[
+    StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)],
+    must_be(f"up to {MAX_STOPS} stop strings, each of at most {MAX_STOP_LENGTH} characters"),
+]
+
+
 class Body(BaseModel):
-    model_config = ConfigDict(extra="allow", strict=True)
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _judge_extras(self) -> Self:
@@ -62,7 +101,7 @@ class StreamOptions(Body):
 class StructuredOutputs(Body):
     schema_: dict[str, Any] | str | None = Field(None, alias="json")
     regex: str | None = None
-    choice: SkipValidation[list[str] | None] = None
+    choice: Strings | None = None
     json_object: bool | None = None
 
 
@@ -78,11 +117,20 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-# Every SamplingParams field, unset by default. SamplingParams itself checks the values.
+_sampling_types: dict[str, Any] = {field.name: field.type for field in fields(SamplingParams)} | {
+    "n": Annotated[int, Interval(ge=1, le=MAX_CHOICES)],
+    "max_tokens": Count,
+    "prompt_logprobs": LogprobCount,
+    "logit_bias": Annotated[dict[str, Bias], Field(fail_fast=True)],
+    "allowed_token_ids": TokenIds,
+    "stop_token_ids": TokenIds,
+    "stop": Stops,
+}
+# Every SamplingParams field, unset by default. Each API has its own form of the other two.
 _sampling_fields: dict[str, Any] = {
-    field.name: (SkipValidation[field.type | None], None)  # type: ignore[misc, name-defined]
-    for field in fields(SamplingParams)
-    if field.name not in ("logprobs", "structured_outputs")
+    name: (kind | None, None)
+    for name, kind in _sampling_types.items()
+    if name not in ("logprobs", "structured_outputs")
 }
 Sampling: Any = create_model("Sampling", __base__=Body, **_sampling_fields)
 
@@ -104,16 +152,9 @@ class Generation(Sampling):  # type: ignore[misc]
         given = defaults | given | settled | {"structured_outputs": self._structure()}
         if given.get("stop") == "":
             del given["stop"]
-        if isinstance(biases := given.get("logit_bias"), dict):
+        if biases := given.get("logit_bias"):
             given["logit_bias"] = {int(k) if k.isdecimal() else k: x for k, x in biases.items()}
-        params = SamplingParams(**given)
-        checks.integer("n", params.n, 1, MAX_CHOICES)
-        for name in ("logprobs", "prompt_logprobs"):
-            checks.integer(name, getattr(params, name) or 0, 0, MAX_LOGPROBS)
-        checks.integer("the number of stop strings", len(params.stop or ()), 0, MAX_STOPS)
-        for stop in params.stop or ():
-            checks.integer("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
-        return params
+        return SamplingParams(**given)
 
     def _structure(self) -> StructuredOutputsParams | None:
         form, x = self.response_format, self.structured_outputs
@@ -144,63 +185,18 @@ def check_schema_size(name: str, schema: Any) -> None:
         raise ValueError(f"the size of {name} is over the limit of {MAX_SCHEMA_BYTES} bytes")
 
 
-class CompletionRequest(Generation):
-    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
-    echo: bool | None = None
-    logprobs: int | None = None
+def may_nest_deeply(body: bytes | bytearray) -> bool:
+    return body.count(b"[") + body.count(b"{") > MAX_NESTING
 
 
-class Conversation(Body):
-    tools: SkipValidation[list[dict[str, Any]] | None] = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
-    reasoning_effort: str | None = None
-
-    def template_variables(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("add_generation_prompt", "reasoning_effort")}
-        return {k: x for k, x in own.items() if x is not None} | (self.chat_template_kwargs or {})
-
-
-class Message(Body):
-    """Extra fields reach the template, which may know them."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: SkipValidation[str | list[dict[str, Any]] | None] = None
-    name: str | None = None
-    tool_calls: SkipValidation[list[dict[str, Any]] | None] = None
-    tool_call_id: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
-Messages = Annotated[list[Message], Field(max_length=16384, fail_fast=True)]
-
-
-class FunctionName(Body):
-    name: str
-
-
-class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-class ChatRequest(Generation, Conversation):
-    messages: Messages
-    max_completion_tokens: int | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
-    parallel_tool_calls: bool | None = None
-
-
-class TokenizeRequest(Conversation):
-    model: str | None = None
-    prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None
-
-
-class DetokenizeRequest(Body):
-    model: str | None = None
-    tokens: SkipValidation[list[int]]
+def check_nesting(body: bytes | bytearray) -> None:
+    """Measured before parsing, which recurses."""
+    if not may_nest_deeply(body):
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    others = bytes(set(range(256)) - set(b'"[]{}'))
+    marks = np.frombuffer(unescaped.translate(None, others), np.uint8)
+    quoted = np.logical_xor.accumulate(marks == ord('"'))
+    steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
+    if np.cumsum(steps[~quoted], dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise ValueError(f"the body is nested deeper than the limit of {MAX_NESTING} levels")

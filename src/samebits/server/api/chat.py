@@ -1,19 +1,82 @@
 """/v1/chat/completions."""
 
 import uuid
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from ...chat.formats import CALL, CALL_END, THINK, THINK_END, opening_phase
+from pydantic import Field
+
 from ...chat.reply import ReplyParser
-from ...chat.tools import call_rules, schemas_of
-from ...engine.intake import encode_prompt
-from ...execution.sampling.grammar import rule_for
+from ...chat.turn import ChatTurn, ReplyRules
 from ...outputs import Logprob, Logprobs
-from ...util import checks
+from ...util.fields import Count
 from ...worker.messages import Delta
-from .bodies import ChatRequest, NamedTool, check_schema_size
-from .common import Exchange, Json, Served, finite
+from .bodies import Body, Generation, LogprobCount, Objects, check_schema_size, must_be
+from .common import Json, ResponseBuilder, Served, finite
+
+
+class Conversation(Body):
+    tools: Objects | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    reasoning_effort: str | None = None
+
+    def template_variables(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("add_generation_prompt", "reasoning_effort")}
+        return {k: x for k, x in own.items() if x is not None} | (self.chat_template_kwargs or {})
+
+
+class Message(Body):
+    """Extra fields reach the template, which may know them."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str | Objects, must_be("a string or a list of parts")] | None = None
+    name: str | None = None
+    tool_calls: Annotated[Objects, must_be("a list of tool calls")] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+Messages = Annotated[list[Message], Field(max_length=16384, fail_fast=True)]
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | NamedTool,
+    must_be('"none", "auto", "required", or an object that names a function'),
+]
+
+
+class ChatRequest(Generation, Conversation):
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: LogprobCount | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+
+    def turn(self) -> ChatTurn:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls is not False
+        if isinstance(choice, NamedTool):
+            rules = ReplyRules(function=choice.function.name)
+        else:
+            rules = ReplyRules(tool_choice=choice or "auto", parallel_calls=parallel)
+        return ChatTurn(
+            messages=[message.model_dump() for message in self.messages],
+            tools=self.tools,
+            template_variables=self.template_variables(),
+            add_special_tokens=bool(self.add_special_tokens),
+            reply=rules,
+        )
 
 
 @dataclass
@@ -23,64 +86,28 @@ class _Reply:
     begun: bool = False
 
 
-class Chat(Exchange):
+class Chat(ResponseBuilder):
+    body_type = ChatRequest
     id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, served: Served, body: ChatRequest) -> None:
         super().__init__(served, body)
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        limits = (
-            body.max_completion_tokens,
-            body.max_tokens,
-            served.info.defaults.get("max_tokens"),
-        )
-        max_tokens = next((limit for limit in limits if limit is not None), None)
-        params = self.sampling(
-            max_tokens, logprobs=body.top_logprobs or 0 if body.logprobs else None
-        )
-        schemas, forced = self._callable(body)
-        self._one_call = body.parallel_tool_calls is False or isinstance(
-            body.tool_choice, NamedTool
-        )
-
-        variables = body.template_variables()
-        if forced:  # a template that offers both forms should teach the one that is enforced
-            variables.setdefault("tool_call_format", "json")
-        text = served.template.render(
-            [x.model_dump(warnings=False) for x in body.messages], body.tools, variables
-        )
-        tokenizer = served.tokenizer
-        order = self.order(
-            text, encode_prompt(served.info, tokenizer, text, bool(body.add_special_tokens)), params
-        )
-
-        if forced or (schemas and params.structured_outputs):
-            start = "start: calls"
-            if params.structured_outputs and not forced:
-                start += f" | answer\nanswer: {rule_for(params.structured_outputs)}"
-            rules = call_rules(schemas, not self._one_call, tokenizer)
-            order = replace(order, grammar=f"{start}\n{rules}")
-        phase = opening_phase(tokenizer, order.tokens, served.info.thinks or not order.grammar)
-        tags = (THINK, THINK_END, *([CALL, CALL_END] if schemas else []))
-        self.orders = [replace(order, kept_tokens=frozenset(tokenizer.ids_of(*tags)))]
-        self._replies = [_Reply(ReplyParser(phase, schemas)) for _ in range(params.n)]
-
-    def _callable(self, body: ChatRequest) -> tuple[dict[str, Any], bool]:
-        """The schemas of the functions that may be called, and whether a call is required."""
         check_schema_size("tools", body.tools)
-        schemas, choice = schemas_of(checks.items("tools", body.tools or [])), body.tool_choice
-        if isinstance(choice, NamedTool):
-            checks.one_of("the function in tool_choice", choice.function.name, schemas)
-            return {choice.function.name: schemas[choice.function.name]}, True
-        if choice == "required" and not schemas:
-            raise ValueError('tool_choice "required" needs tools')
-        if choice in (None, "auto") and schemas and not self.served.template.tags_calls:
-            raise ValueError(
-                "this model's chat template writes tool calls in a form that cannot be parsed; "
-                'name a function in tool_choice, or use "required"'
-            )
-        return {} if choice == "none" else schemas, choice == "required"
+        default = self.intake.info.defaults.get("max_tokens")
+        limits = (body.max_completion_tokens, body.max_tokens, default)
+        max_tokens = next((limit for limit in limits if limit is not None), None)
+        logprobs = None
+        if body.logprobs:
+            logprobs = body.top_logprobs or 0
+        params = self.sampling(max_tokens, logprobs=logprobs)
+
+        chat = self.intake.check_chat(body.turn(), params, body.priority or 0, body.cache_salt)
+        self.requests = [chat.request]
+        schemas = chat.functions.schemas if chat.functions else None
+        self._one_call = chat.functions is not None and not chat.functions.parallel
+        self._replies = [_Reply(ReplyParser(chat.opening_phase, schemas)) for _ in range(params.n)]
 
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
         reply = self._replies[delta.choice]
@@ -104,7 +131,8 @@ class Chat(Exchange):
         message: Json = {}
         calls: dict[int, Json] = {}
         for kind, text in reply.parser.feed(delta.text, last=delta.finish_reason is not None):
-            reply.calls += kind == "call"
+            if kind == "call":
+                reply.calls += 1
             index = reply.calls - 1
             if kind in ("reasoning", "content"):
                 message[kind] = message.get(kind, "") + text
@@ -126,8 +154,8 @@ class Chat(Exchange):
 
     def _position(self, token: int, entries: Logprobs) -> Json:
         def shown(token: int, entry: Logprob) -> Json:
-            data = list(self.served.tokenizer.token_bytes(token))
+            data = list(self.intake.tokenizer.token_bytes(token))
             return {"token": entry.decoded_token, "logprob": finite(entry.logprob), "bytes": data}
 
-        best = sorted(entries.items(), key=lambda x: x[1].rank)[: self.orders[0].params.logprobs]
+        best = sorted(entries.items(), key=lambda x: x[1].rank)[: self.requests[0].params.logprobs]
         return shown(token, entries[token]) | {"top_logprobs": [shown(*pair) for pair in best]}

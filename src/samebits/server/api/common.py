@@ -6,15 +6,12 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ...chat.template import ChatTemplate
-from ...engine.intake import ModelInfo, Order, check_request
-from ...engine.transcript import Transcript
+from ...engine.intake import CheckedRequest, Intake
 from ...outputs import Logprobs
 from ...params import SamplingParams
-from ...text.tokenizer import Tokenizer
 from ...util import checks
 from ...worker.messages import Delta, join
 from ..errors import ApiError
@@ -28,38 +25,36 @@ class Served:
     """The model, as far as the server needs it."""
 
     names: list[str]
-    info: ModelInfo
-    tokenizer: Tokenizer
-    template: ChatTemplate
+    intake: Intake
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            names = ", ".join(self.names)
+            message = f"the model {name[:200]!r} does not exist; this server has {names}"
+            raise ApiError(404, message, "model")
 
 
-class Exchange(ABC):
-    """One HTTP request. Constructing it checks and tokenises, so do that off the event loop."""
+class ResponseBuilder(ABC):
+    """For one body. Constructing it checks and tokenises, so do that off the event loop."""
 
+    body_type: type[Generation]
     id_prefix: str
     kinds: tuple[str, str]  # `object` of a whole response, and of a chunk
 
     def __init__(self, served: Served, body: Generation) -> None:
-        self.served, self.body = served, body
+        self.intake, self.body, self._model = served.intake, body, body.model or served.names[0]
         self.id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
-        self.orders: list[Order] = []
+        self.requests: list[CheckedRequest] = []
         self._scores_only = False
         self._generated = 0
         self._cached: dict[int, int] = {}
-        self._transcripts: dict[tuple[int, int], Transcript] = {}
 
     def sampling(self, max_tokens: int | None, **settled: Any) -> SamplingParams:
         """With max_tokens 0, the engine makes one token and it is dropped."""
-        if max_tokens is not None and checks.integer("max_tokens", max_tokens, 0) == 0:
+        if max_tokens == 0:
             checks.integer("min_tokens", self.body.min_tokens or 0, 0, 0)
             self._scores_only, max_tokens = True, 1
-        return self.body.sampling(self.served.info.defaults, max_tokens=max_tokens, **settled)
-
-    def order(self, text: str | None, tokens: Any, params: SamplingParams) -> Order:
-        prompt = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": self.body.cache_salt}
-        return check_request(
-            self.served.info, self.served.tokenizer, prompt, params, self.body.priority or 0
-        )
+        return self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **settled)
 
     @abstractmethod
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
@@ -85,17 +80,13 @@ class Exchange(ABC):
         return self._envelope(self.kinds[0], choices) | {"usage": self._usage()}
 
     def _take(self, delta: Delta) -> Delta:
-        """Spell a delta's tokens, and count them."""
-        served, key = self.served, (delta.prompt, delta.choice)
-        if delta.first:
-            self._transcripts[key] = Transcript(self.orders[key[0]], served.info, served.tokenizer)
-        delta = delta._replace(text="".join(map(self._transcripts[key].add, delta.token_ids)))
+        """Count a delta's tokens, or drop them."""
         if self._scores_only:
-            emptied = delta.logprobs and []
-            delta = delta._replace(
+            delta = replace(
+                delta,
                 text="",
                 token_ids=[],
-                logprobs=emptied,
+                logprobs=None if delta.logprobs is None else [],
                 exit_loops=[],
                 finish_reason="length",
                 stop_reason=None,
@@ -107,13 +98,16 @@ class Exchange(ABC):
     def _choice(self, delta: Delta, streaming: bool) -> Json | None:
         if (own := self.describe(delta, streaming)) is None:
             return None
-        order = self.orders[delta.prompt]
-        choice: Json = {"index": delta.prompt * order.params.n + delta.choice, "seed": order.seed}
+        request = self.requests[delta.prompt]
+        choice: Json = {
+            "index": delta.prompt * request.params.n + delta.choice,
+            "seed": request.seed,
+        }
         choice |= {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
         if self.body.return_token_ids:
             choice["token_ids"] = delta.token_ids
-            choice["prompt_token_ids"] = order.tokens if delta.first else None
-        if self.served.info.num_loops > 1:
+            choice["prompt_token_ids"] = request.tokens if delta.first else None
+        if self.intake.info.num_loops > 1:
             choice["exit_loops"] = delta.exit_loops
         if self.body.prompt_logprobs is not None and delta.prompt_logprobs:
             choice["prompt_logprobs"] = [x and _by_id(x) for x in delta.prompt_logprobs]
@@ -121,7 +115,7 @@ class Exchange(ABC):
 
     def is_silent(self, delta: Delta) -> bool:
         """Whether a delta has nothing to report besides its text."""
-        extras = self.body.return_token_ids or self.served.info.num_loops > 1
+        extras = self.body.return_token_ids or self.intake.info.num_loops > 1
         return not (extras or delta.logprobs or delta.prompt_logprobs or delta.finish_reason)
 
     def _envelope(self, kind: str, choices: list[Any]) -> Json:
@@ -129,13 +123,13 @@ class Exchange(ABC):
             "id": self.id,
             "object": kind,
             "created": self._created,
-            "model": self.body.model or self.served.names[0],
-            "system_fingerprint": self.served.info.fingerprint,
+            "model": self._model,
+            "system_fingerprint": self.intake.info.fingerprint,
             "choices": choices,
         }
 
     def _usage(self) -> Json:
-        prompt = sum(len(order.tokens) for order in self.orders)
+        prompt = sum(len(request.tokens) for request in self.requests)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,

@@ -1,24 +1,37 @@
 """/v1/completions."""
 
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
 
-from ...engine.intake import encode_prompt
+from pydantic import Field
+
 from ...outputs import Logprobs
 from ...params import SamplingParams
 from ...util import checks
 from ...worker.messages import Delta
-from .bodies import MAX_PROMPTS, MAX_SEQUENCES, CompletionRequest
-from .common import Exchange, Json, Served, finite
+from .bodies import MAX_PROMPTS, MAX_SEQUENCES, Generation, LogprobCount, must_be
+from .common import Json, ResponseBuilder, Served, finite
+
+Integers = Annotated[list[int], Field(fail_fast=True)]  # intake checks their range
 
 
-class Completion(Exchange):
+class CompletionRequest(Generation):
+    prompt: Annotated[
+        str | Integers | Annotated[list[str | Integers], Field(fail_fast=True)],
+        must_be("a string or a list of token ids, or a list of those"),
+    ]
+    echo: bool | None = None
+    logprobs: LogprobCount | None = None
+
+
+class Completion(ResponseBuilder):
+    body_type = CompletionRequest
     id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
     def __init__(self, served: Served, body: CompletionRequest) -> None:
         super().__init__(served, body)
         self._offsets: Counter[tuple[int, int]] = Counter()
-        default = served.info.defaults.get("max_tokens", SamplingParams.max_tokens)
+        default = self.intake.info.defaults.get("max_tokens", SamplingParams.max_tokens)
         max_tokens = body.max_tokens if "max_tokens" in body.model_fields_set else default
         params = self.sampling(max_tokens, logprobs=body.logprobs)
         if body.echo and params.logprobs is not None:
@@ -30,29 +43,29 @@ class Completion(Exchange):
         checks.integer("the number of prompts", len(prompts), 1, MAX_PROMPTS)
         checks.integer("the number of prompts times n", len(prompts) * params.n, 1, MAX_SEQUENCES)
         for prompt in prompts:
+            text, tokens = None, prompt
             if isinstance(prompt, str):
-                specials = body.add_special_tokens is not False
-                tokens = encode_prompt(served.info, served.tokenizer, prompt, specials)
-                self.orders.append(self.order(prompt, tokens, params))
-            elif isinstance(prompt, list):
-                self.orders.append(self.order(None, prompt, params))
-            else:
-                checks.refuse("each prompt", "a string or a list of token ids", prompt)
+                text, tokens = (
+                    prompt,
+                    self.intake.encode(prompt, body.add_special_tokens is not False),
+                )
+            keys = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": body.cache_salt}
+            self.requests.append(self.intake.check(keys, params, body.priority or 0))
 
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
         text, tokens = delta.text, delta.token_ids
         scores: list[Logprobs | None] = list(delta.logprobs or ())
         if delta.first and self.body.echo:
-            order = self.orders[delta.prompt]
-            text = (order.text or self.served.tokenizer.decode(order.tokens)) + text
-            tokens, scores = order.tokens + tokens, (delta.prompt_logprobs or []) + scores
+            request = self.requests[delta.prompt]
+            text = (request.text or self.intake.tokenizer.decode(request.tokens)) + text
+            tokens, scores = request.tokens + tokens, (delta.prompt_logprobs or []) + scores
         if not text and self.is_silent(delta):
             return None
         scored = delta.logprobs is not None
         return {"text": text, "logprobs": self._logprobs(delta, tokens, scores) if scored else None}
 
     def _logprobs(self, delta: Delta, tokens: list[int], scores: list[Logprobs | None]) -> Json:
-        texts, offsets = [self.served.tokenizer.token_text(token) for token in tokens], []
+        texts, offsets = [self.intake.tokenizer.token_text(token) for token in tokens], []
         for text in texts:
             offsets.append(self._offsets[delta.prompt, delta.choice])
             self._offsets[delta.prompt, delta.choice] += len(text)

@@ -2,7 +2,9 @@
 
 import itertools
 import random
+from collections import abc
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 QUESTIONS = [
@@ -22,13 +24,34 @@ class Answer(NamedTuple):
     text: str
     finish_reason: str | None
 
+    @property
+    def length(self) -> int:
+        """In tokens. From a server that gives no logprobs, words stand in for them."""
+        return len(self.tokens) or len(self.text.split())
 
-class Finding(NamedTuple):
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
     check: str
-    acted: str  # evidence that the check did what its name says
+    evidence: dict[str, int]  # counts that show whether the check did what its name says
+    needs: abc.Collection[str]  # those without which it shows nothing
     compared: int
     tokens: int
     differences: list[str]
+
+    @property
+    def acted(self) -> str:
+        return ", ".join(f"{count} {what}" for what, count in self.evidence.items())
+
+    @property
+    def problem(self) -> str | None:
+        if self.differences:
+            return f"{self.check}, request {self.differences[0]}"
+        if not self.tokens:
+            return f"{self.check} shows nothing: no tokens were compared"
+        if missing := [what for what in self.needs if not self.evidence[what]]:
+            return f"{self.check} shows nothing: there were no {' and no '.join(missing)}"
+        return None
 
 
 def story(sentences: int, seed: int) -> str:
@@ -41,14 +64,24 @@ def story(sentences: int, seed: int) -> str:
 
 
 def compare(
-    check: str, acted: str, expected: Mapping[str, Answer], found: Mapping[str, Answer]
+    check: str,
+    expected: Mapping[str, Answer],
+    found: Mapping[str, Answer],
+    evidence: dict[str, int],
+    needs: abc.Collection[str] = (),
 ) -> Finding:
     differing = [name for name in expected if expected[name] != found[name]]
     differences = [
         f"{name}: {_first_difference(expected[name], found[name])}" for name in differing
     ]
-    tokens = sum(len(answer.tokens) for answer in expected.values())
-    return Finding(check, acted, len(expected), tokens, differences)
+    return Finding(
+        check=check,
+        evidence=evidence,
+        needs=needs,
+        compared=len(expected),
+        tokens=sum(answer.length for answer in expected.values()),
+        differences=differences,
+    )
 
 
 def _first_difference(one: Answer, other: Answer) -> str:

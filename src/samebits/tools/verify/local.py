@@ -19,7 +19,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1,
 def verify_model(model: str, options: dict[str, Any], speculation: Any) -> Iterator[Finding]:
     """`options` are those that define the answers."""
     with LLM(model, **options, **PLAIN, max_num_seqs=1) as llm:
-        longest = min(llm.engine._loaded.info.max_model_len, LONGEST)
+        longest = min(llm.engine.info.max_model_len, LONGEST)
         work = _workload(llm, longest)
         alone, _ = _serve(llm, work)
     small = {"max_model_len": longest, "block_size": 4, "num_blocks": -(-longest // 4)}
@@ -33,32 +33,34 @@ def verify_model(model: str, options: dict[str, Any], speculation: Any) -> Itera
         "batched": ({}, ["shared steps"]),
         "cached": (hits, ["cached tokens"]),
         "preempted": (small, ["preemptions"]),
-        "swapped": (small | urgent, ["preemptions"]),
-        "speculated": (drafts, ["drafts kept", "drafts rejected"]),
+        "swapped": (small | urgent, ["swaps"]),
+        "speculated": (drafts, ["drafts", "drafts kept"]),
         "all at once": (
             small | urgent | chunks | hits | drafts | {"threads": 1},
-            ["cached tokens", "preemptions", "drafts kept"],
+            ["cached tokens", "swaps", "drafts"] if drafts else ["cached tokens", "swaps"],
         ),
     }
-    for check, (own, evidence) in schedules.items():
+    for check, (own, shown) in schedules.items():
         if own is drafts and not drafts:
             continue
         with LLM(model, **options | PLAIN | own) as llm:
             answers, seen = _serve(llm, work)
-        yield compare(check, ", ".join(f"{seen[x]} {x}" for x in evidence), alone, answers)
+        evidence = {what: seen[what] for what in shown}
+        # Whether a draft is kept is up to the model.
+        yield compare(check, alone, answers, evidence, [x for x in shown if x != "drafts kept"])
 
 
 def _workload(llm: LLM, longest: int) -> Workload:
     if longest < 32:
         raise ValueError("verify needs a max_model_len of at least 32")
-    encode, work = llm._tokenizer.encode, {}
+    encode, work = llm.engine.intake.tokenizer.encode, {}
     # The first three requests then outgrow a pool of `longest` tokens, whatever the tokenizer.
     shared = encode(story(40, 0))[: longest * 5 // 8]
-    gate: Any = {"exit_threshold": 0.7} if llm.engine._loaded.info.has_gate else {}
+    gate: Any = {"exit_threshold": 0.7} if llm.engine.info.has_exit_gate else {}
     for i, question in enumerate(QUESTIONS):
         own = encode(question)[: longest // 8]
-        for length, prompt in {"short": own, "long": shared + own}.items():
-            kind = list(SAMPLING)[(i + (length == "long")) % 2]
+        for j, (length, prompt) in enumerate({"short": own, "long": shared + own}.items()):
+            kind = list(SAMPLING)[(i + j) % 2]
             fields = SAMPLING[kind] | (gate if i < 2 else {})
             params = SamplingParams(max_tokens=longest // 8, ignore_eos=True, logprobs=2, **fields)
             work[f"{length} {kind} {i}"] = prompt, params
@@ -68,22 +70,25 @@ def _workload(llm: LLM, longest: int) -> Workload:
 def _serve(llm: LLM, work: Workload) -> tuple[dict[str, Answer], Counter[str]]:
     """One request arrives in each step, and each is more urgent than the last."""
     engine, coming, seen = llm.engine, list(work), Counter[str]()
-    ranked = engine._loaded.config.scheduling_policy == "priority"
+    ranked = engine.config.scheduling_policy == "priority"
     answers: dict[str, Answer] = {}
     while coming or engine.has_unfinished_requests():
         if coming:
             prompt, params = work[name := coming.pop(0)]
-            engine.add_request(name, {"prompt_token_ids": prompt}, params, len(coming) * ranked)
+            priority = len(coming) if ranked else 0
+            engine.add_request(name, {"prompt_token_ids": prompt}, params, priority)
         outputs, step = engine.step(), engine.last_step
         for output in outputs:
             if output.finished:
                 answers[output.request_id] = _answer(output)
                 seen["cached tokens"] += output.num_cached_tokens
         seen["partial prefills"] += len(step.grants.keys() - {x.request_id for x in outputs})
-        seen["shared steps"] += len(step.grants) > 1
+        if len(step.grants) > 1:
+            seen["shared steps"] += 1
         seen["preemptions"] += len(step.preempted)
         seen["drafts kept"] += step.accepted
-        seen["drafts rejected"] += step.drafted - step.accepted
+        seen["drafts"] += step.drafted
+        seen["swaps"] += step.swapped_sequences
     return answers, seen
 
 

@@ -27,7 +27,7 @@ def verify_server(endpoint: Endpoint) -> Iterator[Finding]:
         cached += hit
     if not any(answer.tokens for answer in cold.values()):
         log.warning("The server returned no logprobs, so only text is compared")
-    yield compare("cold, then warm", f"{cached} cached tokens reported", cold, warm)
+    yield compare("cold, then warm", cold, warm, {"cached tokens reported": cached})
 
     with ThreadPoolExecutor(CONCURRENCY) as pool:
         # New prompts in between, so that prefills share steps with the decodes.
@@ -36,7 +36,7 @@ def verify_server(endpoint: Endpoint) -> Iterator[Finding]:
     loaded = dict(zip(bodies, replies[::2], strict=True))
     for group in (f"{length} {kind}" for length in SENTENCES for kind in SAMPLING):
         alone = {name: x for name, x in cold.items() if name.startswith(group)}
-        yield compare(f"{group}, under load", f"{CONCURRENCY} requests at once", alone, loaded)
+        yield compare(f"{group}, under load", alone, loaded, {"requests at once": CONCURRENCY})
 
 
 def _requests() -> Iterator[tuple[str, dict[str, Any]]]:

@@ -6,6 +6,8 @@ position. A mixed value is one chain over positions. Tiles only decide what is c
 
 import numpy as np
 
+from ...ops import Array, Attention
+from ..cache import CpuCache
 from ..runtime.jit import helper
 from ..runtime.memory import GROUP, round_up
 from ..runtime.simd import (
@@ -25,15 +27,37 @@ from .chain import PANELS, ROWS, chain, streams
 from .rowwise import inverse_rms
 
 QUERIES = 48  # how many queries, at most, share one pass over the keys and values
+# The entries of the kernels' `layout`, and of `reals`.
+KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, HAS_NORM = range(8)
+SCALE, Q_EPS, K_EPS = range(3)
 
 
-def tile_rows(group: int) -> int:
-    return max(QUERIES // group, 1)
+def layout_of(layer: Attention, kv_index: int, cache: CpuCache) -> Array:
+    sizes = [layer.heads, layer.kv_heads, layer.head_dim, cache.num_blocks, cache.spec.block_size]
+    return np.array([kv_index, *sizes, _tile_rows(layer), layer.qk_norm is not None], np.int64)
 
 
-def scratch_bytes(group: int, dim: int, context: int) -> int:
-    padded, queries = round_up(dim, GROUP), tile_rows(group) * group
-    return 4 * (2 * GROUP * padded + queries * (2 * padded + context + 2 * GROUP))
+def head_settings(layer: Attention) -> tuple[Array, Array, Array]:
+    """`reals`, `q_norm` and `k_norm`."""
+    if layer.qk_norm is None:
+        reals = np.array([layer.scale, 0, 0], np.float32)
+        return reals, reals, reals  # the norms are not read
+    q, k = layer.qk_norm
+    return np.array([layer.scale, q.eps, k.eps], np.float32), q.weight, k.weight
+
+
+def scratch_bytes(layer: Attention) -> int:
+    padded = round_up(layer.head_dim, GROUP)
+    return 4 * 2 * GROUP * padded + scratch_bytes_per_position(layer) * 2 * (padded + GROUP)
+
+
+def scratch_bytes_per_position(layer: Attention) -> int:
+    """A float for each query of a tile."""
+    return 4 * _tile_rows(layer) * (layer.heads // layer.kv_heads)
+
+
+def _tile_rows(layer: Attention) -> int:
+    return max(QUERIES // (layer.heads // layer.kv_heads), 1)
 
 
 def rotate_and_cache(
@@ -42,37 +66,46 @@ def rotate_and_cache(
     scratch: Ptr,
     rows: int,
     positions: Ptr,
-    planes: Ptr,
+    kv_layers: Ptr,
     tables: Ptr,
     blocks: Ptr,
     keys: Ptr,
     values: Ptr,
     layout: Ptr,
-    qkv: Ptr,
-    qkv_stride: int,
+    q: Ptr,
+    q_stride: int,
+    k: Ptr,
+    k_stride: int,
+    v: Ptr,
+    v_stride: int,
     rotations: Ptr,
-    has_norm: int,
+    reals: Ptr,
     q_norm: Ptr,
     k_norm: Ptr,
-    eps: Ptr,
     queries: Ptr,
     stride: int,
 ) -> None:
-    layer, heads, kv_heads, dim = layout[0], layout[1], layout[2], layout[3]
-    num_blocks, block_size = layout[4], layout[5]
+    heads, kv_heads, dim = layout[HEADS], layout[KV_HEADS], layout[DIM]
+    num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
     lanes, half = min(block_size, 16), dim // 2
     normed, turned = scratch, scratch + (dim + 16)
     narrow = cast_like(scratch + 2 * (dim + 16), keys)
-    scale = np.float32(1) / np.sqrt(np.float32(dim))
+    scale = reals[SCALE]
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
         cos, sin = rotations + row * dim, rotations + (row * dim + half)
         slot = _slot(blocks + tables[row], block_size, positions[row])
         for head in range(heads + 2 * kv_heads):
-            x = qkv + (row * qkv_stride + head * dim)
+            if head < heads:
+                x = q + (row * q_stride + head * dim)
+            elif head < heads + kv_heads:
+                x = k + (row * k_stride + (head - heads) * dim)
+            else:
+                x = v + (row * v_stride + (head - heads - kv_heads) * dim)
             if head < heads + kv_heads:
-                if has_norm:
-                    weight, by = q_norm if head < heads else k_norm, inverse_rms(x, dim, eps[0])
+                if layout[HAS_NORM]:
+                    weight = q_norm if head < heads else k_norm
+                    by = inverse_rms(x, dim, reals[Q_EPS if head < heads else K_EPS])
                     for i in range(0, dim, 16):
                         store(normed + i, load(x + i) * splat(by) * load(weight + i))
                     x = normed
@@ -87,7 +120,7 @@ def rotate_and_cache(
                 continue
             for i in range(0, dim, 16):
                 store(narrow + i, load(x + i))
-            own = (planes[row] + layer) * kv_heads + (head - heads) % kv_heads
+            own = (kv_layers[row] + layout[KV_INDEX]) * kv_heads + (head - heads) % kv_heads
             place = own * num_blocks * block_size + slot
             if head < heads + kv_heads:
                 key = keys + ((place - slot % lanes) * dim + slot % lanes)
@@ -103,40 +136,48 @@ def attend(
     tasks: int,
     scratch: Ptr,
     rows: int,
+    span_starts: Ptr,
     positions: Ptr,
-    planes: Ptr,
+    kv_layers: Ptr,
     tables: Ptr,
     blocks: Ptr,
     keys: Ptr,
     values: Ptr,
     layout: Ptr,
     queries: Ptr,
-    tile: int,
     out: Ptr,
     stride: int,
 ) -> None:
-    """A job is one KV head of one row. The first row of a tile does the whole tile's work."""
-    layer, heads, kv_heads, dim = layout[0], layout[1], layout[2], layout[3]
-    num_blocks, block_size = layout[4], layout[5]
+    """Tasks divide the (KV head, row) pairs. The first row of a tile does the whole tile's work.
+
+    A tile ends with its span, or at a position that is a multiple of its size.
+    """
+    heads, kv_heads, dim = layout[HEADS], layout[KV_HEADS], layout[DIM]
+    num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
     group, padded = heads // kv_heads, (dim + GROUP - 1) // GROUP * GROUP
+    tile, span = layout[TILE], 0
     q = scratch + 2 * GROUP * padded
     sums = q + tile * group * padded
     scores = sums + tile * group * padded
     start, stop = share(task, tasks, kv_heads * rows)
-    for job in range(start, stop):
-        head, top = job // rows, job % rows
-        if _continues(top, positions, planes, tables, tile):
+    for pair in range(start, stop):
+        head, top = pair // rows, pair % rows
+        if top == 0:
+            span = 0
+        while span_starts[span + 1] <= top:
+            span += 1
+        within_tile = positions[top] % tile
+        if top > span_starts[span] and within_tile > 0:
             continue
-        count = 1
-        while top + count < rows and _continues(top + count, positions, planes, tables, tile):
-            count += 1
+        count = min(span_starts[span + 1] - top, tile - within_tile)
         for j in range(count * group):
             source = queries + ((top + j // group) * stride + (head * group + j % group) * dim)
             for i in range(0, padded, 16):
                 store(q + (j * padded + i), load(source + i))
                 store(sums + (j * padded + i), splat(0.0))
 
-        own = ((planes[top] + layer) * kv_heads + head) * num_blocks * block_size * dim
+        kv_layer = kv_layers[top] + layout[KV_INDEX]
+        own = (kv_layer * kv_heads + head) * num_blocks * block_size * dim
         paging = (blocks + tables[top], block_size, dim)
         shortest = positions[top] + 1
         longest = shortest + count - 1
@@ -147,14 +188,14 @@ def attend(
         # First the positions that every row sees, then each later row's few more.
         for row in range(count):
             j, many = row * group, group if row else count * group
-            span = (shortest, shortest + row) if row else (0, shortest)
+            seen = (shortest, shortest + row) if row else (0, shortest)
             _mix(
                 scores + j * pitch,
                 pitch,
                 many,
                 values + own,
                 paging,
-                span,
+                seen,
                 sums + j * padded,
                 scratch,
             )
@@ -164,21 +205,6 @@ def attend(
             mixed, total = sums + j * padded, q[j]
             for i in range(dim):
                 target[i] = mixed[i] / total
-        if head == 0:
-            for row in range(top, top + count):
-                for i in range(heads * dim, stride):
-                    out[row * stride + i] = 0
-
-
-@helper
-def _continues(row: int, positions: Ptr, planes: Ptr, tables: Ptr, tile: int) -> bool:
-    return bool(
-        row > 0
-        and tables[row] == tables[row - 1]
-        and planes[row] == planes[row - 1]
-        and positions[row] == positions[row - 1] + 1
-        and positions[row] % tile != 0
-    )
 
 
 @helper
@@ -276,12 +302,12 @@ def _mix(
     count: int,
     values: Ptr,
     paging: tuple[Ptr, int, int],
-    span: tuple[int, int],
+    seen: tuple[int, int],
     sums: Ptr,
     spare: Ptr,
 ) -> None:
-    """Continue the chains in `sums` over a span of positions."""
-    (table, block_size, dim), (start, stop) = paging, span
+    """Continue the chains in `sums` over a run of positions."""
+    (table, block_size, dim), (start, stop) = paging, seen
     padded = (dim + GROUP - 1) // GROUP * GROUP
     while start < stop:
         slot, end = _slot(table, block_size, start), (start | (block_size - 1)) + 1

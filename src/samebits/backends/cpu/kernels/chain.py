@@ -4,7 +4,8 @@ Each output is one chain of fused multiply-adds over k, from first to last. How 
 carried in registers at once depends on the row count and the CPU; the chain never does.
 """
 
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -56,7 +57,9 @@ def chain(
     return types.void(*parameters), emit
 
 
-def call_outlined(b: Builder, name: str, args: Sequence[Value], emit: Callable[..., None]) -> None:
+def call_outlined(
+    b: Builder, name: str, args: abc.Sequence[Value], emit: Callable[..., None]
+) -> None:
     """Emit the body once as a function of its own, which keeps registers free and builds short."""
     signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
     function = cgutils.get_or_insert_function(b.module, signature, f"samebits_{name}")

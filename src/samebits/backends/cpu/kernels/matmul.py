@@ -2,8 +2,8 @@
 
 Outputs are computed in groups of 64, as four panels of 16. A weight is stored as
 [panel, group, k, output], so a product reads four long streams. In bfloat16, k advances by pairs:
-[panel, group, k / 2, output, 2]. In a gated weight each group holds 32 gates and then the 32 values
-that they gate.
+[panel, group, k / 2, output, 2]. In a gated weight each group holds 32 outputs of the first half
+and then the 32 that they multiply.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base import BFLOAT16, Array, MatrixSpec
+from ...ops import BFLOAT16, Array, MatrixSpec
 from ..runtime.jit import helper
 from ..runtime.memory import GROUP, Arena, round_up
 from ..runtime.program import run_once
@@ -24,7 +24,8 @@ HALF = GROUP // 2
 RUN = 512  # values of k that a few tiles finish together, while those weights are close at hand
 FEW = 8
 SCRATCH_BYTES = 4 * FEW * ROWS * GROUP
-PLAIN, RESIDUAL, GATED = range(3)
+SILU, GATED, RESIDUAL = 1, 2, 4  # the bits of a product's mode
+ACTIVATIONS = {None: 0, "silu": SILU}
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,19 @@ class Packed:
         quantised: the groups, the blocks and the bytes of one.
         """
         _, groups, depth, size = self.data.shape
-        return groups, depth, size if self.spec.bits else 2 if self.data.dtype == BFLOAT16 else 1
+        if self.spec.bits:
+            return groups, depth, size
+        return groups, depth, 2 if self.data.dtype == BFLOAT16 else 1
 
-    @property
-    def width(self) -> int:
-        return self.spec.outputs // 2 if self.spec.gated else self.spec.outputs
+
+def mode_of(spec: MatrixSpec, has_residual: bool) -> int:
+    """What `finish` does to the sums."""
+    mode = ACTIVATIONS[spec.activation]
+    if spec.gated:
+        mode |= GATED
+    if has_residual:
+        mode |= RESIDUAL
+    return mode
 
 
 def columns(spec: MatrixSpec) -> Array:
@@ -134,7 +143,9 @@ def linear(
                 # Each tile fetches its part of the next run, so memory never falls idle.
                 ahead = w + (run * 16 + min(tile * pace, 16 - pace) * length)
                 top, bottom = share(tile, tiles, rows)
-                part, sums = x + (top * x_stride + k), scratch + top * GROUP * (run < depth)
+                part = x + (top * x_stride + k)
+                # Between runs, every tile's sums must be kept.
+                sums = scratch + top * GROUP if run < depth else scratch
                 chain(
                     part,
                     x_stride,
@@ -164,20 +175,21 @@ def finish(
     out: Ptr,
     stride: int,
 ) -> None:
-    """Add the bias to a tile of sums, then gate it or add the residual, and store it."""
+    """Add the bias to a tile of sums, do what the mode says, and store it."""
     bias = biases + group * GROUP
+    width = HALF if mode & GATED else GROUP
     for row in range(top, bottom):
         own = sums + (row - top) * GROUP
-        if mode == GATED:
-            for i in range(0, HALF, 16):
-                gate = load(own + i) + load(bias + i)
-                value = load(own + HALF + i) + load(bias + HALF + i)
-                silu = gate / (splat(1.0) + exp(splat(0.0) - gate))
-                store(out + (row * stride + group * HALF + i), silu * value)
-        else:
-            for i in range(0, GROUP, 16):
-                place, value = row * stride + group * GROUP + i, load(own + i) + load(bias + i)
-                store(out + place, load(residual + place) + value if mode == RESIDUAL else value)
+        for i in range(0, width, 16):
+            place = row * stride + group * width + i
+            value = load(own + i) + load(bias + i)
+            if mode & SILU:
+                value = value / (splat(1.0) + exp(splat(0.0) - value))
+            if mode & GATED:
+                value = value * (load(own + HALF + i) + load(bias + HALF + i))
+            if mode & RESIDUAL:
+                value = load(residual + place) + value
+            store(out + place, value)
 
 
 def embed(
@@ -197,12 +209,10 @@ def embed(
     """Read rows back out of a packed weight, so that a tied head is stored once."""
     start, stop = share(task, tasks, rows)
     gathered = cast_like(scratch, weight)
-    for k in range(depth, stride):
-        gathered[k] = 0
     for row in range(start, stop):
         column = weight + (strip(tokens[row], groups) * depth * 16 + tokens[row] % 16 * pair)
         for k in range(depth):
             within = k & (pair - 1)
             gathered[k] = column[(k - within) * 16 + within]
-        for k in range(0, stride, 16):
+        for k in range(0, depth, 16):
             store(out + (row * stride + k), load(gathered + k) * splat(scale[0]))

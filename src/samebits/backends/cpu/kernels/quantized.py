@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base import Array, MatrixSpec
+from ...ops import Array, MatrixSpec
 from ..runtime.jit import helper
 from ..runtime.memory import Arena, round_up
 from ..runtime.program import run_once
@@ -18,6 +18,7 @@ from ..runtime.simd import (
     Vec,
     as_int32,
     as_uint16,
+    first,
     fma,
     lane_max,
     lane_sum,
@@ -74,9 +75,9 @@ def _quantize(
 ) -> None:
     start, stop = share(task, tasks, rows)
     most = np.float32(1 << (bits - 1))
-    for first in range(start, stop, 32):  # rows that share cache lines are done together
+    for top_row in range(start, stop, 32):  # rows that share cache lines are done together
         for block in range(blocks):
-            for row in range(first, min(first + 32, stop)):
+            for row in range(top_row, min(top_row + 32, stop)):
                 x = source + (row * blocks + block) * BLOCK
                 left, right, column = load(x), load(x + 16), places[row] % 16
                 target = out + (strip(places[row], groups) * blocks + block) * size
@@ -129,16 +130,21 @@ def round_rows(
     rows: int,
     x: Ptr,
     x_stride: int,
+    width: int,
     weight: Ptr,
-    blocks: int,
     words: int,
     out: Ptr,
     stride: int,
 ) -> None:
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
-        for i in range(blocks):
-            round_block(x + (row * x_stride + i * BLOCK), out + (row * stride + i * words), weight)
+        for k in range(0, width, BLOCK):
+            block = x + (row * x_stride + k)
+            if width - k < BLOCK:  # what lies past the width must not reach the scale
+                for i in range(0, BLOCK, 16):
+                    store(scratch + i, first(load(block + i), width - k - i, 0.0))
+                block = scratch
+            round_block(block, out + (row * stride + k // BLOCK * words), weight)
 
 
 def linear(
@@ -200,12 +206,10 @@ def embed(
     """Read rows back out of an 8-bit weight."""
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
-        first, column = strip(tokens[row], groups) * blocks, tokens[row] % 16
+        first_block, column = strip(tokens[row], groups) * blocks, tokens[row] % 16
         for block in range(blocks):
-            source = weight + (first + block) * size
+            source = weight + (first_block + block) * size
             as_int32(scratch)[0] = as_uint16(source)[column] << 16
             for k in range(BLOCK):
                 level = source[SCALE_BYTES + (k // 2 * 16 + column) * 2 + k % 2]
                 out[row * stride + block * BLOCK + k] = np.float32(level) * scratch[0] * scale[0]
-        for k in range(blocks * BLOCK, stride):
-            out[row * stride + k] = 0

@@ -3,9 +3,10 @@
 import numpy as np
 
 from ..runtime.jit import helper
-from ..runtime.memory import GROUP
 from ..runtime.simd import Ptr, first, fma, lane_sum, load, splat, store
 from ..runtime.threads import share
+
+SCRATCH_BYTES = 256
 
 
 @helper
@@ -34,15 +35,27 @@ def norm(
     start, stop = share(task, tasks, rows)
     for row in range(start * stride, stop * stride, stride):
         scale = splat(inverse_rms(x + row, width, eps[0]))
-        for i in range(0, stride - stride % GROUP, 16):
+        for i in range(0, width, 16):
             value = load(x + (row + i)) * scale * load(weight + i)
             store(out + (row + i), load(residual + (row + i)) + value if has_residual else value)
 
 
-def gather(
-    task: int, tasks: int, scratch: Ptr, rows: int, indices: Ptr, x: Ptr, out: Ptr, stride: int
+def copy_rows(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    has_indices: int,
+    indices: Ptr,
+    x: Ptr,
+    x_stride: int,
+    width: int,
+    out: Ptr,
+    stride: int,
 ) -> None:
+    """The rest of a row's last vector is written as zeros."""
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
-        for i in range(0, stride, 16):
-            store(out + (row * stride + i), load(x + (indices[row] * stride + i)))
+        source = x + (indices[row] if has_indices else row) * x_stride
+        for i in range(0, width, 16):
+            store(out + (row * stride + i), first(load(source + i), width - i, 0.0))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...draws import INTEGERS, KEY, MASS, MIN_P, REALS, TEMPERATURE, TOP_K, TOP_P
 from ..runtime.jit import helper
 from ..runtime.simd import (
     Ptr,
@@ -26,10 +27,8 @@ from ..runtime.simd import (
 )
 from ..runtime.threads import share
 
-# Columns of a row's integer and real settings. Edits and the mask are given by address.
-KEY, TOP_K, EDITS, NUM_EDITS, ALLOWED, INTEGERS = range(6)
-TEMPERATURE, TOP_P, MIN_P, REALS = range(4)
-MASS = 2.0**30  # the integer mass of the likeliest token
+# The columns of a row's `extras`. The edits and the mask are given by address.
+EDITS, NUM_EDITS, ALLOWED, EXTRAS = range(4)
 
 
 def scratch_bytes(vocab: int) -> int:
@@ -46,6 +45,7 @@ def sample(
     vocab: int,
     integers: Ptr,
     reals: Ptr,
+    extras: Ptr,
     tokens: Ptr,
 ) -> None:
     size = (vocab + 15) // 16 * 16
@@ -54,9 +54,9 @@ def sample(
     for row in range(start, stop):
         ints, settings = integers + row * INTEGERS, reals + row * REALS
         _copy(logits + row * stride, vocab, z)
-        _edit(z, vocab, ints)
+        _edit(z, vocab, extras + row * EXTRAS)
         best = tokens[row] = _best(z, size)
-        if settings[TEMPERATURE] == 0:
+        if settings[TEMPERATURE] == 0 or not -np.inf < z[best] < np.inf:
             continue
         top, temperature = splat(z[best]), splat(settings[TEMPERATURE])
         for i in range(0, size, 16):
@@ -65,7 +65,7 @@ def sample(
             least = settings[MIN_P]
             for t in range(size):
                 weights[t] = weights[t] if weights[t] >= least else np.float32(0)
-        if 0 < ints[TOP_K] < vocab:
+        if ints[TOP_K] > 0:
             _leaders(z, size, ints[TOP_K], as_int32(heap))
             _drop_from(z, weights, size, z[as_int32(heap)[0]], as_int32(heap)[0] + 1)
         key = ints[KEY]
@@ -101,7 +101,9 @@ def score(
         _copy(logits + row * stride, vocab, z)
         peak, total = z[_best(z, size)], splat(0.0)
         for i in range(0, size, 16):
-            total = total + exp(load(z + i) - splat(peak))
+            # Not from the copy, so that a NaN shows.
+            given = first(load(logits + (row * stride + i)), vocab - i, -np.inf)
+            total = total + exp(given - splat(peak))
         normaliser = _log(np.float64(lane_sum(total)))
         own = tokens + row * (top + 1)
         if top:
@@ -120,18 +122,19 @@ def score(
 
 @helper
 def _copy(logits: Ptr, vocab: int, z: Ptr) -> None:
+    """NaN becomes impossible, as do the lanes past the vocabulary."""
     for i in range(0, vocab, 16):
-        store(z + i, first(load(logits + i), vocab - i, -np.inf))
+        store(z + i, first(maximum(load(logits + i), splat(-np.inf)), vocab - i, -np.inf))
 
 
 @helper
-def _edit(z: Ptr, vocab: int, ints: Ptr) -> None:
-    ids, numbers = as_int32(ints[EDITS]), as_float32(ints[EDITS])
-    for i in range(0, 3 * ints[NUM_EDITS], 3):
+def _edit(z: Ptr, vocab: int, extras: Ptr) -> None:
+    ids, numbers = as_int32(extras[EDITS]), as_float32(extras[EDITS])
+    for i in range(0, 3 * extras[NUM_EDITS], 3):
         value, penalty = z[ids[i]], numbers[i + 1]
         z[ids[i]] = (value / penalty if value > 0 else value * penalty) + numbers[i + 2]
-    if ints[ALLOWED]:
-        bits = as_int32(ints[ALLOWED])
+    if extras[ALLOWED]:
+        bits = as_int32(extras[ALLOWED])
         for t in range(vocab):
             z[t] = z[t] if bits[t >> 5] >> (t & 31) & 1 else np.float32(-np.inf)
 

@@ -43,7 +43,9 @@ def compiled(function: Callable[..., None], parameters: tuple[str, ...]) -> Any:
 @functools.cache
 def _cache_root() -> Path | None:
     """Keyed by the CPU and by all kernel sources, since Numba watches one file only."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    cpu = Path(__file__).parents[1]
+    files = [*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]  # kernels share constants with those
+    sources = [path.read_bytes() for path in sorted(files)]
     target: Any = cpu_target.target_context.codegen().magic_tuple()
     key = _digest(b"".join(sources) + repr((target, numba.__version__)).encode())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

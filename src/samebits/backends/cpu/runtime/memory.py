@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base import Array
+from ...ops import Array
 
 GROUP = 64  # columns that a matmul computes together; every row is padded to whole groups
 SLACK = 1024  # bytes after each array, because vector loads may run past its end
@@ -26,7 +26,9 @@ def row_stride(width: int) -> int:
 def allocate(shape: tuple[int, ...], dtype: Any, huge_pages: bool = False) -> Array:
     count = math.prod(shape)
     size = count * np.dtype(dtype).itemsize + SLACK
-    pages = mmap.mmap(-1, size + HUGE_PAGE * huge_pages, flags=mmap.MAP_PRIVATE)
+    if huge_pages:
+        size += HUGE_PAGE  # room to align
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     start = -np.frombuffer(pages, np.uint8).ctypes.data % HUGE_PAGE if huge_pages else 0

@@ -3,12 +3,13 @@
 Replay costs Python a few microseconds however many layers the list covers.
 """
 
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...base import BFLOAT16, Array
+from ...ops import Array
 from .jit import compiled
 from .threads import CALL_WORDS, Threads
 
@@ -18,6 +19,7 @@ class Input(NamedTuple):
 
     number: int
     kind: str  # "int", or the dtype of an array
+    offset: int = 0  # bytes into the array
 
 
 Argument: TypeAlias = int | float | Array | Input
@@ -27,7 +29,7 @@ class Program:
     def __init__(self, threads: Threads) -> None:
         self.threads = threads
         self._words: list[int] = []
-        self._inputs: list[tuple[int, int]] = []  # (word, input number)
+        self._inputs: list[tuple[int, int, int]] = []  # (word, input number, offset)
         self._arrays: list[Array] = []  # the words point into these
         self._scratch_bytes = 0
         self._calls: Array | None = None
@@ -41,14 +43,13 @@ class Program:
             if isinstance(argument, float):
                 argument = np.array([argument], np.float32)
             if isinstance(argument, Input):
-                self._inputs.append((len(self._words) + len(words), argument.number))
+                word = len(self._words) + len(words)
+                self._inputs.append((word, argument.number, argument.offset))
                 kinds.append(argument.kind)
                 words.append(0)
             elif isinstance(argument, np.ndarray):
                 self._arrays.append(argument)
-                kinds.append(
-                    "bfloat16" if argument.dtype == BFLOAT16 else argument.dtype.type.__name__
-                )
+                kinds.append(argument.dtype.type.__name__)
                 words.append(argument.ctypes.data)
             else:
                 kinds.append("int")
@@ -58,13 +59,14 @@ class Program:
         self._words += words + [0] * (CALL_WORDS - len(words))
         self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
 
-    def run(self, inputs: Sequence[int | Array] = (), extra_scratch_bytes: int = 0) -> None:
+    def run(self, inputs: abc.Sequence[int | Array] = (), extra_scratch_bytes: int = 0) -> None:
         if self._calls is None:
-            self._where, self._which = np.array(self._inputs, np.intp).reshape(-1, 2).T.copy()
+            table = np.array(self._inputs, np.int64).reshape(-1, 3)
+            self._where, self._which, self._offsets = table.T.copy()
             self._calls = np.array(self._words + [0] * CALL_WORDS, np.int64)
         if inputs:
             values = np.array([x if isinstance(x, int) else x.ctypes.data for x in inputs])
-            self._calls[self._where] = values[self._which]
+            self._calls[self._where] = values[self._which] + self._offsets
         self.threads.run(self._calls.ctypes.data, self._scratch_bytes + extra_scratch_bytes)
 
 

@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ...base import Array
+from ...ops import Array
 from . import codegen as g
 from .codegen import Builder, Value
 from .jit import compiled, helper
@@ -32,7 +32,7 @@ CALL_WORDS = 2 + MAX_ARGUMENTS
 # Words of the shared state. Tickets count up for ever, so a stale one can never be taken.
 NEXT, LIMIT, CALL, DONE, BUSY, SCRATCH, SCRATCH_BYTES = range(7)
 SPINS = 256  # polls between offers of the core to other threads
-PATIENCE = 2000  # offers before an idle worker goes to sleep
+IDLE_OFFERS = 2000  # offers before an idle worker goes to sleep
 TASKS_PER_TURN = 8
 
 llvmlite.binding.add_symbol(
@@ -94,12 +94,12 @@ def _open(state: Ptr, address: int) -> None:
 
 
 def _work(state: Ptr, thread: int, calls: int) -> None:
-    """Thread 0 brings the calls and returns when they are done; the others return when bored."""
+    """Thread 0 brings the calls and returns when they are done; the others return once idle."""
     if thread == 0:
         _set(state + BUSY, 1)
         _open(state, calls)
     polls = done = 0
-    while _get(state + BUSY) or (thread > 0 and polls < SPINS * PATIENCE):
+    while _get(state + BUSY) or (thread > 0 and polls < SPINS * IDLE_OFFERS):
         ticket = _get(state + NEXT)
         if ticket < _get(state + LIMIT) and _take(state + NEXT, ticket):
             address, limit = state[CALL], state[LIMIT]
@@ -130,20 +130,20 @@ class Threads:
         self._scratch: Array = np.empty((count, 0), np.uint8)
         self._work: Any = compiled(_work, ("int64", "int", "int")).ctypes
         self._address = self._state.ctypes.data_as(self._work.argtypes[0])
-        self._alarms = [threading.Lock() for _ in range(count - 1)]
+        self._wake_locks = [threading.Lock() for _ in range(count - 1)]
         stopping = threading.Event()
         workers = [
             threading.Thread(
                 target=_serve,
-                args=(self._work, self._address, number, alarm, stopping),
+                args=(self._work, self._address, number, wake_lock, stopping),
                 name=f"samebits-{number}",
                 daemon=True,
             )
-            for number, alarm in enumerate(self._alarms, 1)
+            for number, wake_lock in enumerate(self._wake_locks, 1)
         ]
         for worker in workers:
             worker.start()
-        self.close = weakref.finalize(self, _stop, workers, self._alarms, stopping)
+        self.close = weakref.finalize(self, _stop, workers, self._wake_locks, stopping)
 
     def run(self, calls: int, scratch_bytes: int) -> None:
         """Run the list at address `calls`, with that much private memory for each thread."""
@@ -151,24 +151,26 @@ class Threads:
             self._scratch = allocate((self.count, 1 << scratch_bytes.bit_length()), np.uint8)
             self._state[SCRATCH] = self._scratch.ctypes.data
             self._state[SCRATCH_BYTES] = self._scratch.shape[1]
-        _wake(self._alarms)
+        _wake(self._wake_locks)
         self._work(self._address, 0, calls)
 
 
-def _serve(work: Any, state: Any, number: int, alarm: Any, stopping: threading.Event) -> None:
-    while not stopping.is_set() and alarm.acquire():
+def _serve(work: Any, state: Any, number: int, wake_lock: Any, stopping: threading.Event) -> None:
+    while not stopping.is_set() and wake_lock.acquire():
         work(state, number, 0)
 
 
-def _wake(alarms: list[Any]) -> None:
-    for alarm in alarms:
-        if alarm.locked():
-            alarm.release()
+def _wake(wake_locks: list[Any]) -> None:
+    for wake_lock in wake_locks:
+        if wake_lock.locked():
+            wake_lock.release()
 
 
-def _stop(workers: list[threading.Thread], alarms: list[Any], stopping: threading.Event) -> None:
+def _stop(
+    workers: list[threading.Thread], wake_locks: list[Any], stopping: threading.Event
+) -> None:
     stopping.set()
-    _wake(alarms)
+    _wake(wake_locks)
     for worker in workers:
         with contextlib.suppress(RuntimeError):  # the collector may call this on a worker
             worker.join()

@@ -6,16 +6,16 @@ one shares them among workers to fill the chip, and a second kernel folds what t
 choice is made at run time, so the same machine code does the sums either way.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 
+from ...batch import POSITIONS
+from ...ops import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
 from ..runtime.jit import ceil_div, kernel, power_of_two, put
-from ..runtime.layout import TILE_ROWS, DeviceBatch, Shape
+from ..runtime.layout import TILE_ROWS, TILES, DeviceBatch
 
 # The peak of a split with no scores. It is finite, so that subtracting it makes no NaN.
 NO_PEAK = tl.constexpr(-1e30)
@@ -30,15 +30,15 @@ def attend(
     device: Device,
     cache: CudaCache,
     batch: DeviceBatch,
-    shape: Shape,
+    layer: Attention,
+    kv_index: int,
     queries: torch.Tensor,
-    layer: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
     rows, heads, dim = queries.shape
-    length = SPLITS[queries.dtype]
-    splits = shape.context // length
-    workers = min(2 * device.processors // (shape.tiles * cache.spec.kv_heads), splits)
+    length, capacity = SPLITS[queries.dtype], batch.capacity
+    splits = capacity.context // length
+    workers = min(2 * device.processors // (capacity.tiles * cache.spec.kv_heads), splits)
     partial_size = rows * heads * splits * (dim + EXTRA.value)
     apart = workers > 1 and 4 * partial_size <= MOST_PARTIAL_BYTES
     partials = device.empty(partial_size if apart else 1, dtype=torch.float32)
@@ -46,19 +46,19 @@ def attend(
     sizes = {"HEADS": heads, "DIM": dim, "LANES": power_of_two(dim, 16), "SPLIT": length}
     device.launch(
         attend_to_splits,
-        (shape.tiles, heads, workers if apart else 1),
-        *(queries, cache.data, batch.tiles, batch.positions, batch.planes, batch.tables),
-        *(batch.blocks, out, partials, splits, layer, *cache.geometry),
+        (capacity.tiles, heads, workers if apart else 1),
+        *(queries, cache.data, batch.columns[TILES], *batch.paging(layer)),
+        *(out, partials, splits, kv_index, *cache.geometry),
         KV_HEADS=cache.spec.kv_heads,
         QUERIES=TILE_ROWS,
-        SCALE=1 / (math.sqrt(dim) * 0.6931471805599453),  # for powers of 2 in place of e
+        SCALE=layer.scale / 0.6931471805599453,  # for powers of 2 in place of e
         num_warps=8 if dim > (128 if device.architecture == "sm_90" else 64) else 4,
         maxnreg=255,  # unasked, ptxas may settle for 32 registers and spill everything else
         **sizes,
     )
     if apart:
         grid = (ceil_div(rows * heads, FOLDED_TOGETHER),)
-        arguments = (partials, batch.positions, out, splits, rows)
+        arguments = (partials, batch.columns[POSITIONS], out, splits, rows)
         device.launch(fold_splits, grid, *arguments, QUERIES=FOLDED_TOGETHER, **sizes)
     return out
 
@@ -84,14 +84,14 @@ def attend_to_splits(
     cache: tl.tensor,
     tiles: tl.tensor,
     positions: tl.tensor,
-    planes: tl.tensor,
+    kv_layers: tl.tensor,
     tables: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     splits: tl.int32,
-    layer: tl.int32,
-    num_planes: tl.int32,
+    kv_index: tl.int32,
+    num_kv_layers: tl.int32,
     slot_bits: tl.int32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -115,7 +115,7 @@ def attend_to_splits(
     q = tl.load(queries + at, real_lane, 0.0)
     position = tl.load(positions + row, real, -1)
     last = tl.max(position, 0)
-    table, plane = blocks + tl.load(tables + first), tl.load(planes + first) + layer
+    table, kv_layer = blocks + tl.load(tables + first), tl.load(kv_layers + first) + kv_index
     to_values, slot_mask = (KV_HEADS << slot_bits) * DIM, (1 << slot_bits) - 1
 
     peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
@@ -126,11 +126,15 @@ def attend_to_splits(
         seen = split * SPLIT + tl.arange(0, SPLIT)
         written = seen <= last  # later slots may hold NaN, which a weight of 0 would not hide
         block, slot = tl.load(table + (seen >> slot_bits), written, 0), seen & slot_mask
-        place = locate(block, plane, kv_head, slot, num_planes, slot_bits, KV_HEADS)
+        place = locate(block, kv_layer, kv_head, slot, num_kv_layers, slot_bits, KV_HEADS)
         keys, readable = cache + place[:, None] * DIM + lane, written[:, None] & inside
         k, v = tl.load(keys, readable, 0.0), tl.load(keys + to_values, readable, 0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        # A weight of 0 would not hide a later row's NaN either. It moves from value to score.
+        finite = tl.abs(v.to(tl.float32)) < float("inf")
+        v = tl.where(finite, v, 0.0)
+        scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
         scores = tl.where(seen[None, :] <= position[:, None], scores, float("-inf"))
         own_peak = tl.maximum(tl.max(scores, 1), NO_PEAK)
         weights = tl.exp2(scores - own_peak[:, None])

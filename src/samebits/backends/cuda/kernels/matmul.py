@@ -1,4 +1,4 @@
-"""Matrix products, with the bias, SwiGLU and the residual applied to the float32 sums.
+"""Matrix products, with the bias, activation and residual applied to the float32 sums.
 
 An output is one chain along K, in steps that the type alone fixes. K is never split. Tiles divide
 the outputs, and none has under 64 rows: Triton would give a shorter one another family of
@@ -11,15 +11,16 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+from ...ops import MatrixSpec
 from ..runtime.device import Device
 from ..runtime.jit import ceil_div, kernel, power_of_two, put
 
 
 @dataclass(frozen=True)
 class Weight:
-    data: torch.Tensor  # [outputs, inputs]; if gated, each gate's row is followed by its partner's
+    spec: MatrixSpec
+    data: torch.Tensor  # [outputs, inputs]; if gated, the rows of the two halves alternate
     bias: torch.Tensor | None  # float32, in the same order
-    gated: bool
 
 
 class Tile(NamedTuple):
@@ -57,7 +58,7 @@ def linear(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     rows, (outputs, inputs) = len(x), weight.data.shape
-    out = device.empty(rows, outputs // 2 if weight.gated else outputs, dtype=dtype)
+    out = device.empty(rows, weight.spec.width, dtype=dtype)
     tile = choose_tile(device, rows, outputs, x.dtype)
     device.launch(
         multiply,
@@ -65,7 +66,8 @@ def linear(
         *(x, weight.data, weight.bias, residual, out, rows),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        GATED=weight.gated,
+        ACTIVATION=weight.spec.activation,
+        GATED=weight.spec.gated,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         K_STEP=FLOAT32_STEP if x.dtype == torch.float32 else STEP,
@@ -85,6 +87,7 @@ def multiply(
     rows: tl.int32,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -107,12 +110,16 @@ def multiply(
     if bias is not None:
         sums += tl.load(bias + column, real_column, 0.0)
     if GATED:
-        gate, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
+        values, multipliers = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         pair = (tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
-        gated = tl.div_rn(gate, 1.0 + tl.exp(-gate)) * up
-        put(out + row * (OUTPUTS // 2) + pair, gated, real_row & (pair < OUTPUTS // 2))
+        at, real = row * (OUTPUTS // 2) + pair, real_row & (pair < OUTPUTS // 2)
     else:
+        values = sums
         at, real = row * OUTPUTS + column, real_row & real_column
-        if residual is not None:
-            sums += tl.load(residual + at, real, 0.0).to(tl.float32)
-        put(out + at, sums, real)
+    if ACTIVATION == "silu":
+        values = tl.div_rn(values, 1.0 + tl.exp(-values))
+    if GATED:
+        values *= multipliers
+    if residual is not None:
+        values += tl.load(residual + at, real, 0.0).to(tl.float32)
+    put(out + at, values, real)

@@ -1,6 +1,6 @@
 """The order of a row's tokens: by logit, and then by lowest id.
 
-A token's standing is one integer that compares in that order, so the vocabulary is searched with
+A token's sort key is one integer that compares in that order, so the vocabulary is searched with
 integer maxima and counts, which are the same in any order of reduction, and is never sorted.
 """
 
@@ -10,7 +10,7 @@ import triton.language as tl
 from ..runtime.jit import power_of_two
 
 IDS = tl.constexpr(1 << 24)  # more than any vocabulary has tokens
-LOWEST = tl.constexpr(-(1 << 56))  # below every standing
+LOWEST = tl.constexpr(-(1 << 56))  # below every sort key
 HIGHEST = tl.constexpr(1 << 56)
 
 
@@ -21,23 +21,23 @@ def row_options(vocab: int, stride: int) -> dict[str, int]:
 
 
 @triton.jit
-def standing_of(value: tl.tensor, token: tl.tensor) -> tl.tensor:
+def sort_key_of(value: tl.tensor, token: tl.tensor) -> tl.tensor:
     bits = value.to(tl.int32, bitcast=True)
     ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # both zeros become 0
     return ordered.to(tl.int64) * IDS + (token ^ (IDS - 1))
 
 
 @triton.jit
-def token_of(standing: tl.tensor) -> tl.tensor:
-    return ((standing & (IDS - 1)) ^ (IDS - 1)).to(tl.int32)
+def token_of(sort_key: tl.tensor) -> tl.tensor:
+    return ((sort_key & (IDS - 1)) ^ (IDS - 1)).to(tl.int32)
 
 
 @triton.jit
 def read(logits: tl.tensor, token: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
-    """Logits and standings. NaN counts as impossible, as do the lanes past the vocabulary."""
+    """Logits and sort keys. NaN counts as impossible, as do the lanes past the vocabulary."""
     value = tl.load(logits + token, token < VOCAB, float("-inf"))
     value = tl.where(value == value, value, float("-inf"))
-    return value, standing_of(value, token)
+    return value, sort_key_of(value, token)
 
 
 @triton.jit
@@ -46,8 +46,8 @@ def best_below(
 ) -> tl.tensor:
     best = tl.full((LANES,), LOWEST, tl.int64)
     for start in range(0, VOCAB, LANES):
-        standing = read(logits, start + tl.arange(0, LANES), VOCAB)[1]
-        best = tl.where(standing < bound, tl.maximum(best, standing), best)
+        sort_key = read(logits, start + tl.arange(0, LANES), VOCAB)[1]
+        best = tl.where(sort_key < bound, tl.maximum(best, sort_key), best)
     return tl.max(best, 0)
 
 
@@ -65,7 +65,7 @@ def count_from(
 def floor_of_best(
     logits: tl.tensor, count: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """A standing that exactly `count` tokens reach. No two are equal, so bisection finds one."""
+    """A sort key that exactly `count` tokens reach. No two are equal, so bisection finds one."""
     low, high = tl.full((), LOWEST, tl.int64), tl.full((), HIGHEST, tl.int64)
     while high - low > 1:
         middle = low + (high - low) // 2

@@ -1,8 +1,12 @@
 """RoPE, fused with the per-head norms before it and the cache write after it."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 
+from ...batch import rotations
+from ...ops import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
 from ..runtime.jit import ceil_div, kernel, power_of_two, put
@@ -14,22 +18,29 @@ def rotate_and_cache(
     device: Device,
     cache: CudaCache,
     batch: DeviceBatch,
-    qkv: torch.Tensor,
-    layer: int,
-    heads: int,
-    qk_norm: tuple[torch.Tensor, torch.Tensor] | None,
-    eps: float,
+    layer: Attention,
+    kv_index: int,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
 ) -> torch.Tensor:
     """Returns the queries, as [row, head, dim] in the cache's type."""
-    rows, spec = len(qkv), cache.spec
+    rows, heads, spec = len(q), layer.heads, cache.spec
     queries = device.empty(rows, heads, spec.head_dim, dtype=cache.data.dtype)
     lanes = power_of_two(spec.head_dim // 2)
     together = max(ELEMENTS // 2 // lanes, 1)
+    norms: tuple[Any, ...] = (None, None, 0.0, 0.0)
+    if layer.qk_norm:
+        q_norm, k_norm = layer.qk_norm
+        norms = (q_norm.weight, k_norm.weight, float(q_norm.eps), float(k_norm.eps))
     device.launch(
         rotate,
         (ceil_div(rows * (heads + 2 * spec.kv_heads), together),),
-        *(qkv, batch.rotations, *(qk_norm or (None, None)), float(eps), queries, cache.data),
-        *(batch.positions, batch.planes, batch.tables, batch.blocks, rows, layer, *cache.geometry),
+        *(q, k, v, batch.columns[rotations(layer.rope)], *norms, queries, cache.data),
+        *(*batch.paging(layer), rows, kv_index, *cache.geometry),
+        Q_STRIDE=q.stride(0),
+        K_STRIDE=k.stride(0),
+        V_STRIDE=v.stride(0),
         HEADS=heads,
         KV_HEADS=spec.kv_heads,
         DIM=spec.head_dim,
@@ -41,21 +52,27 @@ def rotate_and_cache(
 
 @kernel
 def rotate(
-    qkv: tl.tensor,
-    rotations: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    cos_sin: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
-    eps: tl.float32,
+    q_eps: tl.float32,
+    k_eps: tl.float32,
     queries: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
-    planes: tl.tensor,
+    kv_layers: tl.tensor,
     tables: tl.tensor,
     blocks: tl.tensor,
     rows: tl.int32,
-    layer: tl.int32,
-    num_planes: tl.int32,
+    kv_index: tl.int32,
+    num_kv_layers: tl.int32,
     slot_bits: tl.int32,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -71,16 +88,19 @@ def rotate(
     real_row, is_query, is_value = position >= 0, head < HEADS, head >= HEADS + KV_HEADS
     real = real_row & (lane < HALF)
 
-    source = qkv + vector.to(tl.int64) * DIM + lane
+    of_q = q + row * Q_STRIDE + head * DIM
+    of_k = k + row * K_STRIDE + (head - HEADS) * DIM
+    of_v = v + row * V_STRIDE + (head - HEADS - KV_HEADS) * DIM
+    source = tl.where(is_query, of_q, tl.where(is_value, of_v, of_k)) + lane
     low = tl.load(source, real, 0.0).to(tl.float32)
     high = tl.load(source + HALF, real, 0.0).to(tl.float32)
     a, b = low, high
     if q_norm is not None:
-        scale = inverse_rms(a * a + b * b, eps, DIM)
-        q, k, inside = q_norm + lane, k_norm + lane, lane < HALF
-        a = a * scale * tl.where(is_query, tl.load(q, inside), tl.load(k, inside))
-        b = b * scale * tl.where(is_query, tl.load(q + HALF, inside), tl.load(k + HALF, inside))
-    angles = rotations + row * DIM + lane
+        scale = inverse_rms(a * a + b * b, tl.where(is_query, q_eps, k_eps), DIM)
+        weight, inside = tl.where(is_query, q_norm, k_norm) + lane, lane < HALF
+        a = a * scale * tl.load(weight, inside)
+        b = b * scale * tl.load(weight + HALF, inside)
+    angles = cos_sin + row * DIM + lane
     cos, sin = tl.load(angles, real, 0.0), tl.load(angles + HALF, real, 0.0)
     low = tl.where(is_value, low, a * cos - b * sin)
     high = tl.where(is_value, high, b * cos + a * sin)
@@ -91,8 +111,9 @@ def rotate(
 
     table = blocks + tl.load(tables + row, real_row, 0)
     block = tl.load(table + (position >> slot_bits), real_row, 0)
-    plane, slot = tl.load(planes + row, real_row, 0) + layer, position & ((1 << slot_bits) - 1)
-    place = locate(block, plane, head - HEADS, slot, num_planes, slot_bits, KV_HEADS)
+    kv_layer = tl.load(kv_layers + row, real_row, 0) + kv_index
+    slot = position & ((1 << slot_bits) - 1)
+    place = locate(block, kv_layer, head - HEADS, slot, num_kv_layers, slot_bits, KV_HEADS)
     cached, is_cached = cache + place * DIM + lane, real & (head >= HEADS)
     put(cached, low, is_cached)
     put(cached + HALF, high, is_cached)

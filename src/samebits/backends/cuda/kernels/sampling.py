@@ -4,16 +4,18 @@ Gumbel-max is run as a race: a token's speed is its weight over an exponential t
 keyed hash, and the fastest wins. Top-k and top-p both raise a floor on who may enter.
 """
 
-from collections.abc import Sequence
+from collections import abc
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from ...base import Array, Draw
+from ... import draws as shared
+from ...draws import Draw, pack_draws
+from ...ops import Array
 from ..runtime.jit import ceil_div, kernel
-from ..runtime.queue import Queue, Rows
+from ..runtime.queue import LazyTensor, Queue
 from .ranking import (
     HIGHEST,
     LOWEST,
@@ -21,20 +23,22 @@ from .ranking import (
     floor_of_best,
     read,
     row_options,
-    standing_of,
+    sort_key_of,
     token_of,
 )
 
-TINY, HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-MASS = tl.constexpr(2.0**30)  # the integer mass of the likeliest token
+MASS = tl.constexpr(shared.MASS)
+KEY, TOP_K, INTEGERS = map(tl.constexpr, (shared.KEY, shared.TOP_K, shared.INTEGERS))
+TEMPERATURE, TOP_P = tl.constexpr(shared.TEMPERATURE), tl.constexpr(shared.TOP_P)
+MIN_P, REALS = tl.constexpr(shared.MIN_P), tl.constexpr(shared.REALS)
 EDIT_LANES, MASK_LANES = 256, 1024
 
 
-def sample(queue: Queue, logits: Rows, vocab: int, draws: Sequence[Draw]) -> list[int]:
+def sample(queue: Queue, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]) -> list[int]:
     device = queue.device
     if any(draw.edits is not None or draw.allowed is not None for draw in draws):
         unfiltered = logits  # scores come from these
-        logits = Rows.made_by(queue, len(draws), lambda: unfiltered.data.clone())
+        logits = LazyTensor.made_by(queue, len(draws), lambda: unfiltered.data.clone())
         _edit(queue, logits, draws)
         _mask(queue, logits, vocab, draws)
 
@@ -44,15 +48,10 @@ def sample(queue: Queue, logits: Rows, vocab: int, draws: Sequence[Draw]) -> lis
         device.launch(sample_row, (len(draws),), logits.data, integers, reals, tokens, **options)
         return tokens
 
-    integers = [(x.key & 0xFFFFFFFF, x.key >> 32, x.top_k if x.top_k < vocab else 0) for x in draws]
-    reals = [
-        (x.temperature and min(max(x.temperature, TINY), HUGE), x.top_p, x.min_p) for x in draws
-    ]
-    settings = np.array(integers, np.uint32).view(np.int32), np.array(reals, np.float32)
-    return queue.fetch(work, *settings).tolist()
+    return queue.fetch(work, *pack_draws(draws, vocab)).tolist()
 
 
-def _edit(queue: Queue, logits: Rows, draws: Sequence[Draw]) -> None:
+def _edit(queue: Queue, logits: LazyTensor, draws: abc.Sequence[Draw]) -> None:
     given = {row: x.edits for row, x in enumerate(draws) if x.edits is not None and len(x.edits)}
     if not given:
         return
@@ -69,7 +68,7 @@ def _edit(queue: Queue, logits: Rows, draws: Sequence[Draw]) -> None:
     queue.add(work, places[order], edits["penalty"][order], edits["shift"][order])
 
 
-def _mask(queue: Queue, logits: Rows, vocab: int, draws: Sequence[Draw]) -> None:
+def _mask(queue: Queue, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]) -> None:
     given = {row: x.allowed for row, x in enumerate(draws) if x.allowed is not None}
     if not given:
         return
@@ -133,7 +132,7 @@ def scramble(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def race_time(key: tl.tensor, token: tl.tensor) -> tl.tensor:
     """-log(1 - u) for a u of 32 bits: always finite, and at least 2**-33."""
-    low, high = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
+    low, high = key.to(tl.uint32), (key >> 32).to(tl.uint32)
     bits = scramble(scramble(tl.add(token.to(tl.uint32), low, sanitize_overflow=False)) ^ high)
     u = (bits.to(tl.float32) + 0.5) * 2.0**-32
     rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
@@ -152,9 +151,9 @@ def weigh(
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
     """A token's chance over the best token's; 0 below the floor or below min-p."""
-    value, standing = read(logits, token, VOCAB)
-    weight = tl.exp(tl.div_rn(value - peak, tl.load(reals)))
-    return tl.where((standing >= floor) & (weight >= tl.load(reals + 2)), weight, 0.0)
+    value, sort_key = read(logits, token, VOCAB)
+    weight = tl.exp(tl.div_rn(value - peak, tl.load(reals + TEMPERATURE)))
+    return tl.where((sort_key >= floor) & (weight >= tl.load(reals + MIN_P)), weight, 0.0)
 
 
 @triton.jit
@@ -171,7 +170,7 @@ def race(
     for start in range(0, VOCAB, LANES):
         token = start + tl.arange(0, LANES)
         speed = tl.div_rn(weigh(logits, token, reals, peak, floor, VOCAB), race_time(key, token))
-        fastest = tl.maximum(fastest, standing_of(speed, token))
+        fastest = tl.maximum(fastest, sort_key_of(speed, token))
     return token_of(tl.max(fastest, 0))
 
 
@@ -201,20 +200,20 @@ def sample_row(
     STRIDE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A row's integers are its key's halves and top-k; its reals temperature, top-p and min-p."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * STRIDE
-    integers += row * 3
-    reals += row * 3
+    integers += row * INTEGERS
+    reals += row * REALS
     best = token_of(best_below(logits, tl.full((), HIGHEST, tl.int64), VOCAB, LANES))
     peak, winner = read(logits, best, VOCAB)[0], best
     # An infinite peak gives no weights to race with.
-    if (tl.load(reals) > 0) & (tl.abs(peak) < float("inf")):
-        top_k, top_p = tl.load(integers + 2), tl.load(reals + 1)
+    if (tl.load(reals + TEMPERATURE) > 0) & (tl.abs(peak) < float("inf")):
+        key, top_k = tl.load(integers + KEY), tl.load(integers + TOP_K).to(tl.int32)
+        top_p = tl.load(reals + TOP_P)
         floor = tl.full((), LOWEST, tl.int64)
         if top_k > 0:
             floor = floor_of_best(logits, top_k, VOCAB, LANES)
-        winner = race(logits, integers, reals, peak, floor, VOCAB, LANES)
+        winner = race(logits, key, reals, peak, floor, VOCAB, LANES)
         if top_p < 1:
             nucleus = top_p.to(tl.float64) * mass_from(logits, reals, peak, floor, VOCAB, LANES)
             # If the winner lies outside the nucleus, so does everything after it: race the rest.
@@ -223,6 +222,6 @@ def sample_row(
                 floor = read(logits, winner, VOCAB)[1] + 1
                 outside = mass_from(logits, reals, peak, floor, VOCAB, LANES) >= nucleus
                 if outside:
-                    winner = race(logits, integers, reals, peak, floor, VOCAB, LANES)
+                    winner = race(logits, key, reals, peak, floor, VOCAB, LANES)
                     outside = winner != best
     tl.store(tokens + row, winner)

@@ -1,18 +1,20 @@
 """Log-softmax on the device. Only the entries that were asked for come back."""
 
-from collections.abc import Sequence
+from collections import abc
 
 import numpy as np
 import torch
 import triton.language as tl
 
-from ...base import Score
+from ...draws import Score
 from ..runtime.jit import kernel
-from ..runtime.queue import Queue, Rows
+from ..runtime.queue import LazyTensor, Queue
 from .ranking import HIGHEST, best_below, count_from, read, row_options, token_of
 
 
-def score(queue: Queue, logits: Rows, vocab: int, tokens: Sequence[int], top: int) -> list[Score]:
+def score(
+    queue: Queue, logits: LazyTensor, vocab: int, tokens: abc.Sequence[int], top: int
+) -> list[Score]:
     def work(chosen: torch.Tensor) -> torch.Tensor:
         out = queue.device.empty(len(tokens), top + 1, 2, dtype=torch.int32)
         options = row_options(vocab, logits.data.shape[1])
@@ -42,11 +44,13 @@ def score_row(
     peak = read(logits, token_of(best), VOCAB)[0]
     totals = tl.full((LANES,), 0, tl.float32)
     for start in range(0, VOCAB, LANES):
-        totals += tl.exp(read(logits, start + tl.arange(0, LANES), VOCAB)[0] - peak)
+        token = start + tl.arange(0, LANES)
+        # Not through `read`, so that a NaN shows.
+        totals += tl.exp(tl.load(logits + token, token < VOCAB, float("-inf")) - peak)
     normaliser = tl.log(tl.sum(totals, 0))
 
-    value, standing = read(logits, tl.load(tokens + row), VOCAB)
-    tl.store(out, count_from(logits, standing, VOCAB, LANES))
+    value, sort_key = read(logits, tl.load(tokens + row), VOCAB)
+    tl.store(out, count_from(logits, sort_key, VOCAB, LANES))
     tl.store(out + 1, (value - peak - normaliser).to(tl.int32, bitcast=True))
     place = 1
     while place <= top:

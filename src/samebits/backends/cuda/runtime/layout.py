@@ -1,21 +1,24 @@
-"""A batch as one array of words, padded to one of a few shapes so that graphs can be reused."""
+"""A batch as one array of words, padded to one of a few capacities so that graphs can be reused."""
 
 import functools
-from itertools import groupby
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ...base import Array, Batch
+from ...batch import POSITIONS, Batch, CacheGroup, Column, Paging
+from ...ops import Array, Attention
 from .jit import ceil_div, power_of_two
 from .queue import ALIGNMENT
 
-TILE_ROWS = 64  # the most rows of one sequence that attention takes as a tile
+TILE_ROWS = 64  # the most rows of one span that attention takes as a tile
+# The first row and the row count of each tile. A padded one has no rows.
+TILES = Column("tiles", length="tiles", width=2)
 
 
-class Shape(NamedTuple):
-    """Capacities. These, and nothing else about a batch, decide the launches of a stage."""
+class Capacity(NamedTuple):
+    """These, and nothing else about a batch, decide the launches of a stage."""
 
     rows: int
     wanted: int = 0
@@ -25,66 +28,74 @@ class Shape(NamedTuple):
 
 
 class DeviceBatch(NamedTuple):
-    """`Batch` on the device. A padded row has position -1, and neither caches nor attends."""
+    """A padded row has position -1, and neither caches nor attends."""
 
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    planes: torch.Tensor
-    tables: torch.Tensor
-    rotations: torch.Tensor
-    wanted: torch.Tensor
-    tiles: torch.Tensor  # the first row and the row count of each; a padded one has no rows
-    blocks: torch.Tensor
+    capacity: Capacity
+    columns: dict[Column, torch.Tensor]
+
+    def paging(self, layer: Attention) -> list[torch.Tensor]:
+        """The rows' positions, KV layers and tables, and the blocks."""
+        return [self.columns[x] for x in (POSITIONS, *Paging.of(CacheGroup.of(layer)))]
+
+
+class Layout:
+    """Where a stage's columns lie among the words."""
+
+    def __init__(self, columns: list[Column]) -> None:
+        self._attends = POSITIONS in columns
+        everything = [*columns, TILES] if self._attends else columns
+        # Blocks go last, so that the words can stop short of their capacity.
+        self._columns = sorted(everything, key=lambda column: column.length == "blocks")
+        self._places = functools.lru_cache(1024)(self._find_places)
+
+    def pack(self, batch: Batch) -> tuple[Capacity, Array]:
+        rows, values = padded_rows(batch.rows), batch.columns
+        capacity = Capacity(rows, wanted=min(power_of_two(batch.wanted, 64), rows))
+        if self._attends:
+            values = values | {TILES: _tiles_of(batch)}
+            blocks = max(len(values[x]) for x in self._columns if x.length == "blocks")
+            capacity = capacity._replace(
+                tiles=min(power_of_two(len(values[TILES])), rows),
+                context=power_of_two(int(values[POSITIONS].max()) + 1, 2048),
+                blocks=power_of_two(blocks, 16384),
+            )
+        places, last = self._places(capacity), self._columns[-1]
+        end = (
+            places[last].start + len(values[last]) if last.length == "blocks" else places[last].stop
+        )
+        words = np.zeros(end, np.int32)
+        if self._attends:
+            words[places[POSITIONS]] = -1
+        for column, place in places.items():
+            own = values[column].ravel().view(np.int32)
+            words[place.start : place.start + len(own)] = own
+        return capacity, words
+
+    def count_words(self, capacity: Capacity) -> int:
+        return max((place.stop for place in self._places(capacity).values()), default=0)
+
+    def unpack(self, capacity: Capacity, words: torch.Tensor) -> DeviceBatch:
+        places = self._places(capacity)
+        columns = {x: words[place].view(getattr(torch, x.dtype)) for x, place in places.items()}
+        return DeviceBatch(capacity, columns)
+
+    def _find_places(self, capacity: Capacity) -> dict[Column, slice]:
+        places, start = {}, 0
+        for column in self._columns:
+            size = getattr(capacity, column.length) * column.width
+            places[column] = slice(start, start + size)
+            start += size + -size % (ALIGNMENT // 4)
+        return places
 
 
 def padded_rows(count: int) -> int:
     return power_of_two(count) if count <= 64 else ceil_div(count, 64) * 64
 
 
-def pack(batch: Batch) -> tuple[Shape, Array]:
-    """The words stop after the last block, short of the shape's capacity."""
-    tiles, rows = _find_tiles(batch), padded_rows(len(batch.tokens))
-    shape = Shape(
-        rows,
-        wanted=min(power_of_two(len(batch.wanted), 64), rows),
-        tiles=min(power_of_two(len(tiles)), rows),
-        context=power_of_two(int(batch.positions.max()) + 1, 2048),
-        blocks=power_of_two(len(batch.blocks), 16384),
-    )
-    fields = _fields(shape, batch.rotations.shape[1])
-    words = np.zeros(fields["blocks"].start + len(batch.blocks), np.int32)
-    words[fields["positions"]] = -1
-    for name, field in fields.items():
-        values = (tiles if name == "tiles" else getattr(batch, name)).ravel().view(np.int32)
-        words[field.start : field.start + len(values)] = values
-    return shape, words
-
-
-def count_words(shape: Shape, head_dim: int) -> int:
-    return _fields(shape, head_dim)["blocks"].stop
-
-
-def unpack(shape: Shape, head_dim: int, words: torch.Tensor) -> DeviceBatch:
-    batch = DeviceBatch(*(words[field] for field in _fields(shape, head_dim).values()))
-    return batch._replace(rotations=batch.rotations.view(torch.float32))
-
-
-@functools.lru_cache(1024)
-def _fields(shape: Shape, head_dim: int) -> dict[str, slice]:
-    sizes = [shape.rows] * 4 + [shape.rows * head_dim, shape.wanted, 2 * shape.tiles, shape.blocks]
-    fields, start = {}, 0
-    for name, size in zip(DeviceBatch._fields, sizes, strict=True):
-        fields[name] = slice(start, start + size)
-        start += size + -size % (ALIGNMENT // 4)
-    return fields
-
-
-def _find_tiles(batch: Batch) -> Array:
-    """Runs of rows that read the same keys: those of one sequence in one loop."""
-    tiles: list[tuple[int, int]] = []
-    start = 0
-    for _, run in groupby(zip(batch.tables.tolist(), batch.planes.tolist(), strict=True)):
-        stop = start + len(list(run))
-        tiles += [(first, min(stop - first, TILE_ROWS)) for first in range(start, stop, TILE_ROWS)]
-        start = stop
+def _tiles_of(batch: Batch) -> Array:
+    tiles = [
+        (first, min(stop - first, TILE_ROWS))
+        for start, stop in pairwise(batch.starts.tolist())
+        for first in range(start, stop, TILE_ROWS)
+    ]
     return np.array(tiles, np.int32)

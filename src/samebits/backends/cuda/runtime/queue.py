@@ -1,13 +1,13 @@
 """Holds work back until the host needs a result, so that a step's inputs travel together."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import abc, deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ...base import Array
+from ...ops import Array
 from .device import Device
 
 ALIGNMENT = 16  # bytes; Triton compiles another binary for a pointer that is less aligned
@@ -16,7 +16,7 @@ TYPES: dict[Any, torch.dtype] = {
 }
 
 
-class Job(NamedTuple):
+class Deferred(NamedTuple):
     work: Callable[..., Any]
     arrays: tuple[Any, ...]  # `work` is called with a flat copy of each on the device
 
@@ -26,11 +26,11 @@ class Queue:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.jobs: deque[Job] = deque()
+        self.deferred: deque[Deferred] = deque()
 
     def add(self, work: Callable[..., Any], *arrays: Any) -> None:
         """The arrays are read when the queue runs."""
-        self.jobs.append(Job(work, arrays))
+        self.deferred.append(Deferred(work, arrays))
 
     def fetch(self, work: Callable[..., torch.Tensor], *arrays: Array) -> Array:
         """Run everything, `work` last, and bring its result to the host."""
@@ -40,15 +40,15 @@ class Queue:
         return found[0]
 
     def run(self) -> None:
-        # A step ends with a run, so the jobs that an error drops are all of the step that failed.
-        jobs, self.jobs = self.jobs, deque()
+        # A step ends with a run, so the work that an error drops is all of the step that failed.
+        deferred, self.deferred = self.deferred, deque()
         # What is made in a caller's inference mode could never be written outside it.
         with self.device.active(), torch.inference_mode(False):
             try:
-                sent = iter(self._send([np.asarray(x) for job in jobs for x in job.arrays]))
-                while jobs:
-                    job = jobs.popleft()  # and with it the tensors that only it needed
-                    job.work(*[next(sent) for _ in job.arrays])
+                sent = iter(self._send([np.asarray(x) for item in deferred for x in item.arrays]))
+                while deferred:
+                    item = deferred.popleft()  # and with it the tensors that only it needed
+                    item.work(*[next(sent) for _ in item.arrays])
             finally:
                 self.device.wait()
 
@@ -72,8 +72,8 @@ class Queue:
         return result.to("cpu", copy=True).numpy()
 
 
-class Rows:
-    """The `Tensor` of this back end. It has `data` once the job that makes it has run.
+class LazyTensor:
+    """The `Tensor` of this back end. It has `data` once the work that makes it has run.
 
     `data` is replaced and never written to, so taking every row, as decode does, copies nothing.
     """
@@ -86,7 +86,7 @@ class Rows:
     @classmethod
     def made_by(
         cls, queue: Queue, count: int, make: Callable[..., torch.Tensor], *arrays: Array
-    ) -> "Rows":
+    ) -> "LazyTensor":
         rows = cls(queue, count)
         queue.add(lambda *given: setattr(rows, "data", make(*given)), *arrays)
         return rows
@@ -94,7 +94,7 @@ class Rows:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: Sequence[int] | Array | slice) -> "Rows":
+    def __getitem__(self, index: abc.Sequence[int] | Array | slice) -> "LazyTensor":
         chosen = self._resolve(index)
         if chosen is None:
             return self.made_by(self._queue, self._count, lambda: self.data)
@@ -102,7 +102,7 @@ class Rows:
             self._queue, len(chosen), lambda at: self.data.index_select(0, at), chosen
         )
 
-    def __setitem__(self, index: Sequence[int] | Array | slice, rows: "Rows") -> None:
+    def __setitem__(self, index: abc.Sequence[int] | Array | slice, rows: "LazyTensor") -> None:
         def assign(at: torch.Tensor | None = None) -> None:
             new = rows.data
             self.data = new if at is None else self.data.index_copy(0, at, new.to(self.data.dtype))

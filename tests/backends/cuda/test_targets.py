@@ -24,7 +24,7 @@ def binaries(request, printed):
 
 
 def test_every_kernel_compiles_in_every_type(binaries):
-    sources = "".join(x.read_text() for x in Path(matmul.__file__).parent.glob("*.py"))
+    sources = "".join(x.read_text() for x in Path(matmul.__file__).parents[1].rglob("*.py"))
     kernels = set(re.findall(r"^@kernel\ndef (\w+)", sources, re.M))
     of_logits = {x["kernel"] for x in binaries if x["kind"] == "logits"}
     assert len(kernels) > len(of_logits) > 0

@@ -8,13 +8,14 @@ import sys
 import pytest
 import torch
 import triton
-from devices import NATIVE, backend_of, watch
+from support.cuda import NATIVE
+from support.cuda.devices import backend_of, watch
 from support.driving import answer, drain, greedy, ids, random_tokens, run
 
 from samebits import LLM
 from samebits.backends.cuda.runtime import probe
 from samebits.config import EngineConfig
-from samebits.engine import startup as loading
+from samebits.engine.devices import wants_cuda
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_cuda_says_what_is_missing_and_auto_takes_the_cpu(tiny, machine, caplog,
     machine(**fault)
     with pytest.raises(ValueError, match=cause):
         LLM(tiny, device="cuda")
-    assert not loading._wants_cuda(EngineConfig())
+    assert not wants_cuda(EngineConfig())
     assert (cause in caplog.text) == ("gpus" not in fault)
 
 
@@ -70,8 +71,8 @@ def test_a_triton_that_cannot_start_is_named():
 
 def test_auto_takes_a_gpu_and_says_in_one_line_that_it_is_untested(machine, caplog):
     machine()
-    assert not loading._wants_cuda(EngineConfig(device="cpu"))
-    assert loading._wants_cuda(EngineConfig())
+    assert not wants_cuda(EngineConfig(device="cpu"))
+    assert wants_cuda(EngineConfig())
     [record] = caplog.records
     assert record.levelno == logging.WARNING and "untested on hardware" in record.message
 
@@ -80,7 +81,7 @@ def test_quantization_is_refused_on_cuda_and_makes_auto_take_the_cpu(tiny, machi
     machine()
     with pytest.raises(ValueError, match="quantization has no CUDA kernels"):
         LLM(tiny, device="cuda", quantization="int8")
-    assert not loading._wants_cuda(EngineConfig(quantization="int8"))
+    assert not wants_cuda(EngineConfig(quantization="int8"))
     assert "Using the CPU" in caplog.text
 
 
@@ -152,6 +153,6 @@ def test_closing_frees_the_weights_and_the_cache(tiny):
     llm = LLM(tiny, device="cuda", kv_cache_memory_bytes=64 << 20)
     runner, reserved = llm.engine._executor.runner, torch.cuda.memory_reserved()
     llm.close()
-    for tensor in (runner.cache.data, runner.model.embedding.data):
+    for tensor in (*(cache.data for cache in runner.caches.values()), runner.model.embedding.data):
         assert tensor.untyped_storage().nbytes() == 0
     assert not NATIVE or torch.cuda.memory_reserved() <= reserved - (60 << 20)

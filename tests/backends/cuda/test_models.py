@@ -8,8 +8,9 @@ import json
 
 import numpy as np
 import pytest
-from devices import NATIVE, backend_of, watch
 from support.checkpoints import LOOPED, ORDINARY, TINY, write_model
+from support.cuda import NATIVE
+from support.cuda.devices import backend_of, watch
 from support.driving import (
     answer,
     assert_nothing_leaked,
@@ -64,7 +65,7 @@ def test_looped_models_give_their_expected_outputs(family, case):
     assert (choice.token_ids, choice.exit_loops) == (tokens[:count], case["exit_loops"][:count])
     found = chosen_logprobs(choice.logprobs, choice.token_ids)
     assert found == pytest.approx(logprobs[:count], abs=1e-3)
-    assert seen["repeat_planes"] > 0
+    assert seen["repeat_layers"] > 0
 
 
 @pytest.mark.parametrize("family", ORDINARY if NATIVE else ["llama"])

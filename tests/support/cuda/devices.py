@@ -1,12 +1,6 @@
-"""Which device the tests have, and a count of what it is asked to do."""
+"""Counts what a device is asked to do."""
 
 from collections import Counter
-
-from triton.runtime import JITFunction
-
-from samebits.backends.cuda.kernels import matmul
-
-NATIVE = isinstance(matmul.multiply, JITFunction)
 
 
 def watch(backend):

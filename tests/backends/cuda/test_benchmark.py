@@ -5,9 +5,9 @@ import runpy
 from pathlib import Path
 
 import pytest
-from devices import NATIVE
+from support.cuda import NATIVE
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu.py"))
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "gpu.py"))
 
 
 def test_the_shapes_have_the_sizes_in_their_names():

@@ -1,0 +1,70 @@
+"""What a stage is told about its rows: where the spans start, and named columns.
+
+A stage's trace lists the columns that it needs. The runner fills those, and each back end lays
+them out from the same description.
+"""
+
+from typing import Literal, NamedTuple
+
+from .ops import Array, Attention, Rotary
+
+
+class CacheGroup(NamedTuple):
+    """Layers of one geometry share a cache, and a block table for each sequence."""
+
+    kv_heads: int
+    head_dim: int
+
+    @classmethod
+    def of(cls, layer: Attention) -> "CacheGroup":
+        return cls(layer.kv_heads, layer.head_dim)
+
+
+class Column(NamedTuple):
+    """Names one contiguous array of a batch."""
+
+    name: str
+    owner: CacheGroup | Rotary | None = None
+    length: Literal["rows", "wanted", "blocks", "tiles"] = "rows"  # what it has an entry for
+    width: int = 1
+    dtype: Literal["int32", "float32"] = "int32"
+
+
+TOKENS = Column("tokens")
+POSITIONS = Column("positions")
+WANTED = Column("wanted", length="wanted")  # the indices of the rows that `Ops.take` keeps
+
+
+class Paging(NamedTuple):
+    """The columns that find a row's place in one group's cache."""
+
+    kv_layers: Column  # the KV layer of the stage's first attention in this group
+    tables: Column  # where the row's block table starts in `blocks`
+    blocks: Column  # all block tables, end to end
+
+    @classmethod
+    def of(cls, group: CacheGroup) -> "Paging":
+        return cls(
+            kv_layers=Column("kv_layers", group),
+            tables=Column("tables", group),
+            blocks=Column("blocks", group, length="blocks"),
+        )
+
+
+def rotations(rope: Rotary) -> Column:
+    return Column("rotations", rope, width=rope.dim, dtype="float32")
+
+
+class Batch(NamedTuple):
+    """A span is consecutive positions of one sequence, all in the same loop."""
+
+    starts: Array  # int32: the first row of each span, and then the number of rows
+    columns: dict[Column, Array]
+
+    @property
+    def rows(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def wanted(self) -> int:
+        return len(self.columns.get(WANTED, ()))

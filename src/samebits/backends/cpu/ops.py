@@ -1,0 +1,173 @@
+"""The `Ops` of the CPU. It computes nothing itself: it lists the kernel calls that would."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..batch import POSITIONS, TOKENS, WANTED, CacheGroup, Column, Paging, rotations
+from ..ops import Attention, Norm
+from ..shapes import StageTrace
+from .cache import CpuCache
+from .kernels import attention, dots, matmul, quantized, rowwise
+from .kernels.matmul import Packed
+from .runtime.memory import round_up, row_stride
+from .runtime.program import Argument, Input
+from .runtime.workspace import Buffer
+
+# A run's inputs are these, then the batch's columns, and then the stage's own inputs.
+ROW_COUNT, WANTED_COUNT = Input(0, "int"), Input(1, "int")
+WORKSPACE, SPAN_STARTS = Input(2, "float32"), Input(3, "int32")
+FIRST_COLUMN = 4
+
+NO_INDICES = np.zeros(1, np.int32)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Activations:
+    """Stands for a tensor while recording. Columns past the width may hold anything."""
+
+    memory: Buffer | Input
+    count: Input  # of its rows
+    width: int
+    stride: int
+    first_column: int | None = None  # if it is a view
+
+
+class Call(NamedTuple):
+    kernel: Callable[..., None]
+    tasks: int
+    arguments: tuple[Argument | Activations, ...]
+    scratch_bytes: int
+
+
+class Recorder:
+    def __init__(
+        self,
+        trace: StageTrace,
+        caches: Mapping[CacheGroup, CpuCache],
+        threads: int,
+        capacity: Mapping[Input, int],
+    ) -> None:
+        """`capacity` has the most rows, and the most wanted rows, that the calls will meet."""
+        self._trace, self._caches = trace, caches
+        self._threads, self._capacity = threads, capacity
+        self.calls: list[Call] = []
+        self.scratch_per_position = 0  # bytes that attention needs for each position it sees
+
+    def embed(self, table: Packed, scale: float = 1.0) -> Activations:
+        out = self._new(ROW_COUNT, table.spec.inputs)
+        arguments = (self._column(TOKENS), table.data, *table.layout, float(scale))
+        kernel = quantized.embed if table.spec.bits else matmul.embed
+        self._by_rows(kernel, out, *arguments, scratch_bytes=4 * out.stride)
+        return out
+
+    def linear(
+        self, x: Activations, weight: Packed, residual: Activations | None = None
+    ) -> Activations:
+        x, out = self._operand(x, weight), self._new(x.count, weight.spec.width)
+        added = self.whole(residual) if residual else out
+        mode = matmul.mode_of(weight.spec, has_residual=residual is not None)
+        # Few rows are bound by memory, which likes long streams; many want an even finish.
+        groups_each = -(-weight.layout[0] // self._threads)
+        tasks_each = min(max(self._capacity[x.count] // 8, 1), groups_each, 16)
+        operands = (x.count, x, x.stride, weight.data, *weight.layout)
+        self._call(
+            quantized.linear if weight.spec.bits else matmul.linear,
+            tasks_each * self._threads,
+            *(*operands, weight.bias, mode, added, out, out.stride),
+            scratch_bytes=matmul.SCRATCH_BYTES,
+        )
+        return out
+
+    def norm(self, x: Activations, norm: Norm, residual: Activations | None = None) -> Activations:
+        x, out = self.whole(x), self._new(x.count, x.width)
+        added = (residual is not None, self.whole(residual or x))
+        self._by_rows(rowwise.norm, out, x, norm.weight, norm.width, float(norm.eps), *added)
+        return out
+
+    def columns(self, x: Activations, start: int, stop: int) -> Activations:
+        return replace(x, first_column=(x.first_column or 0) + start, width=stop - start)
+
+    def attend(
+        self, q: Activations, k: Activations, v: Activations, layer: Attention
+    ) -> Activations:
+        group = CacheGroup.of(layer)
+        cache = self._caches[group]
+        layout = attention.layout_of(layer, self._trace.kv_index[layer], cache)
+        paging = map(self._column, (POSITIONS, *Paging.of(group)))
+        context: tuple[Argument, ...] = (*paging, cache.keys, cache.values, layout)
+
+        queries = self._new(ROW_COUNT, q.width)
+        self._by_rows(
+            attention.rotate_and_cache,
+            queries,
+            *(*context, q, q.stride, k, k.stride, v, v.stride),
+            *(self._column(rotations(layer.rope)), *attention.head_settings(layer)),
+            scratch_bytes=attention.scratch_bytes(layer),
+        )
+        out = self._new(ROW_COUNT, q.width)
+        self._call(
+            attention.attend,
+            min(self._capacity[ROW_COUNT] * layer.kv_heads, 16 * self._threads),
+            *(ROW_COUNT, SPAN_STARTS, *context, queries, out, out.stride),
+            scratch_bytes=attention.scratch_bytes(layer),
+        )
+        needed = attention.scratch_bytes_per_position(layer)
+        self.scratch_per_position = max(self.scratch_per_position, needed)
+        return out
+
+    def take(self, x: Activations) -> Activations:
+        out = self._new(WANTED_COUNT, x.width)
+        self._by_rows(rowwise.copy_rows, out, True, self._column(WANTED), x, x.stride, x.width)
+        return out
+
+    def whole(self, x: Activations) -> Activations:
+        """Only attention and `take` read a view where it lies. Others get a copy."""
+        return x if x.first_column is None else self._copy(x)
+
+    def _operand(self, x: Activations, weight: Packed) -> Activations:
+        """The activations in the form that this weight multiplies."""
+        if weight.spec.bits:
+            x = self.whole(x)
+            blocks, words = weight.layout[1], dots.activation_words(weight.spec.bits)
+            out = self._new(x.count, blocks * words)
+            self._by_rows(quantized.round_rows, out, x, x.stride, x.width, weight.data, words)
+            return out
+        if weight.layout[1] > x.width:  # bfloat16 goes by pairs, and a copy's next column is zero
+            return self._copy(x)
+        return self.whole(x)
+
+    def _copy(self, x: Activations) -> Activations:
+        out = self._new(x.count, x.width)
+        self._by_rows(rowwise.copy_rows, out, False, NO_INDICES, x, x.stride, x.width)
+        return out
+
+    def _column(self, column: Column) -> Input:
+        return Input(FIRST_COLUMN + self._trace.columns.index(column), column.dtype)
+
+    def _new(self, count: Input, width: int) -> Activations:
+        stride = row_stride(width)
+        memory = Buffer(floats=self._capacity[count] * stride)
+        return Activations(memory=memory, count=count, width=width, stride=stride)
+
+    def _by_rows(
+        self,
+        kernel: Callable[..., None],
+        out: Activations,
+        *arguments: Argument | Activations,
+        scratch_bytes: int = rowwise.SCRATCH_BYTES,
+    ) -> None:
+        tasks = min(round_up(self._capacity[out.count], 4) // 4, self._threads)
+        everything = (out.count, *arguments, out, out.stride)
+        self._call(kernel, tasks, *everything, scratch_bytes=scratch_bytes)
+
+    def _call(
+        self,
+        kernel: Callable[..., None],
+        tasks: int,
+        *arguments: Argument | Activations,
+        scratch_bytes: int,
+    ) -> None:
+        self.calls.append(Call(kernel, tasks, arguments, scratch_bytes))

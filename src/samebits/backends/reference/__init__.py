@@ -1,0 +1,1 @@
+"""Plain PyTorch: slow, differentiable, and the measure of the other back ends."""

@@ -1,0 +1,53 @@
+"""As much of a `Backend` as it takes to load a model and run it forward, in float64."""
+
+from collections import abc
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+
+from ...util import host
+from ..base import CacheSpec, Stage
+from ..batch import Batch, CacheGroup
+from ..ops import Array, MatrixSpec
+from ..shapes import StageTrace
+from .ops import ReferenceCache, ReferenceOps, Weight
+
+
+class ReferenceBackend:
+    """It never quantises: a weight keeps the values that it was given."""
+
+    name = "reference"
+    ops = ReferenceOps
+    cache_dtype = np.dtype(np.float16)
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def matrix_bytes(self, spec: MatrixSpec) -> int:
+        return spec.outputs * spec.inputs * 8
+
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Weight:
+        biases = np.zeros(spec.outputs) if bias is None else bias
+        return Weight(spec, self.upload(np.concatenate(list(pieces))), self.vector(biases))
+
+    def vector(self, values: Array) -> torch.Tensor:
+        return self.upload(values)
+
+    def cache(self, spec: CacheSpec, num_blocks: int) -> ReferenceCache:
+        return ReferenceCache(spec)
+
+    def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, ReferenceCache]) -> Stage:
+        def run(batch: Batch | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return trace.function(ReferenceOps(trace, caches, batch), *inputs)
+
+        return run
+
+    def upload(self, rows: Array) -> torch.Tensor:
+        return torch.from_numpy(rows.astype(np.float64))
+
+    def download(self, x: torch.Tensor, width: int) -> Array:
+        return x.detach().numpy()[:, :width]
+
+    def concat(self, parts: abc.Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(parts))

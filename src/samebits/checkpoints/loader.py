@@ -1,0 +1,67 @@
+"""Builds a family's model twice: as a dry run, and then with its weights."""
+
+import logging
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from tqdm import tqdm
+
+from ..backends.base import Backend
+from .base import Checkpoint, Tensors
+from .dummy import DummyTensors
+from .safetensors import StoredTensors
+from .settings import Settings
+from .weights import DryWeights, Weights
+
+log = logging.getLogger(__name__)
+
+BITS = {None: None, "int8": 8, "int4": 4}
+M = TypeVar("M")
+
+
+class Loader(Generic[M]):
+    """Knows a model's shape from config.json alone, so options are checked before any download."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        family: Callable[[Settings, Weights], M],
+        backend: Backend,
+        quantization: str | None,
+    ) -> None:
+        self._checkpoint, self._family, self._backend = checkpoint, family, backend
+        self._bits = BITS[quantization]
+        self._config = Settings(checkpoint.config)
+        self._config.forbid("quantization_config")
+        weights = DryWeights(DummyTensors(checkpoint.config), backend, self._bits)
+        self.dry_model = family(self._config, weights)
+        self.bytes = weights.bytes
+
+    def load(self, load_format: str) -> tuple[M, dict[str, str]]:
+        """The model, and a hash of each of its tensors."""
+        tensors: Tensors
+        if load_format == "dummy":
+            tensors = DummyTensors(self._checkpoint.config)
+        else:
+            tensors = StoredTensors(self._checkpoint)
+        size = self._check(tensors)
+        with tqdm(
+            desc="Loading", total=size, unit="B", unit_scale=True, leave=False, disable=None
+        ) as bar:
+            weights = Weights(tensors, self._backend, self._bits, bar.update)
+            return self._family(self._config, weights), weights.hashes
+
+    def _check(self, tensors: Tensors) -> int:
+        """Returns the bytes that the weights will take."""
+        weights = DryWeights(tensors, self._backend, self._bits)
+        self._family(self._config, weights)
+        free = self._backend.free_memory()
+        if weights.bytes > free:
+            raise ValueError(
+                f"the weights of {self._checkpoint.name} need {weights.bytes / 2**30:.2f} GiB, but "
+                f"only {free / 2**30:.2f} GiB of memory is free"
+            )
+        if unused := weights.unused():
+            shown = ", ".join(unused[:4])
+            log.warning("config.json has no place for %d stored tensors: %s", len(unused), shown)
+        return weights.bytes

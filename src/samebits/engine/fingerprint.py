@@ -1,0 +1,42 @@
+"""The fingerprint: a hash of everything that can change an answer, and of nothing that cannot."""
+
+import json
+import re
+
+import llguidance
+import xxhash
+
+from ..checkpoints.base import Checkpoint
+from ..execution.runner import Runner
+from ..version import NUMERICS
+from .intake import Processor
+
+
+def take_fingerprint(
+    checkpoint: Checkpoint, tensor_hashes: dict[str, str], processor: Processor, runner: Runner
+) -> str:
+    config = runner.config
+    identity = {
+        "backend": runner.backend.identity,
+        "llguidance": llguidance.__version__,
+        "tensors": tensor_hashes,
+        "config": checkpoint.config,
+        "generation_config": checkpoint.generation_config,
+        "tokenizer": processor.tokenizer.source,
+        "tokenizer_config": processor.tokenizer.config,
+        "chat_templates": processor.template.sources,
+        "quantization": config.quantization,
+        "kv_cache_dtype": config.kv_cache_dtype,
+        "num_loops": runner.loops,
+        "kv_layout": config.kv_layout,
+        "initial_state": config.initial_state,
+        "max_model_len": config.max_model_len,
+    }
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
+    return f"n{NUMERICS}-{digest}"
+
+
+def numerics_of(fingerprint: str) -> int | None:
+    """The numerics version that a fingerprint names. Those of release 0.1.0 name none."""
+    match = re.match(r"n(\d+)-", fingerprint)
+    return int(match[1]) if match else None

@@ -1,0 +1,28 @@
+"""The feed-forward part of a layer."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ..backends.ops import Activation, Matrix, Ops, Tensor
+from ..checkpoints.weights import Weights
+from .sizes import Sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp:
+    up: Matrix  # its spec has the activation, and says whether it is gated
+    down: Matrix
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return ops.linear(ops.linear(x, self.up), self.down, residual)
+
+    @classmethod
+    def read(
+        cls, weights: Weights, sizes: Sizes, activation: Activation, *, bias: bool = False
+    ) -> Self:
+        """A gated MLP, under transformers' usual names."""
+        halves = {"gate_proj": sizes.inner, "up_proj": sizes.inner}
+        return cls(
+            up=weights.linear(halves, sizes.hidden, bias=bias, activation=activation, gated=True),
+            down=weights.linear({"down_proj": sizes.hidden}, sizes.inner, bias=bias),
+        )

@@ -1,0 +1,49 @@
+"""Spares a model's last layer the rows that nobody reads, without the family's knowing."""
+
+from ..backends.ops import Attention, Matrix, Norm, Ops, Tensor
+
+
+class WantedRows:
+    """`Ops` that keeps only the wanted rows once the cache is written, and narrows whatever joins
+    those later.
+    """
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        self._narrowed: list[Tensor] = []
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        return self._ops.embed(table, scale)
+
+    def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
+        x, residual = self._alike(x, residual)
+        return self._made_from(x, self._ops.linear(x, weight, residual))
+
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        x, residual = self._alike(x, residual)
+        return self._made_from(x, self._ops.norm(x, norm, residual))
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return self._made_from(x, self._ops.columns(x, start, stop))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+        return self.take(self._ops.attend(q, k, v, layer))
+
+    def take(self, x: Tensor) -> Tensor:
+        if self._is_narrowed(x):
+            return x
+        self._narrowed.append(self._ops.take(x))
+        return self._narrowed[-1]
+
+    def _alike(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if residual is not None and (self._is_narrowed(x) or self._is_narrowed(residual)):
+            return self.take(x), self.take(residual)
+        return x, residual
+
+    def _made_from(self, x: Tensor, result: Tensor) -> Tensor:
+        if self._is_narrowed(x):
+            self._narrowed.append(result)
+        return result
+
+    def _is_narrowed(self, x: Tensor) -> bool:
+        return any(x is other for other in self._narrowed)

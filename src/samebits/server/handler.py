@@ -1,0 +1,90 @@
+"""Answers generation requests, for the routes and for batch files alike."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Protocol
+
+from ..engine.intake import CheckedRequest
+from ..worker.client import EngineDied
+from ..worker.messages import Delta
+from .api.bodies import Generation
+from .api.chat import Chat
+from .api.common import Json, ResponseBuilder, Served
+from .api.completions import Completion
+from .errors import ApiError, explain
+
+APIS: dict[str, type[ResponseBuilder]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completion,
+}
+
+
+class Engines(Protocol):
+    """What stands behind the routes: one engine process, or a cluster."""
+
+    @property
+    def outage(self) -> str | None:
+        """Why no engine is up, if none is."""
+
+    async def submit(
+        self, job: str, requests: list[CheckedRequest], arrived: float
+    ) -> AsyncIterator[list[Delta]]:
+        """Returns once every request is accepted. The caller must `release` the job."""
+
+    def release(self, job: str) -> None:
+        """Abort whatever is left of a job."""
+
+    async def render_metrics(self) -> bytes: ...
+
+
+class Handler:
+    """Closing a request's `cleanup` gives back its place in the queue, and aborts what is left."""
+
+    def __init__(self, served: Served, engines: Engines, max_queued: int | None = None) -> None:
+        self.served, self.engines = served, engines
+        self._max_queued, self._queued = max_queued, 0
+
+    async def whole(self, api: type[ResponseBuilder], body: Generation, cleanup: ExitStack) -> Json:
+        builder, deltas = await self._start(api, body, cleanup)
+        return await asyncio.to_thread(builder.whole, [delta async for delta in deltas])
+
+    async def stream(
+        self, api: type[ResponseBuilder], body: Generation, cleanup: ExitStack
+    ) -> AsyncIterator[bytes]:
+        """A refusal is raised here, before the stream starts."""
+        builder, deltas = await self._start(api, body, cleanup)
+        return builder.stream(deltas)
+
+    async def _start(
+        self, api: type[ResponseBuilder], body: Generation, cleanup: ExitStack
+    ) -> tuple[ResponseBuilder, AsyncIterator[Delta]]:
+        arrived = time.monotonic()
+        self.served.check_name(body.model)
+        if self._max_queued and self._queued >= self._max_queued:
+            raise ApiError(503, f"the server is at its limit of {self._max_queued} open requests")
+        self._hold(1, cleanup)
+        builder = await asyncio.to_thread(api, self.served, body)
+        self._hold(len(builder.requests) - 1, cleanup)
+        cleanup.callback(self.engines.release, builder.id)
+        batches = await self.engines.submit(builder.id, builder.requests, arrived)
+        return builder, _one_by_one(batches)
+
+    def _hold(self, places: int, cleanup: ExitStack) -> None:
+        def give_back() -> None:
+            self._queued -= places
+
+        self._queued += places
+        cleanup.callback(give_back)
+
+
+async def _one_by_one(batches: AsyncIterator[list[Delta]]) -> AsyncIterator[Delta]:
+    try:
+        async for batch in batches:
+            for delta in batch:
+                if delta.finish_reason == "error":
+                    raise ApiError(400, str(delta.stop_reason))
+                yield delta
+    except EngineDied as error:
+        raise explain(error) from None

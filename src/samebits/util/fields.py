@@ -1,0 +1,105 @@
+"""Checks a dataclass against its annotations. pydantic is imported only once there is one to
+check, which keeps it out of `--help`.
+"""
+
+import dataclasses
+import difflib
+import functools
+import json
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from annotated_types import Ge, Interval
+
+from . import checks
+
+Count: TypeAlias = Annotated[int, Ge(0)]
+PositiveInt: TypeAlias = Annotated[int, Ge(1)]
+Share: TypeAlias = Annotated[float, Interval(ge=0, le=1)]
+TokenId: TypeAlias = Annotated[int, Interval(ge=0, lt=2**31)]
+
+T = TypeVar("T")
+
+
+def check_fields(record: Any) -> None:
+    """Values are replaced by plain copies, so the caller's later edits do not reach them."""
+    kind: type = type(record)
+    for name, validator in _validators(kind).items():
+        try:
+            vars(record)[name] = validator.validate_python(_plain(getattr(record, name)))
+        except ValueError as error:
+            raise ValueError(_explain(name, error)) from None
+
+
+def from_mapping(kind: type[T], noun: str, values: Mapping[str, Any]) -> T:
+    defaults = {x.name: x.default for x in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    if unknown := values.keys() - defaults.keys():
+        name = min(map(str, unknown))
+        hints = [f"; did you mean {x}?" for x in difflib.get_close_matches(name, defaults, 1)]
+        raise ValueError(f"unknown {noun} {name}{''.join(hints)}")
+    for name, default in defaults.items():
+        if default is dataclasses.MISSING and name not in values:
+            raise ValueError(f"the {noun} {name} is missing")
+    return kind(**values)
+
+
+def from_text(kind: type, name: str, text: str) -> Any:
+    """A field's value as a command line gives it: as it is, as a list of one, or as JSON."""
+    for candidate in (text, [text]):
+        if _validators(kind)[name].validator.isinstance_python(candidate):
+            return candidate
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text  # a mistake, which the field's own check will name
+
+
+@functools.cache
+def _validators(kind: Any) -> dict[str, Any]:
+    from pydantic import ConfigDict, TypeAdapter
+
+    config = ConfigDict(strict=True, allow_inf_nan=False)
+    annotations: dict[str, Any] = {x.name: x.type for x in dataclasses.fields(kind)}
+    return {name: TypeAdapter(x, config=config) for name, x in annotations.items()}
+
+
+def _plain(value: Any) -> Any:
+    """A list or a dict of Python's own numbers, from NumPy's or from any iterable."""
+    if isinstance(value, dict):
+        return {_scalar(key): _scalar(x) for key, x in value.items()}
+    if checks.is_list_like(value):
+        return list(map(_scalar, value))
+    return _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _explain(name: str, error: Any) -> str:
+    problem = error.errors()[-1]  # of a union's alternatives, the last is the most general
+    is_entry = any(isinstance(place, int) or place == "[key]" for place in problem["loc"])
+    subject = f"each entry of {name}" if is_entry else name
+    return f"{state_rule(subject, problem)}, got {reprlib.repr(problem['input'])}"
+
+
+def state_rule(subject: str, problem: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, worded as our own are."""
+    message = problem["msg"].removeprefix("Value error, ")
+    if not (match := re.fullmatch(r"\w+ (?:should|must) (.*)", message)):
+        return f"{subject}: {message}"
+    rule = match[1].replace("a valid integer", "an integer").replace("a valid ", "a ")
+    bounds = [x for key, x in problem.get("ctx", {}).items() if key in ("ge", "gt", "le", "lt")]
+    if bounds and isinstance(bounds[0], int):
+        rule = rule.replace("be", "be an integer", 1)
+    if problem["type"] == "literal_error":
+        rule = rule.replace("be", "be one of", 1)
+    return f"{subject} must {rule}"

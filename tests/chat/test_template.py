@@ -1,0 +1,78 @@
+"""Finding and rendering chat templates."""
+
+import pytest
+from support.checkpoints import edit_json
+from support.driving import greedy, run
+from tokenizers import Tokenizer as Library
+from tokenizers import processors
+from transformers import AutoTokenizer
+
+from samebits import LLM
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def chat(folder, messages=HELLO, **options):
+    return LLM(folder).chat(messages, greedy(1), use_tqdm=False, **options)[0]
+
+
+def test_a_chat_has_one_bos_and_is_never_truncated(copy):
+    library = Library.from_file(str(copy / "tokenizer.json"))
+    library.post_processor = processors.TemplateProcessing(
+        "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    library.enable_truncation(3)
+    library.save(str(copy / "tokenizer.json"))
+    (copy / "chat_template.jinja").write_text("{{ bos_token }}user: {{ messages[0].content }}")
+    reference = AutoTokenizer.from_pretrained(copy)
+    assert chat(copy).prompt_token_ids == reference.apply_chat_template(HELLO)["input_ids"]
+    assert chat(copy).prompt_token_ids.count(1) == 1
+    assert run(LLM(copy), "hello", greedy(1)).prompt_token_ids == reference("hello").input_ids
+
+
+def test_where_the_template_is_found(copy):
+    assert chat(copy).prompt == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
+    (copy / "chat_template.jinja").write_text("{% generation %}file{% endgeneration %}")
+    assert chat(copy).prompt == "file"
+    (copy / "chat_template.jinja").write_text("\n")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja is empty"):
+        chat(copy)
+    (copy / "chat_template.jinja").unlink()
+    named = [
+        {"name": "default", "template": "plain"},
+        {"name": "tool_use", "template": "{{ tools | length }}"},
+    ]
+    edit_json(copy / "tokenizer_config.json", chat_template=named)
+    assert (chat(copy).prompt, chat(copy, tools=[{"a": 1}]).prompt) == ("plain", "1")
+    edit_json(copy / "tokenizer_config.json", drop=["chat_template"])
+    with pytest.raises(ValueError, match="no chat template"):
+        chat(copy)
+    assert run(LLM(copy), "hi", greedy(1)).finished
+
+
+def test_templates_render_as_in_transformers(copy):
+    (copy / "chat_template.jinja").write_text(
+        "{% for tool in tools %}\n  {{ tool | tojson }}{{ tool | tojson(indent=1) }}\n"
+        "  {{ tool | tojson(ensure_ascii=true) }}{% break %}\n  {% endfor %}\n"
+        "{{ mood.upper() }}{{ eos_token }}{{ strftime_now('%Y') | length }}\n"
+    )
+    tools = [{"z": "天气 <a> & 'b'", "a": 1}] * 2
+    expected = AutoTokenizer.from_pretrained(copy).apply_chat_template(
+        HELLO, tools=tools, mood="calm", tokenize=False
+    )
+    assert chat(copy, tools=tools, chat_template_kwargs={"mood": "calm"}).prompt == expected
+    assert """{"z": "天气 <a> & 'b'", "a": 1}""" in expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{% if %}", "chat template failed"),
+    ],
+)
+def test_a_failing_template_says_why(copy, template, message):
+    (copy / "chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match=message):
+        chat(copy)

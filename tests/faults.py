@@ -1,0 +1,130 @@
+"""Plants faults in a copy of the source, one at a time, and checks that tests catch each:
+
+    make faults
+
+The goldens are left out, so that other tests must do the catching.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    tests: str  # those that should catch it
+
+
+KERNELS = "backends/cpu/kernels"
+FAULTS = {
+    "a deep sum forgets its earlier runs": Fault(
+        f"{KERNELS}/matmul.py", "k > 0,", "False,", "tests/ops/test_linear.py"
+    ),
+    "a long context's last bit depends on the tile": Fault(
+        f"{KERNELS}/attention.py",
+        "q[j] = _weigh(scores + j * pitch, shortest + j // group)",
+        "q[j] = _weigh(scores + j * pitch, shortest + j // group) * np.float32("
+        "1 + 2.0**-23 * (shortest > 192 and count > 1))",
+        "tests/promise/test_schedules.py::test_nor_that_of_a_wide_model_on_long_prompts",
+    ),
+    "a tile runs past its span": Fault(
+        f"{KERNELS}/attention.py",
+        "min(span_starts[span + 1] - top,",
+        "min(rows - top,",
+        "tests/ops/test_attend.py",
+    ),
+    "padding reaches a quantised scale": Fault(
+        f"{KERNELS}/quantized.py", "if width - k < BLOCK:", "if width - k < 0:", "tests/ops"
+    ),
+    "attention's scratch memory fits only the last layer": Fault(
+        "backends/cpu/ops.py",
+        "max(self.scratch_per_position, needed)",
+        "needed",
+        "tests/backends/cpu",
+    ),
+    "past a GPU's first split, a row sees the next one": Fault(
+        "backends/cuda/kernels/attention.py",
+        "seen[None, :] <= position[:, None]",
+        "seen[None, :] <= position[:, None] + (position[:, None] >= SPLIT)",
+        "tests/backends/cuda/test_schedules.py",
+    ),
+    "a key ignores depths": Fault(
+        "scheduling/cache/keys.py", " + depths[block].tobytes()", "", "tests/models"
+    ),
+    "a key ignores its parent": Fault(
+        "scheduling/cache/keys.py", "sha256(parent + ", "sha256(", "tests/engine"
+    ),
+    "an evicted block stays in the index": Fault(
+        "scheduling/cache/pool.py",
+        "            self.unpublish(block)\n        self.holders",
+        "        self.holders",
+        "tests/scheduling",
+    ),
+    "a snapshot's last block is not restored": Fault(
+        "execution/storage/snapshots.py",
+        "seq.blocks[hit : len(blocks)], blocks[hit:]",
+        "seq.blocks[hit : len(blocks) - 1], blocks[hit:-1]",
+        "tests/execution/test_swap.py",
+    ),
+    "an exited token's deepest loop is left unwritten": Fault(
+        "execution/runner.py",
+        "range(last.stop, deepest.stop)",
+        "range(last.stop, deepest.start)",
+        "tests/models/test_features.py",
+    ),
+    "exited rows leave no gap in a span": Fault(
+        "execution/flight.py",
+        "if rows[-1] - rows[0] >= len(rows):",
+        "if False:",
+        "tests/models/test_features.py",
+    ),
+    "a failed step leaves its blocks published": Fault(
+        "scheduling/cache/tables.py",
+        "            self.pool.unpublish(block)\n",
+        "            pass\n",
+        "tests/engine",
+    ),
+    "a draft model keeps rejected positions": Fault(
+        "scheduling/scheduler.py",
+        "if seq.draft_computed > seq.computed:",
+        "if False:",
+        "tests/execution/test_speculation.py",
+    ),
+    "drafts are not charged to the budget": Fault(
+        "scheduling/scheduler.py",
+        "plan.budget -= count",
+        "pass",
+        "tests/execution/test_speculation.py",
+    ),
+}
+
+
+def is_caught(fault):
+    with tempfile.TemporaryDirectory() as folder:
+        path = shutil.copytree(ROOT / "src/samebits", Path(folder, "samebits")) / fault.file
+        source = path.read_text()
+        if source.count(fault.right) != 1:
+            raise SystemExit(f"{fault.file} no longer has {fault.right!r} exactly once")
+        path.write_text(source.replace(fault.right, fault.wrong))
+        command = [sys.executable, "-m", "pytest", "--exitfirst", fault.tests]
+        environment = os.environ | {"PYTHONPATH": folder}
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True)
+    return result.returncode == 1 or result.returncode < 0  # a failure or a crash
+
+
+if __name__ == "__main__":
+    missed = 0
+    for name, fault in FAULTS.items():
+        if all(word in name for word in sys.argv[1:]):
+            caught = is_caught(fault)
+            print("caught" if caught else "MISSED", name, flush=True)
+            missed += not caught
+    sys.exit(1 if missed else 0)

@@ -1,0 +1,105 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from support.ops import MIXED_STEPS, Span, attend, attend_in_steps, cpu_bench, normal
+
+from samebits.backends.batch import CacheGroup
+
+SHAPES = {
+    "one pair": {"heads": 1, "kv_heads": 1, "dim": 2},
+    "wide": {"heads": 2, "kv_heads": 2, "dim": 128},
+    "grouped, with norms": {"heads": 6, "kv_heads": 2, "dim": 24, "qk_norm": True},
+    "its own scale": {"heads": 2, "kv_heads": 1, "dim": 6, "scale": 0.9},
+}
+# A key that lies between two float16 values may round to either.
+CACHE_ERRORS = {"float32": 0, "float16": 1e-3}
+
+
+def conforming(bench, compute):
+    return bench.assert_conforms(compute, CACHE_ERRORS[bench.cache_dtype.name])
+
+
+def in_pieces(cuts):
+    return [[(0, range(a, b))] for a, b in pairwise(cuts)] + [[(1, range(70))]]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attend(make_bench, shape):
+    def compute(bench, steps=MIXED_STEPS):
+        return attend_in_steps(bench, bench.attention(**SHAPES[shape]), steps)
+
+    whole = conforming(make_bench(), compute)
+    pieces = in_pieces([0, 1, 63, 64, 65, 129, 132])
+    assert compute(make_bench(block_size=32), pieces).tobytes() == whole.tobytes()
+
+
+@pytest.mark.parametrize("cache", ["float16", "float32"])
+@pytest.mark.parametrize("shape", [(4, 2, 24), (9, 3, 64), (2, 2, 96), (32, 1, 128), (64, 1, 8)])
+def test_every_block_size_and_tile_of_the_cpu(cache, shape):
+    def compute(bench, chunk=132):
+        steps = in_pieces([*range(0, 132, chunk), 132])
+        return attend_in_steps(bench, bench.attention(*shape), steps)
+
+    whole = conforming(cpu_bench(cache=cache, block_size=16), compute)
+    for block_size, chunk in [(2, 1), (4, 7), (8, 64), (32, 3), (256, 33)]:
+        bench = cpu_bench(cache=cache, block_size=block_size)
+        assert compute(bench, chunk).tobytes() == whole.tobytes()
+
+
+def test_a_span_ends_where_the_batch_says_though_the_positions_run_on(bench):
+    steps = [[(1, range(5))], [(0, range(5)), (1, range(5, 9))]]
+    conforming(bench, lambda own: attend_in_steps(own, own.attention(2, 1, 8), steps))
+
+
+def test_layers_of_several_geometries_and_rotations_in_one_stage(bench):
+    """The first needs the most scratch memory, and the third has the first's cache group."""
+
+    def compute(bench):
+        layers = [
+            bench.attention(2, 1, 8),
+            bench.attention(1, 1, 16, base=50),
+            bench.attention(2, 1, 8, base=7),
+        ]
+
+        def function(ops, x):
+            mixed = attend(ops, x, layers[0])
+            for layer in layers[1:]:
+                k, v = (ops.columns(x, at, at + layer.head_dim) for at in (16, 32))
+                mixed = ops.attend(mixed, k, v, layer)
+            return mixed
+
+        stage, table = bench.stage(function, 48), range(20)
+        first = stage(normal(70, 48), spans=[Span(range(70), table)])
+        return np.concatenate([first, stage(normal(1, 48), spans=[Span([70], table)])])
+
+    conforming(bench, compute)
+
+
+def test_a_later_token_cannot_poison_an_earlier_one_in_its_chunk(make_bench):
+    def compute(qkv):
+        bench = make_bench()
+        return attend_in_steps(bench, bench.attention(1, 1, 16), [[(0, range(6))]], qkv)
+
+    qkv = normal(1, 6, 48)
+    clean = compute(qkv)
+    qkv[0, 5] = np.nan
+    assert (compute(qkv)[:5] == clean[:5]).all()
+
+
+def test_copied_kv_layers_are_read_as_if_they_had_been_written(bench):
+    def compute(bench):
+        layer, table = bench.attention(2, 2, 24), [7, 2]
+
+        def run(positions, kv_layer):
+            x = normal(len(positions), 144, seed=kv_layer)
+            spans = [Span(positions, table, kv_layer)]
+            return bench.run(lambda ops, x: attend(ops, x, layer), x, spans=spans)
+
+        run(range(6), 0), run(range(6), 1)
+        cache = bench.cache(CacheGroup.of(layer))
+        for position in range(6):
+            cache.copy_layers(table[position // 4], position % 4, range(2), range(2, 4))
+        return np.concatenate([run([6], kv_layer) for kv_layer in (2, 3)])
+
+    conforming(bench, compute)

@@ -1,0 +1,14 @@
+import pytest
+from support.ops import normal
+
+
+@pytest.mark.parametrize("width", [1, 24, 100, 576, 2500])
+@pytest.mark.parametrize("residual", [False, True])
+def test_norm(bench, width, residual):
+    def compute(bench, rows=slice(None)):
+        norm = bench.norm(normal(width), eps=0.1)
+        inputs = normal(19, width)[rows], normal(19, width, seed=1)[rows]
+        return bench.run(lambda ops, x, y: ops.norm(x, norm, y if residual else None), *inputs)
+
+    whole = bench.assert_conforms(compute)
+    assert (compute(bench, slice(17, 18)) == whole[17]).all()

@@ -1,0 +1,91 @@
+"""What users stored with an earlier release, and programs that they wrote against it."""
+
+import importlib
+import json
+import math
+import pickle
+import shutil
+
+import pytest
+from support.checkpoints import DATA, TINY, edit_json
+from support.commands import samebits
+
+from samebits import LLM
+from samebits.config import EngineConfig
+from samebits.tools.timeline import read_lanes
+
+STORED = DATA / "released" / "0.1.0"
+OUTPUT = (STORED / "batch-output.jsonl").read_bytes()
+FINISHED = b"".join(OUTPUT.splitlines(keepends=True)[:6])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(f"samebits:{name}" for name in ("LLM", "SamplingParams", "StructuredOutputsParams")),
+        *(f"samebits:{name}" for name in ("RequestOutput", "CompletionOutput", "Logprob")),
+        "samebits:__version__",
+        "samebits.llm:LLM",
+        "samebits.config:EngineConfig",
+        "samebits.config:SpeculativeConfig",
+        "samebits.params:SamplingParams",
+        "samebits.outputs:RequestOutput",
+        "samebits.engine:Engine",
+        "samebits.engine:StepRecord",
+        "samebits.cli:main",
+    ],
+)
+def test_public_import_paths(path):
+    module, name = path.split(":")
+    assert hasattr(importlib.import_module(module), name)
+
+
+def test_pickles_open_and_their_request_gets_the_same_output():
+    old = pickle.loads((STORED / "objects.pickle").read_bytes())
+    drafts = {"method": "self", "num_speculative_tokens": 2, "adaptive": False}
+    assert old["config"] == EngineConfig(speculative_config=drafts)
+    with LLM(TINY / "ouro") as llm:
+        llm.engine.add_request("a", "hi", old["params"])
+        while llm.engine.has_unfinished_requests():
+            [output] = llm.engine.step()
+        assert output == old["output"] and llm.engine.last_step.grants == old["step"].grants
+
+
+def test_a_trace_is_still_drawn(tmp_path):
+    _, lanes = read_lanes(STORED / "trace.jsonl", 0, math.inf)
+    assert list(lanes) == ["a", "b", "c"]
+    assert {kind for lane in lanes.values() for kind in lane.marks} == {"cache hit", "preempted"}
+    assert any(lane.bars["accepted drafts"] for lane in lanes.values())
+    assert samebits("timeline", STORED / "trace.jsonl", "-o", tmp_path / "a.svg").returncode == 0
+    assert "chunked prefill on" in (tmp_path / "a.svg").read_text()
+
+
+def resume(model, target, *flags):
+    target.write_bytes(OUTPUT[: len(FINISHED) + 100])  # as a kill in mid-line leaves it
+    return samebits("run-batch", model, "-i", STORED / "batch-input.jsonl", "-o", target, *flags)
+
+
+def choices(output):
+    responses = (json.loads(line)["response"] or {"body": {}} for line in output.splitlines())
+    return [response["body"].get("choices") for response in responses]
+
+
+def test_a_batch_resumes_where_its_answers_still_hold(tmp_path):
+    result = resume(TINY / "ouro", tmp_path / "out")
+    assert "checking 3 answers" in result.stderr and "8 results, of which 3" in result.stderr
+    found = (tmp_path / "out").read_bytes()
+    assert found.startswith(FINISHED) and choices(found) == choices(OUTPUT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["last bits", "chat template"])
+def test_a_batch_whose_answers_would_differ_is_refused(tmp_path, change):
+    model, flags = shutil.copytree(TINY / "ouro", tmp_path / "model"), []
+    if change == "last bits":
+        flags, line = ["--kv-cache-dtype", "float32"], 1
+    else:
+        edit_json(model / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+        line = 5
+    result = resume(model, tmp_path / "out", *flags)
+    assert result.returncode == 1 and f"line {line} of the input now gets another" in result.stderr
+    assert (tmp_path / "out").read_bytes() == FINISHED

@@ -1,0 +1,170 @@
+"""Runs a few operations on any back end, the reference included."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.backends.base import CacheSpec
+from samebits.backends.batch import Batch
+from samebits.backends.ops import Attention, MatrixSpec, Norm
+from samebits.backends.shapes import TensorShape, trace_stage
+from samebits.layers.rope import Rope
+
+KV_LAYERS, SLOTS = 4, 512
+# The largest error, as a share of the largest value, by the type of activations.
+ERRORS = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+class Span(NamedTuple):
+    positions: range | list  # which are its tokens too
+    table: list = (0,)
+    kv_layer: int = 0
+
+
+class Bench:
+    """Whatever an operation must not read is NaN: unwritten slots, and the padding of rows."""
+
+    def __init__(self, backend, kind="float32", cache="float32", block_size=4, blocks=None):
+        """`kind` is the type of activations, and by default of weights."""
+        self.backend, self.kind, self.caches = backend, kind, {}
+        self.cache_dtype, self.block_size = np.dtype(cache), block_size
+        self.blocks = blocks or SLOTS // block_size
+        self.matrix(np.zeros((1, 1)))  # on a GPU, the first weight settles the type of activations
+
+    def matrix(self, values, bias=None, dtype=None, **spec):
+        stored = values.astype(dtype or self.kind)
+        outputs, inputs = values.shape
+        spec = MatrixSpec(outputs=outputs, inputs=inputs, dtype=stored.dtype, **spec)
+        return self.backend.matrix(spec, np.array_split(stored, min(3, outputs)), bias)
+
+    def norm(self, values, eps):
+        return Norm(weight=self.backend.vector(values), width=len(values), eps=eps)
+
+    def attention(self, heads, kv_heads, dim, qk_norm=False, scale=None, base=1e4):
+        norms = [self.norm(normal(dim, seed=i), eps) for i, eps in enumerate((1e-3, 0.3))]
+        return Attention(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=dim,
+            scale=scale or dim**-0.5,
+            rope=Rope(dim, base),
+            qk_norm=tuple(norms) if qk_norm else None,
+        )
+
+    def cache(self, group):
+        if group not in self.caches:
+            sizes = {"kv_layers": KV_LAYERS, "block_size": self.block_size} | group._asdict()
+            cache = self.backend.cache(CacheSpec(**sizes, dtype=self.cache_dtype), self.blocks)
+            if self.backend.name != "reference":  # which fails on any unwritten slot
+                some = range(min(self.blocks, SLOTS // self.block_size))
+                cache.write(some, np.full_like(cache.read(some), np.nan))
+            self.caches[group] = cache
+        return self.caches[group]
+
+    def stage(self, function, *widths):
+        """Gives a function of the inputs, and optionally spans and wanted rows."""
+        trace = trace_stage(lambda ops, *x: (function(ops, *x),), *map(TensorShape, widths))
+        stage = self.backend.stage(trace, {group: self.cache(group) for group in trace.kv_layers})
+
+        def call(*inputs, spans=None, wanted=()):
+            batch = batch_of(trace.columns, spans or [Span(range(len(inputs[0])))], wanted)
+            [result] = stage(batch, *map(self.upload, inputs))
+            return self.backend.download(result, trace.outputs[0].width)
+
+        return call
+
+    def run(self, function, *inputs, **batch):
+        return self.stage(function, *(x.shape[1] for x in inputs))(*inputs, **batch)
+
+    def upload(self, values):
+        uploaded = self.backend.upload(values)
+        if self.backend.name == "cpu":
+            uploaded[:, values.shape[1] :] = np.nan
+        return uploaded
+
+    def reference(self):
+        from samebits.backends.reference.backend import ReferenceBackend
+
+        return Bench(ReferenceBackend(), self.kind, self.cache_dtype, self.block_size)
+
+    def assert_conforms(self, compute, error=0):
+        """`compute` takes a bench. Returns what it gave on this one."""
+        found, expected = compute(self), compute(self.reference())
+        assert found.shape == expected.shape
+        assert abs(found - expected).max() <= max(ERRORS[self.kind], error) * abs(expected).max()
+        return found
+
+
+def batch_of(columns, spans, wanted=()):
+    counts = [len(span.positions) for span in spans]
+    positions = np.concatenate([span.positions for span in spans])
+    tables = np.cumsum([0] + [len(span.table) for span in spans[:-1]])
+    values = {
+        "tokens": positions,
+        "positions": positions,
+        "wanted": wanted,
+        "kv_layers": np.repeat([span.kv_layer for span in spans], counts),
+        "tables": np.repeat(tables, counts),
+        "blocks": np.concatenate([span.table for span in spans]),
+    }
+    filled = {
+        x: x.owner.at(positions) if x.name == "rotations" else np.array(values[x.name], np.int32)
+        for x in columns
+    }
+    return Batch(np.cumsum([0, *counts], dtype=np.int32), filled)
+
+
+def cpu_bench(threads=3, **options):
+    from samebits.backends.cpu.backend import CpuBackend
+
+    return Bench(CpuBackend(threads), **options)
+
+
+def cuda_bench(kind, processors=None, **options):
+    from samebits.backends.cuda.backend import CudaBackend, open_device
+
+    device = open_device(0.9)
+    device.processors = processors or device.processors
+    backend = CudaBackend(device, compute_in_float32=kind == "float32")
+    return Bench(backend, kind, "float32" if kind == "float32" else "float16", **options)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def attend(ops, qkv, layer):
+    q, kv = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
+    parts = (ops.columns(qkv, start, start + n) for start, n in ((0, q), (q, kv), (q + kv, kv)))
+    return ops.attend(*parts, layer)
+
+
+def attend_in_steps(bench, layer, steps, qkv=None):
+    """Each step is spans of two sequences, as (sequence, positions). Returns the rows in order."""
+    width = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
+    qkv = normal(2, SLOTS // 2, width) if qkv is None else qkv
+    tables = np.random.default_rng(0).permutation(bench.blocks).reshape(2, -1)
+    tables[1].sort()  # neighbouring blocks are read as one run
+    stage, found = bench.stage(lambda ops, x: attend(ops, x, layer), width), {}
+    for step in steps:
+        spans = [Span(positions, tables[seq], 1 + 2 * seq) for seq, positions in step]
+        rows = [(seq, position) for seq, positions in step for position in positions]
+        found |= zip(rows, stage(np.stack([qkv[row] for row in rows]), spans=spans), strict=True)
+    return np.stack([found[row] for row in sorted(found)])
+
+
+# Chunks that end inside blocks and groups, beside a decode.
+MIXED_STEPS = [[(0, range(131)), (1, range(5))], [(1, range(5, 70)), (0, [131])]]
+
+
+def on_a_grid(values, bits):
+    """Values that quantising keeps: whole numbers that reach its limit in every block of 32,
+    times a power of two for each block. Activations reach the upper limit (bits > 0), and weights
+    the lower.
+    """
+    random = np.random.default_rng(values.shape)
+    limit = 2 ** (bits - 1) - 1 if bits > 0 else 2 ** (-bits - 1)
+    whole = random.integers(1 - limit, limit, values.shape)
+    whole[:, ::32] = limit * np.sign(bits)
+    scales = 2.0 ** random.integers(-2, 2, values.shape) / 2 ** (abs(bits) - 1)
+    return (whole * scales.repeat(32, axis=1)[:, : values.shape[1]]).astype(values.dtype)

@@ -1,0 +1,27 @@
+"""The outside oracle: transformers in float32."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from samebits import LLM
+
+from .driving import chosen_logprobs, greedy, random_tokens, run
+
+
+def error_against_transformers(model, llm, prompt, count):
+    """The largest logprob difference over prompt and output. Greedy tokens must be equal."""
+    output = run(llm, prompt, greedy(count, prompt_logprobs=0))
+    [choice], known = output.outputs, output.prompt_token_ids
+    tokens = torch.tensor(known + choice.token_ids)
+    with torch.no_grad():
+        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        logprobs = reference(tokens[None]).logits[0, :-1].log_softmax(-1)
+    assert logprobs[len(known) - 1 :].argmax(-1).tolist() == choice.token_ids
+    ours = chosen_logprobs(output.prompt_logprobs + choice.logprobs, tokens.tolist())
+    return np.abs(logprobs.gather(1, tokens[1:, None])[:, 0].numpy() - ours).max()
+
+
+def assert_like_transformers(folder, length=40):
+    llm = LLM(folder, kv_cache_dtype="float32", max_num_batched_tokens=100)
+    assert error_against_transformers(folder, llm, random_tokens(length), 12) < 1e-3

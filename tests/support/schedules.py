@@ -1,0 +1,351 @@
+"""The property test: under any schedule, each request gets exactly what it gets alone.
+
+An example is random but for its scenario. That fixes a few options, and opens with requests that
+cannot fail to make its events happen. Random requests join as soon as those have.
+"""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hypothesis import strategies as st
+
+from samebits import LLM, SamplingParams, StructuredOutputsParams
+
+from .driving import answer, assert_nothing_leaked, ids, poison_new_blocks, random_tokens, run
+
+STEMS = [random_tokens(300, seed) for seed in range(2)]
+LOOPS = {"nanbeige": 2, "ouro": 4, "huginn": 6}
+FORMS = [{"regex": "(ab|[c-e]){3,}!"}, {"choice": ["aaaa", "abab"]}, {"json_object": True}]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale:
+    """What examples are drawn from."""
+
+    families: tuple = ("ouro", "llama", "qwen3", "nanbeige", "ouro", "huginn")
+    device: str = "cpu"
+    quantizations: tuple = (None, None, "int8", "int4")
+    longest: int = 64
+    stems: tuple = (0, 9, 17, 32, 40)  # how much of a prompt others may share
+    max_tokens: tuple = (20, 30, 1, 6, None)
+    budgets: tuple = (2, 3, 4, 7, 16, 64, 200, None)
+    thresholds: tuple = (0, 0, 1, 5)
+    methods: tuple = (None, "ngram", "draft_model", "self")
+    most_requests: int = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    events: tuple  # that every example must show
+    opening: tuple  # each arrives once the one before has a token, or with it if `together`
+    together: bool = False
+    families: tuple = ()
+    options: dict = field(default_factory=dict)  # that change answers
+    schedule: dict = field(default_factory=dict)
+    drafts: dict | None = None  # a "model" is a family, or "own"
+
+
+def request(prompt, priority=0, aborts_after=None, **params):
+    defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 20}
+    return {
+        "prompt": ids(prompt),
+        "params": SamplingParams(**defaults | params),
+        "priority": priority,
+        "aborts_after": aborts_after,
+    }
+
+
+def some(*values):
+    return st.sampled_from(values)
+
+
+@st.composite
+def answer_options(draw, family, scale):
+    options = {
+        "device": scale.device,
+        "max_model_len": scale.longest,
+        "kv_cache_dtype": draw(some("auto", "float32")),
+        "quantization": draw(some(*scale.quantizations)),
+    }
+    if family in LOOPS:
+        options["kv_layout"] = draw(some("last_exited", "last_exited", "shared"))
+    return options
+
+
+@st.composite
+def schedules(draw, scale, fixed):
+    def pick(name, *values):
+        return fixed[name] if name in fixed else draw(some(*values))
+
+    seqs = pick("max_num_seqs", 8, 8, 3, 1)
+    budget = pick("max_num_batched_tokens", *scale.budgets)
+    must_chunk = budget is not None and budget < scale.longest
+    chunking = must_chunk or pick("enable_chunked_prefill", True, True, False)
+    block_size = pick("block_size", 2, 4, 8, 16, 32)
+    return {
+        "block_size": block_size,
+        "num_blocks": scale.longest // block_size + pick("spare_blocks", 0, 1, 3, 100),
+        "max_num_batched_tokens": budget,
+        "max_num_seqs": min(seqs, budget or seqs),
+        "enable_chunked_prefill": chunking,
+        "long_prefill_token_threshold": pick("threshold", *scale.thresholds) if chunking else 0,
+        "enable_prefix_caching": pick("enable_prefix_caching", True, True, False),
+        "target_step_ms": pick("target_step_ms", None, 0.01) if chunking and not budget else None,
+        "watermark": pick("watermark", 0, 0, 0.2),
+        "threads": pick("threads", 1, 2, 3),
+        "scheduling_policy": pick("scheduling_policy", "priority", "priority", "fcfs"),
+        "preemption_mode": pick("preemption_mode", "recompute", "swap"),
+        "swap_space": pick("swap_space", 1, 1, 5e-5),
+    }
+
+
+@st.composite
+def speculations(draw, family, scale):
+    method = draw(some(*scale.methods))
+    if not method or (method == "self" and family not in LOOPS):
+        return None
+    own = {
+        "ngram": {"prompt_lookup_min": st.just(1)},
+        "draft_model": {"model": some("own", "stranger")},
+        "self": {"draft_loops": st.integers(1, LOOPS.get(family, 2) - 1)},
+    }
+    lengths = {"num_speculative_tokens": some(3, 1, 7), "adaptive": some(False, False, True)}
+    return {"method": method} | draw(st.fixed_dictionaries(lengths | own[method]))
+
+
+@st.composite
+def requests(draw, family, scale):
+    prompt = draw(some(*STEMS))[: draw(some(*scale.stems))]
+    prompt += draw(st.lists(st.integers(0, 271), min_size=0 if prompt else 1, max_size=6))
+    optional = {
+        "n": some(2, 3),
+        "top_k": some(3, 50),
+        "top_p": some(0.3, 0.9),
+        "min_p": some(0.05),
+        "min_tokens": some(1),
+        "presence_penalty": some(-1.0, 0.5),
+        "frequency_penalty": some(-0.5, 0.3),
+        "repetition_penalty": some(0.7, 1.3),
+        "logit_bias": some({2: 3.0}, {70: 5.0}),
+        "allowed_token_ids": some([2, 69, 70, 71, 200]),
+        "stop": some(["b"], ["ab", "!"]),
+        "prompt_logprobs": some(0, 2),
+    }
+    names = draw(st.lists(some(*optional), max_size=3, unique=True))
+    params = {name: draw(optional[name]) for name in names}
+    if "allowed_token_ids" not in params and (form := draw(some(*[None] * 9, *FORMS))):
+        params["structured_outputs"] = StructuredOutputsParams(**form)
+    params |= {"temperature": draw(some(0, 0.7, 1.5)), "seed": draw(some(0, 1))}
+    params |= {"max_tokens": draw(some(*scale.max_tokens)), "logprobs": draw(some(1, 0, 3))}
+    if family in LOOPS and draw(st.booleans()):
+        params["max_loops"] = draw(st.integers(1, LOOPS[family]))
+    if family == "ouro" and draw(some(True, True, False)):
+        params["exit_threshold"] = draw(some(0.3, 0.6, 0.9))
+        params["min_loops"] = draw(st.integers(1, params.get("max_loops", 2)))
+    return {
+        "prompt": ids(prompt) | draw(some({}, {}, {"cache_salt": "x"})),
+        "params": SamplingParams(**params),
+        "priority": draw(st.integers(-1, 2)),
+        "delay": draw(some(0, 0, 1, 3, 8, 20)),
+        "aborts_after": draw(some(None, None, None, None, 1, 4, 12)),
+    }
+
+
+class Run:
+    """Serves one example's requests, and counts what the engine had to do."""
+
+    def __init__(self, llm):
+        self.engine, self.seen, self.step = llm.engine, Counter(), 0
+        self.requests, self.arrived, self.outputs = {}, {}, {}
+
+    def open_with(self, scenario):
+        for one in scenario.opening:
+            name = self.add(one)
+            while not scenario.together and one is not scenario.opening[-1]:
+                self.advance()
+                if name in self.outputs:
+                    break
+        while missing := [event for event in scenario.events if not self.seen[event]]:
+            assert self.engine.has_unfinished_requests(), f"the opening showed no {missing}"
+            self.advance()
+
+    def finish_with(self, workload):
+        for delay in range(max(one["delay"] for one in workload) + 1):
+            for one in workload:
+                if one["delay"] == delay:
+                    self.add(one)
+            self.advance()
+        while self.engine.has_unfinished_requests():
+            self.advance()
+
+    def add(self, one):
+        name = str(len(self.requests))
+        self.requests[name], self.arrived[name] = one, self.step
+        self.engine.add_request(name, one["prompt"], one["params"], one["priority"])
+        return name
+
+    def advance(self):
+        for name, one in self.requests.items():
+            is_due = self.step - self.arrived[name] == one["aborts_after"]
+            if is_due and self.engine.has_request(name):
+                self.engine.abort_request(name)
+                self.outputs[name] = None
+                self.seen["abort"] += 1
+        fresh = {output.request_id: output for output in self.engine.step()}
+        self.outputs |= fresh
+        self.count(self.engine.last_step, fresh)
+        self.step += 1
+        assert self.step < 20_000, "no progress"
+
+    def count(self, step, fresh):
+        in_flight = self.engine._executor.runner.flights
+        choices = [output.outputs[0] for output in fresh.values()]
+        happened = {
+            "chunk": step.grants.keys() - fresh.keys() and not in_flight,
+            "mixed batch": len(set(step.grants.values())) > 1,
+            "hit": any(output.num_cached_tokens for output in fresh.values()),
+            "preemption": step.preempted,
+            "swap": step.swapped_sequences,
+            "span left in flight": in_flight,
+            "early exit": any(len(set(choice.exit_loops)) > 1 for choice in choices),
+            "grammar": any(self.requests[x]["params"].structured_outputs for x in fresh),
+            "draft kept": step.accepted,
+            "draft rejected": step.drafted > step.accepted,
+            "long context": any(len(x.prompt_token_ids) > 3 * 64 for x in fresh.values()),
+            "chunk of over 48 rows": max(step.grants.values(), default=0) > 48,
+        }
+        self.seen.update(event for event, shown in happened.items() if shown)
+
+
+@functools.lru_cache(16)
+def lone_engine(folder, **options):
+    plain = {"enable_chunked_prefill": False, "enable_prefix_caching": False, "threads": 1}
+    return LLM(folder, **options, **plain, max_num_seqs=1)
+
+
+def check_example(data, scenario, scale, folders, trace):
+    family = data.draw(some(*scenario.families or scale.families))
+    options = data.draw(answer_options(family, scale)) | scenario.options
+    schedule = data.draw(schedules(scale, scenario.schedule))
+    drafts = scenario.drafts or data.draw(speculations(family, scale))
+    if scenario.drafts:
+        options.pop("kv_layout", None)
+    if drafts and options.get("kv_layout") != "shared":
+        if name := drafts.get("model"):
+            drafts = drafts | {"model": folders[family if name == "own" else name]}
+        schedule["speculative_config"] = drafts
+    trace.unlink(missing_ok=True)
+    schedule["trace_file"] = data.draw(some(None, trace))
+    workload = data.draw(
+        st.lists(requests(family, scale), min_size=1, max_size=scale.most_requests)
+    )
+
+    with LLM(folders[family], **options, **schedule) as llm:
+        poison_new_blocks(llm)
+        served = Run(llm)
+        served.open_with(scenario)
+        served.finish_with(workload)
+        assert_nothing_leaked(llm)
+    assert not schedule["trace_file"] or '"spans"' in trace.read_text()
+    lone = lone_engine(folders[family], **options)
+    assert llm.fingerprint == lone.fingerprint
+    for name, one in served.requests.items():
+        if output := served.outputs[name]:
+            assert answer(output) == answer(run(lone, one["prompt"], one["params"]))
+
+
+def scenarios(scale):
+    """For any scale whose longest stem is at least 32."""
+    long, other = STEMS[0][: max(scale.stems)], STEMS[1][:9]
+    tokens = {"max_tokens": scale.max_tokens[0]}
+    roomy = {"max_num_batched_tokens": scale.longest, "threshold": 0, "spare_blocks": 100}
+    roomy |= {"max_num_seqs": 8}
+    urgent = {"scheduling_policy": "priority", "max_num_seqs": 1}
+    slow_then_urgent = (request(long, 2, **tokens), request(other, -1, **tokens))
+    smallest = min(filter(None, scale.budgets))
+    return {
+        "chunks": Scenario(
+            events=("chunk",),
+            opening=(request(long, **tokens),),
+            schedule={"max_num_batched_tokens": smallest},
+        ),
+        "mixed batches": Scenario(
+            events=("mixed batch",),
+            opening=(request(long, **tokens), request(other, **tokens)),
+            together=True,
+            schedule=roomy,
+        ),
+        "hits": Scenario(
+            events=("hit",),
+            opening=(request(long, **tokens), request([*long, 7], **tokens)),
+            schedule={"enable_prefix_caching": True},
+        ),
+        "displacements": Scenario(
+            events=("preemption",),
+            opening=slow_then_urgent,
+            schedule=urgent | {"preemption_mode": "recompute"},
+        ),
+        "swaps": Scenario(
+            events=("swap",),
+            opening=slow_then_urgent,
+            schedule=urgent | {"preemption_mode": "swap", "swap_space": 1},
+        ),
+        "ngram": Scenario(
+            events=("draft kept", "draft rejected"),
+            opening=(request([9, 70, 71, 9], allowed_token_ids=[70], max_tokens=6),),
+            schedule=roomy,
+            drafts=_drafts("ngram", prompt_lookup_min=1),
+        ),
+    }
+
+
+def small_scenarios():
+    """Those that need many steps, or a looped model."""
+    base, prompt, other = scenarios(Scale()), STEMS[0][:17], STEMS[1][:9]
+    roomy = base["mixed batches"].schedule
+    # Whatever drafts, a lone allowed token is kept. Of many random ones, some are not.
+    kept_then_rejected = (
+        request(other, allowed_token_ids=[70]),
+        request(prompt, temperature=1, seed=0, max_tokens=40),
+    )
+    drafting = {"events": ("draft kept", "draft rejected"), "opening": kept_then_rejected}
+    drafting |= {"schedule": roomy}
+    chunks = {"events": ("chunk",), "opening": (request(prompt),)}
+    form = StructuredOutputsParams(**FORMS[0])
+    return base | {
+        "chunks of 3": Scenario(**chunks, schedule={"max_num_batched_tokens": 3}),
+        "chunks of 4": Scenario(**chunks, schedule={"max_num_batched_tokens": 4}),
+        "int8": Scenario(
+            **chunks, schedule={"max_num_batched_tokens": 7}, options={"quantization": "int8"}
+        ),
+        "int4": Scenario(
+            **chunks, schedule={"max_num_batched_tokens": 16}, options={"quantization": "int4"}
+        ),
+        "a full pool": Scenario(
+            events=("preemption",),
+            opening=(request(prompt, max_tokens=None), request(other, max_tokens=None)),
+            schedule={"spare_blocks": 0, "watermark": 0, "max_num_seqs": 2},
+        ),
+        "aborts": Scenario(events=("abort",), opening=(request(prompt, aborts_after=2),)),
+        "grammars": Scenario(
+            events=("grammar",), opening=(request(prompt, structured_outputs=form),)
+        ),
+        "mixed depths": Scenario(
+            events=("span left in flight",),
+            opening=(request(other, max_loops=1), request(prompt)),
+            families=tuple(LOOPS),
+            schedule=roomy,
+        ),
+        "early exits": Scenario(
+            events=("early exit",),
+            opening=(request(prompt, exit_threshold=0.3),),
+            families=("ouro",),
+        ),
+        "draft_model": Scenario(**drafting, drafts=_drafts("draft_model", model="stranger")),
+        "self": Scenario(**drafting, families=("ouro",), drafts=_drafts("self", draft_loops=1)),
+    }
+
+
+def _drafts(method, **own):
+    return {"method": method, "num_speculative_tokens": 3, "adaptive": False} | own
