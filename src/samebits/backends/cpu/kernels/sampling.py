@@ -71,13 +71,17 @@ def sample(
         key = ints[KEY]
         for t in range(size):
             floors[t] = np.float32(np.int32(_hash(key, t) >> 8)) * np.float32(2.0**-24)
-        winner = _race(weights, floors, size, key, best)
+        nucleus = np.inf
         if settings[TOP_P] < 1:
-            # If the winner lies outside the nucleus, so does everything after it: race the rest.
             nucleus = np.float64(settings[TOP_P]) * _mass_before(z, weights, size, -np.inf, 0)
-            while winner != best and _mass_before(z, weights, size, z[winner], winner) >= nucleus:
-                _drop_from(z, weights, size, z[winner], winner)
-                winner = _race(weights, floors, size, key, best)
+        while True:
+            winner = _race(weights, floors, size, key, best)
+            if winner == best or nucleus == np.inf:
+                break
+            if _mass_before(z, weights, size, z[winner], winner) < nucleus:
+                break
+            # The winner lies outside the nucleus, and so does everything after it: race the rest.
+            _drop_from(z, weights, size, z[winner], winner)
         tokens[row] = winner
 
 
