@@ -1,4 +1,4 @@
-"""RoPE, the cache write and paged attention. `cache.py` describes the layout.
+"""RoPE, the cache write and paged attention. `../cache.py` describes the layout.
 
 A score is one chain over the head's dimensions. The softmax sums lanes that follow absolute
 position. A mixed value is one chain over positions. Tiles only decide what is computed together.
