@@ -47,6 +47,22 @@ class SpeculativeConfig:
 class EngineConfig:
     revision: str | None = None
     """Branch, tag or commit of a Hub model."""
+    download_dir: str | None = None
+    """Where Hub files are kept. Default: the Hub client's cache."""
+    tokenizer: str | None = None
+    """A Hub id or a folder to take the tokenizer and chat template from. Default: the model's."""
+    chat_template: str | None = None
+    """A Jinja file, or the template itself, in place of the checkpoint's."""
+    hf_overrides: dict[str, Any] | None = None
+    """Values that replace those in config.json."""
+    generation_config: str = "auto"
+    """Where sampling defaults come from: the checkpoint, a folder, or nowhere with `vllm`."""
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
+    """The type that weights are kept in. `auto` is the stored one."""
+    seed: Annotated[int, Interval(ge=-(2**63), lt=2**64)] | None = None
+    """Gives each request that has no seed one that repeats from run to run."""
+    max_logprobs: Annotated[int, Ge(-1)] | None = None
+    """Most logprobs for a token; -1 is no limit. Default: 20 in a server, and otherwise no limit."""
     max_model_len: PositiveInt | None = None
     """Most tokens in a prompt plus its output. Default: what the model and the cache allow."""
     load_format: Literal["auto", "dummy"] = "auto"

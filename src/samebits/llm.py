@@ -9,10 +9,10 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from .chat.turn import ChatTurn
-from .checkpoints.base import Checkpoint
 from .config import EngineConfig
 from .engine.core import Engine
 from .engine.intake import CheckedRequest
+from .engine.processor import open_checkpoint
 from .engine.request import Request
 from .engine.startup import load
 from .outputs import RequestOutput, with_lists
@@ -32,7 +32,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(options)
-        self.engine = Engine(load(Checkpoint(model, config.revision), config))
+        self.engine = Engine(load(open_checkpoint(model, config), config))
         self.fingerprint = self.engine.info.fingerprint
         self._ids = map(str, itertools.count())
 

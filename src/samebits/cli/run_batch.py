@@ -19,7 +19,6 @@ def run_batch(
     served_model_name: Annotated[
         tuple[str, ...], Parameter(consume_multiple=True, negative=())
     ] = (),
-    chat_template: str | None = None,
     engine: EngineFlags = None,
 ) -> None:
     """Answer a file in OpenAI's batch format. The same command resumes a run that was cut short.
@@ -32,10 +31,8 @@ def run_batch(
         One result a line, in the same order.
     served_model_name
         Names that requests may use for the model. Default: MODEL.
-    chat_template
-        A Jinja file, or the template itself, in place of the checkpoint's.
     """
     from ..batch import run  # the other commands should not wait for a web framework
 
-    options = ServerOptions(served_model_name=list(served_model_name), chat_template=chat_template)
+    options = ServerOptions(served_model_name=list(served_model_name))
     run.run_batch(model, engine or EngineConfig(), options, input_file, output_file)

@@ -8,9 +8,8 @@ import ray
 from ray import serve
 
 from ..backends.cpu.backend import CpuBackend
-from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.intake import Processor
+from ..engine.processor import Processor, open_checkpoint, template_source
 from ..engine.startup import longest_sequence, open_model
 from ..server.options import ServerOptions
 from ..util import checks, host
@@ -49,9 +48,9 @@ class ClusterPlan:
     def __init__(
         self, model: str, config: EngineConfig, server: ServerOptions, cluster: ClusterOptions
     ) -> None:
-        checkpoint, self._template = Checkpoint(model, config.revision), server.template_source()
-        if self._template:
-            Processor(checkpoint, self._template)  # checks it
+        checkpoint = open_checkpoint(model, config)
+        Processor(checkpoint, config)  # checks the tokenizer and the template
+        config = replace(config, chat_template=template_source(config))  # other nodes lack its file
         loader = open_model(checkpoint, CpuBackend(1), config)
         # Left unset, it would follow each replica's memory, and their answers could differ.
         longest = longest_sequence(loader.dry_model, config)
@@ -79,9 +78,7 @@ class ClusterPlan:
                 max_ongoing_requests=server.max_num_queued_reqs,  # the engine does the queueing
                 request_router_config=router,
                 **COMMON,
-            )(Replica).bind(
-                self._model, own, self._template, server.served_model_name[0], self._weights
-            )
+            )(Replica).bind(self._model, own, server.served_model_name[0], self._weights)
 
         pools = {"decode": pool("decode", cluster.replicas, config)}
         if cluster.prefill_replicas:
@@ -94,9 +91,7 @@ class ClusterPlan:
             # Above the routes' own limit, so that overload gets its 503 and probes their answer.
             max_ongoing_requests=2 * server.max_num_queued_reqs + 64,
             **COMMON,
-        )(serve.ingress()(Ingress)).bind(
-            self._model, config.revision, self._template, server, threshold, pools
-        )
+        )(serve.ingress()(Ingress)).bind(self._model, config, server, threshold, pools)
 
 
 def _nodes() -> list[Node]:

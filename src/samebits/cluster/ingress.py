@@ -9,8 +9,9 @@ from prometheus_client import Metric, generate_latest
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from ..checkpoints.base import Checkpoint
-from ..engine.intake import Intake, Processor
+from ..config import EngineConfig
+from ..engine.intake import Intake
+from ..engine.processor import Processor, open_checkpoint
 from ..server.api.common import Served
 from ..server.app import create_app
 from ..server.options import ServerOptions
@@ -50,14 +51,13 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
         model: str,
-        revision: str | None,
-        override: str | None,
+        config: EngineConfig,
         options: ServerOptions,
         threshold: int,
         handles: dict[str, DeploymentHandle[Any]],
     ) -> None:
         logging.getLogger("samebits").addHandler(logging.StreamHandler())
-        processor = Processor(Checkpoint(model, revision), override)
+        processor = Processor(open_checkpoint(model, config), config)
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()
         ready = await asked

@@ -13,8 +13,8 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
+from ..engine.processor import open_checkpoint
 from ..execution.storage.snapshots import Snapshot
 from ..worker.client import DEAD, EngineClient
 from ..worker.messages import Delta, Ready, join
@@ -30,7 +30,7 @@ LONGEST_PAUSE = 0.1
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, model: str, config: EngineConfig, template: str | None, name: str, weights: int
+        self, model: str, config: EngineConfig, name: str, weights: int
     ) -> None:
         logging.getLogger("samebits").addHandler(logging.StreamHandler())
         logging.getLogger("samebits").setLevel(logging.INFO)
@@ -43,7 +43,7 @@ class Replica:
             config = replace(
                 config, trace_file=".".join([config.trace_file, *self._labels.values()])
             )
-        self._engine = EngineClient(Checkpoint(model, config.revision), config, template, name)
+        self._engine = EngineClient(open_checkpoint(model, config), config, name)
         self._engine.listen(on_death=_exit)
         self._engine.metrics.describe(
             "samebits:replica_info",

@@ -9,7 +9,7 @@ import xxhash
 from ..checkpoints.base import Checkpoint
 from ..execution.runner import Runner
 from ..version import NUMERICS
-from .intake import Processor
+from .processor import Processor
 
 
 def take_fingerprint(

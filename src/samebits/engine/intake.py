@@ -6,24 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..chat.formats import opening_phase
-from ..chat.template import ChatTemplate
 from ..chat.tools import Functions
 from ..chat.turn import ChatTurn, prepare_prompt
-from ..checkpoints.base import Checkpoint
-from ..execution.sampling.rules import grammar_for
+from ..execution.sampling.rules import Constraint, constraint_for
 from ..params import SamplingParams
-from ..text.tokenizer import Tokenizer
 from ..util import checks
+from .processor import Processor
 
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
-
-
-class Processor:
-    """What turns a checkpoint's inputs into tokens."""
-
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
-        self.tokenizer = Tokenizer(checkpoint)
-        self.template = ChatTemplate(checkpoint, self.tokenizer, chat_template)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +41,7 @@ class CheckedRequest:
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0
     cache_salt: str | None = None
-    grammar: str | None = None  # in Lark; only compiling it shows whether it can be enforced
+    constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
     kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
 
 
@@ -94,7 +84,7 @@ class Intake:
             stop_ids=stop_ids,
             priority=checks.integer("priority", priority),
             cache_salt=None if salt is None else checks.text("cache_salt", salt),
-            grammar=grammar_for(params.structured_outputs, None, self.tokenizer),
+            constraint=constraint_for(params.structured_outputs, None, self.tokenizer),
         )
 
     def check_chat(
@@ -108,11 +98,13 @@ class Intake:
         tokens = self.encode(chat.text, turn.add_special_tokens)
         prompt = {"prompt": chat.text, "prompt_token_ids": tokens, "cache_salt": cache_salt}
         request = self.check(prompt, params, priority)
-        grammar = grammar_for(request.params.structured_outputs, chat.functions, self.tokenizer)
+        constraint = constraint_for(
+            request.params.structured_outputs, chat.functions, self.tokenizer
+        )
         kept_tokens = frozenset(self.tokenizer.ids_of(*chat.tags))
-        may_think = self.info.thinks or grammar is None
+        may_think = self.info.thinks or constraint is None
         return CheckedChat(
-            request=replace(request, grammar=grammar, kept_tokens=kept_tokens),
+            request=replace(request, constraint=constraint, kept_tokens=kept_tokens),
             functions=chat.functions,
             opening_phase=opening_phase(self.tokenizer, tokens, may_think),
         )

@@ -38,7 +38,7 @@ class Request:
         self.id, self.checked, self.tokenizer = request_id, checked, grammars.tokenizer
         self.prefill_only = resume.prefill_only
         self.snapshot = resume.snapshot  # on its way into the engine, or out of it
-        if checked.grammar and checked.params.allowed_token_ids:
+        if checked.constraint and checked.params.allowed_token_ids:
             raise ValueError("allowed_token_ids cannot be combined with a structured output")
         params, length = checked.params, len(checked.tokens)
         root, cacheable = key_root(checked.cache_salt), info.max_model_len
@@ -104,7 +104,7 @@ class Choice:
     ) -> None:
         checked = request.checked
         self.request, self.index, self.seq = request, index, seq
-        grammar = grammars.start(checked.grammar, checked.tokens) if checked.grammar else None
+        grammar = grammars.start(checked.constraint, checked.tokens) if checked.constraint else None
         self.sampler = Sampler(
             checked.params, checked.seed, index, checked.stop_ids, info.vocab, grammar
         )

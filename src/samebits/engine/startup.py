@@ -20,7 +20,8 @@ from ..text.tokenizer import Tokenizer
 from ..util import checks
 from .devices import create_backend
 from .fingerprint import take_fingerprint
-from .intake import Intake, ModelInfo, Processor
+from .intake import Intake, ModelInfo
+from .processor import Processor
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,9 @@ class Loaded:
     drafter: Drafter | None
 
 
-def load(checkpoint: Checkpoint, config: EngineConfig, chat_template: str | None = None) -> Loaded:
+def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     """All that can be refused is refused before any weights are read."""
-    processor = Processor(checkpoint, chat_template)
+    processor = Processor(checkpoint, config)
     defaults = _sampling_defaults(checkpoint.generation_config)
     backend = create_backend(config)
     target = open_model(checkpoint, backend, config)

@@ -9,7 +9,7 @@ class Transcript:
     def __init__(self, request: CheckedRequest, info: ModelInfo, tokenizer: Tokenizer) -> None:
         self._params = params = request.params
         # A finished grammar allows only an end token, which then stops even under ignore_eos.
-        self._stop_ids = request.stop_ids | info.eos_ids if request.grammar else request.stop_ids
+        self._stop_ids = request.stop_ids | info.eos_ids if request.constraint else request.stop_ids
         self._stream = TextStream(tokenizer, request.tokens, params, request.kept_tokens)
         room = info.max_model_len - len(request.tokens)
         self._count, self._most = 0, min(params.max_tokens or room, room)

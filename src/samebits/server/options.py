@@ -2,13 +2,11 @@
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated
 
 from annotated_types import Interval
 
 from ..util.fields import PositiveInt, check_fields
-from ..util.files import read_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +19,6 @@ class ServerOptions:
     """Keys that clients must send. Default: SAMEBITS_API_KEY or VLLM_API_KEY."""
     served_model_name: list[str] = field(default_factory=list)
     """Names that requests may use for the model. Default: MODEL."""
-    chat_template: str | None = None
-    """A Jinja file, or the template itself, in place of the checkpoint's."""
     allowed_origins: list[str] = field(default_factory=list)
     """Web origins that may call the server. Default: none."""
     max_num_queued_reqs: PositiveInt = 1024
@@ -36,7 +32,3 @@ class ServerOptions:
     def keys(self) -> list[str]:
         found = os.environ.get("SAMEBITS_API_KEY") or os.environ.get("VLLM_API_KEY")
         return self.api_key or ([found] if found else [])
-
-    def template_source(self) -> str | None:
-        given = self.chat_template
-        return given if given is None or "{{" in given or "{%" in given else read_text(Path(given))

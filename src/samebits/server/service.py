@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.intake import Intake, Processor
+from ..engine.intake import Intake
+from ..engine.processor import Processor, open_checkpoint
 from ..worker.client import EngineClient
 from .api.common import Served
 from .options import ServerOptions
@@ -12,10 +12,10 @@ from .options import ServerOptions
 
 class Service:
     def __init__(self, model: str, config: EngineConfig, options: ServerOptions) -> None:
-        checkpoint, chat_template = Checkpoint(model, config.revision), options.template_source()
-        processor = Processor(checkpoint, chat_template)
+        checkpoint = open_checkpoint(model, config)
+        processor = Processor(checkpoint, config)
         names = options.served_model_name or [model]
-        self.engine = EngineClient(checkpoint, config, chat_template, names[0])
+        self.engine = EngineClient(checkpoint, config, names[0])
         self.served = Served(names, Intake(self.engine.info, processor))
 
     def __enter__(self) -> Self:

@@ -27,15 +27,11 @@ class EngineDied(OSError):
 
 
 class EngineClient:
-    def __init__(
-        self, checkpoint: Checkpoint, config: EngineConfig, template: str | None, name: str
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, name: str) -> None:
         """Starts the process, and waits until it has loaded the model."""
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
-        self._process = spawn.Process(
-            target=process.main, args=(theirs, checkpoint, config, template)
-        )
+        self._process = spawn.Process(target=process.main, args=(theirs, checkpoint, config))
         self._process.start()
         theirs.close()
         self.alive, self._closed = True, False

@@ -27,9 +27,7 @@ class _Built(NamedTuple):
     refusal: str | None = None
 
 
-def main(
-    pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, template: str | None
-) -> None:
+def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the server drains, and then closes the pipe
         signal.signal(number, signal.SIG_IGN)
     logging.getLogger("samebits").addHandler(logging.StreamHandler())
@@ -37,7 +35,7 @@ def main(
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, inbox), daemon=True).start()
     try:
-        loaded = load(checkpoint, config, template)
+        loaded = load(checkpoint, config)
     except ValueError as error:
         pipe.send(error)
         return
@@ -92,7 +90,7 @@ class Worker:
                 self._unstarted.discard(request_id)
         elif isinstance(message, Submit):
             self._jobs[message.job] = []
-            if any(request.grammar for request in message.requests):  # slow, so it waits aside
+            if any(request.constraint for request in message.requests):  # slow, so it waits aside
                 self._compilers.submit(lambda: self._inbox.put(self._build(message)))
             else:
                 self._handle(self._build(message))

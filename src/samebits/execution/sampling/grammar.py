@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 from ...chat.formats import THINK, THINK_END, opening_phase
 from ...text.tokenizer import Tokenizer
+from .rules import LIMITS, Constraint, write_grammar
 
 Mask = NDArray[np.int32]
-
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 def to_mask(tokens: Collection[int], vocab: int) -> Mask:
@@ -40,9 +39,9 @@ class Grammars:
         self._trie: Any = None
         self._lock = threading.Lock()
 
-    def start(self, grammar: str, prompt: abc.Sequence[int]) -> "GrammarState":
+    def start(self, constraint: Constraint, prompt: abc.Sequence[int]) -> "GrammarState":
         phase = opening_phase(self.tokenizer, prompt, self._thinks)
-        return GrammarState(self, *self._compile(grammar), phase)
+        return GrammarState(self, *self._compile(write_grammar(constraint).lark), phase)
 
     def prepare(self) -> Any:
         """Index the vocabulary, which takes a second or so, once."""

@@ -1,6 +1,7 @@
 """Writes what a request asks of its output as a Lark grammar."""
 
 import json
+from dataclasses import dataclass, field
 from typing import Any
 
 import llguidance
@@ -12,18 +13,44 @@ from ...text.tokenizer import Tokenizer
 
 # Left unbounded, a model can spend its whole answer on whitespace.
 JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
-def grammar_for(
+@dataclass(frozen=True, kw_only=True)
+class Constraint:
+    """What an output must follow, as plain data."""
+
+    form: StructuredOutputsParams | None = None
+    functions: Functions | None = None
+    tag_ids: dict[str, int] = field(default_factory=dict)  # the tags that are single tokens
+
+
+@dataclass(frozen=True)
+class Grammar:
+    lark: str
+    unenforced: tuple[str, ...] = ()  # what it leaves out, for the log
+
+
+def constraint_for(
     form: StructuredOutputsParams | None, functions: Functions | None, tokenizer: Tokenizer
-) -> str | None:
+) -> Constraint | None:
     """Calls are enforced if one is required, or as the alternative to a form."""
+    tag_ids = {tag: token for tag in (CALL, CALL_END) for token in tokenizer.ids_of(tag)}
     if functions and functions.required:
-        return f"start: calls\n{_call_rules(functions, tokenizer)}"
-    if functions and form:
-        answer = f"answer: {_form_rule(form)}"
-        return f"start: calls | answer\n{answer}\n{_call_rules(functions, tokenizer)}"
-    return f"start: {_form_rule(form)}" if form else None
+        return Constraint(functions=functions, tag_ids=tag_ids)
+    return Constraint(form=form, functions=functions, tag_ids=tag_ids) if form else None
+
+
+def write_grammar(constraint: Constraint) -> Grammar:
+    """Raises ValueError for what cannot be enforced."""
+    form, functions = constraint.form, constraint.functions
+    if functions is None:
+        assert form
+        return Grammar(f"start: {_form_rule(form)}")
+    calls = _call_rules(functions, constraint.tag_ids)
+    if form is None:
+        return Grammar(f"start: calls\n{calls}")
+    return Grammar(f"start: calls | answer\nanswer: {_form_rule(form)}\n{calls}")
 
 
 def _form_rule(form: StructuredOutputsParams) -> str:
@@ -39,11 +66,11 @@ def _json_rule(schema: Any) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS})}"
 
 
-def _call_rules(functions: Functions, tokenizer: Tokenizer) -> str:
+def _call_rules(functions: Functions, tag_ids: dict[str, int]) -> str:
     """Rules that define `calls`, in the Hermes form."""
 
     def tag(text: str) -> str:
-        return next((f"<[{token}]>" for token in tokenizer.ids_of(text)), json.dumps(text))
+        return f"<[{tag_ids[text]}]>" if text in tag_ids else json.dumps(text)
 
     heads = (f'\n{{"name": {_quote(name)}, "arguments": ' for name in functions.schemas)
     choices = " | ".join(f"{_quote(head)} arguments_{i}" for i, head in enumerate(heads))
