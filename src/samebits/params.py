@@ -23,6 +23,8 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     json_object: bool | None = None
     """Any JSON object."""
+    grammar: str | None = None
+    """A grammar in GBNF or Lark."""
 
     def __post_init__(self) -> None:
         given = [name for name, x in vars(self).items() if x is not None and x is not False]
@@ -38,6 +40,8 @@ class StructuredOutputsParams:
                 checks.refuse("structured_outputs.json", "a JSON schema", self.json)
         elif self.regex is not None:
             checks.text("structured_outputs.regex", self.regex)
+        elif self.grammar is not None:
+            checks.text("structured_outputs.grammar", self.grammar)
         elif self.choice is not None:
             choices = checks.items("structured_outputs.choice", self.choice)
             self.choice = [checks.text("each of structured_outputs.choice", x) for x in choices]
