@@ -62,7 +62,7 @@ class EngineConfig:
     seed: Annotated[int, Interval(ge=-(2**63), lt=2**64)] | None = None
     """Gives each request that has no seed one that repeats from run to run."""
     max_logprobs: Annotated[int, Ge(-1)] | None = None
-    """Most logprobs for a token; -1 is no limit. Default: 20 in a server, and otherwise no limit."""
+    """Most logprobs for a token; -1 is no limit. Default: 20 in a server, otherwise no limit."""
     max_model_len: PositiveInt | None = None
     """Most tokens in a prompt plus its output. Default: what the model and the cache allow."""
     load_format: Literal["auto", "dummy"] = "auto"

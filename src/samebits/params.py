@@ -81,6 +81,8 @@ class SamplingParams:
     """Added to the logits of these tokens: -100 to 100."""
     allowed_token_ids: Annotated[list[TokenId], MinLen(1)] | None = None
     """The only tokens that may be chosen."""
+    bad_words: list[str] | None = None
+    """Words and phrases whose usual tokens, with or without a space before, never appear."""
     stop: str | list[str] | None = None
     """Strings that end a choice."""
     stop_token_ids: list[TokenId] | None = None
@@ -91,10 +93,12 @@ class SamplingParams:
     """Generate past the model's end-of-sequence tokens."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
-    logprobs: Count | None = None
-    """Report each generated token's logprob, and those of this many of the likeliest."""
-    prompt_logprobs: Count | None = None
+    logprobs: Annotated[int, Ge(-1)] | None = None
+    """Report each generated token's logprob, and those of this many of the likeliest; -1 is all."""
+    prompt_logprobs: Annotated[int, Ge(-1)] | None = None
     """The same for the prompt's tokens."""
+    truncate_prompt_tokens: Annotated[int, Ge(-1)] | None = None
+    """Keep only this many of the prompt's last tokens. -1 keeps what fits beside max_tokens."""
     structured_outputs: StructuredOutputsParams | None = None
     """A JSON schema, regular expression or list of choices that the output must follow."""
     min_loops: PositiveInt = 1
@@ -112,6 +116,11 @@ class SamplingParams:
             checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if self.max_loops is not None and self.min_loops > self.max_loops:
             checks.refuse("min_loops", f"at most max_loops ({self.max_loops})", self.min_loops)
+        if self.truncate_prompt_tokens == 0:
+            checks.refuse("truncate_prompt_tokens", "at least 1, or -1", 0)
+        for word in self.bad_words or ():
+            if not checks.text("each of bad_words", word).strip():
+                checks.refuse("each of bad_words", "more than white space", word)
         if self.stop is not None:
             stops = [self.stop] if isinstance(self.stop, str) else self.stop
             self.stop = [checks.text("each stop string", stop) for stop in stops]

@@ -1,7 +1,8 @@
 """What a back end is told to sample, and what it reports of a token. Both follow these rules:
 
-- Tokens are ordered by logit, and then by lowest id. A NaN logit counts as impossible.
-- A row whose best logit is not finite gives its best token.
+- Tokens are ordered by logit, and then by lowest id.
+- A row that holds a NaN, or whose best logit is +inf, gives `NOT_FINITE` in place of a token.
+- A row in which no token is possible gives `NO_CHOICE`.
 - A NaN anywhere in a row makes its logprobs NaN.
 """
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from .ops import Array
 
+NOT_FINITE, NO_CHOICE = -1, -2
 MASS = 2.0**30  # the integer mass of the likeliest token, for top-p
 
 # A positive logit is divided by `penalty` and a negative one multiplied; then `shift` is added.

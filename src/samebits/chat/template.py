@@ -99,7 +99,7 @@ def _normalise(message: Any, source: str) -> dict[str, Any]:
         plain["role"] = "system"
     if "content" not in plain and plain["role"] != "assistant":
         raise ValueError(f"a {plain['role']} message has no content")
-    plain["content"] = _text_of(plain.get("content", ""))
+    plain["content"] = text_of(plain.get("content", ""))
     if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
         plain["reasoning"] = plain["reasoning_content"] = reasoning
     if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
@@ -107,7 +107,7 @@ def _normalise(message: Any, source: str) -> dict[str, Any]:
     return plain
 
 
-def _text_of(content: Any) -> str:
+def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):

@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 from ..util import checks
 from .formats import CALL, CALL_END, THINK, THINK_END
-from .template import ChatTemplate
+from .template import ChatTemplate, text_of
 from .tools import Functions, schemas_of
+
+END_MARK = "SAMEBITS_CONTINUES_HERE"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class ChatTurn:
     template_variables: Mapping[str, Any] | None = None
     # The template writes its own special tokens; adding the tokenizer's would double BOS.
     add_special_tokens: bool = False
+    continue_final_message: bool = False
     reply: ReplyRules | None = None  # without them, the reply is one text
 
 
@@ -34,6 +37,7 @@ class ChatPrompt:
     text: str
     functions: Functions | None = None  # that the reply may call
     tags: list[str] = field(default_factory=list)  # that the reply's parser must get to see
+    phase: str | None = None  # of a message that is continued
 
 
 def prepare_prompt(turn: ChatTurn, template: ChatTemplate) -> ChatPrompt:
@@ -44,8 +48,31 @@ def prepare_prompt(turn: ChatTurn, template: ChatTemplate) -> ChatPrompt:
     if functions and functions.required:
         # A template that offers both forms should teach the one that is enforced.
         variables = {"tool_call_format": "json", **(variables or {})}
+    if turn.continue_final_message:
+        text, begun = _render_unfinished(turn, template, variables)
+        phase = "reasoning" if begun.rfind(THINK) > begun.rfind(THINK_END) else None
+        return ChatPrompt(text=text, functions=functions, tags=tags, phase=phase)
     text = template.render(turn.messages, turn.tools, variables)
     return ChatPrompt(text=text, functions=functions, tags=tags)
+
+
+def _render_unfinished(
+    turn: ChatTurn, template: ChatTemplate, variables: Mapping[str, Any] | None
+) -> tuple[str, str]:
+    """The prompt up to the end of the last message's content, and that content."""
+    if (variables or {}).get("add_generation_prompt"):
+        raise ValueError("continue_final_message cannot be combined with add_generation_prompt")
+    *earlier, last = checks.items("a conversation", turn.messages) or [None]
+    if not isinstance(last, Mapping) or last.get("content") is None:
+        raise ValueError("continue_final_message needs a last message that has content")
+    begun = text_of(last["content"])
+    # The space shows whether the template trims content, as it then would have trimmed this.
+    messages = [*earlier, {**last, "content": f"{begun}{END_MARK} "}]
+    variables = {**(variables or {}), "add_generation_prompt": False}
+    text, mark, rest = template.render(messages, turn.tools, variables).rpartition(END_MARK)
+    if not mark:
+        raise ValueError("continue_final_message cannot work: the template drops that message")
+    return text if rest.startswith(" ") else text.rstrip(), begun
 
 
 def _callable_functions(tools: Any, rules: ReplyRules, template: ChatTemplate) -> Functions | None:

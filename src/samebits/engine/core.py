@@ -7,8 +7,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..execution.executor import Executor, SpanResult
-from ..execution.sampling.grammar import Grammars
+from ..execution.sampling.compiler import GrammarCompiler
+from ..execution.sampling.prefetch import MaskPrefetcher
 from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import RequestOutput
 from ..params import SamplingParams
@@ -17,6 +20,7 @@ from ..scheduling.pacing import Pacer, StepCosts
 from ..scheduling.scheduler import Limits, Plan, Scheduler
 from ..scheduling.sequence import Sequence, Span
 from ..util import checks
+from ..util.errors import EngineError
 from ..util.interrupts import HeldInterrupts
 from .intake import CheckedRequest
 from .request import Choice, Request, ResumeState
@@ -61,11 +65,13 @@ class Engine:
         self.intake, self.info = loaded.intake, loaded.intake.info
         assert config.num_blocks and config.max_model_len
         runner, info = loaded.runner, self.info
-        self.grammars = Grammars(self.intake.tokenizer, info.vocab, info.eos_ids, info.thinks)
+        self.grammars = GrammarCompiler(self.intake.tokenizer, info.vocab, info.eos_ids)
+        self._masks = MaskPrefetcher()
         room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
         caches = list(runner.caches.values())
         self._snapshots = SnapshotStore(caches, config.block_size, info.fingerprint, room)
         self._scheduler = Scheduler(config, config.num_blocks, self._snapshots)
+        self.max_seqs = self._scheduler.max_seqs
         self._executor = Executor(runner, loaded.drafter)
         self._costs = StepCosts(runner.trace.relative_costs())
         self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
@@ -77,6 +83,7 @@ class Engine:
         self._requests: dict[str, Request] = {}  # until their last output has been returned
         self._choices: dict[Sequence, Choice] = {}
         self._uncollected: dict[str, Request] = {}  # those with output that nobody has had
+        self._flying: list[Span] = []  # in the step that is under way, or has failed
         self._trace = TraceWriter(config.trace_file, config) if config.trace_file else None
         self._lock = threading.RLock()
         self._closed = self._warned = False
@@ -121,14 +128,30 @@ class Engine:
     def has_request(self, request_id: str) -> bool:
         return request_id in self._requests
 
+    def fail_step(self, error: EngineError) -> list[RequestOutput]:
+        """After `step` has raised: end the requests that were in it, or all if it had none."""
+        with self._lock, HeldInterrupts():
+            backend = self._executor.runner.backend
+            backend.download(backend.upload(np.zeros((1, 1))), 1)  # raises if the device is lost
+            ids = {span.seq.request_id for span in self._flying} or set(self._requests)
+            for choice in list(self._choices.values()):
+                if choice.request.id in ids:
+                    self._fail(choice, error)
+            return self._collect(list(self._uncollected))
+
     def build(
-        self, request_id: str, checked: CheckedRequest, resume: ResumeState | None = None
+        self,
+        request_id: str,
+        checked: CheckedRequest,
+        resume: ResumeState | None = None,
+        cancelled: threading.Event | None = None,
     ) -> Request:
         """Compiles any grammar. It changes no state, so it need not wait for a step."""
         self._require_open()
         checks.text("request_id", request_id)
-        resume = resume or ResumeState()
-        request = Request(request_id, checked, self.info, self.config, self.grammars, resume)
+        tokenizer, resume = self.intake.tokenizer, resume or ResumeState()
+        grammar = checked.constraint and self.grammars.compile(checked.constraint, cancelled)
+        request = Request(request_id, checked, self.info, self.config, tokenizer, grammar, resume)
         if request.snapshot:
             self._snapshots.check(request.leader, request.snapshot)
         return request
@@ -166,6 +189,7 @@ class Engine:
                 self._closed = True
                 self.abort_request(list(self._requests))
                 self._scheduler.roll_back()
+                self._masks.close()
                 self._executor.runner.backend.close()
                 if self._trace:
                     self._trace.close()
@@ -189,32 +213,37 @@ class Engine:
 
     def _advance(self) -> None:
         self._require_open()
+        self._flying = []
+        held = self._masks.wait(len(self._scheduler.running))
         began = time.perf_counter()
         try:
             with HeldInterrupts():
-                drafts = self._draft_lengths()
-                plan = self._scheduler.schedule(self._limits(drafts), drafts)
-            flying = [seq.span for seq in self._scheduler.running if seq.span]
+                drafts = self._draft_lengths(held)
+                plan = self._scheduler.schedule(self._limits(drafts), drafts, held)
+            self._flying = [seq.span for seq in self._scheduler.running if seq.span]
             results = self._executor.run([(x, self._choices[x.seq].sampler) for x in plan.spans])
             with HeldInterrupts():
-                self._measure(flying, time.perf_counter() - began)
+                self._measure(self._flying, time.perf_counter() - began)
                 if self._trace:
                     self._trace.step(began, plan, results)
                 accepted = sum(map(self._commit, results))
                 self.last_step = self._record(plan, results, accepted, time.perf_counter() - began)
+                self._flying = []
         except BaseException:
             with HeldInterrupts():
                 self._executor.clear()
                 self._scheduler.roll_back()
             raise
 
-    def _draft_lengths(self) -> dict[Sequence, int]:
+    def _draft_lengths(self, held: set[Sequence]) -> dict[Sequence, int]:
         if not self._lengths:
             return {}
         running = self._scheduler.running
         prefilling = not all(seq.decoding for seq in running) or self._scheduler.next_waiting(1)
-        decoding = [seq for seq in running if seq.decoding and not seq.span]
-        return self._lengths.choose(decoding, bool(prefilling))
+        decoding = [seq for seq in running if seq.decoding and not seq.span and seq not in held]
+        cursors = (self._choices[seq].cursor for seq in decoding)
+        slow = {cursor.seq for cursor in cursors if cursor and cursor.grammar.slow}
+        return self._lengths.choose([seq for seq in decoding if seq not in slow], bool(prefilling))
 
     def _limits(self, drafts: dict[Sequence, int]) -> Limits:
         if self._pacer:
@@ -244,12 +273,21 @@ class Engine:
             self._lengths.record_acceptance(seq, len(result.drafts), result.accepted)
         if choice and result.sampled:
             request = self._uncollected[seq.request_id] = choice.request
-            if request.prefill_only and seq is request.leader and seq.max_len > len(seq.tokens):
+            goes_on = kept and seq.max_len > len(seq.tokens)
+            if request.prefill_only and seq is request.leader and goes_on:
                 request.snapshot = self._snapshots.take(seq)
             if choice.done:
                 self._scheduler.finish(seq)
                 del self._choices[seq]
+            elif choice.cursor and choice.cursor.behind:
+                self._masks.add(choice.cursor)
         return min(result.accepted, len(kept))
+
+    def _fail(self, choice: Choice, error: EngineError) -> None:
+        choice.fail(error)
+        self._uncollected[choice.request.id] = choice.request
+        self._scheduler.finish(choice.seq)
+        del self._choices[choice.seq]
 
     def _collect(self, ids: Iterable[str]) -> list[RequestOutput]:
         outputs = [self._uncollected[one].output() for one in ids]

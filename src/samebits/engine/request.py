@@ -3,15 +3,17 @@
 from array import array
 from dataclasses import dataclass
 
-from ..backends.draws import Score
+from ..backends.draws import NO_CHOICE, NOT_FINITE, Score
 from ..config import EngineConfig
 from ..execution.executor import Sampled, SpanResult
-from ..execution.sampling.grammar import Grammars
+from ..execution.sampling.grammar import CompiledGrammar, GrammarCursor
 from ..execution.sampling.sampler import Sampler
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, View
 from ..scheduling.cache.keys import key_root, private_root
 from ..scheduling.sequence import ExitRule, Sequence
+from ..text.tokenizer import Tokenizer
+from ..util.errors import EngineError, RequestError
 from .intake import CheckedRequest, ModelInfo
 from .transcript import Transcript
 
@@ -32,24 +34,24 @@ class Request:
         checked: CheckedRequest,
         info: ModelInfo,
         config: EngineConfig,
-        grammars: Grammars,
+        tokenizer: Tokenizer,
+        grammar: CompiledGrammar | None,
         resume: ResumeState,
     ) -> None:
-        self.id, self.checked, self.tokenizer = request_id, checked, grammars.tokenizer
+        self.id, self.checked, self.tokenizer = request_id, checked, tokenizer
         self.prefill_only = resume.prefill_only
         self.snapshot = resume.snapshot  # on its way into the engine, or out of it
-        if checked.constraint and checked.params.allowed_token_ids:
-            raise ValueError("allowed_token_ids cannot be combined with a structured output")
         params, length = checked.params, len(checked.tokens)
         root, cacheable = key_root(checked.cache_salt), info.max_model_len
         if not config.enable_prefix_caching:
             # Choices still share their prompt, under keys that no other request can make.
             root, cacheable = private_root(), length if params.n > 1 else 0
         rule = ExitRule(params.min_loops, params.max_loops or info.num_loops, params.exit_threshold)
+        prompt = array("i", checked.tokens)
         sequences = [
             Sequence(
                 request_id=request_id,
-                tokens=array("i", checked.tokens),
+                tokens=prompt[:],
                 depths=array("i", [info.num_loops]) * length,
                 max_len=min(length + (params.max_tokens or info.max_model_len), info.max_model_len),
                 rule=rule,
@@ -59,7 +61,7 @@ class Request:
             )
             for _ in range(params.n)
         ]
-        self.choices = [Choice(self, i, seq, info, grammars) for i, seq in enumerate(sequences)]
+        self.choices = [Choice(self, i, seq, info, grammar) for i, seq in enumerate(sequences)]
         for choice, pairs in zip(self.choices, resume.history or [[]] * params.n, strict=True):
             choice.replay(pairs)
         if self.finished:
@@ -100,14 +102,18 @@ class Request:
 
 class Choice:
     def __init__(
-        self, request: Request, index: int, seq: Sequence, info: ModelInfo, grammars: Grammars
+        self,
+        request: Request,
+        index: int,
+        seq: Sequence,
+        info: ModelInfo,
+        grammar: CompiledGrammar | None,
     ) -> None:
         checked = request.checked
         self.request, self.index, self.seq = request, index, seq
-        grammar = grammars.start(checked.constraint, checked.tokens) if checked.constraint else None
-        self.sampler = Sampler(
-            checked.params, checked.seed, index, checked.stop_ids, info.vocab, grammar
-        )
+        self.cursor = GrammarCursor(grammar, seq, checked.opening_phase) if grammar else None
+        self.sampler = Sampler(checked.params, checked.rules, checked.seed, index, self.cursor)
+        self.error: RequestError | EngineError | None = None
         self._transcript = Transcript(checked, info, request.tokenizer)
         self._pieces: list[str] = []
         self._logprobs: list[Logprobs] = []
@@ -121,37 +127,43 @@ class Choice:
     def replay(self, pairs: list[tuple[int, int]]) -> None:
         """Adopt tokens that another engine made. Their logprobs are not made again."""
         for token, depth in pairs:
-            self._pieces.append(self._transcript.add(token))
+            self._pieces.append(self._transcript.add(token, self._may_stop([], token)))
             self._logprobs.append({})
             self.seq.append(token, depth)
+        if self.cursor and not self.done:
+            self.cursor.state()  # now, so that no step waits for it
 
     def take(self, result: SpanResult) -> list[tuple[int, int]]:
         """Add a span's tokens one by one. Returns those kept, each with its depth."""
-        request, transcript = self.request, self._transcript
+        request = self.request
         if (scored := request.prompt_logprobs) is not None:
             for score in result.prompt_scores:
                 scored.append(request.logprobs(request.checked.tokens[len(scored)], score))
         kept: list[tuple[int, int]] = []
         for sampled in result.sampled:
-            self._add(sampled)
-            if transcript.finish_reason and (
-                error := self.sampler.grammar_error(self.seq, [x for x, _ in kept])
-            ):
-                transcript.finish_reason = "error"
-                transcript.stop_reason = f"the grammar failed: {error}"
+            drafts = result.drafts[: len(kept)]
+            if error := self._obstacle(drafts, sampled.token):
+                self.fail(error)
+                break
+            self._add(sampled, self._may_stop(drafts, sampled.token))
             kept.append((sampled.token, sampled.depth))
             if self.done:
                 break
         return kept
 
+    def fail(self, error: RequestError | EngineError) -> None:
+        self.error = error
+        self._transcript.finish_reason, self._transcript.stop_reason = "error", str(error)
+
     def output(self) -> CompletionOutput:
-        start, count = self.seq.prompt_len, len(self._pieces)
+        # A step that failed may have left a piece whose token was never committed.
+        start, count = self.seq.prompt_len, len(self.seq.tokens) - self.seq.prompt_len
         scored = self.request.checked.params.logprobs is not None
         return CompletionOutput(
             index=self.index,
-            _pieces=View(self._pieces),
+            _pieces=View(self._pieces, 0, count),
             token_ids=View(self.seq.tokens, start),
-            logprobs=View(self._logprobs) if scored else None,
+            logprobs=View(self._logprobs, 0, count) if scored else None,
             cumulative_logprob=self._cumulative if scored else None,
             finish_reason=self._transcript.finish_reason,
             stop_reason=self._transcript.stop_reason,
@@ -162,8 +174,27 @@ class Choice:
         """What the tokens after the first `count` have released."""
         return "".join(self._pieces[count:])
 
-    def _add(self, sampled: Sampled) -> None:
+    def _obstacle(self, drafts: list[int], token: int) -> RequestError | EngineError | None:
+        if token == NOT_FINITE:
+            return EngineError(
+                "the model's logits are not finite: a weight is NaN, or an activation overflowed"
+            )
+        if self.cursor and (problem := self.cursor.state(drafts).error):
+            return RequestError(f"the grammar failed: {problem[:500]}")
+        if token == NO_CHOICE:
+            return RequestError("every token is forbidden here, by bad_words or other constraints")
+        return None
+
+    def _may_stop(self, drafts: list[int], token: int) -> bool:
+        """A stop waits until the text that it would leave follows the grammar."""
+        params = self.request.checked.params
+        if not self.cursor or not (params.stop or params.stop_token_ids):
+            return True
+        state = self.cursor.state(drafts)
+        return state.is_complete(token if params.include_stop_str_in_output else None)
+
+    def _add(self, sampled: Sampled, may_stop: bool) -> None:
         if sampled.score:
             self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
             self._cumulative += sampled.score.logprob
-        self._pieces.append(self._transcript.add(sampled.token))
+        self._pieces.append(self._transcript.add(sampled.token, may_stop))

@@ -71,7 +71,8 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         defaults=defaults,
     )
     drafter = create_drafter(speculation, runner, draft_runner) if speculation else None
-    return Loaded(config=config, intake=Intake(info, processor), runner=runner, drafter=drafter)
+    intake = Intake(info, processor, config)
+    return Loaded(config=config, intake=intake, runner=runner, drafter=drafter)
 
 
 def open_model(checkpoint: Checkpoint, backend: Backend, config: EngineConfig) -> Loader[Model]:

@@ -7,21 +7,22 @@ from .intake import CheckedRequest, ModelInfo
 
 class Transcript:
     def __init__(self, request: CheckedRequest, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        self._params = params = request.params
+        self._params, self._stop_ids = request.params, request.stop_ids
         # A finished grammar allows only an end token, which then stops even under ignore_eos.
-        self._stop_ids = request.stop_ids | info.eos_ids if request.constraint else request.stop_ids
-        self._stream = TextStream(tokenizer, request.tokens, params, request.kept_tokens)
+        self._final_ids = info.eos_ids if request.constraint else frozenset()
+        self._stream = TextStream(tokenizer, request.tokens, request.params, request.kept_tokens)
         room = info.max_model_len - len(request.tokens)
-        self._count, self._most = 0, min(params.max_tokens or room, room)
+        self._count, self._most = 0, min(request.params.max_tokens or room, room)
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
 
-    def add(self, token: int) -> str:
-        """The text that this token releases."""
+    def add(self, token: int, may_stop: bool) -> str:
+        """The text that this token releases. Unless it `may_stop`, a stop is text like any."""
         self._count += 1
-        params, text, ends = self._params, "", token in self._stop_ids
+        params, text = self._params, ""
+        ends = token in self._final_ids or (may_stop and token in self._stop_ids)
         if not ends or params.include_stop_str_in_output:
-            text = self._stream.push(token, may_stop=self._count > params.min_tokens)
+            text = self._stream.push(token, may_stop and self._count > params.min_tokens)
         if self._stream.stopped_by:
             self.finish_reason, self.stop_reason = "stop", self._stream.stopped_by
         elif ends:

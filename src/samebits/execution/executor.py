@@ -109,9 +109,11 @@ class Executor:
 
     def _sample(self, tasks: list[_Sampling], logits: Tensor) -> None:
         tokens = self._backend.sample(logits, self._vocab, [task.draw for task in tasks])
-        scores = self._score(
-            logits, tokens, [task.result.sampler.params.logprobs for task in tasks]
-        )
+        tops = [
+            task.result.sampler.params.logprobs if token >= 0 else None
+            for task, token in zip(tasks, tokens, strict=True)
+        ]
+        scores = self._score(logits, tokens, tops)
         for task, token, score in zip(tasks, tokens, scores, strict=True):
             result = task.result
             if len(result.sampled) == result.accepted:

@@ -4,7 +4,7 @@ import bisect
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -81,15 +81,24 @@ class Scheduler:
             heapq.heappush(self._waiting, entry)
         return [(seq, self._resumes_at(seq, self.tables.find_prefix(seq))) for *_, seq in entries]
 
-    def schedule(self, limits: Limits, drafts: Mapping[Sequence, int] | None = None) -> Plan:
-        """`drafts` says how many tokens decoding sequences would like to draft."""
+    def schedule(
+        self,
+        limits: Limits,
+        drafts: Mapping[Sequence, int] | None = None,
+        held: Container[Sequence] = (),
+    ) -> Plan:
+        """`drafts` says how many tokens decoding sequences would like to draft.
+
+        Those that are `held` keep their place, and sit this step out.
+        """
         self._take_back_lookahead()
         plan = Plan(limits.budget, limits.threshold or 2**31, limits.reserved)
         unplanned = deque(self.running)  # victims come only from here, so no grant is withdrawn
         while plan.budget > 0:
             head = self._head() if plan.admitting else None
             if unplanned and (head is None or unplanned[0].priority <= head.priority):
-                self._continue(unplanned.popleft(), unplanned, plan)
+                if (seq := unplanned.popleft()) not in held:
+                    self._continue(seq, unplanned, plan)
             elif head is not None:
                 self._admit(head, unplanned, plan)
             else:

@@ -19,7 +19,7 @@ class TextStream:
         self._skipped = tokenizer.special - kept if params.skip_special_tokens else set()
         self._stops, self._keep_stop = list(params.stop or ()), params.include_stop_str_in_output
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._held, self._overlaps = "", [0] * len(self._stops)
         self.stopped_by: str | None = None
         # The prompt may end inside a character, which the output then completes.
         self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
@@ -37,7 +37,12 @@ class TextStream:
             end, start, self.stopped_by = match
             self._held = ""
             return text[: end if self._keep_stop else start]
-        safe = len(text) - max((overlap(text, stop) for stop in self._stops), default=0)
+        # An overlap grows by no more than the new text, which bounds the search for it.
+        self._overlaps = [
+            overlap(text[seen - before :], stop)
+            for stop, before in zip(self._stops, self._overlaps, strict=True)
+        ]
+        safe = len(text) - max(self._overlaps, default=0)
         self._held = text[safe:]
         return text[:safe]
 

@@ -46,7 +46,7 @@ def sample_drafts(runner: Runner, proposals: list[Proposal], hidden: Tensor, voc
     draws = [_within(x.sampler.draw(x.span.seq, x.drafts), vocab) for x in proposals]
     tokens = runner.backend.sample(runner.logits(hidden), vocab, draws)
     for proposal, token in zip(proposals, tokens, strict=True):
-        proposal.add(token)
+        proposal.add(max(token, 0))  # where the drafter fails, any guess will do
 
 
 def _within(draw: Draw, vocab: int) -> Draw:

@@ -1,74 +1,54 @@
-"""Constrains output to a grammar, through llguidance. The grammar starts after any reasoning."""
+"""Follows an output through its grammar, with llguidance."""
 
 import functools
 import threading
-from collections import abc
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import llguidance
 import numpy as np
-from numpy.typing import NDArray
 
-from ...chat.formats import THINK, THINK_END, opening_phase
+from ...chat.formats import THINK, THINK_END
+from ...scheduling.sequence import Sequence
 from ...text.tokenizer import Tokenizer
-from .rules import LIMITS, Constraint, write_grammar
+from .masks import Mask, to_mask
 
-Mask = NDArray[np.int32]
-
-
-def to_mask(tokens: Collection[int], vocab: int) -> Mask:
-    allowed = np.zeros(-(-vocab // 32) * 32, bool)
-    allowed[[token for token in tokens if token < vocab]] = True
-    return np.packbits(allowed, bitorder="little").view(np.int32)
+SLOW_SECONDS = 0.005  # of CPU time for one token
+MEMORY = 0.9  # the weight of the past in that estimate
 
 
-class Grammars:
-    """Compiles grammars for one model. Compiling releases the GIL."""
+class Vocabulary:
+    """The masks that all of a model's grammars share."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, vocab: int, eos_ids: Collection[int], thinks: bool
-    ) -> None:
-        self.tokenizer, self.vocab, self._thinks = tokenizer, vocab, thinks
-        self._eos_ids = sorted(token for token in eos_ids if token < vocab)
-        self.eos, self._everything = to_mask(eos_ids, vocab), to_mask(range(vocab), vocab)
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Collection[int]) -> None:
+        self.tokenizer, self.size = tokenizer, size
+        self.eos, self._everything = to_mask(eos_ids, size), to_mask(range(size), size)
         self.unfinished = self._everything & ~self.eos
-        self.think = to_mask(tokenizer.ids_of(THINK), vocab)
-        self._compile = functools.lru_cache(32)(self._compile_afresh)
-        self._trie: Any = None
-        self._lock = threading.Lock()
+        self.think = to_mask(tokenizer.ids_of(THINK), size)
 
-    def start(self, constraint: Constraint, prompt: abc.Sequence[int]) -> "GrammarState":
-        phase = opening_phase(self.tokenizer, prompt, self._thinks)
-        return GrammarState(self, *self._compile(write_grammar(constraint).lark), phase)
+    def read_mask(self, bits: bytes) -> Mask:
+        return np.frombuffer(bits, np.int32, len(self.eos)) & self._everything
 
-    def prepare(self) -> Any:
-        """Index the vocabulary, which takes a second or so, once."""
-        with self._lock:
-            if self._trie is None:
-                if not self.tokenizer.present or not self._eos_ids:
-                    raise ValueError("structured output needs a tokenizer.json and an end token")
-                size = max(self.vocab, self.tokenizer.size)
-                self._trie = llguidance.LLTokenizer(self.tokenizer.source, size, self._eos_ids)
-        return self._trie
 
-    def mask_of(self, matcher: Any) -> Mask:
-        return np.frombuffer(matcher.compute_bitmask(), np.int32, len(self.eos)) & self._everything
+@dataclass(eq=False)
+class CompiledGrammar:
+    vocabulary: Vocabulary
+    matcher: Any
+    mask: Mask
+    seconds: float = 0.0  # that a mask has lately taken
 
-    def _compile_afresh(self, grammar: str) -> tuple[Any, Mask]:
-        matcher = llguidance.LLMatcher(self.prepare(), grammar, log_level=0, limits=LIMITS)
-        mask = self.mask_of(matcher)
-        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-            raise ValueError(f"the output constraint cannot be enforced: {problem[:500].strip()}")
-        return matcher, mask
+    @property
+    def slow(self) -> bool:
+        """Then it gets no drafts, whose masks are made within a step."""
+        return self.seconds > SLOW_SECONDS
 
 
 @dataclass
 class GrammarState:
     """A point in an output. It never changes, so trying a draft leaves nothing to roll back."""
 
-    grammars: Grammars
+    grammar: CompiledGrammar
     matcher: Any
     answer_mask: Mask
     phase: str  # "reasoning", "answer", or "open" while the model may still begin to reason
@@ -77,14 +57,24 @@ class GrammarState:
 
     @property
     def mask(self) -> Mask:
+        vocabulary = self.grammar.vocabulary
         if self.phase == "reasoning":
-            return self.grammars.unfinished
-        return self.answer_mask | self.grammars.think if self.phase == "open" else self.answer_mask
+            return vocabulary.unfinished
+        return self.answer_mask | vocabulary.think if self.phase == "open" else self.answer_mask
 
     @property
     def error(self) -> str:
         """Why the matcher gave up, if it did. It then allows only an end token."""
         return self.matcher.get_error()
+
+    def is_complete(self, last_token: int | None = None) -> bool:
+        """Whether the output may end here, or after one more token."""
+        if self.phase == "reasoning":
+            return False
+        if last_token is None:
+            return bool((self.answer_mask & self.grammar.vocabulary.eos).any())
+        matcher = self.matcher.deep_copy()
+        return matcher.consume_token(last_token) and matcher.is_accepting()
 
     def after(self, token: int) -> "GrammarState":
         if token not in self._next:
@@ -92,7 +82,8 @@ class GrammarState:
         return self._next[token]
 
     def _advance(self, token: int) -> "GrammarState":
-        data = self.grammars.tokenizer.token_bytes(token)
+        vocabulary = self.grammar.vocabulary
+        data = vocabulary.tokenizer.token_bytes(token)
         if self.phase == "reasoning":
             ended = THINK_END.encode() in self.tail + data
             return replace(
@@ -100,6 +91,32 @@ class GrammarState:
             )
         if self.phase == "open" and data == THINK.encode():
             return replace(self, phase="reasoning")
+        began = time.thread_time()
         matcher = self.matcher.deep_copy()
         matcher.consume_token(token)
-        return GrammarState(self.grammars, matcher, self.grammars.mask_of(matcher), "answer")
+        mask = vocabulary.read_mask(matcher.compute_bitmask())
+        seconds = time.thread_time() - began
+        self.grammar.seconds = MEMORY * self.grammar.seconds + (1 - MEMORY) * seconds
+        return GrammarState(self.grammar, matcher, mask, "answer")
+
+
+class GrammarCursor:
+    """Where one sequence stands in a grammar, which starts after any reasoning."""
+
+    def __init__(self, grammar: CompiledGrammar, seq: Sequence, phase: str) -> None:
+        self.grammar, self.seq = grammar, seq
+        self._state = GrammarState(grammar, grammar.matcher, grammar.mask, phase)
+        self._position = seq.prompt_len
+        self._lock = threading.Lock()
+
+    @property
+    def behind(self) -> bool:
+        return self._position < len(self.seq.tokens)
+
+    def state(self, drafts: Collection[int] = ()) -> GrammarState:
+        """After the sequence's known tokens and `drafts`. Any thread may ask."""
+        with self._lock:
+            for token in self.seq.tokens[self._position :]:
+                self._state = self._state.after(token)
+                self._position += 1
+            return functools.reduce(GrammarState.after, drafts, self._state)

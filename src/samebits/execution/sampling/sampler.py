@@ -1,8 +1,7 @@
 """Turns a request's parameters and a sequence's history into the draw for one position."""
 
-import functools
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -10,7 +9,39 @@ from ...backends.draws import EDIT, Draw
 from ...backends.ops import Array
 from ...params import SamplingParams
 from ...scheduling.sequence import Sequence
-from .grammar import GrammarState, Mask, to_mask
+from .grammar import GrammarCursor, GrammarState
+from .masks import Mask, to_mask
+
+
+class TokenRules:
+    """What parameters say about single tokens. It is built once for all prompts and choices."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        vocab: int,
+        ending_ids: Collection[int],
+        bad_words: Iterable[list[int]],
+    ) -> None:
+        self.vocab = vocab
+        self.ending = to_mask(ending_ids, vocab)  # what min_tokens forbids
+        self.bias = self.allowed = None
+        if bias := params.logit_bias:
+            self.bias = _edits(list(bias), shift=list(bias.values()))
+        if params.allowed_token_ids:
+            self.allowed = to_mask(params.allowed_token_ids, vocab)
+        self._banned_after: dict[tuple[int, ...], list[int]] = {}
+        for *beginning, last in bad_words:
+            self._banned_after.setdefault(tuple(beginning), []).append(last)
+        self._lengths = sorted(set(map(len, self._banned_after)))
+
+    def banned(self, seq: Sequence, drafts: list[int]) -> list[int]:
+        """The tokens that would complete a bad word in the output."""
+        if not self._lengths:
+            return []
+        recent = (*seq.tokens[max(seq.prompt_len, len(seq.tokens) - self._lengths[-1]) :], *drafts)
+        ends = (recent[len(recent) - length :] for length in self._lengths if length <= len(recent))
+        return [token for end in ends for token in self._banned_after.get(end, ())]
 
 
 class Sampler:
@@ -19,73 +50,75 @@ class Sampler:
     def __init__(
         self,
         params: SamplingParams,
+        rules: TokenRules,
         seed: int,
         choice: int,
-        stop_ids: Collection[int],
-        vocab: int,
-        grammar: GrammarState | None = None,
+        grammar: GrammarCursor | None = None,
     ) -> None:
-        self.params = params
+        self.params, self._rules, self._grammar = params, rules, grammar
         self._stream = f"{seed}/{choice}/".encode()
-        self._stop_ids = [token for token in stop_ids if token < vocab]
-        self._bias = self._allowed = None
-        if params.logit_bias:
-            self._bias = _edits(params.logit_bias, shift=list(params.logit_bias.values()))
-        if params.allowed_token_ids:
-            self._allowed = to_mask(params.allowed_token_ids, vocab)
-        self._stops = to_mask(stop_ids, vocab) if grammar else 0
-        self._grammar, self._consumed = grammar, 0
 
     def draw(self, seq: Sequence, drafts: list[int]) -> Draw:
         """The draw for the token that follows the sequence's known tokens and `drafts`."""
         params, position = self.params, len(seq.tokens) + len(drafts)
         key = hashlib.blake2b(self._stream + b"%d" % position, digest_size=8).digest()
-        edits = [] if self._bias is None else [self._bias]
-        if params.repetition_penalty != 1:
-            seen = np.unique(np.array([*seq.tokens, *drafts], np.int32))
-            edits.append(_edits(seen, penalty=params.repetition_penalty))
-        if params.presence_penalty or params.frequency_penalty:
-            output = np.array([*seq.tokens[seq.prompt_len :], *drafts], np.int32)
-            seen, counts = np.unique(output, return_counts=True)
-            edits.append(
-                _edits(seen, shift=-params.presence_penalty - params.frequency_penalty * counts)
-            )
-        too_soon, allowed = position - seq.prompt_len < params.min_tokens, self._allowed
-        if self._grammar:
-            allowed = self._grammar_mask(self._state_after(seq, drafts), too_soon)
-        elif too_soon:
-            edits.append(_edits(self._stop_ids, shift=-np.inf))
         return Draw(
             key=int.from_bytes(key, "little"),
             temperature=params.temperature,
             top_k=max(params.top_k or 0, 0),
             top_p=params.top_p,
             min_p=params.min_p,
-            edits=np.concatenate(edits) if edits else None,
-            allowed=allowed,
+            edits=self._edits(seq, drafts),
+            allowed=self._allowed(seq, drafts),
         )
 
-    def grammar_error(self, seq: Sequence, drafts: list[int]) -> str:
-        return self._state_after(seq, drafts).error if self._grammar else ""
+    def _edits(self, seq: Sequence, drafts: list[int]) -> Array | None:
+        params = self.params
+        edits = [] if self._rules.bias is None else [self._rules.bias]
+        if params.repetition_penalty != 1:
+            occurs = np.zeros(self._rules.vocab, bool)
+            occurs[_tokens_from(0, seq, drafts)] = True
+            edits.append(_edits(np.flatnonzero(occurs), penalty=params.repetition_penalty))
+        if params.presence_penalty or params.frequency_penalty:
+            seen, counts = np.unique(_tokens_from(seq.prompt_len, seq, drafts), return_counts=True)
+            shifts = -params.presence_penalty - params.frequency_penalty * counts
+            edits.append(_edits(seen, shift=shifts))
+        if len(edits) > 1:
+            return np.concatenate(edits)
+        return edits[0] if edits else None
 
-    def _state_after(self, seq: Sequence, drafts: list[int]) -> GrammarState:
-        assert self._grammar
-        for token in seq.tokens[seq.prompt_len + self._consumed :]:
-            self._grammar, self._consumed = self._grammar.after(token), self._consumed + 1
-        return functools.reduce(GrammarState.after, drafts, self._grammar)
+    def _allowed(self, seq: Sequence, drafts: list[int]) -> Mask | None:
+        rules, allowed = self._rules, self._rules.allowed
+        too_soon = len(seq.tokens) + len(drafts) - seq.prompt_len < self.params.min_tokens
+        if self._grammar:
+            allowed = self._grammar_mask(self._grammar.state(drafts), too_soon)
+        elif too_soon:
+            allowed = _without(allowed, rules.ending)
+        if banned := rules.banned(seq, drafts):
+            allowed = _without(allowed, to_mask(banned, rules.vocab))
+        return allowed
 
     def _grammar_mask(self, state: GrammarState, too_soon: bool) -> Mask:
         """Stopping is put off only for as long as the grammar allows something else."""
         others = state.mask
         if too_soon:
-            others = others & ~self._stops
+            others = others & ~self._rules.ending
         if self.params.ignore_eos:
-            others = others & ~state.grammars.eos
+            others = others & ~state.grammar.vocabulary.eos
         return others if others.any() else state.mask
 
 
-def _edits(tokens: Collection[int] | Array, penalty: float = 1.0, shift: object = 0.0) -> Array:
+def _without(allowed: Mask | None, forbidden: Mask) -> Mask:
+    return ~forbidden if allowed is None else allowed & ~forbidden
+
+
+def _tokens_from(start: int, seq: Sequence, drafts: list[int]) -> Array:
+    tokens = seq.tokens[start:]
+    tokens.extend(drafts)
+    return np.frombuffer(tokens, np.int32)
+
+
+def _edits(tokens: list[int] | Array, penalty: float = 1.0, shift: object = 0.0) -> Array:
     edits = np.empty(len(tokens), EDIT)
-    edits["token"] = tokens if isinstance(tokens, np.ndarray) else list(tokens)
-    edits["penalty"], edits["shift"] = penalty, shift
+    edits["token"], edits["penalty"], edits["shift"] = tokens, penalty, shift
     return edits

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...draws import INTEGERS, KEY, MASS, MIN_P, REALS, TEMPERATURE, TOP_K, TOP_P
+from ...draws import INTEGERS, KEY, MASS, MIN_P, NO_CHOICE, NOT_FINITE, REALS, TEMPERATURE, TOP_K, TOP_P
 from ..runtime.jit import helper
 from ..runtime.simd import (
     Ptr,
@@ -56,7 +56,11 @@ def sample(
         _copy(logits + row * stride, vocab, z)
         _edit(z, vocab, extras + row * EXTRAS)
         best = tokens[row] = _best(z, size)
-        if settings[TEMPERATURE] == 0 or not -np.inf < z[best] < np.inf:
+        if z[best] == np.inf or _has_nan(logits + row * stride, vocab):
+            tokens[row] = NOT_FINITE
+        elif z[best] == -np.inf:
+            tokens[row] = NO_CHOICE
+        if settings[TEMPERATURE] == 0 or tokens[row] < 0:
             continue
         top, temperature = splat(z[best]), splat(settings[TEMPERATURE])
         for i in range(0, size, 16):
@@ -129,6 +133,14 @@ def _copy(logits: Ptr, vocab: int, z: Ptr) -> None:
     """NaN becomes impossible, as do the lanes past the vocabulary."""
     for i in range(0, vocab, 16):
         store(z + i, first(maximum(load(logits + i), splat(-np.inf)), vocab - i, -np.inf))
+
+
+@helper
+def _has_nan(logits: Ptr, vocab: int) -> bool:
+    found = False
+    for t in range(vocab):
+        found |= logits[t] != logits[t]
+    return found
 
 
 @helper

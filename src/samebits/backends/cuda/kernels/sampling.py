@@ -31,6 +31,7 @@ MASS = tl.constexpr(shared.MASS)
 KEY, TOP_K, INTEGERS = map(tl.constexpr, (shared.KEY, shared.TOP_K, shared.INTEGERS))
 TEMPERATURE, TOP_P = tl.constexpr(shared.TEMPERATURE), tl.constexpr(shared.TOP_P)
 MIN_P, REALS = tl.constexpr(shared.MIN_P), tl.constexpr(shared.REALS)
+NOT_FINITE, NO_CHOICE = tl.constexpr(shared.NOT_FINITE), tl.constexpr(shared.NO_CHOICE)
 EDIT_LANES, MASK_LANES = 256, 1024
 
 
@@ -119,7 +120,9 @@ def mask_logits(
     nth, token = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
     word = tl.load(words + nth * ((VOCAB + 31) // 32) + (token >> 5), token < VOCAB, -1)
     banned = ((word >> (token & 31)) & 1) == 0
-    tl.store(logits + tl.load(rows + nth) * STRIDE + token, float("-inf"), banned)
+    logit = logits + tl.load(rows + nth) * STRIDE + token
+    value = tl.load(logit, banned, 0.0)
+    tl.store(logit, float("-inf"), banned & (value == value))  # a NaN must still show
 
 
 @triton.jit
@@ -190,6 +193,16 @@ def mass_from(
     return tl.sum(masses, 0).to(tl.float64)
 
 
+@triton.jit
+def has_nan(logits: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    found = tl.full((LANES,), 0, tl.int32)
+    for start in range(0, VOCAB, LANES):
+        token = start + tl.arange(0, LANES)
+        value = tl.load(logits + token, token < VOCAB, 0.0)
+        found |= (value != value).to(tl.int32)
+    return tl.max(found, 0) > 0
+
+
 @kernel
 def sample_row(
     logits: tl.tensor,
@@ -224,4 +237,6 @@ def sample_row(
                 if outside:
                     winner = race(logits, key, reals, peak, floor, VOCAB, LANES)
                     outside = winner != best
-    tl.store(tokens + row, winner)
+    winner = tl.where(peak == float("-inf"), NO_CHOICE, winner)
+    not_finite = (peak == float("inf")) | has_nan(logits, VOCAB, LANES)
+    tl.store(tokens + row, tl.where(not_finite, NOT_FINITE, winner))

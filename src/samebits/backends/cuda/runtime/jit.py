@@ -26,7 +26,7 @@ def ceil_div(count: int, size: int) -> int:
 
 @triton.jit
 def put(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Round float32 to the type in memory and store it. Float16 saturates."""
+    """Round float32 to the type in memory and store it. Float16 saturates, but keeps a NaN."""
     if pointers.dtype.element_ty == tl.float16:
-        values = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
+        values = tl.clamp(values, -65504.0, 65504.0, tl.PropagateNan.ALL)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
