@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
+from jinja2.nodes import Scope
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..checkpoints.base import Checkpoint
@@ -16,6 +17,9 @@ from ..util import checks
 from ..util.files import read_text
 from .formats import CALL, THINK
 from .tools import spell_out
+
+CUT = "SAMEBITS_CONTINUES_HERE"
+REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
 
 
 class ChatTemplate:
@@ -67,8 +71,27 @@ class ChatTemplate:
         tools = checks.items("tools", tools or [])
         if not _takes_tools(source):
             conversation = spell_out(conversation, tools)
-        context = {**self._tokens, "add_generation_prompt": True, **(variables or {})}
-        context |= {"messages": conversation, "tools": tools or None}
+        variables = {"add_generation_prompt": True, **(variables or {}), "tools": tools or None}
+        return self.fill(source, conversation, variables)
+
+    def fill(self, source: str, messages: Any, variables: Mapping[str, Any]) -> str:
+        """Renders as transformers does, with none of the adjustments that API messages need."""
+        conversation = list(map(_plain, checks.items("a conversation", messages)))
+        if not conversation:
+            raise ValueError("the conversation has no messages")
+        context = {**self._tokens, "documents": None, **variables, "messages": conversation}
+        if not context.pop("continue_final_message", False):
+            return self._run(source, context)
+        if context.get("add_generation_prompt"):
+            raise ValueError("continue_final_message needs add_generation_prompt to be false")
+        last = checks.text("the content to continue", conversation[-1].get("content"))
+        conversation[-1]["content"] = f"{last}{CUT} "
+        text, found, rest = self._run(source, context).rpartition(CUT)
+        if not found:
+            raise ValueError("the chat template drops the final message, so it cannot be continued")
+        return text if rest.startswith(" ") else text.rstrip()  # as the template trims messages
+
+    def _run(self, source: str, context: dict[str, Any]) -> str:
         template = self._compile(source)
         try:
             return template.render(context)
@@ -90,18 +113,28 @@ def _takes_tools(source: str) -> bool:
     return re.search(r"\{[{%][^}]*\b(tools|tool_calls)\b", source) is not None
 
 
-def _normalise(message: Any, source: str) -> dict[str, Any]:
-    """Put a message in the form that templates expect."""
+def _plain(message: Any) -> dict[str, Any]:
+    """A copy without nulls, of a dict or of a client library's message object."""
+    if hasattr(message, "model_dump"):
+        message = message.model_dump()
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse("each message", "an object with a role", message)
     plain = {key: value for key, value in message.items() if value is not None}
+    if given := [plain[key] for key in REASONING if key in plain]:
+        return {"thinking": given[0], **plain, "reasoning_content": given[0]}
+    return plain
+
+
+def _normalise(message: Any, source: str) -> dict[str, Any]:
+    """Put a message in the form that templates expect."""
+    plain = _plain(message)
     if plain["role"] == "developer" and "developer" not in source:
         plain["role"] = "system"
     if "content" not in plain and plain["role"] != "assistant":
         raise ValueError(f"a {plain['role']} message has no content")
     plain["content"] = _text_of(plain.get("content", ""))
     if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
-        plain["reasoning"] = plain["reasoning_content"] = reasoning
+        plain |= dict.fromkeys(REASONING, reasoning)
     if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
         plain["tool_calls"] = [_decode_call(call) for call in calls]
     return plain
@@ -138,15 +171,15 @@ class _GenerationTag(Extension):
 
     def parse(self, parser: Any) -> Any:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _environment() -> ImmutableSandboxedEnvironment:
     def fail(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]

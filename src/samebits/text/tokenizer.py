@@ -29,15 +29,15 @@ class Tokenizer:
         path = checkpoint.folder / "tokenizer.json"
         self.present = path.exists()
         self.source = read_text(path) if self.present else ""
-        self._inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+        self.library = tokenizers.Tokenizer(tokenizers.models.BPE())
         if self.present:
             try:
-                self._inner = tokenizers.Tokenizer.from_str(self.source)
+                self.library = tokenizers.Tokenizer.from_str(self.source)
             except Exception as error:  # the library raises nothing narrower
                 raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
         # Some files carry these from training, and they would silently change a prompt.
-        self._inner.no_truncation()
-        self._inner.no_padding()
+        self.library.no_truncation()
+        self.library.no_padding()
         self.config = checkpoint.json("special_tokens_map.json") | checkpoint.json(
             "tokenizer_config.json"
         )
@@ -46,12 +46,16 @@ class Tokenizer:
             for name, value in self.config.items()
             if name.endswith("_token") and isinstance(token := _content(value), str)
         }
-        added = self._inner.get_added_tokens_decoder()
+        extra = self.config.get("extra_special_tokens") or self.config.get(
+            "additional_special_tokens"
+        )
+        self.unnamed: list[str] = list(map(_content, extra)) if isinstance(extra, list) else []
+        added = self.library.get_added_tokens_decoder()
         self.special = {token for token, entry in added.items() if entry.special}
         self.special |= self.ids_of(*self.named.values()) & added.keys()
-        decoder = self._inner.decoder.__getstate__().decode() if self._inner.decoder else "null"
+        decoder = self.library.decoder.__getstate__().decode() if self.library.decoder else "null"
         self._decoders = _kinds(json.loads(decoder))
-        self.size = self._inner.get_vocab_size()
+        self.size = self.library.get_vocab_size()
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -59,20 +63,20 @@ class Tokenizer:
             raise ValueError("the checkpoint has no tokenizer.json, so give prompt_token_ids")
         checks.text("the prompt", text)
         # Unlike `encode`, the batch form releases the GIL.
-        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self.library.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def vocabulary(self) -> dict[str, int]:
-        return self._inner.get_vocab()
+        return self.library.get_vocab()
 
     @functools.cached_property
     def longest_token(self) -> int:
         return max(map(len, self.vocabulary()), default=1)
 
     def decode(self, tokens: list[int]) -> str:
-        return self._inner.decode(tokens, skip_special_tokens=False)
+        return self.library.decode(tokens, skip_special_tokens=False)
 
     def ids_of(self, *tokens: str) -> set[int]:
-        return {found for token in tokens if (found := self._inner.token_to_id(token)) is not None}
+        return {found for token in tokens if (found := self.library.token_to_id(token)) is not None}
 
     def token_bytes(self, token: int, opening: bool = False) -> bytes:
         """What a token adds to a text. SentencePiece drops the space that would open one."""
@@ -86,7 +90,7 @@ class Tokenizer:
         return self.token_bytes(token).decode(errors="replace")
 
     def _spell(self, token: int, context: list[int]) -> bytes:
-        piece = self._inner.id_to_token(token)
+        piece = self.library.id_to_token(token)
         if piece is None:  # the model's vocabulary is often padded beyond the tokenizer's
             return b""
         if "ByteLevel" in self._decoders and all(char in _BYTE_OF for char in piece):
