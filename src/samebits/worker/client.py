@@ -13,7 +13,7 @@ from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
 from ..engine.intake import CheckedRequest
 from ..engine.request import ResumeState
-from . import process
+from . import process, watchdog
 from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
 from .metrics import Metrics
 
@@ -31,7 +31,9 @@ class EngineClient:
         """Starts the process, and waits until it has loaded the model."""
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
-        self._process = spawn.Process(target=process.main, args=(theirs, checkpoint, config))
+        self._pulse = watchdog.Pulse()
+        arguments = (theirs, checkpoint, config, self._pulse)
+        self._process = spawn.Process(target=process.main, args=arguments)
         self._process.start()
         theirs.close()
         self.alive, self._closed = True, False
@@ -74,7 +76,12 @@ class EngineClient:
                         loop.call_soon_threadsafe(receive, self._pipe.recv())
                 loop.call_soon_threadsafe(receive, None)
 
+        def give_up() -> None:
+            self._process.kill()
+            receive(None)  # a process that is stuck in a driver does not even die
+
         threading.Thread(target=read, daemon=True).start()
+        watchdog.watch(self._pulse, lambda: self.alive and bool(self._jobs), give_up)
 
     @property
     def open_jobs(self) -> int:

@@ -19,6 +19,7 @@ from ..engine.startup import load
 from ..outputs import RequestOutput
 from ..params import SamplingParams
 from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
+from .watchdog import Pulse
 
 
 class _Built(NamedTuple):
@@ -27,7 +28,7 @@ class _Built(NamedTuple):
     refusal: str | None = None
 
 
-def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig) -> None:
+def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: Pulse) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the server drains, and then closes the pipe
         signal.signal(number, signal.SIG_IGN)
     logging.getLogger("samebits").addHandler(logging.StreamHandler())
@@ -41,9 +42,10 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig) -> None
         return
     engine = Engine(loaded)
     _warm_up(engine)
+    pulse.follow(loaded.runner.backend)
     with contextlib.suppress(BrokenPipeError):
         pipe.send(Ready(engine.info, engine.config))
-        Worker(engine, pipe, inbox).run()
+        Worker(engine, pipe, inbox).run(pulse)
 
 
 def _listen(pipe: Connection, inbox: queue.SimpleQueue[Any]) -> None:
@@ -74,10 +76,13 @@ class Worker:
         self._sent: dict[str, tuple[Request, list[int]]] = {}  # tokens sent for each choice
         self._unstarted: set[str] = set()
 
-    def run(self) -> None:
+    def run(self, pulse: Pulse) -> None:
         while True:
+            pulse.beat()
             if not self._engine.has_unfinished_requests():
-                self._handle(self._inbox.get())
+                with pulse.resting():
+                    message = self._inbox.get()
+                self._handle(message)
             for _ in range(self._inbox.qsize()):
                 self._handle(self._inbox.get())
             self._pipe.send(self._step())

@@ -145,6 +145,11 @@ class Threads:
             worker.start()
         self.close = weakref.finalize(self, _stop, workers, self._wake_locks, stopping)
 
+    @property
+    def tasks_done(self) -> int:
+        """Any thread may ask, also during a run."""
+        return int(self._state[DONE])
+
     def run(self, calls: int, scratch_bytes: int) -> None:
         """Run the list at address `calls`, with that much private memory for each thread."""
         if scratch_bytes > self._scratch.shape[1]:

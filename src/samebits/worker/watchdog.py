@@ -1,0 +1,97 @@
+"""Tells an engine that hangs from one that is slow.
+
+An honest step can take any time, so steps are not timed. The engine's process has a pulse, which
+beats as long as it gets anywhere, and its client gives up on it when that stops.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.sharedctypes import RawValue
+from typing import Protocol, runtime_checkable
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "SAMEBITS_HANG_SECONDS"
+HANG_SECONDS = 300.0
+LOOKS = 20  # at the pulse, within that time
+
+
+@runtime_checkable
+class CountsTasks(Protocol):
+    """A back end that shows progress within a step."""
+
+    def tasks_done(self) -> int: ...
+
+
+class Pulse:
+    """A count in memory that both processes share. The client makes it, and the engine beats it."""
+
+    def __init__(self) -> None:
+        self.patience = _patience()
+        self._beats = RawValue(ctypes.c_uint64)
+        self._resting = False
+
+    @property
+    def beats(self) -> int:
+        return self._beats.value
+
+    def beat(self) -> None:
+        self._beats.value += 1
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """Waiting for work is no hang, though jobs may be open: their readers can be slow."""
+        self._resting = True
+        try:
+            yield
+        finally:
+            self._resting = False
+
+    def follow(self, backend: object) -> None:
+        """From now on, beat while resting and whenever the back end has finished a task."""
+        tasks_done = backend.tasks_done if isinstance(backend, CountsTasks) else lambda: 0
+
+        def keep_beating() -> None:
+            done = tasks_done()
+            while True:
+                time.sleep(min(self.patience / LOOKS, 1))
+                before, done = done, tasks_done()
+                if self._resting or done != before:
+                    self.beat()
+
+        if self.patience:
+            threading.Thread(target=keep_beating, name="pulse", daemon=True).start()
+
+
+def watch(pulse: Pulse, needed: Callable[[], bool], on_hang: Callable[[], None]) -> None:
+    """Calls `on_hang` on the running loop, once the pulse has stood still while it was `needed`."""
+    loop = asyncio.get_running_loop()
+
+    # Looks are counted, not seconds: a machine that wakes from suspension has lost only one.
+    def look(before: int, missed: int) -> None:
+        beats = pulse.beats
+        missed = missed + 1 if beats == before and needed() else 0
+        if missed <= LOOKS:
+            loop.call_later(pulse.patience / LOOKS, look, beats, missed)
+        else:
+            message = "The engine has made no progress for %g s (%s), so it is being ended"
+            log.error(message, pulse.patience, VARIABLE)
+            on_hang()
+
+    if pulse.patience:
+        look(pulse.beats, 0)
+
+
+def _patience() -> float:
+    text = os.environ.get(VARIABLE) or HANG_SECONDS
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise ValueError(f"{VARIABLE} must be a number of seconds, or 0 for no limit, not {text!r}")
