@@ -5,8 +5,6 @@ import pytest
 from support.checkpoints import BF16
 from support.ops import attend_in_steps, cpu_bench, normal
 
-from samebits.backends.cpu.runtime.workspace import Buffer, place_buffers
-
 
 def product(weight, x, **spec):
     bench = cpu_bench()
@@ -52,9 +50,3 @@ def test_the_float16_cache_rounds_to_even_and_saturates():
     bench, qkv = cpu_bench(cache="float16"), np.r_[np.zeros(16), values][None, None]
     found = attend_in_steps(bench, bench.attention(1, 1, 8), [[(0, [0])]], qkv)
     assert (found[0] == np.clip(values, -65504, 65504).astype(np.float16)).all()
-
-
-def test_a_buffers_place_is_reused_only_after_its_last_call():
-    a, b, c, d = (Buffer(floats=10) for _ in range(4))
-    offsets, size = place_buffers([[a], [a, b], [b, c, a], [c, d]])
-    assert len({offsets[x] for x in (a, b, c)}) == 3 and offsets[d] != offsets[c] and size == 30

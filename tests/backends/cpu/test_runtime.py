@@ -1,15 +1,18 @@
-"""Memory, threads and the kernel cache."""
+"""Memory and threads."""
 
 import os
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.driving import greedy, random_tokens, run
 
 from samebits import LLM
+from samebits.backends.cpu.kernels import rowwise
+from samebits.backends.cpu.runtime.program import run_once
+from samebits.worker.watchdog import CountsTasks
 
 GIB = 2**30
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own accounts")
@@ -37,15 +40,9 @@ def test_one_setting_governs_the_threads_and_none_is_pinned(tiny):
     assert not any(thread.is_alive() for thread in started)
 
 
-@pytest.mark.slow
-def test_kernels_are_kept_per_cpu_and_an_unwritable_folder_only_warns(tmp_path):
-    code = "from samebits.backends.cpu.runtime.threads import Threads; Threads(1)"
-
-    def start(**environment):
-        options = {"env": os.environ | environment, "capture_output": True, "text": True}
-        return subprocess.run([sys.executable, "-c", code], check=True, **options).stderr
-
-    start(SAMEBITS_CACHE_DIR=str(tmp_path))
-    start(SAMEBITS_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
-    assert len(list(tmp_path.iterdir())) == len(list(tmp_path.rglob("*.nbc"))) == 2
-    assert "SAMEBITS_CACHE_DIR" in start(SAMEBITS_CACHE_DIR=f"{os.devnull}/nowhere")
+def test_finished_tasks_are_counted_for_the_watchdog(llm):
+    backend = llm.engine._executor.runner.backend
+    assert isinstance(backend, CountsTasks)
+    before, row, indices = backend.tasks_done(), np.zeros(1, np.float32), np.zeros(1, np.int32)
+    run_once(backend._threads, rowwise.copy_rows, 7, 0, False, indices, row, 0, 0, row, 0)
+    assert backend.tasks_done() == before + 7

@@ -20,6 +20,7 @@ from .ops import Recorder
 from .runtime.memory import GROUP, Arena, round_up, row_stride
 from .runtime.program import Argument, run_once
 from .runtime.threads import Threads
+from .runtime.workspace import Workspace
 from .stage import CpuStage
 
 
@@ -32,9 +33,13 @@ class CpuBackend:
     def __init__(self, threads: int) -> None:
         self._threads = Threads(threads)
         self._arena = Arena()
+        self._intermediates = Workspace()  # stages run one at a time, so they share it
 
     def free_memory(self) -> int:
         return host.free_memory()
+
+    def tasks_done(self) -> int:
+        return self._threads.tasks_done
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         if spec.bits:
@@ -57,7 +62,7 @@ class CpuBackend:
         return CpuCache(spec, num_blocks)
 
     def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache]) -> CpuStage:
-        return CpuStage(self._threads, trace, caches)
+        return CpuStage(self._threads, self._intermediates, trace, caches)
 
     def upload(self, rows: Array) -> Array:
         padded = np.zeros((len(rows), row_stride(rows.shape[1])), np.float32)

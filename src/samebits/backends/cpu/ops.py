@@ -18,8 +18,9 @@ from .runtime.workspace import Buffer
 
 # A run's inputs are these, then the batch's columns, and then the stage's own inputs.
 ROW_COUNT, WANTED_COUNT = Input(0, "int"), Input(1, "int")
-WORKSPACE, SPAN_STARTS = Input(2, "float32"), Input(3, "int32")
-FIRST_COLUMN = 4
+INTERMEDIATES, RESULTS = Input(2, "float32"), Input(3, "float32")
+SPAN_STARTS = Input(4, "int32")
+FIRST_COLUMN = 5
 
 NO_INDICES = np.zeros(1, np.int32)
 

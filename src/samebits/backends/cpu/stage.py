@@ -8,11 +8,19 @@ from ..batch import POSITIONS, Batch, CacheGroup
 from ..ops import Array
 from ..shapes import StageTrace
 from .cache import CpuCache
-from .ops import FIRST_COLUMN, ROW_COUNT, WANTED_COUNT, WORKSPACE, Activations, Recorder
-from .runtime.memory import allocate, row_stride
+from .ops import (
+    FIRST_COLUMN,
+    INTERMEDIATES,
+    RESULTS,
+    ROW_COUNT,
+    WANTED_COUNT,
+    Activations,
+    Recorder,
+)
+from .runtime.memory import row_stride
 from .runtime.program import Input, Program
 from .runtime.threads import Threads
-from .runtime.workspace import Buffer, place_buffers
+from .runtime.workspace import Buffer, Workspace, place_buffers
 
 
 class Recording:
@@ -28,8 +36,12 @@ class Recording:
         ]
         self.results = [recorder.whole(x) for x in trace.function(recorder, *inputs)]
         self.scratch_per_position = recorder.scratch_per_position
-        uses = [_buffers_of(call.arguments) for call in recorder.calls]
-        self.offsets, self.floats = place_buffers([*uses, _buffers_of(self.results)])
+        results = _buffers_of(self.results)
+        uses = [
+            [x for x in _buffers_of(call.arguments) if x not in results] for call in recorder.calls
+        ]
+        self._offsets, self.intermediate_floats = place_buffers(uses)
+        self.result_offsets, self.result_floats = place_buffers([results])
         self.program = Program(threads)
         for call in recorder.calls:
             arguments = (
@@ -41,36 +53,44 @@ class Recording:
         skipped = x.first_column or 0
         if isinstance(x.memory, Input):
             return x.memory._replace(offset=4 * skipped)
-        return WORKSPACE._replace(offset=4 * (self.offsets[x.memory] + skipped))
+        if x.memory in self.result_offsets:
+            return RESULTS._replace(offset=4 * (self.result_offsets[x.memory] + skipped))
+        return INTERMEDIATES._replace(offset=4 * (self._offsets[x.memory] + skipped))
 
 
 class CpuStage:
-    """Its recordings share one workspace, which is as large as the largest needs."""
+    """Only its results have memory of their own, since they must outlast other stages' calls."""
 
     def __init__(
-        self, threads: Threads, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache]
+        self,
+        threads: Threads,
+        intermediates: Workspace,
+        trace: StageTrace,
+        caches: Mapping[CacheGroup, CpuCache],
     ) -> None:
         self._threads, self._trace, self._caches = threads, trace, caches
         self._recordings: dict[tuple[int, int], Recording] = {}
-        self._workspace: Array = np.empty(0, np.float32)
+        self._intermediates, self._results = intermediates, Workspace()
 
     def __call__(self, batch: Batch | None, *inputs: Array) -> tuple[Array, ...]:
         if batch is None:
             batch = Batch(np.array([0, len(inputs[0])], np.int32), {})
         counts = {ROW_COUNT: batch.rows, WANTED_COUNT: batch.wanted}
         recording = self._recording_for(_bucket(batch.rows), _bucket(batch.wanted))
+        intermediates = self._intermediates.take(recording.intermediate_floats)
+        own = self._results.take(recording.result_floats)
         columns = [batch.columns[column] for column in self._trace.columns]
-        arrays = [self._workspace, batch.starts, *columns, *inputs]
+        arrays = [intermediates, own, batch.starts, *columns, *inputs]
         context = int(batch.columns[POSITIONS].max()) if recording.scratch_per_position else 0
         recording.program.run([*counts.values(), *arrays], context * recording.scratch_per_position)
 
         results = []
         for x in recording.results:
             if isinstance(x.memory, Input):  # a stage with no layers hands back its input
-                results.append(arrays[x.memory.number - WORKSPACE.number])
+                results.append(arrays[x.memory.number - INTERMEDIATES.number])
             else:
-                start = recording.offsets[x.memory]
-                floats = self._workspace[start : start + counts[x.count] * x.stride]
+                start = recording.result_offsets[x.memory]
+                floats = own[start : start + counts[x.count] * x.stride]
                 results.append(floats.reshape(-1, x.stride))
         return tuple(results)
 
@@ -78,10 +98,7 @@ class CpuStage:
         if (rows, wanted) not in self._recordings:
             capacity = {ROW_COUNT: rows, WANTED_COUNT: wanted}
             recorder = Recorder(self._trace, self._caches, self._threads.count, capacity)
-            recording = Recording(self._trace, recorder, self._threads)
-            if recording.floats > len(self._workspace):
-                self._workspace = allocate((recording.floats,), np.float32)
-            self._recordings[rows, wanted] = recording
+            self._recordings[rows, wanted] = Recording(self._trace, recorder, self._threads)
         return self._recordings[rows, wanted]
 
 
