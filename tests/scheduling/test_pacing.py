@@ -1,5 +1,7 @@
 """Pacing against a simulated clock, whose costs the pacer is not told."""
 
+from unittest import mock
+
 import pytest
 from support.simulation import Simulation
 
@@ -83,3 +85,17 @@ def test_a_users_threshold_is_an_upper_bound():
     paced = Paced(long_prefill_token_threshold=7)
     long = paced.add(700)
     assert max(grants[long] for _, grants in paced.until_first_token(long)) == 7
+
+
+def test_a_step_does_not_walk_the_prefix_of_every_waiting_prompt():
+    blocks = 1000
+    options = {"max_model_len": 20_000, "num_blocks": blocks + 100, "max_num_seqs": 128}
+    paced = Paced(enable_prefix_caching=True, **options)
+    stream = paced.add(16 * blocks + 1, shared=16 * blocks)
+    paced.until_first_token(stream)
+    waiting = [paced.add(16 * (blocks + 200), shared=16 * blocks) for _ in range(64)]
+    paced.tick()
+    with mock.patch.object(paced.pool, "lookup", wraps=paced.pool.lookup) as lookup:
+        assert paced.tick()[1] == {stream: 1}
+    assert lookup.call_count < blocks + 3 * len(waiting)  # only the first in line is walked
+    assert paced.scheduler.next_waiting(64) == [(seq, 16 * blocks) for seq in waiting]

@@ -100,6 +100,23 @@ def test_eviction_takes_keyless_then_unused_then_least_recently_used_blocks():
     assert sim.pool.lookup(a.key(0, 16)) is None
 
 
+def test_a_waiting_prompts_start_follows_its_prefix_as_that_grows_and_is_evicted():
+    sim = Simulation(num_blocks=10, enable_prefix_caching=True, max_num_batched_tokens=48)
+    writer, waiting = sim.add(96, max_tokens=1, shared=96), sim.add(100, shared=96)
+
+    def start():
+        return dict(sim.scheduler.next_waiting(2))[waiting]
+
+    starts = [start()]
+    while not writer.finished:
+        sim.step(), starts.append(start())
+    for _ in range(7):  # four blocks were never used
+        sim.pool.allocate()
+    starts.append(start())
+    sim.pool.forget_all()
+    assert [*starts, start()] == [0, 48, 96, 48, 0]
+
+
 def test_a_failed_step_takes_back_the_blocks_that_it_promised():
     sim = Simulation(enable_prefix_caching=True, long_prefill_token_threshold=32)
     writer = sim.add(100, shared=100)

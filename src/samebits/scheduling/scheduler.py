@@ -79,7 +79,7 @@ class Scheduler:
             entries.append(heapq.heappop(self._waiting))
         for entry in entries:
             heapq.heappush(self._waiting, entry)
-        return [(seq, self._resumes_at(seq, self.tables.find_prefix(seq))) for *_, seq in entries]
+        return [(seq, self._resumes_at(seq, self.tables.count_prefix(seq))) for *_, seq in entries]
 
     def schedule(self, limits: Limits, drafts: Mapping[Sequence, int] | None = None) -> Plan:
         """`drafts` says how many tokens decoding sequences would like to draft."""
@@ -157,7 +157,7 @@ class Scheduler:
 
     def _admit(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
         hits = self.tables.find_prefix(seq)
-        start = self._resumes_at(seq, hits)
+        start = self._resumes_at(seq, len(hits))
         stop = min(len(seq.tokens), start + plan.room(seq))
         affordable = stop == len(seq.tokens) or (
             stop > start and self.config.enable_chunked_prefill
@@ -183,8 +183,8 @@ class Scheduler:
         plan.admitted.add(seq)
         self._grant(seq, stop, plan)
 
-    def _resumes_at(self, seq: Sequence, hits: list[int]) -> int:
-        return max(len(hits) * self.tables.block_size, self.swap.length(seq) if self.swap else 0)
+    def _resumes_at(self, seq: Sequence, found: int) -> int:
+        return max(found * self.tables.block_size, self.swap.length(seq) if self.swap else 0)
 
     def _count_victims(
         self, seq: Sequence, hits: list[int], unplanned: deque[Sequence]

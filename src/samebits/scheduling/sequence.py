@@ -41,6 +41,7 @@ class Sequence:
     computed: int = 0
     draft_computed: int = 0  # the same count for a draft model
     cached: int | None = None  # the prefix hit at first admission
+    found: int = 0  # leading blocks that were in the prefix index at the last look
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     published: int = 0  # leading blocks that are in the prefix index
     decoding: bool = False  # has sampled since its latest admission

@@ -31,11 +31,24 @@ class BlockTables:
         del seq.blocks[:]
         seq.computed = seq.draft_computed = seq.published = 0
 
+    def count_prefix(self, seq: Sequence) -> int:
+        """An estimate of `len(find_prefix(seq))` that costs only what has changed since the last.
+
+        Prefixes come and go at their ends. A gap, such as a reset leaves, can be missed.
+        """
+        size, lookup, most = self.block_size, self.pool.lookup, self._reusable(seq)
+        count = min(seq.found, most)
+        while count and lookup(seq.key(count - 1, size)) is None:
+            count -= 1
+        while count < most and lookup(seq.key(count, size)) is not None:
+            count += 1
+        seq.found = count
+        return count
+
     def find_prefix(self, seq: Sequence) -> list[int]:
-        """Cached blocks to start from. Positions that must produce logits are never among them."""
-        limit = min(len(seq.tokens) - 1 if seq.unscored is None else seq.unscored, seq.cacheable)
+        """Cached blocks to start from."""
         hits: list[int] = []
-        for index in range(limit // self.block_size):
+        for index in range(self._reusable(seq)):
             if (block := self.pool.lookup(seq.key(index, self.block_size))) is None:
                 break
             hits.append(block)
@@ -71,3 +84,8 @@ class BlockTables:
         freed = sum(count == holders[block] for block, count in dropped.items())
         shared = sum(holders.get(block, 0) > dropped[block] for block in hits)
         return self.pool.free + freed + shared - self.blocks_for(len(seq.tokens))
+
+    def _reusable(self, seq: Sequence) -> int:
+        """How many blocks may come from the cache: none with a position that must give logits."""
+        limit = len(seq.tokens) - 1 if seq.unscored is None else seq.unscored
+        return min(limit, seq.cacheable) // self.block_size
