@@ -1,6 +1,7 @@
 """Cores and memory, inside containers too."""
 
 import os
+import resource
 
 import pytest
 from support.checkpoints import write_model
@@ -42,11 +43,49 @@ def test_cores_follow_the_mask_and_the_quota(tmp_path, monkeypatch, membership, 
     [
         ("0::/", {"memory.max": "max"}, 64),
         ("0::/a", {"a/memory.max": 4 * GIB, "a/memory.stat": f"anon {GIB}\nfile {GIB}"}, 3),
+        ("0::/a", {"a/memory.max": "max", "a/memory.high": 5 * GIB}, 5),
         ("4:memory:/a/b", {"memory/a/memory.limit_in_bytes": 2 * GIB}, 2),
     ],
 )
 def test_memory_follows_the_cgroup(tmp_path, membership, files, gib):
     assert host.free_memory(fake_root(tmp_path, membership, files)) == gib * GIB
+
+
+def stat(figures):
+    return "\n".join(f"{name} {gib * GIB}" for name, gib in figures.items())
+
+
+@pytest.mark.parametrize(
+    ("charged", "figures", "free"),
+    [
+        (7, {"file": 6, "shmem": 6}, 1),
+        (7, {"file": 6, "active_file": 2, "inactive_file": 4}, 7),
+        (7, {"file": 6, "inactive_file": 2, "unevictable": 4}, 3),
+        (4, {"slab_reclaimable": 2, "slab_unreclaimable": 1}, 6),
+        (9, {"file": 8, "shmem": 8}, 0),
+    ],
+)
+def test_only_what_a_cgroup_can_reclaim_counts_as_free(tmp_path, charged, figures, free):
+    files = {"max": 8 * GIB, "current": charged * GIB, "stat": stat({"anon": 1} | figures)}
+    root = fake_root(tmp_path, "0::/", {f"memory.{name}": x for name, x in files.items()})
+    assert host.free_memory(root) == free * GIB
+
+
+@pytest.mark.parametrize(("kind", "free"), [("shmem", 1), ("unevictable", 1), ("active_file", 7)])
+def test_so_it_is_in_a_cgroup_of_the_first_version(tmp_path, kind, free):
+    files = {"limit_in_bytes": 8 * GIB, "usage_in_bytes": 7 * GIB}
+    files["stat"] = stat({"total_rss": 1, "total_cache": 6, f"total_{kind}": 6})
+    files = {f"memory/memory.{name}": x for name, x in files.items()}
+    assert host.free_memory(fake_root(tmp_path, "4:memory:/", files)) == free * GIB
+
+
+@pytest.mark.parametrize(("limited", "free"), [(resource.RLIMIT_AS, 5), (resource.RLIMIT_DATA, 7)])
+def test_memory_follows_a_ulimit(tmp_path, monkeypatch, limited, free):
+    root, unlimited = fake_root(tmp_path, "0::/", {}), resource.RLIM_INFINITY
+    (root / "proc/self/status").write_text(f"VmSize:\t {3 * 2**20} kB\nVmData:\t {2**20} kB\n")
+    limits = {limited: 8 * GIB}
+    monkeypatch.setattr(resource, "getrlimit", lambda x: (limits.get(x, unlimited), unlimited))
+    assert host.free_memory(root) == free * GIB
 
 
 def test_the_default_cache_fits_in_what_is_free(tmp_path, monkeypatch):

@@ -1,6 +1,9 @@
 """The cores and memory that this process may really use, inside a container too."""
 
 import os
+import re
+import resource
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,16 +26,36 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def free_memory(root: Path = ROOT) -> int:
-    """Bytes that can still be taken before the host or a cgroup runs out."""
-    free = _field(root / "proc/meminfo", "MemAvailable:") * 1024
-    free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """Bytes that can still be taken before the host, a cgroup or a `ulimit` runs out."""
+    available = _figures(root / "proc/meminfo")["MemAvailable:"] * 1024
+    rooms = [available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _cgroups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            # Cached files give way under pressure, so only anonymous memory counts as used.
-            stat = group / "memory.stat"
-            free = min(free, int(limit[0]) - (_field(stat, "anon") or _field(stat, "total_rss")))
-    return max(free, 0)
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if limit := _number(group / name):
+                rooms.append(limit - _unreclaimable(group))
+    for kind, used in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            rooms.append(limit - _figures(root / "proc/self/status")[used] * 1024)
+    return max(min(rooms), 0)
+
+
+def _unreclaimable(group: Path) -> int:
+    """All that a cgroup is charged for, but for the caches that give way under pressure.
+
+    Shared memory and locked pages are among its "file" pages, but on neither list of them.
+    """
+    stat = _figures(group / "memory.stat")
+    if "anon" in stat:  # v2
+        charged = _number(group / "memory.current")
+        caches = stat["active_file"] + stat["inactive_file"] + stat["slab_reclaimable"]
+        at_least = stat["anon"] + stat["shmem"]
+    else:
+        charged = _number(group / "memory.usage_in_bytes")
+        # v1 has one figure for the kernel's memory, which is large only when it caches file names.
+        kernel = _number(group / "memory.kmem.usage_in_bytes")
+        caches = stat["total_active_file"] + stat["total_inactive_file"] + kernel
+        at_least = stat["total_rss"] + stat["total_shmem"]
+    return max(charged - caches, at_least)  # the files are not read at one instant
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -56,6 +79,13 @@ def _words(path: Path) -> list[str]:
     return _text(path).split()
 
 
-def _field(path: Path, name: str) -> int:
-    words = _words(path)
-    return int(words[words.index(name) + 1]) if name in words else 0
+def _number(path: Path) -> int:
+    """Zero if the file is missing, or says "max"."""
+    text = _text(path).strip()
+    return int(text) if text.isdigit() else 0
+
+
+def _figures(path: Path) -> Counter[str]:
+    """The number after each line's first word."""
+    lines = re.findall(r"^(\S+)[ \t]+(\d+)", _text(path), re.MULTILINE)
+    return Counter({name: int(figure) for name, figure in lines})
