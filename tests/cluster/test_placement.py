@@ -15,7 +15,9 @@ REPLICAS, NAMES = list("abcd"), map(str, itertools.count())
 
 
 def checked(tokens, salt=None):
-    return CheckedRequest(tokens=tokens, params=SamplingParams(), seed=0, cache_salt=salt)
+    return CheckedRequest(
+        tokens=tokens, params=SamplingParams(), rules=None, seed=0, cache_salt=salt
+    )
 
 
 def hold(stack, placement, tokens, replicas=REPLICAS, salt=None):

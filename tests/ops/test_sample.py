@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.backends.draws import EDIT, Draw
+from samebits.backends.draws import EDIT, NO_CHOICE, NOT_FINITE, Draw
 
 
 @pytest.fixture
@@ -90,11 +90,21 @@ def test_edits_apply_in_order_and_masks_after_them_and_neither_lasts(backend):
     assert (backend.download(rows, 301) == logits).all()
 
 
-@pytest.mark.parametrize(("value", "token"), [(np.nan, 7), (-np.inf, 7), (np.inf, 0)])
-def test_logits_that_are_not_finite(backend, value, token):
+@pytest.mark.parametrize(
+    ("value", "tokens"),
+    [(np.nan, [NOT_FINITE] * 2), (np.inf, [NOT_FINITE] * 2), (-np.inf, [7, NO_CHOICE])],
+)
+def test_logits_that_are_not_finite(backend, value, tokens):
     logits = np.full((2, 301), value, np.float32)
     logits[0, 7] = 1
-    assert sample(backend, logits, draws(2, top_k=5, top_p=0.5)) == [token, 0]
+    assert sample(backend, logits, draws(2, top_k=5, top_p=0.5)) == tokens
+
+
+def test_one_nan_shows_even_behind_a_mask(backend):
+    logits, only_the_first = random_logits(2, 301), np.array([1] + [0] * 9, np.int32)
+    logits[0, 300] = np.nan
+    given = [draw._replace(allowed=only_the_first) for draw in draws(2)]
+    assert sample(backend, logits, given) == [NOT_FINITE, 0]
 
 
 def test_a_nan_shows_in_the_scores_of_its_row(backend):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..server.api.bodies import MAX_BODY_BYTES, check_nesting
 from ..server.handler import APIS
-from ..util.files import read_lines
+from ..server.limits import MAX_BODY_BYTES, MAX_NESTING, check_shape
+from .records import read_records
 
 UNDECODABLE = "it is not UTF-8 or UTF-16 text, or has a \\x escape; save it as JSON in UTF-8"
 
@@ -48,7 +48,8 @@ class Result:
             response = {"status_code": self.status, "request_id": entry.id, "body": self.body}
         if self.failed:
             message = f"line {entry.line}: {entry.problem or self.body['error']['message']}"
-            error = {"code": "invalid_request", "message": message, "line": entry.line}
+            code = "server_error" if self.status == 500 else "invalid_request"
+            error = {"code": code, "message": message, "line": entry.line}
         record = {
             "id": entry.id,
             "custom_id": entry.custom_id,
@@ -59,12 +60,13 @@ class Result:
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
-    for index, (number, text) in enumerate(read_lines(path, MAX_BODY_BYTES + 1)):
+    for index, (number, text) in enumerate(read_records(path, MAX_BODY_BYTES + 1)):
         digest = hashlib.sha256(text.encode()).hexdigest()
         entry = Entry(line=number, id=f"batch_req_{index}_{digest[:16]}", size=len(text))
         try:
             request = _parse(text)
             entry = replace(entry, custom_id=_custom_id(request))
+            check_shape(text.encode(), "it", MAX_NESTING + 1)  # the body is one level down
             entry = replace(entry, url=_url(request), body=_body(request))
         except ValueError as error:
             entry = replace(entry, problem=str(error))
@@ -79,7 +81,7 @@ def _parse(text: str) -> dict[str, Any]:
     try:
         request = json.loads(text)
     except json.JSONDecodeError as error:
-        if "\\x" in text:  # as `read_lines` writes bytes that do not decode
+        if "\\x" in text:  # as `open_text` writes bytes that do not decode
             raise ValueError(UNDECODABLE) from None
         raise ValueError(f"it is not valid JSON: {error.msg} at column {error.colno}") from None
     if not isinstance(request, dict):
@@ -96,9 +98,11 @@ def _custom_id(request: dict[str, Any]) -> str | int:
 def _url(request: dict[str, Any]) -> str:
     if str(request.get("method", "POST")).upper() != "POST":
         raise ValueError("method must be POST")
-    if request.get("url") not in list(APIS):
+    path = str(request.get("url")).partition("?")[0].strip("/")
+    url = "/v1/" + path.removeprefix("v1/")  # Azure's have no version
+    if url not in APIS:
         raise ValueError(f"url must be {' or '.join(APIS)}")
-    return request["url"]
+    return url
 
 
 def _body(request: dict[str, Any]) -> dict[str, Any]:
@@ -106,5 +110,4 @@ def _body(request: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("body must be a JSON object")
     if body.get("stream"):
         raise ValueError("a batch cannot stream")
-    check_nesting(json.dumps(body).encode())
     return body

@@ -92,9 +92,10 @@ async def check_resumable(
 
 
 def _holds(old: Any, new: Any) -> bool:
-    """Later releases may add fields, and the ids of tool calls are not part of an answer."""
+    """Later releases may add fields, and may mend those that are not part of an answer."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return all(key in new and _holds(x, new[key]) for key, x in old.items() if key != "id")
+        kept = old.keys() - {"id", "text_offset"}
+        return all(key in new and _holds(old[key], new[key]) for key in kept)
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_holds, old, new))
     return bool(old == new)

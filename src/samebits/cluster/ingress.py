@@ -10,7 +10,6 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ..config import EngineConfig
-from ..engine.intake import Intake
 from ..engine.processor import Processor, open_checkpoint
 from ..server.api.common import Served
 from ..server.app import create_app
@@ -62,7 +61,7 @@ class Ingress:
         asked: Any = handles["decode"].options(method_name="describe").remote()
         ready = await asked
         self._pools = {role: Pool(role, handle, ready) for role, handle in handles.items()}
-        served = Served(options.served_model_name, Intake(ready.info, processor))
+        served = Served(options.served_model_name, ready.info, processor, config)
         self._cluster = Cluster(self._pools, threshold)
         self._app = create_app(served, self._cluster, options)
 

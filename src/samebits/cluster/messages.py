@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..engine.intake import CheckedRequest
 from ..engine.request import ResumeState
+from ..util.errors import EngineError, RequestError
 from ..worker.messages import Delta
 
 
@@ -31,4 +32,4 @@ class Update(NamedTuple):
 
     deltas: list[Delta]
     snapshot_ref: SnapshotRef | None = None
-    refusal: str | None = None
+    error: RequestError | EngineError | None = None

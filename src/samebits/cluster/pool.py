@@ -55,8 +55,8 @@ class Pool:
         self._handle = handle.options(method_name="run", stream=True, _by_reference=True)
 
     @property
-    def up(self) -> bool:
-        return any(map(self._state.fits, self._state.replicas()))
+    def up(self) -> int:
+        return sum(map(self._state.fits, self._state.replicas()))
 
     @property
     def replaced(self) -> bool:

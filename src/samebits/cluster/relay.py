@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MOST_FAILOVERS = 3  # a prompt that itself kills engines must not go round the whole cluster
 REPLICA_TIMEOUT = 120.0  # seconds to wait for Ray to bring up a decode replica, when there is none
+SHARE = 64  # sequences of one job for each replica at a time, so that other jobs find room
 STOPPING = "the server is stopping"
 
 
@@ -37,7 +38,8 @@ class Replicas(Protocol):
     role: str
 
     @property
-    def up(self) -> bool: ...
+    def up(self) -> int:
+        """How many replicas can take work."""
 
     def run(self, assignment: Assignment, timeout: float) -> AsyncGenerator[Update]:
         """May raise `ReplicaLost` or `NoReplica`."""
@@ -64,18 +66,21 @@ class Relay:
     async def submit(
         self, job: str, requests: list[CheckedRequest], arrived: float
     ) -> AsyncIterator[list[Delta]]:
-        """Returns once every request is accepted. The caller must `release` the job."""
+        """Returns once the first requests are accepted. The caller must `release` the job."""
         if self._draining:
             raise ApiError(503, STOPPING)
+        at_once = max(SHARE * max(self._decode.up, 1) // requests[0].params.n, 1)
+        room = asyncio.Semaphore(at_once)
         inbox = asyncio.Queue[list[Delta] | Exception | None]()
         accepted = [asyncio.Event() for _ in requests]
         errors: list[Exception] = []
 
         async def pump(prompt: int) -> None:
             try:
-                async for batch in self._carry(f"{job}-{prompt}", requests[prompt], arrived):
-                    accepted[prompt].set()
-                    inbox.put_nowait([replace(delta, prompt=prompt) for delta in batch])
+                async with room:
+                    async for batch in self._carry(f"{job}-{prompt}", requests[prompt], arrived):
+                        accepted[prompt].set()
+                        inbox.put_nowait([replace(delta, prompt=prompt) for delta in batch])
                 inbox.put_nowait(None)
             except Exception as error:
                 errors.append(error)
@@ -91,7 +96,7 @@ class Relay:
                     yield item
 
         self._tasks[job] = [asyncio.create_task(pump(prompt)) for prompt in range(len(requests))]
-        for event in accepted:
+        for event in accepted[:at_once]:
             await event.wait()
         if errors:
             raise errors[0]
@@ -121,8 +126,8 @@ class Relay:
                 timeout = 0 if pool is prefill else REPLICA_TIMEOUT
                 async with contextlib.aclosing(pool.run(assignment, timeout)) as updates:
                     async for update in updates:
-                        if update.refusal:
-                            raise ApiError(400, update.refusal)
+                        if update.error:
+                            raise update.error
                         for delta in update.deltas:
                             pairs = zip(delta.token_ids, delta.exit_loops, strict=True)
                             history[delta.choice] += pairs

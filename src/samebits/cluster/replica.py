@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 from ..config import EngineConfig
 from ..engine.processor import open_checkpoint
 from ..execution.storage.snapshots import Snapshot
+from ..util.errors import EngineError, RequestError
 from ..worker.client import DEAD, EngineClient
 from ..worker.messages import Delta, Ready, join
 from .messages import Assignment, SnapshotRef, Update
@@ -87,8 +88,8 @@ class Replica:
                     batches = await self._engine.submit(
                         assignment.id, [assignment.request], arrived, resume, self._pause
                     )
-                except ValueError as error:
-                    yield Update([], refusal=str(error))
+                except (RequestError, EngineError) as error:
+                    yield Update([], error=error)
                     return
                 del resume  # while it is mapped, the object store can neither spill nor evict it
                 yield Update([])

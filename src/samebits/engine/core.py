@@ -150,7 +150,9 @@ class Engine:
         self._require_open()
         checks.text("request_id", request_id)
         tokenizer, resume = self.intake.tokenizer, resume or ResumeState()
-        grammar = checked.constraint and self.grammars.compile(checked.constraint, cancelled)
+        grammar = None
+        if checked.constraint:
+            grammar = self.grammars.compile(checked.constraint, cancelled)
         request = Request(request_id, checked, self.info, self.config, tokenizer, grammar, resume)
         if request.snapshot:
             self._snapshots.check(request.leader, request.snapshot)

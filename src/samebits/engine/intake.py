@@ -74,7 +74,9 @@ Params = SamplingParams | CheckedParams | None
 class Intake:
     def __init__(self, info: ModelInfo, processor: Processor, config: EngineConfig) -> None:
         self.info, self.tokenizer, self.template = info, processor.tokenizer, processor.template
-        self._max_logprobs = info.vocab if config.max_logprobs in (None, -1) else config.max_logprobs
+        self._max_logprobs = (
+            info.vocab if config.max_logprobs in (None, -1) else config.max_logprobs
+        )
         self._seeds = Seeds(config.seed)
 
     def check_params(self, params: Params, scores_only: bool = False) -> CheckedParams:
@@ -133,7 +135,8 @@ class Intake:
             request = replace(
                 request,
                 kept_tokens=frozenset(self.tokenizer.ids_of(*chat.tags)),
-                opening_phase=chat.phase or opening_phase(self.tokenizer, request.tokens, may_think),
+                opening_phase=chat.phase
+                or opening_phase(self.tokenizer, request.tokens, may_think),
             )
         return CheckedChat(request=request, functions=chat.functions)
 
@@ -193,7 +196,9 @@ class Intake:
     def _logprob_count(self, name: str, count: int | None) -> int | None:
         if count is None:
             return None
-        settled = self.info.vocab if count == -1 else checks.integer(name, count, 0, self.info.vocab)
+        settled = (
+            self.info.vocab if count == -1 else checks.integer(name, count, 0, self.info.vocab)
+        )
         if settled > self._max_logprobs:
             checks.refuse(name, f"from 0 to {self._max_logprobs} (max_logprobs)", count)
         return settled

@@ -124,6 +124,11 @@ class Choice:
         """Whether this engine has no more to do for it."""
         return bool(self._transcript.finish_reason or (self.request.prefill_only and self._pieces))
 
+    @property
+    def token_count(self) -> int:
+        """Of those committed. A step that failed may have left text and logprobs beyond them."""
+        return len(self.seq.tokens) - self.seq.prompt_len
+
     def replay(self, pairs: list[tuple[int, int]]) -> None:
         """Adopt tokens that another engine made. Their logprobs are not made again."""
         for token, depth in pairs:
@@ -156,8 +161,7 @@ class Choice:
         self._transcript.finish_reason, self._transcript.stop_reason = "error", str(error)
 
     def output(self) -> CompletionOutput:
-        # A step that failed may have left a piece whose token was never committed.
-        start, count = self.seq.prompt_len, len(self.seq.tokens) - self.seq.prompt_len
+        start, count = self.seq.prompt_len, self.token_count
         scored = self.request.checked.params.logprobs is not None
         return CompletionOutput(
             index=self.index,
@@ -186,9 +190,9 @@ class Choice:
         return None
 
     def _may_stop(self, drafts: list[int], token: int) -> bool:
-        """A stop waits until the text that it would leave follows the grammar."""
+        """A stop token waits until the text that it would leave follows the grammar."""
         params = self.request.checked.params
-        if not self.cursor or not (params.stop or params.stop_token_ids):
+        if not self.cursor or token not in self.request.checked.stop_ids:
             return True
         state = self.cursor.state(drafts)
         return state.is_complete(token if params.include_stop_str_in_output else None)

@@ -10,7 +10,7 @@ from typing import Any
 from ..config import EngineConfig
 from ..execution.executor import SpanResult
 from ..scheduling.scheduler import Plan
-from ..util.files import open_exclusively, read_lines
+from ..util.files import open_exclusively, open_text
 
 log = logging.getLogger(__name__)
 
@@ -94,10 +94,13 @@ def read_trace(path: Path) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
     damaged = 0
-    for number, line in read_lines(path):
-        if damaged:
-            raise ValueError(f"{path} is not a samebits trace, or is damaged at line {damaged}")
-        try:
-            yield dict(json.loads(line))
-        except (ValueError, TypeError, RecursionError):
-            damaged = number
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            if damaged:
+                raise ValueError(f"{path} is not a samebits trace, or is damaged at line {damaged}")
+            try:
+                yield dict(json.loads(line))
+            except (ValueError, TypeError, RecursionError):
+                damaged = number

@@ -17,12 +17,12 @@ class Transcript:
         self.stop_reason: int | str | None = None
 
     def add(self, token: int, may_stop: bool) -> str:
-        """The text that this token releases. Unless it `may_stop`, a stop is text like any."""
+        """The text that this token releases. Unless it `may_stop`, a stop token is text."""
         self._count += 1
         params, text = self._params, ""
         ends = token in self._final_ids or (may_stop and token in self._stop_ids)
         if not ends or params.include_stop_str_in_output:
-            text = self._stream.push(token, may_stop and self._count > params.min_tokens)
+            text = self._stream.push(token, may_stop=self._count > params.min_tokens)
         if self._stream.stopped_by:
             self.finish_reason, self.stop_reason = "stop", self._stream.stopped_by
         elif ends:

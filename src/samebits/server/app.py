@@ -12,12 +12,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ..version import VERSION
-from .api.bodies import Generation
 from .api.chat import Chat, ChatRequest
-from .api.common import Json, ResponseBuilder, Served, encode
+from .api.common import ResponseBuilder, Served
 from .api.completions import Completion, CompletionRequest
+from .api.encoding import Json, encode_large
+from .api.generation import Generation
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
-from .errors import EXPECTED, ApiError, ErrorBody, explain
+from .errors import EXPECTED, ApiError, ErrorBody, checking_request, explain
 from .handler import Engines, Handler
 from .middleware import RequestMiddleware
 from .options import ServerOptions
@@ -37,16 +38,26 @@ class Routes:
         return await self._answer(Chat, body, request)
 
     async def models(self) -> Json:
+        return {"object": "list", "data": [await self.model(name) for name in self._served.names]}
+
+    async def model(self, name: str) -> Json:
         self._require_engine()
-        details = {"object": "model", "created": self._created, "owned_by": "samebits"}
-        details["max_model_len"] = self._served.intake.info.max_model_len
-        return {"object": "list", "data": [{"id": name} | details for name in self._served.names]}
+        self._served.check_name(name)
+        return {
+            "id": name or self._served.names[0],
+            "object": "model",
+            "created": self._created,
+            "owned_by": "samebits",
+            "max_model_len": self._served.intake.info.max_model_len,
+        }
 
     def tokenize(self, body: TokenizeRequest) -> Response:
-        return _json(tokenize(self._served, body))
+        with checking_request():
+            return _json(tokenize(self._served, body))
 
     def detokenize(self, body: DetokenizeRequest) -> Response:
-        return _json(detokenize(self._served, body))
+        with checking_request():
+            return _json(detokenize(self._served, body))
 
     async def tokenizer_info(self) -> Json:
         intake = self._served.intake
@@ -85,6 +96,7 @@ def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGI
     app.post("/v1/completions", responses=streams)(routes.completions)
     app.post("/v1/chat/completions", responses=streams)(routes.chat_completions)
     app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/tokenizer_info")(routes.tokenizer_info)
@@ -98,7 +110,7 @@ def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGI
 
 
 def _json(value: Json) -> Response:
-    return Response(encode(value), media_type="application/json")
+    return Response(encode_large(value), media_type="application/json")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -1,11 +1,14 @@
 """Errors in OpenAI's shape."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
+from ..util.errors import EngineError, RequestError
 from ..util.fields import state_rule
 from ..worker.client import EngineDied
 
@@ -44,7 +47,19 @@ class ApiError(Exception):
         return JSONResponse(self.body(), self.status, headers.get(self.status))
 
 
-EXPECTED = (ApiError, EngineDied, RequestValidationError, ValueError)
+EXPECTED = (ApiError, EngineDied, EngineError, RequestError, RequestValidationError)
+
+
+@contextlib.contextmanager
+def checking_request() -> Iterator[None]:
+    """Only in here is a ValueError the client's fault."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise _bad_body(problem, problem["loc"]) from None
+    except ValueError as error:
+        raise RequestError(str(error)) from None
 
 
 def explain(error: Exception) -> ApiError:
@@ -54,12 +69,9 @@ def explain(error: Exception) -> ApiError:
     if isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         return _bad_body(problem, problem["loc"][1:])  # FastAPI's paths begin with "body"
-    if isinstance(error, ValidationError):
-        problem = error.errors()[0]
-        return _bad_body(problem, problem["loc"])
-    if isinstance(error, ValueError):
+    if isinstance(error, RequestError):
         return ApiError(400, str(error))
-    return ApiError(500, str(error) if isinstance(error, EngineDied) else "internal error")
+    return ApiError(500, str(error) if isinstance(error, EXPECTED) else "internal error")
 
 
 def _bad_body(problem: Any, path: tuple[Any, ...]) -> ApiError:

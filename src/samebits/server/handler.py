@@ -1,20 +1,22 @@
 """Answers generation requests, for the routes and for batch files alike."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from typing import Protocol
 
 from ..engine.intake import CheckedRequest
-from ..worker.client import EngineDied
 from ..worker.messages import Delta
-from .api.bodies import Generation
 from .api.chat import Chat
-from .api.common import Json, ResponseBuilder, Served
+from .api.common import ResponseBuilder, Served
 from .api.completions import Completion
-from .errors import ApiError, explain
+from .api.encoding import Json
+from .api.generation import Generation
+from .errors import ApiError, checking_request
 
+MOST_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
 APIS: dict[str, type[ResponseBuilder]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
@@ -65,8 +67,10 @@ class Handler:
         if self._max_queued and self._queued >= self._max_queued:
             raise ApiError(503, f"the server is at its limit of {self._max_queued} open requests")
         self._hold(1, cleanup)
-        builder = await asyncio.to_thread(api, self.served, body)
-        self._hold(len(builder.requests) - 1, cleanup)
+        with checking_request():
+            builder = await asyncio.to_thread(api, self.served, body)
+        half = math.ceil((self._max_queued or 1) / 2)
+        self._hold(min(len(builder.requests), MOST_PLACES, half) - 1, cleanup)
         cleanup.callback(self.engines.release, builder.id)
         batches = await self.engines.submit(builder.id, builder.requests, arrived)
         return builder, _one_by_one(batches)
@@ -80,11 +84,8 @@ class Handler:
 
 
 async def _one_by_one(batches: AsyncIterator[list[Delta]]) -> AsyncIterator[Delta]:
-    try:
-        async for batch in batches:
-            for delta in batch:
-                if delta.finish_reason == "error":
-                    raise ApiError(400, str(delta.stop_reason))
-                yield delta
-    except EngineDied as error:
-        raise explain(error) from None
+    async for batch in batches:
+        for delta in batch:
+            if delta.error:
+                raise delta.error
+            yield delta

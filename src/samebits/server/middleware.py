@@ -7,10 +7,12 @@ import secrets
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .api.bodies import MAX_BODY_BYTES, check_nesting, may_nest_deeply
-from .errors import ApiError, explain
+from .errors import EXPECTED, ApiError, checking_request, explain
+from .limits import MAX_BODY_BYTES, check_shape, may_break_limits
 
 OPEN_PATHS = {"/health", "/v1/models", "/metrics", "/version", "/docs", "/openapi.json"}
+LARGE_BODY = 1 << 18
+LARGE_BYTES_A_SECOND = 16 << 20
 
 
 class RequestMiddleware:
@@ -18,6 +20,7 @@ class RequestMiddleware:
 
     def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
         self._app, self._keys = app, [key.encode() for key in api_keys]
+        self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -25,7 +28,8 @@ class RequestMiddleware:
         try:
             self._authorise(scope)
             body = await _read_body(scope, receive)
-        except (ApiError, ValueError) as error:
+            await self._admit(body)
+        except EXPECTED as error:
             return await explain(error).response()(scope, receive, send)
         replay = asyncio.Queue[Message]()
         replay.put_nowait({"type": "http.request", "body": body})
@@ -48,8 +52,19 @@ class RequestMiddleware:
             with contextlib.suppress(asyncio.CancelledError):
                 await handler
 
+    async def _admit(self, body: bytes) -> None:
+        """Parsing blocks the event loop, so large bodies are spaced out to let streams go on."""
+        if len(body) > LARGE_BODY:
+            await self._turn.acquire()
+            loop = asyncio.get_running_loop()
+            loop.call_later(len(body) / LARGE_BYTES_A_SECOND, self._turn.release)
+        if may_break_limits(body):
+            with checking_request():
+                await asyncio.to_thread(check_shape, body)
+
     def _authorise(self, scope: Scope) -> None:
-        if self._keys and scope["path"] not in OPEN_PATHS:
+        is_open = scope["path"] in OPEN_PATHS or scope["path"].startswith("/v1/models/")
+        if self._keys and not is_open:
             scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
             known = any(secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys)
             if scheme.lower() != "bearer" or not known:
@@ -67,6 +82,4 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes:
         more = message.get("more_body", False)
     if max(declared, len(body)) > MAX_BODY_BYTES:
         raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if may_nest_deeply(body):
-        await asyncio.to_thread(check_nesting, body)
     return bytes(body)

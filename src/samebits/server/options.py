@@ -6,7 +6,7 @@ from typing import Annotated
 
 from annotated_types import Interval
 
-from ..util.fields import PositiveInt, check_fields
+from ..util.fields import Count, PositiveInt, check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,8 @@ class ServerOptions:
     """Web origins that may call the server. Default: none."""
     max_num_queued_reqs: PositiveInt = 1024
     """Prompts that may be open, waiting or running. Beyond it the answer is 503."""
+    shutdown_timeout: Count = 30
+    """Seconds that open requests get to finish after SIGTERM or Ctrl-C."""
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -23,6 +23,7 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
         server = uvicorn.Server(
             uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75)
         )
+        server.config.timeout_graceful_shutdown = options.shutdown_timeout
         # uvicorn drains on these and then raises them again, by which time they are dealt with.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -3,7 +3,6 @@
 from typing import Self
 
 from ..config import EngineConfig
-from ..engine.intake import Intake
 from ..engine.processor import Processor, open_checkpoint
 from ..worker.client import EngineClient
 from .api.common import Served
@@ -16,7 +15,7 @@ class Service:
         processor = Processor(checkpoint, config)
         names = options.served_model_name or [model]
         self.engine = EngineClient(checkpoint, config, names[0])
-        self.served = Served(names, Intake(self.engine.info, processor))
+        self.served = Served(names, self.engine.info, processor, config)
 
     def __enter__(self) -> Self:
         return self

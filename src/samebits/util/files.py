@@ -1,11 +1,12 @@
 """Reads text and JSON however an editor saved them, and guards files that are written."""
 
+import contextlib
 import fcntl
 import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 
 def read_text(path: Path) -> str:
@@ -20,28 +21,14 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_lines(path: Path, longest: int = -1) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers, each cut to `longest` characters.
-
-    Bytes that do not decode become \\x escapes, which no JSON may hold.
-    """
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """As `read_text`, but bytes that do not decode become \\x escapes, which no JSON may hold."""
     try:
         with path.open("rb") as raw:
-            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "backslashreplace")
-            for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
-                if len(line) == longest and not line.endswith("\n"):
-                    _skip_to_next_line(file)
-                    yield number, line
-                # Files that were joined have a byte order mark at each seam.
-                elif text := line.strip("\ufeff\x1a \t\n"):
-                    yield number, text
+            yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "backslashreplace")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _skip_to_next_line(file: io.TextIOWrapper) -> None:
-    while (rest := file.readline(1 << 20)) and not rest.endswith("\n"):
-        pass
 
 
 def open_exclusively(path: Path) -> io.BufferedRandom:

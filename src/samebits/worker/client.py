@@ -7,12 +7,14 @@ import multiprocessing
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
 from ..engine.intake import CheckedRequest
 from ..engine.request import ResumeState
+from ..outputs import Logprobs
 from . import process, watchdog
 from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
 from .metrics import Metrics
@@ -26,6 +28,12 @@ class EngineDied(OSError):
     pass
 
 
+@dataclass
+class _OpenJob:
+    inbox: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
+    prompt_logprobs: dict[int, list[Logprobs | None]] = field(default_factory=dict)
+
+
 class EngineClient:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, name: str) -> None:
         """Starts the process, and waits until it has loaded the model."""
@@ -37,7 +45,7 @@ class EngineClient:
         self._process.start()
         theirs.close()
         self.alive, self._closed = True, False
-        self._jobs: dict[str, asyncio.Queue[Any]] = {}
+        self._jobs: dict[str, _OpenJob] = {}
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
         try:
             ready = self._pipe.recv()
@@ -59,22 +67,24 @@ class EngineClient:
         def receive(message: Report | Acceptance | None) -> None:
             if message is None:
                 self.alive = False
-                for inbox in self._jobs.values():
-                    inbox.put_nowait(None)
+                for job in self._jobs.values():
+                    job.inbox.put_nowait(None)
                 if not self._closed:
                     on_death()
             elif isinstance(message, Report):
+                self._deliver(message)
                 self.metrics.record(message)
-            for item in message.deltas if isinstance(message, Report) else [message]:
-                if item and item.job in self._jobs:
-                    self._jobs[item.job].put_nowait(item)
+            elif message.job in self._jobs:
+                self._jobs[message.job].inbox.put_nowait(message)
 
         def read() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                with contextlib.suppress(EOFError, OSError):
-                    while True:
-                        loop.call_soon_threadsafe(receive, self._pipe.recv())
-                loop.call_soon_threadsafe(receive, None)
+                try:
+                    with contextlib.suppress(EOFError, OSError):
+                        while True:
+                            loop.call_soon_threadsafe(receive, self._pipe.recv())
+                finally:
+                    loop.call_soon_threadsafe(receive, None)
 
         def give_up() -> None:
             self._process.kill()
@@ -82,6 +92,16 @@ class EngineClient:
 
         threading.Thread(target=read, daemon=True).start()
         watchdog.watch(self._pulse, lambda: self.alive and bool(self._jobs), give_up)
+
+    def _deliver(self, report: Report) -> None:
+        for name, prompt, logprobs in report.prompt_scores:
+            if job := self._jobs.get(name):
+                job.prompt_logprobs.setdefault(prompt, []).extend(logprobs)
+        for delta in report.deltas:
+            if job := self._jobs.get(delta.job):
+                if delta.first:
+                    delta.prompt_logprobs = job.prompt_logprobs.get(delta.prompt)
+                job.inbox.put_nowait(delta)
 
     @property
     def open_jobs(self) -> int:
@@ -108,10 +128,11 @@ class EngineClient:
         """
         if not self.alive:
             raise EngineDied(DEAD)
-        inbox = self._jobs[job] = asyncio.Queue[Any]()
+        self._jobs[job] = _OpenJob()
+        inbox = self._jobs[job].inbox
         resume = resume or ResumeState()
         self.metrics.track(job, arrived, requests, resume)
-        self._sender.submit(self._pipe.send, Submit(job, requests, resume))
+        await asyncio.wrap_future(self._sender.submit(self._send, Submit(job, requests, resume)))
 
         async def take() -> Any:
             if (message := await inbox.get()) is None:
@@ -133,15 +154,19 @@ class EngineClient:
                 due = clock() + pause()
                 yield batch
 
-        if (acceptance := await take()).refusal:
-            raise ValueError(acceptance.refusal)
+        if (acceptance := await take()).error:
+            raise acceptance.error
         return batches(acceptance.choices, resume.prefill_only)
 
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""
         if self._jobs.pop(job, None):
             self.metrics.forget(job)
-            self._sender.submit(self._pipe.send, Abort(job))
+            self._sender.submit(self._send, Abort(job))
+
+    def _send(self, message: Submit | Abort) -> None:
+        with contextlib.suppress(OSError):  # every open job hears that the engine has died
+            self._pipe.send(message)
 
     def close(self) -> None:
         self._closed = True

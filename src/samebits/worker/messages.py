@@ -9,6 +9,7 @@ from ..engine.intake import CheckedRequest, ModelInfo
 from ..engine.request import ResumeState
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import Logprobs
+from ..util.errors import EngineError, RequestError
 
 
 class Submit(NamedTuple):
@@ -30,7 +31,7 @@ class Ready(NamedTuple):
 
 class Acceptance(NamedTuple):
     job: str
-    refusal: str | None
+    error: RequestError | EngineError | None
     choices: int  # how many will run
 
 
@@ -48,8 +49,9 @@ class Delta:
     logprobs: list[Logprobs] | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    error: RequestError | EngineError | None = None  # with the finish reason "error"
     cached_tokens: int = 0
-    prompt_logprobs: list[Logprobs | None] | None = None  # with the first
+    prompt_logprobs: list[Logprobs | None] | None = None  # the client adds them to the first
     snapshot: Snapshot | None = None  # with one delta of a job that only prefills
 
 
@@ -67,9 +69,18 @@ def join(deltas: list[Delta]) -> list[Delta]:
             exit_loops=[depth for delta in own for depth in delta.exit_loops],
             finish_reason=own[-1].finish_reason,
             stop_reason=own[-1].stop_reason,
+            error=own[-1].error,
         )
         for _, own in sorted(choices.items())
     ]
+
+
+class PromptScores(NamedTuple):
+    """The next stretch of a prompt's logprobs."""
+
+    job: str
+    prompt: int
+    logprobs: list[Logprobs | None]
 
 
 @dataclass(kw_only=True)
@@ -77,6 +88,7 @@ class Report:
     """One step."""
 
     deltas: list[Delta]
+    prompt_scores: list[PromptScores]
     started: list[tuple[str, int]]  # (job, prompt) of those that were scheduled for the first time
     stats: Stats
     seconds: float

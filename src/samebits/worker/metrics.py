@@ -152,7 +152,9 @@ class Metrics:
                 if not any(job.earlier):
                     self._observe(request_queue_time_seconds=job.started[prompt] - job.arrived)
         for delta in report.deltas:
-            if job := self._jobs.get(delta.job):
+            if delta.error:
+                self._success.labels(self._name, "error").inc()
+            elif job := self._jobs.get(delta.job):
                 self._record_delta(job, delta, now)
         if now - self._logged >= LOG_EVERY:
             self._log(report, now)

@@ -6,26 +6,29 @@ import os
 import queue
 import signal
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.core import Engine
+from ..engine.core import Engine, StepRecord
 from ..engine.request import Request
 from ..engine.startup import load
-from ..outputs import RequestOutput
+from ..execution.sampling.sandbox import Cancelled
 from ..params import SamplingParams
+from ..util.errors import EngineError, RequestError
+from .job import Job, job_and_prompt, request_id
 from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
 from .watchdog import Pulse
+
+log = logging.getLogger(__name__)
 
 
 class _Built(NamedTuple):
     job: str
     requests: list[Request]
-    refusal: str | None = None
+    cancelled: threading.Event
+    error: RequestError | EngineError | None = None
 
 
 def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: Pulse) -> None:
@@ -33,48 +36,86 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
         signal.signal(number, signal.SIG_IGN)
     logging.getLogger("samebits").addHandler(logging.StreamHandler())
     logging.getLogger("samebits").setLevel(logging.INFO)
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(pipe, inbox), daemon=True).start()
+    listener = Listener(pipe)
     try:
         loaded = load(checkpoint, config)
+        listener.engine = engine = Engine(loaded)
     except ValueError as error:
         pipe.send(error)
         return
-    engine = Engine(loaded)
     _warm_up(engine)
     pulse.follow(loaded.runner.backend)
     with contextlib.suppress(BrokenPipeError):
         pipe.send(Ready(engine.info, engine.config))
-        Worker(engine, pipe, inbox).run(pulse)
-
-
-def _listen(pipe: Connection, inbox: queue.SimpleQueue[Any]) -> None:
-    try:
-        while True:
-            inbox.put(pipe.recv())
-    finally:
-        os._exit(0)  # the server has gone, however it went
+        Worker(engine, pipe, listener.inbox).run(pulse)
 
 
 def _warm_up(engine: Engine) -> None:
     """Load the kernels and give pacing its first measurements before anybody is waiting."""
-    params = SamplingParams(max_tokens=3, logprobs=1, ignore_eos=True)
+    params = SamplingParams(max_tokens=3, logprobs=0, ignore_eos=True, seed=0)
     for length in (1, min(32, engine.info.max_model_len - 1)):
         engine.add_request("warm-up", {"prompt_token_ids": [0] * length}, params)
         while engine.has_unfinished_requests():
             engine.step()
     engine.reset_prefix_cache()
-    with contextlib.suppress(ValueError):  # requests that need a grammar will hear why
+    with contextlib.suppress(RequestError):  # requests that need a grammar will hear why
         engine.grammars.prepare()
 
 
+class Listener:
+    """Receives jobs and builds their requests, away from the thread that steps."""
+
+    engine: Engine  # set before the client may send anything
+
+    def __init__(self, pipe: Connection) -> None:
+        self.inbox: queue.SimpleQueue[_Built | Abort] = queue.SimpleQueue()
+        self._cancellations: dict[str, threading.Event] = {}
+        threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
+
+    def _listen(self, pipe: Connection) -> None:
+        try:
+            while True:
+                self._handle(pipe.recv())
+        except (EOFError, OSError):
+            os._exit(0)  # the server has gone, however it went
+        except BaseException:
+            log.exception("The engine can no longer receive requests")
+            os._exit(1)
+
+    def _handle(self, message: Submit | Abort) -> None:
+        if isinstance(message, Abort):
+            if cancelled := self._cancellations.pop(message.job, None):
+                cancelled.set()
+            self.inbox.put(message)
+            return
+        cancelled = self._cancellations[message.job] = threading.Event()
+        if any(request.constraint for request in message.requests):  # it may have to wait
+            threading.Thread(target=self._build, args=(message, cancelled), daemon=True).start()
+        else:
+            self._build(message, cancelled)
+
+    def _build(self, message: Submit, cancelled: threading.Event) -> None:
+        built = _Built(message.job, [], cancelled)
+        try:
+            requests = [
+                self.engine.build(request_id(message.job, i), checked, message.resume, cancelled)
+                for i, checked in enumerate(message.requests)
+            ]
+            self.inbox.put(built._replace(requests=requests))
+        except Cancelled:
+            pass
+        except RequestError as error:
+            self.inbox.put(built._replace(error=error))
+        except Exception as error:
+            self.inbox.put(built._replace(error=_logged("take this request", error)))
+
+
 class Worker:
-    def __init__(self, engine: Engine, pipe: Connection, inbox: queue.SimpleQueue[Any]) -> None:
+    def __init__(
+        self, engine: Engine, pipe: Connection, inbox: queue.SimpleQueue[_Built | Abort]
+    ) -> None:
         self._engine, self._pipe, self._inbox = engine, pipe, inbox
-        self._compilers = ThreadPoolExecutor(2)
-        self._jobs: dict[str, list[str]] = {}  # request ids, until the server lets go
-        self._sent: dict[str, tuple[Request, list[int]]] = {}  # tokens sent for each choice
-        self._unstarted: set[str] = set()
+        self._jobs: dict[str, Job] = {}  # until the client lets go
 
     def run(self, pulse: Pulse) -> None:
         while True:
@@ -87,49 +128,39 @@ class Worker:
                 self._handle(self._inbox.get())
             self._pipe.send(self._step())
 
-    def _handle(self, message: Submit | Abort | _Built) -> None:
+    def _handle(self, message: _Built | Abort) -> None:
         if isinstance(message, Abort):
-            for request_id in self._jobs.pop(message.job, ()):
-                self._engine.abort_request(request_id)
-                self._sent.pop(request_id, None)
-                self._unstarted.discard(request_id)
-        elif isinstance(message, Submit):
-            self._jobs[message.job] = []
-            if any(request.constraint for request in message.requests):  # slow, so it waits aside
-                self._compilers.submit(lambda: self._inbox.put(self._build(message)))
-            else:
-                self._handle(self._build(message))
-        elif message.job in self._jobs:
-            self._submit(message)
-
-    def _build(self, message: Submit) -> _Built:
-        try:
-            requests = [
-                self._engine.build(f"{message.job}/{prompt}", checked, message.resume)
-                for prompt, checked in enumerate(message.requests)
-            ]
-        except ValueError as error:
-            return _Built(message.job, [], str(error))
-        return _Built(message.job, requests)
-
-    def _submit(self, built: _Built) -> None:
-        self._engine.submit(built.requests)
-        for request in built.requests:
-            self._jobs[built.job].append(request.id)
-            self._sent[request.id] = request, [len(x.token_ids) for x in request.output().outputs]
-            self._unstarted.add(request.id)
-        choices = sum(not x.done for request in built.requests for x in request.choices)
-        self._pipe.send(Acceptance(built.job, built.refusal, choices))
+            if job := self._jobs.pop(message.job, None):
+                self._engine.abort_request(job.request_ids)
+        elif not message.cancelled.is_set():
+            job = self._jobs[message.job] = Job(
+                message.job, message.requests, self._engine.max_seqs
+            )
+            self._engine.submit(job.take_next())
+            choices = sum(not x.done for request in message.requests for x in request.choices)
+            self._pipe.send(Acceptance(message.job, message.error, choices))
 
     def _step(self) -> Report:
-        deltas = [delta for output in self._engine.step() for delta in self._deltas(output)]
-        step = self._engine.last_step
-        started = self._unstarted.intersection(step.grants)
-        self._unstarted -= started
+        try:
+            outputs, step = self._engine.step(), self._engine.last_step
+        except Exception as error:
+            outputs, step = self._engine.fail_step(_logged("finish a step", error)), StepRecord()
+        granted = map(job_and_prompt, step.grants)
+        started = [(job, prompt) for job, prompt in granted if self._jobs[job].start(prompt)]
+        scores = [piece for job in self._jobs.values() for piece in job.prompt_scores()]
+        deltas: list[Delta] = []
+        for output in outputs:
+            job, prompt = job_and_prompt(output.request_id)
+            deltas += self._jobs[job].deltas(prompt, output)
+        backlogged = [job for job in self._jobs.values() if job.held_back]
+        self._engine.submit([request for job in backlogged for request in job.take_next()])
+        stats = self._engine.stats()
+        stats.waiting += sum(job.held_back for job in backlogged)
         return Report(
             deltas=deltas,
-            started=[_split(request_id) for request_id in started],
-            stats=self._engine.stats(),
+            prompt_scores=scores,
+            started=started,
+            stats=stats,
             seconds=step.seconds,
             computed=sum(step.grants.values()),
             preemptions=len(step.preempted),
@@ -138,32 +169,8 @@ class Worker:
             accepted=step.accepted,
         )
 
-    def _deltas(self, output: RequestOutput) -> Iterator[Delta]:
-        request, sent = self._sent[output.request_id]
-        job, prompt = _split(output.request_id)
-        for choice in output.outputs:
-            old, sent[choice.index] = sent[choice.index], len(choice.token_ids)
-            if old == len(choice.token_ids):
-                continue
-            scored = None if old else output.prompt_logprobs
-            snapshot, request.snapshot = request.snapshot, None
-            yield Delta(
-                job=job,
-                prompt=prompt,
-                choice=choice.index,
-                first=old == 0,
-                token_ids=list(choice.token_ids[old:]),
-                text=request.choices[choice.index].text_after(old),
-                exit_loops=list(choice.exit_loops[old:]),
-                logprobs=None if choice.logprobs is None else list(choice.logprobs[old:]),
-                finish_reason=choice.finish_reason,
-                stop_reason=choice.stop_reason,
-                cached_tokens=output.num_cached_tokens,
-                prompt_logprobs=None if scored is None else list(scored),
-                snapshot=snapshot,
-            )
 
-
-def _split(request_id: str) -> tuple[str, int]:
-    job, _, prompt = request_id.rpartition("/")
-    return job, int(prompt)
+def _logged(task: str, error: Exception) -> EngineError:
+    """The client learns the kind of error. Its message may quote another client's request."""
+    log.error("The engine failed to %s", task, exc_info=error)
+    return EngineError(f"the engine failed to {task} ({type(error).__name__}); see its log")

@@ -60,7 +60,10 @@ class GrammarCompiler:
         with self._lock:
             if self._trie is None:
                 size = max(self._vocabulary.size, tokenizer.size)
-                self._trie = llguidance.LLTokenizer(tokenizer.source, size, self._eos_ids)
+                try:
+                    self._trie = llguidance.LLTokenizer(tokenizer.source, size, self._eos_ids)
+                except ValueError as error:
+                    raise RequestError(f"grammars cannot use this tokenizer: {error}") from None
                 special = filter(self._trie.is_special_token, range(size))
                 self._special_tokens = list(map(tokenizer.token_bytes, special))
 

@@ -60,7 +60,7 @@ class Sandbox:
                 with theirs:
                     process = subprocess.Popen(
                         [sys.executable, "-P", "-m", __name__],
-                        stdin=theirs,
+                        stdin=theirs.fileno(),
                         env=os.environ | environment,
                         start_new_session=True,  # Ctrl-C is not meant for it
                     )

@@ -1,7 +1,7 @@
 """/v1/chat/completions."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -11,19 +11,32 @@ from ...chat.turn import ChatTurn, ReplyRules
 from ...outputs import Logprob, Logprobs
 from ...util.fields import Count
 from ...worker.messages import Delta
-from .bodies import Body, Generation, LogprobCount, Objects, check_schema_size, must_be
-from .common import Json, ResponseBuilder, Served, finite
+from ..limits import MAX_MESSAGES
+from .bodies import Body, LogprobCount, Objects, must_be
+from .common import ResponseBuilder, Served
+from .encoding import Json, finite
+from .forms import check_schema_size
+from .generation import Generation
+
+PROMPT_FIELDS = ("prompt_token_ids", "prompt_logprobs")  # vLLM's clients look for them at the top
 
 
 class Conversation(Body):
     tools: Objects | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     reasoning_effort: str | None = None
 
-    def template_variables(self) -> dict[str, Any]:
+    def turn_of(self, messages: "list[Message]") -> ChatTurn:
         own = {name: getattr(self, name) for name in ("add_generation_prompt", "reasoning_effort")}
-        return {k: x for k, x in own.items() if x is not None} | (self.chat_template_kwargs or {})
+        given = {name: x for name, x in own.items() if x is not None}
+        return ChatTurn(
+            messages=[message.model_dump() for message in messages],
+            tools=self.tools,
+            template_variables=given | (self.chat_template_kwargs or {}),
+            continue_final_message=bool(self.continue_final_message),
+        )
 
 
 class Message(Body):
@@ -38,7 +51,7 @@ class Message(Body):
     reasoning_content: str | None = None
 
 
-Messages = Annotated[list[Message], Field(max_length=16384, fail_fast=True)]
+Messages = Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 class FunctionName(Body):
@@ -63,6 +76,7 @@ class ChatRequest(Generation, Conversation):
     top_logprobs: LogprobCount | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
 
     def turn(self) -> ChatTurn:
         choice, parallel = self.tool_choice, self.parallel_tool_calls is not False
@@ -70,13 +84,8 @@ class ChatRequest(Generation, Conversation):
             rules = ReplyRules(function=choice.function.name)
         else:
             rules = ReplyRules(tool_choice=choice or "auto", parallel_calls=parallel)
-        return ChatTurn(
-            messages=[message.model_dump() for message in self.messages],
-            tools=self.tools,
-            template_variables=self.template_variables(),
-            add_special_tokens=bool(self.add_special_tokens),
-            reply=rules,
-        )
+        turn = self.turn_of(self.messages)
+        return replace(turn, add_special_tokens=bool(self.add_special_tokens), reply=rules)
 
 
 @dataclass
@@ -101,22 +110,22 @@ class Chat(ResponseBuilder):
         logprobs = None
         if body.logprobs:
             logprobs = body.top_logprobs or 0
-        params = self.sampling(max_tokens, logprobs=logprobs)
+        checked = self.sampling(max_tokens, logprobs=logprobs)
 
-        chat = self.intake.check_chat(body.turn(), params, body.priority or 0, body.cache_salt)
-        self.requests = [chat.request]
+        chat = self.intake.check_chat(body.turn(), checked, body.priority or 0, body.cache_salt)
+        self.add(chat.request)
         schemas = chat.functions.schemas if chat.functions else None
         self._one_call = chat.functions is not None and not chat.functions.parallel
-        self._replies = [_Reply(ReplyParser(chat.opening_phase, schemas)) for _ in range(params.n)]
+        phase = chat.request.opening_phase
+        self._replies = [_Reply(ReplyParser(phase, schemas)) for _ in range(checked.params.n)]
 
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
         reply = self._replies[delta.choice]
         message = self._message(reply, delta)
         if not message and self.is_silent(delta):
             return None
-        if not reply.begun:  # sent with the first token, so that it cannot pass for one
-            empty = "" if streaming or not message else None
-            message, reply.begun = {"role": "assistant", "content": empty} | message, True
+        if not streaming:
+            message = {"role": "assistant", "content": None if message else ""} | message
         for call in [] if streaming else message.get("tool_calls", []):
             del call["index"]
         choice: Json = {"delta" if streaming else "message": message, "logprobs": None}
@@ -126,6 +135,23 @@ class Chat(ResponseBuilder):
         if reply.calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
+
+    def chunks(self, choice: Json, delta: Delta) -> list[Json]:
+        """A role has a chunk of its own, or clients count what comes with it twice. It waits for
+        the first token, so that it cannot pass for one.
+        """
+        chunks, reply = super().chunks(choice, delta), self._replies[delta.choice]
+        if reply.begun:
+            return chunks
+        reply.begun = True
+        role = {"index": choice["index"], "seed": choice["seed"], "finish_reason": None}
+        role |= {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+        [opening] = super().chunks(role, delta)
+        return [opening | _prompt_fields(choice), *chunks]
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        response = super().whole(deltas)
+        return response | _prompt_fields(response["choices"][0])
 
     def _message(self, reply: _Reply, delta: Delta) -> Json:
         message: Json = {}
@@ -148,6 +174,8 @@ class Chat(ResponseBuilder):
             else:
                 call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
                 call["function"]["arguments"] += text
+        if self.body.include_reasoning is False:
+            message.pop("reasoning", None)
         if "reasoning" in message:  # clients read one name or the other
             message["reasoning_content"] = message["reasoning"]
         return message | ({"tool_calls": list(calls.values())} if calls else {})
@@ -155,7 +183,11 @@ class Chat(ResponseBuilder):
     def _position(self, token: int, entries: Logprobs) -> Json:
         def shown(token: int, entry: Logprob) -> Json:
             data = list(self.intake.tokenizer.token_bytes(token))
-            return {"token": entry.decoded_token, "logprob": finite(entry.logprob), "bytes": data}
+            return {"token": self.spell(token), "logprob": finite(entry.logprob), "bytes": data}
 
         best = sorted(entries.items(), key=lambda x: x[1].rank)[: self.requests[0].params.logprobs]
         return shown(token, entries[token]) | {"top_logprobs": [shown(*pair) for pair in best]}
+
+
+def _prompt_fields(choice: Json) -> Json:
+    return {name: choice[name] for name in PROMPT_FIELDS if name in choice}

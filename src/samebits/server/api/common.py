@@ -1,31 +1,34 @@
 """What completions and chat share: turning deltas into a stream of chunks, or into one response."""
 
-import json
-import math
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import Any
 
-from ...engine.intake import CheckedRequest, Intake
+from ...config import EngineConfig
+from ...engine.intake import CheckedParams, CheckedRequest, Intake, ModelInfo
+from ...engine.processor import Processor
 from ...outputs import Logprobs
-from ...params import SamplingParams
 from ...util import checks
 from ...worker.messages import Delta, join
-from ..errors import ApiError
-from .bodies import Generation, StreamOptions
+from ..errors import EXPECTED, ApiError, explain
+from ..limits import MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, MAX_SEQUENCE_TOKENS
+from .encoding import Json, encode, encode_large, finite
+from .generation import Generation, StreamOptions
 
-Json = dict[str, Any]
 
-
-@dataclass(frozen=True)
 class Served:
     """The model, as far as the server needs it."""
 
-    names: list[str]
-    intake: Intake
+    def __init__(
+        self, names: list[str], info: ModelInfo, processor: Processor, config: EngineConfig
+    ) -> None:
+        if config.max_logprobs is None:
+            config = replace(config, max_logprobs=MAX_LOGPROBS)
+        self.names, self.intake = names, Intake(info, processor, config)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -45,43 +48,74 @@ class ResponseBuilder(ABC):
         self.intake, self.body, self._model = served.intake, body, body.model or served.names[0]
         self.id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
         self.requests: list[CheckedRequest] = []
-        self._scores_only = False
-        self._generated = 0
+        self._stream_options = body.stream_options or StreamOptions()
+        self._prompt_tokens = self._generated = 0
         self._cached: dict[int, int] = {}
+        self._prompt_logprobs: dict[int, list[Json | None]] = {}
 
-    def sampling(self, max_tokens: int | None, **settled: Any) -> SamplingParams:
+    def sampling(self, max_tokens: int | None, **settled: Any) -> CheckedParams:
         """With max_tokens 0, the engine makes one token and it is dropped."""
-        if max_tokens == 0:
+        if scores_only := max_tokens == 0:
             checks.integer("min_tokens", self.body.min_tokens or 0, 0, 0)
-            self._scores_only, max_tokens = True, 1
-        return self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **settled)
+            max_tokens = 1
+        params = self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **settled)
+        return self.intake.check_params(params, scores_only)
+
+    def add(self, request: CheckedRequest) -> None:
+        self.requests.append(request)
+        self._prompt_tokens += len(request.tokens)
+        tokens, top = self._prompt_tokens * request.params.n, request.params.prompt_logprobs
+        checks.integer("the number of prompt tokens times n", tokens, 1, MAX_SEQUENCE_TOKENS)
+        if top is not None:
+            name = (
+                "the number of prompt logprobs (prompt tokens times n, times one more than asked)"
+            )
+            checks.integer(name, tokens * (top + 1), 1, MAX_PROMPT_LOGPROBS)
 
     @abstractmethod
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
         """A choice's own fields, or None if a stream has nothing to show yet."""
 
+    def chunks(self, choice: Json, delta: Delta) -> list[Json]:
+        """What streams a piece of a choice."""
+        return [self._envelope(self.kinds[1], [choice])]
+
     async def stream(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
-        options = self.body.stream_options or StreamOptions()
         try:
             async for delta in deltas:
-                if choice := self._choice(self._take(delta), streaming=True):
-                    chunk = self._envelope(self.kinds[1], [choice])
-                    if options.include_usage:
-                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield _event(chunk)
-            if options.include_usage:
-                yield _event(self._envelope(self.kinds[1], []) | {"usage": self._usage()})
-        except ApiError as error:
-            yield _event(error.body())
-        yield b"data: [DONE]\n\n"
+                if delta.prompt_logprobs:
+                    events = await asyncio.to_thread(self._events, delta, encode_large)
+                else:
+                    events = self._events(delta, encode)
+                for event in events:
+                    yield event
+            if self._stream_options.include_usage:
+                yield _event(encode(self._envelope(self.kinds[1], []) | {"usage": self._usage()}))
+        except EXPECTED as error:
+            yield _event(encode(explain(error).body()))
+        yield _event(b"[DONE]")
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(self._take(delta), streaming=False) for delta in join(deltas)]
         return self._envelope(self.kinds[0], choices) | {"usage": self._usage()}
 
+    def spell(self, token: int) -> str:
+        """A token as logprobs show it."""
+        if self.body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self.intake.tokenizer.token_text(token)
+
+    def _events(self, delta: Delta, to_bytes: Callable[[Json], bytes]) -> list[bytes]:
+        choice = self._choice(self._take(delta), streaming=True)
+        chunks = self.chunks(choice, delta) if choice else []
+        if self._stream_options.include_usage:
+            usage = self._usage() if self._stream_options.continuous_usage_stats else None
+            chunks = [chunk | {"usage": usage} for chunk in chunks]
+        return [_event(to_bytes(chunk)) for chunk in chunks]
+
     def _take(self, delta: Delta) -> Delta:
         """Count a delta's tokens, or drop them."""
-        if self._scores_only:
+        if self.requests[delta.prompt].scores_only:
             delta = replace(
                 delta,
                 text="",
@@ -110,7 +144,10 @@ class ResponseBuilder(ABC):
         if self.intake.info.num_loops > 1:
             choice["exit_loops"] = delta.exit_loops
         if self.body.prompt_logprobs is not None and delta.prompt_logprobs:
-            choice["prompt_logprobs"] = [x and _by_id(x) for x in delta.prompt_logprobs]
+            if delta.prompt not in self._prompt_logprobs:  # all its choices have the same
+                scores = [_by_id(x) if x else None for x in delta.prompt_logprobs]
+                self._prompt_logprobs[delta.prompt] = scores
+            choice["prompt_logprobs"] = self._prompt_logprobs[delta.prompt]
         return choice | own
 
     def is_silent(self, delta: Delta) -> bool:
@@ -129,26 +166,16 @@ class ResponseBuilder(ABC):
         }
 
     def _usage(self) -> Json:
-        prompt = sum(len(request.tokens) for request in self.requests)
         return {
-            "prompt_tokens": prompt,
+            "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._generated,
-            "total_tokens": prompt + self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
         }
 
 
-def finite(logprob: float) -> float:
-    """JSON has no infinities."""
-    return logprob if math.isfinite(logprob) else -9999.0
-
-
-def encode(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-def _event(value: Json) -> bytes:
-    return b"data: " + encode(value) + b"\n\n"
+def _event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"
 
 
 def _by_id(entries: Logprobs) -> Json:

@@ -1,16 +1,19 @@
 """/v1/completions."""
 
-from collections import Counter
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from ...outputs import Logprobs
 from ...params import SamplingParams
+from ...text.offsets import Offsets, offsets_in
 from ...util import checks
 from ...worker.messages import Delta
-from .bodies import MAX_PROMPTS, MAX_SEQUENCES, Generation, LogprobCount, must_be
-from .common import Json, ResponseBuilder, Served, finite
+from ..limits import MAX_PROMPTS, MAX_SEQUENCES
+from .bodies import LogprobCount, must_be
+from .common import ResponseBuilder, Served
+from .encoding import Json, finite
+from .generation import Generation
 
 Integers = Annotated[list[int], Field(fail_fast=True)]  # intake checks their range
 
@@ -30,57 +33,65 @@ class Completion(ResponseBuilder):
 
     def __init__(self, served: Served, body: CompletionRequest) -> None:
         super().__init__(served, body)
-        self._offsets: Counter[tuple[int, int]] = Counter()
+        self._offsets: dict[tuple[int, int], Offsets] = {}  # by prompt and choice
+        self._adds_special_tokens = body.add_special_tokens is not False
         default = self.intake.info.defaults.get("max_tokens", SamplingParams.max_tokens)
         max_tokens = body.max_tokens if "max_tokens" in body.model_fields_set else default
-        params = self.sampling(max_tokens, logprobs=body.logprobs)
-        if body.echo and params.logprobs is not None:
-            params.prompt_logprobs = max(params.logprobs, params.prompt_logprobs or 0)
+        scored = body.prompt_logprobs
+        if body.echo and body.logprobs is not None:
+            scored = -1 if -1 in (body.logprobs, scored) else max(body.logprobs, scored or 0)
+        checked = self.sampling(max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
 
         given: Any = body.prompt
         several = isinstance(given, list) and given and isinstance(given[0], str | list)
         prompts = given if several else [given]
+        sequences = len(prompts) * checked.params.n
         checks.integer("the number of prompts", len(prompts), 1, MAX_PROMPTS)
-        checks.integer("the number of prompts times n", len(prompts) * params.n, 1, MAX_SEQUENCES)
+        checks.integer("the number of prompts times n", sequences, 1, MAX_SEQUENCES)
         for prompt in prompts:
-            text, tokens = None, prompt
-            if isinstance(prompt, str):
-                text, tokens = (
-                    prompt,
-                    self.intake.encode(prompt, body.add_special_tokens is not False),
-                )
-            keys = {"prompt": text, "prompt_token_ids": tokens, "cache_salt": body.cache_salt}
-            self.requests.append(self.intake.check(keys, params, body.priority or 0))
+            key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+            keys = {key: prompt, "cache_salt": body.cache_salt}
+            self.add(
+                self.intake.check(keys, checked, body.priority or 0, self._adds_special_tokens)
+            )
 
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
-        text, tokens = delta.text, delta.token_ids
+        request, echoed = self.requests[delta.prompt], ""
+        if delta.first and self.body.echo:
+            echoed = request.text or self.intake.tokenizer.decode(request.tokens)
+        if not echoed and not delta.text and self.is_silent(delta):
+            return None
+        logprobs = None if delta.logprobs is None else self._logprobs(delta, len(echoed))
+        return {"text": echoed + delta.text, "logprobs": logprobs}
+
+    def _logprobs(self, delta: Delta, echoed: int) -> Json:
+        request, tokenizer = self.requests[delta.prompt], self.intake.tokenizer
+        if delta.first:
+            skip_special = request.params.skip_special_tokens
+            following = Offsets(tokenizer, request.tokens, skip_special, start=echoed)
+            self._offsets[delta.prompt, delta.choice] = following
+        tokens, offsets = (
+            delta.token_ids,
+            self._offsets[delta.prompt, delta.choice].of(delta.token_ids),
+        )
         scores: list[Logprobs | None] = list(delta.logprobs or ())
         if delta.first and self.body.echo:
-            request = self.requests[delta.prompt]
-            text = (request.text or self.intake.tokenizer.decode(request.tokens)) + text
             tokens, scores = request.tokens + tokens, (delta.prompt_logprobs or []) + scores
-        if not text and self.is_silent(delta):
-            return None
-        scored = delta.logprobs is not None
-        return {"text": text, "logprobs": self._logprobs(delta, tokens, scores) if scored else None}
-
-    def _logprobs(self, delta: Delta, tokens: list[int], scores: list[Logprobs | None]) -> Json:
-        texts, offsets = [self.intake.tokenizer.token_text(token) for token in tokens], []
-        for text in texts:
-            offsets.append(self._offsets[delta.prompt, delta.choice])
-            self._offsets[delta.prompt, delta.choice] += len(text)
+            if request.text:
+                offsets = offsets_in(tokenizer, request.text, self._adds_special_tokens) + offsets
+            else:
+                offsets = Offsets(tokenizer, [], skip_special=False).of(request.tokens) + offsets
         pairs = zip(tokens, scores, strict=True)
         return {
-            "tokens": texts,
+            "tokens": list(map(self.spell, tokens)),
             "token_logprobs": [x and finite(x[token].logprob) for token, x in pairs],
-            "top_logprobs": [x and _by_text(x) for x in scores],
+            "top_logprobs": [x and self._by_text(x) for x in scores],
             "text_offset": offsets,
         }
 
-
-def _by_text(entries: Logprobs) -> dict[str, float]:
-    """Where tokens have the same text, the likeliest keeps the key."""
-    top: dict[str, float] = {}
-    for entry in sorted(entries.values(), key=lambda x: x.rank):
-        top.setdefault(entry.decoded_token, finite(entry.logprob))
-    return top
+    def _by_text(self, entries: Logprobs) -> dict[str, float]:
+        """Where tokens have the same text, the likeliest keeps the key."""
+        top: dict[str, float] = {}
+        for token, entry in sorted(entries.items(), key=lambda x: x[1].rank):
+            top.setdefault(self.spell(token), finite(entry.logprob))
+        return top

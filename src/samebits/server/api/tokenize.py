@@ -1,13 +1,11 @@
 """/tokenize and /detokenize."""
 
-from typing import Annotated
-
-from pydantic import Field
-
+from ...chat.turn import prepare_prompt
 from ...util import checks
 from .bodies import Body, TokenIds
 from .chat import Conversation, Messages
-from .common import Json, Served
+from .common import Served
+from .encoding import Json
 
 
 class TokenizeRequest(Conversation):
@@ -15,11 +13,12 @@ class TokenizeRequest(Conversation):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
 
 
 class DetokenizeRequest(Body):
     model: str | None = None
-    tokens: Annotated[TokenIds, Field(max_length=2**20)]
+    tokens: TokenIds
 
 
 def tokenize(served: Served, body: TokenizeRequest) -> Json:
@@ -31,10 +30,12 @@ def tokenize(served: Served, body: TokenizeRequest) -> Json:
     if add_special_tokens is None:  # a template writes its own
         add_special_tokens = body.messages is None
     if text is None:
-        messages = [message.model_dump() for message in body.messages or ()]
-        text = intake.template.render(messages, body.tools, body.template_variables())
+        text = prepare_prompt(body.turn_of(body.messages or []), intake.template).text
     tokens = intake.encode(text, add_special_tokens)
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.info.max_model_len}
+    reply = {"tokens": tokens, "count": len(tokens), "max_model_len": intake.info.max_model_len}
+    if body.return_token_strs:
+        return reply | {"token_strs": list(map(intake.tokenizer.library.id_to_token, tokens))}
+    return reply
 
 
 def detokenize(served: Served, body: DetokenizeRequest) -> Json:

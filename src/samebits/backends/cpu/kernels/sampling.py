@@ -9,7 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ...draws import INTEGERS, KEY, MASS, MIN_P, NO_CHOICE, NOT_FINITE, REALS, TEMPERATURE, TOP_K, TOP_P
+from ...draws import (
+    INTEGERS,
+    KEY,
+    MASS,
+    MIN_P,
+    NO_CHOICE,
+    NOT_FINITE,
+    REALS,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+)
 from ..runtime.jit import helper
 from ..runtime.simd import (
     Ptr,

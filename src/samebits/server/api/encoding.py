@@ -1,0 +1,43 @@
+"""Responses as bytes."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+Json = dict[str, Any]
+
+SLICE = 256  # entries of a list
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinities."""
+    return logprob if math.isfinite(logprob) else -9999.0
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def encode_large(value: Json) -> bytes:
+    """The same bytes, made a piece at a time: `json` holds the GIL, and every stream with it."""
+    return b"".join(_pieces(value))
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + encode(key) + b":"
+            yield from _pieces(item)
+        yield b"}"
+    elif isinstance(value, list) and value:
+        is_choices = isinstance(value[0], dict) and "index" in value[0]
+        for start in range(0, len(value), 1 if is_choices else SLICE):
+            yield b"," if start else b"["
+            if is_choices:
+                yield from _pieces(value[start])
+            else:
+                yield encode(value[start : start + SLICE])[1:-1]
+        yield b"]"
+    else:
+        yield encode(value)

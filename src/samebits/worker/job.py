@@ -1,0 +1,102 @@
+"""A job inside the engine's process: what of it is still to enter, and what has been sent."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..engine.request import Request
+from ..outputs import RequestOutput
+from .messages import Delta, PromptScores
+
+MOST_WAITING = 32  # of a job's prompts that stand in the engine's queue, ahead of later jobs
+
+
+def request_id(job: str, prompt: int) -> str:
+    return f"{job}/{prompt}"
+
+
+def job_and_prompt(request_id: str) -> tuple[str, int]:
+    job, _, prompt = request_id.rpartition("/")
+    return job, int(prompt)
+
+
+@dataclass
+class _Sent:
+    request: Request
+    tokens: dict[int, int]  # of each choice whose end has not been sent
+    prompt_scores: int = 0
+    started: bool = False
+
+
+class Job:
+    """Its prompts enter a few at a time, so that others find room beside a job of any size."""
+
+    def __init__(self, name: str, requests: list[Request], max_seqs: int) -> None:
+        self.name, self._share = name, max_seqs - max_seqs // 4
+        self._backlog = deque(enumerate(requests))
+        self._entered: dict[int, _Sent] = {}  # by prompt
+
+    @property
+    def held_back(self) -> int:
+        """In sequences."""
+        return len(self._backlog) * len(self._backlog[0][1].choices) if self._backlog else 0
+
+    @property
+    def request_ids(self) -> list[str]:
+        return [sent.request.id for sent in self._entered.values()]
+
+    def take_next(self) -> list[Request]:
+        """The requests that may enter the engine now."""
+        sequences = sum(len(sent.tokens) for sent in self._entered.values())
+        waiting = sum(not sent.started for sent in self._entered.values())
+        taken: list[Request] = []
+        while self._backlog and waiting + len(taken) < MOST_WAITING:
+            prompt, request = self._backlog[0]
+            if sequences and sequences + len(request.choices) > self._share:
+                break
+            self._backlog.popleft()
+            tokens = {x.index: x.token_count for x in request.choices if not x.done}
+            self._entered[prompt] = _Sent(request, tokens)
+            sequences += len(tokens)
+            taken.append(request)
+        return taken
+
+    def start(self, prompt: int) -> bool:
+        """Whether this is the first step that the prompt has had."""
+        sent = self._entered[prompt]
+        first, sent.started = not sent.started, True
+        return first
+
+    def prompt_scores(self) -> Iterator[PromptScores]:
+        """They go as they are made: a long prompt's would take seconds to send at once."""
+        for prompt, sent in self._entered.items():
+            if new := (sent.request.prompt_logprobs or [])[sent.prompt_scores :]:
+                sent.prompt_scores += len(new)
+                yield PromptScores(self.name, prompt, new)
+
+    def deltas(self, prompt: int, output: RequestOutput) -> Iterator[Delta]:
+        sent = self._entered.pop(prompt) if output.finished else self._entered[prompt]
+        request = sent.request
+        for index, old in list(sent.tokens.items()):
+            choice, made = request.choices[index], output.outputs[index]
+            sent.tokens[index] = len(made.token_ids)
+            if choice.done:
+                del sent.tokens[index]
+            elif old == len(made.token_ids):
+                continue
+            snapshot, request.snapshot = request.snapshot, None
+            yield Delta(
+                job=self.name,
+                prompt=prompt,
+                choice=index,
+                first=old == 0,
+                token_ids=list(made.token_ids[old:]),
+                text=choice.text_after(old),
+                exit_loops=list(made.exit_loops[old:]),
+                logprobs=None if made.logprobs is None else list(made.logprobs[old:]),
+                finish_reason=made.finish_reason,
+                stop_reason=made.stop_reason,
+                error=choice.error,
+                cached_tokens=output.num_cached_tokens,
+                snapshot=snapshot,
+            )
