@@ -1,30 +1,34 @@
 """An LLM inference engine whose answers never depend on how they were scheduled."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .inputs import TextPrompt, TokensPrompt
 from .outputs import CompletionOutput, Logprob, RequestOutput
-from .params import SamplingParams, StructuredOutputsParams
+from .sampling_params import SamplingParams, StructuredOutputsParams
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from .engine_args import EngineArgs
     from .llm import LLM
 else:
 
     def __getattr__(name):
         """The engine is imported on first use, so that `samebits --help` need not wait for it."""
-        if name != "LLM":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .llm import LLM
-
-        return LLM
+        if module := {"LLM": ".llm", "EngineArgs": ".engine_args"}.get(name):
+            return getattr(import_module(module, __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EngineArgs",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "__version__",
 ]

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
 
+from .compat.engine import ENGINE, SPECULATION
+from .compat.vocabulary import annotations
 from .util import checks
-from .util.fields import Count, PositiveInt, check_fields, from_mapping
+from .util.fields import Count, PositiveInt, check_fields
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ class EngineConfig:
     seed: Annotated[int, Interval(ge=-(2**63), lt=2**64)] | None = None
     """Gives each request that has no seed one that repeats from run to run."""
     max_logprobs: Annotated[int, Ge(-1)] | None = None
-    """Most logprobs for a token; -1 is no limit. Default: 20 in a server, and otherwise no limit."""
+    """Most logprobs for a token; -1 is no limit. Default: 20 in a server, otherwise no limit."""
     max_model_len: PositiveInt | None = None
     """Most tokens in a prompt plus its output. Default: what the model and the cache allow."""
     load_format: Literal["auto", "dummy"] = "auto"
@@ -120,12 +122,8 @@ class EngineConfig:
     """Record every step here, for `samebits timeline`."""
 
     def __post_init__(self) -> None:
-        speculation: Any = self.speculative_config
-        if not isinstance(speculation, SpeculativeConfig | None):
-            if not isinstance(speculation, Mapping):
-                checks.refuse("speculative_config", "a dict", speculation)
-            built = from_mapping(SpeculativeConfig, "speculative_config key", speculation)
-            object.__setattr__(self, "speculative_config", built)
+        if not isinstance(self.speculative_config, SpeculativeConfig | None):
+            vars(self)["speculative_config"] = speculation_from(self.speculative_config)
         check_fields(self)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
         for clashes, reason in REFUSED:
@@ -146,7 +144,17 @@ class EngineConfig:
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
-        return from_mapping(cls, "engine option", options)
+        """It also takes those of vLLM's options that make no difference here."""
+        return cls(**ENGINE.sift(options, annotations(cls)))
+
+
+def speculation_from(keys: Any) -> SpeculativeConfig:
+    if not isinstance(keys, Mapping):
+        checks.refuse("speculative_config", "a dict", keys)
+    given = SPECULATION.sift(keys, annotations(SpeculativeConfig))
+    if "num_speculative_tokens" not in given:
+        raise ValueError("the speculative_config key num_speculative_tokens is missing")
+    return SpeculativeConfig(**given)
 
 
 def _exceeds(value: int | None, limit: int | None) -> bool:

@@ -68,6 +68,9 @@ class CompletionOutput:
     def text(self) -> str:
         return "".join(self._pieces)
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
     def __repr__(self) -> str:
         shown = {name: x for name, x in vars(self).items() if not name.startswith("_")}
         listed = (f"{name}={x!r}" for name, x in ({"text": self.text} | shown).items())

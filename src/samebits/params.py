@@ -1,11 +1,14 @@
 """What a request asks for."""
 
+import copy
 import json
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from annotated_types import Ge, Interval, MinLen
 
+from .compat.requests import SAMPLING, STRUCTURE
+from .compat.vocabulary import also_takes
 from .util import checks
 from .util.fields import Count, PositiveInt, Share, TokenId, check_fields
 
@@ -13,6 +16,7 @@ Penalty: TypeAlias = Annotated[float, Interval(ge=-2, le=2)]
 Bias: TypeAlias = Annotated[float, Interval(ge=-100, le=100)]
 
 
+@also_takes(STRUCTURE)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """A form that the output must take. Give exactly one."""
@@ -47,6 +51,7 @@ class StructuredOutputsParams:
             checks.flag("structured_outputs.json_object", self.json_object)
 
 
+@also_takes(SAMPLING)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. Names, meanings and defaults are vLLM's."""
@@ -115,3 +120,6 @@ class SamplingParams:
                 raise ValueError("stop must not contain an empty string")
         if self.structured_outputs is not None:
             self.structured_outputs = replace(self.structured_outputs)  # a checked copy
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)

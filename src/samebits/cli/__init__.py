@@ -1,4 +1,4 @@
-"""The `samebits` command. A file for each subcommand, and one for their flags."""
+"""The `samebits` command. A file for each subcommand, and three for their flags."""
 
 import io
 import logging
@@ -13,6 +13,7 @@ from .chat import chat
 from .generate import generate
 from .run_batch import run_batch
 from .serve import serve
+from .spellings import plain_arguments
 from .timeline import timeline
 from .verify import verify
 
@@ -33,7 +34,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        app(plain_arguments(app, sys.argv[1:]))
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

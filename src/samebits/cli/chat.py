@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from .flags import EngineFlags, ModelName, SamplingFlags, open_llm, sampling_params
+from .flags import EngineFlagsBesideSampling, ModelName, SamplingFlags, open_llm, sampling_params
 from .generate import stream_reply
 
 
@@ -13,7 +13,7 @@ def chat(
     *,
     system: str | None = None,
     sampling: SamplingFlags = None,
-    engine: EngineFlags = None,
+    engine: EngineFlagsBesideSampling = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer; /clear starts afresh; /exit or Ctrl-D leaves.
 

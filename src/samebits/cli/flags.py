@@ -26,10 +26,34 @@ def _json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
     return Parameter(converter=convert, accepts_keys=False, metavar="JSON")
 
 
-ModelName: TypeAlias = Annotated[str, Parameter(help="A Hub id or a folder.")]
-EngineFlags: TypeAlias = Annotated[
-    EngineConfig | None, Parameter(name="*", group="Engine", negative_iterable=(), negative_none=())
+ModelName: TypeAlias = Annotated[
+    str,
+    Parameter(
+        help="A Hub id or a folder; or give --model. --config FILE.yaml may hold it and any flags. "
+        "docs/vllm.md says which other flags of vLLM's are accepted."
+    ),
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenConfig(EngineConfig):
+    """Only says how to read the flags. What comes of them is a plain EngineConfig."""
+
+    hf_overrides: Annotated[Any, _json_flag(dict)] = None
+    """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
+
+    def __new__(cls, **given: Any) -> Any:
+        return EngineConfig(**given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigBesideSampling(GivenConfig):
+    seed: Annotated[None, Parameter(parse=False)] = None  # --seed is the request's
+
+
+_ENGINE = Parameter(name="*", group="Engine", negative_iterable=(), negative_none=())
+EngineFlags: TypeAlias = Annotated[GivenConfig | None, _ENGINE]
+EngineFlagsBesideSampling: TypeAlias = Annotated[ConfigBesideSampling | None, _ENGINE]
 
 
 @dataclass(kw_only=True)

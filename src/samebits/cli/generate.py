@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..outputs import Logprobs, RequestOutput
 from ..params import SamplingParams
-from .flags import EngineFlags, ModelName, SamplingFlags, open_llm, sampling_params
+from .flags import EngineFlagsBesideSampling, ModelName, SamplingFlags, open_llm, sampling_params
 
 if TYPE_CHECKING:
     from ..engine.intake import CheckedRequest
@@ -21,7 +21,7 @@ def generate(
     *,
     raw: bool = False,
     sampling: SamplingFlags = None,
-    engine: EngineFlags = None,
+    engine: EngineFlagsBesideSampling = None,
 ) -> None:
     """Stream the answer to one prompt.
 

@@ -28,8 +28,8 @@ def serve(
     from ..cluster.run import serve as serve_cluster
     from ..server.run import serve as serve_alone
 
-    engine, server = engine or EngineConfig(), server or ServerOptions()
+    config, server = engine or EngineConfig(), server or ServerOptions()
     if cluster:
-        serve_cluster(model, engine, server, cluster)
+        serve_cluster(model, config, server, cluster)
     else:
-        serve_alone(model, engine, server)
+        serve_alone(model, config, server)

@@ -8,7 +8,8 @@ from .flags import EngineFlags, ModelName
 
 # verify chooses every other option itself.
 MODEL_OPTIONS = """
-    revision max_model_len load_format quantization device threads gpu_memory_utilization
+    revision download_dir tokenizer chat_template hf_overrides generation_config dtype seed
+    max_logprobs max_model_len load_format quantization device threads gpu_memory_utilization
     num_loops kv_layout initial_state kv_cache_dtype speculative_config
 """
 

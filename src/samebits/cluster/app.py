@@ -8,6 +8,8 @@ import ray
 from ray import serve
 
 from ..backends.cpu.backend import CpuBackend
+from ..compat.server import SERVER
+from ..compat.vocabulary import annotations
 from ..config import EngineConfig
 from ..engine.processor import Processor, open_checkpoint, template_source
 from ..engine.startup import longest_sequence, open_model
@@ -31,14 +33,16 @@ COMMON: dict[str, Any] = {
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """`args` holds `model`, and any flags of `samebits serve` with underscores for dashes."""
-    given = dict(args)
+    """`args` holds `model`, and any flags of `samebits serve` without their leading dashes."""
+    given = {name.replace("-", "_"): x for name, x in args.items()}
     model = checks.text("model", given.pop("model", None))
     if foreign := given.keys() & {"host", "port", "ray_address"}:
         raise ValueError(f"{min(foreign)} is not the application's to set; give it to Ray Serve")
+    own = annotations(ServerOptions) | annotations(ClusterOptions) | annotations(EngineConfig)
+    given = SERVER.sift(given, own)
     server = ServerOptions(**_take(ServerOptions, given))
     cluster = ClusterOptions(**_take(ClusterOptions, given))
-    config = EngineConfig.from_options(_take(EngineConfig, given) | given)
+    config = EngineConfig(**_take(EngineConfig, given))
     return ClusterPlan(model, config, server, cluster).bind()
 
 

@@ -3,7 +3,6 @@ check, which keeps it out of `--help`.
 """
 
 import dataclasses
-import difflib
 import functools
 import json
 import os
@@ -11,7 +10,7 @@ import re
 import reprlib
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias
 
 from annotated_types import Ge, Interval
 
@@ -21,8 +20,6 @@ Count: TypeAlias = Annotated[int, Ge(0)]
 PositiveInt: TypeAlias = Annotated[int, Ge(1)]
 Share: TypeAlias = Annotated[float, Interval(ge=0, le=1)]
 TokenId: TypeAlias = Annotated[int, Interval(ge=0, lt=2**31)]
-
-T = TypeVar("T")
 
 
 def check_fields(record: Any) -> None:
@@ -35,27 +32,20 @@ def check_fields(record: Any) -> None:
             raise ValueError(_explain(name, error)) from None
 
 
-def from_mapping(kind: type[T], noun: str, values: Mapping[str, Any]) -> T:
-    defaults = {x.name: x.default for x in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    if unknown := values.keys() - defaults.keys():
-        name = min(map(str, unknown))
-        hints = [f"; did you mean {x}?" for x in difflib.get_close_matches(name, defaults, 1)]
-        raise ValueError(f"unknown {noun} {name}{''.join(hints)}")
-    for name, default in defaults.items():
-        if default is dataclasses.MISSING and name not in values:
-            raise ValueError(f"the {noun} {name} is missing")
-    return kind(**values)
-
-
 def from_text(kind: type, name: str, text: str) -> Any:
-    """A field's value as a command line gives it: as it is, as a list of one, or as JSON."""
-    for candidate in (text, [text]):
-        if _validators(kind)[name].validator.isinstance_python(candidate):
+    """A field's value as a command line gives it: as it is, as JSON, or as a list of one."""
+    for candidate in (text, decoded(text), [text]):
+        if candidate is not None and _validators(kind)[name].validator.isinstance_python(candidate):
             return candidate
+    return decoded(text)  # perhaps a mistake, which the field's own check will name
+
+
+def decoded(value: Any) -> Any:
+    """What a command line's text stands for: JSON if it is that, and otherwise itself."""
     try:
-        return json.loads(text)
-    except ValueError:
-        return text  # a mistake, which the field's own check will name
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
 
 
 @functools.cache

@@ -1,0 +1,58 @@
+"""The keywords of vLLM's `SamplingParams`, `LLM.generate` and `LLM.chat`."""
+
+from dataclasses import replace
+
+from .engine import ENGINE
+from .vocabulary import Vocabulary, each
+
+SAMPLING = Vocabulary(
+    noun="sampling parameter",
+    ignored=each(
+        False,
+        """detokenize spaces_between_special_tokens flat_logprobs skip_clone stream_interval
+        skip_reading_prefix_cache output_text_buffer_length routed_experts_prompt_start""",
+    ),
+    neutral=each(
+        ([], {}),
+        """logits_processors guided_decoding extra_args logprob_token_ids prompt_logprob_token_ids
+        prompt_logprob_start thinking_token_budget repetition_detection trace_decode_token_ids""",
+    )
+    | each((False,), "watermarking use_beam_search early_stopping")
+    | each((1,), "best_of length_penalty")
+    | each((0,), "output_kind"),
+    advice={
+        "guided_decoding": "use structured_outputs",
+        "logits_processors": "use logit_bias, allowed_token_ids or structured_outputs",
+        "best_of": "ask for n choices with logprobs, and compare their cumulative_logprob",
+    },
+)
+
+STRUCTURE = Vocabulary(
+    noun="structured_outputs key",
+    ignored=each(False, "disable_fallback"),
+    neutral=each((False,), "disable_any_whitespace disable_additional_properties")
+    | each((None,), "whitespace_pattern structural_tag"),
+)
+
+GENERATE = Vocabulary(
+    noun="keyword",
+    ignored=each({}, "mm_processor_kwargs"),
+    neutral=each(
+        ([], {}), "lora_request tokenization_kwargs guided_options_request prompt_token_ids"
+    ),
+    advice={
+        "lora_request": ENGINE.advice["enable_lora"],
+        "guided_options_request": SAMPLING.advice["guided_decoding"],
+        "tokenization_kwargs": "tokenise first, and give a TokensPrompt",
+        "prompt_token_ids": "give a TokensPrompt",
+    },
+)
+
+CHAT = replace(
+    GENERATE,
+    neutral={
+        **GENERATE.neutral,
+        "chat_template_content_format": ("auto", "string"),
+        "continue_final_message": (False,),
+    },
+)

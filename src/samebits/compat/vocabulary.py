@@ -1,0 +1,125 @@
+"""Sorts keywords into our own, those that make no difference here, and those that we lack."""
+
+import dataclasses
+import difflib
+import functools
+import logging
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, get_args
+
+from ..util.fields import decoded
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class KeywordError(ValueError, TypeError):
+    """Bad input, and also what Python raises for a keyword that a function lacks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    """A keyword that the caller has itself is the caller's, whatever these tables say."""
+
+    noun: str
+    # Accepted with any value. Each has a sample, whose type tells a command line how to read it.
+    ignored: Mapping[str, Any] = field(default_factory=dict)
+    # Accepted if None, or one of these values, or approved by one of these functions.
+    neutral: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    advice: Mapping[str, str] = field(default_factory=dict)
+    # Rewrites vLLM's ways to say something that we have.
+    translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
+
+    @property
+    def samples(self) -> dict[str, Any]:
+        return {**self.ignored, **{name: values[0] for name, values in self.neutral.items()}}
+
+    def sift(
+        self, given: Mapping[str, Any], own: Mapping[str, Any], spell: Callable[[str], str] = str
+    ) -> dict[str, Any]:
+        """Those of `given` that are in `own`, which holds annotations. One error names all others
+        that cannot be dropped.
+        """
+        given = self.translate({str(name): x for name, x in given.items()})
+        found = (self._problem(name, x, own, spell) for name, x in given.items())
+        if problems := [problem for problem in found if problem]:
+            raise KeywordError("\n".join(problems))
+        for name, value in given.items():
+            if name in self.ignored and name not in own and value:
+                _note_once(spell(name), self.advice.get(name))
+        return {name: x for name, x in given.items() if name in own}
+
+    def _problem(
+        self, name: str, value: Any, own: Mapping[str, Any], spell: Callable[[str], str]
+    ) -> str | None:
+        if name in own:
+            choices = _choices(own[name]) if name in self.advice else []
+            if not choices or value in choices:
+                return None
+            problem = f"must be one of {', '.join(map(repr, choices))}, got {reprlib.repr(value)}"
+        elif name in self.neutral:
+            if _is_neutral(value, self.neutral[name]):
+                return None
+            problem = f"is not supported as {reprlib.repr(value)}"
+        elif name in self.ignored:
+            return None
+        elif close := difflib.get_close_matches(name, [*own, *self.samples], 1, cutoff=0.86):
+            return f"unknown {self.noun} {spell(name)}; did you mean {spell(close[0])}?"
+        else:
+            return f"unknown {self.noun} {spell(name)} (see docs/options.md and docs/vllm.md)"
+        advice = f"; {self.advice[name]}" if name in self.advice else ""
+        return f"{spell(name)} {problem}{advice} (see docs/vllm.md)"
+
+
+def each(sample: Any, names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), sample)
+
+
+def annotations(kind: Any) -> dict[str, Any]:
+    return {x.name: x.type for x in dataclasses.fields(kind)}
+
+
+def also_takes(vocabulary: Vocabulary) -> Callable[[type[T]], type[T]]:
+    """For a dataclass. The keywords do not become fields, so no flag or request gains them."""
+
+    def decorate(kind: Any) -> Any:
+        own, init, assign = annotations(kind), kind.__init__, kind.__setattr__
+
+        @functools.wraps(init)
+        def sifting_init(self: Any, /, *arguments: Any, **given: Any) -> None:
+            init(self, *arguments, **vocabulary.sift(given, own))
+
+        def sifting_assign(self: Any, name: str, value: Any) -> None:
+            if name in vocabulary.neutral:  # nothing would ever read it
+                vocabulary.sift({name: value}, own)
+            assign(self, name, value)
+
+        kind.__init__, kind.__setattr__ = sifting_init, sifting_assign
+        return kind
+
+    return decorate
+
+
+def _is_neutral(value: Any, allowed: tuple[Any, ...]) -> bool:
+    if (value := decoded(value)) is None:
+        return True
+    if hasattr(value, "shape") and value.shape:  # an array, for which == gives no yes or no
+        return False
+    return any(x(value) if callable(x) else value == x for x in (*allowed, "None"))
+
+
+def _choices(annotation: Any) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+@functools.cache
+def _note_once(name: str, advice: str | None) -> None:
+    if advice:
+        log.warning("%s has no effect in samebits; %s", name, advice)
+    else:
+        log.info("%s has no effect in samebits", name)

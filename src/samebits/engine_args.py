@@ -1,0 +1,43 @@
+"""A model and its options as one value, for scripts that take them from their own command line."""
+
+import argparse
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from .compat.engine import ENGINE
+from .compat.server import SHORT_FLAGS
+from .compat.vocabulary import also_takes, annotations
+from .config import EngineConfig
+from .util.fields import from_text
+
+
+@also_takes(ENGINE)
+@dataclass(frozen=True)
+class EngineArgs(EngineConfig):
+    model: str
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """`LLM(**vars(parser.parse_args()))` then works. vLLM's own flags stay out of the help."""
+        group = parser.add_argument_group("Engine", "See samebits' docs/options.md.")
+        group.add_argument("--model")
+        own = {name: getattr(EngineConfig, name) for name in annotations(EngineConfig)}
+        for name, sample in (ENGINE.samples | own).items():
+            flags = [f"--{name.replace('_', '-')}"]
+            flags += [short for short, x in SHORT_FLAGS.items() if x == name and len(short) > 2]
+            how: dict[str, Any] = {} if name in own else {"help": argparse.SUPPRESS}
+            if isinstance(sample, bool):
+                how["action"] = argparse.BooleanOptionalAction
+            elif isinstance(sample, list):
+                how["nargs"] = "+"
+            elif name in own:
+                how["type"] = partial(from_text, EngineConfig, name)
+            group.add_argument(*flags, **how)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """The script's own flags are left out."""
+        known = annotations(cls) | ENGINE.samples
+        return cls(**{name: x for name, x in vars(args).items() if name in known})
