@@ -9,6 +9,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from .chat.turn import ChatTurn
+from .compat.requests import CHAT, GENERATE
 from .config import EngineConfig
 from .engine.core import Engine
 from .engine.intake import CheckedRequest
@@ -25,7 +26,7 @@ Params = SamplingParams | abc.Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model, by Hub id or folder. `docs/python.md` lists the options.
+    """A model, by Hub id or folder. `docs/options.md` lists the options.
 
     Two LLMs with the same `fingerprint` give the same answer to the same seeded request.
     """
@@ -43,8 +44,10 @@ class LLM:
         *,
         priority: int | abc.Sequence[int] | None = None,
         use_tqdm: bool = True,
+        **vllm_keywords: Any,
     ) -> list[RequestOutput]:
         """Complete each prompt. Nothing runs unless the whole batch is valid."""
+        GENERATE.sift(vllm_keywords, {})
         is_one = isinstance(prompts, str | Mapping)
         batch = [prompts] if is_one else checks.items("prompts", prompts)
         requests = self._build(self.engine.intake.check, batch, sampling_params, priority)
@@ -59,20 +62,37 @@ class LLM:
         use_tqdm: bool = True,
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        **vllm_keywords: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several, through the model's chat template."""
+        CHAT.sift(vllm_keywords, {})
+        variables = chat_template_kwargs
+        if not checks.flag("add_generation_prompt", add_generation_prompt):
+            variables = {"add_generation_prompt": False, **(variables or {})}
         batch = checks.items("messages", messages)
         if not batch or isinstance(batch[0], Mapping):
             batch = [batch]
 
         def check(messages: Any, params: SamplingParams | None, priority: int) -> CheckedRequest:
-            turn = ChatTurn(messages=messages, tools=tools, template_variables=chat_template_kwargs)
+            turn = ChatTurn(messages=messages, tools=tools, template_variables=variables)
             return self.engine.intake.check_chat(turn, params, priority).request
 
         return self._run(self._build(check, batch, sampling_params, priority), use_tqdm)
 
-    def reset_prefix_cache(self) -> None:
+    @property
+    def llm_engine(self) -> Engine:
+        """vLLM's name for `engine`."""
+        return self.engine
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of a request that gives none."""
+        return SamplingParams(**self.engine.info.defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        """Returns True, since it cannot fail as vLLM's can."""
         self.engine.reset_prefix_cache()
+        return True
 
     def close(self) -> None:
         """Stop the threads and free the weights and the cache."""

@@ -37,13 +37,10 @@ ModelName: TypeAlias = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class GivenConfig(EngineConfig):
-    """Only says how to read the flags. What comes of them is a plain EngineConfig."""
+    """Says how to read the flags that cyclopts would read otherwise."""
 
     hf_overrides: Annotated[Any, _json_flag(dict)] = None
     """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
-
-    def __new__(cls, **given: Any) -> Any:
-        return EngineConfig(**given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +75,13 @@ SamplingFlags: TypeAlias = Annotated[
 ]
 
 
+def engine_config(flags: EngineConfig | None) -> EngineConfig:
+    """A plain one, which another process can unpickle without the command line."""
+    return EngineConfig(**vars(flags) if flags else {})
+
+
 def open_llm(model: str, flags: EngineConfig | None, **defaults: Any) -> "LLM":
-    given = {name: x for name, x in vars(flags or EngineConfig()).items() if x is not None}
+    given = {name: x for name, x in vars(engine_config(flags)).items() if x is not None}
     return samebits.LLM(model, **defaults | given)
 
 

@@ -5,9 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ..config import EngineConfig
 from ..server.options import ServerOptions
-from .flags import EngineFlags, ModelName
+from .flags import EngineFlags, ModelName, engine_config
 
 
 def run_batch(
@@ -35,4 +34,4 @@ def run_batch(
     from ..batch import run  # the other commands should not wait for a web framework
 
     options = ServerOptions(served_model_name=list(served_model_name))
-    run.run_batch(model, engine or EngineConfig(), options, input_file, output_file)
+    run.run_batch(model, engine_config(engine), options, input_file, output_file)

@@ -5,9 +5,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ..cluster.options import ClusterOptions
-from ..config import EngineConfig
 from ..server.options import ServerOptions
-from .flags import EngineFlags, ModelName
+from .flags import EngineFlags, ModelName, engine_config
 
 ServerFlags = Annotated[
     ServerOptions | None, Parameter(name="*", group="Server", negative=(), consume_multiple=True)
@@ -28,7 +27,7 @@ def serve(
     from ..cluster.run import serve as serve_cluster
     from ..server.run import serve as serve_alone
 
-    config, server = engine or EngineConfig(), server or ServerOptions()
+    config, server = engine_config(engine), server or ServerOptions()
     if cluster:
         serve_cluster(model, config, server, cluster)
     else:

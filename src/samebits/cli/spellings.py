@@ -56,6 +56,7 @@ class FlagReader:
     def __init__(self, command: App) -> None:
         samples = SERVER.samples
         self._switches = {name for name, x in samples.items() if isinstance(x, bool)}
+        # A greedy flag takes every word up to the next flag, or a JSON list.
         self._greedy = {name for name, x in samples.items() if isinstance(x, list)}
         self._repeatable, self._short = set(self._greedy), dict(SHORT_FLAGS)
         self.own: dict[str, Any] = {}
@@ -68,10 +69,11 @@ class FlagReader:
                 continue
             name = _name(argument.name)
             self.own[name] = argument.hint
+            is_list = argument.token_count()[1]
             for names, belongs in (
                 (self._switches, argument.is_flag()),
-                (self._greedy, argument.parameter.consume_multiple),
-                (self._repeatable, argument.token_count()[1]),
+                (self._greedy, is_list and argument.parameter.consume_multiple),
+                (self._repeatable, is_list),
             ):
                 (names.add if belongs else names.discard)(name)
             self._short |= {x: name for x in (*argument.names, f"-{name}") if len(x) == 2}

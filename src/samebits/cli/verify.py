@@ -4,7 +4,7 @@ import logging
 import sys
 
 from ..config import EngineConfig
-from .flags import EngineFlags, ModelName
+from .flags import EngineFlags, ModelName, engine_config
 
 # verify chooses every other option itself.
 MODEL_OPTIONS = """
@@ -39,7 +39,7 @@ def verify(
     from ..tools.verify.remote import verify_server
 
     defaults = vars(EngineConfig())
-    given = {name: x for name, x in vars(engine or EngineConfig()).items() if x != defaults[name]}
+    given = {name: x for name, x in vars(engine_config(engine)).items() if x != defaults[name]}
     if refused := given.keys() - set(() if url else MODEL_OPTIONS.split()):
         reason = "the server has its own" if url else "it chooses the schedules itself"
         raise ValueError(f"verify takes no --{min(refused).replace('_', '-')}: {reason}")

@@ -5,43 +5,42 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from ..util import checks
 from ..util.fields import decoded
-from .vocabulary import Vocabulary, each
+from .vocabulary import LIST, SWITCH, VALUE, Vocabulary, each
 
 _COMPILING = (
     each(
-        False,
+        SWITCH,
         """enforce_eager enable_flashinfer_autotune monokernel disable_cascade_attn use_fp64_gumbel
         disable_custom_all_reduce use_replayssm fail_on_environ_validation""",
     )
     | each(
-        "",
+        VALUE,
         """compilation_config optimization_level performance_mode max_cudagraph_capture_size
         max_seq_len_to_capture kernel_config ir_op_priority attention_config attention_backend
         linear_backend model_impl gdn_prefill_backend kda_prefill_backend kda_decode_backend
         sparse_indexer_topk_backend guided_decoding_backend reasoning_parser
         reasoning_parser_plugin""",
     )
-    | each([], "cudagraph_capture_sizes cuda_graph_sizes")
+    | each(LIST, "cudagraph_capture_sizes cuda_graph_sizes")
 )
 _LOADING = (
-    each(False, "trust_remote_code use_tqdm_on_load shuffle_safetensors_files")
-    | each(False, "allow_deprecated_quantization")
+    each(SWITCH, "trust_remote_code use_tqdm_on_load shuffle_safetensors_files")
+    | each(SWITCH, "allow_deprecated_quantization")
     | each(
-        "",
+        VALUE,
         """hf_token code_revision max_parallel_loading_workers pt_load_map_location
         safetensors_load_strategy safetensors_prefetch_num_threads safetensors_prefetch_block_size
         renderer_num_workers tokenizer_pool_size""",
     )
-    | each([], "ignore_patterns served_model_name")
+    | each(LIST, "ignore_patterns served_model_name")
 )
 _SCHEDULING = each(
-    False,
+    SWITCH,
     """async_scheduling scheduler_reserve_full_isl long_prefill_token_threshold_adaptive
     disable_async_output_proc use_v2_block_manager multi_step_stream_outputs""",
 ) | each(
-    "",
+    VALUE,
     """async_scheduling_depth max_num_scheduled_tokens max_num_active_seqs max_num_queued_reqs
     max_num_queued_tokens max_num_partial_prefills max_long_partial_prefills stream_interval
     prefill_schedule_interval cache_aware_admission_window cache_aware_admission_threshold
@@ -50,46 +49,46 @@ _SCHEDULING = each(
 )
 _MEMORY = (
     each(
-        False,
+        SWITCH,
         """enable_extensible_kv_cache disable_hybrid_kv_cache_manager enable_sleep_mode
         sleep_mode_offload_cudagraph enable_cumem_allocator enable_nccl_comm_suspend
         enable_shm_tensor_arena kv_sharing_fast_prefill swa_bounded_replay calculate_kv_scales
         checkpoint_prepare_on_startup""",
     )
     | each(
-        "",
+        VALUE,
         """cpu_offload_gb offload_backend offload_group_size offload_num_in_group
         offload_prefetch_step kv_offloading_size kv_offloading_backend prefix_caching_hash_algo
         prefix_cache_retention_interval prefix_match_unit max_num_inflight_kv_loads
         max_async_kv_loads_per_step sleep_mode_backend""",
     )
-    | each([], "cpu_offload_params offload_params sleep_preserve_parameter_names")
+    | each(LIST, "cpu_offload_params offload_params sleep_preserve_parameter_names")
 )
 _LOGGING = (
     each(
-        False,
+        SWITCH,
         """disable_log_stats enable_log_requests disable_log_requests aggregate_engine_logging
         kv_cache_metrics cudagraph_metrics enable_layerwise_nvtx_tracing enable_mfu_metrics
         enable_logging_iteration_details jit_monitor_verbose ray_workers_use_nsight""",
     )
     | each(
-        "",
+        VALUE,
         """log_level logging_config profiler_config otlp_traces_endpoint kv_cache_metrics_sample
         show_hidden_metrics_for_version per_request_spec_decode_metrics custom_histogram_buckets
         jit_monitor_mode""",
     )
-    | each([], "collect_detailed_traces")
+    | each(LIST, "collect_detailed_traces")
 )
 # These tune what is refused below, or kinds of model that do not load, so nothing is left to tune.
 _OF_PARALLELISM = (
     each(
-        False,
+        SWITCH,
         """enable_expert_parallel enable_ep_weight_filter enable_elastic_ep enable_eplb enable_dbo
         enable_hc_sp enable_batch_sharded_sampling disable_nccl_for_dp_synchronization
         dcp_q_replicate numa_bind enable_fault_tolerance""",
     )
     | each(
-        "",
+        VALUE,
         """distributed_executor_backend master_addr master_port distributed_timeout_seconds
         cpu_distributed_timeout_seconds dcp_comm_backend dcp_kv_cache_interleave_size
         cp_kv_cache_interleave_size data_parallel_address data_parallel_rpc_port
@@ -98,31 +97,31 @@ _OF_PARALLELISM = (
         ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule
         pp_microbatch_min_tokens fault_tolerance_config""",
     )
-    | each([], "numa_bind_nodes numa_bind_cpus")
+    | each(LIST, "numa_bind_nodes numa_bind_cpus")
 )
 _OF_LORA = (
     each(
-        False,
+        SWITCH,
         """fully_sharded_loras enable_lora_embedding_modules enable_tower_connector_lora
         specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras""",
     )
     | each(
-        "",
+        VALUE,
         """max_loras max_lora_rank max_expert_lora_rank max_cpu_loras lora_dtype
         lora_split_k_reduction max_lora_cls_labels""",
     )
-    | each([], "lora_target_modules")
+    | each(LIST, "lora_target_modules")
 )
 _OF_OTHER_MODELS = (
     each(
-        False,
+        SWITCH,
         """language_model_only enable_mm_embeds interleave_mm_strings skip_mm_profiling
         mm_device_do_normalize disable_chunked_mm_input enable_mm_processor_stats
         disable_mm_preprocessor_cache enable_mamba_shared_prefix_checkpoint
         enable_mamba_cache_stochastic_rounding""",
     )
     | each(
-        "",
+        VALUE,
         """limit_mm_per_prompt allowed_local_media_path media_io_kwargs mm_processor_kwargs
         mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_hasher_algorithm
         mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
@@ -133,7 +132,7 @@ _OF_OTHER_MODELS = (
         mamba_cache_mode mamba_block_size mamba_backend mamba_prefill_backend mamba_ssu_algorithm
         mamba_cache_philox_rounds replayssm_buffer_len""",
     )
-    | each([], "allowed_media_domains kv_cache_dtype_skip_layers")
+    | each(LIST, "allowed_media_domains kv_cache_dtype_skip_layers")
 )
 
 
@@ -194,72 +193,73 @@ _ADVICE = (
     }
 )
 
-_SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
-_SPECULATION = {
+_SAME_AS_DEFAULT = {
+    "max_model_len": ("-1", "auto"),
+    "quantization": ("None", "none", ""),
+    "kv_cache_dtype": ("float16",),
+    "load_format": ("hf", "safetensors", "fastsafetensors", "runai_streamer"),
+}
+_SPECULATION_KEYS = {
     "spec_method": "method",
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
 }
-_SAME_AS_DEFAULT = {
-    "max_model_len": (-1, "-1", "auto"),
-    "quantization": ("None", ""),
-    "kv_cache_dtype": ("float16",),
-    "load_format": ("hf", "safetensors", "fastsafetensors", "runai_streamer"),
-}
 
 
 def _translate(given: dict[str, Any]) -> dict[str, Any]:
-    # To vLLM, None is "not given".
-    given = {k: x for k, x in given.items() if x not in (None, *_SAME_AS_DEFAULT.get(k, ()))}
-    for name in _SIZES:
-        if isinstance(given.get(name), str):
-            given[name] = _size(name, given[name])
-    if given.get("tokenizer_revision") == given.get("revision", "main"):
-        del given["tokenizer_revision"]
-    if "num_gpu_blocks_override" in given:
-        _add(given, "num_blocks", given.pop("num_gpu_blocks_override"))
-    keys = {key: decoded(given.pop(name)) for name, key in _SPECULATION.items() if name in given}
-    if keys:
-        _add(given, "speculative_config", keys)
+    for name, values in _SAME_AS_DEFAULT.items():
+        if name in given and str(given[name]) in values:
+            given[name] = None
+    for name in given.keys() & {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"}:
+        given[name] = _size(given[name])
+    if str(given.get("dtype")).startswith("torch."):
+        given["dtype"] = str(given["dtype"]).removeprefix("torch.")
+    if not given.get("tokenizer") and given.get("tokenizer_revision") == given.get("revision"):
+        given.pop("tokenizer_revision", None)
+    _add(given, "num_blocks", given.pop("num_gpu_blocks_override", None))
+    keys = {key: decoded(given.pop(name, None)) for name, key in _SPECULATION_KEYS.items()}
+    _add(given, "speculative_config", keys if any(keys.values()) else None)
     return given
 
 
 def _add(given: dict[str, Any], name: str, value: Any) -> None:
-    if given.setdefault(name, value) is not value:
-        raise ValueError(f"{name} is given twice, once in vLLM's other spelling")
+    if value is not None:
+        if given.get(name) is not None:
+            raise ValueError(f"{name} is given twice, once in vLLM's other spelling")
+        given[name] = value
 
 
-def _size(name: str, text: str) -> int:
+def _size(value: Any) -> Any:
     """As in vLLM, 1k is 1000 and 1K is 1024, and only the former may have a fraction."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", text.strip()):
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", str(value)):
         base, unit = (1000, match[2]) if match[1] else (1024, match[4].lower())
         return int(Fraction(match[1] or match[3]) * base ** ("kmgt".index(unit) + 1))
-    try:
-        return int(text)
-    except ValueError:
-        checks.refuse(name, "an integer, or a size such as 8k (8000) or 8K (8192)", text)
+    return value
 
 
 ENGINE = Vocabulary(
     noun="engine option",
     ignored=(_COMPILING | _LOADING | _SCHEDULING | _MEMORY | _LOGGING)
     | (_OF_PARALLELISM | _OF_LORA | _OF_OTHER_MODELS)
-    | each(False, "enable_auto_tool_choice enable_reasoning")
-    | each("", "tool_call_parser tool_parser_plugin"),
+    | each(SWITCH, "enable_auto_tool_choice enable_reasoning")
+    | each(VALUE, "tool_call_parser tool_parser_plugin"),
     neutral=_NEUTRAL,
     advice=_ADVICE,
     translate=_translate,
+    none_is_default=True,
 )
 
 # No draft can change an answer, so neither can the way that it is made.
 SPECULATION = Vocabulary(
     noun="speculative_config key",
     ignored=each(
-        "",
+        VALUE,
         """enforce_eager max_model_len disable_by_batch_size disable_padded_drafter_batch
-        disable_logprobs attention_backend quantization""",
+        disable_logprobs attention_backend quantization kv_cache_dtype draft_sample_method
+        num_speculative_tokens_per_batch_size""",
     ),
     neutral=each((1,), "draft_tensor_parallel_size") | each(("",), "revision code_revision"),
     advice={"method": "every method gives the same answers"},
-    translate=lambda given: {k.replace("-", "_"): x for k, x in given.items() if x is not None},
+    translate=lambda given: {name.replace("-", "_"): x for name, x in given.items()},
+    none_is_default=True,
 )

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from .engine import ENGINE
-from .vocabulary import Vocabulary, each
+from .vocabulary import VALUE, Vocabulary, each
 
 SAMPLING = Vocabulary(
     noun="sampling parameter",
     ignored=each(
-        False,
+        VALUE,
         """detokenize spaces_between_special_tokens flat_logprobs skip_clone stream_interval
         skip_reading_prefix_cache output_text_buffer_length routed_experts_prompt_start""",
     ),
@@ -29,14 +29,14 @@ SAMPLING = Vocabulary(
 
 STRUCTURE = Vocabulary(
     noun="structured_outputs key",
-    ignored=each(False, "disable_fallback"),
+    ignored=each(VALUE, "disable_fallback"),
     neutral=each((False,), "disable_any_whitespace disable_additional_properties")
     | each((None,), "whitespace_pattern structural_tag"),
 )
 
 GENERATE = Vocabulary(
     noun="keyword",
-    ignored=each({}, "mm_processor_kwargs"),
+    ignored=each(VALUE, "mm_processor_kwargs"),
     neutral=each(
         ([], {}), "lora_request tokenization_kwargs guided_options_request prompt_token_ids"
     ),
@@ -53,6 +53,7 @@ CHAT = replace(
     neutral={
         **GENERATE.neutral,
         "chat_template_content_format": ("auto", "string"),
-        "continue_final_message": (False,),
+        "chat_template": (None,),
     },
+    advice={**GENERATE.advice, "chat_template": "give it to LLM(...)"},
 )

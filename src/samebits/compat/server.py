@@ -3,26 +3,23 @@
 from dataclasses import replace
 
 from .engine import ENGINE
-from .vocabulary import each
+from .vocabulary import SWITCH, VALUE, each
 
-_IGNORED = (
-    each(
-        False,
-        """disable_uvicorn_access_log enable_log_outputs enable_log_deltas log_error_stack
+_IGNORED = each(
+    SWITCH,
+    """disable_uvicorn_access_log enable_log_outputs enable_log_deltas log_error_stack
         enable_prompt_tokens_details enable_per_request_metrics enable_server_load_tracking
         enable_request_id_headers enable_tokenizer_info_endpoint enable_offline_docs
         disable_fastapi_docs disable_frontend_multiprocessing enable_ssl_refresh enable_metrics
         trust_request_chat_template trust_request_mm_kwargs enable_flash_late_interaction
         cohere_is_reasoning_model""",
-    )
-    | each(
-        "",
-        """uvicorn_log_level disable_access_log_for_endpoints max_log_len log_config_file
+) | each(
+    VALUE,
+    """uvicorn_log_level disable_access_log_for_endpoints max_log_len log_config_file
         api_server_count sse_keep_alive_interval h11_max_incomplete_event_size h11_max_header_count
         max_tokenize_tokens mm_tensor_refs_config cohere_format anthropic_disabled_thinking_effort
         data_parallel_supervisor_port dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s
         dp_supervisor_probe_failure_threshold output_tmp_dir max_inflight""",
-    )
 )
 # Besides what changes an answer: what decides who can reach the server, and how.
 _TLS = "ssl_keyfile ssl_certfile ssl_ca_certs ssl_ciphers"

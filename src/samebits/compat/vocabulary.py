@@ -15,6 +15,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# Samples of a value. Their types tell a command line how many words follow a flag.
+SWITCH: bool = False
+VALUE: str = ""
+LIST: list[str] = []
+
 
 class KeywordError(ValueError, TypeError):
     """Bad input, and also what Python raises for a keyword that a function lacks."""
@@ -25,13 +30,15 @@ class Vocabulary:
     """A keyword that the caller has itself is the caller's, whatever these tables say."""
 
     noun: str
-    # Accepted with any value. Each has a sample, whose type tells a command line how to read it.
+    # Accepted with any value. Each has a sample.
     ignored: Mapping[str, Any] = field(default_factory=dict)
-    # Accepted if None, or one of these values, or approved by one of these functions.
+    # Accepted if None, or one of these values, or approved by one of these functions. The first is
+    # the sample.
     neutral: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     advice: Mapping[str, str] = field(default_factory=dict)
     # Rewrites vLLM's ways to say something that we have.
     translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    none_is_default: bool = False
 
     @property
     def samples(self) -> dict[str, Any]:
@@ -50,14 +57,15 @@ class Vocabulary:
         for name, value in given.items():
             if name in self.ignored and name not in own and value:
                 _note_once(spell(name), self.advice.get(name))
-        return {name: x for name, x in given.items() if name in own}
+        kept = {name: x for name, x in given.items() if name in own}
+        return {k: x for k, x in kept.items() if x is not None} if self.none_is_default else kept
 
     def _problem(
         self, name: str, value: Any, own: Mapping[str, Any], spell: Callable[[str], str]
     ) -> str | None:
         if name in own:
             choices = _choices(own[name]) if name in self.advice else []
-            if not choices or value in choices:
+            if not choices or value is None or value in choices:
                 return None
             problem = f"must be one of {', '.join(map(repr, choices))}, got {reprlib.repr(value)}"
         elif name in self.neutral:
@@ -106,7 +114,7 @@ def also_takes(vocabulary: Vocabulary) -> Callable[[type[T]], type[T]]:
 def _is_neutral(value: Any, allowed: tuple[Any, ...]) -> bool:
     if (value := decoded(value)) is None:
         return True
-    if hasattr(value, "shape") and value.shape:  # an array, for which == gives no yes or no
+    if getattr(value, "shape", ()):  # an array, for which == gives no yes or no
         return False
     return any(x(value) if callable(x) else value == x for x in (*allowed, "None"))
 
