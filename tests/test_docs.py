@@ -14,6 +14,7 @@ from support.serving import Server
 
 from samebits import SamplingParams
 from samebits.cli import app
+from samebits.cli.spellings import plain_arguments
 from samebits.config import EngineConfig, SpeculativeConfig
 from samebits.server.options import ServerOptions
 
@@ -41,7 +42,8 @@ def test_examples(page, url, tmp_path, monkeypatch):
             assert result.returncode == 0, result.stdout + result.stderr
         elif language == "console":
             for line in re.findall(r"^samebits (.*)", code.replace("\\\n", ""), re.M):
-                app.parse_args(shlex.split(line, comments=True), exit_on_error=False)
+                words = plain_arguments(app, shlex.split(line, comments=True))
+                app.parse_args(words, exit_on_error=False)
 
 
 @each_page
