@@ -29,6 +29,7 @@ trust-remote-code: yes
 enable-prefix-caching: false
 quantization: null
 uvicorn-log-level: "info"
+hf-overrides: {rope_theta: 1e6}
 speculative-config:
   method: ngram
   num_speculative_tokens: 3
@@ -116,7 +117,10 @@ def test_a_config_file_gives_way_to_the_command_line(config, encoding, newline):
         port=6379, api_key=["0123"], served_model_name=["a", "1.10"]
     )
     assert engine_config(given["engine"]) == EngineConfig(
-        max_model_len=8000, enable_prefix_caching=False, speculative_config=NGRAM
+        max_model_len=8000,
+        enable_prefix_caching=False,
+        speculative_config=NGRAM,
+        hf_overrides={"rope_theta": 1e6},
     )
     given = parse("serve m --port 1 --config c.yaml --api-key k --enable-prefix-caching")
     assert (given["model"], given["server"].port, given["server"].api_key) == ("m", 1, ["k"])

@@ -1,5 +1,6 @@
 """The YAML file of flags that --config names."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +8,28 @@ from ..util.files import read_text
 
 
 def read_config(path: Path) -> list[tuple[str, Any]]:
-    """Each flag and its value. Numbers stay as typed: YAML would make 83 of the API key 0123."""
+    """Each flag and its value. Only mappings get YAML's types: it makes 83 of the API key 0123."""
     import yaml  # `--help` should not wait for it
+
+    class Loader(yaml.SafeLoader):
+        """Also takes 1e6 for a number, as JSON does."""
+
+    exponent = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, None)
 
     text = read_text(path)
     try:
-        values, typed = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
+        values, written = yaml.load(text, Loader), yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(values := {} if values is None else values, dict):
+    if not isinstance(values, dict | None):
         raise ValueError(f"{path} must hold a flag on each line, as in `max-model-len: 8k`")
-    if blank := [flag for flag, x in values.items() if x is None and typed.get(flag) == ""]:
-        raise ValueError(f"{path} has no value for {blank[0]}; write null for the default")
-    return [
-        (str(flag), value if isinstance(value, dict) else typed.get(flag, value))
-        for flag, value in values.items()
-        if value is not None
-    ]
+    pairs = []
+    for flag, value in (values or {}).items():
+        if value is not None:
+            pairs.append(
+                (str(flag), value if isinstance(value, dict) else written.get(flag, value))
+            )
+        elif written.get(flag) == "":  # as a template leaves it when a secret is missing
+            raise ValueError(f"{path} has no value for {flag}; write null for the default")
+    return pairs
