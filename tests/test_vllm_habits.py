@@ -99,6 +99,13 @@ def test_typed_prompts_and_llm_engine_give_the_same_answer(llm):
     assert choices[-1].token_ids == expected.outputs[0].token_ids
 
 
+def test_the_tokenizer_makes_the_prompt_of_chat(llm):
+    tokenizer, [output] = llm.get_tokenizer(), llm.chat(HI, greedy(4))
+    text = tokenizer.apply_chat_template(HI, tokenize=False, add_generation_prompt=True)
+    assert text == output.prompt == tokenizer.decode(output.prompt_token_ids)
+    assert tokenizer.encode(text, add_special_tokens=False) == output.prompt_token_ids
+
+
 def test_the_generation_prompt_can_be_left_out(llm):
     [whole], [bare] = (llm.chat(HI, greedy(1), add_generation_prompt=x) for x in (True, False))
     assert whole.prompt.startswith(bare.prompt) and "hi" in bare.prompt

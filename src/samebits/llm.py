@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from .chat.public_tokenizer import PublicTokenizer
 from .chat.turn import ChatTurn
 from .compat.requests import CHAT, GENERATE
 from .config import EngineConfig
@@ -84,6 +85,9 @@ class LLM:
     def llm_engine(self) -> Engine:
         """vLLM's name for `engine`."""
         return self.engine
+
+    def get_tokenizer(self) -> PublicTokenizer:
+        return PublicTokenizer(self.engine.intake.tokenizer, self.engine.intake.template)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of a request that gives none."""

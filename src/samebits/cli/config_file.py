@@ -11,7 +11,7 @@ def read_config(path: Path) -> list[tuple[str, Any]]:
     """Each flag and its value. Only mappings get YAML's types: it makes 83 of the API key 0123."""
     import yaml  # `--help` should not wait for it
 
-    class Loader(yaml.SafeLoader):
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
         """Also takes 1e6 for a number, as JSON does."""
 
     exponent = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+$")
