@@ -123,7 +123,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
-            vars(self)["speculative_config"] = speculation_from(self.speculative_config)
+            vars(self)["speculative_config"] = _speculation_from(self.speculative_config)
         check_fields(self)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
         for clashes, reason in REFUSED:
@@ -148,7 +148,7 @@ class EngineConfig:
         return cls(**ENGINE.sift(options, annotations(cls)))
 
 
-def speculation_from(keys: Any) -> SpeculativeConfig:
+def _speculation_from(keys: Any) -> SpeculativeConfig:
     if not isinstance(keys, Mapping):
         checks.refuse("speculative_config", "a dict", keys)
     given = SPECULATION.sift(keys, annotations(SpeculativeConfig))

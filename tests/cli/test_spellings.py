@@ -54,6 +54,7 @@ def config(tmp_path, monkeypatch):
         ("--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3", {}),
         ("-O3 -cc.mode=3 --cudagraph-capture-sizes 1 2 4 --no-enable-lora", {}),
         ("--max-model-len -1 --load-format safetensors --kv-cache-dtype float16", {}),
+        ("--quantization None --speculative-config none --num-blocks null", {}),
         ("--max-model-len 8k", {"max_model_len": 8000}),
         ("--max_model_len=8K", {"max_model_len": 8192}),
         ("--max-num-batched-tokens 32.3k", {"max_num_batched_tokens": 32300}),
@@ -66,7 +67,7 @@ def config(tmp_path, monkeypatch):
         ("--hf-overrides.a.b 4.0 --hf-overrides.c=x", {"hf_overrides": {"a": {"b": 4}, "c": "x"}}),
         ("--spec-method ngram --spec-tokens 3", {"speculative_config": NGRAM}),
         (
-            """-sc '{"method": "ngram", "num_speculative_tokens": 3, "enforce_eager": true}'""",
+            """-sc '{"method": "ngram", "num_speculative_tokens": "3", "enforce_eager": true}'""",
             {"speculative_config": NGRAM},
         ),
         (

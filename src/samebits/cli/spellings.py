@@ -8,8 +8,10 @@ from typing import Any
 
 from cyclopts import App
 
+from ..compat.engine import SPECULATION
 from ..compat.server import SERVER, SHORT_FLAGS
-from ..config import speculation_from
+from ..compat.vocabulary import annotations
+from ..config import SpeculativeConfig
 from ..util import checks
 from ..util.fields import decoded
 from .config_file import read_config
@@ -39,9 +41,8 @@ def plain_arguments(app: App, words: list[str]) -> list[str]:
         positional.insert(0, model)
 
     given = SERVER.sift(given, reader.own, _spell)
-    if "speculative_config" in given:
-        speculation = speculation_from(decoded(given["speculative_config"]))
-        given["speculative_config"] = {k: x for k, x in vars(speculation).items() if x is not None}
+    if isinstance(keys := decoded(given.get("speculative_config")), dict):
+        given["speculative_config"] = SPECULATION.sift(keys, annotations(SpeculativeConfig))
     flags = [
         f"{_spell(name)}={x if isinstance(x, str) else json.dumps(x, default=str)}"
         for name, value in given.items()

@@ -195,7 +195,7 @@ _ADVICE = (
 
 _SAME_AS_DEFAULT = {
     "max_model_len": ("-1", "auto"),
-    "quantization": ("None", "none", ""),
+    "quantization": ("none", "null", ""),
     "kv_cache_dtype": ("float16",),
     "load_format": ("hf", "safetensors", "fastsafetensors", "runai_streamer"),
 }
@@ -208,7 +208,7 @@ _SPECULATION_KEYS = {
 
 def _translate(given: dict[str, Any]) -> dict[str, Any]:
     for name, values in _SAME_AS_DEFAULT.items():
-        if name in given and str(given[name]) in values:
+        if name in given and str(given[name]).lower() in values:
             given[name] = None
     for name in given.keys() & {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"}:
         given[name] = _size(given[name])
