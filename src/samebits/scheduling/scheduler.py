@@ -4,7 +4,7 @@ import bisect
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -79,17 +79,26 @@ class Scheduler:
             entries.append(heapq.heappop(self._waiting))
         for entry in entries:
             heapq.heappush(self._waiting, entry)
-        return [(seq, self._resumes_at(seq, self.tables.find_prefix(seq))) for *_, seq in entries]
+        return [(seq, self._resumes_at(seq, self.tables.count_prefix(seq))) for *_, seq in entries]
 
-    def schedule(self, limits: Limits, drafts: Mapping[Sequence, int] | None = None) -> Plan:
-        """`drafts` says how many tokens decoding sequences would like to draft."""
+    def schedule(
+        self,
+        limits: Limits,
+        drafts: Mapping[Sequence, int] | None = None,
+        held: Container[Sequence] = (),
+    ) -> Plan:
+        """`drafts` says how many tokens decoding sequences would like to draft.
+
+        Those that are `held` keep their place, and sit this step out.
+        """
         self._take_back_lookahead()
         plan = Plan(limits.budget, limits.threshold or 2**31, limits.reserved)
         unplanned = deque(self.running)  # victims come only from here, so no grant is withdrawn
         while plan.budget > 0:
             head = self._head() if plan.admitting else None
             if unplanned and (head is None or unplanned[0].priority <= head.priority):
-                self._continue(unplanned.popleft(), unplanned, plan)
+                if (seq := unplanned.popleft()) not in held:
+                    self._continue(seq, unplanned, plan)
             elif head is not None:
                 self._admit(head, unplanned, plan)
             else:
@@ -157,7 +166,7 @@ class Scheduler:
 
     def _admit(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
         hits = self.tables.find_prefix(seq)
-        start = self._resumes_at(seq, hits)
+        start = self._resumes_at(seq, len(hits))
         stop = min(len(seq.tokens), start + plan.room(seq))
         affordable = stop == len(seq.tokens) or (
             stop > start and self.config.enable_chunked_prefill
@@ -183,8 +192,8 @@ class Scheduler:
         plan.admitted.add(seq)
         self._grant(seq, stop, plan)
 
-    def _resumes_at(self, seq: Sequence, hits: list[int]) -> int:
-        return max(len(hits) * self.tables.block_size, self.swap.length(seq) if self.swap else 0)
+    def _resumes_at(self, seq: Sequence, found: int) -> int:
+        return max(found * self.tables.block_size, self.swap.length(seq) if self.swap else 0)
 
     def _count_victims(
         self, seq: Sequence, hits: list[int], unplanned: deque[Sequence]
