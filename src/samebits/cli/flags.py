@@ -26,10 +26,31 @@ def _json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
     return Parameter(converter=convert, accepts_keys=False, metavar="JSON")
 
 
-ModelName: TypeAlias = Annotated[str, Parameter(help="A Hub id or a folder.")]
-EngineFlags: TypeAlias = Annotated[
-    EngineConfig | None, Parameter(name="*", group="Engine", negative_iterable=(), negative_none=())
+ModelName: TypeAlias = Annotated[
+    str,
+    Parameter(
+        help="A Hub id or a folder; or give --model. --config FILE.yaml may hold it and any flags. "
+        "docs/vllm.md says which other flags of vLLM's are accepted."
+    ),
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenConfig(EngineConfig):
+    """Says how to read the flags that cyclopts would read otherwise."""
+
+    hf_overrides: Annotated[Any, _json_flag(dict)] = None
+    """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigBesideSampling(GivenConfig):
+    seed: Annotated[None, Parameter(parse=False)] = None  # --seed is the request's
+
+
+_ENGINE = Parameter(name="*", group="Engine", negative_iterable=(), negative_none=())
+EngineFlags: TypeAlias = Annotated[GivenConfig | None, _ENGINE]
+EngineFlagsBesideSampling: TypeAlias = Annotated[ConfigBesideSampling | None, _ENGINE]
 
 
 @dataclass(kw_only=True)
@@ -54,8 +75,13 @@ SamplingFlags: TypeAlias = Annotated[
 ]
 
 
+def engine_config(flags: EngineConfig | None) -> EngineConfig:
+    """A plain one, which another process can unpickle without the command line."""
+    return EngineConfig(**vars(flags) if flags else {})
+
+
 def open_llm(model: str, flags: EngineConfig | None, **defaults: Any) -> "LLM":
-    given = {name: x for name, x in vars(flags or EngineConfig()).items() if x is not None}
+    given = {name: x for name, x in vars(engine_config(flags)).items() if x is not None}
     return samebits.LLM(model, **defaults | given)
 
 

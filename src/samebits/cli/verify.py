@@ -4,11 +4,12 @@ import logging
 import sys
 
 from ..config import EngineConfig
-from .flags import EngineFlags, ModelName
+from .flags import EngineFlags, ModelName, engine_config
 
 # verify chooses every other option itself.
 MODEL_OPTIONS = """
-    revision max_model_len load_format quantization device threads gpu_memory_utilization
+    revision download_dir tokenizer chat_template hf_overrides generation_config dtype seed
+    max_logprobs max_model_len load_format quantization device threads gpu_memory_utilization
     num_loops kv_layout initial_state kv_cache_dtype speculative_config
 """
 
@@ -38,7 +39,7 @@ def verify(
     from ..tools.verify.remote import verify_server
 
     defaults = vars(EngineConfig())
-    given = {name: x for name, x in vars(engine or EngineConfig()).items() if x != defaults[name]}
+    given = {name: x for name, x in vars(engine_config(engine)).items() if x != defaults[name]}
     if refused := given.keys() - set(() if url else MODEL_OPTIONS.split()):
         reason = "the server has its own" if url else "it chooses the schedules itself"
         raise ValueError(f"verify takes no --{min(refused).replace('_', '-')}: {reason}")
