@@ -4,6 +4,7 @@ import itertools
 import os
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -13,7 +14,7 @@ from .chat.turn import ChatTurn
 from .compat.requests import CHAT, GENERATE
 from .config import EngineConfig
 from .engine.core import Engine
-from .engine.intake import CheckedRequest
+from .engine.intake import CheckedParams, CheckedRequest
 from .engine.processor import open_checkpoint
 from .engine.request import Request
 from .engine.startup import load
@@ -21,7 +22,7 @@ from .outputs import RequestOutput, with_lists
 from .params import SamplingParams
 from .util import checks
 
-Prompt = str | Mapping[str, Any]
+Prompt = str | list[int] | Mapping[str, Any]
 Conversation = abc.Sequence[Mapping[str, Any]]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
 
@@ -49,8 +50,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. Nothing runs unless the whole batch is valid."""
         GENERATE.sift(vllm_keywords, {})
-        is_one = isinstance(prompts, str | Mapping)
-        batch = [prompts] if is_one else checks.items("prompts", prompts)
+        batch = (
+            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+        )
+        if batch and isinstance(batch[0], Integral):
+            batch = [batch]
         requests = self._build(self.engine.intake.check, batch, sampling_params, priority)
         return self._run(requests, use_tqdm)
 
@@ -63,20 +67,27 @@ class LLM:
         use_tqdm: bool = True,
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         **vllm_keywords: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several, through the model's chat template."""
         CHAT.sift(vllm_keywords, {})
         variables = chat_template_kwargs
-        if not checks.flag("add_generation_prompt", add_generation_prompt):
-            variables = {"add_generation_prompt": False, **(variables or {})}
+        if add_generation_prompt is not None:
+            checks.flag("add_generation_prompt", add_generation_prompt)
+            variables = {"add_generation_prompt": add_generation_prompt, **(variables or {})}
         batch = checks.items("messages", messages)
         if not batch or isinstance(batch[0], Mapping):
             batch = [batch]
 
-        def check(messages: Any, params: SamplingParams | None, priority: int) -> CheckedRequest:
-            turn = ChatTurn(messages=messages, tools=tools, template_variables=variables)
+        def check(messages: Any, params: CheckedParams, priority: int) -> CheckedRequest:
+            turn = ChatTurn(
+                messages=messages,
+                tools=tools,
+                template_variables=variables,
+                continue_final_message=continue_final_message,
+            )
             return self.engine.intake.check_chat(turn, params, priority).request
 
         return self._run(self._build(check, batch, sampling_params, priority), use_tqdm)
@@ -115,9 +126,13 @@ class LLM:
         priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
         ids = (one for one in self._ids if not self.engine.has_request(one))
         requests = []
-        for index, arguments in enumerate(zip(batch, params, priorities, strict=True)):
+        checked: dict[int, CheckedParams] = {}  # once for all the prompts that share them
+        for index, (prompt, own, urgency) in enumerate(zip(batch, params, priorities, strict=True)):
             try:
-                requests.append(self.engine.build(next(ids), check(*arguments)))
+                if id(own) not in checked:
+                    checked[id(own)] = self.engine.intake.check_params(own)
+                request = check(prompt, checked[id(own)], urgency)
+                requests.append(self.engine.build(next(ids), request))
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}" if len(batch) > 1 else error) from None
         return requests

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from support.commands import COMMAND, samebits
 from support.driving import run
+from support.hostile import FAILS_A_STEP, FORMS, POISONED
 from support.serving import HI, wait_for
 
 from samebits import SamplingParams
@@ -139,3 +140,63 @@ def test_the_answers_that_an_upgrade_checks_are_spread_over_the_whole_output(tmp
         samples = skip_finished(file, read_entries(source)).samples
     assert [entry.line for entry, _ in samples] == list(range(1, 1000, 16))
     assert len(samples) <= MOST_SAMPLES
+
+
+LINES = [
+    {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "é", "max_tokens": 4}},
+    {"custom_id": "b", "url": "/v1/chat/completions", "body": {"messages": HI}},
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        (json.dumps(LINES), [1, 1]),
+        ("\n" + json.dumps(LINES, indent=1) + "\n", [3, 11]),
+        ("\n".join(json.dumps(line, indent=1) for line in LINES), [1, 9]),
+        ("\n".join(map(json.dumps, LINES)).replace("/v1", ""), [1, 2]),
+    ],
+    ids=["array", "indented array", "indented objects", "Azure"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_other_shapes_of_file_hold_the_same_requests(tmp_path, text, lines, encoding):
+    (tmp_path / "in").write_text(text, encoding)
+    entries = list(read_entries(tmp_path / "in"))
+    assert [{"custom_id": x.custom_id, "url": x.url, "body": x.body} for x in entries] == LINES
+    assert [x.line for x in entries] == lines
+
+
+def test_a_broken_array_is_refused_but_an_odd_first_line_is_only_a_bad_line(tmp_path):
+    (tmp_path / "in").write_text(json.dumps(LINES, indent=1).replace("}\n]", "},\n]"))
+    with pytest.raises(ValueError, match=r"not valid JSON: .* line 22"):
+        list(read_entries(tmp_path / "in"))
+    (tmp_path / "in").write_text("[1, 2]\n" + request("a", prompt="a"))
+    assert [x.problem for x in read_entries(tmp_path / "in")] == [
+        "it must be one JSON object",
+        None,
+    ]
+
+
+def test_a_line_that_fails_the_engine_fails_alone(llm, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", POISONED["PYTHONPATH"])
+    fine = request("fine", prompt="a", seed=1, max_tokens="300", ignore_eos=True)
+    hostile = request("schema", prompt="a", structured_outputs=FORMS["references"])
+    (tmp_path / "in").write_text(
+        "\n".join([fine, request("bug", prompt=FAILS_A_STEP), hostile, fine])
+    )
+    result = samebits("run-batch", tiny, "-i", tmp_path / "in", "-o", tmp_path / "out")
+    assert result.returncode == 0 and "leaked" not in result.stderr
+    first, bug, schema, last = (x["response"] for x in results(tmp_path / "out"))
+    assert (bug["status_code"], schema["status_code"]) == (500, 400)
+    expected = run(llm, "a", SamplingParams(seed=1, max_tokens=300, ignore_eos=True))
+    assert {x["body"]["choices"][0]["text"] for x in (first, last)} == {expected.outputs[0].text}
+
+
+def test_a_resumed_run_draws_the_seeds_of_a_whole_one(tiny, tmp_path):
+    (tmp_path / "in").write_text("\n".join([request("same", prompt="a")] * 6))
+    command = ["run-batch", tiny, "--seed", 5, "-i", tmp_path / "in", "-o", tmp_path / "out"]
+    samebits(*command)
+    whole, written = texts(tmp_path / "out"), (tmp_path / "out").read_text()
+    (tmp_path / "out").write_text("".join(written.splitlines(keepends=True)[:3]))
+    samebits(*command)
+    assert texts(tmp_path / "out") == whole and len(set(whole)) == 6

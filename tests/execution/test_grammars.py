@@ -71,3 +71,13 @@ def test_a_constraint_is_never_dropped(llm, form, cause):
     with pytest.raises(ValueError, match=cause):
         outputs(llm, form)
     assert not llm.engine.has_unfinished_requests()
+
+
+@pytest.mark.parametrize("keep_stop", [False, True])
+def test_a_stop_token_waits_for_the_grammar(llm, keep_stop):
+    [dot] = llm.get_tokenizer().encode(".")
+    stopping = {"stop_token_ids": [dot], "include_stop_str_in_output": keep_stop}
+    for output in outputs(llm, {"json": SCHEMA}, logit_bias={dot: 50}, **stopping):
+        assert json.loads(output.text)["tag"] == "...." and output.finish_reason == "stop"
+    [output] = outputs(llm, {"regex": r"\.a\.*"}, n=1, logit_bias={dot: 50}, **stopping)
+    assert (output.text, output.stop_reason) == (".a." if keep_stop else ".a", dot)

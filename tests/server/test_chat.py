@@ -10,6 +10,8 @@ from support.checkpoints import edit_json, write_model, write_parrot
 from support.serving import HI, Server
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from samebits import LLM, SamplingParams, StructuredOutputsParams
+
 # The generation prompt ends in `cue`, and the cue picks the script.
 TEMPLATE = """
 {%- if tools %}<tool_call>{{ tools | tojson }}{% endif %}
@@ -103,10 +105,40 @@ def test_unset_fields_follow_the_checkpoint(server):
     assert response.usage.completion_tokens == 400
 
 
-def test_the_role_comes_once_and_with_the_first_token(server):
-    first, *rest = (chunk.choices[0].delta for chunk in server.chat(stream=True))
-    assert (first.role, first.content) == ("assistant", "Hello")
-    assert not any(delta.role for delta in rest)
+def test_the_role_comes_once_and_alone(server):
+    first, second, *rest = (chunk.choices[0].delta for chunk in server.chat(stream=True))
+    assert (first.role, first.content, second.content) == ("assistant", "", "Hello")
+    assert not any(delta.role for delta in [second, *rest])
+
+
+def test_the_clients_helper_counts_each_token_once(server):
+    body = {"model": "m", "messages": HI, "n": 2, "logprobs": True}
+    with server.client.chat.completions.stream(**body) as stream:
+        choices = stream.get_final_completion().choices
+    tokens = [[entry.token for entry in choice.logprobs.content] for choice in choices]
+    assert tokens == [["Hello", " there", "<|im_end|>"]] * 2
+
+
+def test_reasoning_can_be_left_out(server):
+    assert both_ways(server, "@think").message.reasoning == "Hmm, so"
+    message = both_ways(server, "@think", include_reasoning=False).message
+    assert message.model_dump(exclude_none=True) == {"role": "assistant", "content": "Yes indeed"}
+
+
+def test_a_grammar_covers_all_of_a_text_that_is_not_split(server, parrot):
+    choice = {"choice": ["no", "No"]}
+    assert server.complete("@think", structured_outputs=choice).choices[0].text in ("no", "No")
+    params = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(**choice))
+    with LLM(parrot, chat_template=TEMPLATE) as llm:
+        outputs = llm.generate(["@think", "<think>"], params)
+        outputs += llm.chat(HI, params, chat_template_kwargs={"cue": "@think"})
+    assert {output.outputs[0].text for output in outputs} <= {"no", "No"}
+
+
+def test_a_continued_thought_is_still_reasoning(server):
+    messages = [*HI, {"role": "assistant", "content": "<think>\nHmm"}]
+    message = server.chat(messages, continue_final_message=True).choices[0].message
+    assert (message.reasoning, message.content) == (", so", "Yes indeed")
 
 
 def test_a_character_is_held_until_it_is_whole(server):

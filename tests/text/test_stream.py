@@ -46,7 +46,7 @@ def test_a_split_character_is_held_until_it_is_whole(bytewise, tmp_path):
 
 @given(st.lists(st.integers(0, 300), max_size=30), st.booleans())
 def test_any_tokens_stream_to_what_the_library_decodes(bytewise, tokens, skip):
-    expected = bytewise._inner.decode(tokens, skip_special_tokens=skip)
+    expected = bytewise.library.decode(tokens, skip_special_tokens=skip)
     assert "".join(pieces(bytewise, [70], tokens, skip_special_tokens=skip)) == expected
 
 

@@ -22,7 +22,7 @@ from ..scheduling.sequence import Sequence, Span
 from ..util import checks
 from ..util.errors import EngineError
 from ..util.interrupts import HeldInterrupts
-from .intake import CheckedRequest
+from .intake import CheckedRequest, ModelInfo
 from .request import Choice, Request, ResumeState
 from .startup import Loaded
 from .trace import TraceWriter
@@ -88,6 +88,11 @@ class Engine:
         self._lock = threading.RLock()
         self._closed = self._warned = False
         self.last_step = StepRecord(free_blocks=config.num_blocks)
+
+    @property
+    def model_config(self) -> ModelInfo:
+        """Where vLLM's scripts read `max_model_len`."""
+        return self.info
 
     def add_request(
         self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int = 0

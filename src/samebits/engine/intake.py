@@ -103,9 +103,13 @@ class Intake:
         self, prompt: Any, params: Params, priority: int = 0, add_special_tokens: bool = True
     ) -> CheckedRequest:
         checked = self.check_params(params)
-        prompt = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        elif checks.is_list_like(prompt):
+            prompt = {"prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
-            checks.refuse("a prompt", "a string, or a dict with prompt or prompt_token_ids", prompt)
+            expected = "a string, token ids, or a dict with prompt or prompt_token_ids"
+            checks.refuse("a prompt", expected, prompt)
         if unknown := prompt.keys() - PROMPT_KEYS:
             raise ValueError(f"a prompt has the unknown key {unknown.pop()!r}")
         text, tokens = self._fit(prompt, checked, add_special_tokens)

@@ -1,6 +1,7 @@
 """A handle on an engine process."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import multiprocessing
@@ -43,6 +44,7 @@ class EngineClient:
         arguments = (theirs, checkpoint, config, self._pulse)
         self._process = spawn.Process(target=process.main, args=arguments)
         self._process.start()
+        atexit.register(self._process.kill)  # or an error before `close` would wait for it for ever
         theirs.close()
         self.alive, self._closed = True, False
         self._jobs: dict[str, _OpenJob] = {}

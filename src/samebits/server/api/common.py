@@ -67,9 +67,7 @@ class ResponseBuilder(ABC):
         tokens, top = self._prompt_tokens * request.params.n, request.params.prompt_logprobs
         checks.integer("the number of prompt tokens times n", tokens, 1, MAX_SEQUENCE_TOKENS)
         if top is not None:
-            name = (
-                "the number of prompt logprobs (prompt tokens times n, times one more than asked)"
-            )
+            name = "the number of prompt logprobs in the response"
             checks.integer(name, tokens * (top + 1), 1, MAX_PROMPT_LOGPROBS)
 
     @abstractmethod

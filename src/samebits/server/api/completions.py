@@ -70,10 +70,8 @@ class Completion(ResponseBuilder):
             skip_special = request.params.skip_special_tokens
             following = Offsets(tokenizer, request.tokens, skip_special, start=echoed)
             self._offsets[delta.prompt, delta.choice] = following
-        tokens, offsets = (
-            delta.token_ids,
-            self._offsets[delta.prompt, delta.choice].of(delta.token_ids),
-        )
+        tokens = delta.token_ids
+        offsets = self._offsets[delta.prompt, delta.choice].of(tokens)
         scores: list[Logprobs | None] = list(delta.logprobs or ())
         if delta.first and self.body.echo:
             tokens, scores = request.tokens + tokens, (delta.prompt_logprobs or []) + scores
