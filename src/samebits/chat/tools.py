@@ -19,6 +19,7 @@ class Functions:
     schemas: dict[str, dict[str, Any]]  # of the parameters, by name
     required: bool  # the reply must be calls
     parallel: bool  # there may be several
+    strict: tuple[str, ...] = ()  # those whose schemas must be enforced whole, or refused
 
 
 def schemas_of(tools: list[Any]) -> dict[str, dict[str, Any]]:
@@ -35,6 +36,16 @@ def schemas_of(tools: list[Any]) -> dict[str, dict[str, Any]]:
         if not isinstance(schemas[name], dict):
             checks.refuse(f"the parameters of {name}", "a JSON schema", schemas[name])
     return schemas
+
+
+def strict_names(tools: list[Any]) -> tuple[str, ...]:
+    """The functions marked `strict`, among tools that `schemas_of` has accepted."""
+    return tuple(
+        function["name"]
+        for function in (tool["function"] for tool in tools)
+        if function.get("strict") is not None
+        and checks.flag(f"strict of {function['name']}", function["strict"])
+    )
 
 
 def spell_out(messages: list[dict[str, Any]], tools: list[Any]) -> list[dict[str, Any]]:

@@ -4,16 +4,15 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import llguidance
-
 from ...chat.formats import CALL, CALL_END
 from ...chat.tools import Functions
 from ...params import StructuredOutputsParams
 from ...text.tokenizer import Tokenizer
-
-# Left unbounded, a model can spend its whole answer on whitespace.
-JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+from . import rule_limits as limits
+from .notations import lark_of, regex_rule
+from .rule_limits import LIMITS as LIMITS
+from .schemas.document import Document
+from .schemas.fit import fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,41 +45,61 @@ def write_grammar(constraint: Constraint) -> Grammar:
     form, functions = constraint.form, constraint.functions
     if functions is None:
         assert form
-        return Grammar(f"start: {_form_rule(form)}")
-    calls = _call_rules(functions, constraint.tag_ids)
+        if form.grammar is not None:
+            return Grammar(lark_of(form.grammar))
+        answer, gaps = _form_rule(form)
+        return Grammar(f"start: {answer}", tuple(gaps))
+    calls, call_gaps = _call_rules(functions, constraint.tag_ids)
     if form is None:
-        return Grammar(f"start: calls\n{calls}")
-    return Grammar(f"start: calls | answer\nanswer: {_form_rule(form)}\n{calls}")
+        return Grammar(f"start: calls\n{calls}", tuple(call_gaps))
+    answer, gaps = _form_rule(form)
+    return Grammar(f"start: calls | answer\nanswer: {answer}\n{calls}", (*gaps, *call_gaps))
 
 
-def _form_rule(form: StructuredOutputsParams) -> str:
+def _form_rule(form: StructuredOutputsParams) -> tuple[str, list[str]]:
     if form.choice is not None:
-        return " | ".join(map(_quote, form.choice))
+        where = "structured_outputs.choice"
+        limits.at_most(limits.MAX_CHOICES, len(form.choice), "strings", where)
+        limits.at_most(limits.MAX_DATA_SIZE, sum(map(len, form.choice)), "characters", where)
+        return " | ".join(map(_quote, form.choice)), []
     if form.regex is not None:
-        return f"/{llguidance.regex_to_lark(form.regex, 'dw')}/"
-    return _json_rule({"type": "object"} if form.json_object else form.json)
+        return regex_rule(form.regex), []
+    if form.grammar is not None:
+        return f"%lark {{\n{lark_of(form.grammar)}\n}}", []
+    [document] = _read({"the schema": {"type": "object"} if form.json_object else form.json})
+    return fit(document, strict=True)
 
 
-def _json_rule(schema: Any) -> str:
-    # Any options of the schema's own are replaced, since `lenient` would drop keywords.
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS})}"
-
-
-def _call_rules(functions: Functions, tag_ids: dict[str, int]) -> str:
+def _call_rules(functions: Functions, tag_ids: dict[str, int]) -> tuple[str, list[str]]:
     """Rules that define `calls`, in the Hermes form."""
 
     def tag(text: str) -> str:
         return f"<[{tag_ids[text]}]>" if text in tag_ids else json.dumps(text)
 
+    limits.at_most(limits.MAX_FUNCTIONS, len(functions.schemas), "functions", "tools")
     heads = (f'\n{{"name": {_quote(name)}, "arguments": ' for name in functions.schemas)
     choices = " | ".join(f"{_quote(head)} arguments_{i}" for i, head in enumerate(heads))
     rules = [
         "calls: call" + (' ("\\n" call)*' if functions.parallel else ""),
         f'call: {tag(CALL)} ({choices}) "}}\\n" {tag(CALL_END)}',
     ]
-    for i, schema in enumerate(functions.schemas.values()):
-        rules.append(f"arguments_{i}: {_json_rule(schema | {'type': 'object'})}")
-    return "\n".join(rules)
+    documents = _read(
+        {f"the schema of {name!r}": x | {"type": "object"} for name, x in functions.schemas.items()}
+    )
+    unenforced = []
+    for i, (name, document) in enumerate(zip(functions.schemas, documents, strict=True)):
+        rule, gaps = fit(document, strict=name in functions.strict)
+        rules.append(f"arguments_{i}: {rule}")
+        unenforced += gaps
+    return "\n".join(rules), unenforced
+
+
+def _read(schemas: dict[str, Any]) -> list[Document]:
+    """Check all against the limits, before any is compiled."""
+    documents = [Document(schema, name) for name, schema in schemas.items()]
+    size = len(json.dumps(list(schemas.values()), ensure_ascii=False, separators=(",", ":")))
+    limits.at_most(limits.MAX_DATA_SIZE, size, "characters of JSON schema", "the request")
+    return documents
 
 
 def _quote(text: str) -> str:

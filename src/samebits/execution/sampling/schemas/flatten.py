@@ -1,0 +1,119 @@
+"""Copies the keywords of a schema that constrain, with every reference's target in one table."""
+
+import functools
+from typing import Any, NamedTuple
+
+from .document import HOLDERS, MAPS, Document, map_subschemas, required_names
+
+# llguidance lacks these. Each is given with the type that it constrains, if there is just one.
+LACKING = {
+    **dict.fromkeys(("uniqueItems", "contains", "unevaluatedItems"), "array"),
+    **dict.fromkeys(("propertyNames", "unevaluatedProperties", "dependencies"), "object"),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas"), "object"),
+    **dict.fromkeys(("not", "if", "$dynamicRef", "$recursiveRef"), None),
+}
+LOWER, UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+CONSTRAINING = {
+    *(*MAPS, *HOLDERS, *LACKING, *LOWER, *UPPER, "multipleOf", "type", "enum", "const", "required"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minItems", "maxItems", "minProperties", "maxProperties"),
+}
+LARGEST = 9 * 10**18  # llguidance writes the digits of a bound from a 64-bit integer
+
+
+class Gap(NamedTuple):
+    """A keyword that is not enforced."""
+
+    keyword: str
+    path: str
+    reason: str
+
+
+class Node(dict[str, Any]):
+    """A schema that knows where it came from."""
+
+    path: str
+
+
+class Flat:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self.gaps: list[Gap] = []
+        self.definitions: dict[str, Any] = {}
+        self.referrers: list[Node] = []
+        self._names: dict[tuple[int, str | None], str] = {}
+        self._waiting: list[tuple[str, Any, str | None]] = []
+        self.root: Node = self._copy(document.root, "#")
+        for name, target, tag in self._waiting:  # it grows meanwhile
+            path = document.path_of(target) if isinstance(target, dict) else "#"
+            self.definitions[name] = self._copy(target, path, tag)
+
+    def _copy(self, schema: Any, path: str, tag: str | None = None) -> Any:
+        """`tag` is a property to require."""
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            parent, _, keyword = path.rpartition("/")
+            self.gaps.append(Gap(keyword, parent, "it is not a schema"))
+            return True
+        node = Node()
+        node.path = path
+        for keyword, value in schema.items():
+            if keyword == "$ref":
+                self._refer(node, self._document.target_of(schema), tag)
+            elif keyword == "oneOf" and (inner := _discriminator(schema) or tag):
+                # A tag with a default is optional, but without it no branch can be told apart.
+                copy = functools.partial(self._copy, tag=inner)
+                node[keyword] = map_subschemas(keyword, value, path, copy)
+            elif keyword in CONSTRAINING and not _excludes_nothing(keyword, schema):
+                node[keyword] = map_subschemas(keyword, _clamp(keyword, value), path, self._copy)
+        if tag and isinstance(names := node.get("properties"), dict) and tag in names:
+            node["required"] = [*required_names(node), tag]
+        return node
+
+    def _refer(self, node: Node, target: Any, tag: str | None) -> None:
+        if target is None:
+            self.gaps.append(Gap("$ref", node.path, "it names nothing in this schema"))
+            return
+        if (key := (id(target), tag)) not in self._names:
+            self._names[key] = str(len(self._names))
+            self._waiting.append((self._names[key], target, tag))
+        node["$ref"] = f"#/$defs/{self._names[key]}"
+        self.referrers.append(node)
+
+
+def _discriminator(schema: dict[str, Any]) -> str | None:
+    match schema:
+        case {"discriminator": {"propertyName": str(name)}}:
+            return name
+    return None
+
+
+def _excludes_nothing(keyword: str, schema: dict[str, Any]) -> bool:
+    value, kinds = schema[keyword], schema.get("type")
+    kind = "string" if keyword == "format" else LACKING.get(keyword)
+    if kind and kinds and kind not in (kinds if isinstance(kinds, list) else [kinds]):
+        return True
+    match keyword:
+        case "uniqueItems":
+            return value is False or schema.get("maxItems") in (0, 1)
+        case "not":
+            return value is False
+        case "if":
+            return all(schema.get(branch, True) in (True, {}) for branch in ("then", "else"))
+        case "contains":
+            return schema.get("minContains") == 0 and "maxContains" not in schema
+        case "additionalItems":
+            return not isinstance(schema.get("items"), list)
+        case "dependencies" | "dependentRequired" | "dependentSchemas":
+            return isinstance(value, dict) and all(x in (True, {}, []) for x in value.values())
+    return False
+
+
+def _clamp(keyword: str, value: Any) -> Any:
+    """Bounds only ever move inwards, so every answer stays valid."""
+    if type(value) not in (int, float):
+        return value
+    if keyword in LOWER:
+        return max(value, -LARGEST)
+    return min(value, LARGEST) if keyword in UPPER else value
