@@ -2,17 +2,19 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...chat.formats import CALL, CALL_END
 from ...chat.tools import Functions
 from ...params import StructuredOutputsParams
-from ...text.tokenizer import Tokenizer
 from . import rule_limits as limits
 from .notations import lark_of, regex_rule
 from .rule_limits import LIMITS as LIMITS
 from .schemas.document import Document
 from .schemas.fit import fit
+
+if TYPE_CHECKING:  # writing a grammar needs no tokenizer, which is slow to import
+    from ...text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,7 @@ class Grammar:
 
 
 def constraint_for(
-    form: StructuredOutputsParams | None, functions: Functions | None, tokenizer: Tokenizer
+    form: StructuredOutputsParams | None, functions: Functions | None, tokenizer: "Tokenizer"
 ) -> Constraint | None:
     """Calls are enforced if one is required, or as the alternative to a form."""
     tag_ids = {tag: token for tag in (CALL, CALL_END) for token in tokenizer.ids_of(tag)}

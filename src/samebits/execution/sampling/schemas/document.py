@@ -100,9 +100,10 @@ class Document:
             )
         if id(schema) not in self._depths:
             self._check_counts(schema)
-            self._check_progress(schema)
-            self._depths[id(schema)] = below = 0
-            for inner in (*subschemas(schema), self.target_of(schema)):
+            self._depths[id(schema)] = below = 0  # until it is measured
+            if self._depths.get(id(target := self.target_of(schema))) == 0:
+                self._check_progress(schema)
+            for inner in (*subschemas(schema), target):
                 if isinstance(inner, dict):
                     below = max(below, self._measure(inner, level + 1))
             self._depths[id(schema)] = below + 1

@@ -38,10 +38,10 @@ def fit(document: Document, strict: bool) -> tuple[str, list[str]]:
     fitter = _Fitter(Flat(document))
     schema = fitter.run(document.name)
     lines = {
-        gap: f'"{gap.keyword}" at {gap.path} in {document.name} cannot be enforced: {gap.reason}'
-        for gap in fitter.gaps
+        (keyword, path): f'"{keyword}" at {path} in {document.name} cannot be enforced: {reason}'
+        for keyword, path, reason in fitter.gaps
     }
-    if strict and (refused := [line for gap, line in lines.items() if gap.keyword != "format"]):
+    if strict and (refused := [x for (keyword, _), x in lines.items() if keyword != "format"]):
         more = f"; and {len(refused) - 5:,} more" if len(refused) > 5 else ""
         raise ValueError("; ".join(refused[:5]) + more)
     return json_rule(schema), list(lines.values())
@@ -87,7 +87,7 @@ class _Fitter:
         def draft(*more: Any) -> dict[str, Any]:
             schema = {key: x for key, x in node.items() if key in kept}  # order orders the answer
             if more := (*extras, *more):
-                schema["allOf"] = [*schema.get("allOf", ()), *more]
+                schema["allOf"] = [{"allOf": schema.get("allOf", [True])}, *more]
             return schema
 
         for keyword in sorted(node, key=lambda key: TURNS.get(key, 0)):

@@ -20,6 +20,8 @@ CONSTRAINING = {
 }
 LARGEST = 9 * 10**18  # llguidance writes the digits of a bound from a 64-bit integer
 
+Tags = tuple[str, ...]
+
 
 class Gap(NamedTuple):
     """A keyword that is not enforced."""
@@ -41,15 +43,15 @@ class Flat:
         self.gaps: list[Gap] = []
         self.definitions: dict[str, Any] = {}
         self.referrers: list[Node] = []
-        self._names: dict[tuple[int, str | None], str] = {}
-        self._waiting: list[tuple[str, Any, str | None]] = []
+        self._names: dict[tuple[int, Tags], str] = {}
+        self._waiting: list[tuple[str, Any, Tags]] = []
         self.root: Node = self._copy(document.root, "#")
-        for name, target, tag in self._waiting:  # it grows meanwhile
+        for name, target, tags in self._waiting:  # it grows meanwhile
             path = document.path_of(target) if isinstance(target, dict) else "#"
-            self.definitions[name] = self._copy(target, path, tag)
+            self.definitions[name] = self._copy(target, path, tags)
 
-    def _copy(self, schema: Any, path: str, tag: str | None = None) -> Any:
-        """`tag` is a property to require."""
+    def _copy(self, schema: Any, path: str, tags: Tags = ()) -> Any:
+        """`tags` are the properties that tell apart the branches of the unions around it."""
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
@@ -60,33 +62,33 @@ class Flat:
         node.path = path
         for keyword, value in schema.items():
             if keyword == "$ref":
-                self._refer(node, self._document.target_of(schema), tag)
-            elif keyword == "oneOf" and (inner := _discriminator(schema) or tag):
-                # A tag with a default is optional, but without it no branch can be told apart.
-                copy = functools.partial(self._copy, tag=inner)
+                self._refer(node, self._document.target_of(schema), tags)
+            elif keyword == "oneOf":
+                copy = functools.partial(self._copy, tags=_add_tag(schema, tags))
                 node[keyword] = map_subschemas(keyword, value, path, copy)
             elif keyword in CONSTRAINING and not _excludes_nothing(keyword, schema):
                 node[keyword] = map_subschemas(keyword, _clamp(keyword, value), path, self._copy)
-        if tag and isinstance(names := node.get("properties"), dict) and tag in names:
-            node["required"] = [*required_names(node), tag]
+        # A tag with a default is optional, but a value without it might fit several branches.
+        if tags and not {"$ref", "oneOf"} & node.keys():
+            node["required"] = [*required_names(node), *tags]
         return node
 
-    def _refer(self, node: Node, target: Any, tag: str | None) -> None:
+    def _refer(self, node: Node, target: Any, tags: Tags) -> None:
         if target is None:
             self.gaps.append(Gap("$ref", node.path, "it names nothing in this schema"))
             return
-        if (key := (id(target), tag)) not in self._names:
+        if (key := (id(target), tags)) not in self._names:
             self._names[key] = str(len(self._names))
-            self._waiting.append((self._names[key], target, tag))
+            self._waiting.append((self._names[key], target, tags))
         node["$ref"] = f"#/$defs/{self._names[key]}"
         self.referrers.append(node)
 
 
-def _discriminator(schema: dict[str, Any]) -> str | None:
+def _add_tag(schema: dict[str, Any], tags: Tags) -> Tags:
     match schema:
-        case {"discriminator": {"propertyName": str(name)}}:
-            return name
-    return None
+        case {"discriminator": {"propertyName": str(name)}} if name not in tags:
+            return (*tags, name)
+    return tags
 
 
 def _excludes_nothing(keyword: str, schema: dict[str, Any]) -> bool:

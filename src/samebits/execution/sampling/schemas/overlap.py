@@ -7,8 +7,13 @@ from typing import Any
 from .document import required_names
 
 KINDS = {
-    type(None): "null", bool: "boolean", int: "number", float: "number",
-    str: "string", list: "array", dict: "object",
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
 }
 LEVELS = 4  # of unions and properties that a proof may pass through
 
