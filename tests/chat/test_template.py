@@ -76,3 +76,38 @@ def test_a_failing_template_says_why(copy, template, message):
     (copy / "chat_template.jinja").write_text(template)
     with pytest.raises(ValueError, match=message):
         chat(copy)
+
+
+def test_named_templates_where_transformers_saves_them(copy):
+    reference = AutoTokenizer.from_pretrained(copy)
+    reference.chat_template = {"default": "plain", "tool_use": "{{ tools | length }} tools"}
+    reference.save_pretrained(copy)
+    assert (copy / "additional_chat_templates" / "tool_use.jinja").exists()
+    for tools in (None, [{"a": 1}]):
+        expected = reference.apply_chat_template(HELLO, tools=tools, tokenize=False)
+        assert chat(copy, tools=tools).prompt == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ documents is none }}{{ messages[1].thinking }}",
+        "{% set a = 1 %}{% generation %}{% set a = 2 %}{% endgeneration %}{{ a }}",
+        "{{ messages[0] | tojson(false, 2) }}",
+    ],
+)
+def test_a_template_sees_what_transformers_shows_it(copy, template):
+    (copy / "chat_template.jinja").write_text(template)
+    messages = [*HELLO, {"role": "assistant", "content": "a", "reasoning_content": "hmm"}]
+    expected = AutoTokenizer.from_pretrained(copy).apply_chat_template(messages, tokenize=False)
+    assert chat(copy, messages).prompt == expected
+
+
+def test_the_option_replaces_the_template(tiny, tmp_path):
+    source = "{{ messages[0].content }}!"
+    (tmp_path / "own.jinja").write_text(source)
+    llms = [LLM(tiny, chat_template=given) for given in (source, tmp_path / "own.jinja")]
+    assert [x.chat(HELLO, greedy(1), use_tqdm=False)[0].prompt for x in llms] == ["hi!", "hi!"]
+    assert llms[0].fingerprint == llms[1].fingerprint != LLM(tiny).fingerprint
+    with pytest.raises(ValueError, match=r"cannot read missing\.jinja"):
+        LLM(tiny, chat_template="missing.jinja")

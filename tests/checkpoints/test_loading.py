@@ -7,9 +7,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 from support.checkpoints import REAL, edit_json, edit_tensors, read_tensors, write_model
 from support.driving import answer, greedy, random_tokens, run
+from transformers import AutoModelForCausalLM
 
 from samebits import LLM, SamplingParams
 from samebits.util import host
@@ -34,9 +36,9 @@ def shard(folder):
     edit_json(folder / INDEX, weight_map=owner)
 
 
-def test_each_tensor_comes_only_from_the_file_that_the_index_names(copy, tiny):
+def test_each_tensor_comes_only_from_the_file_that_the_index_names(copy, tiny, caplog):
     shard(copy)
-    assert result(copy) == result(tiny)
+    assert result(copy) == result(tiny) and "both shards and model.safetensors" in caplog.text
     assert LLM(copy).fingerprint == LLM(tiny).fingerprint
 
 
@@ -59,6 +61,11 @@ def truncate(path, size):
         (lambda x: (x / "config.json").unlink(), "no config.json"),
         (lambda x: truncate(x / "config.json", 30), "config.json is not valid JSON"),
         (lambda x: truncate(x / "tokenizer.json", 30), "tokenizer.json is not a valid"),
+        (
+            lambda x: edit_json(x / "tokenizer_config.json", added_tokens_decoder=[1]),
+            "tokenizer_config.json .*is not a valid",
+        ),
+        (lambda x: edit_json(x / "tokenizer_config.json", chat_template=3), "chat_template must"),
         (lambda x: edit_json(x / "config.json", drop=["hidden_size"]), "hidden_size .* missing"),
         (lambda x: edit_json(x / "generation_config.json", top_p=3), "generation_config.*top_p"),
     ],
@@ -75,7 +82,8 @@ def test_damage_is_named(copy, damage, message):
         ({"architectures": ["GPT2LMHeadModel"]}, "unknown architecture.*GPT2LMHeadModel"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type .*dynamic"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "unknown architecture"),
+        ({"rope_scaling": {"type": "su", "factor": 2}}, "rope_scaling.type .*su"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"mrope_section": [2, 4]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -132,6 +140,8 @@ def test_code_in_a_checkpoint_never_runs(copy, tiny):
     ("family", "changes", "capped"),
     [
         ("mistral", {}, True),
+        ("ministral", {"layer_types": ["full_attention", "sliding_attention"]}, True),
+        ("mistral", {"layer_types": ["full_attention", "full_attention"]}, False),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, True),
         ("qwen2", {"use_sliding_window": False, "max_window_layers": 1}, False),
     ],
@@ -171,6 +181,33 @@ def test_generation_config_decides_when_no_parameters_are_given(copy):
     llm = LLM(copy)
     expected = run(llm, PROMPT, SamplingParams(temperature=0, max_tokens=5))
     assert answer(run(llm, PROMPT, None)) == answer(expected)
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_generation_config_sets_penalties(copy, penalty):
+    edit_json(copy / "generation_config.json", do_sample=False, **{penalty: -2})
+    llm = LLM(copy)
+    plain, penalised = (
+        answer(run(llm, PROMPT, SamplingParams(temperature=0, **{penalty: x}))) for x in (0, -2)
+    )
+    assert answer(run(llm, PROMPT, None)) == penalised != plain
+
+
+def test_without_a_generation_config_its_keys_come_from_config_json(copy):
+    edit_json(copy / "config.json", do_sample=False, repetition_penalty=0.2, max_new_tokens=9)
+    expected = AutoModelForCausalLM.from_pretrained(copy, dtype=torch.float32).generate(
+        torch.tensor([PROMPT])
+    )
+    assert run(LLM(copy), PROMPT, None).outputs[0].token_ids == expected[0, 20:].tolist()
+
+
+def test_generation_settings_that_are_not_implemented_are_reported(copy, caplog):
+    edit_json(copy / "generation_config.json", num_beams=1, typical_p=1.0, suppress_tokens=[])
+    LLM(copy)
+    assert not caplog.text
+    edit_json(copy / "generation_config.json", num_beams=4, suppress_tokens=[7])
+    LLM(copy)
+    assert "sets num_beams, suppress_tokens, which is ignored" in caplog.text
 
 
 def test_a_hub_model_loads_offline_once_it_is_cached(real):

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from support.checkpoints import edit_json, edit_tensors, read_tensors
+from support.driving import answer, greedy, random_tokens, run
 
 from samebits import LLM
 from samebits.backends.cpu.backend import CpuBackend
@@ -25,6 +26,7 @@ def test_the_fingerprint_covers_what_changes_answers_and_nothing_else(copy, fold
     changes = [{}, {"num_loops": 2}, {"kv_layout": "shared"}, {"initial_state": "zeros"}]
     changes += [{"kv_cache_dtype": "float32"}, {"max_model_len": 99}, {"num_blocks": 4}]
     seen = [fingerprint(**options) for options in [*changes, {"load_format": "dummy"}]]
+    seen += [fingerprint(dtype="float16"), fingerprint(hf_overrides={"norm_eps": 0.1})]
     tokenizer = json.loads((copy / "tokenizer.json").read_text())
     for edit in [
         lambda: None,
@@ -33,10 +35,25 @@ def test_the_fingerprint_covers_what_changes_answers_and_nothing_else(copy, fold
         lambda: edit_json(copy / "generation_config.json", temperature=0.1),
         lambda: edit_json(copy / "tokenizer.json", added_tokens=tokenizer["added_tokens"][:3]),
         lambda: (copy / "chat_template.jinja").write_text("x"),
+        lambda: edit_json(copy / "added_tokens.json", new=261),
+        lambda: edit_json(copy / "special_tokens_map.json", bos_token="<|endoftext|>"),
     ]:
         edit()
         seen.append(fingerprint(copy))
     assert len(set(seen)) == len(seen)
+
+
+def test_options_that_change_nothing_keep_it(llm, tiny, tmp_path):
+    options = {"dtype": "bfloat16", "tokenizer": tiny, "download_dir": tmp_path}
+    options |= {"hf_overrides": {"head_dim": 24}, "generation_config": "vllm"}
+    assert LLM(tiny, **options).fingerprint == llm.fingerprint
+
+
+def test_the_shared_layout_is_the_default_one_in_an_ordinary_model(llm, tiny, caplog):
+    shared, prompt = LLM(tiny, kv_layout="shared"), random_tokens(40)
+    assert "has no effect" in caplog.text and shared.fingerprint == llm.fingerprint
+    assert shared.engine.config.kv_layout == "last_exited"
+    assert answer(run(shared, prompt, greedy())) == answer(run(llm, prompt, greedy()))
 
 
 @pytest.mark.slow

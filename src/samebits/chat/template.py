@@ -11,7 +11,7 @@ from jinja2.ext import Extension
 from jinja2.nodes import Scope
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..checkpoints.base import Checkpoint
+from ..checkpoints.files import Files
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from ..util.files import read_text
@@ -23,22 +23,11 @@ REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ i
 
 
 class ChatTemplate:
-    def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None = None
-    ) -> None:
-        self._name, self._tokens = checkpoint.name, tokenizer.named
-        found: Any = override
-        if found is None and (path := checkpoint.folder / "chat_template.jinja").exists():
-            found = read_text(path)
-        if found is not None and not found.strip():
-            raise ValueError(f"{'--chat-template' if override is not None else path} is empty")
-        found = found or tokenizer.config.get("chat_template")
-        found = found or checkpoint.json("chat_template.json").get("chat_template") or []
-        try:
-            named = [{"name": "default", "template": found}] if isinstance(found, str) else found
-            self.sources: dict[str, str] = {x["name"]: x["template"] for x in named}
-        except (TypeError, KeyError):
-            checks.refuse("chat_template", "a string or a list of named templates", found)
+    def __init__(self, files: Files, tokenizer: Tokenizer, override: str | None = None) -> None:
+        self._name, self._tokens = files.name, tokenizer.named
+        if override is not None and not override.strip():
+            raise ValueError("--chat-template is empty")
+        self.sources = {"default": override} if override else _find(files, tokenizer.config)
         self._compiled: dict[str, jinja2.Template] = {}
         if override:  # its mistakes should show at the start, and not in the first chat
             self._compile(override)
@@ -57,9 +46,11 @@ class ChatTemplate:
         return CALL in self.source(tools=True) or not _takes_tools(self.source(tools=True))
 
     def source(self, tools: bool = False) -> str:
+        if tools and self.sources.get("tool_use"):
+            return self.sources["tool_use"]
         if not self.present:
             raise ValueError(f"{self._name} has no chat template, so it can only complete prompts")
-        return (tools and self.sources.get("tool_use")) or self.sources["default"]
+        return self.sources["default"]
 
     def render(self, messages: Any, tools: Any = None, variables: Any = None) -> str:
         source = self.source(bool(tools))
@@ -107,6 +98,24 @@ class ChatTemplate:
                 f"the chat template failed to parse, line {error.lineno}: {error}"
             ) from None
         return self._compiled[source]
+
+
+def _find(files: Files, config: dict[str, Any]) -> dict[str, str]:
+    """The templates by name. As in transformers, any Jinja file displaces all those in JSON."""
+    default = files.folder / "chat_template.jinja"
+    paths = {"default": default} if default.exists() else {}
+    paths |= {x.stem: x for x in sorted(files.folder.glob("additional_chat_templates/*.jinja"))}
+    sources = {name: read_text(path) for name, path in paths.items()}
+    if empty := [paths[name] for name, source in sources.items() if not source.strip()]:
+        raise ValueError(f"{empty[0]} is empty")
+    found = sources or config.get("chat_template")
+    found = found or files.json("chat_template.json").get("chat_template") or {}
+    try:
+        named = {x["name"]: x["template"] for x in found} if isinstance(found, list) else found
+        named = {"default": named} if isinstance(named, str) else dict(named)
+    except (TypeError, KeyError):
+        checks.refuse("chat_template", "a string or a list of named templates", found)
+    return {name: checks.text(f"the chat template {name}", x) for name, x in named.items()}
 
 
 def _takes_tools(source: str) -> bool:

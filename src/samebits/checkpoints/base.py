@@ -1,29 +1,26 @@
-"""Finds a checkpoint's files, in a folder or on the Hub. Code in a checkpoint is never fetched."""
+"""A checkpoint: its files, its settings, and where its tensors come from."""
 
 import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..backends.ops import Array
-from ..util import checks
-from ..util.files import read_json
-
-INDEX = "model.safetensors.index.json"
-SMALL_FILES = [
-    INDEX,
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-]
-
+from .files import Files
+from .generation import read_generation_config
+from .settings import override
 
 Shape = tuple[int, ...]
+
+
+class Entry(NamedTuple):
+    """Where a tensor lies in a weights file."""
+
+    path: Path
+    offset: int
+    dtype: str  # as safetensors names it
+    shape: Shape
 
 
 class Tensors(Protocol):
@@ -39,37 +36,19 @@ class Tensors(Protocol):
         """A run along the first axis."""
 
 
-class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-            checks.refuse("model", "a Hub id or a folder", model)
-        self.name, self.folder = os.fspath(model), Path(model).expanduser()
-        self.on_hub = not self.folder.is_dir()
-        if self.folder.is_file():
-            raise ValueError(f"{self.name} is a file; give the folder that holds config.json")
-        if self.on_hub:
-            self.folder = self._download(SMALL_FILES, revision, progress=False)
-        elif revision is not None:
-            raise ValueError(f"revision applies to Hub models, but {self.name} is a folder")
-        if not (self.folder / "config.json").exists():
+class Checkpoint(Files):
+    """`config` and `generation_config` are the ones in force, with the options applied."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        download_dir: str | None = None,
+        overrides: dict[str, Any] | None = None,
+        generation_config: str = "auto",
+    ) -> None:
+        super().__init__(model, revision, download_dir)
+        if not self.has("config.json"):
             raise ValueError(f"{self.name} has no config.json")
-        self.config = self.json("config.json")
-        self.generation_config = self.json("generation_config.json")
-
-    def json(self, name: str) -> dict[str, Any]:
-        """An optional file's contents."""
-        return read_json(self.folder / name) if (self.folder / name).exists() else {}
-
-    def fetch(self, names: list[str]) -> None:
-        missing = [name for name in names if not (self.folder / name).exists()]
-        if missing and self.on_hub:
-            # A snapshot's folder is named for its commit, which keeps all files to one revision.
-            self._download(missing, self.folder.name, progress=True)
-        for name in missing:
-            if not (self.folder / name).exists():
-                raise ValueError(f"{self.name} lacks the weights file {name}")
-
-    def _download(self, names: list[str], revision: str | None, *, progress: bool) -> Path:
-        from .hub import download  # slow to import, and folders do not need it
-
-        return download(self.name, names, revision, progress=progress)
+        self.config = override(self.json("config.json"), overrides or {})
+        self.generation_config = read_generation_config(self, self.config, generation_config)

@@ -8,9 +8,10 @@ from tqdm import tqdm
 
 from ..backends.base import Backend
 from .base import Checkpoint, Tensors
+from .converted import ConvertedTensors
 from .dummy import DummyTensors
-from .safetensors import StoredTensors
 from .settings import Settings
+from .stored import StoredTensors
 from .weights import DryWeights, Weights
 
 log = logging.getLogger(__name__)
@@ -28,28 +29,33 @@ class Loader(Generic[M]):
         family: Callable[[Settings, Weights], M],
         backend: Backend,
         quantization: str | None,
+        dtype: str,
     ) -> None:
         self._checkpoint, self._family, self._backend = checkpoint, family, backend
-        self._bits = BITS[quantization]
+        self._bits, self._dtype = BITS[quantization], dtype
         self._config = Settings(checkpoint.config)
         self._config.forbid("quantization_config")
-        weights = DryWeights(DummyTensors(checkpoint.config), backend, self._bits)
+        weights = DryWeights(self._tensors("dummy"), backend, self._bits)
         self.dry_model = family(self._config, weights)
         self.bytes = weights.bytes
 
     def load(self, load_format: str) -> tuple[M, dict[str, str]]:
         """The model, and a hash of each of its tensors."""
-        tensors: Tensors
-        if load_format == "dummy":
-            tensors = DummyTensors(self._checkpoint.config)
-        else:
-            tensors = StoredTensors(self._checkpoint)
+        tensors = self._tensors(load_format)
         size = self._check(tensors)
         with tqdm(
             desc="Loading", total=size, unit="B", unit_scale=True, leave=False, disable=None
         ) as bar:
             weights = Weights(tensors, self._backend, self._bits, bar.update)
             return self._family(self._config, weights), weights.hashes
+
+    def _tensors(self, load_format: str) -> Tensors:
+        tensors: Tensors
+        if load_format == "dummy":
+            tensors = DummyTensors(self._checkpoint.config)
+        else:
+            tensors = StoredTensors(self._checkpoint)
+        return tensors if self._dtype == "auto" else ConvertedTensors(tensors, self._dtype)
 
     def _check(self, tensors: Tensors) -> int:
         """Returns the bytes that the weights will take."""

@@ -63,3 +63,18 @@ class Settings:
 
     def _label(self, name: str) -> str:
         return f"{self._prefix}{name} in config.json"
+
+
+def override(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Replaces top-level keys. RoPE has two layouts, and either can override either."""
+    try:
+        values = json.loads(json.dumps(values))
+    except (TypeError, ValueError):
+        checks.refuse("hf_overrides", "JSON data", values)
+    if values.keys() & {"rope_theta", "rope_scaling", "rope_parameters"}:
+        newer = Settings(config).section("rope_parameters").values
+        rope = dict(Settings(config).section("rope_scaling").values or newer)
+        theta = rope.pop("rope_theta", newer.get("rope_theta", config.get("rope_theta")))
+        kept = None if "rope_scaling" in values else rope
+        config = config | {"rope_theta": theta, "rope_scaling": None, "rope_parameters": kept}
+    return config | values

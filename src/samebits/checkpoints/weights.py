@@ -61,15 +61,20 @@ class Weights:
         gated: bool = False,
         float32_out: bool = False,
         min_bits: int = 0,
+        decides: bool = False,
     ) -> Matrix:
-        """One matrix made of the named modules' weights, stacked in order."""
+        """One matrix made of the named modules' weights, stacked in order.
+
+        One that `decides`, such as an exit gate or a router, is never quantised: it is tiny, and
+        its rounding would send a row another way.
+        """
         shapes = {f"{module}.weight": (size, inputs) for module, size in outputs.items()}
         dtypes = {self._check(name, shape) for name, shape in shapes.items()}
         spec = MatrixSpec(
             outputs=sum(outputs.values()),
             inputs=inputs,
             dtype=dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
-            bits=max(self._bits, min_bits) if self._bits else None,
+            bits=max(self._bits, min_bits) if self._bits and not decides else None,
             activation=activation,
             gated=gated,
             float32_out=float32_out,
@@ -101,6 +106,10 @@ class Weights:
         def read(module: str) -> Matrix:
             return self.linear({module: vocab}, hidden, float32_out=True, min_bits=8)
 
+        stored = self._tensors.names()
+        if tied and {f"{embedding}.weight", f"{head}.weight"} & stored == {f"{head}.weight"}:
+            table = read(head)  # safetensors keeps one name of a shared tensor, and it may be this
+            return table, table
         table = read(embedding)
         if tied and not self._differ(f"{embedding}.weight", f"{head}.weight", (vocab, hidden)):
             return table, table
@@ -114,10 +123,10 @@ class Weights:
         pairs = zip(self._read(embedding, shape), self._read(head, shape), strict=True)
         if all(a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in pairs):
             return False
-        self._warn(f"config.json ties {embedding} to {head}, but they differ; using both")
+        self.warn(f"config.json ties {embedding} to {head}, but they differ; using both")
         return True
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         log.warning(message)
 
     def _matrix(self, spec: MatrixSpec, pieces: Iterator[Array], bias: Array | None) -> Matrix:
@@ -163,7 +172,7 @@ class DryWeights(Weights):
     def array(self, name: str, *shape: int) -> Array:
         return np.broadcast_to(np.zeros((), self._check(name, shape)), shape)
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         """The real load will say it."""
 
     def _matrix(self, spec: MatrixSpec, pieces: Iterator[Array], bias: Array | None) -> Matrix:

@@ -16,6 +16,7 @@ def take_fingerprint(
     checkpoint: Checkpoint, tensor_hashes: dict[str, str], processor: Processor, runner: Runner
 ) -> str:
     config = runner.config
+    # These are taken as loaded, so they cover dtype, tokenizer, hf_overrides and their like.
     identity = {
         "backend": runner.backend.identity,
         "llguidance": llguidance.__version__,

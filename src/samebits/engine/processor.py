@@ -1,23 +1,44 @@
 """A checkpoint as the options describe it, and what turns its inputs into tokens."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..chat.template import ChatTemplate
 from ..checkpoints.base import Checkpoint
+from ..checkpoints.files import Files
 from ..config import EngineConfig
 from ..text.tokenizer import Tokenizer
 from ..util.files import read_text
 
 
 def open_checkpoint(model: str | os.PathLike[str], config: EngineConfig) -> Checkpoint:
-    return Checkpoint(model, config.revision)
+    return Checkpoint(
+        model, config.revision, config.download_dir, config.hf_overrides, config.generation_config
+    )
 
 
 class Processor:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
-        self.tokenizer = Tokenizer(checkpoint)
-        self.template = ChatTemplate(checkpoint, self.tokenizer, template_source(config))
+        files: Files = checkpoint
+        if config.tokenizer is not None and config.tokenizer != checkpoint.name:
+            files = Files(config.tokenizer, download_dir=config.download_dir)
+        self.tokenizer = Tokenizer(files)
+        if files is not checkpoint and not self.tokenizer.present:
+            raise ValueError(f"the tokenizer {files.name} has no tokenizer.json")
+        self.template = ChatTemplate(files, self.tokenizer, template_source(config))
+
+
+def portable(config: EngineConfig) -> EngineConfig:
+    """The same options for a process on another node, which has another working directory."""
+    paths = {"tokenizer": config.tokenizer, "download_dir": config.download_dir}
+    if config.generation_config not in ("auto", "vllm"):
+        paths["generation_config"] = config.generation_config
+    folders: dict[str, Any] = {
+        name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
+    }
+    return replace(config, chat_template=template_source(config), **folders)
 
 
 def template_source(config: EngineConfig) -> str | None:

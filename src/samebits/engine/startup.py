@@ -2,10 +2,10 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..backends.base import Backend
 from ..checkpoints.base import Checkpoint
+from ..checkpoints.generation import sampling_defaults
 from ..checkpoints.loader import Loader
 from ..checkpoints.settings import Settings
 from ..config import EngineConfig
@@ -15,7 +15,6 @@ from ..execution.model_trace import ModelTrace
 from ..execution.runner import Runner
 from ..layers.model import Model
 from ..models import find_family
-from ..params import SamplingParams
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from .devices import create_backend
@@ -39,11 +38,11 @@ class Loaded:
 def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     """All that can be refused is refused before any weights are read."""
     processor = Processor(checkpoint, config)
-    defaults = _sampling_defaults(checkpoint.generation_config)
+    defaults = sampling_defaults(checkpoint.generation_config)
     backend = create_backend(config)
     target = open_model(checkpoint, backend, config)
+    config = _settle_loops(target.dry_model, config)
     trace = ModelTrace(target.dry_model, config)
-    _check_loops(target.dry_model, config)
     longest = longest_sequence(target.dry_model, config)
     block_bytes = trace.block_bytes(backend)
 
@@ -77,7 +76,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
 def open_model(checkpoint: Checkpoint, backend: Backend, config: EngineConfig) -> Loader[Model]:
     """Reads config.json and no weights."""
     family = find_family(Settings(checkpoint.config))
-    loader = Loader(checkpoint, family, backend, config.quantization)
+    loader = Loader(checkpoint, family, backend, config.quantization, config.dtype)
     ModelTrace(loader.dry_model, config).require(backend)
     return loader
 
@@ -85,8 +84,10 @@ def open_model(checkpoint: Checkpoint, backend: Backend, config: EngineConfig) -
 def _open_draft_model(
     name: str, tokenizer: Tokenizer, backend: Backend, config: EngineConfig
 ) -> Loader[Model]:
-    checkpoint = Checkpoint(name)
-    if Tokenizer(checkpoint).vocabulary() != tokenizer.vocabulary():
+    checkpoint = Checkpoint(name, download_dir=config.download_dir)
+    own = Tokenizer(checkpoint)
+    borrows = config.tokenizer and not own.present
+    if not borrows and own.vocabulary() != tokenizer.vocabulary():
         raise ValueError(
             f"the draft model {name} has another tokenizer than the target, so its token ids mean "
             "other text"
@@ -120,11 +121,15 @@ def _size_cache(
     )
 
 
-def _check_loops(model: Model, config: EngineConfig) -> None:
+def _settle_loops(model: Model, config: EngineConfig) -> EngineConfig:
     if not model.looped and (config.num_loops or 1) > 1:
         raise ValueError(f"num_loops is {config.num_loops}, but this model is not a looped one")
     if model.looped and config.kv_layout == "shared":
         log.warning('kv_layout="shared" is not how this model was trained; quality can collapse')
+    elif config.kv_layout == "shared":
+        log.warning('kv_layout="shared" has no effect, since this model is not a looped one')
+        return replace(config, kv_layout="last_exited")
+    return config
 
 
 def longest_sequence(model: Model, config: EngineConfig) -> int:
@@ -168,20 +173,3 @@ def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> froz
             listed = declared if isinstance(declared, list) else [declared]
             found.update(checks.token_ids("eos_token_id", listed))
     return frozenset(found)
-
-
-def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
-    """The SamplingParams fields that a generation_config.json sets."""
-    names = {
-        name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    }
-    names["max_new_tokens"] = "max_tokens"
-    given = {key: x for key, x in generation_config.items() if x is not None}
-    defaults = {ours: given[key] for key, ours in names.items() if key in given}
-    if given.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    try:
-        SamplingParams(**defaults)
-    except ValueError as error:
-        raise ValueError(f"in generation_config.json, {error}") from None
-    return defaults

@@ -66,15 +66,21 @@ def attention_spec(sizes: Sizes, rope: Rope, qk_norm: tuple[Norm, Norm] | None =
     )
 
 
-def read_optional_window(config: Settings) -> int | None:
-    """For families that turn a window on with `use_sliding_window`, and only in some layers."""
-    kinds = config.get("layer_types")
-    if kinds is None:
-        slides = config.size("max_window_layers", 28, least=0) < config.size("num_hidden_layers")
-    elif any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+def read_window(config: Settings) -> int | None:
+    """The sliding window, unless `layer_types` gives it to no layer."""
+    kinds = config.get("layer_types", ["sliding_attention"])
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
         config.refuse("layer_types")
-    else:
-        slides = "sliding_attention" in kinds
-    if config.flag("use_sliding_window") and slides:
-        return config.with_defaults(sliding_window=4096).optional_size("sliding_window")
-    return None
+    if "sliding_attention" not in kinds:
+        return None
+    return config.with_defaults(sliding_window=4096).optional_size("sliding_window")
+
+
+def read_optional_window(config: Settings) -> int | None:
+    """For families that turn a window on with `use_sliding_window`, and only in later layers."""
+    slides = config.get("layer_types") or (
+        config.size("max_window_layers", 28, least=0) < config.size("num_hidden_layers")
+    )
+    is_on = config.flag("use_sliding_window") and slides
+    return read_window(config if is_on else config.with_values(sliding_window=None))

@@ -1,6 +1,7 @@
 """Rotary position tables."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,12 +9,13 @@ from ..backends.ops import Array
 from ..checkpoints.settings import Settings
 from ..util import exact
 
-# The settings that each kind reads. Any other is refused, since it might change the angles.
+# The settings that each kind reads.
 COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 SCALED = {"factor", "original_max_position_embeddings"}
 YARN = {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
 KINDS = {
     "default": SCALED,
+    "dynamic": SCALED,
     "linear": SCALED,
     "llama3": SCALED | {"low_freq_factor", "high_freq_factor"},
     "yarn": SCALED | YARN | {"finetuned"},
@@ -45,7 +47,7 @@ class Rope:
         self.frequencies = self.frequencies * (1 - share + share / factor)
 
 
-def read_rope(config: Settings, dim: int) -> tuple[Rope, int]:
+def read_rope(config: Settings, dim: int, warn: Callable[[str], None]) -> tuple[Rope, int]:
     """The rotations, and the context length that they allow.
 
     Takes both layouts: `rope_theta` with `rope_scaling`, and `rope_parameters`.
@@ -56,12 +58,16 @@ def read_rope(config: Settings, dim: int) -> tuple[Rope, int]:
     kind = str(scaling.get(kind_key, "default"))
     if kind not in KINDS:
         scaling.refuse(kind_key, f"; these are: {', '.join(KINDS)}")
-    scaling.forbid(*sorted(scaling.values.keys() - COMMON - KINDS[kind]))
+    for name in sorted(scaling.values.keys() - COMMON - KINDS[kind]):
+        if isinstance(scaling.get(name), list | dict):  # angles by dimension, or by layer
+            scaling.forbid(name)
+        elif scaling.get(name):
+            warn(f"the RoPE setting {name} in config.json is ignored, as in transformers")
     for section in (config, scaling):
         section.require(partial_rotary_factor=1.0)
     base = scaling.number("rope_theta", newer.get("rope_theta", config.get("rope_theta", 10000.0)))
     rope, max_len = Rope(dim, base), config.size("max_position_embeddings", 2048)
-    if kind == "default":
+    if kind in ("default", "dynamic"):  # dynamic scaling begins only past max_len
         return rope, max_len
 
     trained = scaling.size("original_max_position_embeddings", max_len)

@@ -26,10 +26,12 @@ class LlamaLayer:
 
 class Llama(Decoder):
     def __init__(self, config: Settings, weights: Weights) -> None:
-        config.require(hidden_act="silu", is_causal=True)
+        if config.get("hidden_act") != "swish":  # another name for it
+            config.require(hidden_act="silu")
+        config.require(is_causal=True)
         config.forbid("rope_interleaved")
         self.sizes = sizes = read_sizes(config)
-        self.rope, self.max_len = read_rope(config, sizes.head_dim)
+        self.rope, self.max_len = read_rope(config, sizes.head_dim, weights.warn)
         self.sliding_window = config.optional_size("sliding_window")
 
         tied = config.flag("tie_word_embeddings")

@@ -38,7 +38,11 @@ class Ouro(LoopedDecoder, Llama):
         self.default_loops = config.size("total_ut_steps")
         super().__init__(config, weights)
         self.exit_gate = weights.linear(
-            {"model.early_exit_gate": 1}, self.sizes.hidden, bias=True, float32_out=True
+            {"model.early_exit_gate": 1},
+            self.sizes.hidden,
+            bias=True,
+            float32_out=True,
+            decides=True,
         )
 
     def read_layer(self, config: Settings, weights: Weights) -> Layer:

@@ -8,6 +8,7 @@ from .llama import Llama
 
 class Qwen2(Llama):
     def __init__(self, config: Settings, weights: Weights) -> None:
+        config = config.with_defaults(max_position_embeddings=32768)
         window = read_optional_window(config)
         super().__init__(config.with_values(sliding_window=window, mlp_bias=False), weights)
 

@@ -8,7 +8,7 @@ from .llama import Llama
 
 class Qwen3(Llama):
     def __init__(self, config: Settings, weights: Weights) -> None:
-        config = config.with_values(
+        config = config.with_defaults(max_position_embeddings=32768).with_values(
             head_dim=config.get("head_dim", 128),
             sliding_window=read_optional_window(config),
             mlp_bias=False,

@@ -6,11 +6,9 @@ import os
 import re
 from typing import Any
 
-import tokenizers
-
-from ..checkpoints.base import Checkpoint
+from ..checkpoints.files import Files
 from ..util import checks
-from ..util.files import read_text
+from .vocabulary import assemble, content, read_config, special_tokens
 
 # One text at a time gains nothing from the library's own pool of threads.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -23,33 +21,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Without a tokenizer.json, prompts must be token ids and all text is empty."""
+    """If the files hold none, prompts must be token ids and all text is empty."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.folder / "tokenizer.json"
-        self.present = path.exists()
-        self.source = read_text(path) if self.present else ""
-        self.library = tokenizers.Tokenizer(tokenizers.models.BPE())
-        if self.present:
-            try:
-                self.library = tokenizers.Tokenizer.from_str(self.source)
-            except Exception as error:  # the library raises nothing narrower
-                raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
-        # Some files carry these from training, and they would silently change a prompt.
-        self.library.no_truncation()
-        self.library.no_padding()
-        self.config = checkpoint.json("special_tokens_map.json") | checkpoint.json(
-            "tokenizer_config.json"
-        )
-        self.named = {
-            name: token
-            for name, value in self.config.items()
-            if name.endswith("_token") and isinstance(token := _content(value), str)
-        }
-        extra = self.config.get("extra_special_tokens") or self.config.get(
-            "additional_special_tokens"
-        )
-        self.unnamed: list[str] = list(map(_content, extra)) if isinstance(extra, list) else []
+    def __init__(self, files: Files) -> None:
+        self.config = read_config(files)
+        self.library, self.source = assemble(files, self.config)
+        self.present = bool(self.source)
+        named, unnamed = special_tokens(self.library, self.config)
+        self.named: dict[str, str] = {name: content(token) for name, token in named.items()}
+        self.unnamed: list[str] = content(unnamed)
         added = self.library.get_added_tokens_decoder()
         self.special = {token for token, entry in added.items() if entry.special}
         self.special |= self.ids_of(*self.named.values()) & added.keys()
@@ -60,7 +40,10 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not self.present:
-            raise ValueError("the checkpoint has no tokenizer.json, so give prompt_token_ids")
+            raise ValueError(
+                "the checkpoint has no tokenizer.json, so give prompt_token_ids, or name a model "
+                "that has one in the option tokenizer"
+            )
         checks.text("the prompt", text)
         # Unlike `encode`, the batch form releases the GIL.
         return self.library.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
@@ -98,10 +81,6 @@ class Tokenizer:
         if "ByteFallback" in self._decoders and re.fullmatch("<0x[89A-F][0-9A-F]>", piece):
             return bytes([int(piece[3:5], 16)])
         return self.decode([*context, token])[len(self.decode(context)) :].encode()
-
-
-def _content(value: Any) -> Any:
-    return value.get("content") if isinstance(value, dict) else value
 
 
 def _kinds(decoder: dict[str, Any] | None) -> set[str]:

@@ -1,0 +1,63 @@
+"""A model's files, in a folder or on the Hub. Code among them is never fetched."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ..util import checks
+from ..util.files import read_json
+
+SMALL_FILES = [
+    "model.safetensors.index.json",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+
+
+class Files:
+    """From the Hub, the usual small files come at once, and the others when they are asked for."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        download_dir: str | None = None,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            checks.refuse("model", "a Hub id or a folder", model)
+        self.name, self.folder = os.fspath(model), Path(model).expanduser()
+        self.on_hub = not self.folder.is_dir()
+        self._download_dir = download_dir
+        self._remote: set[str] = set()
+        if self.folder.is_file():
+            raise ValueError(f"{self.name} is a file; give the folder that holds it")
+        if self.on_hub:
+            from . import hub  # slow to import, and folders do not need it
+
+            self.folder = hub.download(self.name, SMALL_FILES, revision, download_dir)
+            self._remote = hub.list_files(self.name, self.folder.name, download_dir)
+        elif revision is not None:
+            raise ValueError(f"revision applies to Hub models, but {self.name} is a folder")
+
+    def has(self, name: str) -> bool:
+        return name in self._remote or (self.folder / name).exists()
+
+    def fetch(self, *names: str) -> list[Path]:
+        if missing := [name for name in names if not (self.folder / name).exists()]:
+            if absent := set(missing) - self._remote:
+                raise ValueError(f"{self.name} lacks the file {min(absent)}")
+            from . import hub
+
+            # A snapshot's folder is named for its commit, which keeps all files to one revision.
+            hub.download(self.name, missing, self.folder.name, self._download_dir, progress=True)
+        return [self.folder / name for name in names]
+
+    def json(self, name: str) -> dict[str, Any]:
+        """An optional file's contents."""
+        return read_json(*self.fetch(name)) if self.has(name) else {}

@@ -1,0 +1,91 @@
+"""Tensors from a checkpoint's weights files, whichever way those were saved."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..backends.ops import BFLOAT16, Array
+from ..util import checks
+from . import pytorch, safetensors
+from .base import Checkpoint, Entry, Shape
+
+log = logging.getLogger(__name__)
+
+DTYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+WHOLE = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+INDEX = ".index.json"
+
+
+class StoredTensors:
+    """A tensor that an index lists comes only from the file that it names."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        files, self._index = _find_files(checkpoint)
+        self._entries: dict[str, Entry] = {}
+        for file, path in zip(files, checkpoint.fetch(*files), strict=True):
+            reader = safetensors if file.endswith(".safetensors") else pytorch
+            for name, entry in reader.read_entries(path).items():
+                if self._index.get(name, file) == file:
+                    self._entries[name] = entry
+        if "embed_tokens.weight" in self._entries:  # saved from the model inside the causal one
+            self._entries = {
+                name if name.startswith("lm_head.") else f"model.{name}": entry
+                for name, entry in self._entries.items()
+            }
+
+    def names(self) -> set[str]:
+        return set(self._entries)
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
+        if name in self._index and name not in self._entries:
+            raise ValueError(f"the index puts {name} in {self._index[name]}, which lacks it")
+        if name not in self._entries:
+            raise ValueError(f"the checkpoint lacks the tensor {name}")
+        _, _, dtype, stored = self._entries[name]
+        if dtype not in DTYPES:
+            raise ValueError(f"the tensor {name} is {dtype}; supported: {', '.join(DTYPES)}")
+        if stored != shape:
+            raise ValueError(f"the tensor {name} has shape {stored}; config.json implies {shape}")
+        return np.dtype(np.float32 if dtype == "F64" else DTYPES[dtype])
+
+    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
+        # Read, not mapped: mapped pages would double the peak memory.
+        entry, row = self._entries[name], math.prod(shape[1:])
+        dtype = np.dtype(DTYPES[entry.dtype])
+        offset = entry.offset + start * row * dtype.itemsize
+        values = np.fromfile(entry.path, dtype, (stop - start) * row, offset=offset)
+        return values.reshape(stop - start, *shape[1:]).astype(self.dtype(name, shape), copy=False)
+
+
+def _find_files(checkpoint: Checkpoint) -> tuple[list[str], dict[str, str]]:
+    """The weights files, and the index's map from tensors to them."""
+    named = checkpoint.config.get("transformers_weights")
+    choices = [checks.text("transformers_weights", named).removesuffix(INDEX)] if named else WHOLE
+    present = (x for x in choices if checkpoint.has(x) or checkpoint.has(x + INDEX))
+    whole = _inside(next(present, choices[0]))
+    index = checkpoint.json(whole + INDEX).get("weight_map", {})
+    if not isinstance(index, dict) or not all(isinstance(x, str) for x in index.values()):
+        checks.refuse(f"weight_map in {whole}{INDEX}", "an object of file names", index)
+    files = sorted(map(_inside, set(index.values())))
+    # Saving whole over shards deletes them, and leaves their index.
+    if not files or (checkpoint.has(whole) and not any(map(checkpoint.has, files))):
+        files, index = [whole], {}
+    elif checkpoint.has(whole) and whole not in files:
+        log.warning(
+            "%s has both shards and %s. The shards are used, where transformers would use the "
+            "other; delete the older",
+            checkpoint.name,
+            whole,
+        )
+    if missing := [file for file in files if not checkpoint.has(file)]:
+        raise ValueError(f"{checkpoint.name} lacks the weights file {missing[0]}")
+    return files, index
+
+
+def _inside(file: str) -> str:
+    if Path(file).is_absolute() or ".." in Path(file).parts:
+        raise ValueError(f"the weights file {file} is outside the checkpoint")
+    return file
