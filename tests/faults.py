@@ -6,6 +6,7 @@ The goldens are left out, so that other tests must do the catching.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -42,37 +43,46 @@ FAULTS = {
         "tests/ops/test_attend.py",
     ),
     "padding reaches a quantised scale": Fault(
-        f"{KERNELS}/quantized.py", "if width - k < BLOCK:", "if width - k < 0:", "tests/ops"
+        f"{KERNELS}/quantized.py",
+        "if width - k < BLOCK:",
+        "if width - k < 0:",
+        "tests/ops/test_linear.py",
     ),
     "attention's scratch memory fits only the last layer": Fault(
         "backends/cpu/ops.py",
         "max(self.scratch_per_position, needed)",
         "needed",
-        "tests/backends/cpu",
+        "tests/backends/cpu/test_workspace.py",
     ),
     "past a GPU's first split, a row sees the next one": Fault(
         "backends/cuda/kernels/attention.py",
         "seen[None, :] <= position[:, None]",
         "seen[None, :] <= position[:, None] + (position[:, None] >= SPLIT)",
-        "tests/backends/cuda/test_schedules.py",
+        "tests/ops/test_attend.py::test_attend",
     ),
     "a key ignores depths": Fault(
-        "scheduling/cache/keys.py", " + depths[block].tobytes()", "", "tests/models"
+        "scheduling/cache/keys.py",
+        " + depths[block].tobytes()",
+        "",
+        "tests/models/test_features.py",
     ),
     "a key ignores its parent": Fault(
-        "scheduling/cache/keys.py", "sha256(parent + ", "sha256(", "tests/engine"
+        "scheduling/cache/keys.py",
+        "sha256(parent + ",
+        "sha256(",
+        "tests/scheduling/test_scheduler.py",
     ),
     "an evicted block stays in the index": Fault(
         "scheduling/cache/pool.py",
         "            self.unpublish(block)\n        self.holders",
         "        self.holders",
-        "tests/scheduling",
+        "tests/scheduling/test_scheduler.py",
     ),
     "a snapshot's last block is not restored": Fault(
         "execution/storage/snapshots.py",
         "seq.blocks[hit : len(blocks)], blocks[hit:]",
         "seq.blocks[hit : len(blocks) - 1], blocks[hit:-1]",
-        "tests/execution/test_swap.py",
+        "tests/execution/test_snapshots.py",
     ),
     "an exited token's deepest loop is left unwritten": Fault(
         "execution/runner.py",
@@ -90,7 +100,7 @@ FAULTS = {
         "scheduling/cache/tables.py",
         "            self.pool.unpublish(block)\n",
         "            pass\n",
-        "tests/engine",
+        "tests/scheduling/test_scheduler.py",
     ),
     "a draft model keeps rejected positions": Fault(
         "scheduling/scheduler.py",
@@ -102,12 +112,13 @@ FAULTS = {
         "scheduling/scheduler.py",
         "plan.budget -= count",
         "pass",
-        "tests/execution/test_speculation.py",
+        "tests/scheduling/test_scheduler.py",
     ),
 }
 
 
-def is_caught(fault):
+def catcher_of(fault):
+    """The first test that fails with the fault in place, or None."""
     with tempfile.TemporaryDirectory() as folder:
         path = shutil.copytree(ROOT / "src/samebits", Path(folder, "samebits")) / fault.file
         source = path.read_text()
@@ -116,15 +127,20 @@ def is_caught(fault):
         path.write_text(source.replace(fault.right, fault.wrong))
         command = [sys.executable, "-m", "pytest", "--exitfirst", fault.tests]
         environment = os.environ | {"PYTHONPATH": folder}
-        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True)
-    return result.returncode == 1 or result.returncode < 0  # a failure or a crash
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    if result.returncode < 0:
+        return f"a crash in {fault.tests}"
+    if result.returncode > 1:
+        raise SystemExit(f"{fault.tests} did not run:\n{result.stdout}{result.stderr}")
+    failed = re.search(r"^(?:FAILED|ERROR) (.+?)(?: - |$)", result.stdout, re.MULTILINE)
+    return failed and failed[1]
 
 
 if __name__ == "__main__":
     missed = 0
     for name, fault in FAULTS.items():
         if all(word in name for word in sys.argv[1:]):
-            caught = is_caught(fault)
-            print("caught" if caught else "MISSED", name, flush=True)
-            missed += not caught
+            catcher = catcher_of(fault)
+            print(f"{name}: {catcher or 'MISSED'}", flush=True)
+            missed += not catcher
     sys.exit(1 if missed else 0)

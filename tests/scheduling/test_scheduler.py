@@ -4,6 +4,8 @@ import pytest
 from support.checkpoints import DATA
 from support.simulation import Simulation, simulate
 
+from samebits.scheduling.scheduler import Limits
+
 TRACES = [json.loads(line) for line in (DATA / "scheduler-traces.jsonl").read_text().splitlines()]
 
 
@@ -128,6 +130,14 @@ def test_a_failed_step_takes_back_the_blocks_that_it_promised():
     assert [sim.pool.lookup(writer.key(i, 16)) is None for i in range(6)] == [False] * 2 + [
         True
     ] * 4
+
+
+def test_drafts_share_what_is_left_of_the_budget():
+    ngram = {"method": "ngram", "num_speculative_tokens": 4}
+    sim = simulate([10] * 3, speculative_config=ngram)
+    sim.step()
+    plan = sim.scheduler.schedule(Limits(budget=9), drafts=dict.fromkeys(sim.seqs, 4))
+    assert [span.rows for span in plan.spans] == [5, 3, 1]
 
 
 def prioritised(**options):
