@@ -1,13 +1,19 @@
 """Options, and how replicas divide machines."""
 
+import asyncio
 import subprocess
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 from support.commands import samebits
 
+from samebits.cluster.messages import Update
 from samebits.cluster.resources import choose_device, reservation, within_share
+from samebits.cluster.run import cause_of
 from samebits.config import EngineConfig
+from samebits.worker.messages import Delta
 
 GIB = 2**30
 
@@ -81,3 +87,23 @@ def test_without_ray_the_error_names_the_extra(namespace, tiny):
     command = [sys.executable, "-c", script, "serve", tiny, "--port", "0", "--replicas", "2"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and "samebits[ray]" in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["ValueError", "OSError", "samebits.worker.client.EngineDied"])
+def test_why_a_replica_did_not_start_is_told_without_a_traceback_unless_it_is_a_bug(kind):
+    report = 'Deploying failed:\nTraceback (most recent call last):\n  File "x"\n{}: the cause\n'
+    assert cause_of(report.format(kind)) == "the cause"
+    assert cause_of(report.format("KeyError")) == report.format("KeyError")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_with_the_object_store_full_a_prefill_goes_on_without_its_snapshot(namespace, caplog):
+    from ray.exceptions import OutOfDiskError
+
+    from samebits.cluster.replica import _pack
+
+    gained = {"token_ids": [5], "text": "", "exit_loops": [1], "finish_reason": None}
+    delta = Delta(job="", prompt=0, choice=0, first=True, **gained)
+    with mock.patch("ray.put", side_effect=OutOfDiskError("full")):
+        update = asyncio.run(_pack([replace(delta, snapshot=mock.Mock())]))
+    assert update == Update([delta]) and "lost (OutOfDiskError)" in caplog.text

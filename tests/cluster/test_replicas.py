@@ -38,7 +38,8 @@ def traces(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(namespace, plain, alone, traces):
-    with patiently(Server, plain, "--replicas", 2, "--trace-file", traces / "t") as started:
+    flags, env = ["--replicas", 2, "--trace-file", traces / "t"], {"SAMEBITS_HANG_SECONDS": "10"}
+    with patiently(Server, plain, *flags, env=env) as started:
         wait_for_replicas(started, decode=2)
         yield started
 
@@ -112,6 +113,29 @@ def test_killing_a_replica_under_eight_streams_changes_nothing(server, alone, po
     assert server.fetch("/health")[0] == 200
     wait_for(lambda: len(replicas(server).keys() - {victim}) == 2, 300)
     assert_same_answers(server, alone)
+
+
+def test_an_engine_that_hangs_is_ended_and_its_streams_go_on(server, alone, pool):
+    before = replicas(server)
+    assert "no progress" not in server.log  # earlier tests gave no false alarm
+    victim, _ = assert_streams_survive_a_death(server, alone, pool, hang=True)
+    wait_for(lambda: "The engine has made no progress for 10 s" in server.log)
+    assert not is_running(before[victim]["pid"])
+    wait_for(lambda: len(replicas(server).keys() - {victim}) == 2, 300)
+
+
+def test_while_a_successor_fails_to_load_the_other_replica_answers(server, alone, plain):
+    weights, (victim, survivor) = plain / "model.safetensors", replicas(server).values()
+    assert "safetensors" not in server.log
+    hidden = weights.rename(plain / "hidden")
+    try:
+        os.kill(int(victim["pid"]), signal.SIGKILL)
+        wait_for(lambda: "safetensors" in server.log, 300)
+        assert list(replicas(server)) == [survivor["replica"]] and server.is_healthy()
+        assert_same_answers(server, alone)
+    finally:
+        hidden.rename(weights)
+    wait_for_replicas(server, decode=2)
 
 
 def test_sigterm_drains_and_ends_every_engine(server):

@@ -15,6 +15,7 @@ from support.cluster import (
     assert_same_answers,
     assert_streams_survive_a_death,
     frozen,
+    parent_of,
     patiently,
     promised,
     ray_node,
@@ -22,9 +23,10 @@ from support.cluster import (
     total,
     wait_for_replicas,
 )
+from support.commands import samebits
 from support.driving import random_tokens
 from support.network import bytes_crossed, neighbour
-from support.serving import Client, Server, wait_for
+from support.serving import Client, Server, is_running, wait_for
 
 NEAR, FAR, PORT = "10.77.0.1", "10.77.0.2", 8000
 ADDRESS = f"{NEAR}:6379"
@@ -106,6 +108,20 @@ class TestPlainModel:
         assert server.metric("request_success_total") == finished
         assert server.metric("prompt_tokens_total") < 199_000
 
+    def test_a_snapshot_that_went_with_its_maker_is_computed_again(self, server, alone, pool):
+        stream = Stream(SAMPLED | {"prompt": random_tokens(300, seed=54), "max_tokens": 20})
+        [maker], [decoder] = (replicas(server, role).values() for role in ("prefill", "decode"))
+        makers_actor, before = parent_of(maker["pid"]), total(server, "computed_tokens_total")
+        with frozen([parent_of(decoder["pid"])]):  # so that it cannot fetch the snapshot yet
+            reading = pool.submit(stream.read, server)
+            wait_for(lambda: stream.begun)
+            os.kill(int(maker["pid"]), signal.SIGKILL)
+            wait_for(lambda: not is_running(makers_actor))
+        assert reading.result().choices == Stream(stream.body).read(alone).choices
+        assert total(server, "computed_tokens_total") == before + 300 + 19
+        wait_for(lambda: "A snapshot was lost" in server.log)
+        wait_for(lambda: replicas(server, "prefill").keys() - {maker["replica"]}, 300)
+
     def test_killing_the_prefill_replica_in_mid_prefill_changes_nothing(
         self, server, alone, plain, pool
     ):
@@ -127,6 +143,13 @@ class TestPlainModel:
         assert_same_answers(server, alone)
         assert total(server, "computed_tokens_total", "prefill") == 0
         wait_for(lambda: "gets no work: its fingerprint" in server.log)
+
+
+def test_a_replica_that_cannot_load_ends_the_command_with_the_cause(nodes):
+    result = samebits("serve", LOOPED, *JOINING, "--num-blocks", 2)
+    assert result.returncode == 1
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("error: max_model_len is") and "the cache holds only 32 tokens" in last
 
 
 def test_a_looped_model_hands_over_every_kv_layer_and_outlives_its_only_decoder(

@@ -58,6 +58,10 @@ def family_of(pid):
     return family
 
 
+def parent_of(pid):
+    return int(subprocess.check_output(["ps", "-o", "ppid=", "-p", str(pid)]))
+
+
 def samples(server):
     families = text_string_to_metric_families(server.fetch("/metrics")[2])
     return [sample for family in families for sample in family.samples]
@@ -166,7 +170,8 @@ class Stream:
                     whole[name] = value
 
 
-def assert_streams_survive_a_death(server, alone, pool, **extra):
+def assert_streams_survive_a_death(server, alone, pool, hang=False, **extra):
+    """The busier of two engines is killed, or with `hang` is stopped for good."""
     body = SAMPLED | {"max_tokens": 400, "presence_penalty": 0.3, "stop": ["never"]} | extra
     bodies = [body | {"prompt": random_tokens(20 + i, seed=10 + i)} for i in range(8)]
     for index in (0, 1):
@@ -177,12 +182,14 @@ def assert_streams_survive_a_death(server, alone, pool, **extra):
         list(map(Stream, bodies)),
         {k: int(x["pid"]) for k, x in replicas(server).items()},
     )
-    with frozen(pids.values()) as creep_until:
+    with frozen(thawed := list(pids.values())) as creep_until:
         reading = [pool.submit(stream.read, server) for stream in streams]
         creep_until(lambda: all(stream.begun for stream in streams))
         running = by_replica(server, "num_requests_running")
         victim, survivor = sorted(running, key=running.get, reverse=True)
-        os.kill(pids[victim], signal.SIGKILL)
+        if not hang:
+            os.kill(pids[victim], signal.SIGKILL)
+        thawed.remove(pids[victim])
     for future in reading:
         stream = future.result()
         assert stream.choices == Stream(stream.body).read(alone).choices and len(stream.ids) == 1

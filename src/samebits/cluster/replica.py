@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 # A message through Serve costs milliseconds of CPU, so a busy replica sends several tokens in each.
 UPDATES_A_SECOND = 100
 LONGEST_PAUSE = 0.1
+LOST = "A snapshot was lost (%s); computing its prompt again"
 
 
 class Replica:
@@ -118,15 +119,20 @@ class Replica:
 async def _pack(deltas: list[Delta]) -> Update:
     if not (snapshot := next((x.snapshot for x in deltas if x.snapshot), None)):
         return Update(deltas)
-    snapshot_ref = SnapshotRef(await asyncio.to_thread(ray.put, snapshot), snapshot.bytes)
-    return Update([replace(delta, snapshot=None) for delta in deltas], snapshot_ref)
+    deltas = [replace(delta, snapshot=None) for delta in deltas]
+    try:
+        reference = await asyncio.to_thread(ray.put, snapshot)
+    except RayError as error:  # the store is full, and so is the disk that it spills to
+        log.warning(LOST, type(error).__name__)
+        return Update(deltas)
+    return Update(deltas, SnapshotRef(reference, snapshot.bytes))
 
 
 async def _unpack(snapshot_ref: SnapshotRef) -> Snapshot | None:
     try:
         return await snapshot_ref.reference
     except RayError as error:  # it goes with the replica that made it
-        log.warning("A snapshot was lost (%s); computing its prompt again", type(error).__name__)
+        log.warning(LOST, type(error).__name__)
         return None
 
 

@@ -54,8 +54,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         try:
             ingress = ray.serve.run(application, name=APPLICATION)
         except (RuntimeError, ray.serve.exceptions.RayServeException) as error:
-            causes = re.findall(r"^(?:ValueError|OSError): (.+)", str(error), re.MULTILINE)
-            raise ValueError(causes[-1] if causes else str(error)) from None
+            raise ValueError(cause_of(_deployment_reports() or str(error))) from None
         with contextlib.suppress(KeyboardInterrupt):
             announce(model, server.host, port)
             while True:
@@ -64,6 +63,21 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         # Serve would stop all deployments at once, and strand requests that are between two.
         with contextlib.suppress(TimeoutError, ray.serve.exceptions.RayServeException):
             ingress.broadcast("drain").results(timeout_s=DRAIN_SECONDS, return_exceptions=True)
+
+
+def cause_of(report: str) -> str:
+    """Why a replica did not start. Serve tells it only as a traceback, which a bug should keep."""
+    causes = re.findall(r"^(?:ValueError|OSError|[\w.]*EngineDied): (.+)", report, re.MULTILINE)
+    return causes[-1] if causes else report
+
+
+def _deployment_reports() -> str:
+    """Serve's error names only the deployments that failed. Their statuses say why."""
+    from ray import serve
+
+    application = serve.status().applications.get(APPLICATION)
+    deployments = application.deployments.values() if application else ()
+    return "\n".join(x.message for x in deployments if x.status == "DEPLOY_FAILED")
 
 
 def _start_proxies(address: str, port: int) -> None:

@@ -1,0 +1,69 @@
+"""Telling an engine that hangs from one that is slow or idle. `tests/cluster` stops a real one."""
+
+import asyncio
+import itertools
+from types import SimpleNamespace
+
+import pytest
+from support.serving import wait_for
+
+from samebits.worker.watchdog import LOOKS, VARIABLE, Pulse, watch
+
+
+@pytest.fixture
+def pulse(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "0.02")
+    return Pulse()
+
+
+@pytest.mark.parametrize("excuse", ["beats", "is not needed"])
+def test_it_gives_up_only_after_enough_looks_in_a_row_without_a_beat(pulse, excuse):
+    """Until the hundredth look the engine has an excuse, though only at every tenth."""
+    looks = 0
+
+    class Watched:
+        patience = pulse.patience
+
+        @property
+        def beats(self):
+            nonlocal looks
+            looks += 1
+            return min(looks, 100) // 10 if excuse == "beats" else 0
+
+    def needed():
+        return excuse == "beats" or looks > 100 or looks % 10 > 0
+
+    async def until_it_hangs():
+        hung = asyncio.Event()
+        watch(Watched(), needed, hung.set)
+        await hung.wait()
+
+    asyncio.run(until_it_hangs())
+    assert looks == 100 + LOOKS + 1
+
+
+def test_the_pulse_beats_while_tasks_finish_or_the_engine_rests_and_not_otherwise(pulse):
+    counts, asked = itertools.chain(range(4), itertools.repeat(3)), []
+    pulse.follow(SimpleNamespace(tasks_done=lambda: asked.append(1) or next(counts)))
+    wait_for(lambda: len(asked) > 10)
+    assert pulse.beats == 3
+    with pulse.resting():
+        wait_for(lambda: pulse.beats > 3)
+    pulse.patience = 3600  # its thread cannot be ended
+
+
+@pytest.mark.parametrize("text", ["soon", "-1", "nan", "inf"])
+def test_a_bad_limit_is_named(monkeypatch, text):
+    monkeypatch.setenv(VARIABLE, text)
+    with pytest.raises(ValueError, match=f"{VARIABLE} must be a number of seconds.*{text}"):
+        Pulse()
+
+
+def test_zero_turns_it_off(monkeypatch):
+    async def look():
+        watch(Pulse(), lambda: asked.append(1) or True, lambda: None)
+
+    monkeypatch.setenv(VARIABLE, "0")
+    asked = []
+    asyncio.run(look())
+    assert not asked
