@@ -20,6 +20,6 @@ def compiled(function: Callable[..., None], parameters: tuple[str, ...]) -> Any:
     """`function` as C code. Each parameter is "int" or the dtype that a pointer points to."""
     arguments = tuple(types.int64 if name == "int" else PointerType(name) for name in parameters)
     kernel = CFunc(function, (arguments, types.void), {}, {"error_model": "numpy", "_nrt": False})
-    kernel._cache = KernelFile(function, parameters)
+    kernel._cache = KernelFile(function, parameters)  # type: ignore[attr-defined]
     kernel.compile()
     return kernel
