@@ -66,6 +66,7 @@ class LLM:
         priority: int | abc.Sequence[int] | None = None,
         use_tqdm: bool = True,
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -85,6 +86,7 @@ class LLM:
             turn = ChatTurn(
                 messages=messages,
                 tools=tools,
+                template=chat_template,
                 template_variables=variables,
                 continue_final_message=continue_final_message,
             )

@@ -180,7 +180,7 @@ def test_editing_the_arguments_later_changes_nothing(llm):
         (ids([-1]), {}, "got -1"),
         ({"prompt_token_ids": [1.5]}, {}, "got 1.5"),
         ({"prompt": "a", "multi_modal_data": 1}, {}, "multi_modal_data"),
-        ([1, 2], {}, "a prompt must be"),
+        (7, {}, "a prompt must be"),
         ("\ud800", {}, "surrogate"),
         ("a", {"logit_bias": {301: 1}}, "logit_bias"),
         ("a", {"allowed_token_ids": [301]}, "allowed_token_ids"),

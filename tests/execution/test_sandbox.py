@@ -10,9 +10,9 @@ from support.hostile import FORMS
 from support.serving import is_running, wait_for
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
-from samebits.execution.sampling import compiler
-from samebits.execution.sampling.grammar import GrammarState
-from samebits.execution.sampling.sandbox import Cancelled, Sandbox, TooCostly, Trial
+from samebits.execution.grammars import compiler
+from samebits.execution.grammars.cursor import GrammarState
+from samebits.execution.grammars.sandbox import Cancelled, Sandbox, TooCostly, Trial
 
 
 def constrained(**form):

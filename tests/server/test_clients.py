@@ -103,7 +103,7 @@ def test_continuing_over_http(server):
         server.chat(**body, max_tokens=1, return_token_ids=True).prompt_token_ids
         == tokens["tokens"]
     )
-    with pytest.raises(openai.BadRequestError, match="cannot be combined"):
+    with pytest.raises(openai.BadRequestError, match="needs add_generation_prompt to be false"):
         server.chat(**body, add_generation_prompt=True)
 
 

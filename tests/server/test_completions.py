@@ -219,7 +219,7 @@ BAD_COMPLETIONS = [
     ({"seed": 2.0**60}, "seed must be an integer"),
     ({"guided_regex": "a", "grammar": 'root ::= "a"'}, "guided_regex or grammar, not both"),
     ({"structured_outputs": {"regex": "("}}, "cannot be enforced"),
-    ({"structured_outputs": {"json": {"title": "x" * 2**20}}}, "limit of 1048576"),
+    ({"structured_outputs": {"json": {"title": "x" * 2**21}}}, "limit of 2097152"),
     ({"deep": json.loads("[" * 70 + "]" * 70)}, "nested deeper"),
     (b"{", "not valid JSON"),
     (b"[]", "JSON object"),

@@ -1,5 +1,6 @@
 """Renders conversations with a checkpoint's own template, in a sandbox."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping
@@ -31,6 +32,12 @@ class ChatTemplate:
         self._compiled: dict[str, jinja2.Template] = {}
         if override:  # its mistakes should show at the start, and not in the first chat
             self._compile(override)
+
+    def replaced_by(self, source: str) -> "ChatTemplate":
+        """Another template for the same tokenizer."""
+        other = copy.copy(self)
+        other.sources = {"default": checks.text("chat_template", source)}
+        return other
 
     @property
     def present(self) -> bool:
@@ -141,7 +148,7 @@ def _normalise(message: Any, source: str) -> dict[str, Any]:
         plain["role"] = "system"
     if "content" not in plain and plain["role"] != "assistant":
         raise ValueError(f"a {plain['role']} message has no content")
-    plain["content"] = text_of(plain.get("content", ""))
+    plain["content"] = text_of(plain.get("content", plain.get("refusal", "")))
     if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
         plain |= dict.fromkeys(REASONING, reasoning)
     if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
@@ -154,11 +161,14 @@ def text_of(content: Any) -> str:
         return content
     if not isinstance(content, list):
         checks.refuse("a message's content", "a string or a list of text parts", content)
-    for part in content:
-        if not isinstance(part, Mapping) or part.get("type") != "text":
-            kind = part.get("type") if isinstance(part, Mapping) else part
-            checks.refuse("the type of each content part", '"text"', kind)
-    return "\n".join(checks.text("a content part's text", part.get("text")) for part in content)
+    return "\n".join(map(_text_of_part, content))
+
+
+def _text_of_part(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else part
+    if kind not in ("text", "refusal") or not isinstance(part, Mapping):
+        checks.refuse("the type of each content part", '"text" or "refusal"', kind)
+    return checks.text(f"a content part's {kind}", part.get(kind))
 
 
 def _decode_call(call: Any) -> Any:

@@ -49,11 +49,5 @@ GENERATE = Vocabulary(
 )
 
 CHAT = replace(
-    GENERATE,
-    neutral={
-        **GENERATE.neutral,
-        "chat_template_content_format": ("auto", "string"),
-        "chat_template": (None,),
-    },
-    advice={**GENERATE.advice, "chat_template": "give it to LLM(...)"},
+    GENERATE, neutral={**GENERATE.neutral, "chat_template_content_format": ("auto", "string")}
 )

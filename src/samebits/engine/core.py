@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..execution.executor import Executor, SpanResult
-from ..execution.sampling.compiler import GrammarCompiler
-from ..execution.sampling.prefetch import MaskPrefetcher
+from ..execution.grammars.compiler import GrammarCompiler
+from ..execution.grammars.prefetch import MaskPrefetcher
 from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import RequestOutput
 from ..params import SamplingParams
@@ -107,8 +107,8 @@ class Engine:
                 self._uncollected.pop(one, None)
                 if request := self._requests.pop(one, None):
                     for choice in request.choices:
-                        if self._choices.pop(choice.seq, None):
-                            self._scheduler.finish(choice.seq)
+                        if choice.seq in self._choices:
+                            self._retire(choice)
 
     def has_unfinished_requests(self) -> bool:
         with self._lock:
@@ -141,7 +141,9 @@ class Engine:
             ids = {span.seq.request_id for span in self._flying} or set(self._requests)
             for choice in list(self._choices.values()):
                 if choice.request.id in ids:
-                    self._fail(choice, error)
+                    choice.fail(error)
+                    self._retire(choice)
+                    self._uncollected[choice.request.id] = choice.request
             return self._collect(list(self._uncollected))
 
     def build(
@@ -157,7 +159,10 @@ class Engine:
         tokenizer, resume = self.intake.tokenizer, resume or ResumeState()
         grammar = None
         if checked.constraint:
-            grammar = self.grammars.compile(checked.constraint, cancelled)
+            kept = (
+                checked.params.stop_token_ids if checked.params.include_stop_str_in_output else None
+            )
+            grammar = self.grammars.compile(checked.constraint, frozenset(kept or ()), cancelled)
         request = Request(request_id, checked, self.info, self.config, tokenizer, grammar, resume)
         if request.snapshot:
             self._snapshots.check(request.leader, request.snapshot)
@@ -197,6 +202,7 @@ class Engine:
                 self.abort_request(list(self._requests))
                 self._scheduler.roll_back()
                 self._masks.close()
+                self.grammars.close()
                 self._executor.runner.backend.close()
                 if self._trace:
                     self._trace.close()
@@ -248,9 +254,7 @@ class Engine:
         running = self._scheduler.running
         prefilling = not all(seq.decoding for seq in running) or self._scheduler.next_waiting(1)
         decoding = [seq for seq in running if seq.decoding and not seq.span and seq not in held]
-        cursors = (self._choices[seq].cursor for seq in decoding)
-        slow = {cursor.seq for cursor in cursors if cursor and cursor.grammar.slow}
-        return self._lengths.choose([seq for seq in decoding if seq not in slow], bool(prefilling))
+        return self._lengths.choose(decoding, bool(prefilling))
 
     def _limits(self, drafts: dict[Sequence, int]) -> Limits:
         if self._pacer:
@@ -284,17 +288,16 @@ class Engine:
             if request.prefill_only and seq is request.leader and goes_on:
                 request.snapshot = self._snapshots.take(seq)
             if choice.done:
-                self._scheduler.finish(seq)
-                del self._choices[seq]
+                self._retire(choice)
             elif choice.cursor and choice.cursor.behind:
                 self._masks.add(choice.cursor)
         return min(result.accepted, len(kept))
 
-    def _fail(self, choice: Choice, error: EngineError) -> None:
-        choice.fail(error)
-        self._uncollected[choice.request.id] = choice.request
+    def _retire(self, choice: Choice) -> None:
         self._scheduler.finish(choice.seq)
         del self._choices[choice.seq]
+        if choice.cursor:
+            choice.cursor.rewind()
 
     def _collect(self, ids: Iterable[str]) -> list[RequestOutput]:
         outputs = [self._uncollected[one].output() for one in ids]

@@ -9,8 +9,8 @@ from ..chat.formats import opening_phase
 from ..chat.tools import Functions
 from ..chat.turn import ChatTurn, prepare_prompt
 from ..config import EngineConfig
-from ..execution.sampling.rules import Constraint, constraint_for
-from ..execution.sampling.sampler import TokenRules
+from ..execution.grammars.rules import Constraint, constraint_for
+from ..execution.sampler import TokenRules
 from ..params import SamplingParams
 from ..util import checks
 from .processor import Processor

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from ..backends.draws import NO_CHOICE, NOT_FINITE, Score
 from ..config import EngineConfig
 from ..execution.executor import Sampled, SpanResult
-from ..execution.sampling.grammar import CompiledGrammar, GrammarCursor
-from ..execution.sampling.sampler import Sampler
+from ..execution.grammars.compiler import CompiledGrammar
+from ..execution.grammars.cursor import GrammarCursor, GrammarState
+from ..execution.sampler import Sampler
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, View
 from ..scheduling.cache.keys import key_root, private_root
@@ -61,6 +62,8 @@ class Request:
             )
             for _ in range(params.n)
         ]
+        if blocks := min(length, cacheable) // config.block_size:
+            sequences[0].key(blocks - 1, config.block_size)  # hashed here, and not in a step
         self.choices = [Choice(self, i, seq, info, grammar) for i, seq in enumerate(sequences)]
         for choice, pairs in zip(self.choices, resume.history or [[]] * params.n, strict=True):
             choice.replay(pairs)
@@ -132,11 +135,11 @@ class Choice:
     def replay(self, pairs: list[tuple[int, int]]) -> None:
         """Adopt tokens that another engine made. Their logprobs are not made again."""
         for token, depth in pairs:
-            self._pieces.append(self._transcript.add(token, self._may_stop([], token)))
+            self._pieces.append(self._transcript.add(token, self._may_stop(self._state([]), token)))
             self._logprobs.append({})
             self.seq.append(token, depth)
         if self.cursor and not self.done:
-            self.cursor.state()  # now, so that no step waits for it
+            self.cursor.catch_up()  # now, so that no step waits for it
 
     def take(self, result: SpanResult) -> list[tuple[int, int]]:
         """Add a span's tokens one by one. Returns those kept, each with its depth."""
@@ -146,11 +149,11 @@ class Choice:
                 scored.append(request.logprobs(request.checked.tokens[len(scored)], score))
         kept: list[tuple[int, int]] = []
         for sampled in result.sampled:
-            drafts = result.drafts[: len(kept)]
-            if error := self._obstacle(drafts, sampled.token):
+            state = self._state(result.drafts[: len(kept)])
+            if error := _obstacle(state, sampled.token):
                 self.fail(error)
                 break
-            self._add(sampled, self._may_stop(drafts, sampled.token))
+            self._add(sampled, self._may_stop(state, sampled.token))
             kept.append((sampled.token, sampled.depth))
             if self.done:
                 break
@@ -178,27 +181,31 @@ class Choice:
         """What the tokens after the first `count` have released."""
         return "".join(self._pieces[count:])
 
-    def _obstacle(self, drafts: list[int], token: int) -> RequestError | EngineError | None:
-        if token == NOT_FINITE:
-            return EngineError(
-                "the model's logits are not finite: a weight is NaN, or an activation overflowed"
-            )
-        if self.cursor and (problem := self.cursor.state(drafts).error):
-            return RequestError(f"the grammar failed: {problem[:500]}")
-        if token == NO_CHOICE:
-            return RequestError("every token is forbidden here, by bad_words or other constraints")
-        return None
+    def _state(self, drafts: list[int]) -> GrammarState | None:
+        return self.cursor.state(drafts) if self.cursor else None
 
-    def _may_stop(self, drafts: list[int], token: int) -> bool:
+    def _may_stop(self, state: GrammarState | None, token: int) -> bool:
         """A stop token waits until the text that it would leave follows the grammar."""
-        params = self.request.checked.params
-        if not self.cursor or token not in self.request.checked.stop_ids:
+        checked = self.request.checked
+        if not state or token not in checked.stop_ids:
             return True
-        state = self.cursor.state(drafts)
-        return state.is_complete(token if params.include_stop_str_in_output else None)
+        return state.may_stop_at(token, kept=checked.params.include_stop_str_in_output)
 
     def _add(self, sampled: Sampled, may_stop: bool) -> None:
         if sampled.score:
             self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
             self._cumulative += sampled.score.logprob
         self._pieces.append(self._transcript.add(sampled.token, may_stop))
+
+
+def _obstacle(state: GrammarState | None, token: int) -> RequestError | EngineError | None:
+    """Why a choice cannot take the token that was drawn for it, if it cannot."""
+    if token == NOT_FINITE:
+        return EngineError(
+            "the model's logits are not finite: a weight is NaN, or an activation overflowed"
+        )
+    if state and state.outlook.error:
+        return RequestError(f"the grammar failed: {state.outlook.error}")
+    if token == NO_CHOICE:
+        return RequestError("every token is forbidden here, by bad_words or other constraints")
+    return None

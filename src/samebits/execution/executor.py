@@ -1,5 +1,6 @@
 """Runs spans and reads their tokens and logprobs out of the rows that land."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from ..scheduling.sequence import Span
 from .drafting.base import Drafter, Proposal
 from .flight import NEVER, Flight
 from .runner import Runner
-from .sampling.sampler import Sampler
+from .sampler import Sampler
 
 HEAD_ROWS = 64  # rows of logits that exist at once, however long a scored prompt is
 
@@ -74,14 +75,17 @@ class Executor:
 
         scoring: list[_Scoring] = []
         sampling: list[_Sampling] = []
+        rows = itertools.count()
         for flight, result in zip(landed, results, strict=True):
             seq = result.span.seq
-            for own in flight.rows[flight.first_wanted :]:
-                row, following = len(scoring) + len(sampling), flight.start + own + 1
+            for own, row in zip(flight.rows[flight.first_wanted :], rows, strict=False):
+                following = flight.start + own + 1
                 if following < len(seq.tokens):
                     scoring.append(_Scoring(row, result, seq.tokens[following]))
-                else:
-                    draw = result.sampler.draw(seq, result.drafts[: following - len(seq.tokens)])
+                elif result.sampler.can_judge(
+                    drafts := result.drafts[: following - len(seq.tokens)]
+                ):
+                    draw = result.sampler.draw(seq, drafts)
                     sampling.append(_Sampling(row, result, draw, flight.depths[own]))
         for prompts, logits in self._with_logits(scoring, hidden):
             self._score_prompts(prompts, logits)

@@ -99,8 +99,10 @@ class Scheduler:
             if unplanned and (head is None or unplanned[0].priority <= head.priority):
                 if (seq := unplanned.popleft()) not in held:
                     self._continue(seq, unplanned, plan)
-            elif head is not None:
+            elif head is not None and head not in held:
                 self._admit(head, unplanned, plan)
+            elif unplanned:
+                plan.admitting = False
             else:
                 break
         if self.config.speculative_config:

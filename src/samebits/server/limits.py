@@ -18,7 +18,7 @@ MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_LENGTH = 256
 MAX_LOGPROBS = 20  # unless max_logprobs is set
-MAX_SCHEMA_BYTES = 1 << 20
+MAX_SCHEMA_BYTES = 2 << 20
 MAX_SCHEMA_NESTING = 128  # for one that comes as text
 
 

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer, with the exact bytes of each token."""
 
-import functools
 import json
 import os
 import re
@@ -50,10 +49,6 @@ class Tokenizer:
 
     def vocabulary(self) -> dict[str, int]:
         return self.library.get_vocab()
-
-    @functools.cached_property
-    def longest_token(self) -> int:
-        return max(map(len, self.vocabulary()), default=1)
 
     def decode(self, tokens: list[int]) -> str:
         return self.library.decode(tokens, skip_special_tokens=False)

@@ -14,7 +14,7 @@ from ..config import EngineConfig
 from ..engine.core import Engine, StepRecord
 from ..engine.request import Request
 from ..engine.startup import load
-from ..execution.sampling.sandbox import Cancelled
+from ..execution.grammars.sandbox import Cancelled
 from ..params import SamplingParams
 from ..util.errors import EngineError, RequestError
 from .job import Job, job_and_prompt, request_id
@@ -59,7 +59,7 @@ def _warm_up(engine: Engine) -> None:
             engine.step()
     engine.reset_prefix_cache()
     with contextlib.suppress(RequestError):  # requests that need a grammar will hear why
-        engine.grammars.prepare()
+        engine.grammars.sandbox().prepare()
 
 
 class Listener:

@@ -8,7 +8,7 @@ from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence, Span
 from ..flight import Flight
 from ..runner import Runner
-from ..sampling.sampler import Sampler
+from ..sampler import Sampler
 
 
 class Proposal(NamedTuple):

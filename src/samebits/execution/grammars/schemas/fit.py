@@ -8,7 +8,7 @@ import bisect
 import functools
 from typing import Any
 
-from ..trial import as_grammar, json_rule, objection_to
+from ..validation import as_grammar, json_rule, objection_to
 from .document import Document, required_names, subschemas
 from .equivalents import equivalent, key_pattern, keys_following
 from .flatten import LACKING, Flat, Gap, Node

@@ -5,8 +5,8 @@ import re
 import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from . import rule_limits as limits
-from .trial import objection_to
+from . import limits
+from .validation import objection_to
 
 GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 GBNF_PIECE = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[\w-]+|\.')

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from .. import rule_limits as limits
+from .. import limits
 
 MAPS = {"properties", "patternProperties"}  # keywords that hold schemas by name
 HOLDERS = {  # those that hold one schema, or a list

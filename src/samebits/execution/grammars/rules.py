@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ...chat.formats import CALL, CALL_END
 from ...chat.tools import Functions
 from ...params import StructuredOutputsParams
-from . import rule_limits as limits
+from . import limits
 from .notations import lark_of, regex_rule
-from .rule_limits import LIMITS as LIMITS
 from .schemas.document import Document
 from .schemas.fit import fit
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import llguidance
 
-from .rule_limits import LIMITS
+from .limits import LIMITS
 
 # Left unbounded, a model can spend its whole answer on whitespace.
 JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}

@@ -1,4 +1,4 @@
-"""Computes grammar masks between steps. A sequence whose mask is late waits, and nobody else."""
+"""Fetches grammar masks between steps. A sequence whose mask is late waits, and nobody else."""
 
 import contextlib
 import threading
@@ -6,9 +6,10 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 from ...scheduling.sequence import Sequence
-from .grammar import CompiledGrammar, GrammarCursor
+from .compiler import CompiledGrammar
+from .cursor import GrammarCursor
 
-THREADS = 4
+THREADS = 8
 PATIENCE = 0.03  # seconds that a step waits for masks
 
 
@@ -50,7 +51,7 @@ class MaskPrefetcher:
             cursor = queue[0]
         with contextlib.suppress(Exception):  # the step that needs this mask meets the error again
             if not cursor.seq.finished:
-                cursor.state()
+                cursor.catch_up()
         with self._changed:
             queue.popleft()
             if queue:

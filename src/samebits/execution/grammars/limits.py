@@ -1,9 +1,17 @@
-"""How large a constraint may be. These checks run before llguidance sees anything."""
+"""How large a constraint may be, and what it may cost."""
 
 import re
 
 import llguidance
 
+# Of a grammar's process. Times are CPU time.
+COMPILE_SECONDS = 1.5
+TOKEN_SECONDS = 0.5
+MEMORY_BYTES = 256 << 20
+MEMORY_BYTES_A_MATCHER = 32 << 20  # more, since each output and draft has its own
+STACK_BYTES = 8 << 20
+
+# These are checked before llguidance sees anything.
 MAX_CHOICES = 20_000  # also of an enum
 MAX_PROPERTIES = 5_000  # of one object
 MAX_OPTIONAL = 2_000  # each one that may come next adds to the cost of a mask

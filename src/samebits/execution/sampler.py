@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from ...backends.draws import EDIT, Draw
-from ...backends.ops import Array
-from ...params import SamplingParams
-from ...scheduling.sequence import Sequence
-from .grammar import GrammarCursor, GrammarState
-from .masks import Mask, to_mask
+from ..backends.draws import EDIT, Draw
+from ..backends.ops import Array
+from ..params import SamplingParams
+from ..scheduling.sequence import Sequence
+from .grammars.cursor import GrammarCursor, GrammarState
+from .grammars.masks import Mask, to_mask
 
 
 class TokenRules:
@@ -58,8 +58,14 @@ class Sampler:
         self.params, self._rules, self._grammar = params, rules, grammar
         self._stream = f"{seed}/{choice}/".encode()
 
+    def can_judge(self, drafts: list[int]) -> bool:
+        return not self._grammar or self._grammar.state(drafts) is not None
+
     def draw(self, seq: Sequence, drafts: list[int]) -> Draw:
-        """The draw for the token that follows the sequence's known tokens and `drafts`."""
+        """The draw for the token that follows the sequence's known tokens and `drafts`.
+
+        Unless it `can_judge` those, the grammar is left out, and the draw is good only for a guess.
+        """
         params, position = self.params, len(seq.tokens) + len(drafts)
         key = hashlib.blake2b(self._stream + b"%d" % position, digest_size=8).digest()
         return Draw(
@@ -90,8 +96,8 @@ class Sampler:
     def _allowed(self, seq: Sequence, drafts: list[int]) -> Mask | None:
         rules, allowed = self._rules, self._rules.allowed
         too_soon = len(seq.tokens) + len(drafts) - seq.prompt_len < self.params.min_tokens
-        if self._grammar:
-            allowed = self._grammar_mask(self._grammar.state(drafts), too_soon)
+        if state := self._grammar and self._grammar.state(drafts):
+            allowed = self._grammar_mask(state, too_soon)
         elif too_soon:
             allowed = _without(allowed, rules.ending)
         if banned := rules.banned(seq, drafts):
@@ -104,7 +110,7 @@ class Sampler:
         if too_soon:
             others = others & ~self._rules.ending
         if self.params.ignore_eos:
-            others = others & ~state.grammar.vocabulary.eos
+            others = others & ~state.grammar.compiler.eos
         return others if others.any() else state.mask
 
 

@@ -1,0 +1,1 @@
+"""Structured outputs: a constraint becomes a grammar, and a grammar a mask for each token."""

@@ -1,0 +1,112 @@
+"""Follows an output through its grammar."""
+
+import contextlib
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from ...chat.formats import THINK, THINK_END
+from ...scheduling.sequence import Sequence
+from ...util.errors import EngineError
+from .compiler import CompiledGrammar
+from .limits import TOKEN_SECONDS
+from .masks import Mask
+from .matchers import Outlook
+from .sandbox import Matcher, TooCostly
+
+TOO_COSTLY = f"one token went past the limits of {TOKEN_SECONDS} s of CPU time, memory or depth"
+
+
+@dataclass
+class GrammarState:
+    """A point in an output. It never changes, so trying a draft leaves nothing to roll back."""
+
+    grammar: CompiledGrammar
+    phase: str  # "reasoning", "answer", or "open" while the model may still begin to reason
+    outlook: Outlook
+    matcher: Matcher | None = None  # none before the answer's first token
+    tail: bytes = b""  # the end of the reasoning so far
+    following: dict[int, "GrammarState"] = field(default_factory=dict, init=False)
+
+    @property
+    def mask(self) -> Mask:
+        compiler = self.grammar.compiler
+        if self.phase == "reasoning":
+            return compiler.unfinished
+        mask = compiler.read_mask(self.outlook)
+        return mask | compiler.think if self.phase == "open" else mask
+
+    def may_stop_at(self, token: int, kept: bool) -> bool:
+        """Whether the output would be complete, with or without that token in its text."""
+        if kept and self.phase != "reasoning":
+            return token in self.outlook.completing
+        return bool((self.mask & self.grammar.compiler.eos).any())
+
+    def after(self, token: int) -> "GrammarState":
+        if token not in self.following:
+            self.following[token] = self._advance(token)
+        return self.following[token]
+
+    def _advance(self, token: int) -> "GrammarState":
+        data = self.grammar.compiler.tokenizer.token_bytes(token)
+        if self.phase == "reasoning":
+            ended = THINK_END.encode() in self.tail + data
+            return replace(
+                self, phase="answer" if ended else "reasoning", tail=(self.tail + data)[-8:]
+            )
+        if self.phase == "open" and data == THINK.encode():
+            return replace(self, phase="reasoning")
+        matcher, outlook = self.grammar.advance(self.matcher, token)
+        return GrammarState(self.grammar, "answer", outlook, matcher)
+
+
+class GrammarCursor:
+    """Where one sequence stands in a grammar, which starts after any reasoning."""
+
+    def __init__(self, grammar: CompiledGrammar, seq: Sequence, phase: str) -> None:
+        self.grammar, self.seq, self._phase = grammar, seq, phase
+        self._lock = threading.Lock()
+        self.rewind()
+
+    @property
+    def behind(self) -> bool:
+        return self._position < len(self.seq.tokens)
+
+    def rewind(self) -> None:
+        """This also lets go of the grammar's process."""
+        self._state = GrammarState(self.grammar, self._phase, self.grammar.first_outlook)
+        self._position = self.seq.prompt_len
+
+    def catch_up(self) -> None:
+        """Follow the sequence's known tokens. It may take a while, so any thread may do it."""
+        with self._lock:
+            try:
+                try:
+                    self._follow()
+                except TooCostly:  # that may have been another output's doing
+                    self.rewind()
+                    self._follow()
+            except (TooCostly, EngineError) as error:
+                outlook = self._state.outlook._replace(error=str(error) or TOO_COSTLY)
+                self._state = replace(self._state, outlook=outlook)
+                self._position = len(self.seq.tokens)
+            if self.seq.finished:
+                self.rewind()
+
+    def state(self, drafts: Iterable[int] = ()) -> GrammarState | None:
+        """After the known tokens and `drafts`. None if it is not worth waiting for a draft's."""
+        if self.behind:
+            self.catch_up()
+        state = self._state
+        with contextlib.suppress(TooCostly, EngineError):
+            for token in drafts:
+                if token not in state.following and not self.grammar.is_quick:
+                    return None
+                state = state.after(token)
+            return state
+        return None
+
+    def _follow(self) -> None:
+        for token in self.seq.tokens[self._position :]:
+            self._state = self._state.after(token)
+            self._position += 1

@@ -1,1 +1,0 @@
-"""What decides each draw: seeds, penalties and grammars."""
