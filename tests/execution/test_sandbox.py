@@ -1,22 +1,26 @@
 """A grammar's cost falls on its own request."""
 
+import gc
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from support.driving import answer, drain, greedy, ids, run
-from support.hostile import FORMS
+from support.hostile import FORMS, HIDDEN, PREFIX
 from support.serving import is_running, wait_for
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 from samebits.execution.grammars import compiler
 from samebits.execution.grammars.cursor import GrammarState
-from samebits.execution.grammars.sandbox import Cancelled, Sandbox, TooCostly, Trial
+from samebits.execution.grammars.matchers import Compile
+from samebits.execution.grammars.sandbox import Cancelled, GrammarProcess, TooCostly
 
 
 def constrained(**form):
-    return SamplingParams(seed=0, structured_outputs=StructuredOutputsParams(**form))
+    structure = StructuredOutputsParams(**form)
+    return SamplingParams(seed=0, max_tokens=400, logprobs=0, structured_outputs=structure)
 
 
 class Runs:
@@ -29,14 +33,14 @@ class Runs:
         return exec, (self.statement,)
 
 
-def trial(statement, cpu_seconds=60):
-    pickled = pickle.dumps(Runs(statement))
-    return Trial(constraint=pickled, vocab=300, special_tokens=[], cpu_seconds=cpu_seconds)
+def compile_in(llm, statement, cpu_seconds=60, cancelled=None):
+    order = Compile(pickle.dumps(Runs(statement)), frozenset(), cpu_seconds)
+    llm.engine.grammars.start_process(order, cancelled or threading.Event())
 
 
-@pytest.fixture(scope="module")
-def sandbox():
-    return Sandbox()
+def live_processes():
+    gc.collect()
+    return sum(type(x) is GrammarProcess and x.alive for x in gc.get_objects())
 
 
 @pytest.mark.parametrize(
@@ -44,18 +48,18 @@ def sandbox():
     [("import ctypes; ctypes.string_at(0)", 60), ("bytearray(1 << 30)", 60), ("while 1: 0", 0.1)],
     ids=["crash", "memory", "time"],
 )
-def test_a_trial_that_goes_too_far_ends_alone(sandbox, statement, cpu_seconds):
+def test_a_process_that_goes_too_far_ends_alone(llm, statement, cpu_seconds):
     with pytest.raises(TooCostly):
-        sandbox.run(trial(f"{statement}\nraise ValueError", cpu_seconds), threading.Event())
+        compile_in(llm, f"{statement}\nraise ValueError", cpu_seconds)
     with pytest.raises(ValueError, match="still here"):
-        sandbox.run(trial("raise ValueError('still here')"), threading.Event())
+        compile_in(llm, "raise ValueError('still here')")
 
 
-def test_cancelling_ends_the_trials_process(sandbox, tmp_path):
+def test_cancelling_a_compile_ends_its_process(llm, tmp_path):
     note, cancelled = tmp_path / "pid", threading.Event()
-    endless = trial(f"import os; os.symlink(str(os.getpid()), {str(note)!r})\nwhile 1: 0", 3600)
+    endless = f"import os; os.symlink(str(os.getpid()), {str(note)!r})\nwhile 1: 0"
     with ThreadPoolExecutor(1) as pool:
-        outcome = pool.submit(sandbox.run, endless, cancelled)
+        outcome = pool.submit(compile_in, llm, endless, 3600, cancelled)
         wait_for(note.is_symlink)
         assert is_running(note.readlink())
         cancelled.set()
@@ -71,14 +75,51 @@ def test_a_hostile_constraint_is_refused_and_the_next_one_works(llm, name):
     assert run(llm, "hi", constrained(choice=["yes"])).outputs[0].text == "yes"
 
 
-def test_a_constraint_is_tried_once_for_all_prompts_and_choices(llm, monkeypatch):
-    trials, run_trial = [], compiler.SANDBOX.run
-    monkeypatch.setattr(compiler.SANDBOX, "run", lambda *x: trials.append(x) or run_trial(*x))
-    params = constrained(regex="[ab]{3}")
-    params.n = 4
+@pytest.mark.slow
+def test_a_blow_up_within_an_answer_ends_only_that_choice(llm):
+    """The other output shares the grammar, and so the process that dies."""
+    shared, [b, c] = {"regex": "c[cd]{380}|" + HIDDEN["regex"]}, llm.get_tokenizer().encode("bc")
+    steered = [replace(constrained(**shared), logit_bias={first: 9}) for first in (b, c)]
+    failed, other = llm.generate(["hi", "hi"], steered, use_tqdm=False)
+    [choice] = failed.outputs
+    assert choice.finish_reason == "error" and "limits" in choice.stop_reason
+    assert PREFIX - 5 < len(choice.text) <= PREFIX
+    expected = run(llm, "hi", replace(constrained(regex="c[cd]{380}"), logit_bias={c: 9}))
+    assert answer(other) == answer(expected)
+
+
+def test_a_constraint_is_compiled_once_for_all_prompts_and_choices(llm, monkeypatch):
+    started = []
+    monkeypatch.setattr(
+        compiler, "GrammarProcess", lambda *x: started.append(x) or GrammarProcess(*x)
+    )
+    params = replace(constrained(regex="[ab]{3}"), n=4)
     llm.generate(["a", "b", "c"], params, use_tqdm=False)
     llm.generate("d", params, use_tqdm=False)
-    assert len(trials) == 1
+    assert len(started) == 1
+
+
+def test_only_running_and_recent_grammars_have_a_process(tiny):
+    llm, before = LLM(tiny, max_num_seqs=4), live_processes()
+    for i in range(50):
+        llm.engine.add_request(str(i), "hi", constrained(choice=[f"number {i}"]))
+    assert live_processes() - before == compiler.IDLE_PROCESSES
+    texts = {name: x.outputs[0].text for name, x in drain(llm.engine)[0].items()}
+    assert texts == {str(i): f"number {i}" for i in range(50)}
+    llm.close()
+    assert live_processes() == before
+
+
+def test_a_slow_grammar_judges_no_drafts_and_answers_alike(llm, tiny, monkeypatch):
+    params = replace(constrained(regex="(abc){20}"), temperature=0)
+    ngram = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
+    for slow_seconds, accepts in ((9, True), (0, False)):
+        monkeypatch.setattr(compiler, "SLOW_SECONDS", slow_seconds)
+        engine = LLM(tiny, speculative_config=ngram).engine
+        engine.add_request("a", "hi", params)
+        outputs, steps = drain(engine)
+        assert any(x.drafted for x in steps) and any(x.accepted for x in steps) == accepts
+        assert answer(outputs["a"]) == answer(run(llm, "hi", params))
 
 
 def test_a_late_mask_holds_only_its_own_sequence(llm, tiny, monkeypatch):

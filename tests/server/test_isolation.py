@@ -44,11 +44,11 @@ def test_hostile_constraints_are_refused_beside_a_stream(server):
 
 def test_a_client_that_leaves_takes_its_compile_along(server):
     """Left to run, these would keep the sandbox busy for longer than `fetch` waits."""
-    for length in range(12_000, 12_400):
-        body = {"prompt": "a", "structured_outputs": {"regex": "a?" * length}}
+    for length in range(400):
+        body = {"prompt": "a", "structured_outputs": {"regex": "(a|)" * (9000 + length)}}
         with server.send("/v1/completions", body):
             server.fetch("/health")
-    assert "too complex" in refusal(server, {"structured_outputs": {"regex": "b?" * 12_000}})
+    assert "too complex" in refusal(server, {"structured_outputs": FORMS["empty alternatives"]})
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,10 @@ FORMS = {
     "alternatives": {"json": doubling_schema(40)},
     "optional characters": {"regex": "a?" * 40_000},
     "more optional characters": {"regex": "a?" * 120_000},
-    "after a prefix": {"regex": "bbbb" + "a?" * 15_000},
+    "empty alternatives": {"regex": "(a|)" * 40_000},
     "nested groups": {"regex": "(" * 5000 + "a" + ")" * 5000},
-    "rules": {"grammar": chained_rules(2500)},
+    "rules": {"grammar": chained_rules(9000)},
 }
+# It compiles at once. Only an output that has come this far meets the blow-up.
+PREFIX = 300
+HIDDEN = {"regex": f"b{{{PREFIX}}}" + "(a|)" * 40_000}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..config import EngineConfig
 from ..engine.devices import auto_takes_gpu
-from ..engine.startup import WORKING_MEMORY
+from ..engine.startup import working_memory
 from ..util import host
 
 Node = Mapping[str, float]  # its resources, by Ray's names
@@ -44,7 +44,7 @@ def within_share(config: EngineConfig, cores: float, node: Node, weights: int) -
         return config
     # Not from what is free alone: a cache takes its memory only as it fills.
     share = min(node["memory"] * cores / node.get("CPU", 1), host.free_memory())
-    if (room := int(share) - weights - WORKING_MEMORY) <= 0:
+    if (room := int(share) - weights - working_memory(config)) <= 0:
         raise ValueError(
             f"with {cores:g} of its node's cores a replica gets {share / 2**30:.2f} GiB of memory, "
             f"which leaves no cache beside {weights / 2**30:.2f} GiB of weights; use fewer "

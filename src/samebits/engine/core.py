@@ -159,10 +159,7 @@ class Engine:
         tokenizer, resume = self.intake.tokenizer, resume or ResumeState()
         grammar = None
         if checked.constraint:
-            kept = (
-                checked.params.stop_token_ids if checked.params.include_stop_str_in_output else None
-            )
-            grammar = self.grammars.compile(checked.constraint, frozenset(kept or ()), cancelled)
+            grammar = self.grammars.compile(checked.constraint, checked.kept_stops, cancelled)
         request = Request(request_id, checked, self.info, self.config, tokenizer, grammar, resume)
         if request.snapshot:
             self._snapshots.check(request.leader, request.snapshot)

@@ -46,6 +46,12 @@ class CheckedParams:
     constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
     scores_only: bool = False  # its one token will be dropped, so the prompt may fill the context
 
+    @property
+    def kept_stops(self) -> frozenset[int]:
+        """The stop tokens that become part of the text."""
+        keeps = self.params.include_stop_str_in_output
+        return frozenset(self.params.stop_token_ids or ()) if keeps else frozenset()
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedRequest(CheckedParams):

@@ -204,8 +204,8 @@ def _obstacle(state: GrammarState | None, token: int) -> RequestError | EngineEr
         return EngineError(
             "the model's logits are not finite: a weight is NaN, or an activation overflowed"
         )
-    if state and state.outlook.error:
-        return RequestError(f"the grammar failed: {state.outlook.error}")
+    if state and state.failure:
+        return state.failure
     if token == NO_CHOICE:
         return RequestError("every token is forbidden here, by bad_words or other constraints")
     return None

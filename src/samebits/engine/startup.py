@@ -15,6 +15,7 @@ from ..execution.model_trace import ModelTrace
 from ..execution.runner import Runner
 from ..layers.model import Model
 from ..models import find_family
+from ..scheduling.pacing import MOST_TOKENS
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from .devices import create_backend
@@ -24,7 +25,7 @@ from .processor import Processor
 
 log = logging.getLogger(__name__)
 
-WORKING_MEMORY = 256 << 20  # left for activations, logits and Python
+WORKING_MEMORY = 256 << 20  # left for activations, logits and Python, at the default budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +146,10 @@ def longest_sequence(model: Model, config: EngineConfig) -> int:
     return config.max_model_len or limit
 
 
+def working_memory(config: EngineConfig) -> int:
+    return WORKING_MEMORY * max((config.max_num_batched_tokens or 0) // MOST_TOKENS, 1)
+
+
 def _count_blocks(config: EngineConfig, block_bytes: int, longest: int, backend: Backend) -> int:
     free = backend.free_memory()
     if config.num_blocks or config.kv_cache_memory_bytes:
@@ -158,7 +163,7 @@ def _count_blocks(config: EngineConfig, block_bytes: int, longest: int, backend:
         blocks = size // block_bytes
     else:
         # The back end's share of what is left, or more if one whole sequence needs it.
-        room, one = (free - WORKING_MEMORY) // block_bytes, -(-longest // config.block_size)
+        room, one = (free - working_memory(config)) // block_bytes, -(-longest // config.block_size)
         share = min(int(room * backend.cache_share), one * max(config.max_num_seqs or 0, 128))
         blocks = max(share, min(one, room * 4 // 5))
     if blocks < 1:

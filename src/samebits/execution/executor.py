@@ -1,6 +1,5 @@
 """Runs spans and reads their tokens and logprobs out of the rows that land."""
 
-import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -75,18 +74,20 @@ class Executor:
 
         scoring: list[_Scoring] = []
         sampling: list[_Sampling] = []
-        rows = itertools.count()
+        first_row = 0
         for flight, result in zip(landed, results, strict=True):
-            seq = result.span.seq
-            for own, row in zip(flight.rows[flight.first_wanted :], rows, strict=False):
+            seq, wanted = result.span.seq, flight.rows[flight.first_wanted :]
+            for row, own in enumerate(wanted, first_row):
                 following = flight.start + own + 1
                 if following < len(seq.tokens):
                     scoring.append(_Scoring(row, result, seq.tokens[following]))
-                elif result.sampler.can_judge(
-                    drafts := result.drafts[: following - len(seq.tokens)]
-                ):
-                    draw = result.sampler.draw(seq, drafts)
-                    sampling.append(_Sampling(row, result, draw, flight.depths[own]))
+                    continue
+                drafts = result.drafts[: following - len(seq.tokens)]
+                if not result.sampler.can_judge(drafts):
+                    break
+                draw = result.sampler.draw(seq, drafts)
+                sampling.append(_Sampling(row, result, draw, flight.depths[own]))
+            first_row += len(wanted)
         for prompts, logits in self._with_logits(scoring, hidden):
             self._score_prompts(prompts, logits)
         for draws, logits in self._with_logits(sampling, hidden):

@@ -7,14 +7,17 @@ from dataclasses import dataclass, field, replace
 
 from ...chat.formats import THINK, THINK_END
 from ...scheduling.sequence import Sequence
-from ...util.errors import EngineError
+from ...util.errors import EngineError, RequestError
 from .compiler import CompiledGrammar
 from .limits import TOKEN_SECONDS
 from .masks import Mask
 from .matchers import Outlook
 from .sandbox import Matcher, TooCostly
 
-TOO_COSTLY = f"one token went past the limits of {TOKEN_SECONDS} s of CPU time, memory or depth"
+TOO_COSTLY = (
+    f"the grammar failed: one token went past the limits of {TOKEN_SECONDS} s of CPU time, "
+    "memory or the stack's depth"
+)
 
 
 @dataclass
@@ -26,6 +29,7 @@ class GrammarState:
     outlook: Outlook
     matcher: Matcher | None = None  # none before the answer's first token
     tail: bytes = b""  # the end of the reasoning so far
+    failure: RequestError | EngineError | None = None
     following: dict[int, "GrammarState"] = field(default_factory=dict, init=False)
 
     @property
@@ -57,7 +61,8 @@ class GrammarState:
         if self.phase == "open" and data == THINK.encode():
             return replace(self, phase="reasoning")
         matcher, outlook = self.grammar.advance(self.matcher, token)
-        return GrammarState(self.grammar, "answer", outlook, matcher)
+        failure = RequestError(f"the grammar failed: {outlook.error}") if outlook.error else None
+        return GrammarState(self.grammar, "answer", outlook, matcher, failure=failure)
 
 
 class GrammarCursor:
@@ -81,15 +86,11 @@ class GrammarCursor:
         """Follow the sequence's known tokens. It may take a while, so any thread may do it."""
         with self._lock:
             try:
-                try:
-                    self._follow()
-                except TooCostly:  # that may have been another output's doing
-                    self.rewind()
-                    self._follow()
-            except (TooCostly, EngineError) as error:
-                outlook = self._state.outlook._replace(error=str(error) or TOO_COSTLY)
-                self._state = replace(self._state, outlook=outlook)
-                self._position = len(self.seq.tokens)
+                self._follow()
+            except TooCostly:  # that may have been another output's doing
+                self._follow_afresh()
+            except EngineError as error:
+                self._fail(error)
             if self.seq.finished:
                 self.rewind()
 
@@ -107,6 +108,18 @@ class GrammarCursor:
         return None
 
     def _follow(self) -> None:
-        for token in self.seq.tokens[self._position :]:
-            self._state = self._state.after(token)
+        while self.behind and not self.seq.finished:
+            self._state = self._state.after(self.seq.tokens[self._position])
             self._position += 1
+
+    def _follow_afresh(self) -> None:
+        self.rewind()
+        try:
+            self._follow()
+        except TooCostly:
+            self._fail(RequestError(TOO_COSTLY))
+        except EngineError as error:
+            self._fail(error)
+
+    def _fail(self, error: RequestError | EngineError) -> None:
+        self._state, self._position = replace(self._state, failure=error), len(self.seq.tokens)

@@ -50,8 +50,7 @@ class MaskPrefetcher:
             queue = self._queues[grammar]
             cursor = queue[0]
         with contextlib.suppress(Exception):  # the step that needs this mask meets the error again
-            if not cursor.seq.finished:
-                cursor.catch_up()
+            cursor.catch_up()
         with self._changed:
             queue.popleft()
             if queue:
