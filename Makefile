@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 
-.PHONY: setup run serve test quick test-random faults lint gpu-check
+.PHONY: setup run serve test quick test-random fuzz faults lint gpu-check
 
 setup: .venv/installed
 
@@ -14,7 +14,7 @@ serve: .venv/installed
 	$(BIN)/samebits serve $(MODEL)
 
 # The suite checks the CPU, and CUDA in the interpreter. gpu-check is for a GPU.
-test quick test-random faults: export CUDA_VISIBLE_DEVICES :=
+test quick test-random fuzz faults: export CUDA_VISIBLE_DEVICES :=
 
 # Ray runs only in network namespaces. A user namespace lets anybody make and leave those.
 UNSHARE := unshare --user --map-root-user --net
@@ -30,6 +30,9 @@ quick: .venv/installed-dev
 
 test-random: .venv/installed-dev
 	$(BIN)/pytest tests/promise/test_schedules.py tests/text tests/chat --hypothesis-profile random
+
+fuzz: .venv/installed-dev
+	FUZZ_SECONDS=$${FUZZ_SECONDS:-600} $(BIN)/pytest tests/fuzz -rP
 
 faults: .venv/installed-dev
 	$(BIN)/python tests/faults.py

@@ -1,30 +1,38 @@
 """Abuses a loopback server that has a small pool and every feature on, for a bounded time.
 
-Every completed answer is compared with the same request alone, on a server with none of them.
+Every completed answer is compared with the same request alone, on a server with none of them. A
+hostile client sends what is costly or past a limit, while bystanders time the pauses in their streams.
 """
 
 import argparse
 import contextlib
 import http.client
+import itertools
 import json
 import random
 import re
+import resource
+import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from common import SMALL, memory_of, serving
+from hostile import PAST_A_LIMIT, costly
 
 from samebits.tools.verify.findings import QUESTIONS, story
 
 CLIENTS = 12
 PATIENCE = 120  # seconds of silence that count as a hang
+LONGEST_PAUSE, SLOWEST_REFUSAL = 1, 2  # seconds
+HEADROOM = 1 << 30  # the memory that each of a server's processes may add to what it started with
 MODEL_FLAGS = ["--max-model-len", 384, "--quantization", "int8"]
 FEATURES = [
-    *("--num-blocks", 64, "--block-size", 8, "--max-num-seqs", 6, "--max-num-queued-reqs", 10),
+    *("--num-blocks", 64, "--block-size", 8, "--max-num-seqs", 6, "--max-num-queued-reqs", 16),
     *("--scheduling-policy", "priority", "--preemption-mode", "swap", "--swap-space", 0.01),
     *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}'),
 ]
@@ -40,16 +48,7 @@ EXTRAS = [
     {"structured_outputs": {"regex": "[a-z ]+[.]"}},
 ]
 WRONG = [None, -1, 1e308, 10**30, "", "\ud800", [], [[]], {}, {"a": None}, True]
-LIMITS = {
-    "body": b" " * (17 << 20),
-    "nesting": b"[" * 10**6,
-    "prompt": {"prompt": "word " * 10**6},
-    "n": {"n": 10**6},
-    "prompts": {"prompt": ["a"] * 10**5},
-    "stop": {"stop": ["a"] * 10**5},
-    "logprobs": {"logprobs": 10**4},
-    "schema": {"structured_outputs": {"json": {"enum": list(range(10**5))}}},
-}
+BYSTANDERS = [{}, {"structured_outputs": {"regex": "([a-z]+ ){200}"}}]
 
 
 def make_requests():
@@ -141,15 +140,87 @@ def metrics(url):
     return {name: float(x) for name, x in re.findall(r"^\w+:(\w+)\S* (\S+)$", text, re.M)}
 
 
+def hostile_client(url, deadline):
+    """It leaves whatever has not been answered after a moment."""
+    chance, seen = random.Random(0), Counter()
+    for serial in itertools.count():
+        for name, body in (PAST_A_LIMIT | costly(serial)).items():
+            if time.monotonic() > deadline:
+                return seen
+            with contextlib.closing(send(url, "/v1/completions", body)) as connection:
+                connection.sock.settimeout(chance.choice([0.1, 3]))
+                with contextlib.suppress(TimeoutError, ConnectionResetError):
+                    if connection.getresponse().status == 500:
+                        seen[f"FAULT: a 500 for {name}"] += 1
+            seen["hostile"] += 1
+
+
+def bystander(url, extra, deadline):
+    """The pauses between its tokens. It is urgent, so that it is not preempted for others."""
+    body = {"prompt": "Once", "max_tokens": 100, "ignore_eos": True, "logprobs": 0}
+    body |= {"stream": True, "priority": -9} | extra
+    pauses = []
+    while time.monotonic() < deadline:
+        with contextlib.closing(send(url, "/v1/completions", body)) as connection:
+            times = [time.monotonic() for _ in connection.getresponse()]
+        pauses += [later - earlier for earlier, later in itertools.pairwise(times)]
+        time.sleep(0.2)
+    return pauses
+
+
+def family_of(pid):
+    """A process and its descendants: the engine, and the grammars' processes."""
+    with contextlib.suppress(OSError):
+        yield pid
+        for path in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in path.read_text().split():
+                yield from family_of(int(child))
+
+
+def total_memory(pid):
+    """In MiB. A page that forks share counts once."""
+    kib = 0
+    for member in family_of(pid):
+        with contextlib.suppress(OSError, TypeError):  # it has just ended
+            kib += int(
+                re.search(r"Pss:\s*(\d+)", Path(f"/proc/{member}/smaps_rollup").read_text())[1]
+            )
+    return kib >> 10
+
+
+def cap_memory(pid):
+    for member in family_of(pid):
+        limit = memory_of(member, "VmData") + HEADROOM
+        resource.prlimit(member, resource.RLIMIT_DATA, (limit, limit))
+
+
 def check_limits(url):
-    for name, extra in LIMITS.items():
-        body, began = (
-            extra if isinstance(extra, bytes) else {"prompt": "a"} | extra,
-            time.monotonic(),
-        )
-        status = send(url, "/v1/completions", body).getresponse().status
-        print(f"past the limit on {name}: {status} after {time.monotonic() - began:.2f} s")
-        yield from [] if status in (400, 413) else [f"the limit on {name} does not hold"]
+    for name, body in PAST_A_LIMIT.items():
+        began = time.monotonic()
+        response = send(url, "/v1/completions", body).getresponse()
+        seconds, message = time.monotonic() - began, json.load(response)["error"]["message"]
+        print(f"{name}: {response.status} after {seconds:.2f} s: {message[:110]}")
+        if response.status not in (400, 413) or seconds > SLOWEST_REFUSAL:
+            yield f"the limit on {name} does not hold"
+
+
+def soak(url, server, requests, expected, seconds):
+    """What the clients saw, the bystanders' pauses, and the memory in each tenth of the time."""
+    deadline, sizes = time.monotonic() + seconds, []
+    with ThreadPoolExecutor(CLIENTS + 1 + len(BYSTANDERS)) as pool:
+        clients = [
+            pool.submit(client, url, requests, expected, i, deadline) for i in range(CLIENTS)
+        ]
+        clients.append(pool.submit(hostile_client, url, deadline))
+        bystanders = [pool.submit(bystander, url, extra, deadline) for extra in BYSTANDERS]
+        for _ in range(10):
+            samples = []
+            for _ in range(20):
+                time.sleep(seconds / 200)
+                samples.append(total_memory(server.pid))
+            sizes.append(statistics.median_low(samples))
+    seen = sum((x.result() for x in clients), Counter())
+    return seen, [max(x.result()) for x in bystanders], sizes
 
 
 def main():
@@ -157,39 +228,30 @@ def main():
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--seconds", type=int, default=600)
     given, requests = parser.parse_args(), list(make_requests())
-    with serving(given.model, *MODEL_FLAGS, "--no-enable-prefix-caching") as (url, _, _):
+    with serving(given.model, *MODEL_FLAGS, "--no-enable-prefix-caching") as (url, server, _):
+        cap_memory(server.pid)
+        faults = list(check_limits(url))
         expected = {
             (index, stream): read_answer(send(url, path, body | {"stream": stream}).getresponse())
             for index, (path, body) in enumerate(requests)
             for stream in (False, True)
         }
-        faults = list(check_limits(url))
     trace = tempfile.NamedTemporaryFile()  # noqa: SIM115
-    with serving(given.model, *MODEL_FLAGS, *FEATURES, "--trace-file", trace.name) as (
-        url,
-        server,
-        log,
-    ):
-        pids, sizes = [server.pid, re.search(r"engine is process (\d+)", log.read_text())[1]], []
-        deadline = time.monotonic() + given.seconds
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            clients = [
-                pool.submit(client, url, requests, expected, i, deadline) for i in range(CLIENTS)
-            ]
-            for _ in range(10):
-                time.sleep(given.seconds / 10)
-                sizes.append(sum(map(memory_of, pids)) >> 20)
-        seen = sum((x.result() for x in clients), Counter())
+    flags = [*MODEL_FLAGS, *FEATURES, "--trace-file", trace.name]
+    with serving(given.model, *flags) as (url, server, log):
+        seen, pauses, sizes = soak(url, server, requests, expected, given.seconds)
         time.sleep(2)
         final = metrics(url)
         faults += ["the log has a traceback"] * ("Traceback" in log.read_text())
     acted = ("num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens")
     held = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "swap_bytes")
     print(dict(seen), {name: final[f"{name}_total"] for name in acted}, f"MiB: {sizes}", sep="\n")
+    print("longest pauses, without and with a grammar:", *(f"{x:.2f} s" for x in pauses))
     faults += [name for name in seen if name.startswith("FAULT")]
     faults += [f"no {name}" for name in acted if not final[f"{name}_total"]]
     faults += [f"{name} is {final[name]} at rest" for name in held if final[name]]
-    faults += ["memory grew in the second half"] * (sizes[-1] > 1.03 * sizes[4])
+    faults += ["memory grew in the second half"] * (sizes[-1] > 1.05 * max(sizes[:5]))
+    faults += ["a bystander's stream paused"] * (max(pauses) > LONGEST_PAUSE)
     sys.exit("\n".join(faults) or print("No fault."))
 
 

@@ -105,7 +105,7 @@ class SamplingParams:
     truncate_prompt_tokens: Annotated[int, Ge(-1)] | None = None
     """Keep only this many of the prompt's last tokens. -1 keeps what fits beside max_tokens."""
     structured_outputs: StructuredOutputsParams | None = None
-    """A JSON schema, regular expression or list of choices that the output must follow."""
+    """A JSON schema, regular expression, grammar or list of choices that the output must follow."""
     min_loops: PositiveInt = 1
     """Looped models: the earliest loop after which a generated token may exit."""
     max_loops: PositiveInt | None = None

@@ -110,15 +110,15 @@ def test_only_running_and_recent_grammars_have_a_process(tiny):
     assert live_processes() == before
 
 
-def test_a_slow_grammar_judges_no_drafts_and_answers_alike(llm, tiny, monkeypatch):
+def test_a_slow_grammar_does_not_follow_drafts_and_answers_alike(llm, tiny, monkeypatch):
     params = replace(constrained(regex="(abc){20}"), temperature=0)
     ngram = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
-    for slow_seconds, accepts in ((9, True), (0, False)):
+    for slow_seconds, most in ((9, 4), (0, 1)):
         monkeypatch.setattr(compiler, "SLOW_SECONDS", slow_seconds)
         engine = LLM(tiny, speculative_config=ngram).engine
         engine.add_request("a", "hi", params)
         outputs, steps = drain(engine)
-        assert any(x.drafted for x in steps) and any(x.accepted for x in steps) == accepts
+        assert max(x.drafted for x in steps) == 4 and max(x.accepted for x in steps) == most
         assert answer(outputs["a"]) == answer(run(llm, "hi", params))
 
 

@@ -11,7 +11,7 @@ from ..backends.cpu.backend import CpuBackend
 from ..compat.server import SERVER
 from ..compat.vocabulary import annotations
 from ..config import EngineConfig
-from ..engine.processor import Processor, open_checkpoint, template_source
+from ..engine.processor import Processor, open_checkpoint, portable
 from ..engine.startup import longest_sequence, open_model
 from ..server.options import ServerOptions
 from ..util import checks, host
@@ -22,10 +22,8 @@ from .replica import Replica
 from .resources import Node, choose_device, reservation
 from .router import PoolRouter
 
-DRAIN_SECONDS = 300
 COMMON: dict[str, Any] = {
     "health_check_period_s": 2,  # a dead replica is replaced only once a check has noticed
-    "graceful_shutdown_timeout_s": DRAIN_SECONDS,
     "graceful_shutdown_wait_loop_s": 0.5,
     "max_constructor_retry_count": 3,
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
@@ -54,7 +52,7 @@ class ClusterPlan:
     ) -> None:
         checkpoint = open_checkpoint(model, config)
         Processor(checkpoint, config)  # checks the tokenizer and the template
-        config = replace(config, chat_template=template_source(config))  # other nodes lack its file
+        config = portable(config)
         loader = open_model(checkpoint, CpuBackend(1), config)
         # Left unset, it would follow each replica's memory, and their answers could differ.
         longest = longest_sequence(loader.dry_model, config)
@@ -71,6 +69,7 @@ class ClusterPlan:
     def bind(self) -> serve.Application:
         cluster, server, nodes = self._cluster, self._server, _nodes()
         self.config = config = choose_device(self.config, nodes)
+        common = COMMON | {"graceful_shutdown_timeout_s": server.shutdown_timeout}
 
         def pool(role: str, count: int, own: EngineConfig) -> serve.Application:
             state = {"role": role, "routing": cluster.routing}
@@ -81,7 +80,7 @@ class ClusterPlan:
                 ray_actor_options=reservation(config, cluster.engines, nodes),
                 max_ongoing_requests=server.max_num_queued_reqs,  # the engine does the queueing
                 request_router_config=router,
-                **COMMON,
+                **common,
             )(Replica).bind(self._model, own, server.served_model_name[0], self._weights)
 
         pools = {"decode": pool("decode", cluster.replicas, config)}
@@ -94,7 +93,7 @@ class ClusterPlan:
             ray_actor_options={"num_cpus": 0},
             # Above the routes' own limit, so that overload gets its 503 and probes their answer.
             max_ongoing_requests=2 * server.max_num_queued_reqs + 64,
-            **COMMON,
+            **common,
         )(serve.ingress()(Ingress)).bind(self._model, config, server, threshold, pools)
 
 

@@ -34,7 +34,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         raise ValueError(
             f'replicas need Ray Serve: pip install "samebits[ray]" ({error})'
         ) from None
-    from .app import DRAIN_SECONDS, ClusterPlan
+    from .app import ClusterPlan
 
     plan = ClusterPlan(model, config, server, cluster)
     cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
@@ -62,7 +62,8 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         log.info("Stopping, once the open requests have ended")
         # Serve would stop all deployments at once, and strand requests that are between two.
         with contextlib.suppress(TimeoutError, ray.serve.exceptions.RayServeException):
-            ingress.broadcast("drain").results(timeout_s=DRAIN_SECONDS, return_exceptions=True)
+            draining = ingress.broadcast("drain")
+            draining.results(timeout_s=server.shutdown_timeout, return_exceptions=True)
 
 
 def cause_of(report: str) -> str:
