@@ -25,7 +25,7 @@ BAD_PARAMS = {
     "allowed_token_ids": [[], [-1], 5],
     "stop": ["", [""], [1]],
     "ignore_eos": ["no"],
-    "logprobs": [-1],
+    "logprobs": [-2],
     "exit_threshold": [1.5],
     "min_loops": [0],
 }

@@ -18,6 +18,7 @@ SEALS = {
         "smollm2": "73f76a6486249880",
     },
 }
+SEALS[2] = SEALS[1] | {}  # what was corrected touches no golden
 
 
 def each_case():

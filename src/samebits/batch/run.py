@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import logging
 import os
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +38,6 @@ def run_batch(
     total = None if source.is_fifo() else sum(1 for _ in read_records(source, MAX_BODY_BYTES))
     if total == 0:
         raise ValueError(f"{source} holds no requests")
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
     entries = read_entries(source)
     with open_exclusively(target) as results:
         progress = skip_finished(results, entries)

@@ -69,7 +69,7 @@ class ClusterPlan:
     def bind(self) -> serve.Application:
         cluster, server, nodes = self._cluster, self._server, _nodes()
         self.config = config = choose_device(self.config, nodes)
-        common = COMMON | {"graceful_shutdown_timeout_s": server.shutdown_timeout}
+        common: dict[str, Any] = COMMON | {"graceful_shutdown_timeout_s": server.shutdown_timeout}
 
         def pool(role: str, count: int, own: EngineConfig) -> serve.Application:
             state = {"role": role, "routing": cluster.routing}

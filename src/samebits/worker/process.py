@@ -9,6 +9,8 @@ import threading
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from tqdm import tqdm
+
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
 from ..engine.core import Engine, StepRecord
@@ -36,6 +38,7 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
         signal.signal(number, signal.SIG_IGN)
     logging.getLogger("samebits").addHandler(logging.StreamHandler())
     logging.getLogger("samebits").setLevel(logging.INFO)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
     listener = Listener(pipe)
     try:
         loaded = load(checkpoint, config)
