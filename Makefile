@@ -16,17 +16,19 @@ serve: .venv/installed
 # The suite checks the CPU, and CUDA in the interpreter. gpu-check is for a GPU.
 test quick test-random fuzz faults: export CUDA_VISIBLE_DEVICES :=
 
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+
 # Ray runs only in network namespaces. A user namespace lets anybody make and leave those.
 UNSHARE := unshare --user --map-root-user --net
 test: .venv/installed-dev
-	$(BIN)/pytest --ignore tests/cluster
+	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster
 	$(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE)) $(BIN)/pytest tests/cluster
 
 # What needs no server, command line or GPU kernel.
 QUICK := backends/cpu backends/test_shapes.py chat checkpoints engine execution models ops promise \
 	scheduling test_options.py text util
 quick: .venv/installed-dev
-	$(BIN)/pytest $(addprefix tests/,$(QUICK)) -m "not slow" --exitfirst
+	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,$(QUICK)) -m "not slow" --exitfirst
 
 test-random: .venv/installed-dev
 	$(BIN)/pytest tests/promise/test_schedules.py tests/text tests/chat --hypothesis-profile random

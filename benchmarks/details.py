@@ -28,7 +28,8 @@ from common import (
 
 from samebits import LLM, SamplingParams
 from samebits.config import EngineConfig
-from samebits.scheduling.pacing import Pacer, RelativeCosts, StepCosts
+from samebits.scheduling.costs import RelativeCosts, StepCosts
+from samebits.scheduling.pacing import Pacer
 from samebits.scheduling.scheduler import Scheduler
 from samebits.scheduling.sequence import Sequence
 from samebits.tools.bench import decode_rate, prefill_rate, random_prompt
@@ -94,7 +95,7 @@ def overhead(_):
 
 def scheduler(_):
     for waiting, blocks in ((100, 10**4), (10**4, 10**4), (10**5, 10**6)):
-        scheduler = Scheduler(EngineConfig(max_num_seqs=256), blocks)
+        scheduler = Scheduler(EngineConfig(max_num_seqs=256), {None: blocks})
         pacer = Pacer(scheduler, StepCosts(RelativeCosts(0, 0)))
         for i in range(256 + waiting):
             scheduler.add(
@@ -153,7 +154,7 @@ def resident(model, precision):
     llm.generate(random_prompt(llm, 240), SamplingParams(ignore_eos=True), use_tqdm=False)
     runner, peak = llm.engine._executor.runner, memory_of(field="VmHWM")
     packed = weight_bytes(model, precision)
-    cache = 16 * runner.trace.block_bytes(runner.backend)
+    cache = 16 * runner.trace.block_bytes(runner.backend).total()
     sizes = {"weights": packed, "peak": peak, "bound": 1.15 * packed + cache + 300e6}
     print(model, precision, *(f"{name} {x / 1e6:.0f} MB" for name, x in sizes.items()))
 

@@ -19,7 +19,9 @@ def logits_of(model, rows, **options):
         runner, parts = llm.engine._executor.runner, []
         for row in rows.tolist():
             table, depths = array("i", [0]), [runner.loops] * LENGTH
-            flight = Flight(tokens=row, start=0, table=table, depths=depths, first_wanted=0)
+            flight = Flight(
+                tokens=row, start=0, tables={None: table}, depths=depths, first_wanted=0
+            )
             _, hidden = runner.run([flight])
             parts.append(runner.backend.download(runner.logits(hidden), runner.vocab))
     return np.concatenate(parts)

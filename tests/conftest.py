@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support.checkpoints import LOOPED, ORDINARY, REAL, TINY, write_model
+from support.checkpoints import LOOPED, REAL, TINY, write_model
+from support.families import CONFIGS, save_family
+from support.goldens import HIDDEN, INNER
 
 from samebits import LLM
 
@@ -16,12 +18,28 @@ settings.register_profile("random", derandomize=False, print_blob=True, **UNHURR
 settings.load_profile("fixed")
 
 
+class Folders(dict):
+    """A tiny checkpoint of each family, or "wide FAMILY", and a "stranger": another Llama."""
+
+    def __init__(self, factory):
+        super().__init__({family: TINY / family for family in LOOPED})
+        self.factory = factory
+
+    def __missing__(self, name):
+        family, folder = name.removeprefix("wide "), self.factory.mktemp("model")
+        sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER} if family != name else {}
+        if family in CONFIGS:
+            self[name] = save_family(folder, family, **sizes)
+        elif family == "stranger":
+            self[name] = write_model(folder, seed=1)
+        else:
+            self[name] = write_model(folder, family, **sizes)
+        return self[name]
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
-    """A tiny checkpoint of each family, and a Llama with other weights."""
-    written = {x: write_model(tmp_path_factory.mktemp(x), x) for x in ORDINARY}
-    written["stranger"] = write_model(tmp_path_factory.mktemp("stranger"), seed=1)
-    return written | {family: TINY / family for family in LOOPED}
+    return Folders(tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

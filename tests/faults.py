@@ -31,9 +31,8 @@ FAULTS = {
     ),
     "a long context's last bit depends on the tile": Fault(
         f"{KERNELS}/attention.py",
-        "q[j] = _weigh(scores + j * pitch, shortest + j // group)",
-        "q[j] = _weigh(scores + j * pitch, shortest + j // group) * np.float32("
-        "1 + 2.0**-23 * (shortest > 192 and count > 1))",
+        "cap[0], sink)",
+        "cap[0], sink) * np.float32(1 + 2.0**-23 * (shortest > 192 and count > 1))",
         "tests/promise/test_schedules.py::test_nor_that_of_a_wide_model_on_long_prompts",
     ),
     "a tile runs past its span": Fault(
@@ -80,8 +79,8 @@ FAULTS = {
     ),
     "a snapshot's last block is not restored": Fault(
         "execution/storage/snapshots.py",
-        "seq.blocks[hit : len(blocks)], blocks[hit:]",
-        "seq.blocks[hit : len(blocks) - 1], blocks[hit:-1]",
+        "[stop - count : stop], saved[-count:]",
+        "[stop - count : stop - 1], saved[-count:-1]",
         "tests/execution/test_snapshots.py",
     ),
     "an exited token's deepest loop is left unwritten": Fault(
@@ -98,8 +97,8 @@ FAULTS = {
     ),
     "a failed step leaves its blocks published": Fault(
         "scheduling/cache/tables.py",
-        "            self.pool.unpublish(block)\n",
-        "            pass\n",
+        "group.pool.unpublish(block)",
+        "pass",
         "tests/scheduling/test_scheduler.py",
     ),
     "a draft model keeps rejected positions": Fault(
@@ -107,6 +106,24 @@ FAULTS = {
         "if seq.draft_computed > seq.computed:",
         "if False:",
         "tests/execution/test_speculation.py",
+    ),
+    "a window's oldest block is freed a position too soon": Fault(
+        "scheduling/cache/kinds.py",
+        "position - self.window + 1",
+        "position - self.window + 2",
+        "tests/models/test_windows.py",
+    ),
+    "a window starts where its tile's first row's does": Fault(
+        f"{KERNELS}/attention.py",
+        "max(length - window, 0), length",
+        "earliest, length",
+        "tests/ops/test_attend.py",
+    ),
+    "experts tie to the highest id": Fault(
+        f"{KERNELS}/experts.py",
+        "logits[expert] > logits[best]",
+        "logits[expert] >= logits[best]",
+        "tests/ops/test_experts.py::test_ties_go_to_the_lowest_id",
     ),
     "drafts are not charged to the budget": Fault(
         "scheduling/scheduler.py",

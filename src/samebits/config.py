@@ -14,6 +14,8 @@ from .util.fields import Count, PositiveInt, check_fields
 
 log = logging.getLogger(__name__)
 
+MOST_PACED_TOKENS = 2048  # of prefill in one step
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
@@ -136,6 +138,12 @@ class EngineConfig:
     @property
     def paced(self) -> bool:
         return self.enable_chunked_prefill and self.max_num_batched_tokens is None
+
+    @property
+    def longest_chunk(self) -> int:
+        """The most tokens that one sequence can be granted in a step."""
+        budget = MOST_PACED_TOKENS if self.paced else self.max_num_batched_tokens or 2**31
+        return min(budget, self.long_prefill_token_threshold or budget)
 
     @property
     def computes_in_float32(self) -> bool:

@@ -79,12 +79,15 @@ def test_damage_is_named(copy, damage, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "unknown architecture.*GPT2LMHeadModel"),
+        (
+            {"architectures": ["BloomForCausalLM"], "model_type": "bloom"},
+            "unknown architecture.*BloomForCausalLM",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unknown architecture"),
         ({"rope_scaling": {"type": "su", "factor": 2}}, "rope_scaling.type .*su"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "axial"),
         ({"rope_parameters": {"mrope_section": [2, 4]}}, "mrope_section"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
@@ -137,23 +140,25 @@ def test_code_in_a_checkpoint_never_runs(copy, tiny):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "capped"),
+    ("family", "changes", "windows"),
     [
-        ("mistral", {}, True),
-        ("ministral", {"layer_types": ["full_attention", "sliding_attention"]}, True),
-        ("mistral", {"layer_types": ["full_attention", "full_attention"]}, False),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, True),
-        ("qwen2", {"use_sliding_window": False, "max_window_layers": 1}, False),
+        ("mistral", {}, [32, 32]),
+        ("ministral", {"layer_types": ["full_attention", "sliding_attention"]}, [None, 32]),
+        ("mistral", {"layer_types": ["full_attention", "full_attention"]}, [None, None]),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, [None, 32]),
+        ("qwen3", {"use_sliding_window": True, "max_window_layers": 0}, [32, 32]),
+        ("qwen2", {"use_sliding_window": False, "max_window_layers": 1}, [None, None]),
     ],
 )
-def test_a_sliding_window_caps_the_length(tmp_path, caplog, family, changes, capped):
-    folder = write_model(tmp_path, family, sliding_window=32, **changes)
-    tokens = run(LLM(folder), PROMPT, greedy(50)).outputs[0].token_ids
-    assert len(tokens) == (12 if capped else 50)
-    assert ("capped at 32, the model's sliding window" in caplog.text) == capped
-    if capped:
-        with pytest.raises(ValueError, match="sliding window"):
-            LLM(folder, max_model_len=33)
+def test_a_sliding_window_does_not_cap_the_length(tmp_path, family, changes, windows):
+    llm = LLM(write_model(tmp_path, family, sliding_window=32, **changes))
+    assert [x.attention.spec.window for x in llm.engine._executor.runner.model.layers] == windows
+    assert len(run(llm, PROMPT, greedy(50)).outputs[0].token_ids) == 50
+
+
+def test_a_window_caps_a_family_that_has_none(tmp_path):
+    llm = LLM(write_model(tmp_path, "llama", sliding_window=32))
+    assert len(run(llm, PROMPT, greedy(50)).outputs[0].token_ids) == 12
 
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):

@@ -69,4 +69,8 @@ def test_it_remembers_the_keys_that_an_engine_caches(folders):
         run(llm, ids(range(5, 18)) | {"cache_salt": "x"}, greedy(1))
         placement = Placement(4, 100, llm.engine.info.num_loops)
         send(placement, list(range(5, 18)), ["a"], "x")
-        assert placement._seen["a"].keys() == llm.engine._scheduler.pool._index.keys() != set()
+        assert (
+            placement._seen["a"].keys()
+            == llm.engine._scheduler.tables.groups[0].pool._index.keys()
+            != set()
+        )

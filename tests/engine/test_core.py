@@ -132,7 +132,7 @@ def test_a_failed_step_loses_nothing_and_leaves_no_false_hit(llm, tiny, monkeypa
 
 @pytest.mark.parametrize("where", ["allocate", "publish", "release"])
 def test_ctrl_c_in_the_bookkeeping_leaves_the_engine_whole(llm, tiny, monkeypatch, where):
-    pool = llm.engine._scheduler.pool
+    pool = llm.engine._scheduler.tables.groups[0].pool
     original = getattr(pool, where)
 
     def interrupted(*arguments):

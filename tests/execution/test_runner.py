@@ -70,9 +70,13 @@ def test_rows_in_flight_count_against_the_budget_and_outlive_an_abort():
 def test_a_shallow_span_lands_no_sooner_than_the_span_that_writes_its_prefix(table, first_to_land):
     runner = LLM(TINY / "huginn", block_size=4).engine._executor.runner
     writer = Flight(
-        tokens=PROMPT[:9], start=0, table=array("i", [0, 1, 2]), depths=[6] * 9, first_wanted=8
+        tokens=PROMPT[:9],
+        start=0,
+        tables={None: array("i", [0, 1, 2])},
+        depths=[6] * 9,
+        first_wanted=8,
     )
     reader = Flight(
-        tokens=PROMPT[8:9], start=8, table=array("i", table), depths=[1], first_wanted=0
+        tokens=PROMPT[8:9], start=8, tables={None: array("i", table)}, depths=[1], first_wanted=0
     )
     assert runner.run([writer, reader])[0] == [writer, reader][-first_to_land:]

@@ -137,7 +137,7 @@ def test_rejected_positions_never_reach_the_prefix_cache(tiny, tmp_path):
     llm = LLM(tiny, block_size=2, speculative_config=other)
     output, drafted, accepted = speculate(llm, PROMPT, greedy(12))
     assert accepted < drafted
-    assert len(llm.engine._scheduler.pool._keys) == (40 + 11) // 2
+    assert len(llm.engine._scheduler.tables.groups[0].pool._keys) == (40 + 11) // 2
     turn = PROMPT + list(output.outputs[0].token_ids)
     again = run(llm, turn, greedy())
     assert again.num_cached_tokens == 50

@@ -1,6 +1,6 @@
 """Qualifies every family for every scheduling feature, under both KV layouts.
 
-Expected values come from the dense oracle; the comparison between schedules is then exact.
+Expected values come from transformers or the dense oracle. Between schedules they are then exact.
 """
 
 import functools
@@ -20,7 +20,9 @@ from support.driving import (
     random_tokens,
     run,
 )
+from support.families import CONFIGS
 from support.oracle import Oracle
+from support.reference import generate_with_transformers
 
 from samebits import LLM
 
@@ -30,7 +32,7 @@ SHALLOW = {
     "ouro": {"exit_threshold": 0.6},
     "huginn": {"max_loops": 3},
 }
-CASES = [(family, "last_exited", "full") for family in ORDINARY] + [
+CASES = [(family, "last_exited", "full") for family in [*ORDINARY, *CONFIGS]] + [
     (family, layout, depth)
     for family in LOOPED
     for layout in ("last_exited", "shared")
@@ -39,8 +41,8 @@ CASES = [(family, "last_exited", "full") for family in ORDINARY] + [
 
 
 class Case:
-    def __init__(self, folder, layout, exits):
-        self.folder, self.layout, self.exits = folder, layout, exits
+    def __init__(self, family, folder, layout, exits):
+        self.family, self.folder, self.layout, self.exits = family, folder, layout, exits
         self.params = greedy(COUNT, **exits)
 
     def llm(self, **options):
@@ -58,6 +60,8 @@ class Case:
 
     @functools.cached_property
     def expected(self):
+        if self.family in CONFIGS:
+            return *generate_with_transformers(self.folder, PROMPT, COUNT), [1] * COUNT
         model = self.llm().engine._executor.runner.model  # Huginn's noise is an input
 
         def start(position):
@@ -75,7 +79,7 @@ class Case:
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def case(request, folders):
     family, layout, depth = request.param
-    return Case(folders[family], layout, SHALLOW[family] if depth == "early" else {})
+    return Case(family, folders[family], layout, SHALLOW[family] if depth == "early" else {})
 
 
 def test_layout_against_the_oracle(case):
@@ -101,6 +105,8 @@ def test_chunked_prefill(case, chunk):
 )
 @pytest.mark.parametrize(("wait", "computed"), [(2, 14), (10, 29)], ids=["prefill", "decode"])
 def test_priority_preemption(case, mode, short_of, wait, computed):
+    if "num_blocks" in short_of and case.family == "mistral_windowed":
+        short_of = {"num_blocks": 4}
     options = {"scheduling_policy": "priority", "preemption_mode": mode, **short_of}
     llm = case.llm(max_num_batched_tokens=7, enable_prefix_caching=False, **options)
     llm.engine.add_request("slow", ids(PROMPT), case.params, priority=5)
@@ -150,7 +156,7 @@ def test_speculation(case, method):
     assert answer(outputs["a"]) == answer(run(case.llm(), PROMPT, params))
 
 
-@pytest.mark.parametrize("family", ORDINARY + LOOPED)
+@pytest.mark.parametrize("family", [*ORDINARY, *LOOPED, *CONFIGS])
 def test_quantisation_stays_near_the_model_and_keeps_its_bits(folders, family):
     params, fingerprints, logprobs = greedy(4, prompt_logprobs=0), set(), {}
     for kind in (None, "int8", "int4"):
@@ -161,5 +167,7 @@ def test_quantisation_stays_near_the_model_and_keeps_its_bits(folders, family):
         fingerprints.add(llm.fingerprint)
         logprobs[kind] = np.array(chosen_logprobs(output.prompt_logprobs, PROMPT))
     errors = {kind: abs(x - logprobs[None]).mean() / x.std() for kind, x in logprobs.items()}
-    assert 0 < errors["int8"] < 0.05 and errors["int8"] < errors["int4"] < 0.5
+    # In random models, routers and Gemma 4's unscaled scores magnify a small error.
+    int8, int4 = (0.2, 1.5) if family in CONFIGS else (0.05, 0.5)
+    assert 0 < errors["int8"] < int8 and errors["int8"] < errors["int4"] < int4
     assert len(fingerprints) == 3

@@ -1,5 +1,7 @@
 """A family needs only its file: the trace tells the engine the rest."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -14,9 +16,11 @@ from support.driving import (
     random_tokens,
     run,
 )
+from support.families import CONFIGS
 from transformers import AutoModelForCausalLM
 
 from samebits import LLM, models
+from samebits.backends.cpu.backend import CpuBackend
 from samebits.backends.cpu.ops import Recorder
 from samebits.backends.reference.backend import ReferenceBackend
 from samebits.checkpoints.base import Checkpoint
@@ -24,7 +28,7 @@ from samebits.config import EngineConfig
 from samebits.engine.startup import open_model
 from samebits.execution.flight import Flight
 from samebits.execution.runner import Runner
-from samebits.layers.attention import SelfAttention
+from samebits.layers.attention import SelfAttention, attention_spec
 from samebits.layers.rope import Rope
 from samebits.layers.sizes import read_sizes
 from samebits.models.llama import Llama
@@ -34,13 +38,14 @@ PROMPT = random_tokens(30)
 
 def reference_logprobs(folder, load_format="auto", prepare=lambda model: None):
     """The family's own file over the PyTorch operations. Gives the model too."""
-    config, backend = EngineConfig(num_blocks=2, kv_cache_dtype="float32"), ReferenceBackend()
+    config, backend = EngineConfig(kv_cache_dtype="float32"), ReferenceBackend()
     model, _ = open_model(Checkpoint(folder), backend, config).load(load_format)
     prepare(model)
-    runner = Runner(model, backend, config)
-    depths, table = [runner.loops] * len(PROMPT), np.arange(2, dtype=np.int32)
+    runner = Runner(model, backend, config, defaultdict(lambda: 2))
+    depths = [runner.loops] * len(PROMPT)
+    tables = dict.fromkeys(runner.trace.windows, np.arange(2, dtype=np.int32))
     _, hidden = runner.run(
-        [Flight(tokens=PROMPT, start=0, table=table, depths=depths, first_wanted=0)]
+        [Flight(tokens=PROMPT, start=0, tables=tables, depths=depths, first_wanted=0)]
     )
     logprobs = runner.logits(hidden).log_softmax(-1)
     return logprobs[range(len(PROMPT) - 1), PROMPT[1:]], model
@@ -52,7 +57,7 @@ def assert_follows_the_reference(folder, **options):
     assert found == pytest.approx(reference_logprobs(folder, **options)[0].tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ORDINARY + LOOPED)
+@pytest.mark.parametrize("family", [*ORDINARY, *LOOPED, *CONFIGS])
 def test_each_family_means_the_same_over_the_reference(folders, family):
     assert_follows_the_reference(folders[family])
 
@@ -72,14 +77,12 @@ def test_the_references_gradient_is_that_of_transformers(folders):
 class Uneven(Llama):
     """Every other layer has other heads, and a RoPE of its own."""
 
-    layers_read = 0
-
-    def read_attention(self, config, weights):
-        self.layers_read += 1
-        if self.layers_read % 2:
-            return super().read_attention(config, weights)
+    def read_attention(self, config, weights, index):
+        if index % 2 == 0:
+            return super().read_attention(config, weights, index)
         heads = {"num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 10}
-        return SelfAttention.read(weights, read_sizes(config.with_values(**heads)), Rope(10, 50.0))
+        sizes = read_sizes(config.with_values(**heads))
+        return SelfAttention.read(weights, sizes, attention_spec(sizes, Rope(10, 50.0)))
 
 
 @pytest.fixture
@@ -112,23 +115,22 @@ def test_every_cache_group_is_swapped_and_shared(uneven):
 
 def test_a_back_end_that_lacks_an_operation_refuses_the_model_by_name(copy, monkeypatch):
     (copy / "model.safetensors").unlink()  # before any weights are read
-    monkeypatch.delattr(Recorder, "columns")
+    monkeypatch.setattr(CpuBackend, "implements", lambda _, operation: operation != "columns")
     with pytest.raises(ValueError, match="operation columns, which the cpu back end lacks"):
         LLM(copy)
 
 
 def test_the_last_layer_computes_only_the_wanted_rows_past_its_cache(tiny):
     llm = LLM(tiny, max_num_batched_tokens=64)
-    backend, rows = llm.engine._executor.runner.backend, []
     [layer] = llm.engine._executor.runner.model.layers[-1:]
-    linear = backend.ops.linear
+    linear, rows = Recorder.linear, []
 
     def watched(ops, x, weight, residual=None):
         rows.append((weight, ops._capacity[x.count]))
         return linear(ops, x, weight, residual)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend.ops, "linear", watched)
+        patch.setattr(Recorder, "linear", watched)
         run(llm, PROMPT, greedy(1))
     matrices = (layer.attention.qkv, layer.attention.out, layer.mlp.up, layer.mlp.down)
     assert [count for x in matrices for weight, count in rows if weight is x] == [32, 1, 1, 1]

@@ -9,8 +9,20 @@ from samebits.backends.batch import CacheGroup
 SHAPES = {
     "one pair": {"heads": 1, "kv_heads": 1, "dim": 2},
     "wide": {"heads": 2, "kv_heads": 2, "dim": 128},
-    "grouped, with norms": {"heads": 6, "kv_heads": 2, "dim": 24, "qk_norm": True},
+    "grouped, with norms": {"heads": 6, "kv_heads": 2, "dim": 24, "norms": "qk"},
     "its own scale": {"heads": 2, "kv_heads": 1, "dim": 6, "scale": 0.9},
+    "a window": {"heads": 4, "kv_heads": 2, "dim": 24, "window": 37},
+    "a window of one": {"heads": 2, "kv_heads": 1, "dim": 6, "window": 1},
+    "no RoPE, an odd head": {"heads": 2, "kv_heads": 2, "dim": 25, "rotary": 0},
+    "partial RoPE, a value norm": {
+        "heads": 2,
+        "kv_heads": 1,
+        "dim": 40,
+        "rotary": 6,
+        "norms": "qkv",
+    },
+    "a soft cap": {"heads": 2, "kv_heads": 1, "dim": 6, "softcap": 0.7, "window": 20},
+    "sinks": {"heads": 6, "kv_heads": 2, "dim": 6, "sinks": True, "window": 3},
 }
 # A key that lies between two float16 values may round to either.
 CACHE_ERRORS = {"float32": 0, "float16": 1e-3}
@@ -36,10 +48,11 @@ def test_attend(make_bench, shape):
 
 @pytest.mark.parametrize("cache", ["float16", "float32"])
 @pytest.mark.parametrize("shape", [(4, 2, 24), (9, 3, 64), (2, 2, 96), (32, 1, 128), (64, 1, 8)])
-def test_every_block_size_and_tile_of_the_cpu(cache, shape):
+@pytest.mark.parametrize("window", [None, 5, 70])
+def test_every_block_size_and_tile_of_the_cpu(cache, shape, window):
     def compute(bench, chunk=132):
         steps = in_pieces([*range(0, 132, chunk), 132])
-        return attend_in_steps(bench, bench.attention(*shape), steps)
+        return attend_in_steps(bench, bench.attention(*shape, window=window), steps)
 
     whole = conforming(cpu_bench(cache=cache, block_size=16), compute)
     for block_size, chunk in [(2, 1), (4, 7), (8, 64), (32, 3), (256, 33)]:
@@ -74,6 +87,32 @@ def test_layers_of_several_geometries_and_rotations_in_one_stage(bench):
         return np.concatenate([first, stage(normal(1, 48), spans=[Span([70], table)])])
 
     conforming(bench, compute)
+
+
+def test_a_layer_may_share_anothers_keys_and_values(bench):
+    def compute(bench):
+        first, second = (bench.attention(2, 1, 8, window=9) for _ in range(2))
+        sharing = bench.attention(2, 1, 8, window=9, norms="q", shares=second)
+
+        def function(ops, x):
+            k, v = ops.columns(x, 16, 24), ops.columns(x, 24, 32)
+            mixed = ops.attend(attend(ops, x, first), v, k, second)
+            return ops.attend(mixed, None, None, sharing)
+
+        return bench.run(function, normal(30, 32), spans=[Span(range(30), range(8))])
+
+    conforming(bench, compute)
+
+
+def test_a_token_that_has_left_the_window_cannot_poison_a_later_one(make_bench):
+    def compute(qkv):
+        bench = make_bench()
+        return attend_in_steps(bench, bench.attention(1, 1, 16, window=3), [[(0, range(9))]], qkv)
+
+    qkv = normal(1, 9, 48)
+    clean = compute(qkv)
+    qkv[0, 1] = np.nan
+    assert (compute(qkv)[4:] == clean[4:]).all()
 
 
 def test_a_later_token_cannot_poison_an_earlier_one_in_its_chunk(make_bench):

@@ -3,11 +3,15 @@ import pytest
 from support.checkpoints import BF16
 from support.ops import cpu_bench, normal, on_a_grid
 
+from samebits.backends.ops import ClampedSwiglu
+
 MODES = {
     "plain": {},
     "residual": {"bias": True, "residual": True},
     "activated": {"activation": "silu"},
     "gated": {"bias": True, "activation": "silu", "gated": True},
+    "GELU": {"bias": True, "activation": "gelu_tanh"},
+    "clamped": {"activation": ClampedSwiglu(1.7, 0.8), "gated": True},
     "gated, residual": {"activation": "silu", "gated": True, "residual": True},
 }
 SIZES = [(2, 1), (302, 77), (128, 256), (66, 1101)]  # the last is deeper than two runs along K

@@ -4,10 +4,11 @@ from support.ops import normal
 
 @pytest.mark.parametrize("width", [1, 24, 100, 576, 2500])
 @pytest.mark.parametrize("residual", [False, True])
-def test_norm(bench, width, residual):
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm(bench, width, residual, centred):
     def compute(bench, rows=slice(None)):
-        norm = bench.norm(normal(width), eps=0.1)
-        inputs = normal(19, width)[rows], normal(19, width, seed=1)[rows]
+        norm = bench.norm(normal(width), 0.1, normal(width, seed=2) if centred else None, centred)
+        inputs = normal(19, width)[rows] + 0.5, normal(19, width, seed=1)[rows]
         return bench.run(lambda ops, x, y: ops.norm(x, norm, y if residual else None), *inputs)
 
     whole = bench.assert_conforms(compute)

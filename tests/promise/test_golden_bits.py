@@ -18,7 +18,24 @@ SEALS = {
         "smollm2": "73f76a6486249880",
     },
 }
-SEALS[2] = SEALS[1] | {}  # what was corrected touches no golden
+# What version 2 corrected touches no golden.
+SEALS[2] = SEALS[1] | {
+    "mistral_windowed": "3e06aaa8374bb0ed",
+    "ministral": "159a3948df023d73",
+    "qwen2_windowed": "ea4e6a20e328f01a",
+    "gemma2": "a2625df839b0648b",
+    "gemma3": "2c6907024a6c6502",
+    "gemma4": "8cd7031c64f6ec43",
+    "gemma4_experts": "6da2459499c12f01",
+    "phi3": "a445fae3c22b36f8",
+    "smollm3": "046287cb80382017",
+    "olmo2": "076c9ff50e2aeb27",
+    "olmo3": "b20f0894533f0cd7",
+    "gpt2": "fca0c32a32b39777",
+    "mixtral": "8833542192d34945",
+    "qwen3_moe": "5422da54e58ecdda",
+    "gpt_oss": "0c4367f090fcc033",
+}
 
 
 def each_case():

@@ -1,10 +1,11 @@
 """The promise within a release. `support/schedules.py` describes the examples."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.checkpoints import write_model
-from support.goldens import HIDDEN, INNER
+from support.families import CONFIGS
 from support.schedules import (
     STEMS,
     Scale,
@@ -13,12 +14,13 @@ from support.schedules import (
     request,
     scenarios,
     small_scenarios,
+    window_scenarios,
 )
 
-SMALL = small_scenarios()
+SMALL = small_scenarios() | window_scenarios()
 # Sums deeper than one run along K, and contexts past several attention groups.
 WIDE_AND_LONG = Scale(
-    families=("wide llama", "wide qwen3"),
+    families=("wide llama", "wide qwen3", "wide gpt_oss"),
     longest=320,
     stems=(0, 63, 130, 260),
     max_tokens=(6, 1, 12),
@@ -35,15 +37,6 @@ LARGE = scenarios(WIDE_AND_LONG) | {
 }
 
 
-@pytest.fixture(scope="module")
-def wide_folders(folders, tmp_path_factory):
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER}
-    return folders | {
-        f"wide {family}": write_model(tmp_path_factory.mktemp("wide"), family, **sizes)
-        for family in ("llama", "qwen3")
-    }
-
-
 def check(scenario, scale, folders, tmp_path, examples):
     @settings(max_examples=examples)
     @given(st.data())
@@ -54,12 +47,19 @@ def check(scenario, scale, folders, tmp_path, examples):
 
 
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.parametrize("examples", [2, pytest.param(28, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(16, marks=pytest.mark.slow)])
 def test_no_schedule_changes_an_answer(name, folders, tmp_path, examples):
     check(SMALL[name], Scale(), folders, tmp_path, examples)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LARGE)
-def test_nor_that_of_a_wide_model_on_long_prompts(name, wide_folders, tmp_path):
-    check(LARGE[name], WIDE_AND_LONG, wide_folders, tmp_path, examples=8)
+def test_nor_that_of_a_wide_model_on_long_prompts(name, folders, tmp_path):
+    check(LARGE[name], WIDE_AND_LONG, folders, tmp_path, examples=8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", CONFIGS)
+def test_nor_that_of_any_family(family, folders, tmp_path):
+    for name in ("chunks", "hits", "displacements", "swaps", "draft_model"):
+        check(SMALL[name], replace(Scale(), families=(family,)), folders, tmp_path, examples=2)

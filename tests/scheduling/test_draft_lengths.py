@@ -2,20 +2,20 @@
 
 from array import array
 
+from samebits.scheduling.costs import RelativeCosts, StepCosts
 from samebits.scheduling.draft_lengths import DraftLengths, Offer
-from samebits.scheduling.pacing import RelativeCosts, StepCosts
 from samebits.scheduling.sequence import Sequence
 
 
-def machine(draft_cost=0.0, adaptive=True, backlog=0):
+def machine(draft_cost=0.0, adaptive=True, backlog=0, experts=()):
     """Reading the weights takes as long as the arithmetic of five rows."""
-    costs = StepCosts(RelativeCosts(0, 0))
+    costs = StepCosts(RelativeCosts(0, 0, experts=experts))
     for _ in range(3):
-        costs.record(500, 10.0, prefilled=True)
+        costs.record(500, 500, 10.0, prefilled=True)
     lengths = DraftLengths(
         8, adaptive, lambda _, most: Offer(most, backlog=backlog), draft_cost, costs
     )
-    lengths.measure(1, 0.1)
+    lengths.measure(1, 1, 0.1)
     return lengths
 
 
@@ -55,6 +55,11 @@ def test_a_compute_bound_batch_drafts_nothing_unless_told_to():
     batch = streams(16)
     assert machine().choose(batch[:1], False) and not machine().choose(batch, False)
     assert machine(adaptive=False).choose(batch, False) == dict.fromkeys(batch, 8)
+
+
+def test_a_draft_that_brings_its_own_experts_must_be_likelier():
+    sparse, [seq] = machine(experts=((0.9, 1 / 16),)), streams(1)
+    assert machine().choose([seq], False) and not sparse.choose([seq], False)
 
 
 def test_a_long_catch_up_is_made_only_for_a_long_output():

@@ -1,19 +1,22 @@
 """Pacing against a simulated clock, whose costs the pacer is not told."""
 
+import random
 from unittest import mock
 
 import pytest
 from support.simulation import Simulation
 
-from samebits.scheduling.pacing import Pacer, RelativeCosts, StepCosts
+from samebits.scheduling.costs import RelativeCosts, StepCosts
+from samebits.scheduling.pacing import Pacer
 
 
 class Paced(Simulation):
-    def __init__(self, floor=0.01, row=0.002, **options):
+    def __init__(self, floor=0.01, row=0.002, experts=(), **options):
         unset = {"max_num_batched_tokens": None, "max_model_len": 16384, "num_blocks": 4000}
         super().__init__(**unset | options)
-        self.floor, self.row = floor, row
-        self.costs = StepCosts(RelativeCosts(attention=1 / 2500, head=0.25))
+        self.floor, self.row, self.experts = floor, row, experts
+        self.costs = StepCosts(RelativeCosts(attention=1 / 2500, head=0.25, experts=experts))
+        self.random = random.Random(0)
         self.pacer = Pacer(self.scheduler, self.costs)
         self.add(64, max_tokens=8)
         self.until_first_token(self.seqs[0])
@@ -22,8 +25,13 @@ class Paced(Simulation):
         plan = self.plan(self.pacer.limits({}))
         positions = [i for span in plan.spans for i in range(span.start, span.stop)]
         seconds = self.floor + self.row * sum(1 + i / 2000 for i in positions)
+        for share, chosen in self.experts:  # each row really draws its experts
+            picks = {x for _ in positions for x in self.random.sample(range(64), int(64 * chosen))}
+            seconds += self.floor * share * (len(picks) / (64 * chosen) - 1)
         prefilled = not all(span.seq.decoding for span in plan.spans)
-        self.costs.record(sum(map(self.costs.work_of, plan.spans)), seconds, prefilled)
+        self.costs.record(
+            sum(map(self.costs.work_of, plan.spans)), len(positions), seconds, prefilled
+        )
         for span in plan.spans:
             self.land(span)
         return seconds, {span.seq: span.stop - span.start for span in plan.spans}
@@ -61,6 +69,28 @@ def test_steps_last_half_a_second_when_nothing_decodes():
         paced.tick()
     steps = paced.until_first_token(paced.add(6000))
     assert all(0.4 < seconds < 0.6 for seconds, _ in steps[2:-1])
+
+
+def test_the_experts_that_a_chunk_brings_count_against_the_target():
+    paced = Paced(floor=0.05, row=0.004, experts=((0.8, 1 / 16),), target_step_ms=400)
+    paced.streams(1)
+    steps = paced.until_first_token(paced.add(500))
+    seconds = sorted(seconds for seconds, _ in steps)
+    assert seconds[len(steps) // 2] > 0.3 and seconds[-1] < 0.5
+
+
+def test_a_lone_prompts_chunks_repay_reading_every_expert():
+    paced = Paced(floor=0.1, row=0.004, experts=((0.8, 1 / 16),))
+    while paced.scheduler.has_work():
+        paced.tick()
+    steps = paced.until_first_token(paced.add(2000))
+    arithmetic = sum(0.004 * (1 + position / 2000) for position in range(2000))
+    assert sum(seconds for seconds, _ in steps) < 2 * arithmetic
+
+
+def test_a_windowed_layers_work_stops_growing():
+    costs = RelativeCosts(attention=0, head=0, windows=((100, 0.01),))
+    assert costs.work(10, 4) < costs.work(100, 4) == costs.work(1000, 4)
 
 
 def test_a_short_prompt_shares_the_budget_with_a_long_one():

@@ -96,7 +96,7 @@ def test_eviction_takes_keyless_then_unused_then_least_recently_used_blocks():
     sim = Simulation(num_blocks=10, enable_prefix_caching=True)
     a, b = sim.add(55, shared=48), sim.add(53, shared=48)
     sim.step()
-    assert (list(a.blocks), list(b.blocks)) == ([0, 1, 2, 3], [0, 1, 2, 4])
+    assert (list(a.tables[None]), list(b.tables[None])) == ([0, 1, 2, 3], [0, 1, 2, 4])
     sim.scheduler.finish(a), sim.scheduler.finish(b)
     assert [sim.pool.allocate() + 1 for _ in range(10)] == [5, 4, 6, 7, 8, 9, 10, 3, 2, 1]
     assert sim.pool.lookup(a.key(0, 16)) is None

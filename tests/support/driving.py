@@ -1,5 +1,7 @@
 """Runs requests and reduces their outputs to what the promise covers."""
 
+from functools import partial
+
 import numpy as np
 
 from samebits import SamplingParams
@@ -57,21 +59,22 @@ def granted(steps, request_id):
 
 def poison_new_blocks(llm):
     """Fill each block with NaN as it is allocated, so that reading a stale slot shows."""
-    pool, caches = llm.engine._scheduler.pool, llm.engine._executor.runner.caches
-    allocate = pool.allocate
+    caches = llm.engine._executor.runner.caches
 
-    def poisoning():
+    def poisoning(allocate, window):
         block = allocate()
-        for cache in caches.values():
-            cache.write([block], np.full_like(cache.read([block]), np.nan))
+        for group, cache in caches.items():
+            if group.window == window:
+                cache.write([block], np.full_like(cache.read([block]), np.nan))
         return block
 
-    pool.allocate = poisoning
+    for group in llm.engine._scheduler.tables.groups:
+        group.pool.allocate = partial(poisoning, group.pool.allocate, group.window)
 
 
 def assert_nothing_leaked(llm):
     scheduler = llm.engine._scheduler
-    assert not scheduler.running and not scheduler.pool.holders
+    assert not scheduler.running and not scheduler.tables.usage
     assert not llm.engine._requests and not llm.engine._choices
     if scheduler.swap:
         assert not scheduler.swap.snapshots and scheduler.swap.bytes == 0

@@ -18,9 +18,10 @@ from typing import NamedTuple
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 
 from .checkpoints import DATA, LOOPED, ORDINARY, REAL, TINY
+from .families import CONFIGS
 
 FOLDER = DATA / "goldens"
-FAMILIES = [*ORDINARY, *LOOPED, "smollm2"]
+FAMILIES = [*ORDINARY, *LOOPED, "smollm2", *CONFIGS]
 
 # Sums are deeper than one run of 512 inputs, and the prompt passes three groups of 64 positions.
 HIDDEN, INNER, PROMPT_TOKENS = 528, 1101, 201
@@ -58,6 +59,14 @@ LLAMA_VARIANTS = {
     },
 }
 
+# Kernels are shared, so most families need only meet each type and precision once.
+ONE_OF_EACH = (
+    "bfloat16, plain, auto cache",
+    "float32, plain, float32 cache",
+    "bfloat16, int8, auto cache",
+    "float16, int4, float32 cache",
+)
+
 SCORED = {"max_tokens": 10, "ignore_eos": True, "logprobs": 3}
 REQUESTS = {
     "greedy": {"temperature": 0, "prompt_logprobs": 1},
@@ -91,6 +100,11 @@ class Case(NamedTuple):
 
 
 def wide_config(family):
+    if family in CONFIGS:
+        wider = {"hidden_size": HIDDEN, "n_embd": HIDDEN, "head_dim": 24, "sliding_window": 70}
+        wider |= dict.fromkeys(("intermediate_size", "n_inner", "moe_intermediate_size"), INNER)
+        config = CONFIGS[family] | {key: x for key, x in wider.items() if key in CONFIGS[family]}
+        return config | {"phi3": {"head_dim": 22}, "qwen3_moe": {"num_experts": 5}}.get(family, {})
     if family in ORDINARY:
         return {"model_type": family} | WIDE
     config = json.loads((TINY / family / "config.json").read_text())
@@ -112,6 +126,7 @@ def cases_of(family):
         f"{dtype}, {name}": Case(options, config | {"dtype": dtype})
         for dtype in ("bfloat16", "float16", "float32")
         for name, options in precisions.items()
+        if family not in CONFIGS or f"{dtype}, {name}" in ONE_OF_EACH
     }
     if family == "llama":
         cases |= {name: Case({}, config | changes) for name, changes in LLAMA_VARIANTS.items()}

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from samebits.backends.base import CacheSpec
 from samebits.backends.batch import Batch
@@ -31,29 +32,51 @@ class Bench:
         self.blocks = blocks or SLOTS // block_size
         self.matrix(np.zeros((1, 1)))  # on a GPU, the first weight settles the type of activations
 
-    def matrix(self, values, bias=None, dtype=None, **spec):
+    def matrix(self, values, bias=None, dtype=None, experts=1, **spec):
         stored = values.astype(dtype or self.kind)
         outputs, inputs = values.shape
-        spec = MatrixSpec(outputs=outputs, inputs=inputs, dtype=stored.dtype, **spec)
+        spec = MatrixSpec(
+            outputs=outputs // experts, inputs=inputs, experts=experts, dtype=stored.dtype, **spec
+        )
         return self.backend.matrix(spec, np.array_split(stored, min(3, outputs)), bias)
 
-    def norm(self, values, eps):
-        return Norm(weight=self.backend.vector(values), width=len(values), eps=eps)
+    def norm(self, values, eps, bias=None, centred=False):
+        weight, bias = (
+            self.backend.vector(values),
+            None if bias is None else self.backend.vector(bias),
+        )
+        return Norm(weight=weight, width=len(values), eps=eps, bias=bias, centred=centred)
 
-    def attention(self, heads, kv_heads, dim, qk_norm=False, scale=None, base=1e4):
-        norms = [self.norm(normal(dim, seed=i), eps) for i, eps in enumerate((1e-3, 0.3))]
+    def attention(
+        self,
+        heads,
+        kv_heads,
+        dim,
+        norms="",
+        scale=None,
+        base=1e4,
+        rotary=None,
+        sinks=False,
+        **others,
+    ):
+        """`norms` has the letters of the heads that get one."""
+        epsilons = {"q": 1e-3, "k": 0.3, "v": 0.1}
+        rotary = dim if rotary is None else rotary
         return Attention(
             heads=heads,
             kv_heads=kv_heads,
             head_dim=dim,
             scale=scale or dim**-0.5,
-            rope=Rope(dim, base),
-            qk_norm=tuple(norms) if qk_norm else None,
+            rope=Rope(rotary, base) if rotary else None,
+            sinks=self.backend.vector(2 * normal(heads)) if sinks else None,
+            **{f"{x}_norm": self.norm(normal(dim, seed=ord(x)), epsilons[x]) for x in norms},
+            **others,
         )
 
     def cache(self, group):
         if group not in self.caches:
-            sizes = {"kv_layers": KV_LAYERS, "block_size": self.block_size} | group._asdict()
+            sizes = {"kv_layers": KV_LAYERS, "block_size": self.block_size}
+            sizes |= {"kv_heads": group.kv_heads, "head_dim": group.head_dim}
             cache = self.backend.cache(CacheSpec(**sizes, dtype=self.cache_dtype), self.blocks)
             if self.backend.name != "reference":  # which fails on any unwritten slot
                 some = range(min(self.blocks, SLOTS // self.block_size))
@@ -64,6 +87,8 @@ class Bench:
     def stage(self, function, *widths):
         """Gives a function of the inputs, and optionally spans and wanted rows."""
         trace = trace_stage(lambda ops, *x: (function(ops, *x),), *map(TensorShape, widths))
+        if lacking := [x for x in trace.operations if not self.backend.implements(x)]:
+            pytest.skip(f"{self.backend.name} refuses {lacking}")
         stage = self.backend.stage(trace, {group: self.cache(group) for group in trace.kv_layers})
 
         def call(*inputs, spans=None, wanted=()):
@@ -145,9 +170,17 @@ def attend_in_steps(bench, layer, steps, qkv=None):
     qkv = normal(2, SLOTS // 2, width) if qkv is None else qkv
     tables = np.random.default_rng(0).permutation(bench.blocks).reshape(2, -1)
     tables[1].sort()  # neighbouring blocks are read as one run
+
+    def slid(table, start):
+        """Reading a block that has slid out would be a segmentation fault."""
+        gone = max(start + 1 - (layer.window or SLOTS), 0) // bench.block_size
+        return np.concatenate([np.full(gone, -(2**31)), table[gone:]])
+
     stage, found = bench.stage(lambda ops, x: attend(ops, x, layer), width), {}
     for step in steps:
-        spans = [Span(positions, tables[seq], 1 + 2 * seq) for seq, positions in step]
+        spans = [
+            Span(positions, slid(tables[seq], positions[0]), 1 + 2 * seq) for seq, positions in step
+        ]
         rows = [(seq, position) for seq, positions in step for position in positions]
         found |= zip(rows, stage(np.stack([qkv[row] for row in rows]), spans=spans), strict=True)
     return np.stack([found[row] for row in sorted(found)])

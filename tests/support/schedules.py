@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 
 from .driving import answer, assert_nothing_leaked, ids, poison_new_blocks, random_tokens, run
+from .families import HAS_WINDOW, WINDOW
 
 STEMS = [random_tokens(300, seed) for seed in range(2)]
 LOOPS = {"nanbeige": 2, "ouro": 4, "huginn": 6}
@@ -83,9 +84,9 @@ def schedules(draw, scale, fixed):
     must_chunk = budget is not None and budget < scale.longest
     chunking = must_chunk or pick("enable_chunked_prefill", True, True, False)
     block_size = pick("block_size", 2, 4, 8, 16, 32)
-    return {
+    cache = {"num_blocks": scale.longest // block_size + pick("spare_blocks", 0, 1, 3, 100)}
+    return fixed.get("cache", cache) | {
         "block_size": block_size,
-        "num_blocks": scale.longest // block_size + pick("spare_blocks", 0, 1, 3, 100),
         "max_num_batched_tokens": budget,
         "max_num_seqs": min(seqs, budget or seqs),
         "enable_chunked_prefill": chunking,
@@ -157,6 +158,7 @@ class Run:
 
     def __init__(self, llm):
         self.engine, self.seen, self.step = llm.engine, Counter(), 0
+        self.block_size = llm.engine.config.block_size
         self.requests, self.arrived, self.outputs = {}, {}, {}
 
     def open_with(self, scenario):
@@ -201,6 +203,7 @@ class Run:
     def count(self, step, fresh):
         in_flight = self.engine._executor.runner.flights
         choices = [output.outputs[0] for output in fresh.values()]
+        slid = [x for x in self.engine._scheduler.running if -1 in x.tables.get(WINDOW, ())]
         happened = {
             "chunk": step.grants.keys() - fresh.keys() and not in_flight,
             "mixed batch": len(set(step.grants.values())) > 1,
@@ -213,6 +216,14 @@ class Run:
             "draft kept": step.accepted,
             "draft rejected": step.drafted > step.accepted,
             "long context": any(len(x.prompt_token_ids) > 3 * 64 for x in fresh.values()),
+            "chunk longer than the window": slid and max(step.grants.values(), default=0) > WINDOW,
+            "hit on blocks that slid out": any(
+                hit.cached and other.tables[WINDOW][hit.cached // self.block_size - 1] == -1
+                for hit in self.engine._scheduler.running
+                for other in slid
+                if other.arrival < hit.arrival and other.computed > hit.cached
+            ),
+            "draft past the window": slid and step.accepted > WINDOW,
             "chunk of over 48 rows": max(step.grants.values(), default=0) > 48,
         }
         self.seen.update(event for event, shown in happened.items() if shown)
@@ -344,6 +355,43 @@ def small_scenarios():
         ),
         "draft_model": Scenario(**drafting, drafts=_drafts("draft_model", model="stranger")),
         "self": Scenario(**drafting, families=("ouro",), drafts=_drafts("self", draft_loops=1)),
+    }
+
+
+def window_scenarios():
+    long, other = STEMS[0][:40], STEMS[1][:9]
+    roomy = scenarios(Scale())["mixed batches"].schedule | {"block_size": 4}
+    windowed = {"families": tuple(HAS_WINDOW)}
+    # All of max_model_len for its full-attention layer, and five blocks for its other two.
+    scant = {"kv_cache_memory_bytes": (16 + 2 * 5) * (4 * 2 * 2 * 24 * 4)}
+    return {
+        "a chunk longer than the window": Scenario(
+            **windowed,
+            events=("chunk longer than the window",),
+            opening=(request(long),),
+            schedule=roomy | {"max_num_batched_tokens": 16},
+        ),
+        "a hit after blocks have slid out": Scenario(
+            **windowed,
+            events=("hit on blocks that slid out",),
+            opening=(request(long), request([*long[:17], 7])),
+            schedule=roomy | {"enable_prefix_caching": True},
+        ),
+        "a draft across the window's edge": Scenario(
+            **windowed,
+            events=("draft past the window",),
+            opening=(request(other[:3], allowed_token_ids=[70]),),
+            schedule=roomy,
+            drafts=_drafts("draft_model", model="own", num_speculative_tokens=WINDOW + 1),
+        ),
+        "a full pool of windows": Scenario(
+            families=("ministral",),
+            events=("preemption",),
+            opening=(request(other[:2]), request(long[:2])),
+            options={"kv_cache_dtype": "float32"},
+            schedule=roomy | {"cache": scant, "max_num_batched_tokens": 4, "watermark": 0},
+            drafts=_drafts("ngram", prompt_lookup_min=1),
+        ),
     }
 
 

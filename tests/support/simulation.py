@@ -18,8 +18,8 @@ DEFAULTS = {
 class Simulation:
     def __init__(self, **options):
         self.config = config = EngineConfig(**DEFAULTS | options)
-        self.scheduler = Scheduler(config, config.num_blocks)
-        self.pool = self.scheduler.pool
+        self.scheduler = Scheduler(config, {None: config.num_blocks})
+        self.pool = self.scheduler.tables.groups[0].pool
         self.seqs = []
         self.preemptions = 0
 

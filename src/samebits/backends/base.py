@@ -53,9 +53,11 @@ class Stage(Protocol):
 class Backend(Protocol):
     name: str
     identity: str  # whatever about the back end can change an answer
-    ops: type  # its `Ops`. A model that uses an operation which this lacks is refused.
     cache_dtype: np.dtype[Any]  # what kv_cache_dtype="auto" means
     cache_share: float  # of free memory, that the cache takes by default
+
+    def implements(self, operation: str) -> bool:
+        """As a trace names it: "attend", or a variant such as "attend with sinks"."""
 
     def free_memory(self) -> int: ...
 

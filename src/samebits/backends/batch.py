@@ -10,14 +10,15 @@ from .ops import Array, Attention, Rotary
 
 
 class CacheGroup(NamedTuple):
-    """Layers of one geometry share a cache, and a block table for each sequence."""
+    """Layers of one geometry and window share a cache. Those of one window share block tables."""
 
     kv_heads: int
     head_dim: int
+    window: int | None = None
 
     @classmethod
     def of(cls, layer: Attention) -> "CacheGroup":
-        return cls(layer.kv_heads, layer.head_dim)
+        return cls(layer.kv_heads, layer.head_dim, layer.window)
 
 
 class Column(NamedTuple):

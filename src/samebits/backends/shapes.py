@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from .batch import POSITIONS, TOKENS, WANTED, CacheGroup, Column, Paging, rotations
-from .ops import Attention, Matrix, Norm, Tensor
+from .ops import Attention, Matrix, MatrixSpec, Mixture, Norm, Pointwise, Tensor
 
 StageFunction: TypeAlias = Callable[..., tuple[Tensor, ...]]  # takes `Ops`, then its inputs
 
@@ -26,41 +26,74 @@ class StageTrace:
     kv_layers: Counter[CacheGroup] = field(default_factory=Counter)  # how many each group has
     kv_index: dict[Attention, int] = field(default_factory=dict)  # counted from the stage's first
     row_cost: int = 0  # multiply-adds of one row in products with weights
-    position_cost: int = 0  # and in attention, for each position that it sees
+    # The part of those that is in experts, by the share of experts that a row chooses.
+    expert_costs: Counter[float] = field(default_factory=Counter)
+    # Multiply-adds in attention for each position that a row sees, by window.
+    position_costs: Counter[int | None] = field(default_factory=Counter)
 
 
-def trace_stage(function: StageFunction, *inputs: TensorShape) -> StageTrace:
+def trace_stage(
+    function: StageFunction, *inputs: TensorShape, earlier: StageTrace | None = None
+) -> StageTrace:
+    """A stage that caches nothing may share the keys and values of the `earlier` one."""
     trace = StageTrace(function=function, inputs=inputs)
-    trace.outputs = function(ShapeOps(trace), *inputs)
+    ops = ShapeOps(trace, earlier.kv_index if earlier else {})
+    trace.outputs = function(ops, *inputs)
+    if trace.kv_layers and any(x.shares not in trace.kv_index for x in trace.kv_index if x.shares):
+        raise TypeError("a stage that shares an earlier stage's keys and values can cache none")
     return trace
 
 
 class ShapeOps:
     """`Ops` on shapes. It computes nothing, and fills in a trace."""
 
-    def __init__(self, trace: StageTrace) -> None:
-        self._trace = trace
+    def __init__(self, trace: StageTrace, earlier_kv_index: dict[Attention, int]) -> None:
+        self._trace, self._earlier_kv_index = trace, earlier_kv_index
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> TensorShape:
-        self._needs("embed", TOKENS)
+    def embed(self, table: Matrix, scale: float = 1.0, by_position: bool = False) -> TensorShape:
+        self._needs("embed", POSITIONS if by_position else TOKENS)
+        self._variants("embed", {"positions": by_position})
         return TensorShape(table.spec.inputs)
 
     def linear(
         self, x: TensorShape, weight: Matrix, residual: TensorShape | None = None
     ) -> TensorShape:
-        spec = weight.spec
         self._needs("linear")
-        _expect("the input of linear", x, TensorShape(spec.inputs, x.wanted))
-        out = TensorShape(spec.width, x.wanted)
+        out = self._product("linear", x, weight.spec)
         _expect("the residual of linear", residual or out, out)
-        self._trace.row_cost += spec.outputs * spec.inputs
+        self._trace.row_cost += weight.spec.outputs * weight.spec.inputs
         return out
 
     def norm(self, x: TensorShape, norm: Norm, residual: TensorShape | None = None) -> TensorShape:
         self._needs("norm")
+        self._variants("norm", {"centring": norm.centred, "a bias": norm.bias is not None})
         out = TensorShape(norm.width, x.wanted)
         _expect("the input of norm", x, out)
         _expect("the residual of norm", residual or out, out)
+        return out
+
+    def pointwise(
+        self, kind: Pointwise, x: TensorShape, y: TensorShape | None = None, constant: float = 1.0
+    ) -> TensorShape:
+        self._needs("pointwise")
+        _expect(f"the second input of {kind}", y, x if kind in ("add", "multiply") else None)
+        return x
+
+    def experts(
+        self,
+        x: TensorShape,
+        logits: TensorShape,
+        mixture: Mixture,
+        residual: TensorShape | None = None,
+    ) -> TensorShape:
+        up, down = mixture.up.spec, mixture.down.spec
+        self._needs("experts")
+        _expect("the logits of experts", logits, TensorShape(up.experts, x.wanted))
+        out = self._product("experts", self._product("experts", x, up), down)
+        _expect("the residual of experts", residual or out, out)
+        cost = mixture.top_k * (up.outputs * up.inputs + down.outputs * down.inputs)
+        self._trace.row_cost += cost
+        self._trace.expert_costs[mixture.top_k / up.experts] += cost
         return out
 
     def columns(self, x: TensorShape, start: int, stop: int) -> TensorShape:
@@ -70,22 +103,26 @@ class ShapeOps:
         return TensorShape(stop - start, x.wanted)
 
     def attend(
-        self, q: TensorShape, k: TensorShape, v: TensorShape, layer: Attention
+        self, q: TensorShape, k: TensorShape | None, v: TensorShape | None, layer: Attention
     ) -> TensorShape:
         trace, group = self._trace, CacheGroup.of(layer)
-        self._needs("attend", POSITIONS, rotations(layer.rope), *Paging.of(group))
+        angles = [rotations(layer.rope)] if layer.rope else []
+        self._needs("attend", POSITIONS, *angles, *Paging.of(group))
+        self._variants("attend", _variants_of(layer))
         out = TensorShape(layer.heads * layer.head_dim)
+        cached = None if layer.shares else TensorShape(layer.kv_heads * layer.head_dim)
         _expect("the query of attend", q, out)
-        _expect("the key of attend", k, TensorShape(layer.kv_heads * layer.head_dim))
-        _expect("the value of attend", v, k)
-        per_head = [layer.rope.dim, *(norm.width for norm in layer.qk_norm or ())]
-        if set(per_head) != {layer.head_dim}:
-            raise TypeError(f"RoPE and the norms of attend must have a width of {layer.head_dim}")
+        _expect("the key of attend", k, cached)
+        _expect("the value of attend", v, cached)
+        _check_heads(layer)
         if layer in trace.kv_index:
             raise TypeError("a stage attends twice with one layer; put that layer in the core")
-        trace.kv_index[layer] = trace.kv_layers[group]
-        trace.kv_layers[group] += 1
-        trace.position_cost += 2 * out.width
+        if layer.shares:
+            trace.kv_index[layer] = (self._earlier_kv_index | trace.kv_index)[layer.shares]
+        else:
+            trace.kv_index[layer] = trace.kv_layers[group]
+            trace.kv_layers[group] += 1
+        trace.position_costs[layer.window] += 2 * out.width
         return out
 
     def take(self, x: TensorShape) -> TensorShape:
@@ -93,11 +130,43 @@ class ShapeOps:
         _expect("the input of take", x, TensorShape(x.width))
         return TensorShape(x.width, wanted=True)
 
+    def _product(self, operation: str, x: TensorShape, spec: MatrixSpec) -> TensorShape:
+        _expect(f"the input of {operation}", x, TensorShape(spec.inputs, x.wanted))
+        name = spec.activation if isinstance(spec.activation, str) else "clamped SwiGLU"
+        self._variants(operation, {name: spec.activation is not None})
+        return TensorShape(spec.width, x.wanted)
+
+    def _variants(self, operation: str, used: dict[str, bool]) -> None:
+        self._trace.operations.update(f"{operation} with {name}" for name in used if used[name])
+
     def _needs(self, operation: str, *columns: Column) -> None:
         self._trace.operations.add(operation)
         self._trace.columns += [column for column in columns if column not in self._trace.columns]
 
 
-def _expect(what: str, found: TensorShape, expected: TensorShape) -> None:
+def _variants_of(layer: Attention) -> dict[str, bool]:
+    return {
+        "no RoPE": layer.rope is None,
+        "partial RoPE": layer.rope is not None and layer.rope.dim < layer.head_dim,
+        "one head norm": (layer.q_norm is None) != (layer.k_norm is None),
+        "a value norm": layer.v_norm is not None,
+        "a window": layer.window is not None,
+        "a soft cap": layer.softcap is not None,
+        "sinks": layer.sinks is not None,
+        "shared keys and values": layer.shares is not None,
+    }
+
+
+def _check_heads(layer: Attention) -> None:
+    for norm in filter(None, (layer.q_norm, layer.k_norm, layer.v_norm)):
+        if norm.width != layer.head_dim or norm.centred or norm.bias is not None:
+            raise TypeError(f"the norms of attend must be RMSNorms of width {layer.head_dim}")
+    if layer.rope and layer.rope.dim > layer.head_dim:
+        raise TypeError(f"the RoPE of attend must have a width of at most {layer.head_dim}")
+    if layer.shares and CacheGroup.of(layer.shares) != CacheGroup.of(layer):
+        raise TypeError("a layer can share only keys and values of its own geometry and window")
+
+
+def _expect(what: str, found: TensorShape | None, expected: TensorShape | None) -> None:
     if found != expected:
         raise TypeError(f"{what} is {found}, where {expected} is needed")

@@ -1,6 +1,7 @@
 """A checkpoint: its files, its settings, and where its tensors come from."""
 
 import os
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -26,7 +27,7 @@ class Entry(NamedTuple):
 class Tensors(Protocol):
     """Where tensors come from."""
 
-    def names(self) -> set[str]:
+    def names(self) -> Set[str]:
         """The tensors that are stored."""
 
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:

@@ -1,5 +1,6 @@
 """Tensors in another type than the stored one."""
 
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class ConvertedTensors:
     def __init__(self, tensors: Tensors, dtype: str) -> None:
         self._tensors, self._dtype = tensors, np.dtype(DTYPES[dtype])
 
-    def names(self) -> set[str]:
+    def names(self) -> Set[str]:
         return self._tensors.names()
 
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:

@@ -26,8 +26,8 @@ class DummyTensors:
         return self._dtype
 
     def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
-        is_norm = len(shape) == 1 and name.endswith("weight")
-        table = self._table(1.0, 0.1) if is_norm else self._table(0.0, 1 / math.sqrt(shape[-1]))
+        is_scale = len(shape) == 1 and not name.endswith("bias")
+        table = self._table(1.0, 0.1) if is_scale else self._table(0.0, 1 / math.sqrt(shape[-1]))
         row = math.prod(shape[1:])
         picks = exact.random_shorts(zlib.crc32(name.encode()), (stop - start) * row, start * row)
         return table.take(picks).reshape(-1, *shape[1:])

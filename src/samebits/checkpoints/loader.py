@@ -10,6 +10,7 @@ from ..backends.base import Backend
 from .base import Checkpoint, Tensors
 from .converted import ConvertedTensors
 from .dummy import DummyTensors
+from .multimodal import is_multimodal, is_of_text_model, text_config
 from .settings import Settings
 from .stored import StoredTensors
 from .weights import DryWeights, Weights
@@ -33,8 +34,9 @@ class Loader(Generic[M]):
     ) -> None:
         self._checkpoint, self._family, self._backend = checkpoint, family, backend
         self._bits, self._dtype = BITS[quantization], dtype
-        self._config = Settings(checkpoint.config)
-        self._config.forbid("quantization_config")
+        self._config = Settings(text_config(checkpoint.config))
+        if self._config.get("quantization_config"):
+            self._config.refuse("quantization_config", "; use a copy with weights of 16 bits")
         weights = DryWeights(self._tensors("dummy"), backend, self._bits)
         self.dry_model = family(self._config, weights)
         self.bytes = weights.bytes
@@ -67,7 +69,11 @@ class Loader(Generic[M]):
                 f"the weights of {self._checkpoint.name} need {weights.bytes / 2**30:.2f} GiB, but "
                 f"only {free / 2**30:.2f} GiB of memory is free"
             )
-        if unused := weights.unused():
+        unused = weights.unused()
+        if is_multimodal(self._checkpoint.config):
+            log.warning("%s is multimodal, and is loaded for text only", self._checkpoint.name)
+            unused = list(filter(is_of_text_model, unused))
+        if unused:
             shown = ", ".join(unused[:4])
             log.warning("config.json has no place for %d stored tensors: %s", len(unused), shown)
         return weights.bytes

@@ -22,8 +22,22 @@ class Settings:
     def optional_size(self, name: str) -> int | None:
         return self.size(name) if self.get(name) else None
 
+    def sizes(self, name: str) -> list[int]:
+        label = self._label(name)
+        return [checks.integer(label, x, 0) for x in checks.items(label, self.get(name, []))]
+
     def number(self, name: str, default: float | None = None) -> float:
         return checks.positive(self._label(name), self._required(name, default))
+
+    def optional_number(self, name: str) -> float | None:
+        return self.number(name) if self.get(name) else None
+
+    def one_each(self, name: str, count: int, default: list[Any] | None = None) -> list[Any]:
+        """A list with an entry for each of so many layers or dimensions. It may be longer."""
+        values = self._required(name, default)
+        if not isinstance(values, list) or len(values) < count:
+            checks.refuse(self._label(name), f"a list of {count} entries", values)
+        return values[:count]
 
     def flag(self, name: str, default: bool = False) -> bool:
         return checks.flag(self._label(name), self.get(name, default))
@@ -66,15 +80,29 @@ class Settings:
 
 
 def override(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """Replaces top-level keys. RoPE has two layouts, and either can override either."""
+    """Replaces top-level keys. Those of a multimodal model reach its text model too."""
     try:
         values = json.loads(json.dumps(values))
     except (TypeError, ValueError):
         checks.refuse("hf_overrides", "JSON data", values)
+    if values and (text := Settings(config).section("text_config").values):
+        own = {key: x for key, x in values.items() if key not in ("model_type", "text_config")}
+        own |= Settings(values).section("text_config").values
+        return config | values | {"text_config": override(text, own)}
     if values.keys() & {"rope_theta", "rope_scaling", "rope_parameters"}:
-        newer = Settings(config).section("rope_parameters").values
-        rope = dict(Settings(config).section("rope_scaling").values or newer)
-        theta = rope.pop("rope_theta", newer.get("rope_theta", config.get("rope_theta")))
-        kept = None if "rope_scaling" in values else rope
-        config = config | {"rope_theta": theta, "rope_scaling": None, "rope_parameters": kept}
+        config = _make_way_for_rope(config, values)
     return config | values
+
+
+def _make_way_for_rope(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """RoPE has two layouts, and either can override either. The older is of full attention."""
+    newer = Settings(config).section("rope_parameters").values
+    others = {}
+    if full := Settings(newer).section("full_attention").values:
+        newer, others = full, newer
+    rope = dict(Settings(config).section("rope_scaling").values or newer)
+    theta = rope.pop("rope_theta", newer.get("rope_theta", config.get("rope_theta")))
+    kept = None if "rope_scaling" in values else rope
+    if others:
+        kept = others | {"full_attention": kept}
+    return config | {"rope_theta": theta, "rope_scaling": None, "rope_parameters": kept}

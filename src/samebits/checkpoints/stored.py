@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..backends.ops import BFLOAT16, Array
 from ..util import checks
 from . import pytorch, safetensors
 from .base import Checkpoint, Entry, Shape
+from .names import usual_names
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +25,19 @@ class StoredTensors:
     """A tensor that an index lists comes only from the file that it names."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        files, self._index = _find_files(checkpoint)
-        self._entries: dict[str, Entry] = {}
+        files, index = _find_files(checkpoint)
+        entries: dict[str, Entry] = {}
         for file, path in zip(files, checkpoint.fetch(*files), strict=True):
             reader = safetensors if file.endswith(".safetensors") else pytorch
             for name, entry in reader.read_entries(path).items():
-                if self._index.get(name, file) == file:
-                    self._entries[name] = entry
-        if "embed_tokens.weight" in self._entries:  # saved from the model inside the causal one
-            self._entries = {
-                name if name.startswith("lm_head.") else f"model.{name}": entry
-                for name, entry in self._entries.items()
-            }
+                if index.get(name, file) == file:
+                    entries[name] = entry
+        usual = usual_names(entries.keys() | index.keys())
+        self._entries = {usual[name]: entry for name, entry in entries.items()}
+        self._index = {usual[name]: file for name, file in index.items()}
 
-    def names(self) -> set[str]:
-        return set(self._entries)
+    def names(self) -> Set[str]:
+        return self._entries.keys()
 
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
         if name in self._index and name not in self._entries:

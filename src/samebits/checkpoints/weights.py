@@ -3,20 +3,21 @@
 import copy
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 
 from ..backends.base import Backend
-from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm
+from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Vector
 from .base import Shape, Tensors
 
 log = logging.getLogger(__name__)
 
 PIECE = 1 << 20  # elements read at once
-COMPUTED = ("rotary_emb.inv_freq", "freqs_cis")  # tables that some checkpoints store needlessly
+# Tables and masks that some checkpoints store needlessly.
+COMPUTED = ("rotary_emb.inv_freq", "freqs_cis", ".attn.bias", ".attn.masked_bias")
 
 
 class Weights:
@@ -39,6 +40,15 @@ class Weights:
         inner._prefix = f"{self._prefix}{module}."
         return inner
 
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self._tensors.names()
+
+    def ignore(self, *modules: str) -> None:
+        """Modules that a checkpoint may hold, though the model never runs them."""
+        self._used.update(
+            f"{self._prefix}{x}.{kind}" for x in modules for kind in ("weight", "bias")
+        )
+
     def array(self, name: str, *shape: int) -> Array:
         """A whole tensor on the host, for a family that must rearrange it."""
         self._check(name, shape)
@@ -47,9 +57,19 @@ class Weights:
     def floats(self, name: str, *shape: int) -> Array:
         return self.array(name, *shape).astype(np.float32, copy=False)
 
-    def norm(self, module: str, width: int, eps: float) -> Norm:
-        weight = self._backend.vector(self.floats(f"{module}.weight", width))
-        return Norm(weight=weight, width=width, eps=eps)
+    def vector(self, values: Array) -> Vector:
+        return self._backend.vector(values.astype(np.float32))
+
+    def norm(self, module: str, width: int, eps: float, offset: float = 0.0) -> Norm:
+        """An RMSNorm. `offset` is added to its weight."""
+        weight = self.floats(f"{module}.weight", width)
+        return Norm(weight=self.vector(weight + offset if offset else weight), width=width, eps=eps)
+
+    def layer_norm(self, module: str, width: int, eps: float) -> Norm:
+        weight, bias = (
+            self.vector(self.floats(f"{module}.{x}", width)) for x in ("weight", "bias")
+        )
+        return Norm(weight=weight, width=width, eps=eps, centred=True, bias=bias)
 
     def linear(
         self,
@@ -73,7 +93,7 @@ class Weights:
         spec = MatrixSpec(
             outputs=sum(outputs.values()),
             inputs=inputs,
-            dtype=dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
+            dtype=_common_type(dtypes),
             bits=max(self._bits, min_bits) if self._bits and not decides else None,
             activation=activation,
             gated=gated,
@@ -89,35 +109,77 @@ class Weights:
             biases = np.concatenate([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
         return self._matrix(spec, pieces, biases)
 
+    def experts(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        modules: Iterable[str] = (),
+        *,
+        rearrange: Callable[[Array], Array] = lambda weight: weight,
+        bias: Array | None = None,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        """A tensor of each expert's matrix, which `rearrange` makes [outputs, inputs]. With an
+        activation it is gated. It may be stored as `modules` of each expert, and hashes alike.
+        """
+        count, rows, columns = shape
+        parts: dict[str, Shape] = {name: shape}
+        if (modules := list(modules)) and self.has(f"0.{modules[0]}.weight"):
+            each = (rows // len(modules), columns)
+            parts = {f"{expert}.{x}.weight": each for expert in range(count) for x in modules}
+        dtype = _common_type({self._check(*part) for part in parts.items()})
+        outputs, inputs = rearrange(np.broadcast_to(0, (rows, columns))).shape
+        spec = MatrixSpec(
+            outputs=outputs,
+            inputs=inputs,
+            dtype=dtype,
+            experts=count,
+            bits=self._bits,
+            activation=activation,
+            gated=activation is not None,
+        )
+        read = (x.astype(dtype, copy=False) for part in parts.items() for x in self._read(*part))
+        pieces = self._hashed(name, dtype, shape, read)
+        return self._matrix(spec, (rearrange(x.reshape(-1, columns)) for x in pieces), bias)
+
     def matrix(
-        self, weight: Array, bias: Array | None = None, order: Array | None = None
+        self,
+        weight: Array,
+        bias: Array | None = None,
+        order: Array | None = None,
+        activation: Activation | None = None,
     ) -> Matrix:
         """A matrix made of what `array` gave, with its rows taken in `order`."""
         rows = np.arange(len(weight)) if order is None else order
         pieces = (weight[rows[start : start + 256]] for start in range(0, len(rows), 256))
         spec = MatrixSpec(
-            outputs=len(rows), inputs=weight.shape[1], dtype=weight.dtype, bits=self._bits
+            outputs=len(rows),
+            inputs=weight.shape[1],
+            dtype=weight.dtype,
+            bits=self._bits,
+            activation=activation,
         )
         return self._matrix(spec, pieces, bias)
+
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        """For `embed`, or a head."""
+        return self.linear({module: rows}, width, float32_out=True, min_bits=8)
 
     def embedding_and_head(
         self, embedding: str, head: str, vocab: int, hidden: int, *, tied: bool
     ) -> tuple[Matrix, Matrix]:
-        def read(module: str) -> Matrix:
-            return self.linear({module: vocab}, hidden, float32_out=True, min_bits=8)
-
-        stored = self._tensors.names()
-        if tied and {f"{embedding}.weight", f"{head}.weight"} & stored == {f"{head}.weight"}:
-            table = read(head)  # safetensors keeps one name of a shared tensor, and it may be this
+        if tied and self.has(f"{head}.weight") and not self.has(f"{embedding}.weight"):
+            # safetensors keeps one name of a shared tensor, and it may be this.
+            table = self.table(head, vocab, hidden)
             return table, table
-        table = read(embedding)
+        table = self.table(embedding, vocab, hidden)
         if tied and not self._differ(f"{embedding}.weight", f"{head}.weight", (vocab, hidden)):
             return table, table
-        return table, read(head)
+        return table, self.table(head, vocab, hidden)
 
     def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
         """Whether a tied head is stored all the same, and with other values."""
-        if self._prefix + head not in self._tensors.names():
+        if not self.has(head):
             return False
         self._check(head, shape)
         pairs = zip(self._read(embedding, shape), self._read(head, shape), strict=True)
@@ -139,16 +201,26 @@ class Weights:
         return self._tensors.dtype(self._prefix + name, shape)
 
     def _read(self, name: str, shape: Shape) -> Iterator[Array]:
-        rows = max(PIECE // math.prod(shape[1:]) // 64, 1) * 64
+        """Runs of rows, or one expert at a time."""
+        rows = 1 if len(shape) > 2 else max(PIECE // math.prod(shape[1:]) // 64, 1) * 64
         for start in range(0, shape[0], rows):
             yield self._tensors.read(self._prefix + name, shape, start, min(start + rows, shape[0]))
 
     def _pieces(self, name: str, shape: Shape) -> Iterator[Array]:
-        digest = xxhash.xxh3_128(f"{self._check(name, shape).name} {shape}".encode())
-        for piece in self._read(name, shape):
+        return self._hashed(name, self._check(name, shape), shape, self._read(name, shape))
+
+    def _hashed(
+        self, name: str, dtype: np.dtype[Any], shape: Shape, pieces: Iterable[Array]
+    ) -> Iterator[Array]:
+        digest = xxhash.xxh3_128(f"{dtype.name} {shape}".encode())
+        for piece in pieces:
             digest.update(piece.view(np.uint8).data)
             yield piece
         self.hashes[self._prefix + name] = digest.hexdigest()
+
+
+def _common_type(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
+    return next(iter(dtypes)) if len(dtypes) == 1 else np.dtype(np.float32)
 
 
 class Unloaded(NamedTuple):

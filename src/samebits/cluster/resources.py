@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..config import EngineConfig
+from ..engine.cache_size import working_memory
 from ..engine.devices import auto_takes_gpu
-from ..engine.startup import working_memory
 from ..util import host
 
 Node = Mapping[str, float]  # its resources, by Ray's names

@@ -15,8 +15,9 @@ from ..execution.grammars.prefetch import MaskPrefetcher
 from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import RequestOutput
 from ..params import SamplingParams
+from ..scheduling.costs import StepCosts
 from ..scheduling.draft_lengths import DraftLengths
-from ..scheduling.pacing import Pacer, StepCosts
+from ..scheduling.pacing import Pacer
 from ..scheduling.scheduler import Limits, Plan, Scheduler
 from ..scheduling.sequence import Sequence, Span
 from ..util import checks
@@ -68,9 +69,8 @@ class Engine:
         self.grammars = GrammarCompiler(self.intake.tokenizer, info.vocab, info.eos_ids)
         self._masks = MaskPrefetcher()
         room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
-        caches = list(runner.caches.values())
-        self._snapshots = SnapshotStore(caches, config.block_size, info.fingerprint, room)
-        self._scheduler = Scheduler(config, config.num_blocks, self._snapshots)
+        self._snapshots = SnapshotStore(runner.caches, config.block_size, info.fingerprint, room)
+        self._scheduler = Scheduler(config, loaded.num_blocks, self._snapshots)
         self.max_seqs = self._scheduler.max_seqs
         self._executor = Executor(runner, loaded.drafter)
         self._costs = StepCosts(runner.trace.relative_costs())
@@ -178,19 +178,18 @@ class Engine:
 
     def stats(self) -> Stats:
         with self._lock:
-            pool = self._scheduler.pool
             running = sum(not seq.finished for seq in self._scheduler.running)
             return Stats(
                 running=running,
                 waiting=len(self._choices) - running,
-                cache_usage=1 - pool.free / pool.size,
+                cache_usage=self._scheduler.tables.usage,
                 swap_bytes=self._snapshots.bytes,
             )
 
     def reset_prefix_cache(self) -> None:
         self._require_open()
         with self._lock, HeldInterrupts():
-            self._scheduler.pool.forget_all()
+            self._scheduler.tables.forget_all()
 
     def close(self) -> None:
         with self._lock:
@@ -266,10 +265,10 @@ class Engine:
             seconds -= self._executor.drafting_seconds
             seconds *= max(runner.loops / runner.passes, 1)
             prefilled = not all(span.seq.decoding for span in flying)
-            work = sum(map(self._costs.work_of, flying))
-            self._costs.record(work, seconds, prefilled)
+            work, rows = sum(map(self._costs.work_of, flying)), sum(span.rows for span in flying)
+            self._costs.record(work, rows, seconds, prefilled)
             if self._lengths and not prefilled:
-                self._lengths.measure(work, seconds)
+                self._lengths.measure(work, rows, seconds)
 
     def _commit(self, result: SpanResult) -> int:
         """Returns how many drafts became output."""
@@ -320,7 +319,7 @@ class Engine:
             preempted=list(dict.fromkeys(seq.request_id for seq in plan.preempted)),
             drafted=sum(drafts),
             accepted=accepted,
-            free_blocks=self._scheduler.pool.free,
+            free_blocks=self._scheduler.tables.groups[0].pool.free,
             seconds=seconds,
             drafting_sequences=len(drafts),
             swapped_sequences=sum(self._snapshots.length(seq) > 0 for seq in plan.preempted),

@@ -147,7 +147,7 @@ def _flight(span: Span) -> Flight:
     return Flight(
         tokens=tokens,
         start=start,
-        table=seq.blocks,
+        tables=seq.tables,
         depths=depths,
         first_wanted=min(max(wanted_from, start), stop) - start,
         rule=seq.rule,

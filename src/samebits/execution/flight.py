@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends.batch import Batch, CacheGroup, Column
 from ..backends.ops import Tensor
+from ..scheduling.cache.kinds import Window
 from ..scheduling.sequence import ExitRule
 
 NEVER = 2**31
@@ -21,7 +22,7 @@ class Flight:
 
     tokens: list[int]
     start: int
-    table: "array[int]"
+    tables: "Mapping[Window, array[int]]"
     depths: list[int]  # for each row; an undecided one holds its limit until it exits
     first_wanted: int  # the first row whose output is read
     rule: ExitRule = field(default_factory=ExitRule)
@@ -41,7 +42,11 @@ class Flight:
     def writes_for(self, other: "Flight", block_size: int) -> bool:
         """Whether this flight is filling a block that the other reads."""
         own = slice(self.start // block_size, (self.start + len(self.tokens)) // block_size)
-        return any(a == b for a, b in zip(self.table[own], other.table[own], strict=False))
+        return any(
+            written == read
+            for window, table in self.tables.items()
+            for written, read in zip(table[own], other.tables[window][own], strict=False)
+        )
 
 
 class Part(NamedTuple):
@@ -69,9 +74,10 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
             case "kv_layers":
                 return [x.first_kv_layer[owner] for x in parts for _ in x.rows]
             case "tables":
-                return list(_table_starts(parts))
+                return list(_table_starts(parts, owner.window))
             case "blocks":
-                return np.frombuffer(b"".join([x.flight.table for x in parts]), np.int32)
+                tables = [x.flight.tables[owner.window] for x in parts]
+                return np.frombuffer(b"".join(tables), np.int32)
         raise KeyError(name)
 
     return Batch(
@@ -80,11 +86,11 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
     )
 
 
-def _table_starts(parts: list[Part]) -> Iterator[int]:
+def _table_starts(parts: list[Part], window: Window) -> Iterator[int]:
     start = 0
     for part in parts:
         yield from [start] * len(part.rows)
-        start += len(part.flight.table)
+        start += len(part.flight.tables[window])
 
 
 def _span_starts(parts: list[Part]) -> Iterator[int]:

@@ -1,13 +1,17 @@
 """One dry trace of a whole model: the caches that it needs, its operations and its costs."""
 
+from collections import Counter
+
 import numpy as np
 
 from ..backends.base import Backend, CacheSpec
 from ..backends.batch import CacheGroup
+from ..backends.ops import Rotary
 from ..backends.shapes import StageTrace, TensorShape, trace_stage
 from ..config import EngineConfig
 from ..layers.model import Model
-from ..scheduling.pacing import RelativeCosts
+from ..scheduling.cache.kinds import Window
+from ..scheduling.costs import RelativeCosts
 
 # Attention's short chains and softmax run at about two thirds of a matmul's speed.
 ATTENTION_SLOWDOWN = 1.5
@@ -23,7 +27,7 @@ class ModelTrace:
         from_host = model.initial_state(np.zeros(1, np.int32), noise=False)
         state = (*(TensorShape(part.shape[1]) for part in from_host), *self.prelude.outputs)
         self.core = trace_stage(model.core, *state)
-        self.coda = trace_stage(model.coda, state[0])
+        self.coda = trace_stage(model.coda, *state, earlier=self.core)
         [hidden] = self.coda.outputs
         if self.core.outputs != state[:1] or not hidden.wanted:
             raise TypeError(
@@ -33,15 +37,21 @@ class ModelTrace:
         self.exit_logit = trace_stage(model.exit_logit, state[0]) if model.exit_gate else None
         self.vocab = self.head.outputs[0].width
         self.groups = list(self.prelude.kv_layers | self.core.kv_layers | self.coda.kv_layers)
+        self.windows = {group.window for group in self.groups}
+        self.coda_only_reads = bool(self.coda.kv_index) and not self.coda.kv_layers
+
+    @property
+    def ropes(self) -> set[Rotary]:
+        return {layer.rope for stage in self._passes() for layer in stage.kv_index if layer.rope}
 
     def require(self, backend: Backend) -> None:
         """Refuse a back end that lacks one of the model's operations."""
         stages = filter(None, (self.prelude, self.core, self.coda, self.head, self.exit_logit))
         used = {name for stage in stages for name in stage.operations}
-        if lacking := sorted(name for name in used if not hasattr(backend.ops, name)):
+        if lacking := sorted(name for name in used if not backend.implements(name)):
             raise ValueError(
                 f"this model needs the operation {', '.join(lacking)}, which the {backend.name} "
-                "back end lacks"
+                'back end lacks; device="cpu" has every operation'
             )
 
     def cache_specs(self, backend: Backend) -> dict[CacheGroup, CacheSpec]:
@@ -57,8 +67,11 @@ class ModelTrace:
             for group in self.groups
         }
 
-    def block_bytes(self, backend: Backend) -> int:
-        return sum(spec.block_bytes for spec in self.cache_specs(backend).values())
+    def block_bytes(self, backend: Backend) -> Counter[Window]:
+        sizes = Counter[Window]()
+        for group, spec in self.cache_specs(backend).items():
+            sizes[group.window] += spec.block_bytes
+        return sizes
 
     def core_kv_layers(self, group: CacheGroup, loop: int) -> range:
         count = self.core.kv_layers[group]
@@ -70,17 +83,20 @@ class ModelTrace:
     @property
     def token_cost(self) -> int:
         """Multiply-adds with weights in one decoded token."""
-        return self._row_cost() + self.head.row_cost
+        return sum(stage.row_cost for stage in (*self._passes(), self.head))
 
     def relative_costs(self) -> RelativeCosts:
-        row = max(self._row_cost(), 1)
-        position = sum(stage.position_cost for stage in self._passes())
+        wanted_only = self.head.row_cost + (self.coda.row_cost if self.coda_only_reads else 0)
+        row = max(self.token_cost - wanted_only, 1)
+        positions = sum((stage.position_costs for stage in self._passes()), Counter[Window]())
+        attention = {window: ATTENTION_SLOWDOWN * cost / row for window, cost in positions.items()}
+        experts = sum((stage.expert_costs for stage in self._passes()), Counter[float]())
         return RelativeCosts(
-            attention=ATTENTION_SLOWDOWN * position / row, head=self.head.row_cost / row
+            attention=attention.get(None, 0.0),
+            head=wanted_only / row,
+            windows=tuple((window, cost) for window, cost in attention.items() if window),
+            experts=tuple((cost / self.token_cost, chosen) for chosen, cost in experts.items()),
         )
-
-    def _row_cost(self) -> int:
-        return sum(stage.row_cost for stage in self._passes())
 
     def _passes(self) -> list[StageTrace]:
         return [self.prelude, *[self.core] * self.loops, self.coda]

@@ -1,6 +1,7 @@
 """The only forward loop. Rows at different depths share each pass over the core's weights."""
 
 import copy
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,19 +9,25 @@ from ..backends.base import Backend
 from ..backends.ops import Tensor
 from ..config import EngineConfig
 from ..layers.model import Model
+from ..scheduling.cache.kinds import Window
 from ..util import exact
 from .flight import Flight, Part, make_batch
 from .model_trace import ModelTrace
 
 
 class Runner:
-    def __init__(self, model: Model, backend: Backend, config: EngineConfig) -> None:
-        assert config.num_blocks
+    def __init__(
+        self, model: Model, backend: Backend, config: EngineConfig, num_blocks: Mapping[Window, int]
+    ) -> None:
         self.model, self.backend, self.config = model, backend, config
         self.trace = trace = ModelTrace(model, config)
         self.loops, self.vocab = trace.loops, trace.vocab
-        specs = trace.cache_specs(backend)
-        self.caches = {group: backend.cache(specs[group], config.num_blocks) for group in specs}
+        for rope in trace.ropes:
+            rope.fit_length(config.max_model_len or model.max_len)
+        self.caches = {
+            group: backend.cache(spec, num_blocks[group.window])
+            for group, spec in trace.cache_specs(backend).items()
+        }
         self._prelude, self._core, self._coda, self._head = (
             backend.stage(stage, self.caches)
             for stage in (trace.prelude, trace.core, trace.coda, trace.head)
@@ -129,12 +136,13 @@ class Runner:
 
     def _fill_deeper_loops(self, flight: Flight, row: int) -> None:
         """Deeper loops of later tokens read an exited token's last keys and values."""
-        block, slot = divmod(flight.start + row, self.config.block_size)
+        index, slot = divmod(flight.start + row, self.config.block_size)
         for group, cache in self.caches.items():
             last = self.trace.core_kv_layers(group, flight.loop - 1)
             deepest = self.trace.core_kv_layers(group, self.loops - 1)
             if last:
-                cache.copy_layers(flight.table[block], slot, last, range(last.stop, deepest.stop))
+                block = flight.tables[group.window][index]
+                cache.copy_layers(block, slot, last, range(last.stop, deepest.stop))
 
     def _ready_to_land(self) -> list[Flight]:
         """Flights whose rows have all exited, unless one that stays is writing their prefix."""
@@ -148,22 +156,33 @@ class Runner:
         return landing
 
     def _land(self, landing: list[Flight]) -> Tensor:
-        rows: list[int] = []
-        wanted: list[int] = []
-        for flight in landing:
-            wanted += range(len(rows) + flight.first_wanted, len(rows) + len(flight.tokens))
-            rows += range(flight.offset, flight.offset + len(flight.tokens))
-        # The coda's KV layers follow the prelude's.
-        parts = [Part(flight, flight.rows, self.trace.prelude.kv_layers) for flight in landing]
-        batch = make_batch(self.trace.coda.columns, parts, wanted)
-        self.landed_state = [tensor[rows] for tensor in self._state]
-        [hidden] = self._coda(batch, self.landed_state[0])
+        landed_rows = [flight.offset + row for flight in landing for row in flight.rows]
+        self.landed_state = [tensor[landed_rows] for tensor in self._state]
+        hidden = self._run_coda(landing)
         landed = set(landing)
         staying = [flight for flight in self.flights if flight not in landed]
         kept = [flight.offset + row for flight in staying for row in flight.rows]
         self._state = [tensor[kept] for tensor in self._state] if kept else []
         self._arrange(staying)
         return hidden
+
+    def _run_coda(self, landing: list[Flight]) -> Tensor:
+        """One that writes no cache is spared the rows before each flight's wanted or last one."""
+        parts: list[Part] = []
+        rows: list[int] = []
+        wanted: list[int] = []
+        for flight in landing:
+            own = flight.rows
+            if self.trace.coda_only_reads:
+                own = own[min(flight.first_wanted, len(own) - 1) :]
+            # The coda's KV layers follow the prelude's.
+            parts.append(Part(flight, own, self.trace.prelude.kv_layers))
+            wanted += range(len(rows) + flight.first_wanted - own.start, len(rows) + len(own))
+            rows += range(flight.offset + own.start, flight.offset + own.stop)
+        state = self.landed_state
+        if self.trace.coda_only_reads:
+            state = [tensor[rows] for tensor in self._state]
+        return self._coda(make_batch(self.trace.coda.columns, parts, wanted), *state)[0]
 
     def _arrange(self, flights: list[Flight]) -> None:
         self.flights, offset = flights, 0

@@ -1,12 +1,11 @@
 """Self-attention with its projections."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from ..backends.ops import Attention, Matrix, Norm, Ops, Tensor
-from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from .rope import Rope
 from .sizes import Sizes
@@ -14,18 +13,22 @@ from .sizes import Sizes
 
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention:
-    qkv: Matrix  # the three projections, stacked so that they are one product
+    # The projections, stacked so that they are one product. Without one for values, the keys
+    # serve. A layer that shares another's keys and values has only queries.
+    qkv: Matrix
     spec: Attention
     out: Matrix
+    across_heads: tuple[Norm, Norm] | None = None  # of all the queries, and of all the keys
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        spec = self.spec
-        q_end = spec.heads * spec.head_dim
-        k_end = q_end + spec.kv_heads * spec.head_dim
+        spec, end = self.spec, self.qkv.spec.outputs
+        q_end, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         qkv = ops.linear(x, self.qkv)
-        q = ops.columns(qkv, 0, q_end)
-        k = ops.columns(qkv, q_end, k_end)
-        v = ops.columns(qkv, k_end, self.qkv.spec.outputs)
+        q, k, v = ops.columns(qkv, 0, q_end), None, None
+        if not spec.shares:
+            k, v = ops.columns(qkv, q_end, q_end + kv_width), ops.columns(qkv, end - kv_width, end)
+        if self.across_heads:
+            q, k = ops.norm(q, self.across_heads[0]), ops.norm(k, self.across_heads[1])
         return ops.linear(ops.attend(q, k, v, spec), self.out, residual)
 
     @classmethod
@@ -33,54 +36,31 @@ class SelfAttention:
         cls,
         weights: Weights,
         sizes: Sizes,
-        rope: Rope,
+        spec: Attention,
         *,
+        projections: str = "qkv",
         qkv_bias: bool = False,
         out_bias: bool = False,
-        qk_norm: bool = False,
     ) -> Self:
         """Under transformers' usual names."""
-        q, kv = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
-        norms = None
-        if qk_norm:
-            norms = (
-                weights.norm("q_norm", sizes.head_dim, sizes.eps),
-                weights.norm("k_norm", sizes.head_dim, sizes.eps),
-            )
-        projections = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        outputs = {f"{letter}_proj": q if letter == "q" else kv for letter in projections}
         return cls(
-            qkv=weights.linear(projections, sizes.hidden, bias=qkv_bias),
-            spec=attention_spec(sizes, rope, norms),
+            qkv=weights.linear(outputs, sizes.hidden, bias=qkv_bias),
+            spec=spec,
             out=weights.linear({"o_proj": sizes.hidden}, q, bias=out_bias),
         )
 
 
-def attention_spec(sizes: Sizes, rope: Rope, qk_norm: tuple[Norm, Norm] | None = None) -> Attention:
-    return Attention(
-        heads=sizes.heads,
-        kv_heads=sizes.kv_heads,
-        head_dim=sizes.head_dim,
-        scale=float(1 / np.sqrt(np.float32(sizes.head_dim))),  # in float32, as the goldens have it
-        rope=rope,
-        qk_norm=qk_norm,
+def attention_spec(sizes: Sizes, rope: Rope | None, **others: Any) -> Attention:
+    """`others` are fields of `Attention`."""
+    scale = float(1 / np.sqrt(np.float32(sizes.head_dim)))  # in float32, as the goldens have it
+    usual = Attention(
+        heads=sizes.heads, kv_heads=sizes.kv_heads, head_dim=sizes.head_dim, scale=scale, rope=rope
     )
+    return replace(usual, **others)
 
 
-def read_window(config: Settings) -> int | None:
-    """The sliding window, unless `layer_types` gives it to no layer."""
-    kinds = config.get("layer_types", ["sliding_attention"])
-    known = ("full_attention", "sliding_attention")
-    if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
-        config.refuse("layer_types")
-    if "sliding_attention" not in kinds:
-        return None
-    return config.with_defaults(sliding_window=4096).optional_size("sliding_window")
-
-
-def read_optional_window(config: Settings) -> int | None:
-    """For families that turn a window on with `use_sliding_window`, and only in later layers."""
-    slides = config.get("layer_types") or (
-        config.size("max_window_layers", 28, least=0) < config.size("num_hidden_layers")
-    )
-    is_on = config.flag("use_sliding_window") and slides
-    return read_window(config if is_on else config.with_values(sliding_window=None))
+def read_head_norms(weights: Weights, sizes: Sizes, offset: float = 0.0) -> dict[str, Norm]:
+    """Of each query head and each key head."""
+    return {x: weights.norm(x, sizes.head_dim, sizes.eps, offset) for x in ("q_norm", "k_norm")}

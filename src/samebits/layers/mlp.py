@@ -1,11 +1,24 @@
 """The feed-forward part of a layer."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from ..backends.ops import Activation, Matrix, Ops, Tensor
+from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from .sizes import Sizes
+
+ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class FeedForward(Protocol):
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,3 +39,9 @@ class Mlp:
             up=weights.linear(halves, sizes.hidden, bias=bias, activation=activation, gated=True),
             down=weights.linear({"down_proj": sizes.hidden}, sizes.inner, bias=bias),
         )
+
+
+def read_activation(config: Settings, key: str, default: str) -> Activation:
+    if (name := str(config.get(key, default))) not in ACTIVATIONS:
+        config.refuse(key, f"; these are: {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]

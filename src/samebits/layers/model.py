@@ -15,9 +15,10 @@ class Model(ABC):
     """A row's state is a tuple of tensors. The core replaces the first; the others stay."""
 
     embedding: Matrix
+    embedding_scale = 1.0
     unembedding: Matrix
     max_len: int
-    sliding_window: int | None = None
+    logit_cap: float | None = None
     extra_eos: tuple[str, ...] = ()  # tokens that end a turn, though no config says so
 
     looped = False
@@ -29,17 +30,20 @@ class Model(ABC):
         return ()
 
     def prelude(self, ops: Ops) -> tuple[Tensor, ...]:
-        return (ops.embed(self.embedding),)
+        return (ops.embed(self.embedding, self.embedding_scale),)
 
     @abstractmethod
     def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]: ...
 
     @abstractmethod
-    def coda(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
+    def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
         """What the head reads, for the wanted rows."""
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        return (ops.linear(x, self.unembedding),)
+        logits = ops.linear(x, self.unembedding)
+        if self.logit_cap:
+            logits = ops.pointwise("softcap", logits, constant=self.logit_cap)
+        return (logits,)
 
     def exit_logit(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
         """Of the chance that a row exits now."""
@@ -56,8 +60,8 @@ class Decoder(Model):
     def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
         return (run_layers(ops, self.layers[:-1], state[0]),)
 
-    def coda(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        return (ops.norm(run_last_layers(ops, self.layers[-1:], x), self.norm),)
+    def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
+        return (ops.norm(run_last_layers(ops, self.layers[-1:], state[0]), self.norm),)
 
 
 class LoopedDecoder(Decoder):
@@ -68,8 +72,8 @@ class LoopedDecoder(Decoder):
     def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
         return (ops.norm(run_layers(ops, self.layers, state[0]), self.norm),)
 
-    def coda(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        return (ops.take(x),)
+    def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
+        return (ops.take(state[0]),)
 
 
 def run_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Rotary position tables."""
 
+import logging
 import math
 from collections.abc import Callable
 
@@ -7,7 +8,10 @@ import numpy as np
 
 from ..backends.ops import Array
 from ..checkpoints.settings import Settings
-from ..util import exact
+from ..util import checks, exact
+from .windows import FULL, SLIDING
+
+log = logging.getLogger(__name__)
 
 # The settings that each kind reads.
 COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
@@ -18,6 +22,8 @@ KINDS = {
     "dynamic": SCALED,
     "linear": SCALED,
     "llama3": SCALED | {"low_freq_factor", "high_freq_factor"},
+    "longrope": SCALED | {"attention_factor", "short_factor", "long_factor"},
+    "proportional": SCALED,
     "yarn": SCALED | YARN | {"finetuned"},
 }
 
@@ -26,6 +32,8 @@ class Rope:
     """Frequencies and angles are rounded to float32, as they were when the models were trained."""
 
     def __init__(self, dim: int, base: float) -> None:
+        if dim % 2:
+            raise ValueError(f"RoPE needs an even head_dim, but config.json gives {dim}")
         self.dim, self.base = dim, base
         powers = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
         self.frequencies: Array = 1 / exact.exp(powers * exact.log(base)).astype(np.float32)
@@ -42,12 +50,58 @@ class Rope:
             self._table = np.vstack([self._table, (rows * self.magnitude).astype(np.float32)])
         return self._table.take(positions, axis=0)
 
+    def fit_length(self, max_model_len: int) -> None:
+        pass
+
     def slow_down(self, factor: float, share: Array | float) -> None:
         """Blend each frequency, by its share, with itself divided by `factor`."""
         self.frequencies = self.frequencies * (1 - share + share / factor)
 
 
-def read_rope(config: Settings, dim: int, warn: Callable[[str], None]) -> tuple[Rope, int]:
+class LongRope(Rope):
+    """It has two sets of frequencies. transformers changes to the second in mid-sequence, which
+    would make bits follow chunks. Here, as in vLLM, `max_model_len` chooses.
+    """
+
+    def __init__(self, dim: int, base: float, scaling: Settings, trained: int) -> None:
+        super().__init__(dim, base)
+        self._trained = trained
+        self._short, self._long = (
+            self.frequencies / _factors(scaling, name, dim // 2)
+            for name in ("short_factor", "long_factor")
+        )
+
+    def fit_length(self, max_model_len: int) -> None:
+        self.frequencies = self._short
+        if max_model_len > self._trained:
+            self.frequencies = self._long
+            log.warning(
+                "LongRoPE uses its long factors for every sequence, since max_model_len is over "
+                "%d; at that or less, it would use its short ones",
+                self._trained,
+            )
+
+
+def read_ropes(
+    config: Settings, dims: dict[str, int], sliding_theta: float, warn: Callable[[str], None]
+) -> tuple[dict[str, Rope], int]:
+    """For families with a RoPE for each kind of layer in `dims`. The older layout's scaling, and
+    `rope_theta`, are those of full attention.
+    """
+    newer = config.section("rope_parameters")
+    if not newer.values.keys() & {FULL, SLIDING}:
+        newer = Settings({FULL: newer.values})
+    full = config.with_values(rope_parameters=newer.section(FULL).values)
+    sliding = config.with_values(
+        rope_parameters=newer.section(SLIDING).values, rope_scaling=None, rope_theta=sliding_theta
+    )
+    read = {x: read_rope(full if x == FULL else sliding, dim, warn) for x, dim in dims.items()}
+    return {x: rope for x, (rope, _) in read.items()}, min(length for _, length in read.values())
+
+
+def read_rope(
+    config: Settings, dim: int, warn: Callable[[str], None], *, may_be_partial: bool = False
+) -> tuple[Rope, int]:
     """The rotations, and the context length that they allow.
 
     Takes both layouts: `rope_theta` with `rope_scaling`, and `rope_parameters`.
@@ -63,17 +117,29 @@ def read_rope(config: Settings, dim: int, warn: Callable[[str], None]) -> tuple[
             scaling.forbid(name)
         elif scaling.get(name):
             warn(f"the RoPE setting {name} in config.json is ignored, as in transformers")
-    for section in (config, scaling):
-        section.require(partial_rotary_factor=1.0)
+    share = scaling.number("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
+    if share > 1 or not (may_be_partial or kind == "proportional"):
+        for section in (config, scaling):
+            section.require(partial_rotary_factor=1.0)
+    elif kind != "proportional":
+        dim = int(dim * share)
     base = scaling.number("rope_theta", newer.get("rope_theta", config.get("rope_theta", 10000.0)))
     rope, max_len = Rope(dim, base), config.size("max_position_embeddings", 2048)
     if kind in ("default", "dynamic"):  # dynamic scaling begins only past max_len
         return rope, max_len
+    if kind == "proportional":  # the whole head's frequencies, of which the slowest stand still
+        rope.frequencies[int(share * dim // 2) :] = 0
+        rope.slow_down(scaling.number("factor", 1.0), 1.0)
+        return rope, max_len
 
     trained = scaling.size("original_max_position_embeddings", max_len)
     trained = config.size("original_max_position_embeddings", trained)
-    factor = scaling.number("factor", max_len / trained if kind == "yarn" else None)
-    if kind == "linear":
+    factor = scaling.number("factor", max_len / trained if kind in ("yarn", "longrope") else None)
+    if kind == "longrope":
+        rope = LongRope(dim, base, scaling, trained)
+        growth = math.sqrt(1 + exact.log(factor) / exact.log(trained)) if factor > 1 else 1.0
+        rope.magnitude = scaling.number("attention_factor", growth)
+    elif kind == "linear":
         rope.slow_down(factor, 1.0)
     elif kind == "llama3":
         low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
@@ -81,9 +147,14 @@ def read_rope(config: Settings, dim: int, warn: Callable[[str], None]) -> tuple[
         rope.slow_down(factor, np.clip((high - turns) / (high - low or 1e-9), 0, 1))
     else:
         _yarn(rope, scaling, factor, trained)
-    if kind != "llama3":
+    if kind in ("linear", "yarn"):
         max_len = max(max_len, int(trained * factor))
     return rope, max_len
+
+
+def _factors(scaling: Settings, name: str, count: int) -> Array:
+    label = f"each of {name} in config.json"
+    return np.array([checks.positive(label, x) for x in scaling.one_each(name, count)], np.float32)
 
 
 def _yarn(rope: Rope, scaling: Settings, factor: float, trained: int) -> None:

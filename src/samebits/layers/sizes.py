@@ -21,8 +21,6 @@ class Sizes:
                 f"num_key_value_heads ({self.kv_heads}) in config.json must divide the number of "
                 f"attention heads ({self.heads})"
             )
-        if self.head_dim % 2:
-            raise ValueError(f"RoPE needs an even head_dim, but config.json gives {self.head_dim}")
 
 
 def read_sizes(config: Settings) -> Sizes:

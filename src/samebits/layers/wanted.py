@@ -1,6 +1,6 @@
 """Spares a model's last layer the rows that nobody reads, without the family's knowing."""
 
-from ..backends.ops import Attention, Matrix, Norm, Ops, Tensor
+from ..backends.ops import Attention, Matrix, Mixture, Norm, Ops, Pointwise, Tensor
 
 
 class WantedRows:
@@ -12,8 +12,8 @@ class WantedRows:
         self._ops = ops
         self._narrowed: list[Tensor] = []
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        return self._ops.embed(table, scale)
+    def embed(self, table: Matrix, scale: float = 1.0, by_position: bool = False) -> Tensor:
+        return self._ops.embed(table, scale, by_position)
 
     def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
         x, residual = self._alike(x, residual)
@@ -23,10 +23,22 @@ class WantedRows:
         x, residual = self._alike(x, residual)
         return self._made_from(x, self._ops.norm(x, norm, residual))
 
+    def pointwise(
+        self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: float = 1.0
+    ) -> Tensor:
+        x, y = self._alike(x, y)
+        return self._made_from(x, self._ops.pointwise(kind, x, y, constant))
+
+    def experts(
+        self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None
+    ) -> Tensor:
+        x, logits, residual = self._alike(x, logits, residual)
+        return self._made_from(x, self._ops.experts(x, logits, mixture, residual))
+
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return self._made_from(x, self._ops.columns(x, start, stop))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, layer: Attention) -> Tensor:
         return self.take(self._ops.attend(q, k, v, layer))
 
     def take(self, x: Tensor) -> Tensor:
@@ -35,10 +47,10 @@ class WantedRows:
         self._narrowed.append(self._ops.take(x))
         return self._narrowed[-1]
 
-    def _alike(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if residual is not None and (self._is_narrowed(x) or self._is_narrowed(residual)):
-            return self.take(x), self.take(residual)
-        return x, residual
+    def _alike(self, *tensors: Tensor | None) -> list[Tensor]:
+        if any(map(self._is_narrowed, tensors)):
+            return [None if x is None else self.take(x) for x in tensors]
+        return list(tensors)
 
     def _made_from(self, x: Tensor, result: Tensor) -> Tensor:
         if self._is_narrowed(x):

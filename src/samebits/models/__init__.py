@@ -1,18 +1,30 @@
 """The model families, a file for each."""
 
 import logging
+import re
 from collections.abc import Callable
 
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.model import Model
+from .gemma2 import Gemma2
+from .gemma3 import Gemma3
+from .gemma4 import Gemma4
+from .gpt2 import Gpt2
+from .gpt_oss import GptOss
 from .huginn import Huginn
 from .llama import Llama
 from .mistral import Mistral
+from .mixtral import Mixtral
 from .nanbeige import Nanbeige
+from .olmo2 import Olmo2
+from .olmo3 import Olmo3
 from .ouro import Ouro
+from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3_moe import Qwen3Moe
+from .smollm3 import SmolLm3
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +34,25 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("LlamaForCausalLM", "llama"): Llama,
     ("MistralForCausalLM", "mistral"): Mistral,
     ("MinistralForCausalLM", "ministral"): Mistral,
+    ("MixtralForCausalLM", "mixtral"): Mixtral,
     ("Qwen2ForCausalLM", "qwen2"): Qwen2,
     ("Qwen3ForCausalLM", "qwen3"): Qwen3,
+    ("Qwen3MoeForCausalLM", "qwen3_moe"): Qwen3Moe,
+    ("Gemma2ForCausalLM", "gemma2"): Gemma2,
+    ("Gemma3ForCausalLM", "gemma3_text"): Gemma3,
+    ("Gemma3ForConditionalGeneration", "gemma3"): Gemma3,
+    ("Gemma4ForCausalLM", "gemma4_text"): Gemma4,
+    ("Gemma4ForConditionalGeneration", "gemma4"): Gemma4,
+    ("Gemma4UnifiedForCausalLM", "gemma4_unified_text"): Gemma4,
+    ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified"): Gemma4,
+    ("Phi3ForCausalLM", "phi3"): Phi3,
+    ("Phi4MultimodalForCausalLM", "phi4_multimodal"): Phi3,
+    ("Phi4MMForCausalLM", "phi4mm"): Phi3,
+    ("SmolLM3ForCausalLM", "smollm3"): SmolLm3,
+    ("Olmo2ForCausalLM", "olmo2"): Olmo2,
+    ("Olmo3ForCausalLM", "olmo3"): Olmo3,
+    ("GPT2LMHeadModel", "gpt2"): Gpt2,
+    ("GptOssForCausalLM", "gpt_oss"): GptOss,
     ("NanbeigeForCausalLM", "nanbeige"): Nanbeige,
     ("OuroForCausalLM", "ouro"): Ouro,
     ("RavenForCausalLM", "huginn_raven"): Huginn,
@@ -37,9 +66,10 @@ def find_family(config: Settings) -> Family:
         if named == [architecture]:
             return family
     # Trainers' wrappers rename the class, but a class with another head is no language model.
-    is_causal = "ForCausalLM" in str(named) or named == [f"{str(kind).title()}Model"]
+    is_causal = re.search("ForCausalLM|ForConditionalGeneration|LMHeadModel", str(named))
+    is_body = str(named).lower() == str([f"{kind}model".replace("_", "")])
     for (architecture, model_type), family in FAMILIES.items():
-        if kind == model_type and (is_causal or not named):
+        if kind == model_type and (is_causal or is_body or not named):
             if named:
                 log.warning("%s is run as %s, by its model_type", named, architecture)
             return family

@@ -65,8 +65,8 @@ class Huginn(Model):
         self.max_len = config.size("block_size")
         self.default_loops = config.size("mean_recurrence")
         initial = config.section("init_values")
-        self.scale = initial.number("embed_scale", math.sqrt(hidden))
-        spread = initial.number("std", math.sqrt(0.4 / hidden)) * self.scale
+        self.embedding_scale = initial.number("embed_scale", math.sqrt(hidden))
+        spread = initial.number("std", math.sqrt(0.4 / hidden)) * self.embedding_scale
         self.noise = (exact.normal_quantiles() * spread).astype(np.float32)
 
         def layers(stage: str, count: str) -> list[HuginnLayer]:
@@ -125,13 +125,13 @@ class Huginn(Model):
         return (self.noise[np.stack(picks)],)
 
     def prelude(self, ops: Ops) -> tuple[Tensor, ...]:
-        x = run_layers(ops, self.prelude_layers, ops.embed(self.embedding, self.scale))
+        x = run_layers(ops, self.prelude_layers, ops.embed(self.embedding, self.embedding_scale))
         return (ops.linear(x, self.inject),)
 
     def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
         x, injected = state
         return (run_layers(ops, self.core_layers, ops.linear(x, self.recur, residual=injected)),)
 
-    def coda(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        x = run_last_layers(ops, self.coda_layers, ops.norm(x, self.norm))
+    def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
+        x = run_last_layers(ops, self.coda_layers, ops.norm(state[0], self.norm))
         return (ops.norm(x, self.norm),)

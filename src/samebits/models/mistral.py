@@ -2,11 +2,14 @@
 
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
-from ..layers.attention import read_window
+from ..layers.windows import read_windows
 from .llama import Llama
 
 
 class Mistral(Llama):
     def __init__(self, config: Settings, weights: Weights) -> None:
-        config = config.with_defaults(max_position_embeddings=131072)
-        super().__init__(config.with_values(sliding_window=read_window(config)), weights)
+        config = config.with_defaults(max_position_embeddings=131072, sliding_window=4096)
+        super().__init__(config, weights)
+
+    def read_windows(self, config: Settings) -> list[int | None]:
+        return read_windows(config, lambda index: True)

@@ -1,29 +1,11 @@
 """Ouro: looped layers with sandwich norms, and a trained gate for exiting early."""
 
-from dataclasses import dataclass
-
-from ..backends.ops import Norm, Ops, Tensor
+from ..backends.ops import Norm
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
-from ..layers.attention import SelfAttention
-from ..layers.mlp import Mlp
 from ..layers.model import Layer, LoopedDecoder
+from ..layers.sandwich import SandwichLayer
 from .llama import Llama
-
-
-@dataclass(frozen=True, kw_only=True)
-class OuroLayer:
-    before_attention: Norm
-    attention: SelfAttention
-    after_attention: Norm
-    before_mlp: Norm
-    mlp: Mlp
-    after_mlp: Norm
-
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        mixed = self.attention(ops, ops.norm(x, self.before_attention))
-        x = ops.norm(mixed, self.after_attention, residual=x)
-        return ops.norm(self.mlp(ops, ops.norm(x, self.before_mlp)), self.after_mlp, residual=x)
 
 
 class Ouro(LoopedDecoder, Llama):
@@ -45,15 +27,15 @@ class Ouro(LoopedDecoder, Llama):
             decides=True,
         )
 
-    def read_layer(self, config: Settings, weights: Weights) -> Layer:
+    def read_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
         def norm(module: str) -> Norm:
             return weights.norm(module, self.sizes.hidden, self.sizes.eps)
 
-        return OuroLayer(
+        return SandwichLayer(
             before_attention=norm("input_layernorm"),
-            attention=self.read_attention(config, weights.under("self_attn")),
+            attention=self.read_attention(config, weights.under("self_attn"), index),
             after_attention=norm("input_layernorm_2"),
             before_mlp=norm("post_attention_layernorm"),
-            mlp=Mlp.read(weights.under("mlp"), self.sizes, "silu", bias=config.flag("mlp_bias")),
+            mlp=self.read_mlp(config, weights.under("mlp"), index),
             after_mlp=norm("post_attention_layernorm_2"),
         )

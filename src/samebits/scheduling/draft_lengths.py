@@ -1,8 +1,8 @@
 """Decides how many tokens each decoding sequence drafts.
 
 A decode step is bound by reading the weights until its rows add up to as much arithmetic, so
-its time is taken as hypot(floor, rate * work). Drafts are added, likeliest first, for as long
-as they raise the expected tokens a second.
+its time is taken as hypot(floor * reads, rate * work). Drafts are added, likeliest first, for as
+long as they raise the expected tokens a second.
 """
 
 import math
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from .pacing import FIRST_FLOOR, MEMORY, StepCosts
+from .costs import FIRST_FLOOR, MEMORY, StepCosts
 from .sequence import Sequence
 
 PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
@@ -74,9 +74,10 @@ class DraftLengths:
         if record := self._consulted.get(seq):
             record.update(AFTER_DRAFTING, accepted, min(accepted + 1, drafted))
 
-    def measure(self, work: float, seconds: float) -> None:
+    def measure(self, work: float, rows: int, seconds: float) -> None:
         """Learn from a step that had no prefill."""
-        floor = math.sqrt(max(seconds**2 - (self._costs.rate * work) ** 2, (seconds / 4) ** 2))
+        reading = math.sqrt(max(seconds**2 - (self._costs.rate * work) ** 2, (seconds / 4) ** 2))
+        floor = reading / self._costs.relative.reads(rows)
         before = self._floor or floor
         self._floor = MEMORY * before + (1 - MEMORY) * min(floor, 2 * before)
 
@@ -95,22 +96,27 @@ class DraftLengths:
     ) -> dict[Sequence, int]:
         relative, rate = self._costs.relative, self._costs.rate or self._floor / FIRST_FLOOR
         floor = self._floor or FIRST_FLOOR * rate
-        work = sum(relative.work(seq.computed, 1, 1) for seq in decoding)
-        tokens, seconds = float(len(decoding)), math.hypot(floor, rate * work)
+
+        def decode_seconds(work: float, rows: int) -> float:
+            return math.hypot(floor * relative.reads(rows), rate * work)
+
+        work, rows = sum(relative.work(seq.computed, 1, 1) for seq in decoding), len(decoding)
+        tokens, seconds = float(rows), decode_seconds(work, rows)
         lengths: dict[Sequence, int] = {}
         passes = 0  # of the drafter, each of which serves all sequences
         for gain, seq in gains:
-            row = 1 + relative.head + relative.attention * seq.computed
+            row = relative.work(seq.computed, 2, 2) - relative.work(seq.computed, 1, 1)
             if prefilling:
                 extra = rate * row
             else:
-                extra = math.hypot(floor, rate * (work + row)) - math.hypot(floor, rate * work)
+                extra = decode_seconds(work + row, rows + 1) - decode_seconds(work, rows)
             depth = lengths.get(seq, 0) + 1
             backlog = offers[seq].backlog / _outlook(seq) if depth == 1 else 0
             new_pass = floor if depth > passes else 0
             extra += self._draft_cost * (new_pass + rate * (row + backlog))
             if gain * seconds >= MARGIN * extra * tokens:
-                work, tokens, seconds = work + row, tokens + gain, seconds + extra
+                work, rows = work + row, rows + 1
+                tokens, seconds = tokens + gain, seconds + extra
                 lengths[seq], passes = depth, max(passes, depth)
         return lengths
 

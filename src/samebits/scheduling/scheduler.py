@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ..config import EngineConfig
-from .cache.tables import BlockTables
+from .cache.kinds import Window
+from .cache.tables import BlockTables, Prefix
 from .sequence import Sequence, Span
 
 
@@ -21,8 +22,8 @@ class SwapStore(Protocol):
     def length(self, seq: Sequence) -> int:
         """How many positions are saved."""
 
-    def restore(self, seq: Sequence) -> None:
-        """Write the saved positions from `seq.computed` on into its blocks, and drop them."""
+    def restore(self, seq: Sequence, cached: int) -> None:
+        """Write the saved positions from `cached` on into its blocks, and drop them."""
 
     def drop(self, seq: Sequence) -> None: ...
 
@@ -50,11 +51,10 @@ class Plan:
 
 class Scheduler:
     def __init__(
-        self, config: EngineConfig, num_blocks: int, swap: SwapStore | None = None
+        self, config: EngineConfig, num_blocks: Mapping[Window, int], swap: SwapStore | None = None
     ) -> None:
         self.config, self.swap = config, swap
-        self.tables = BlockTables(num_blocks, config.block_size)
-        self.pool = self.tables.pool
+        self.tables = BlockTables(num_blocks, config.block_size, config.longest_chunk)
         self.max_seqs = config.max_num_seqs or min(128, config.max_num_batched_tokens or 128)
         self.running: list[Sequence] = []  # by urgency, then by admission
         self._waiting: list[tuple[int, int, Sequence]] = []  # a heap; may hold finished ones
@@ -79,7 +79,7 @@ class Scheduler:
             entries.append(heapq.heappop(self._waiting))
         for entry in entries:
             heapq.heappush(self._waiting, entry)
-        return [(seq, self._resumes_at(seq, self.tables.count_prefix(seq))) for *_, seq in entries]
+        return [(x, max(self.tables.estimate_prefix(x), self._saved(x))) for *_, x in entries]
 
     def schedule(
         self,
@@ -122,7 +122,7 @@ class Scheduler:
             seq.draft_computed = seq.computed
         if seq.unscored is not None:
             seq.unscored = max(seq.unscored, span.stop) if span.stop < seq.prompt_len else None
-        self.tables.publish(seq, seq.computed)
+        self.tables.commit(seq)
         if seq.followers and seq.computed >= seq.prompt_len:
             for follower in seq.followers:
                 self._enqueue(follower)
@@ -134,7 +134,7 @@ class Scheduler:
         """Remove a sequence. One in flight goes when it lands, as others may share its blocks."""
         seq.finished = True
         if seq.span is None:
-            if seq.blocks:
+            if seq.tables:
                 self.running.remove(seq)
                 self.tables.release(seq)
             if self.swap:
@@ -143,12 +143,12 @@ class Scheduler:
     def roll_back(self) -> None:
         """Forget all spans in flight, after a step has failed."""
         flying = [seq for seq in self.running if seq.span]
-        unwritten = set().union(*(self.tables.retract(seq) for seq in flying))
+        misled = self.tables.retract(flying)
         for seq in flying:
             seq.span, seq.draft_computed = None, min(seq.draft_computed, seq.computed)
             if seq.finished:
                 self.finish(seq)
-            elif unwritten.intersection(seq.blocks[: seq.computed // self.tables.block_size]):
+            elif seq in misled:
                 self._requeue(seq)
 
     def _continue(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
@@ -156,7 +156,7 @@ class Scheduler:
             return
         stop = min(len(seq.tokens), seq.computed + room)
         while (lacking := self.tables.lacking(seq, stop)) and (
-            plan.claimed or lacking > self.pool.free
+            plan.claimed or lacking > self.tables.free
         ):
             if plan.claimed:
                 return
@@ -167,13 +167,12 @@ class Scheduler:
         self._grant(seq, stop, plan)
 
     def _admit(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
-        hits = self.tables.find_prefix(seq)
-        start = self._resumes_at(seq, len(hits))
-        stop = min(len(seq.tokens), start + plan.room(seq))
+        prefix = self.tables.find_prefix(seq, self._saved(seq))
+        stop = min(len(seq.tokens), prefix.start + plan.room(seq))
         affordable = stop == len(seq.tokens) or (
-            stop > start and self.config.enable_chunked_prefill
+            stop > prefix.start and self.config.enable_chunked_prefill
         )
-        victims = self._count_victims(seq, hits, unplanned) if affordable else None
+        victims = self._count_victims(seq, prefix, unplanned) if affordable else None
         if victims is None:
             plan.admitting = False
             return
@@ -184,34 +183,29 @@ class Scheduler:
 
         heapq.heappop(self._waiting)  # still the head, because its victims are less urgent
         bisect.insort_right(self.running, seq, key=lambda other: other.priority)
-        self.tables.adopt(seq, hits)
+        self.tables.adopt(seq, prefix)
         if seq.cached is None:
-            seq.cached = seq.computed
+            seq.cached = prefix.cached
         if self.swap and self.swap.length(seq):
-            self.tables.grow(seq, start)
-            self.swap.restore(seq)
-            seq.computed = start
+            self.swap.restore(seq, prefix.cached)
         plan.admitted.add(seq)
         self._grant(seq, stop, plan)
 
-    def _resumes_at(self, seq: Sequence, found: int) -> int:
-        return max(found * self.tables.block_size, self.swap.length(seq) if self.swap else 0)
+    def _saved(self, seq: Sequence) -> int:
+        return self.swap.length(seq) if self.swap else 0
 
     def _count_victims(
-        self, seq: Sequence, hits: list[int], unplanned: deque[Sequence]
+        self, seq: Sequence, prefix: Prefix, unplanned: deque[Sequence]
     ) -> int | None:
         """How many of the least urgent must go for `seq` to enter, or None if it cannot."""
-        urgent = itertools.takewhile(lambda other: other.priority < seq.priority, self.running)
-        promised = sum(self.tables.lacking(other, len(other.tokens)) for other in urgent)
-        watermark = int(self.config.watermark * self.pool.size)
+        urgent = list(itertools.takewhile(lambda x: x.priority < seq.priority, self.running))
         candidates = list(reversed(unplanned))  # all strictly less urgent, or they had come first
 
         def fits(count: int) -> bool:
             staying = len(self.running) - count
-            reserve = promised + (watermark if staying else 0)
-            return (
-                staying < self.max_seqs
-                and self.tables.spare_after(seq, hits, candidates[:count]) >= reserve
+            watermark = self.config.watermark if staying else 0
+            return staying < self.max_seqs and self.tables.fits(
+                seq, prefix, candidates[:count], urgent, watermark
             )
 
         count = 0 if fits(0) else bisect.bisect_left(range(len(candidates) + 1), True, 1, key=fits)
@@ -240,7 +234,7 @@ class Scheduler:
                 wanted = min(most, (self.config.max_model_len or 2**31) - span.stop)
             else:
                 wanted = min(drafts.get(seq, 0), plan.budget, plan.threshold - 1)
-            blocks = len(seq.blocks) + (0 if plan.claimed else self.pool.free)
+            blocks = self.tables.length(seq) + (0 if plan.claimed else self.tables.free)
             if slots := min(wanted, blocks * self.tables.block_size - span.stop):
                 self.tables.grow(seq, span.stop + slots)
                 self._padded.append(seq)
@@ -250,7 +244,8 @@ class Scheduler:
 
     def _take_back_lookahead(self) -> None:
         for seq in self._padded:
-            self.tables.trim(seq, seq.span.stop + seq.span.drafts if seq.span else seq.computed)
+            if seq.tables:
+                self.tables.trim(seq, seq.span.stop + seq.span.drafts if seq.span else seq.computed)
         self._padded = [seq for seq in self._padded if seq.span and seq.span.drafts]
 
     def _preempt(self, victim: Sequence, plan: Plan) -> None:

@@ -41,8 +41,9 @@ class Sequence:
     computed: int = 0
     draft_computed: int = 0  # the same count for a draft model
     cached: int | None = None  # the prefix hit at first admission
-    found: int = 0  # leading blocks that were in the prefix index at the last look
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    found: int | None = None  # leading blocks that were in the prefix index at the last look
+    # While it runs: a block table for each cache group, by the group's window.
+    tables: "dict[int | None, array[int]]" = field(default_factory=dict)
     published: int = 0  # leading blocks that are in the prefix index
     decoding: bool = False  # has sampled since its latest admission
     span: "Span | None" = None  # in flight

@@ -70,7 +70,9 @@ def run_layer(device, kind, rows, heads=16, kv_heads=16, dim=128, block_size=16,
     cached, stored = {"float32": ("float32", "bfloat16")}.get(kind, ("float16", kind))
     bench = Bench(backend, stored, cached, block_size, blocks=1)
     norm = bench.norm(np.ones(HIDDEN), eps=1e-6)
-    attention = bench.attention(heads, kv_heads, dim, qk_norm=extras)
+    attention = bench.attention(
+        heads, kv_heads, dim, norms="qk" if extras else "", window=100 if extras else None
+    )
 
     def weight(outputs, inputs, **spec):
         spec = MatrixSpec(outputs=outputs, inputs=inputs, dtype=np.dtype(stored), **spec)

@@ -16,7 +16,6 @@ from ..shapes import StageTrace
 from .cache import CpuCache
 from .kernels import matmul, quantized, sampling
 from .kernels.matmul import Packed
-from .ops import Recorder
 from .runtime.memory import GROUP, Arena, round_up, row_stride
 from .runtime.program import Argument, run_once
 from .runtime.threads import Threads
@@ -26,7 +25,6 @@ from .stage import CpuStage
 
 class CpuBackend:
     name = identity = "cpu"
-    ops: type = Recorder
     cache_dtype: np.dtype[Any] = np.dtype(np.float16)
     cache_share = 0.5
 
@@ -34,6 +32,9 @@ class CpuBackend:
         self._threads = Threads(threads)
         self._arena = Arena()
         self._intermediates = Workspace()  # stages run one at a time, so they share it
+
+    def implements(self, operation: str) -> bool:
+        return True
 
     def free_memory(self) -> int:
         return host.free_memory()

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..batch import POSITIONS, TOKENS, WANTED, CacheGroup, Column, Paging, rotations
-from ..ops import Attention, Norm
+from ..ops import Attention, Mixture, Norm, Pointwise
 from ..shapes import StageTrace
 from .cache import CpuCache
-from .kernels import attention, dots, matmul, quantized, rowwise
+from .kernels import attention, dots, experts, matmul, pointwise, quantized, rope, rowwise
 from .kernels.matmul import Packed
 from .runtime.memory import round_up, row_stride
 from .runtime.program import Argument, Input
@@ -22,7 +22,7 @@ INTERMEDIATES, RESULTS = Input(2, "float32"), Input(3, "float32")
 SPAN_STARTS = Input(4, "int32")
 FIRST_COLUMN = 5
 
-NO_INDICES = np.zeros(1, np.int32)
+NO_INDICES, NO_FLOATS = np.zeros(1, np.int32), np.zeros(1, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,6 +34,7 @@ class Activations:
     width: int
     stride: int
     first_column: int | None = None  # if it is a view
+    dtype: str = "float32"  # or int32, within one operation
 
 
 class Call(NamedTuple):
@@ -57,9 +58,14 @@ class Recorder:
         self.calls: list[Call] = []
         self.scratch_per_position = 0  # bytes that attention needs for each position it sees
 
-    def embed(self, table: Packed, scale: float = 1.0) -> Activations:
+    def embed(self, table: Packed, scale: float = 1.0, by_position: bool = False) -> Activations:
         out = self._new(ROW_COUNT, table.spec.inputs)
-        arguments = (self._column(TOKENS), table.data, *table.layout, float(scale))
+        arguments = (
+            self._column(POSITIONS if by_position else TOKENS),
+            table.data,
+            *table.layout,
+            float(scale),
+        )
         kernel = quantized.embed if table.spec.bits else matmul.embed
         self._by_rows(kernel, out, *arguments, scratch_bytes=4 * out.stride)
         return out
@@ -70,14 +76,11 @@ class Recorder:
         x, out = self._operand(x, weight), self._new(x.count, weight.spec.width)
         added = self.whole(residual) if residual else out
         mode = matmul.mode_of(weight.spec, has_residual=residual is not None)
-        # Few rows are bound by memory, which likes long streams; many want an even finish.
-        groups_each = -(-weight.layout[0] // self._threads)
-        tasks_each = min(max(self._capacity[x.count] // 8, 1), groups_each, 16)
         operands = (x.count, x, x.stride, weight.data, *weight.layout)
         self._call(
             quantized.linear if weight.spec.bits else matmul.linear,
-            tasks_each * self._threads,
-            *(*operands, weight.bias, mode, added, out, out.stride),
+            self._product_tasks(x, weight),
+            *(*operands, weight.bias, *mode, added, out, out.stride),
             scratch_bytes=matmul.SCRATCH_BYTES,
         )
         return out
@@ -85,14 +88,59 @@ class Recorder:
     def norm(self, x: Activations, norm: Norm, residual: Activations | None = None) -> Activations:
         x, out = self.whole(x), self._new(x.count, x.width)
         added = (residual is not None, self.whole(residual or x))
-        self._by_rows(rowwise.norm, out, x, norm.weight, norm.width, float(norm.eps), *added)
+        bias = (norm.bias is not None, NO_FLOATS if norm.bias is None else norm.bias)
+        settings = (norm.weight, norm.centred, *bias, norm.width, float(norm.eps))
+        self._by_rows(rowwise.norm, out, x, *settings, *added)
+        return out
+
+    def pointwise(
+        self, kind: Pointwise, x: Activations, y: Activations | None = None, constant: float = 1.0
+    ) -> Activations:
+        y, out = y or x, self._new(x.count, x.width)
+        operands = (x, x.stride, y, y.stride, float(constant), x.width)
+        self._by_rows(pointwise.pointwise, out, pointwise.KINDS[kind], *operands)
+        return out
+
+    def experts(
+        self,
+        x: Activations,
+        logits: Activations,
+        mixture: Mixture,
+        residual: Activations | None = None,
+    ) -> Activations:
+        """Task counts are fixed, and the kernels read each expert's rows from `starts`."""
+        up: Any = mixture.up
+        down: Any = mixture.down
+        rows, count, top_k = x.count, up.spec.experts, mixture.top_k
+        scratch = experts.scratch_bytes(count)
+        scales = np.ones(count, np.float32) if mixture.scales is None else mixture.scales
+        weights = self._new(rows, top_k)
+        ids, places, sources = (self._new(rows, top_k, "int32") for _ in range(3))
+        rule = (count, top_k, mixture.renormalise, scales)
+        self._by_rows(
+            experts.route, weights, logits, logits.stride, *rule, ids, scratch_bytes=scratch
+        )
+        starts = np.zeros(count + 1, np.int32)
+        sorting = (rows, count, top_k, ids, ids.stride, starts, places, sources)
+        self._call(experts.sort_picks, 1, *sorting, scratch_bytes=scratch)
+
+        x = self._operand(x, up)
+        picks = self._new(rows._replace(times=top_k), x.width)
+        self._by_rows(rowwise.copy_rows, picks, True, sources, x, x.stride, x.width)
+        inner = self._linear_by_expert(picks, up, starts)
+        results = self._linear_by_expert(self._operand(inner, down), down, starts)
+
+        out = self._new(rows, results.width)
+        added = (residual is not None, self.whole(residual) if residual else out)
+        picked = (top_k, places, weights, weights.stride)
+        self._by_rows(experts.combine, out, *picked, results, results.width, *added)
         return out
 
     def columns(self, x: Activations, start: int, stop: int) -> Activations:
         return replace(x, first_column=(x.first_column or 0) + start, width=stop - start)
 
     def attend(
-        self, q: Activations, k: Activations, v: Activations, layer: Attention
+        self, q: Activations, k: Activations | None, v: Activations | None, layer: Attention
     ) -> Activations:
         group = CacheGroup.of(layer)
         cache = self._caches[group]
@@ -100,19 +148,21 @@ class Recorder:
         paging = map(self._column, (POSITIONS, *Paging.of(group)))
         context: tuple[Argument, ...] = (*paging, cache.keys, cache.values, layout)
 
-        queries = self._new(ROW_COUNT, q.width)
+        queries, k, v = self._new(ROW_COUNT, q.width), k or q, v or q
+        angles = self._column(rotations(layer.rope)) if layer.rope else NO_FLOATS
         self._by_rows(
-            attention.rotate_and_cache,
+            rope.rotate_and_cache,
             queries,
             *(*context, q, q.stride, k, k.stride, v, v.stride),
-            *(self._column(rotations(layer.rope)), *attention.head_settings(layer)),
+            *(angles, *rope.head_settings(layer)),
             scratch_bytes=attention.scratch_bytes(layer),
         )
         out = self._new(ROW_COUNT, q.width)
+        softmax = (float(layer.softcap or 0), NO_FLOATS if layer.sinks is None else layer.sinks)
         self._call(
             attention.attend,
             min(self._capacity[ROW_COUNT] * layer.kv_heads, 16 * self._threads),
-            *(ROW_COUNT, SPAN_STARTS, *context, queries, out, out.stride),
+            *(ROW_COUNT, SPAN_STARTS, *context, *softmax, queries, out, out.stride),
             scratch_bytes=attention.scratch_bytes(layer),
         )
         needed = attention.scratch_bytes_per_position(layer)
@@ -125,8 +175,24 @@ class Recorder:
         return out
 
     def whole(self, x: Activations) -> Activations:
-        """Only attention and `take` read a view where it lies. Others get a copy."""
+        """A copy of a view, for the kernels that take no stride."""
         return x if x.first_column is None else self._copy(x)
+
+    def _linear_by_expert(self, x: Activations, weight: Packed, starts: Argument) -> Activations:
+        out, mode = self._new(x.count, weight.spec.width), matmul.mode_of(weight.spec, False)
+        operands = (weight.spec.experts, starts, x, x.stride, weight.data, *weight.layout)
+        self._call(
+            experts.quantized_linear if weight.spec.bits else experts.linear,
+            self._product_tasks(x, weight),
+            *(*operands, weight.bias, *mode, out, out.stride),
+            scratch_bytes=matmul.SCRATCH_BYTES,
+        )
+        return out
+
+    def _product_tasks(self, x: Activations, weight: Packed) -> int:
+        """Few rows are bound by memory, which likes long streams; many want an even finish."""
+        groups_each = -(-weight.layout[0] // self._threads)
+        return min(max(self._most(x.count) // 8, 1), groups_each, 16) * self._threads
 
     def _operand(self, x: Activations, weight: Packed) -> Activations:
         """The activations in the form that this weight multiplies."""
@@ -148,10 +214,13 @@ class Recorder:
     def _column(self, column: Column) -> Input:
         return Input(FIRST_COLUMN + self._trace.columns.index(column), column.dtype)
 
-    def _new(self, count: Input, width: int) -> Activations:
+    def _most(self, count: Input) -> int:
+        return self._capacity[count._replace(times=1)] * count.times
+
+    def _new(self, count: Input, width: int, dtype: str = "float32") -> Activations:
         stride = row_stride(width)
-        memory = Buffer(floats=self._capacity[count] * stride)
-        return Activations(memory=memory, count=count, width=width, stride=stride)
+        memory = Buffer(floats=self._most(count) * stride)
+        return Activations(memory=memory, count=count, width=width, stride=stride, dtype=dtype)
 
     def _by_rows(
         self,
@@ -160,7 +229,7 @@ class Recorder:
         *arguments: Argument | Activations,
         scratch_bytes: int = rowwise.SCRATCH_BYTES,
     ) -> None:
-        tasks = min(round_up(self._capacity[out.count], 4) // 4, self._threads)
+        tasks = min(round_up(self._most(out.count), 4) // 4, self._threads)
         everything = (out.count, *arguments, out, out.stride)
         self._call(kernel, tasks, *everything, scratch_bytes=scratch_bytes)
 

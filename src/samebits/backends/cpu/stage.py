@@ -55,7 +55,7 @@ class Recording:
             return x.memory._replace(offset=4 * skipped)
         if x.memory in self.result_offsets:
             return RESULTS._replace(offset=4 * (self.result_offsets[x.memory] + skipped))
-        return INTERMEDIATES._replace(offset=4 * (self._offsets[x.memory] + skipped))
+        return INTERMEDIATES._replace(kind=x.dtype, offset=4 * (self._offsets[x.memory] + skipped))
 
 
 class CpuStage:

@@ -16,7 +16,7 @@ from ..shapes import StageTrace
 from .cache import CudaCache
 from .kernels import sampling, scoring
 from .kernels.matmul import Weight
-from .ops import Launcher
+from .ops import OPERATIONS
 from .runtime.device import Device
 from .runtime.gpu import Gpu
 from .runtime.queue import TYPES, LazyTensor, Queue
@@ -39,7 +39,6 @@ class CudaBackend:
     """
 
     name = "cuda"
-    ops: type = Launcher
     cache_dtype: np.dtype[Any] = np.dtype(np.float16)
     cache_share = 1.0  # `free_memory` already keeps to gpu_memory_utilization
 
@@ -49,6 +48,9 @@ class CudaBackend:
         self._float32 = compute_in_float32
         self._dtype: torch.dtype | None = torch.float32 if compute_in_float32 else None
         self._owned: list[torch.Tensor] = []  # the matrices and the caches
+
+    def implements(self, operation: str) -> bool:
+        return operation in OPERATIONS
 
     def free_memory(self) -> int:
         return self._device.free_memory()

@@ -14,6 +14,11 @@ from .kernels.matmul import Weight
 from .runtime.device import Device
 from .runtime.layout import DeviceBatch
 
+OPERATIONS = {
+    *("embed", "linear", "linear with silu", "norm", "columns", "take"),
+    *("attend", "attend with a window"),
+}
+
 
 @dataclass(kw_only=True)
 class Launcher:
@@ -23,7 +28,7 @@ class Launcher:
     dtype: torch.dtype  # of activations
     batch: DeviceBatch
 
-    def embed(self, table: Weight, scale: float = 1.0) -> torch.Tensor:
+    def embed(self, table: Weight, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
         tokens = self.batch.columns[TOKENS]
         return rowwise.copy_rows(self.device, table.data, tokens, self.dtype, scale)
 

@@ -18,17 +18,19 @@ class ReferenceBackend:
     """It never quantises: a weight keeps the values that it was given."""
 
     name = "reference"
-    ops = ReferenceOps
     cache_dtype = np.dtype(np.float16)
+
+    def implements(self, operation: str) -> bool:
+        return True
 
     def free_memory(self) -> int:
         return host.free_memory()
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
-        return spec.outputs * spec.inputs * 8
+        return spec.experts * spec.outputs * spec.inputs * 8
 
     def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Weight:
-        biases = np.zeros(spec.outputs) if bias is None else bias
+        biases = np.zeros(spec.experts * spec.outputs) if bias is None else bias
         return Weight(spec, self.upload(np.concatenate(list(pieces))), self.vector(biases))
 
     def vector(self, values: Array) -> torch.Tensor:

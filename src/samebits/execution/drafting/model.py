@@ -1,4 +1,4 @@
-"""Drafts with a smaller model. Its cache is its own, but is addressed by the same block tables."""
+"""Drafts with a smaller model. Its own cache is addressed by the full-attention block table."""
 
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
@@ -58,7 +58,7 @@ class ModelDrafter:
         """The target's hits say nothing about this cache, so it keeps its own record."""
         size = self._block_size
         for index in range(seq.draft_computed // size, seq.computed // size):
-            if self._holds.get(seq.blocks[index]) != seq.key(index, size):
+            if self._holds.get(seq.tables[None][index]) != seq.key(index, size):
                 break
             seq.draft_computed = (index + 1) * size
 
@@ -69,12 +69,12 @@ class ModelDrafter:
 
     def _flight(self, seq: Sequence, tokens: list[int], first_wanted: int) -> Flight:
         start, size = seq.draft_computed, self._block_size
-        for block in seq.blocks[start // size : (start + len(tokens) - 1) // size + 1]:
+        for block in seq.tables[None][start // size : (start + len(tokens) - 1) // size + 1]:
             self._holds.pop(block, None)
         return Flight(
             tokens=[min(token, self._vocab - 1) for token in tokens],
             start=start,
-            table=seq.blocks,
+            tables=dict.fromkeys(self._runner.trace.windows, seq.tables[None]),
             depths=[self._runner.loops] * len(tokens),
             first_wanted=first_wanted,
         )
@@ -84,4 +84,4 @@ class ModelDrafter:
         # A block with drafts in it gets its key once they have been judged, in a later step.
         decided = min(seq.draft_computed, len(seq.depths))
         for index in range(max(flight.start // size - 1, 0), decided // size):
-            self._holds[seq.blocks[index]] = seq.key(index, size)
+            self._holds[seq.tables[None][index]] = seq.key(index, size)

@@ -37,7 +37,7 @@ class SelfDrafter:
         return Flight(
             tokens=flight.tokens[-1:],
             start=flight.start + len(flight.tokens) - 1,
-            table=flight.table,
+            tables=flight.tables,
             depths=[self._runner.loops],
             first_wanted=0 if proposal.wants_more else 1,
         )

@@ -1,11 +1,14 @@
 """A sequence's history and cache as plain arrays: swapped out, or handed to another engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...backends.base import Cache
+from ...backends.batch import CacheGroup
 from ...backends.ops import Array
+from ...scheduling.cache.kinds import SLID_OUT
 from ...scheduling.sequence import Sequence
 
 
@@ -15,7 +18,7 @@ class Snapshot:
     block_size: int
     tokens: Array  # of the computed positions
     depths: Array
-    contents: tuple[Array, ...]  # its blocks in each cache group
+    contents: tuple[Array, ...]  # for each cache, the blocks that the next position reads
 
     @property
     def bytes(self) -> int:
@@ -26,10 +29,9 @@ class SnapshotStore:
     """The scheduler's `SwapStore`. `capacity` bounds what preemption may save."""
 
     def __init__(
-        self, caches: list[Cache], block_size: int, fingerprint: str, capacity: float
+        self, caches: Mapping[CacheGroup, Cache], block_size: int, fingerprint: str, capacity: float
     ) -> None:
         self._caches, self._block_size = caches, block_size
-        self._block_bytes = sum(cache.spec.block_bytes for cache in caches)
         self._fingerprint, self._capacity = fingerprint, capacity
         self.snapshots: dict[Sequence, Snapshot] = {}
         self.bytes = 0
@@ -40,7 +42,7 @@ class SnapshotStore:
             block_size=self._block_size,
             tokens=np.array(seq.tokens[: seq.computed]),
             depths=np.array(seq.depths[: seq.computed]),
-            contents=tuple(cache.read(self._blocks_of(seq)) for cache in self._caches),
+            contents=tuple(cache.read(blocks) for cache, blocks in self._blocks_of(seq)),
         )
 
     def check(self, seq: Sequence, snapshot: Snapshot) -> None:
@@ -63,23 +65,29 @@ class SnapshotStore:
         self.bytes += snapshot.bytes
 
     def save(self, seq: Sequence) -> None:
-        size = len(self._blocks_of(seq)) * self._block_bytes
+        size = sum(len(blocks) * cache.spec.block_bytes for cache, blocks in self._blocks_of(seq))
         if size and self.bytes + size <= self._capacity:
             self.put(seq, self.take(seq))
 
     def length(self, seq: Sequence) -> int:
         return len(self.snapshots[seq].tokens) if seq in self.snapshots else 0
 
-    def restore(self, seq: Sequence) -> None:
-        hit = seq.computed // self._block_size
-        for cache, blocks in zip(self._caches, self.snapshots[seq].contents, strict=True):
-            if hit < len(blocks):
-                cache.write(seq.blocks[hit : len(blocks)], blocks[hit:])
+    def restore(self, seq: Sequence, cached: int) -> None:
+        """Blocks that came from the prefix cache are shared, and stay as they are."""
+        snapshot = self.snapshots[seq]
+        stop = -(-len(snapshot.tokens) // self._block_size)
+        for (group, cache), saved in zip(self._caches.items(), snapshot.contents, strict=True):
+            if (count := min(stop - cached // self._block_size, len(saved))) > 0:
+                cache.write(seq.tables[group.window][stop - count : stop], saved[-count:])
         self.drop(seq)
 
     def drop(self, seq: Sequence) -> None:
         if snapshot := self.snapshots.pop(seq, None):
             self.bytes -= snapshot.bytes
 
-    def _blocks_of(self, seq: Sequence) -> list[int]:
-        return seq.blocks[: -(-seq.computed // self._block_size)].tolist()
+    def _blocks_of(self, seq: Sequence) -> list[tuple[Cache, list[int]]]:
+        stop = -(-seq.computed // self._block_size)
+        return [
+            (cache, [block for block in seq.tables[group.window][:stop] if block != SLID_OUT])
+            for group, cache in self._caches.items()
+        ]

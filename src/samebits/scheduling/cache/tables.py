@@ -1,89 +1,173 @@
-"""Gives sequences their blocks, and shares those that hold the same prefix."""
+"""Gives sequences their blocks in every cache group, and shares those that hold the same prefix."""
 
-from collections import Counter
-from collections.abc import Iterable
+import itertools
+from array import array
+from collections import abc
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..sequence import Sequence
-from .pool import BlockPool
+from .kinds import SLID_OUT, FullGroup, Hit, Window, WindowGroup
+
+
+class Prefix(NamedTuple):
+    """Where a waiting sequence would start."""
+
+    cached: int  # positions that the prefix cache gives
+    start: int  # more, if it has a snapshot that reaches further
+    hits: dict[Window, list[int]]  # the cached blocks that each group needs from `start` on
 
 
 class BlockTables:
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.pool, self.block_size = BlockPool(num_blocks), block_size
+    """A sequence's tables are equally long, so it lacks the same count of blocks in each group."""
 
-    def blocks_for(self, positions: int) -> int:
-        return -(-positions // self.block_size)
+    def __init__(
+        self, num_blocks: Mapping[Window, int], block_size: int, longest_chunk: int
+    ) -> None:
+        self.block_size = block_size
+        self.groups = [
+            WindowGroup(count, block_size, window, longest_chunk)
+            if window
+            else FullGroup(count, block_size)
+            for window, count in num_blocks.items()
+        ]
+
+    @property
+    def free(self) -> int:
+        """In the group that has fewest."""
+        return min([group.pool.free for group in self.groups])
+
+    @property
+    def usage(self) -> float:
+        """Of the fullest group, from 0 to 1."""
+        return max(1 - group.pool.free / group.pool.size for group in self.groups)
+
+    def length(self, seq: Sequence) -> int:
+        """Of each of a running sequence's tables."""
+        return len(seq.tables[self.groups[0].window])
 
     def lacking(self, seq: Sequence, positions: int) -> int:
-        return max(-(-positions // self.block_size) - len(seq.blocks), 0)
+        return max(-(-positions // self.block_size) - self.length(seq), 0)
 
     def grow(self, seq: Sequence, positions: int) -> None:
-        while len(seq.blocks) * self.block_size < positions:
-            seq.blocks.append(self.pool.allocate())
+        for group in self.groups:
+            table = seq.tables[group.window]
+            while len(table) * self.block_size < positions:
+                table.append(group.pool.allocate())
 
     def trim(self, seq: Sequence, positions: int) -> None:
-        while len(seq.blocks) > self.blocks_for(positions):
-            self.pool.release([seq.blocks.pop()])
+        for group in self.groups:
+            table = seq.tables[group.window]
+            while (len(table) - 1) * self.block_size >= positions:
+                group.pool.release([table.pop()])
+
+    def commit(self, seq: Sequence) -> None:
+        """Follow a new computed count."""
+        self.publish(seq, seq.computed)
+        for group in self.groups:
+            group.slide(seq)
 
     def release(self, seq: Sequence) -> None:
         """Tail first, so that the start of a prefix is evicted last."""
-        self.pool.release(reversed(seq.blocks))
-        del seq.blocks[:]
+        for group in self.groups:
+            group.pool.release(reversed(group.held(seq)))
+        seq.tables = {}
         seq.computed = seq.draft_computed = seq.published = 0
 
-    def count_prefix(self, seq: Sequence) -> int:
-        """An estimate of `len(find_prefix(seq))` that costs only what has changed since the last.
+    def forget_all(self) -> None:
+        for group in self.groups:
+            group.pool.forget_all()
+
+    def estimate_prefix(self, seq: Sequence) -> int:
+        """About `find_prefix(seq).cached`, at the cost of what has changed since the last look.
 
         Prefixes come and go at their ends. A gap, such as a reset leaves, can be missed.
         """
-        size, lookup, most = self.block_size, self.pool.lookup, self._reusable(seq)
+
+        def is_cached(index: int) -> bool:
+            return all(group.lookup(seq, index) is not None for group in self.groups)
+
+        if seq.found is None:
+            seq.found = self.find_prefix(seq).cached // self.block_size
+        most = self._reusable(seq)
         count = min(seq.found, most)
-        while count and lookup(seq.key(count - 1, size)) is None:
+        while count and not is_cached(count - 1):
             count -= 1
-        while count < most and lookup(seq.key(count, size)) is not None:
+        while count < most and is_cached(count):
             count += 1
         seq.found = count
-        return count
+        return count * self.block_size
 
-    def find_prefix(self, seq: Sequence) -> list[int]:
-        """Cached blocks to start from."""
-        hits: list[int] = []
-        for index in range(self._reusable(seq)):
-            if (block := self.pool.lookup(seq.key(index, self.block_size))) is None:
-                break
-            hits.append(block)
-        return hits
+    def find_prefix(self, seq: Sequence, saved: int = 0) -> Prefix:
+        """`saved` is how many positions a snapshot could restore."""
+        boundary, turns = self._reusable(seq), itertools.cycle(self.groups)
+        accepting: dict[FullGroup, Hit] = {}
+        while len(accepting) < len(self.groups):  # they shorten it in turn, until all agree
+            group = next(turns)
+            hit = group.longest_hit(seq, boundary)
+            if hit.boundary < boundary:
+                boundary, accepting = hit.boundary, {}
+            accepting[group] = hit
+        cached = boundary * self.block_size
+        start = max(cached, saved)
+        hits = {
+            group.window: hit.blocks[group.first_needed(start) - group.first_needed(cached) :]
+            for group, hit in accepting.items()
+        }
+        return Prefix(cached, start, hits)
 
-    def adopt(self, seq: Sequence, hits: list[int]) -> None:
-        for block in hits:
-            self.pool.share(block)
-        seq.blocks.extend(hits)
-        seq.published, seq.computed = len(hits), len(hits) * self.block_size
+    def fits(
+        self,
+        seq: Sequence,
+        prefix: Prefix,
+        victims: abc.Sequence[Sequence],
+        urgent: abc.Sequence[Sequence],
+        watermark: float,
+    ) -> bool:
+        """Whether, if the victims went, `seq` and the urgent could get through their known tokens
+        and leave that share of each pool free.
+        """
+        for group in self.groups:
+            promised = sum(max(group.peak(x, x.computed) - len(group.held(x)), 0) for x in urgent)
+            needed = group.peak(seq, prefix.start) + promised + int(watermark * group.pool.size)
+            if group.free_after(prefix.hits[group.window], victims) < needed:
+                return False
+        return True
+
+    def adopt(self, seq: Sequence, prefix: Prefix) -> None:
+        """It gets blocks up to the prefix's start. The caller fills those past the cached ones."""
+        for group in self.groups:
+            table = array("i", [SLID_OUT]) * group.first_needed(prefix.start)
+            for block in prefix.hits[group.window]:
+                group.pool.share(block)
+                table.append(block)
+            seq.tables[group.window] = table
+        seq.published, seq.computed = prefix.cached // self.block_size, prefix.start
+        self.grow(seq, prefix.start)
 
     def publish(self, seq: Sequence, positions: int) -> None:
         """Index the full blocks below `positions` whose depths are all decided."""
         while (end := (seq.published + 1) * self.block_size) <= positions:
             if end > seq.cacheable or end > len(seq.depths):
                 return
-            self.pool.publish(seq.blocks[seq.published], seq.key(seq.published, self.block_size))
+            for group in self.groups:
+                if (block := seq.tables[group.window][seq.published]) != SLID_OUT:
+                    group.pool.publish(block, seq.key(seq.published, self.block_size))
             seq.published += 1
 
-    def retract(self, seq: Sequence) -> set[int]:
-        """Unpublish the blocks that were promised but not completed, and return them."""
-        whole = seq.computed // self.block_size
-        unwritten = set(seq.blocks[whole:])
-        for block in unwritten:
-            self.pool.unpublish(block)
-        seq.published = min(seq.published, whole)
-        return unwritten
-
-    def spare_after(self, seq: Sequence, hits: list[int], victims: Iterable[Sequence]) -> int:
-        """Free blocks left if the victims went and `seq` took blocks for all its known tokens."""
-        holders = self.pool.holders
-        dropped = Counter(block for victim in victims for block in victim.blocks)
-        freed = sum(count == holders[block] for block, count in dropped.items())
-        shared = sum(holders.get(block, 0) > dropped[block] for block in hits)
-        return self.pool.free + freed + shared - self.blocks_for(len(seq.tokens))
+    def retract(self, flying: abc.Sequence[Sequence]) -> set[Sequence]:
+        """Unpublish the blocks that a failed step promised. Returns those who counted on one."""
+        whole = {seq: seq.computed // self.block_size for seq in flying}
+        misled: set[Sequence] = set()
+        for group in self.groups:
+            tables = {seq: seq.tables[group.window] for seq in flying}
+            unwritten = {block for seq in flying for block in tables[seq][whole[seq] :]}
+            for block in unwritten:
+                group.pool.unpublish(block)
+            misled.update(x for x in flying if unwritten.intersection(tables[x][: whole[x]]))
+        for seq in flying:
+            seq.published = min(seq.published, whole[seq])
+        return misled
 
     def _reusable(self, seq: Sequence) -> int:
         """How many blocks may come from the cache: none with a position that must give logits."""

@@ -1,7 +1,8 @@
-"""RoPE, the cache write and paged attention. `../cache.py` describes the layout.
+"""Paged attention. `../cache.py` describes the layout.
 
 A score is one chain over the head's dimensions. The softmax sums lanes that follow absolute
 position. A mixed value is one chain over positions. Tiles only decide what is computed together.
+A window is a mask: no block before it is read, and no lane moves.
 """
 
 import numpy as np
@@ -24,26 +25,18 @@ from ..runtime.simd import (
 )
 from ..runtime.threads import share
 from .chain import PANELS, ROWS, chain, streams
-from .rowwise import inverse_rms
+from .pointwise import softcap
 
 QUERIES = 48  # how many queries, at most, share one pass over the keys and values
-# The entries of the kernels' `layout`, and of `reals`.
-KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, HAS_NORM = range(8)
-SCALE, Q_EPS, K_EPS = range(3)
+NO_WINDOW = 2**31
+# The entries of the kernels' `layout`.
+KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, WINDOW, HAS_SINKS = range(9)
 
 
 def layout_of(layer: Attention, kv_index: int, cache: CpuCache) -> Array:
     sizes = [layer.heads, layer.kv_heads, layer.head_dim, cache.num_blocks, cache.spec.block_size]
-    return np.array([kv_index, *sizes, _tile_rows(layer), layer.qk_norm is not None], np.int64)
-
-
-def head_settings(layer: Attention) -> tuple[Array, Array, Array]:
-    """`reals`, `q_norm` and `k_norm`."""
-    if layer.qk_norm is None:
-        reals = np.array([layer.scale, 0, 0], np.float32)
-        return reals, reals, reals  # the norms are not read
-    q, k = layer.qk_norm
-    return np.array([layer.scale, q.eps, k.eps], np.float32), q.weight, k.weight
+    options = [_tile_rows(layer), layer.window or NO_WINDOW, layer.sinks is not None]
+    return np.array([kv_index, *sizes, *options], np.int64)
 
 
 def scratch_bytes(layer: Attention) -> int:
@@ -57,78 +50,8 @@ def scratch_bytes_per_position(layer: Attention) -> int:
 
 
 def _tile_rows(layer: Attention) -> int:
-    return max(QUERIES // (layer.heads // layer.kv_heads), 1)
-
-
-def rotate_and_cache(
-    task: int,
-    tasks: int,
-    scratch: Ptr,
-    rows: int,
-    positions: Ptr,
-    kv_layers: Ptr,
-    tables: Ptr,
-    blocks: Ptr,
-    keys: Ptr,
-    values: Ptr,
-    layout: Ptr,
-    q: Ptr,
-    q_stride: int,
-    k: Ptr,
-    k_stride: int,
-    v: Ptr,
-    v_stride: int,
-    rotations: Ptr,
-    reals: Ptr,
-    q_norm: Ptr,
-    k_norm: Ptr,
-    queries: Ptr,
-    stride: int,
-) -> None:
-    heads, kv_heads, dim = layout[HEADS], layout[KV_HEADS], layout[DIM]
-    num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
-    lanes, half = min(block_size, 16), dim // 2
-    normed, turned = scratch, scratch + (dim + 16)
-    narrow = cast_like(scratch + 2 * (dim + 16), keys)
-    scale = reals[SCALE]
-    start, stop = share(task, tasks, rows)
-    for row in range(start, stop):
-        cos, sin = rotations + row * dim, rotations + (row * dim + half)
-        slot = _slot(blocks + tables[row], block_size, positions[row])
-        for head in range(heads + 2 * kv_heads):
-            if head < heads:
-                x = q + (row * q_stride + head * dim)
-            elif head < heads + kv_heads:
-                x = k + (row * k_stride + (head - heads) * dim)
-            else:
-                x = v + (row * v_stride + (head - heads - kv_heads) * dim)
-            if head < heads + kv_heads:
-                if layout[HAS_NORM]:
-                    weight = q_norm if head < heads else k_norm
-                    by = inverse_rms(x, dim, reals[Q_EPS if head < heads else K_EPS])
-                    for i in range(0, dim, 16):
-                        store(normed + i, load(x + i) * splat(by) * load(weight + i))
-                    x = normed
-                for i in range(half):
-                    turned[i] = x[i] * cos[i] - x[half + i] * sin[i]
-                for i in range(half):
-                    turned[half + i] = x[half + i] * cos[i] + x[i] * sin[i]
-                x = turned
-            if head < heads:
-                for i in range(dim):
-                    queries[row * stride + head * dim + i] = x[i] * scale
-                continue
-            for i in range(0, dim, 16):
-                store(narrow + i, load(x + i))
-            own = (kv_layers[row] + layout[KV_INDEX]) * kv_heads + (head - heads) % kv_heads
-            place = own * num_blocks * block_size + slot
-            if head < heads + kv_heads:
-                key = keys + ((place - slot % lanes) * dim + slot % lanes)
-                for i in range(dim):
-                    key[i * lanes] = narrow[i]
-            else:
-                for i in range(dim):
-                    values[place * dim + i] = narrow[i]
+    """No more than the window, so that there is a position that all of them see."""
+    return min(max(QUERIES // (layer.heads // layer.kv_heads), 1), layer.window or NO_WINDOW)
 
 
 def attend(
@@ -144,6 +67,8 @@ def attend(
     keys: Ptr,
     values: Ptr,
     layout: Ptr,
+    cap: Ptr,
+    sinks: Ptr,
     queries: Ptr,
     out: Ptr,
     stride: int,
@@ -155,10 +80,9 @@ def attend(
     heads, kv_heads, dim = layout[HEADS], layout[KV_HEADS], layout[DIM]
     num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
     group, padded = heads // kv_heads, (dim + GROUP - 1) // GROUP * GROUP
-    tile, span = layout[TILE], 0
+    tile, window, span = layout[TILE], layout[WINDOW], 0
     q = scratch + 2 * GROUP * padded
     sums = q + tile * group * padded
-    scores = sums + tile * group * padded
     start, stop = share(task, tasks, kv_heads * rows)
     for pair in range(start, stop):
         head, top = pair // rows, pair % rows
@@ -181,14 +105,27 @@ def attend(
         paging = (blocks + tables[top], block_size, dim)
         shortest = positions[top] + 1
         longest = shortest + count - 1
-        pitch = (longest + GROUP - 1) // GROUP * GROUP + 16
-        _score(q, padded, count * group, keys + own, paging, longest, scores, pitch, scratch)
+        earliest, latest = max(shortest - window, 0), max(longest - window, 0)  # windows' starts
+        skipped = earliest // 16 * 16
+        pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + 16
+        scores = sums + (tile * group * padded - skipped)  # indexed by position
+        seen = (earliest, longest)
+        _score(q, padded, count * group, keys + own, paging, seen, scores, pitch, scratch)
         for j in range(count * group):
-            q[j] = _weigh(scores + j * pitch, shortest + j // group)
-        # First the positions that every row sees, then each later row's few more.
-        for row in range(count):
-            j, many = row * group, group if row else count * group
-            seen = (shortest, shortest + row) if row else (0, shortest)
+            length = shortest + j // group
+            sink = sinks[head * group + j % group] if layout[HAS_SINKS] else np.float32(-np.inf)
+            q[j] = _weigh(scores + j * pitch, max(length - window, 0), length, cap[0], sink)
+        # In order of position: each earlier row's first few, those that every row sees, and then
+        # each later row's few more.
+        for part in range(1 - count, count):
+            if part < 0:
+                row = part + count - 1
+                seen = (max(shortest + row - window, 0), latest)
+            elif part == 0:
+                row, seen = 0, (latest, shortest)
+            else:
+                row, seen = part, (shortest, shortest + part)
+            j, many = row * group, group if part else count * group
             _mix(
                 scores + j * pitch,
                 pitch,
@@ -208,7 +145,7 @@ def attend(
 
 
 @helper
-def _slot(table: Ptr, block_size: int, position: int) -> int:
+def slot_of(table: Ptr, block_size: int, position: int) -> int:
     block: int = table[position // block_size]
     return block * block_size + (position & (block_size - 1))
 
@@ -219,10 +156,10 @@ def _key_panels(keys: Ptr, paging: tuple[Ptr, int, int], start: int, length: int
     table, block_size, dim = paging
     last = (length - 1) // 16 * 16
     return (
-        keys + _slot(table, block_size, min(start, last)) * dim,
-        keys + _slot(table, block_size, min(start + 16, last)) * dim,
-        keys + _slot(table, block_size, min(start + 32, last)) * dim,
-        keys + _slot(table, block_size, min(start + 48, last)) * dim,
+        keys + slot_of(table, block_size, min(start, last)) * dim,
+        keys + slot_of(table, block_size, min(start + 16, last)) * dim,
+        keys + slot_of(table, block_size, min(start + 32, last)) * dim,
+        keys + slot_of(table, block_size, min(start + 48, last)) * dim,
     )
 
 
@@ -233,21 +170,21 @@ def _score(
     count: int,
     keys: Ptr,
     paging: tuple[Ptr, int, int],
-    length: int,
+    seen: tuple[int, int],
     scores: Ptr,
     pitch: int,
     spare: Ptr,
 ) -> None:
-    table, block_size, dim = paging
-    ahead = _key_panels(keys, paging, 0, length)
-    for start in range(0, length, GROUP):
+    (table, block_size, dim), (earliest, length) = paging, seen
+    ahead = _key_panels(keys, paging, earliest // 16 * 16, length)
+    for start in range(earliest // 16 * 16, length, GROUP):
         panels, ahead, step = ahead, _key_panels(keys, paging, start + GROUP, length), 16
         if block_size < 16:  # too short for a vector, so line the keys up first
             lined, step = cast_like(spare + GROUP * dim, keys), GROUP
             panels = streams(lined, 16)
-            for t in range(min(GROUP, length - start)):
+            for t in range(max(earliest - start, 0), min(GROUP, length - start)):
                 lane = t % block_size
-                key = keys + ((_slot(table, block_size, start + t) - lane) * dim + lane)
+                key = keys + ((slot_of(table, block_size, start + t) - lane) * dim + lane)
                 for i in range(dim):
                     lined[i * GROUP + t] = key[i * block_size]
         inputs, outputs = (q, q_stride, count), (scores + start, pitch, False)
@@ -280,19 +217,24 @@ def _products(
 
 
 @helper
-def _weigh(scores: Ptr, length: int) -> float:
-    """Turn scores into unnormalised softmax weights, and return their sum."""
-    last = (length - 1) // 16 * 16
+def _weigh(scores: Ptr, earliest: int, length: int, cap: float, sink: float) -> float:
+    """Turn scores into unnormalised softmax weights, and return their sum. A cap of 0 is none."""
+    start, last = earliest // 16 * 16, (length - 1) // 16 * 16
+    if cap:
+        for i in range(start, length, 16):
+            store(scores + i, softcap(load(scores + i), cap))
+    for i in range(start, earliest):
+        scores[i] = -np.inf
     store(scores + last, first(load(scores + last), length - last, -np.inf))
-    top, total = splat(-np.inf), splat(0.0)
-    for i in range(0, length, 16):
+    top, total = splat(sink), splat(0.0)
+    for i in range(start, length, 16):
         top = maximum(load(scores + i), top)
     top = splat(lane_max(top))
-    for i in range(0, length, 16):
+    for i in range(start, length, 16):
         weight = exp(load(scores + i) - top)
         store(scores + i, weight)
         total = total + weight
-    return lane_sum(total)
+    return lane_sum(total) + lane_max(exp(splat(sink) - top))
 
 
 @helper
@@ -310,13 +252,13 @@ def _mix(
     (table, block_size, dim), (start, stop) = paging, seen
     padded = (dim + GROUP - 1) // GROUP * GROUP
     while start < stop:
-        slot, end = _slot(table, block_size, start), (start | (block_size - 1)) + 1
+        slot, end = slot_of(table, block_size, start), (start | (block_size - 1)) + 1
         while (
-            end < min(stop, start + GROUP) and _slot(table, block_size, end) - slot == end - start
+            end < min(stop, start + GROUP) and slot_of(table, block_size, end) - slot == end - start
         ):
             end += block_size  # neighbouring blocks make one longer run
         end = min(end, stop, start + GROUP)
-        following = _slot(table, block_size, min(end, stop - 1))
+        following = slot_of(table, block_size, min(end, stop - 1))
         for i in range(0, dim, GROUP):
             v, n = values + (slot * dim + i), values + (following * dim + i)
             inputs, outputs = (weights + start, pitch, count), (sums + i, padded, True)

@@ -3,29 +3,33 @@
 Outputs are computed in groups of 64, as four panels of 16. A weight is stored as
 [panel, group, k, output], so a product reads four long streams. In bfloat16, k advances by pairs:
 [panel, group, k / 2, output, 2]. In a gated weight each group holds 32 outputs of the first half
-and then the 32 that they multiply.
+and then the 32 that they multiply. Each expert has whole groups of its own.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...ops import BFLOAT16, Array, MatrixSpec
+from ...ops import BFLOAT16, Array, ClampedSwiglu, MatrixSpec
 from ..runtime.jit import helper
 from ..runtime.memory import GROUP, Arena, round_up
 from ..runtime.program import run_once
-from ..runtime.simd import Ptr, as_int64, cast_like, exp, load, splat, store
+from ..runtime.simd import Ptr, as_int64, cast_like, load, maximum, minimum, splat, store
 from ..runtime.threads import Threads, share
 from .chain import PANELS, ROWS, chain, streams
+from .pointwise import gelu_tanh, times_sigmoid
 
 HALF = GROUP // 2
 RUN = 512  # values of k that a few tiles finish together, while those weights are close at hand
 FEW = 8
 SCRATCH_BYTES = 4 * FEW * ROWS * GROUP
-SILU, GATED, RESIDUAL = 1, 2, 4  # the bits of a product's mode
-ACTIVATIONS = {None: 0, "silu": SILU}
+SILU, GELU_TANH, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16  # the bits of a product's mode
+ACTIVATIONS = {None: 0, "silu": SILU, "gelu_tanh": GELU_TANH}
+# What becomes of the sums: the bias, the mode and its constants, the residual, and the output with
+# its stride.
+Ending: TypeAlias = tuple[Ptr, int, Ptr, Ptr, Ptr, int]
 
 
 @dataclass(frozen=True)
@@ -45,23 +49,27 @@ class Packed:
         return groups, depth, 2 if self.data.dtype == BFLOAT16 else 1
 
 
-def mode_of(spec: MatrixSpec, has_residual: bool) -> int:
-    """What `finish` does to the sums."""
-    mode = ACTIVATIONS[spec.activation]
+def mode_of(spec: MatrixSpec, has_residual: bool) -> tuple[int, Array]:
+    """What `finish` does to the sums, and the activation's constants."""
+    if isinstance(spec.activation, ClampedSwiglu):
+        mode, constants = CLAMPED, np.array(spec.activation, np.float32)
+    else:
+        mode, constants = ACTIVATIONS[spec.activation], np.zeros(2, np.float32)
     if spec.gated:
         mode |= GATED
     if has_residual:
         mode |= RESIDUAL
-    return mode
+    return mode, constants
 
 
 def columns(spec: MatrixSpec) -> Array:
     """The packed column of each output."""
-    outputs = np.arange(spec.outputs)
-    if not spec.gated:
-        return outputs
-    side, index = np.divmod(outputs, spec.outputs // 2)
-    return index // HALF * GROUP + side * HALF + index % HALF
+    within = np.arange(spec.outputs)
+    if spec.gated:
+        side, index = np.divmod(within, spec.outputs // 2)
+        within = index // HALF * GROUP + side * HALF + index % HALF
+    firsts = np.arange(spec.experts) * (count_groups(spec) // spec.experts * GROUP)
+    return (firsts[:, None] + within).ravel()
 
 
 @helper
@@ -72,7 +80,7 @@ def strip(column: int, groups: int) -> int:
 
 def count_groups(spec: MatrixSpec) -> int:
     halves = 2 if spec.gated else 1
-    return halves * round_up(spec.outputs // halves, GROUP) // GROUP
+    return spec.experts * halves * round_up(spec.outputs // halves, GROUP) // GROUP
 
 
 def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Array]) -> Array:
@@ -126,22 +134,46 @@ def linear(
     pair: int,
     bias: Ptr,
     mode: int,
+    constants: Ptr,
     residual: Ptr,
     out: Ptr,
     stride: int,
 ) -> None:
     if rows == 0:
         return
+    items = share(task, tasks, groups * ((rows + ROWS - 1) // ROWS))
+    ending = (bias, mode, constants, residual, out, stride)
+    multiply(
+        items, (x, x_stride, rows), (weight, groups, depth), (0, groups, groups), ending, scratch
+    )
+
+
+@helper
+def multiply(
+    items: tuple[int, int],
+    inputs: tuple[Ptr, int, int],
+    weights: tuple[Ptr, int, int],
+    chosen: tuple[int, int, int],
+    ending: Ending,
+    scratch: Ptr,
+) -> None:
+    """An item is one tile of rows in one group. `chosen` is the first of the weight's groups that
+    are used, their count, and the group that will be read after them.
+    """
+    (start, stop), (x, x_stride, rows), (weight, groups, depth) = items, inputs, weights
+    first_group, count, following = chosen
     tiles, gap = (rows + ROWS - 1) // ROWS, groups * depth * 16
     pace = (16 + tiles - 1) // tiles
     run = min(RUN, depth) if tiles <= FEW else depth
-    start, stop = share(task, tasks, groups * tiles)
     for group in range(start // tiles, (stop + tiles - 1) // tiles):
         for k in range(0, depth, run):
-            w, length = weight + (group * depth + k) * 16, min(run, depth - k)
+            w, length = weight + ((first_group + group) * depth + k) * 16, min(run, depth - k)
+            next_run = w + run * 16
+            if group == count - 1 and k + length == depth:
+                next_run = weight + following * depth * 16
             for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
                 # Each tile fetches its part of the next run, so memory never falls idle.
-                ahead = w + (run * 16 + min(tile * pace, 16 - pace) * length)
+                ahead = next_run + min(tile * pace, 16 - pace) * length
                 top, bottom = share(tile, tiles, rows)
                 part = x + (top * x_stride + k)
                 # Between runs, every tile's sums must be kept.
@@ -160,23 +192,14 @@ def linear(
                     pace,
                 )
                 if k + length == depth:
-                    finish(sums, top, bottom, group, bias, mode, residual, out, stride)
+                    finish(sums, top, bottom, first_group, group, ending)
 
 
 @helper
-def finish(
-    sums: Ptr,
-    top: int,
-    bottom: int,
-    group: int,
-    biases: Ptr,
-    mode: int,
-    residual: Ptr,
-    out: Ptr,
-    stride: int,
-) -> None:
+def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, ending: Ending) -> None:
     """Add the bias to a tile of sums, do what the mode says, and store it."""
-    bias = biases + group * GROUP
+    biases, mode, constants, residual, out, stride = ending
+    bias = biases + (first_group + group) * GROUP
     width = HALF if mode & GATED else GROUP
     for row in range(top, bottom):
         own = sums + (row - top) * GROUP
@@ -184,9 +207,18 @@ def finish(
             place = row * stride + group * width + i
             value = load(own + i) + load(bias + i)
             if mode & SILU:
-                value = value / (splat(1.0) + exp(splat(0.0) - value))
+                value = times_sigmoid(value, value)
+            elif mode & GELU_TANH:
+                value = gelu_tanh(value)
+            elif mode & CLAMPED:
+                value = minimum(splat(constants[1]), value)
+                value = times_sigmoid(value, value * splat(constants[0]))
             if mode & GATED:
-                value = value * (load(own + HALF + i) + load(bias + HALF + i))
+                multiplier = load(own + HALF + i) + load(bias + HALF + i)
+                if mode & CLAMPED:
+                    multiplier = minimum(splat(constants[1]), multiplier)
+                    multiplier = maximum(splat(-constants[1]), multiplier) + splat(1.0)
+                value = value * multiplier
             if mode & RESIDUAL:
                 value = load(residual + place) + value
             store(out + place, value)

@@ -31,7 +31,7 @@ from ..runtime.simd import (
 from ..runtime.threads import Threads, share
 from .chain import PANELS, streams
 from .dots import BLOCK, ROWS, SCALE_BYTES, block_bytes, dots, round_block
-from .matmul import SCRATCH_BYTES, columns, count_groups, finish, strip
+from .matmul import SCRATCH_BYTES, Ending, columns, count_groups, finish, strip
 
 AHEAD = 1024  # bytes between a lone tile's loads and its prefetches
 ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer
@@ -46,7 +46,7 @@ def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Arra
     data = arena.take(shape(spec), np.int8 if spec.bits == 8 else np.uint8)
     places, padding = columns(spec), -spec.inputs % BLOCK
     for piece in pieces:
-        source = np.pad(piece, ((0, 0), (0, padding))) if padding else np.ascontiguousarray(piece)
+        source = np.ascontiguousarray(np.pad(piece, ((0, 0), (0, padding))) if padding else piece)
         arguments: Any = (
             source,
             len(source),
@@ -160,20 +160,40 @@ def linear(
     size: int,
     bias: Ptr,
     mode: int,
+    constants: Ptr,
     residual: Ptr,
     out: Ptr,
     stride: int,
 ) -> None:
     if rows == 0:
         return
+    items = share(task, tasks, groups * ((rows + ROWS - 1) // ROWS))
+    weights, ending = (weight, groups, blocks, size), (bias, mode, constants, residual, out, stride)
+    multiply(items, (x, x_stride, rows), weights, (0, groups, groups), ending, scratch)
+
+
+@helper
+def multiply(
+    items: tuple[int, int],
+    inputs: tuple[Ptr, int, int],
+    weights: tuple[Ptr, int, int, int],
+    chosen: tuple[int, int, int],
+    ending: Ending,
+    scratch: Ptr,
+) -> None:
+    """As `matmul.multiply`."""
+    (start, stop), (x, x_stride, rows), (weight, groups, blocks, size) = items, inputs, weights
+    first_group, count, following = chosen
     tiles, length = (rows + ROWS - 1) // ROWS, blocks * size
     pace, gap = (64 + tiles - 1) // tiles, groups * length
-    start, stop = share(task, tasks, groups * tiles)
     for group in range(start // tiles, (stop + tiles - 1) // tiles):
-        w = weight + group * length
+        w = weight + (first_group + group) * length
+        next_group = weight + following * length if group == count - 1 else w + length
         for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
             # Each tile fetches its part of the next group, so memory never falls idle.
-            ahead = AHEAD if tiles == 1 else (64 + min(tile * pace, 64 - pace)) * length // 64
+            ahead = next_group + min(tile * pace, 64 - pace) * length // 64
+            if tiles == 1:
+                ahead = w + AHEAD
             top, bottom = share(tile, tiles, rows)
             dots(
                 x + top * x_stride,
@@ -183,10 +203,10 @@ def linear(
                 gap,
                 blocks,
                 scratch,
-                streams(w + ahead, gap),
+                streams(ahead, gap),
                 pace,
             )
-            finish(scratch, top, bottom, group, bias, mode, residual, out, stride)
+            finish(scratch, top, bottom, first_group, group, ending)
 
 
 def embed(

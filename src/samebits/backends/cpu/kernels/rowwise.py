@@ -18,6 +18,17 @@ def inverse_rms(x: Ptr, width: int, eps: float) -> float:
     return np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(width) + eps)
 
 
+@helper
+def _centre(x: Ptr, width: int, out: Ptr) -> Ptr:
+    total = splat(0.0)
+    for i in range(0, width, 16):
+        total = total + first(load(x + i), width - i, 0.0)
+    mean = splat(lane_sum(total) / np.float32(width))
+    for i in range(0, width, 16):
+        store(out + i, load(x + i) - mean)
+    return out
+
+
 def norm(
     task: int,
     tasks: int,
@@ -25,6 +36,9 @@ def norm(
     rows: int,
     x: Ptr,
     weight: Ptr,
+    centred: int,
+    has_bias: int,
+    bias: Ptr,
     width: int,
     eps: Ptr,
     has_residual: int,
@@ -34,9 +48,14 @@ def norm(
 ) -> None:
     start, stop = share(task, tasks, rows)
     for row in range(start * stride, stop * stride, stride):
-        scale = splat(inverse_rms(x + row, width, eps[0]))
+        source = x + row
+        if centred:
+            source = _centre(source, width, out + row)
+        scale = splat(inverse_rms(source, width, eps[0]))
         for i in range(0, width, 16):
-            value = load(x + (row + i)) * scale * load(weight + i)
+            value = load(source + i) * scale * load(weight + i)
+            if has_bias:
+                value = value + load(bias + i)
             store(out + (row + i), load(residual + (row + i)) + value if has_residual else value)
 
 

@@ -20,6 +20,7 @@ class Input(NamedTuple):
     number: int
     kind: str  # "int", or the dtype of an array
     offset: int = 0  # bytes into the array
+    times: int = 1  # multiplies an int
 
 
 Argument: TypeAlias = int | float | Array | Input
@@ -29,7 +30,7 @@ class Program:
     def __init__(self, threads: Threads) -> None:
         self.threads = threads
         self._words: list[int] = []
-        self._inputs: list[tuple[int, int, int]] = []  # (word, input number, offset)
+        self._inputs: list[tuple[int, ...]] = []  # (word, input number, offset, times)
         self._arrays: list[Array] = []  # the words point into these
         self._scratch_bytes = 0
         self._calls: Array | None = None
@@ -44,7 +45,7 @@ class Program:
                 argument = np.array([argument], np.float32)
             if isinstance(argument, Input):
                 word = len(self._words) + len(words)
-                self._inputs.append((word, argument.number, argument.offset))
+                self._inputs.append((word, argument.number, argument.offset, argument.times))
                 kinds.append(argument.kind)
                 words.append(0)
             elif isinstance(argument, np.ndarray):
@@ -61,12 +62,12 @@ class Program:
 
     def run(self, inputs: abc.Sequence[int | Array] = (), extra_scratch_bytes: int = 0) -> None:
         if self._calls is None:
-            table = np.array(self._inputs, np.int64).reshape(-1, 3)
-            self._where, self._which, self._offsets = table.T.copy()
+            table = np.array(self._inputs, np.int64).reshape(-1, 4)
+            self._where, self._which, self._offsets, self._times = table.T.copy()
             self._calls = np.array(self._words + [0] * CALL_WORDS, np.int64)
         if inputs:
             values = np.array([x if isinstance(x, int) else x.ctypes.data for x in inputs])
-            self._calls[self._where] = values[self._which] + self._offsets
+            self._calls[self._where] = values[self._which] * self._times + self._offsets
         self.threads.run(self._calls.ctypes.data, self._scratch_bytes + extra_scratch_bytes)
 
 

@@ -44,6 +44,7 @@ def attend(
     partials = device.empty(partial_size if apart else 1, dtype=torch.float32)
     out = device.empty(rows, heads * dim, dtype=dtype)
     sizes = {"HEADS": heads, "DIM": dim, "LANES": power_of_two(dim, 16), "SPLIT": length}
+    sizes["WINDOW"] = layer.window or 0
     device.launch(
         attend_to_splits,
         (capacity.tiles, heads, workers if apart else 1),
@@ -61,6 +62,12 @@ def attend(
         arguments = (partials, batch.columns[POSITIONS], out, splits, rows)
         device.launch(fold_splits, grid, *arguments, QUERIES=FOLDED_TOGETHER, **sizes)
     return out
+
+
+@triton.jit
+def first_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """A WINDOW of 0 is none."""
+    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
 
 
 @triton.jit
@@ -100,6 +107,7 @@ def attend_to_splits(
     SPLIT: tl.constexpr,
     QUERIES: tl.constexpr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """A tile's queries for one KV head are numbered row by row; a program takes a run of them."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -114,17 +122,20 @@ def attend_to_splits(
     at, real_lane = query[:, None] * DIM + lane, real[:, None] & inside
     q = tl.load(queries + at, real_lane, 0.0)
     position = tl.load(positions + row, real, -1)
+    own_first = first_seen(position, WINDOW)
     last = tl.max(position, 0)
+    earliest = tl.min(tl.where(real, own_first, last), 0)
     table, kv_layer = blocks + tl.load(tables + first), tl.load(kv_layers + first) + kv_index
     to_values, slot_mask = (KV_HEADS << slot_bits) * DIM, (1 << slot_bits) - 1
 
     peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
     total = tl.full((QUERIES,), 0, tl.float32)
     mixed = tl.full((QUERIES, LANES), 0, tl.float32)
-    split = tl.program_id(2)
+    split = earliest // SPLIT + tl.program_id(2)
     while split * SPLIT <= last:
         seen = split * SPLIT + tl.arange(0, SPLIT)
-        written = seen <= last  # later slots may hold NaN, which a weight of 0 would not hide
+        # Other slots may be freed, or hold NaN, which a weight of 0 would not hide.
+        written = (seen >= earliest) & (seen <= last)
         block, slot = tl.load(table + (seen >> slot_bits), written, 0), seen & slot_mask
         place = locate(block, kv_layer, kv_head, slot, num_kv_layers, slot_bits, KV_HEADS)
         keys, readable = cache + place[:, None] * DIM + lane, written[:, None] & inside
@@ -135,7 +146,8 @@ def attend_to_splits(
         finite = tl.abs(v.to(tl.float32)) < float("inf")
         v = tl.where(finite, v, 0.0)
         scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
-        scores = tl.where(seen[None, :] <= position[:, None], scores, float("-inf"))
+        visible = (seen[None, :] >= own_first[:, None]) & (seen[None, :] <= position[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
         own_peak = tl.maximum(tl.max(scores, 1), NO_PEAK)
         weights = tl.exp2(scores - own_peak[:, None])
         own_total = tl.sum(weights, 1)
@@ -164,6 +176,7 @@ def fold_splits(
     LANES: tl.constexpr,
     SPLIT: tl.constexpr,
     QUERIES: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     lane = tl.arange(0, LANES)[None, :]
@@ -172,10 +185,11 @@ def fold_splits(
     peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
     total = tl.full((QUERIES,), 0, tl.float32)
     mixed = tl.full((QUERIES, LANES), 0, tl.float32)
-    start = 0
+    own_start = first_seen(position, WINDOW) // SPLIT
+    start = tl.min(tl.where(position >= 0, own_start, tl.max(own_start, 0)), 0)
     while start * SPLIT <= last:
         for ahead in tl.static_range(4):  # unrolled, so that the loads overlap
-            stored = (start + ahead) * SPLIT <= position
+            stored = (start + ahead >= own_start) & ((start + ahead) * SPLIT <= position)
             partial = partials + (query * splits + start + ahead) * (DIM + EXTRA)
             own_mixed = tl.load(partial[:, None] + lane, stored[:, None] & (lane < DIM), 0.0)
             own_peak = tl.load(partial + DIM, stored, NO_PEAK)

@@ -25,13 +25,13 @@ def rotate_and_cache(
     v: torch.Tensor,
 ) -> torch.Tensor:
     """Returns the queries, as [row, head, dim] in the cache's type."""
+    assert layer.rope
     rows, heads, spec = len(q), layer.heads, cache.spec
     queries = device.empty(rows, heads, spec.head_dim, dtype=cache.data.dtype)
     lanes = power_of_two(spec.head_dim // 2)
     together = max(ELEMENTS // 2 // lanes, 1)
     norms: tuple[Any, ...] = (None, None, 0.0, 0.0)
-    if layer.qk_norm:
-        q_norm, k_norm = layer.qk_norm
+    if (q_norm := layer.q_norm) and (k_norm := layer.k_norm):
         norms = (q_norm.weight, k_norm.weight, float(q_norm.eps), float(k_norm.eps))
     device.launch(
         rotate,

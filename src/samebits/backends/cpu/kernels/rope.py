@@ -1,0 +1,91 @@
+"""RoPE, with the per-head norms before it and the cache write after it."""
+
+import numpy as np
+
+from ...ops import Array, Attention
+from ..runtime.simd import Ptr, cast_like, load, splat, store
+from ..runtime.threads import share
+from .attention import BLOCK_SIZE, DIM, HEADS, KV_HEADS, KV_INDEX, NUM_BLOCKS, slot_of
+from .rowwise import inverse_rms
+
+QUERY, KEY, VALUE = range(3)
+# The entries of `settings` that follow each part's epsilon, which is -1 if it has no norm.
+SCALE, ROTARY_DIM, PARTS = range(3, 6)
+
+
+def head_settings(layer: Attention) -> list[Array]:
+    """`settings`, and the three norms' weights."""
+    norms = (layer.q_norm, layer.k_norm, layer.v_norm)
+    epsilons = [norm.eps if norm else -1 for norm in norms]
+    rotary_dim, parts = layer.rope.dim if layer.rope else 0, 1 if layer.shares else 3
+    settings = np.array([*epsilons, layer.scale, rotary_dim, parts], np.float32)
+    return [settings, *(norm.weight if norm else settings for norm in norms)]
+
+
+def rotate_and_cache(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    positions: Ptr,
+    kv_layers: Ptr,
+    tables: Ptr,
+    blocks: Ptr,
+    keys: Ptr,
+    values: Ptr,
+    layout: Ptr,
+    q: Ptr,
+    q_stride: int,
+    k: Ptr,
+    k_stride: int,
+    v: Ptr,
+    v_stride: int,
+    rotations: Ptr,
+    settings: Ptr,
+    q_norm: Ptr,
+    k_norm: Ptr,
+    v_norm: Ptr,
+    queries: Ptr,
+    stride: int,
+) -> None:
+    heads, kv_heads, dim = layout[HEADS], layout[KV_HEADS], layout[DIM]
+    num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
+    lanes, half, scale = min(block_size, 16), int(settings[ROTARY_DIM]) // 2, settings[SCALE]
+    normed, turned = scratch, scratch + (dim + 16)
+    narrow = cast_like(scratch + 2 * (dim + 16), keys)
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        cos, sin = rotations + row * 2 * half, rotations + (row * 2 + 1) * half
+        slot = slot_of(blocks + tables[row], block_size, positions[row])
+        inputs = (q + row * q_stride, k + row * k_stride, v + row * v_stride)
+        for part in range(int(settings[PARTS])):
+            for head in range(heads if part == QUERY else kv_heads):
+                x = inputs[part] + head * dim
+                if settings[part] >= 0:
+                    weight, by = (q_norm, k_norm, v_norm)[part], inverse_rms(x, dim, settings[part])
+                    for i in range(0, dim, 16):
+                        store(normed + i, load(x + i) * splat(by) * load(weight + i))
+                    x = normed
+                if part != VALUE:
+                    for i in range(half):
+                        turned[i] = x[i] * cos[i] - x[half + i] * sin[i]
+                    for i in range(half):
+                        turned[half + i] = x[half + i] * cos[i] + x[i] * sin[i]
+                    for i in range(2 * half, dim, 16):
+                        store(turned + i, load(x + i))
+                    x = turned
+                if part == QUERY:
+                    for i in range(dim):
+                        queries[row * stride + head * dim + i] = x[i] * scale
+                    continue
+                for i in range(0, dim, 16):
+                    store(narrow + i, load(x + i))
+                own = (kv_layers[row] + layout[KV_INDEX]) * kv_heads + head
+                place = own * num_blocks * block_size + slot
+                if part == KEY:
+                    key = keys + ((place - slot % lanes) * dim + slot % lanes)
+                    for i in range(dim):
+                        key[i * lanes] = narrow[i]
+                else:
+                    for i in range(dim):
+                        values[place * dim + i] = narrow[i]

@@ -1,0 +1,34 @@
+"""Checkpoints name the same tensor in several ways. Families know only one of them."""
+
+import re
+from collections.abc import Set
+
+# Where a model's body may lie: alone, or inside a multimodal model of either layout.
+BODIES = ("model.language_model.", "language_model.model.", "language_model.", "")
+USUAL_BODIES = {"embed_tokens.weight": "model.", "wte.weight": "transformer."}  # by the embedding
+RENAMED = {
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"(?<=\d)\.w1\.": ".gate_proj.",
+    r"(?<=\d)\.w3\.": ".up_proj.",
+    r"(?<=\d)\.w2\.": ".down_proj.",
+}
+
+
+def usual_names(stored: Set[str]) -> dict[str, str]:
+    found = (
+        (body, usual)
+        for body in BODIES
+        for embedding, usual in USUAL_BODIES.items()
+        if body + embedding in stored
+    )
+    body, usual = next(found, ("", ""))
+
+    def rename(name: str) -> str:
+        for pattern, replacement in RENAMED.items():
+            name = re.sub(pattern, replacement, name)
+        if name.startswith(body) and not name.startswith("lm_head."):
+            return usual + name.removeprefix(body)
+        return name
+
+    return {name: rename(name) for name in stored}

@@ -1,0 +1,104 @@
+"""Divides the cache's memory among its groups, and finds the longest sequence that fits."""
+
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..backends.base import Backend
+from ..config import MOST_PACED_TOKENS, EngineConfig
+from ..scheduling.cache.kinds import Window, most_held
+
+log = logging.getLogger(__name__)
+
+WORKING_MEMORY = 256 << 20  # left for activations, logits and Python, at the default budget
+
+
+class CacheSize(NamedTuple):
+    num_blocks: dict[Window, int]  # the full-attention group's first, if there is one
+    longest: int
+
+
+def working_memory(config: EngineConfig) -> int:
+    return WORKING_MEMORY * max((config.max_num_batched_tokens or 0) // MOST_PACED_TOKENS, 1)
+
+
+def size_cache(
+    config: EngineConfig, block_bytes: Mapping[Window, int], longest: int, backend: Backend
+) -> CacheSize:
+    """`longest` is lowered to what fits, unless it is the user's own max_model_len."""
+    windows = sorted(block_bytes, key=lambda window: window or 0)
+    needed = {window: _blocks_for_one(config, window, longest) for window in windows}
+    memory = _memory(config, block_bytes, needed, longest, backend)
+    num_blocks = dict.fromkeys(windows, memory // sum(block_bytes.values()))
+    if not all(num_blocks.values()):
+        raise ValueError(
+            f"the memory for the cache does not hold one block of {sum(block_bytes.values())} bytes"
+        )
+    if not config.num_blocks and None in block_bytes:
+        _favour_length(config, num_blocks, block_bytes, needed, memory)
+
+    if short := [count for window, count in num_blocks.items() if count < needed[window]]:
+        held = min(short) * config.block_size
+        if config.max_model_len:
+            raise ValueError(
+                f"max_model_len is {longest}, but the cache holds only {held} tokens; lower it, "
+                "or raise num_blocks or kv_cache_memory_bytes"
+            )
+        log.warning("max_model_len is lowered from %d to %d, which the cache holds", longest, held)
+        longest = held
+    tokens, size = num_blocks[windows[0]] * config.block_size, _bytes(num_blocks, block_bytes)
+    log.info("The cache holds %d tokens (%.2f GiB)", tokens, size / 2**30)
+    return CacheSize(num_blocks, longest)
+
+
+def _blocks_for_one(config: EngineConfig, window: Window, longest: int) -> int:
+    whole = -(-longest // config.block_size)
+    if window is None:
+        return whole
+    return min(whole, most_held(window, config.longest_chunk, config.block_size))
+
+
+def _memory(
+    config: EngineConfig,
+    block_bytes: Mapping[Window, int],
+    needed: Mapping[Window, int],
+    longest: int,
+    backend: Backend,
+) -> int:
+    free, each = backend.free_memory(), sum(block_bytes.values())
+    if size := config.kv_cache_memory_bytes or (config.num_blocks or 0) * each:
+        if size > free:
+            name = "num_blocks" if config.num_blocks else "kv_cache_memory_bytes"
+            raise ValueError(
+                f"{name} asks for a cache of {size / 2**30:.2f} GiB, but only {free / 2**30:.2f} "
+                "GiB of memory is free"
+            )
+        return size
+    # The back end's share of what is left, or more if one whole sequence needs it.
+    room = max(free - working_memory(config), 0)
+    useful = each * -(-longest // config.block_size) * max(config.max_num_seqs or 0, 128)
+    share = min(int(room * backend.cache_share), useful)
+    return max(share, min(_bytes(needed, block_bytes), room * 4 // 5))
+
+
+def _favour_length(
+    config: EngineConfig,
+    num_blocks: dict[Window, int],
+    block_bytes: Mapping[Window, int],
+    needed: Mapping[Window, int],
+    memory: int,
+) -> None:
+    """Equal pools suit short sequences and prefix hits. Where they would not hold one long
+    sequence, windows give up what they can spare: at most half, unless that length was asked for.
+    """
+    for window in filter(None, block_bytes):
+        excess = _bytes(num_blocks | {None: needed[None]}, block_bytes) - memory
+        kept = max(needed[window], 0 if config.max_model_len else num_blocks[window] // 2)
+        wanted = -(-excess // block_bytes[window])
+        num_blocks[window] -= max(min(wanted, num_blocks[window] - kept), 0)
+    if num_blocks[None] < needed[None]:
+        num_blocks[None] += (memory - _bytes(num_blocks, block_bytes)) // block_bytes[None]
+
+
+def _bytes(num_blocks: Mapping[Window, int], block_bytes: Mapping[Window, int]) -> int:
+    return sum(count * block_bytes[window] for window, count in num_blocks.items())

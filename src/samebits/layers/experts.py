@@ -1,0 +1,69 @@
+"""A mixture of experts, in the place of an MLP."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ..backends.ops import Activation, Matrix, Mixture, Ops, Tensor
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..util import checks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertSizes:
+    count: int
+    top_k: int
+    hidden: int
+    inner: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    router: Matrix
+    mixture: Mixture
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return ops.experts(x, ops.linear(x, self.router), self.mixture, residual)
+
+    @classmethod
+    def read(
+        cls, weights: Weights, sizes: ExpertSizes, activation: Activation, *, renormalise: bool
+    ) -> Self:
+        """Under transformers' usual names."""
+        return cls(
+            router=read_router(weights, "gate", sizes),
+            mixture=read_mixture(weights.under("experts"), sizes, activation, renormalise),
+        )
+
+
+def read_expert_sizes(
+    config: Settings, inner: str, top_k: str = "num_experts_per_tok"
+) -> ExpertSizes:
+    """`inner` and `top_k` name their keys. The count has two names, which transformers mixes."""
+    count = config.size("num_local_experts", config.get("num_experts"))
+    return ExpertSizes(
+        count=count,
+        top_k=checks.integer(f"{top_k} in config.json", config.size(top_k), 1, count),
+        hidden=config.size("hidden_size"),
+        inner=config.size(inner),
+    )
+
+
+def read_router(weights: Weights, module: str, sizes: ExpertSizes, bias: bool = False) -> Matrix:
+    outputs = {module: sizes.count}
+    return weights.linear(outputs, sizes.hidden, bias=bias, float32_out=True, decides=True)
+
+
+def read_mixture(
+    weights: Weights, sizes: ExpertSizes, activation: Activation, renormalise: bool
+) -> Mixture:
+    up, down = (
+        (sizes.count, 2 * sizes.inner, sizes.hidden),
+        (sizes.count, sizes.hidden, sizes.inner),
+    )
+    return Mixture(
+        up=weights.experts("gate_up_proj", up, ["gate_proj", "up_proj"], activation=activation),
+        down=weights.experts("down_proj", down, ["down_proj"]),
+        top_k=sizes.top_k,
+        renormalise=renormalise,
+    )

@@ -1,0 +1,28 @@
+"""Which layers have a sliding window."""
+
+from collections.abc import Callable
+
+from ..checkpoints.settings import Settings
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def read_layer_types(config: Settings, slides: Callable[[int], object]) -> list[str]:
+    """Without `layer_types`, the family's rule says which layers slide, by their index."""
+    count = config.size("num_hidden_layers")
+    usual = [SLIDING if slides(index) else FULL for index in range(count)]
+    kinds = config.one_each("layer_types", count, usual)
+    if any(kind not in (FULL, SLIDING) for kind in kinds):
+        config.refuse("layer_types")
+    return kinds
+
+
+def read_windows(config: Settings, slides: Callable[[int], object]) -> list[int | None]:
+    window = config.optional_size("sliding_window")
+    return [window if kind == SLIDING else None for kind in read_layer_types(config, slides)]
+
+
+def read_optional_windows(config: Settings, slides: Callable[[int], object]) -> list[int | None]:
+    """For families that turn the window on with `use_sliding_window`."""
+    is_on = config.flag("use_sliding_window")
+    return read_windows(config if is_on else config.with_values(sliding_window=None), slides)

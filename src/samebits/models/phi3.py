@@ -1,0 +1,51 @@
+"""Phi-3 and Phi-4: Llama with stacked projections, and LongRoPE over all or part of each head."""
+
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..layers.attention import SelfAttention, attention_spec
+from ..layers.mlp import FeedForward, Mlp
+from ..layers.rope import Rope, read_rope
+from .llama import Llama
+
+DEFAULTS = {
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+}
+
+
+class Phi3(Llama):
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        config.forbid("attention_bias", "mlp_bias", "lm_head_bias")
+        # Phi-4-multimodal wraps each projection in adapters, which text does not use.
+        is_multimodal = config.get("model_type") == "phi4mm"
+        is_wrapped = weights.has("model.layers.0.mlp.down_proj.base_layer.weight")
+        self.suffix = ".base_layer" if is_multimodal and is_wrapped else ""
+        super().__init__(config.with_defaults(**DEFAULTS), weights)
+
+    def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
+        for layout in ("rope_scaling", "rope_parameters"):
+            rope = config.section(layout)
+            if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # LongRoPE's older names
+                config = config.with_values(**{layout: rope.values | {"rope_type": "longrope"}})
+        return read_rope(config, self.sizes.head_dim, weights.warn, may_be_partial=True)
+
+    def read_windows(self, config: Settings) -> list[int | None]:
+        return [config.optional_size("sliding_window")] * config.size("num_hidden_layers")
+
+    def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
+        sizes = self.sizes
+        q, kv = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
+        return SelfAttention(
+            qkv=weights.linear({f"qkv_proj{self.suffix}": q + 2 * kv}, sizes.hidden),
+            spec=attention_spec(sizes, self.rope, window=self.windows[index]),
+            out=weights.linear({f"o_proj{self.suffix}": sizes.hidden}, q),
+        )
+
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> FeedForward:
+        hidden, inner = self.sizes.hidden, self.sizes.inner
+        halves = {f"gate_up_proj{self.suffix}": 2 * inner}
+        return Mlp(
+            up=weights.linear(halves, hidden, activation=self.activation, gated=True),
+            down=weights.linear({f"down_proj{self.suffix}": hidden}, inner),
+        )

@@ -1,0 +1,97 @@
+"""What a step costs: `floor * reads + rate * work` seconds.
+
+Work is counted in rows through the layers, and reads in the weights that one row needs. The
+model's shape gives both. Floor and rate are measured.
+"""
+
+import bisect
+from typing import NamedTuple
+
+from .sequence import Sequence, Span
+
+FIRST_WORK = 32  # before anything has been measured
+FIRST_FLOOR = 6  # in rows, until a step without prefill has been measured
+MEMORY = 0.7  # the weight of the past in each estimate
+
+
+class RelativeCosts(NamedTuple):
+    """Costs as shares of one row's way through the layers."""
+
+    attention: float  # for each position that the row attends to, in layers that see them all
+    head: float  # for a row that needs logits
+    windows: tuple[tuple[int, float], ...] = ()  # each window, and its layers' `attention`
+    # For each kind of mixture: the share of a row's weights that is in its experts, and the share
+    # of those experts that a row chooses.
+    experts: tuple[tuple[float, float], ...] = ()
+
+    def work(self, start: int, rows: int, scored: int = 0) -> float:
+        # Fetching a context costs about what three rows spend on it, however many share it.
+        work = rows + self.attention * (rows * (start + rows / 2) + 3 * start) + self.head * scored
+        for window, attention in self.windows:
+            work += attention * (rows * min(start + rows / 2, window) + 3 * min(start, window))
+        return work
+
+    def reads(self, rows: float) -> float:
+        """The weights that so many rows are expected to need, if each picks experts at random."""
+        reads = 1.0
+        for share, chosen in self.experts:
+            touched = 1 - (1 - chosen) ** max(rows, 1)
+            reads += share * (touched / chosen - 1)
+        return reads
+
+
+class StepCosts:
+    def __init__(self, relative: RelativeCosts) -> None:
+        self.relative = relative
+        self._floor = 0.0
+        self._work = self._seconds = 0.0  # decaying sums, so small steps hardly move the rate
+        self._warm = False
+
+    @property
+    def rate(self) -> float:
+        return self._seconds / self._work if self._work else 0.0
+
+    @property
+    def floor(self) -> float:
+        return self._floor or FIRST_FLOOR * self.rate
+
+    def seconds(self, work: float, rows: float) -> float:
+        return self.floor * self.relative.reads(rows) + self.rate * work
+
+    def work_within(self, seconds: float, rows: int) -> float:
+        """Beside so many other rows. It is never far beyond what has been measured."""
+        known = max(FIRST_WORK, 4 * self._work)
+        if not self.rate:
+            return known
+        most = min((seconds - self.seconds(0, rows)) / self.rate, known)
+        if not self.relative.experts:
+            return most
+        # Work brings its own experts. There is at least one unit of it in each row.
+        amounts = range(1, int(most) + 1)
+        return bisect.bisect(amounts, seconds, key=lambda work: self.seconds(work, rows + work))
+
+    def work_of(self, span: Span) -> float:
+        scored = scored_rows(span.seq, span.start, span.stop) + span.drafts
+        return self.relative.work(span.start, span.rows, scored)
+
+    def record(self, work: float, rows: int, seconds: float, prefilled: bool) -> None:
+        if not self._warm:  # the first step also loads kernels
+            self._warm = True
+            return
+        if self.rate and (prefilled or self._floor):  # one stall must not throw the estimates
+            seconds = min(seconds, 3 * self.seconds(work, rows))
+        reads = self.relative.reads(rows)
+        if prefilled:
+            reading = self._floor * reads or seconds / (1 + work / (FIRST_FLOOR * reads))
+            self._work = MEMORY * self._work + work
+            self._seconds = MEMORY * self._seconds + max(seconds - reading, seconds / 4)
+        else:
+            floor = max(seconds - self.rate * work, seconds / 10) / reads
+            self._floor = MEMORY * (self._floor or floor) + (1 - MEMORY) * floor
+
+
+def scored_rows(seq: Sequence, start: int, stop: int) -> int:
+    """How many of these positions need logits."""
+    if seq.unscored is not None:
+        return stop - start
+    return 1 if stop == len(seq.tokens) else 0
