@@ -26,8 +26,9 @@ from common import (
     weight_bytes,
 )
 
-from samebits import LLM, SamplingParams
+from samebits import LLM, SamplingParams, StructuredOutputsParams
 from samebits.config import EngineConfig
+from samebits.execution.sampler import Sampler
 from samebits.scheduling.costs import RelativeCosts, StepCosts
 from samebits.scheduling.pacing import Pacer
 from samebits.scheduling.scheduler import Scheduler
@@ -91,6 +92,25 @@ def overhead(_):
             seconds = seconds_of(engine.step)
             shares.append(1 - sum(forward) / seconds)
         print(f"scheduling, sampling and text at batch {size}: {statistics.median(shares):.1%}")
+
+
+def constraints(_):
+    llm, form = LLM(SMALL), StructuredOutputsParams(regex="([a-z]+ ){500}")
+    for size in (1, 16):
+
+        def seconds(size=size, **fields):
+            params = SamplingParams(max_tokens=40, ignore_eos=True, **fields)
+            return seconds_of(partial(llm.generate, use_tqdm=False), ["a"] * size, params)
+
+        runs = alternate({"free": seconds, "bound": partial(seconds, structured_outputs=form)}, 7)
+        print(
+            f"with a grammar at batch {size}: {ratio(runs['free'], runs['bound']):.2f} of the speed"
+        )
+    params, tokens = SamplingParams(repetition_penalty=1.1), array("i", range(32_000))
+    sampler = Sampler(params, llm.engine.intake.check_params(params).rules, 0, 0)
+    seq = Sequence(request_id="a", tokens=tokens, depths=tokens, max_len=0)
+    draw = statistics.median(seconds_of(sampler.draw, seq, []) for _ in range(50))
+    print(f"a repetition penalty at 32,000 tokens: {1000 * draw:.2f} ms a token")
 
 
 def scheduler(_):
@@ -186,7 +206,8 @@ def growth(_):
 
 
 if __name__ == "__main__":
-    parts = [long_context, chunks, cliffs, overhead, scheduler, lost_core, start_up, memory, growth]
+    parts = [long_context, chunks, cliffs, overhead, constraints, scheduler, lost_core]
+    parts += [start_up, memory, growth]
     parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__, epilog=" ".join(parts))
     parser.add_argument("parts", nargs="*", default=parts)

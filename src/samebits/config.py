@@ -88,7 +88,7 @@ class EngineConfig:
     block_size: int = 16
     """Tokens in a cache block: a power of two from 2 to 256."""
     num_blocks: PositiveInt | None = None
-    """Usable cache blocks."""
+    """Usable cache blocks, in each cache group."""
     kv_cache_memory_bytes: PositiveInt | None = None
     """Size of the cache. Default: what the weights leave on a GPU, and half of it on a CPU."""
     gpu_memory_utilization: Annotated[float, Interval(gt=0, le=1)] = 0.9

@@ -10,12 +10,9 @@ if not cuda.INSTALLED:
     collect_ignore_glob = ["test_*.py"]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compiler(request, tmp_path_factory):
-    """The process that compiles for real GPUs, and its output. It works while other tests run."""
-    if not any("printed" in item.fixturenames for item in request.session.items):
-        yield None
-        return
+@pytest.fixture(scope="session")
+def compiler(tmp_path_factory):
+    """The process that compiles for real GPUs, and its output."""
     log = tmp_path_factory.mktemp("compiler") / "log"
     command = [sys.executable, Path(__file__).with_name("compiling.py"), "80", "90"]
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])

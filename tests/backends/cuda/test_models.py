@@ -24,6 +24,7 @@ from support.driving import (
     run,
 )
 from support.oracle import Oracle
+from support.reference import generate_with_transformers
 
 from samebits import LLM
 
@@ -42,7 +43,7 @@ def cuda(folder, **options):
 
 def assert_continues(llm, prompt, tokens, logprobs, error):
     """Without a GPU, all but the last two tokens are scored as prompt, which takes one step."""
-    given = 0 if NATIVE else len(tokens) - 2
+    given = 0 if NATIVE else max(len(tokens) - 2, 0)
     output = run(llm, prompt + tokens[:given], greedy(len(tokens) - given, prompt_logprobs=0))
     [choice] = output.outputs
     assert choice.token_ids == tokens[given:]
@@ -66,6 +67,38 @@ def test_looped_models_give_their_expected_outputs(family, case):
     found = chosen_logprobs(choice.logprobs, choice.token_ids)
     assert found == pytest.approx(logprobs[:count], abs=1e-3)
     assert seen["repeat_layers"] > 0
+
+
+def test_windows_follow_transformers_and_keep_their_bits(folders):
+    folder, prompt = folders["ministral"], random_tokens(40)
+    whole = cuda(folder, kv_cache_dtype="float32", max_num_batched_tokens=64)
+    assert_continues(whole, prompt, *generate_with_transformers(folder, prompt, 2), 1e-3)
+    chunked = cuda(folder, kv_cache_dtype="float32", max_num_batched_tokens=17, block_size=4)
+    poison_new_blocks(chunked)
+    assert answer(run(chunked, prompt, greedy(1))) == answer(run(whole, prompt, greedy(1)))
+
+
+@pytest.mark.parametrize(
+    ("family", "operation"),
+    [
+        ("gemma2", "attend with a soft cap"),
+        ("gemma4", "attend with shared keys and values"),
+        ("phi3", "attend with partial RoPE"),
+        ("smollm3", "attend with no RoPE"),
+        ("gpt2", "norm with centring"),
+        ("mixtral", "experts"),
+        ("gpt_oss", "attend with sinks"),
+    ],
+)
+def test_an_operation_with_no_kernel_is_refused_by_name(folders, family, operation):
+    with pytest.raises(ValueError, match=f"{operation}.*which the cuda back end lacks"):
+        cuda(folders[family])
+
+
+def test_olmo_needs_no_other_kernels(folders):
+    folder, prompt = folders["olmo3"], random_tokens(12)
+    llm = cuda(folder, kv_cache_dtype="float32", max_num_batched_tokens=64)
+    assert_continues(llm, prompt, *generate_with_transformers(folder, prompt, 1), 1e-3)
 
 
 @pytest.mark.parametrize("family", ORDINARY if NATIVE else ["llama"])

@@ -28,13 +28,12 @@ else:
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_no_schedule_changes_an_answer(name, folders, tmp_path):
-    small = write_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
+    folders["one layer"] = write_model(tmp_path / "model", "qwen3", num_hidden_layers=1)
 
     # Shrinking would take longer than the whole check may.
     @settings(max_examples=7 if NATIVE else 2, phases=[Phase.generate])
     @given(st.data())
     def example(data):
-        models = folders | {"one layer": small}
-        check_example(data, SCENARIOS[name], SCALE, models, tmp_path / "trace")
+        check_example(data, SCENARIOS[name], SCALE, folders, tmp_path / "trace")
 
     example()
