@@ -19,7 +19,7 @@ from .seeds import Seeds
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 PIECE = 1 << 18  # characters that tokenise in a moment
 SEAM = 64  # more tokens than cutting a text in two can add
-MOST_TOKENS = 1 << 19  # in a text that is only counted or will be truncated
+MOST_TOKENS = 1 << 18  # in a text that is only counted or will be truncated
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...ops import Array, Attention
 from ..cache import CpuCache
-from ..runtime.jit import helper
+from ..runtime.jit import helper, section
 from ..runtime.memory import GROUP, round_up
 from ..runtime.simd import (
     Ptr,
@@ -163,7 +163,7 @@ def _key_panels(keys: Ptr, paging: tuple[Ptr, int, int], start: int, length: int
     )
 
 
-@helper
+@section
 def _score(
     q: Ptr,
     q_stride: int,
@@ -237,7 +237,7 @@ def _weigh(scores: Ptr, earliest: int, length: int, cap: float, sink: float) -> 
     return lane_sum(total) + lane_max(exp(splat(sink) - top))
 
 
-@helper
+@section
 def _mix(
     weights: Ptr,
     pitch: int,

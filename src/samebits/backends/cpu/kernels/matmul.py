@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...ops import BFLOAT16, Array, ClampedSwiglu, MatrixSpec
-from ..runtime.jit import helper
+from ..runtime.jit import helper, section
 from ..runtime.memory import GROUP, Arena, round_up
 from ..runtime.program import run_once
 from ..runtime.simd import Ptr, as_int64, cast_like, load, maximum, minimum, splat, store
@@ -148,7 +148,7 @@ def linear(
     )
 
 
-@helper
+@section
 def multiply(
     items: tuple[int, int],
     inputs: tuple[Ptr, int, int],

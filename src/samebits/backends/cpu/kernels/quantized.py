@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...ops import Array, MatrixSpec
-from ..runtime.jit import helper
+from ..runtime.jit import helper, section
 from ..runtime.memory import Arena, round_up
 from ..runtime.program import run_once
 from ..runtime.simd import (
@@ -172,7 +172,7 @@ def linear(
     multiply(items, (x, x_stride, rows), weights, (0, groups, groups), ending, scratch)
 
 
-@helper
+@section
 def multiply(
     items: tuple[int, int],
     inputs: tuple[Ptr, int, int],

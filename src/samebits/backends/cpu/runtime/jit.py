@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
+from numba import njit, types
 from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
@@ -13,6 +13,8 @@ from .kernel_cache import KernelFile
 
 # A function that kernels call. It is compiled into each of them.
 helper = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
+# A large one that calls other large ones, from one place. Pasted there, it is compiled only once.
+section = njit(inline="always")
 
 
 @functools.cache
