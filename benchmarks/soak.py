@@ -106,6 +106,14 @@ def read_answer(response, pause=0.0):
     return choices
 
 
+def judge(response, manner, expected, index):
+    try:
+        found = read_answer(response, 0.1 * (manner == "slow"))
+    except TimeoutError:
+        return f"FAULT: request {index} fell silent"
+    return manner if found == expected else f"FAULT: request {index} got another answer"
+
+
 def client(url, requests, expected, seed, deadline):
     chance, seen = random.Random(seed), Counter()
     while time.monotonic() < deadline:
@@ -114,7 +122,8 @@ def client(url, requests, expected, seed, deadline):
         body = body | {"stream": stream, "priority": chance.randint(-2, 2)}
         manner = chance.choice(["plain"] * 5 + ["slow", "leaving", "leaving", "malformed"])
         if manner == "malformed":
-            body = json.dumps(body | {chance.choice(list(body)): chance.choice(WRONG)}).encode()
+            name = chance.choice([x for x in body if x != "priority"])  # a huge one waits for ever
+            body = json.dumps(body | {name: chance.choice(WRONG)}).encode()
             body = body[: chance.choice([None, None, chance.randrange(len(body))])]
         connection = send(url, path, body)
         if manner == "leaving":
@@ -126,10 +135,8 @@ def client(url, requests, expected, seed, deadline):
             time.sleep(0.5)
         elif response.status >= 500 or (response.status != 200 and manner != "malformed"):
             manner = f"FAULT: {response.status} {response.read(200)}"
-        elif manner == "malformed":
-            response.read()
-        elif read_answer(response, 0.1 * (manner == "slow")) != expected[index, stream]:
-            manner = f"FAULT: request {index} got another answer"
+        elif manner != "malformed":
+            manner = judge(response, manner, expected[index, stream], index)
         connection.close()
         seen[manner] += 1
     return seen

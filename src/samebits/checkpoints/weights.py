@@ -128,7 +128,7 @@ class Weights:
             each = (rows // len(modules), columns)
             parts = {f"{expert}.{x}.weight": each for expert in range(count) for x in modules}
         dtype = _common_type({self._check(*part) for part in parts.items()})
-        outputs, inputs = rearrange(np.broadcast_to(0, (rows, columns))).shape
+        outputs, inputs = rearrange(np.broadcast_to(np.int8(0), (rows, columns))).shape
         spec = MatrixSpec(
             outputs=outputs,
             inputs=inputs,
