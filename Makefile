@@ -20,7 +20,10 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # Ray runs only in network namespaces. A user namespace lets anybody make and leave those.
 UNSHARE := unshare --user --map-root-user --net
+
+# Tests start hundreds of processes, which would each parse the source where bytecode is not kept.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster
 	$(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE)) $(BIN)/pytest tests/cluster
 

@@ -26,7 +26,7 @@ def test_a_trace_finds_the_caches_columns_and_costs(bench):
     assert trace.outputs == (TensorShape(32, wanted=True),)
     assert trace.kv_layers == {CacheGroup(2, 8): 2, CacheGroup(1, 16): 1}
     assert trace.kv_index == {first: 0, other: 0, third: 1}
-    assert (trace.row_cost, trace.position_cost) == (3 * 64 * 32, 3 * 2 * 32)
+    assert (trace.row_cost, trace.position_costs[None]) == (3 * 64 * 32, 3 * 2 * 32)
     names = [column.name for column in trace.columns]
     assert [names.count(x) for x in ("tokens", "rotations", "blocks", "wanted")] == [1, 3, 2, 1]
     assert not trace_stage(lambda ops, x: (ops.linear(x, to_qkv),), TensorShape(32)).columns

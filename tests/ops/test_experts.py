@@ -18,6 +18,7 @@ RULES = {
 def mixture_of(
     bench, count, top_k, hidden=100, inner=77, activation="silu", bias=False, scales=False, **others
 ):
+    bench.require("experts")
     renormalise = others.pop("renormalise", True)
 
     def matrix(outputs, inputs, **spec):

@@ -44,8 +44,11 @@ assert {{"avx512f", "avx512bw"}} <= asked
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of features")
 @pytest.mark.parametrize("target", TARGETS)
 def test_other_instruction_sets_give_the_golden_bits(tmp_path, target):
-    if "avx2" not in Path("/proc/cpuinfo").read_text():
+    features = Path("/proc/cpuinfo").read_text()
+    if "avx2" not in features:
         pytest.skip("needs an x86-64 CPU that can run every target")
+    if not TARGETS[target] and "avx512bw" in features:
+        pytest.skip("every other test runs these tiles here")
     printed = subprocess.check_output(
         [sys.executable, "-c", SCRIPT if TARGETS[target] else WIDE_TILES],
         cwd=Path(__file__).parents[1],

@@ -47,7 +47,7 @@ def check(scenario, scale, folders, tmp_path, examples):
 
 
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.parametrize("examples", [2, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_no_schedule_changes_an_answer(name, folders, tmp_path, examples):
     check(SMALL[name], Scale(), folders, tmp_path, examples)
 

@@ -84,11 +84,14 @@ class Bench:
             self.caches[group] = cache
         return self.caches[group]
 
+    def require(self, *operations):
+        if lacking := [x for x in operations if not self.backend.implements(x)]:
+            pytest.skip(f"{self.backend.name} refuses {lacking}")
+
     def stage(self, function, *widths):
         """Gives a function of the inputs, and optionally spans and wanted rows."""
         trace = trace_stage(lambda ops, *x: (function(ops, *x),), *map(TensorShape, widths))
-        if lacking := [x for x in trace.operations if not self.backend.implements(x)]:
-            pytest.skip(f"{self.backend.name} refuses {lacking}")
+        self.require(*trace.operations)
         stage = self.backend.stage(trace, {group: self.cache(group) for group in trace.kv_layers})
 
         def call(*inputs, spans=None, wanted=()):

@@ -54,7 +54,7 @@ def test_a_prompt_row_and_a_decode_row_agree_whoever_folds_the_splits(kind):
 
 def test_a_replay_with_fewer_rows_writes_only_their_slots():
     bench = cuda_bench("float16")
-    seen, layer = watch(bench.backend), bench.attention(2, *GROUP)
+    seen, layer = watch(bench.backend), bench.attention(2, GROUP.kv_heads, GROUP.head_dim)
     run = bench.stage(lambda ops, x: attend(ops, x, layer), 144)
     for block, rows in [(5, 4), (9, 3)]:
         assert np.isfinite(run(normal(rows, 144), spans=[Span(range(rows), [block], 1)])).all()
@@ -92,7 +92,7 @@ def test_a_cache_of_more_than_2_to_the_31_elements():
     last = 2**31 // small.cache(GROUP).data[0].numel() + 1
 
     def compute(bench, block):
-        layer, cache = bench.attention(2, *GROUP), bench.cache(GROUP)
+        layer, cache = bench.attention(2, GROUP.kv_heads, GROUP.head_dim), bench.cache(GROUP)
         run = bench.stage(lambda ops, x: attend(ops, x, layer), 144)
         run(normal(1, 144), spans=[Span([0], [block])])
         cache.copy_layers(block, 0, range(1), range(1, 4))
