@@ -43,15 +43,17 @@ PAST_A_LIMIT = {
 } | {name: constrained(**form) for name, form in FORMS.items()}
 
 
+COSTLY = {  # but within the limits
+    "biases": body(prompt=["a"] * 32, n=32, logit_bias=dict.fromkeys(map(str, range(49152)), 1)),
+    "allowed ids": body(n=128, allowed_token_ids=[5] * 10**6),
+    "many prompts": body(prompt=["a"] * 1024, max_tokens=100),
+    "scores": body(prompt=[[5] * 300] * 8, echo=True, logprobs=20, max_tokens=0),
+}
+
+
 def costly(serial):
-    """Requests within the limits. No grammar comes twice, so that each has to be compiled."""
-    return {
-        "biases": body(
-            prompt=["a"] * 32, n=32, logit_bias=dict.fromkeys(map(str, range(49152)), 1)
-        ),
-        "allowed ids": body(n=128, allowed_token_ids=[5] * 10**6),
-        "many prompts": body(prompt=["a"] * 1024, max_tokens=100),
-        "scores": body(prompt=[[5] * 300] * 8, echo=True, logprobs=20, max_tokens=0),
+    """No grammar comes twice, so that each has to be compiled."""
+    return COSTLY | {
         "choices": constrained(choice=[f"{serial} {i}" for i in range(10_000)]),
         "properties": constrained(json=properties(1000, f"p{serial}_")),
         "late blow-up": constrained(regex=f"b{{4}}{serial}" + "(a|)" * 40_000),

@@ -25,6 +25,7 @@ from common import SMALL, memory_of, serving
 from hostile import PAST_A_LIMIT, costly
 
 from samebits.tools.verify.findings import QUESTIONS, story
+from samebits.util.latency import shorten_pauses
 
 CLIENTS = 12
 PATIENCE = 120  # seconds of silence that count as a hang
@@ -213,6 +214,7 @@ def check_limits(url):
 
 def soak(url, server, requests, expected, seconds):
     """What the clients saw, the bystanders' pauses, and the memory in each tenth of the time."""
+    shorten_pauses()  # or the bystanders would time this process's own
     deadline, sizes = time.monotonic() + seconds, []
     with ThreadPoolExecutor(CLIENTS + 1 + len(BYSTANDERS)) as pool:
         clients = [

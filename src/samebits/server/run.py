@@ -8,6 +8,7 @@ import socket
 import uvicorn
 
 from ..config import EngineConfig
+from ..util.latency import shorten_pauses
 from ..worker.client import DEAD
 from .app import create_app
 from .options import ServerOptions
@@ -37,6 +38,7 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
             announce(model, *listener.getsockname()[:2])
             await server.serve([listener])
 
+        shorten_pauses()
         asyncio.run(run())
         if not service.engine.alive:
             raise OSError(DEAD)

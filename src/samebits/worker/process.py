@@ -19,6 +19,7 @@ from ..engine.startup import load
 from ..execution.grammars.sandbox import Cancelled
 from ..params import SamplingParams
 from ..util.errors import EngineError, RequestError
+from ..util.latency import shorten_pauses
 from .job import Job, job_and_prompt, request_id
 from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
 from .watchdog import Pulse
@@ -47,6 +48,7 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
         pipe.send(error)
         return
     _warm_up(engine)
+    shorten_pauses()
     pulse.follow(loaded.runner.backend)
     with contextlib.suppress(BrokenPipeError):
         pipe.send(Ready(engine.info, engine.config))
