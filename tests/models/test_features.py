@@ -76,7 +76,11 @@ class Case:
         assert answer(output) == answer(self.alone)
 
 
-@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def marked(case):
+    return pytest.param(case, marks=pytest.mark.slow if case[0] in CONFIGS else ())
+
+
+@pytest.fixture(scope="module", params=list(map(marked, CASES)), ids="-".join)
 def case(request, folders):
     family, layout, depth = request.param
     return Case(family, folders[family], layout, SHALLOW[family] if depth == "early" else {})
