@@ -27,9 +27,9 @@ test: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster
 	$(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE)) $(BIN)/pytest tests/cluster
 
-# What needs no server, command line or GPU kernel.
-QUICK := backends/cpu backends/test_shapes.py chat checkpoints engine execution models ops promise \
-	scheduling test_options.py text util
+# The scheduler, the engine, and the promise: goldens, and each feature against its oracle.
+QUICK := backends/test_shapes.py chat/test_reply.py engine/test_core.py models/test_features.py \
+	promise/test_golden_bits.py promise/test_schedules.py scheduling test_options.py text
 quick: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,$(QUICK)) -m "not slow" --exitfirst
 
