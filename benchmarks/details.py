@@ -29,6 +29,7 @@ from common import (
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 from samebits.config import EngineConfig
 from samebits.execution.sampler import Sampler
+from samebits.scheduling.cache.tables import BlockTables
 from samebits.scheduling.costs import RelativeCosts, StepCosts
 from samebits.scheduling.pacing import Pacer
 from samebits.scheduling.scheduler import Scheduler
@@ -115,7 +116,7 @@ def constraints(_):
 
 def scheduler(_):
     for waiting, blocks in ((100, 10**4), (10**4, 10**4), (10**5, 10**6)):
-        scheduler = Scheduler(EngineConfig(max_num_seqs=256), {None: blocks})
+        scheduler = Scheduler(EngineConfig(max_num_seqs=256), BlockTables({None: blocks}, 16, 2048))
         pacer = Pacer(scheduler, StepCosts(RelativeCosts(0, 0)))
         for i in range(256 + waiting):
             scheduler.add(

@@ -1,4 +1,4 @@
-"""Windows and experts beside llama.cpp, on the same random weights."""
+"""Windows, experts and recurrence beside llama.cpp, on the same random weights."""
 
 import argparse
 import json
@@ -46,6 +46,22 @@ SHAPES = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
+    },
+    "qwen3.5-0.8b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "tie_word_embeddings": True,
     },
 }
 
@@ -127,7 +143,8 @@ def main():
     for name in given.shapes:
         for precision in given.precisions:
             compare(given.peers, name, precision, given.threads, given.rounds)
-    decode_by_context(given.rounds)
+    if "gemma3-1b" in given.shapes:
+        decode_by_context(given.rounds)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import os
 import shutil
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from support.checkpoints import LOOPED, REAL, TINY, write_model
 from support.families import CONFIGS, save_family
 from support.goldens import HIDDEN, INNER
@@ -11,9 +11,11 @@ from samebits import LLM
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-# By default every run tries the same examples. `make test-random` tries new ones.
+# By default every run tries the same examples. `make test-random` tries new ones, and shrinks.
 UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("fixed", derandomize=True, **UNHURRIED)
+settings.register_profile(
+    "fixed", derandomize=True, phases=[Phase.explicit, Phase.generate], **UNHURRIED
+)
 settings.register_profile("random", derandomize=False, print_blob=True, **UNHURRIED)
 settings.load_profile("fixed")
 

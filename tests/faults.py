@@ -35,6 +35,18 @@ FAULTS = {
         "cap[0], sink) * np.float32(1 + 2.0**-23 * (shortest > 192 and count > 1))",
         "tests/promise/test_schedules.py::test_nor_that_of_a_wide_model_on_long_prompts",
     ),
+    "a convolution forgets the rows before its span": Fault(
+        f"{KERNELS}/recurrent.py",
+        "elif slots_in[row] == NO_STATE:",
+        "elif True:",
+        "tests/ops/test_recurrent.py",
+    ),
+    "commit adopts the state after a rejected draft": Fault(
+        "scheduling/cache/states.py",
+        "slots.fresh.pop(position)\n",
+        "slots.fresh.pop(max(slots.fresh))\n",
+        "tests/models/test_hybrids.py",
+    ),
     "a tile runs past its span": Fault(
         f"{KERNELS}/attention.py",
         "min(span_starts[span + 1] - top,",

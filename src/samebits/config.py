@@ -140,6 +140,10 @@ class EngineConfig:
         return self.enable_chunked_prefill and self.max_num_batched_tokens is None
 
     @property
+    def most_seqs(self) -> int:
+        return self.max_num_seqs or min(128, self.max_num_batched_tokens or 128)
+
+    @property
     def longest_chunk(self) -> int:
         """The most tokens that one sequence can be granted in a step."""
         budget = MOST_PACED_TOKENS if self.paced else self.max_num_batched_tokens or 2**31

@@ -152,7 +152,7 @@ def test_code_in_a_checkpoint_never_runs(copy, tiny):
 )
 def test_a_sliding_window_does_not_cap_the_length(tmp_path, family, changes, windows):
     llm = LLM(write_model(tmp_path, family, sliding_window=32, **changes))
-    assert [x.attention.spec.window for x in llm.engine._executor.runner.model.layers] == windows
+    assert [x.mixer.spec.window for x in llm.engine._executor.runner.model.layers] == windows
     assert len(run(llm, PROMPT, greedy(50)).outputs[0].token_ids) == 50
 
 

@@ -12,8 +12,10 @@ from support.families import (
     CONFIGS,
     FULL,
     HAS_EXPERTS,
+    HYBRIDS,
     SLIDING,
     WINDOW,
+    YARN,
     config_of,
     save_family,
     save_randomised,
@@ -43,7 +45,7 @@ def rename_tensors(folder, rename):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_against_transformers(folders, family, caplog):
-    assert_like_transformers(folders[family], length=30 * WINDOW)
+    assert_like_transformers(folders[family], length=400 if family in HYBRIDS else 30 * WINDOW)
     assert "no place" not in caplog.text
 
 
@@ -76,6 +78,14 @@ def test_a_publishers_config_means_what_the_one_that_transformers_saves_does(
         ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 3, "mlp_only_layers": []}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 2, "num_experts_per_tok": 1}),
         ("gpt_oss", {"swiglu_alpha": 1.1, "attention_bias": False, "dtype": "float32"}),
+        ("qwen3_5", {"attention_bias": True, "linear_conv_kernel_dim": 2, "dtype": "float32"}),
+        ("qwen3_next", {"norm_topk_prob": False, "linear_num_key_heads": 6, "rope_scaling": YARN}),
+        ("granite_hybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
+        ("granite_hybrid", {"mamba_proj_bias": True, "time_step_limit": [0.5, 0.9]}),
+        ("granite_hybrid", {"mamba_conv_bias": False, "mamba_n_groups": 1, "mamba_expand": 1}),
+        ("granite_hybrid", {"layer_types": ["attention"] * 3}),
+        ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False, "conv_L_cache": 5}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "num_dense_layers": 0}),
     ],
     ids=str,
 )
@@ -93,7 +103,7 @@ def test_longrope_goes_by_max_model_len_and_not_by_the_sequence(folders, caplog)
     assert long.fingerprint != short.fingerprint
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_next", "lfm2_moe"])
 def test_experts_may_be_stored_apart_or_stacked(folders, family, tmp_path):
     save_family(tmp_path, family, saving={"save_original_format": False, "max_shard_size": "90KB"})
     assert any(name.endswith("experts.gate_up_proj") for name in read_tensors(tmp_path))
@@ -134,6 +144,19 @@ def test_a_multimodal_checkpoint_loads_for_text(
     assert caplog.text.count("loaded for text only") == 1 and "no place" not in caplog.text
     for overrides in ({"sliding_window": 3}, {"text_config": {"sliding_window": 3}}):
         assert bits_of(tmp_path, hf_overrides=overrides) != bits_of(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_in_its_released_layout(tmp_path, caplog, family):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        family, text_config=config_of(family).to_dict(), vision_config=vision
+    )
+    save_randomised(transformers.AutoModelForImageTextToText.from_config(config), tmp_path)
+    edit_tensors(tmp_path, {"mtp.fc.weight": np.ones((2, 2), np.float32)})
+    assert "model.language_model.norm.weight" in read_tensors(tmp_path)
+    assert_like_transformers(tmp_path)
+    assert "no place" not in caplog.text
 
 
 def test_gemma_4_unified(tmp_path):
@@ -207,6 +230,14 @@ def test_gpt2_on_its_released_weights(caplog):
         ("mixtral", "num_experts_per_tok", 6),
         ("qwen3_moe", "mlp_only_layers", 1),
         ("gpt_oss", "quantization_config", {"quant_method": "mxfp4"}),
+        ("qwen3_5", "attn_output_gate", False),
+        ("qwen3_5", "linear_num_key_heads", 4),
+        ("qwen3_5", "layer_types", [FULL, SLIDING, FULL]),
+        ("qwen3_5_moe", "hidden_act", "gelu_new"),
+        ("granite_hybrid", "layer_types", ["mamba"] * 3),
+        ("granite_hybrid", "position_embedding_type", "alibi"),
+        ("granite_hybrid", "mamba_d_head", 7),
+        ("granite_hybrid", "time_step_limit", [1, "x"]),
     ],
     ids=str,
 )

@@ -20,7 +20,7 @@ from support.driving import (
     random_tokens,
     run,
 )
-from support.families import CONFIGS
+from support.families import CONFIGS, HYBRIDS
 from support.oracle import Oracle
 from support.reference import generate_with_transformers
 
@@ -127,8 +127,9 @@ def test_priority_preemption(case, mode, short_of, wait, computed):
 
 def test_prefix_caching(case):
     llm = case.llm()
-    assert run(llm, PROMPT[:14] + [5] * 9, case.params).num_cached_tokens == 0
-    for cached in (12, 20):
+    assert run(llm, PROMPT[:14] + [5] * 13, case.params).num_cached_tokens == 0
+    # A hybrid has no state at the junction yet.
+    for cached in (0 if case.family in HYBRIDS else 12, 20):
         output = run(llm, PROMPT, case.params)
         assert output.num_cached_tokens == cached
         case.check(output)

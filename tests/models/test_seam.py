@@ -41,7 +41,7 @@ def reference_logprobs(folder, load_format="auto", prepare=lambda model: None):
     config, backend = EngineConfig(kv_cache_dtype="float32"), ReferenceBackend()
     model, _ = open_model(Checkpoint(folder), backend, config).load(load_format)
     prepare(model)
-    runner = Runner(model, backend, config, defaultdict(lambda: 2))
+    runner = Runner(model, backend, config, defaultdict(lambda: 2), num_slots=1)
     depths = [runner.loops] * len(PROMPT)
     tables = dict.fromkeys(runner.trace.windows, np.arange(2, dtype=np.int32))
     _, hidden = runner.run(
@@ -132,5 +132,5 @@ def test_the_last_layer_computes_only_the_wanted_rows_past_its_cache(tiny):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Recorder, "linear", watched)
         run(llm, PROMPT, greedy(1))
-    matrices = (layer.attention.qkv, layer.attention.out, layer.mlp.up, layer.mlp.down)
+    matrices = (layer.mixer.qkv, layer.mixer.out, layer.mlp.up, layer.mlp.down)
     assert [count for x in matrices for weight, count in rows if weight is x] == [32, 1, 1, 1]

@@ -9,6 +9,8 @@ RULES = {
     "softmax over all": {"count": 19, "top_k": 3, "renormalise": False},
     "one": {"count": 2, "top_k": 1},
     "every expert": {"count": 5, "top_k": 5, "scales": True},
+    "sigmoids": {"count": 19, "top_k": 3, "sigmoids": True, "scales": True},
+    "sigmoids as they are": {"count": 5, "top_k": 2, "sigmoids": True, "renormalise": False},
     "many": {"count": 130, "top_k": 8, "hidden": 33, "inner": 5},
     "clamped": {"count": 6, "top_k": 2, "activation": ClampedSwiglu(1.7, 0.8), "bias": True},
     "deep": {"count": 3, "top_k": 2, "hidden": 531, "inner": 1101, "activation": "gelu_tanh"},
@@ -19,7 +21,7 @@ def mixture_of(
     bench, count, top_k, hidden=100, inner=77, activation="silu", bias=False, scales=False, **others
 ):
     bench.require("experts")
-    renormalise = others.pop("renormalise", True)
+    renormalise, sigmoids = others.pop("renormalise", True), others.pop("sigmoids", False)
 
     def matrix(outputs, inputs, **spec):
         weight = normal(count * outputs, inputs) / inputs**0.5
@@ -34,6 +36,7 @@ def mixture_of(
         top_k=top_k,
         renormalise=renormalise,
         scales=bench.backend.vector(normal(count)) if scales else None,
+        sigmoid_bias=bench.backend.vector(normal(count, seed=1) / 4) if sigmoids else None,
     )
 
 

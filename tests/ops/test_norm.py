@@ -13,3 +13,12 @@ def test_norm(bench, width, residual, centred):
 
     whole = bench.assert_conforms(compute)
     assert (compute(bench, slice(17, 18)) == whole[17]).all()
+
+
+@pytest.mark.parametrize(("groups", "width"), [(6, 37), (64, 1), (2, 128)])
+def test_groups(bench, groups, width):
+    def compute(bench):
+        norm = bench.norm(normal(groups * width), 0.1, groups=groups)
+        return bench.run(lambda ops, x: ops.norm(x, norm, x), normal(19, groups * width))
+
+    bench.assert_conforms(compute)

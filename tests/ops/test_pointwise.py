@@ -1,13 +1,17 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 from support.ops import normal
 
+from samebits.backends.ops import Pointwise
 
-@pytest.mark.parametrize("width", [1, 100])
-@pytest.mark.parametrize("kind", ["add", "multiply", "scale", "softcap"])
-def test_pointwise(bench, kind, width):
+
+@pytest.mark.parametrize(("width", "second"), [(1, 1), (100, 100), (100, 1)])
+@pytest.mark.parametrize("kind", get_args(Pointwise))
+def test_pointwise(bench, kind, width, second):
     def function(ops, x, y):
-        view = ops.columns(y, 3, 3 + width) if kind in ("add", "multiply") else None
+        view = None if kind in ("scale", "softcap") else ops.columns(y, 3, 3 + second)
         return ops.pointwise(kind, x, view, 1.7)
 
     x = normal(19, width) * 10.0 ** np.arange(-9, 10)[:, None]

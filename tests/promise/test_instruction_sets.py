@@ -15,7 +15,10 @@ CASES = [
     ("huginn", "float32, plain, float32 cache"),
     ("llama", "bfloat16, int8, auto cache"),
     ("llama", "bfloat16, int4, auto cache"),
-    *((family, "bfloat16, plain, auto cache") for family in ("gemma2", "gpt2", "gpt_oss")),
+    *(
+        (family, "bfloat16, plain, auto cache")
+        for family in ("gemma2", "gpt2", "gpt_oss", "qwen3_next")
+    ),
 ]
 SCRIPT = f"""
 import json

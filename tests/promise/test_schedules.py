@@ -11,16 +11,17 @@ from support.schedules import (
     Scale,
     Scenario,
     check_example,
+    hybrid_scenarios,
     request,
     scenarios,
     small_scenarios,
     window_scenarios,
 )
 
-SMALL = small_scenarios() | window_scenarios()
+SMALL = small_scenarios() | window_scenarios() | hybrid_scenarios()
 # Sums deeper than one run along K, and contexts past several attention groups.
 WIDE_AND_LONG = Scale(
-    families=("wide llama", "wide qwen3", "wide gpt_oss"),
+    families=("wide llama", "wide qwen3", "wide gpt_oss", "wide qwen3_5"),
     longest=320,
     stems=(0, 63, 130, 260),
     max_tokens=(6, 1, 12),

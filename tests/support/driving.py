@@ -1,5 +1,6 @@
 """Runs requests and reduces their outputs to what the promise covers."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -58,8 +59,19 @@ def granted(steps, request_id):
 
 
 def poison_new_blocks(llm):
-    """Fill each block with NaN as it is allocated, so that reading a stale slot shows."""
-    caches = llm.engine._executor.runner.caches
+    """Fill each block and state with NaN as it is allocated, so that reading a stale one shows."""
+    runner, tables = llm.engine._executor.runner, llm.engine._scheduler.tables
+    caches = runner.caches
+
+    def poisoning_state(allocate, states):
+        states[slot := allocate()] = np.nan
+        return slot
+
+    if group := tables.states:
+        group.pool.allocate = partial(poisoning_state, group.pool.allocate, runner.states)
+    if group := tables.draft_states:
+        states = llm.engine._executor._drafter._runner.states
+        group.pool.allocate = partial(poisoning_state, group.pool.allocate, states)
 
     def poisoning(allocate, window):
         block = allocate()
@@ -68,13 +80,17 @@ def poison_new_blocks(llm):
                 cache.write([block], np.full_like(cache.read([block]), np.nan))
         return block
 
-    for group in llm.engine._scheduler.tables.groups:
+    for group in tables.groups:
         group.pool.allocate = partial(poisoning, group.pool.allocate, group.window)
 
 
 def assert_nothing_leaked(llm):
     scheduler = llm.engine._scheduler
     assert not scheduler.running and not scheduler.tables.usage
+    for group in scheduler.tables.state_groups:
+        pool = group.pool
+        slots = [*pool._keyless, *pool._evictable, *copy.copy(pool._never_used)]
+        assert sorted(slots) == list(range(pool.size)) and not group._provisional
     assert not llm.engine._requests and not llm.engine._choices
     if scheduler.swap:
         assert not scheduler.swap.snapshots and scheduler.swap.bytes == 0

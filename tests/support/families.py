@@ -19,6 +19,19 @@ GEMMA4 = WINDOWED | {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 6.0,
 }
+DELTA = BASE | {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 21,
+    "linear_value_head_dim": 37,
+}
+ROUTED = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+DELTA_EXPERTS = DELTA | ROUTED | {"shared_expert_intermediate_size": 33}
+MROPE = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [2, 2, 2]}
+MROPE |= {"rope_theta": 1e7, "partial_rotary_factor": 0.5}
+LFM2 = BASE | {"num_hidden_layers": 3, "norm_eps": 1e-3}
 # Each is a config.json as its publisher would write it, with no setting at a neutral value.
 CONFIGS = {
     "mistral_windowed": BASE | {"model_type": "mistral", "sliding_window": WINDOW},
@@ -102,7 +115,36 @@ CONFIGS = {
         "swiglu_limit": 1.5,
         "rope_scaling": YARN | {"truncate": False},
     },
+    "qwen3_5": DELTA | {"model_type": "qwen3_5_text", "rope_parameters": MROPE},
+    "qwen3_5_moe": DELTA_EXPERTS | {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 2},
+    "qwen3_next": DELTA_EXPERTS | {"model_type": "qwen3_next", "mlp_only_layers": [1]},
+    "granite_hybrid": BASE
+    | {
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 4,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 19,
+        "num_local_experts": 5,
+        "shared_intermediate_size": 33,
+        "embedding_multiplier": 3,
+        "attention_multiplier": 0.15,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "lfm2": LFM2 | {"model_type": "lfm2", "full_attn_idxs": [1], "block_multiple_of": 7},
+    "lfm2_moe": LFM2
+    | ROUTED
+    | {
+        "model_type": "lfm2_moe",
+        "layer_types": ["conv", "conv", FULL],
+        "num_dense_layers": 1,
+        "routed_scaling_factor": 1.5,
+    },
 }
+HYBRIDS = list(CONFIGS)[list(CONFIGS).index("qwen3_5") :]
 HAS_WINDOW = [name for name, config in CONFIGS.items() if "sliding_window" in config]
 HAS_EXPERTS = ["gemma4_experts", "mixtral", "qwen3_moe", "gpt_oss"]
 
@@ -128,10 +170,14 @@ def save_randomised(model, folder, dtype="bfloat16", **saving):
     for name, tensor in sorted(model.state_dict().items()):
         if not tensor.is_floating_point() or not tensor.ndim:
             continue
-        if name.endswith("bias"):
+        if name.endswith("A_log"):
+            tensor.normal_(-3, 1.5, generator=random)  # some heads remember for hundreds of tokens
+        elif name.endswith(("bias", "conv.weight", "conv1d.weight")):
             tensor.normal_(0, 0.5, generator=random)
         elif tensor.ndim == 1:
-            is_offset = model.config.get_text_config().model_type in ("gemma2", "gemma3_text")
+            kind = model.config.get_text_config().model_type
+            is_offset = kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+            is_offset &= not name.endswith("linear_attn.norm.weight")
             tensor.normal_(0 if is_offset else 1, 0.2, generator=random)
         else:
             tensor.normal_(0, 0.12, generator=random)

@@ -11,7 +11,7 @@ from samebits.backends.ops import Attention, MatrixSpec, Norm
 from samebits.backends.shapes import TensorShape, trace_stage
 from samebits.layers.rope import Rope
 
-KV_LAYERS, SLOTS = 4, 512
+KV_LAYERS, SLOTS, STATES = 4, 512, 6
 # The largest error, as a share of the largest value, by the type of activations.
 ERRORS = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -20,6 +20,8 @@ class Span(NamedTuple):
     positions: range | list  # which are its tokens too
     table: list = (0,)
     kv_layer: int = 0
+    state_in: int = -1
+    states_out: dict | None = None  # slots, by the position of the row that fills them
 
 
 class Bench:
@@ -40,12 +42,14 @@ class Bench:
         )
         return self.backend.matrix(spec, np.array_split(stored, min(3, outputs)), bias)
 
-    def norm(self, values, eps, bias=None, centred=False):
+    def norm(self, values, eps, bias=None, centred=False, groups=1):
         weight, bias = (
             self.backend.vector(values),
             None if bias is None else self.backend.vector(bias),
         )
-        return Norm(weight=weight, width=len(values), eps=eps, bias=bias, centred=centred)
+        return Norm(
+            weight=weight, width=len(values), eps=eps, bias=bias, centred=centred, groups=groups
+        )
 
     def attention(
         self,
@@ -92,7 +96,11 @@ class Bench:
         """Gives a function of the inputs, and optionally spans and wanted rows."""
         trace = trace_stage(lambda ops, *x: (function(ops, *x),), *map(TensorShape, widths))
         self.require(*trace.operations)
-        stage = self.backend.stage(trace, {group: self.cache(group) for group in trace.kv_layers})
+        caches, states = {group: self.cache(group) for group in trace.kv_layers}, None
+        if trace.state_size:
+            states = self.backend.empty(STATES, trace.state_size)
+            states[:] = np.nan
+        stage = self.backend.stage(trace, caches, states)
 
         def call(*inputs, spans=None, wanted=()):
             batch = batch_of(trace.columns, spans or [Span(range(len(inputs[0])))], wanted)
@@ -132,6 +140,8 @@ def batch_of(columns, spans, wanted=()):
         "positions": positions,
         "wanted": wanted,
         "kv_layers": np.repeat([span.kv_layer for span in spans], counts),
+        "state_in": np.repeat([span.state_in for span in spans], counts),
+        "state_out": [(x.states_out or {}).get(i, -1) for x in spans for i in x.positions],
         "tables": np.repeat(tables, counts),
         "blocks": np.concatenate([span.table for span in spans]),
     }

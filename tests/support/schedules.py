@@ -6,14 +6,14 @@ cannot fail to make its events happen. Random requests join as soon as those hav
 
 import functools
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hypothesis import strategies as st
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 
 from .driving import answer, assert_nothing_leaked, ids, poison_new_blocks, random_tokens, run
-from .families import HAS_WINDOW, WINDOW
+from .families import HAS_WINDOW, HYBRIDS, WINDOW
 
 STEMS = [random_tokens(300, seed) for seed in range(2)]
 LOOPS = {"nanbeige": 2, "ouro": 4, "huginn": 6}
@@ -41,6 +41,7 @@ class Scenario:
     events: tuple  # that every example must show
     opening: tuple  # each arrives once the one before has a token, or with it if `together`
     together: bool = False
+    gap: int | None = None  # or after so many steps
     families: tuple = ()
     options: dict = field(default_factory=dict)  # that change answers
     schedule: dict = field(default_factory=dict)
@@ -108,7 +109,7 @@ def speculations(draw, family, scale):
         return None
     own = {
         "ngram": {"prompt_lookup_min": st.just(1)},
-        "draft_model": {"model": some("own", "stranger")},
+        "draft_model": {"model": some("own", "stranger", "lfm2")},
         "self": {"draft_loops": st.integers(1, LOOPS.get(family, 2) - 1)},
     }
     lengths = {"num_speculative_tokens": some(3, 1, 7), "adaptive": some(False, False, True)}
@@ -166,7 +167,7 @@ class Run:
             name = self.add(one)
             while not scenario.together and one is not scenario.opening[-1]:
                 self.advance()
-                if name in self.outputs:
+                if name in self.outputs or self.step - self.arrived[name] == scenario.gap:
                     break
         while missing := [event for event in scenario.events if not self.seen[event]]:
             assert self.engine.has_unfinished_requests(), f"the opening showed no {missing}"
@@ -209,6 +210,7 @@ class Run:
             "mixed batch": len(set(step.grants.values())) > 1,
             "hit": any(output.num_cached_tokens for output in fresh.values()),
             "preemption": step.preempted,
+            "preemption in mid-prefill": set(step.preempted) - self.outputs.keys(),
             "swap": step.swapped_sequences,
             "span left in flight": in_flight,
             "early exit": any(len(set(choice.exit_loops)) > 1 for choice in choices),
@@ -390,6 +392,43 @@ def window_scenarios():
             opening=(request(other[:2]), request(long[:2])),
             options={"kv_cache_dtype": "float32"},
             schedule=roomy | {"cache": scant, "max_num_batched_tokens": 4, "watermark": 0},
+            drafts=_drafts("ngram", prompt_lookup_min=1),
+        ),
+    }
+
+
+def hybrid_scenarios():
+    base, long, other = small_scenarios(), STEMS[0][:40], STEMS[1][:9]
+    hybrid, roomy = {"families": tuple(HYBRIDS)}, base["mixed batches"].schedule
+    caching = roomy | {"enable_prefix_caching": True, "block_size": 4}
+    scant = {"kv_cache_memory_bytes": 2 * 9 * 72_192}  # nine states, which let two sequences run
+    return {
+        "a state at a junction": Scenario(
+            **hybrid,
+            events=("hit",),
+            opening=(request(long), request([*long[:17], 7])),
+            together=True,
+            schedule=caching,
+        ),
+        "a preemption in mid-prefill": Scenario(
+            **hybrid,
+            events=("preemption in mid-prefill",),
+            opening=(request(long, 2), request(other, -1)),
+            gap=2,
+            schedule=caching
+            | {"scheduling_policy": "priority", "max_num_seqs": 1, "max_num_batched_tokens": 7},
+        ),
+        "a hybrid drafter": replace(
+            base["draft_model"],
+            families=(*HYBRIDS, "llama"),
+            drafts=_drafts("draft_model", model="granite_hybrid", num_speculative_tokens=4),
+        ),
+        "a full pool of states": Scenario(
+            families=("qwen3_5",),
+            events=("hit",),
+            opening=(request(long), request([*long, 7])),
+            options={"kv_cache_dtype": "auto"},
+            schedule=caching | {"cache": scant},
             drafts=_drafts("ngram", prompt_lookup_min=1),
         ),
     }

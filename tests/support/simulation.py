@@ -3,6 +3,8 @@
 from array import array
 
 from samebits.config import EngineConfig
+from samebits.scheduling.cache.states import StateGroup
+from samebits.scheduling.cache.tables import BlockTables
 from samebits.scheduling.scheduler import Limits, Scheduler
 from samebits.scheduling.sequence import Sequence
 
@@ -16,9 +18,11 @@ DEFAULTS = {
 
 
 class Simulation:
-    def __init__(self, **options):
+    def __init__(self, slots=0, state_tokens=1, **options):
         self.config = config = EngineConfig(**DEFAULTS | options)
-        self.scheduler = Scheduler(config, {None: config.num_blocks})
+        self.states = StateGroup(slots, config.block_size, state_tokens) if slots else None
+        sizes = {None: config.num_blocks}, config.block_size, config.longest_chunk
+        self.scheduler = Scheduler(config, BlockTables(*sizes, self.states))
         self.pool = self.scheduler.tables.groups[0].pool
         self.seqs = []
         self.preemptions = 0

@@ -70,8 +70,16 @@ class Backend(Protocol):
 
     def cache(self, spec: CacheSpec, num_blocks: int) -> Cache: ...
 
-    def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, Any]) -> Stage:
-        """Prepare a traced function. It may be recorded once and then replayed."""
+    def empty(self, rows: int, width: int) -> Tensor:
+        """Lasting float32 rows, which may hold anything."""
+
+    def stage(
+        self, trace: StageTrace, caches: Mapping[CacheGroup, Any], states: Tensor | None = None
+    ) -> Stage:
+        """Prepare a traced function. It may be recorded once and then replayed.
+
+        `states` has a row for each slot.
+        """
 
     def upload(self, rows: Array) -> Tensor: ...
 

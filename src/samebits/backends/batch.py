@@ -34,6 +34,9 @@ class Column(NamedTuple):
 TOKENS = Column("tokens")
 POSITIONS = Column("positions")
 WANTED = Column("wanted", length="wanted")  # the indices of the rows that `Ops.take` keeps
+# Slots of recurrent states: the one that a row's span starts from, and the one that it fills.
+STATE_IN, STATE_OUT = Column("state_in"), Column("state_out")
+NO_STATE = -1  # in those columns: start from zeros, or write nothing
 
 
 class Paging(NamedTuple):

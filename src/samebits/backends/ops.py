@@ -19,9 +19,12 @@ Array: TypeAlias = NDArray[Any]
 # columns may be padded, so they are the back end's own business.
 Tensor: TypeAlias = Any
 Vector: TypeAlias = Any  # float32 weights, in whatever form the back end likes
-Pointwise: TypeAlias = Literal["add", "multiply", "scale", "softcap"]
+Pointwise: TypeAlias = Literal["add", "multiply", "sigmoid_gate", "silu_gate", "scale", "softcap"]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+STATE_COLUMNS = 32  # each row of a recurrent state is padded to a multiple of this
+UNIT_LENGTH_EPS = 1e-6  # added to the squared length of the delta rule's queries and keys
+SIGMOID_SUM_EPS = 1e-6  # added to the sum that renormalises experts' sigmoids
 
 
 class ClampedSwiglu(NamedTuple):
@@ -68,6 +71,7 @@ class Norm:
     eps: float
     centred: bool = False
     bias: Vector | None = None
+    groups: int = 1  # equal runs of columns, each normalised on its own
 
 
 class Rotary(Protocol):
@@ -98,6 +102,50 @@ class Attention:
     shares: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Convolution:
+    """Causal, and within each column. Its state is the inputs of the last `taps - 1` positions."""
+
+    weight: Vector  # [taps, width], the oldest tap first
+    bias: Vector
+    width: int
+    taps: int
+    silu: bool
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * padded_for_state(self.width)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Recurrence:
+    """The gated delta rule, or Mamba-2. Each head's state is a [key_dim, value_dim] matrix.
+
+    At each position it decays by exp(rate * step), gains the outer product of the key and an
+    update, and is then multiplied by the query.
+    """
+
+    heads: int
+    key_heads: int  # of queries and keys; neighbouring heads share one
+    key_dim: int
+    value_dim: int
+    rates: Vector  # of each head; negative
+    step_bias: Vector  # a step is the softplus of its input plus this
+    step_limits: tuple[float, float] = (0.0, float("inf"))
+    # Under the delta rule, queries and keys have unit length, and the update is a share of what the
+    # state lacks of the value. Otherwise the update is the value times the step.
+    delta_rule: bool
+    skips: Vector | None = None  # of each head: how much of its value is added to its output
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.key_dim * padded_for_state(self.value_dim)
+
+
+def padded_for_state(width: int) -> int:
+    return -(-width // STATE_COLUMNS) * STATE_COLUMNS
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mixture:
     """MLPs, of which a row takes those with the highest logits. Ties go to the lowest id."""
@@ -105,8 +153,10 @@ class Mixture:
     up: Matrix
     down: Matrix
     top_k: int
-    renormalise: bool  # weights are a softmax over the chosen experts, and not over all
+    renormalise: bool  # the chosen experts' weights are divided by their sum
     scales: Vector | None = None  # of each expert's weight
+    # With this, weights are sigmoids and not a softmax, and the highest weight plus bias wins.
+    sigmoid_bias: Vector | None = None
 
 
 class Ops(Protocol):
@@ -124,7 +174,10 @@ class Ops(Protocol):
     def pointwise(
         self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: float = 1.0
     ) -> Tensor:
-        """x + y, x * y, x * constant, or constant * tanh(x / constant)."""
+        """x + y, x * y, x * sigmoid(y), x * silu(y), x * c, or c * tanh(x / c).
+
+        `c` is the constant. A `y` of one column serves for all.
+        """
 
     def experts(
         self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None
@@ -138,6 +191,23 @@ class Ops(Protocol):
         """Rotate, cache the whole batch's keys and values, then attend through the cache.
 
         A layer that shares another's keys and values brings none.
+        """
+
+    def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
+        """Each span starts from its state, which stays as it is. A row may write a fresh one."""
+
+    def scan(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        steps: Tensor,
+        shares: Tensor | None,
+        layer: Recurrence,
+    ) -> Tensor:
+        """Run a recurrence token by token, with states as in `convolve`.
+
+        `steps` and `shares` have a column a head. The delta rule takes the sigmoid of `shares`.
         """
 
     def take(self, x: Tensor) -> Tensor:

@@ -5,8 +5,28 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from .batch import POSITIONS, TOKENS, WANTED, CacheGroup, Column, Paging, rotations
-from .ops import Attention, Matrix, MatrixSpec, Mixture, Norm, Pointwise, Tensor
+from .batch import (
+    POSITIONS,
+    STATE_IN,
+    STATE_OUT,
+    TOKENS,
+    WANTED,
+    CacheGroup,
+    Column,
+    Paging,
+    rotations,
+)
+from .ops import (
+    Attention,
+    Convolution,
+    Matrix,
+    MatrixSpec,
+    Mixture,
+    Norm,
+    Pointwise,
+    Recurrence,
+    Tensor,
+)
 
 StageFunction: TypeAlias = Callable[..., tuple[Tensor, ...]]  # takes `Ops`, then its inputs
 
@@ -25,7 +45,11 @@ class StageTrace:
     columns: list[Column] = field(default_factory=list)
     kv_layers: Counter[CacheGroup] = field(default_factory=Counter)  # how many each group has
     kv_index: dict[Attention, int] = field(default_factory=dict)  # counted from the stage's first
-    row_cost: int = 0  # multiply-adds of one row in products with weights
+    # Where each recurrent layer's state lies in a slot, and the floats that this stage and the
+    # earlier ones take there.
+    state_offsets: dict[Convolution | Recurrence, int] = field(default_factory=dict)
+    state_size: int = 0
+    row_cost: int = 0  # multiply-adds of one row with weights and states
     # The part of those that is in experts, by the share of experts that a row chooses.
     expert_costs: Counter[float] = field(default_factory=Counter)
     # Multiply-adds in attention for each position that a row sees, by window.
@@ -37,6 +61,7 @@ def trace_stage(
 ) -> StageTrace:
     """A stage that caches nothing may share the keys and values of the `earlier` one."""
     trace = StageTrace(function=function, inputs=inputs)
+    trace.state_size = earlier.state_size if earlier else 0
     ops = ShapeOps(trace, earlier.kv_index if earlier else {})
     trace.outputs = function(ops, *inputs)
     if trace.kv_layers and any(x.shares not in trace.kv_index for x in trace.kv_index if x.shares):
@@ -67,6 +92,9 @@ class ShapeOps:
     def norm(self, x: TensorShape, norm: Norm, residual: TensorShape | None = None) -> TensorShape:
         self._needs("norm")
         self._variants("norm", {"centring": norm.centred, "a bias": norm.bias is not None})
+        self._variants("norm", {"groups": norm.groups > 1})
+        if norm.width % norm.groups or (norm.centred and norm.groups > 1):
+            raise TypeError("the groups of a norm must divide its width, and cannot be centred")
         out = TensorShape(norm.width, x.wanted)
         _expect("the input of norm", x, out)
         _expect("the residual of norm", residual or out, out)
@@ -76,7 +104,10 @@ class ShapeOps:
         self, kind: Pointwise, x: TensorShape, y: TensorShape | None = None, constant: float = 1.0
     ) -> TensorShape:
         self._needs("pointwise")
-        _expect(f"the second input of {kind}", y, x if kind in ("add", "multiply") else None)
+        expected = None if kind in ("scale", "softcap") else x
+        if expected and y and y.width == 1:
+            expected = TensorShape(1, x.wanted)
+        _expect(f"the second input of {kind}", y, expected)
         return x
 
     def experts(
@@ -88,6 +119,7 @@ class ShapeOps:
     ) -> TensorShape:
         up, down = mixture.up.spec, mixture.down.spec
         self._needs("experts")
+        self._variants("experts", {"sigmoids": mixture.sigmoid_bias is not None})
         _expect("the logits of experts", logits, TensorShape(up.experts, x.wanted))
         out = self._product("experts", self._product("experts", x, up), down)
         _expect("the residual of experts", residual or out, out)
@@ -125,10 +157,42 @@ class ShapeOps:
         trace.position_costs[layer.window] += 2 * out.width
         return out
 
+    def convolve(self, x: TensorShape, layer: Convolution) -> TensorShape:
+        self._keeps_state("convolve", layer)
+        _expect("the input of convolve", x, TensorShape(layer.width))
+        self._trace.row_cost += layer.taps * layer.width
+        return x
+
+    def scan(
+        self,
+        q: TensorShape,
+        k: TensorShape,
+        v: TensorShape,
+        steps: TensorShape,
+        shares: TensorShape | None,
+        layer: Recurrence,
+    ) -> TensorShape:
+        self._keeps_state("scan", layer)
+        keys, each_head = TensorShape(layer.key_heads * layer.key_dim), TensorShape(layer.heads)
+        _expect("the query of scan", q, keys)
+        _expect("the key of scan", k, keys)
+        _expect("the value of scan", v, TensorShape(layer.heads * layer.value_dim))
+        _expect("the steps of scan", steps, each_head)
+        _expect("the shares of scan", shares, each_head if layer.delta_rule else None)
+        self._trace.row_cost += 4 * layer.state_size
+        return v
+
     def take(self, x: TensorShape) -> TensorShape:
         self._needs("take", WANTED)
         _expect("the input of take", x, TensorShape(x.width))
         return TensorShape(x.width, wanted=True)
+
+    def _keeps_state(self, operation: str, layer: Convolution | Recurrence) -> None:
+        self._needs(operation, STATE_IN, STATE_OUT)
+        if layer in self._trace.state_offsets:
+            raise TypeError("a stage runs one recurrent layer twice")
+        self._trace.state_offsets[layer] = self._trace.state_size
+        self._trace.state_size += layer.state_size
 
     def _product(self, operation: str, x: TensorShape, spec: MatrixSpec) -> TensorShape:
         _expect(f"the input of {operation}", x, TensorShape(spec.inputs, x.wanted))

@@ -9,9 +9,13 @@ USUAL_BODIES = {"embed_tokens.weight": "model.", "wte.weight": "transformer."}  
 RENAMED = {
     r"^language_model\.lm_head\.": "lm_head.",
     r"\.block_sparse_moe\.": ".mlp.",
-    r"(?<=\d)\.w1\.": ".gate_proj.",
-    r"(?<=\d)\.w3\.": ".up_proj.",
-    r"(?<=\d)\.w2\.": ".down_proj.",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w3\.": ".up_proj.",
+    r"\.w2\.": ".down_proj.",
+    # Granite's
+    r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",
+    r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
+    r"\.router\.layer\.": ".router.",
 }
 
 

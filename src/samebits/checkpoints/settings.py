@@ -19,6 +19,11 @@ class Settings:
     def size(self, name: str, default: int | None = None, least: int = 1) -> int:
         return checks.integer(self._label(name), self._required(name, default), least, 2**31 - 1)
 
+    def divisor(self, name: str, of: int) -> int:
+        if of % self.size(name):
+            checks.refuse(self._label(name), f"a divisor of {of}", self.get(name))
+        return self.size(name)
+
     def optional_size(self, name: str) -> int | None:
         return self.size(name) if self.get(name) else None
 
@@ -53,6 +58,11 @@ class Settings:
 
     def with_values(self, **values: Any) -> "Settings":
         return Settings(self.values | values, self._prefix)
+
+    def without(self, *names: str) -> "Settings":
+        return Settings(
+            {key: x for key, x in self.values.items() if key not in names}, self._prefix
+        )
 
     def require(self, **implemented: Any) -> None:
         """Refuse any other value of these settings."""

@@ -40,14 +40,19 @@ class Weights:
         inner._prefix = f"{self._prefix}{module}."
         return inner
 
+    def beside(self, module: str) -> Self:
+        """Under a sibling of this module."""
+        outer = copy.copy(self)
+        outer._prefix = self._prefix[: self._prefix.rfind(".", 0, -1) + 1]
+        return outer.under(module)
+
     def has(self, name: str) -> bool:
         return self._prefix + name in self._tensors.names()
 
     def ignore(self, *modules: str) -> None:
         """Modules that a checkpoint may hold, though the model never runs them."""
-        self._used.update(
-            f"{self._prefix}{x}.{kind}" for x in modules for kind in ("weight", "bias")
-        )
+        prefixes = tuple(f"{self._prefix}{module}." for module in modules)
+        self._used.update(name for name in self._tensors.names() if name.startswith(prefixes))
 
     def array(self, name: str, *shape: int) -> Array:
         """A whole tensor on the host, for a family that must rearrange it."""
@@ -82,8 +87,9 @@ class Weights:
         float32_out: bool = False,
         min_bits: int = 0,
         decides: bool = False,
+        order: Array | None = None,
     ) -> Matrix:
-        """One matrix made of the named modules' weights, stacked in order.
+        """One matrix made of the named modules' weights, stacked. Its rows are taken in `order`.
 
         One that `decides`, such as an exit gate or a router, is never quantised: it is tiny, and
         its rounding would send a row another way.
@@ -99,7 +105,7 @@ class Weights:
             gated=gated,
             float32_out=float32_out,
         )
-        pieces = (
+        pieces: Iterator[Array] = (
             piece.astype(spec.dtype, copy=False)
             for name, shape in shapes.items()
             for piece in self._pieces(name, shape)
@@ -107,6 +113,8 @@ class Weights:
         biases = None
         if bias:
             biases = np.concatenate([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
+        if order is not None:
+            pieces, biases = _reordered(pieces, order), None if biases is None else biases[order]
         return self._matrix(spec, pieces, biases)
 
     def experts(
@@ -151,7 +159,6 @@ class Weights:
     ) -> Matrix:
         """A matrix made of what `array` gave, with its rows taken in `order`."""
         rows = np.arange(len(weight)) if order is None else order
-        pieces = (weight[rows[start : start + 256]] for start in range(0, len(rows), 256))
         spec = MatrixSpec(
             outputs=len(rows),
             inputs=weight.shape[1],
@@ -159,7 +166,7 @@ class Weights:
             bits=self._bits,
             activation=activation,
         )
-        return self._matrix(spec, pieces, bias)
+        return self._matrix(spec, _rows_of(weight, rows), bias)
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         """For `embed`, or a head."""
@@ -202,7 +209,8 @@ class Weights:
 
     def _read(self, name: str, shape: Shape) -> Iterator[Array]:
         """Runs of rows, or one expert at a time."""
-        rows = 1 if len(shape) > 2 else max(PIECE // math.prod(shape[1:]) // 64, 1) * 64
+        is_stack = len(shape) > 2 and shape[1] > 1
+        rows = 1 if is_stack else max(PIECE // math.prod(shape[1:]) // 64, 1) * 64
         for start in range(0, shape[0], rows):
             yield self._tensors.read(self._prefix + name, shape, start, min(start + rows, shape[0]))
 
@@ -217,6 +225,14 @@ class Weights:
             digest.update(piece.view(np.uint8).data)
             yield piece
         self.hashes[self._prefix + name] = digest.hexdigest()
+
+
+def _reordered(pieces: Iterable[Array], order: Array) -> Iterator[Array]:
+    yield from _rows_of(np.concatenate(list(pieces)), order)
+
+
+def _rows_of(weight: Array, order: Array) -> Iterator[Array]:
+    return (weight[order[start : start + 256]] for start in range(0, len(order), 256))
 
 
 def _common_type(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:

@@ -7,14 +7,17 @@ from typing import NamedTuple
 from ..backends.base import Backend
 from ..config import MOST_PACED_TOKENS, EngineConfig
 from ..scheduling.cache.kinds import Window, most_held
+from ..scheduling.cache.states import SHORTEST_INTERVAL, SLOTS_PER_SEQUENCE
 
 log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 256 << 20  # left for activations, logits and Python, at the default budget
+SLOTS_AT_REST = 128  # for the states of requests that have ended
 
 
 class CacheSize(NamedTuple):
     num_blocks: dict[Window, int]  # the full-attention group's first, if there is one
+    num_slots: int  # for recurrent states
     longest: int
 
 
@@ -23,12 +26,19 @@ def working_memory(config: EngineConfig) -> int:
 
 
 def size_cache(
-    config: EngineConfig, block_bytes: Mapping[Window, int], longest: int, backend: Backend
+    config: EngineConfig,
+    block_bytes: Mapping[Window, int],
+    slot_bytes: int,
+    longest: int,
+    backend: Backend,
 ) -> CacheSize:
     """`longest` is lowered to what fits, unless it is the user's own max_model_len."""
     windows = sorted(block_bytes, key=lambda window: window or 0)
     needed = {window: _blocks_for_one(config, window, longest) for window in windows}
-    memory = _memory(config, block_bytes, needed, longest, backend)
+    least = _bytes(needed, block_bytes)
+    memory = _memory(config, block_bytes, slot_bytes, least, longest, backend)
+    num_slots = _count_slots(config, block_bytes, slot_bytes, memory, least) if slot_bytes else 0
+    memory -= num_slots * slot_bytes
     num_blocks = dict.fromkeys(windows, memory // sum(block_bytes.values()))
     if not all(num_blocks.values()):
         raise ValueError(
@@ -48,7 +58,9 @@ def size_cache(
         longest = held
     tokens, size = num_blocks[windows[0]] * config.block_size, _bytes(num_blocks, block_bytes)
     log.info("The cache holds %d tokens (%.2f GiB)", tokens, size / 2**30)
-    return CacheSize(num_blocks, longest)
+    if num_slots:
+        _announce_states(config, num_slots, slot_bytes)
+    return CacheSize(num_blocks, num_slots, longest)
 
 
 def _blocks_for_one(config: EngineConfig, window: Window, longest: int) -> int:
@@ -61,12 +73,20 @@ def _blocks_for_one(config: EngineConfig, window: Window, longest: int) -> int:
 def _memory(
     config: EngineConfig,
     block_bytes: Mapping[Window, int],
-    needed: Mapping[Window, int],
+    slot_bytes: int,
+    least: int,
     longest: int,
     backend: Backend,
 ) -> int:
+    """For blocks and states together. `least` is what the blocks of one whole sequence take."""
     free, each = backend.free_memory(), sum(block_bytes.values())
-    if size := config.kv_cache_memory_bytes or (config.num_blocks or 0) * each:
+    room = max(free - working_memory(config), 0)
+    fewest_states, states = slot_bytes * SLOTS_PER_SEQUENCE, slot_bytes * _wanted_slots(config)
+    size = config.kv_cache_memory_bytes
+    if config.num_blocks:
+        size = config.num_blocks * each
+        size += max(min(states, int((room - size) * backend.cache_share)), fewest_states)
+    if size:
         if size > free:
             name = "num_blocks" if config.num_blocks else "kv_cache_memory_bytes"
             raise ValueError(
@@ -75,10 +95,45 @@ def _memory(
             )
         return size
     # The back end's share of what is left, or more if one whole sequence needs it.
-    room = max(free - working_memory(config), 0)
     useful = each * -(-longest // config.block_size) * max(config.max_num_seqs or 0, 128)
-    share = min(int(room * backend.cache_share), useful)
-    return max(share, min(_bytes(needed, block_bytes), room * 4 // 5))
+    share = min(int(room * backend.cache_share), useful + 2 * states)
+    return max(share, min(least + fewest_states, room * 4 // 5))
+
+
+def _wanted_slots(config: EngineConfig) -> int:
+    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    return config.most_seqs * (SLOTS_PER_SEQUENCE + drafts) + SLOTS_AT_REST
+
+
+def _count_slots(
+    config: EngineConfig,
+    block_bytes: Mapping[Window, int],
+    slot_bytes: int,
+    memory: int,
+    least: int,
+) -> int:
+    """States get up to half of the memory, and less if one whole sequence's blocks need it."""
+    each = sum(block_bytes.values())
+    if config.num_blocks:
+        count = (memory - config.num_blocks * each) // slot_bytes
+    else:
+        intervals = memory * config.block_size // (each * SHORTEST_INTERVAL)
+        spared = memory - least if config.max_model_len or least <= memory * 3 // 4 else memory
+        count = min(_wanted_slots(config) + intervals, min(memory // 2, spared) // slot_bytes)
+    if memory < SLOTS_PER_SEQUENCE * slot_bytes + each:
+        raise ValueError(
+            f"the memory for the cache does not hold {SLOTS_PER_SEQUENCE} recurrent states of "
+            f"{slot_bytes} bytes, and a block of {each}"
+        )
+    return max(count, SLOTS_PER_SEQUENCE)
+
+
+def _announce_states(config: EngineConfig, num_slots: int, slot_bytes: int) -> None:
+    seqs, size = num_slots // SLOTS_PER_SEQUENCE, num_slots * slot_bytes
+    log.info("It also holds %d recurrent states (%.2f GiB)", num_slots, size / 2**30)
+    if seqs < config.most_seqs:
+        level = logging.WARNING if config.max_num_seqs else logging.INFO
+        log.log(level, "The states suffice for %d sequences at once; others will wait", seqs)
 
 
 def _favour_length(

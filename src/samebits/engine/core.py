@@ -69,8 +69,8 @@ class Engine:
         self.grammars = GrammarCompiler(self.intake.tokenizer, info.vocab, info.eos_ids)
         self._masks = MaskPrefetcher()
         room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
-        self._snapshots = SnapshotStore(runner.caches, config.block_size, info.fingerprint, room)
-        self._scheduler = Scheduler(config, loaded.num_blocks, self._snapshots)
+        self._snapshots = SnapshotStore(runner, info.fingerprint, room)
+        self._scheduler = Scheduler(config, loaded.tables, self._snapshots)
         self.max_seqs = self._scheduler.max_seqs
         self._executor = Executor(runner, loaded.drafter)
         self._costs = StepCosts(runner.trace.relative_costs())

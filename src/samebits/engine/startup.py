@@ -16,7 +16,8 @@ from ..execution.model_trace import ModelTrace
 from ..execution.runner import Runner
 from ..layers.model import Model
 from ..models import find_family
-from ..scheduling.cache.kinds import Window
+from ..scheduling.cache.states import StateGroup
+from ..scheduling.cache.tables import BlockTables
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from .cache_size import size_cache
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Loaded:
     config: EngineConfig  # with max_model_len and num_blocks settled
-    num_blocks: dict[Window, int]  # of each cache group
+    tables: BlockTables
     intake: Intake
     runner: Runner
     drafter: Drafter | None
@@ -46,7 +47,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     config = _settle_loops(target.dry_model, config)
     trace = ModelTrace(target.dry_model, config)
     longest = longest_sequence(target.dry_model, config)
-    block_bytes = trace.block_bytes(backend)
+    block_bytes, slot_bytes = trace.block_bytes(backend), trace.state_bytes
 
     speculation, draft = config.speculative_config, None
     if speculation:
@@ -56,10 +57,11 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         # It computes positions long after the target, so it keeps them all, windows or not.
         draft_trace = ModelTrace(draft.dry_model, _for_draft(config))
         block_bytes[None] += draft_trace.block_bytes(backend).total()
+        slot_bytes += draft_trace.state_bytes
 
     model, tensor_hashes = target.load(config.load_format)
     draft_model = draft.load(config.load_format)[0] if draft else None
-    num_blocks, longest = size_cache(config, block_bytes, longest, backend)
+    num_blocks, num_slots, longest = size_cache(config, block_bytes, slot_bytes, longest, backend)
     config = replace(
         config,
         max_model_len=longest,
@@ -67,10 +69,12 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         kv_cache_memory_bytes=None,
         long_prefill_token_threshold=min(config.long_prefill_token_threshold, longest),
     )
-    runner, draft_runner = Runner(model, backend, config, num_blocks), None
+    runner, draft_runner = Runner(model, backend, config, num_blocks, num_slots), None
     if draft_model:
         draft_blocks = dict.fromkeys(draft_trace.windows, num_blocks[None])
-        draft_runner = Runner(draft_model, backend, _for_draft(config), draft_blocks)
+        draft_runner = Runner(draft_model, backend, _for_draft(config), draft_blocks, num_slots)
+    states, draft_states = (_state_group(x, num_slots) for x in (runner, draft_runner))
+    tables = BlockTables(num_blocks, config.block_size, config.longest_chunk, states, draft_states)
 
     info = ModelInfo(
         fingerprint=take_fingerprint(checkpoint, tensor_hashes, processor, runner),
@@ -82,11 +86,11 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         eos_ids=_eos_ids(checkpoint, processor.tokenizer, model),
         defaults=defaults,
     )
-    drafter = create_drafter(speculation, runner, draft_runner) if speculation else None
-    intake = Intake(info, processor, config)
-    return Loaded(
-        config=config, num_blocks=num_blocks, intake=intake, runner=runner, drafter=drafter
+    drafter = (
+        create_drafter(speculation, runner, draft_runner, draft_states) if speculation else None
     )
+    intake = Intake(info, processor, config)
+    return Loaded(config=config, tables=tables, intake=intake, runner=runner, drafter=drafter)
 
 
 def open_model(checkpoint: Checkpoint, backend: Backend, config: EngineConfig) -> Loader[Model]:
@@ -109,6 +113,14 @@ def _open_draft_model(
             "other text"
         )
     return open_model(checkpoint, backend, _for_draft(config))
+
+
+def _state_group(runner: Runner | None, num_slots: int) -> StateGroup | None:
+    if not runner or not runner.trace.state_size:
+        return None
+    trace, block_size = runner.trace, runner.config.block_size
+    state_tokens = block_size * trace.state_bytes / trace.block_bytes(runner.backend).total()
+    return StateGroup(num_slots, block_size, state_tokens)
 
 
 def _for_draft(config: EngineConfig) -> EngineConfig:

@@ -152,4 +152,6 @@ def _flight(span: Span) -> Flight:
         first_wanted=min(max(wanted_from, start), stop) - start,
         rule=seq.rule,
         first_undecided=first_undecided,
+        state_in=seq.slots.current,
+        states_out=seq.slots.fresh,
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.batch import Batch, CacheGroup, Column
+from ..backends.batch import NO_STATE, Batch, CacheGroup, Column
 from ..backends.ops import Tensor
 from ..scheduling.cache.kinds import Window
 from ..scheduling.sequence import ExitRule
@@ -27,6 +27,8 @@ class Flight:
     first_wanted: int  # the first row whose output is read
     rule: ExitRule = field(default_factory=ExitRule)
     first_undecided: int = NEVER  # the first row that the exit gate may let out early
+    state_in: int | None = None  # the slot of the recurrent state at `start`
+    states_out: Mapping[int, int] = field(default_factory=dict)  # slots to fill, by position
 
     active: abc.Sequence[int] = ()  # the rows in the next pass, all in the same loop
     loop: int = 0  # loops that they have completed
@@ -69,6 +71,15 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
                 return positions
             case "wanted":
                 return wanted
+            case "state_in":
+                slots = (x.flight.state_in for x in parts for _ in x.rows)
+                return [NO_STATE if slot is None else slot for slot in slots]
+            case "state_out":
+                return [
+                    flight.states_out.get(flight.start + row + 1, NO_STATE)
+                    for flight, rows, _ in parts
+                    for row in rows
+                ]
             case "rotations":
                 return owner.at(positions)
             case "kv_layers":

@@ -15,6 +15,7 @@ from ..scheduling.costs import RelativeCosts
 
 # Attention's short chains and softmax run at about two thirds of a matmul's speed.
 ATTENTION_SLOWDOWN = 1.5
+STATE_WRITE_COST = 50  # multiply-adds that take as long as one float of a fresh state
 
 
 class ModelTrace:
@@ -38,7 +39,12 @@ class ModelTrace:
         self.vocab = self.head.outputs[0].width
         self.groups = list(self.prelude.kv_layers | self.core.kv_layers | self.coda.kv_layers)
         self.windows = {group.window for group in self.groups}
-        self.coda_only_reads = bool(self.coda.kv_index) and not self.coda.kv_layers
+        self.state_size = self.coda.state_size  # in floats
+        self.state_bytes = 4 * self.state_size
+        if self.prelude.state_size or (self.state_size and model.looped):
+            raise TypeError("recurrent layers can be neither looped nor in the prelude")
+        coda_writes = self.coda.kv_layers or self.coda.state_offsets
+        self.coda_only_reads = bool(self.coda.kv_index) and not coda_writes
 
     @property
     def ropes(self) -> set[Rotary]:
@@ -93,7 +99,7 @@ class ModelTrace:
         experts = sum((stage.expert_costs for stage in self._passes()), Counter[float]())
         return RelativeCosts(
             attention=attention.get(None, 0.0),
-            head=wanted_only / row,
+            head=(wanted_only + STATE_WRITE_COST * self.state_size) / row,
             windows=tuple((window, cost) for window, cost in attention.items() if window),
             experts=tuple((cost / self.token_cost, chosen) for chosen, cost in experts.items()),
         )

@@ -17,7 +17,12 @@ from .model_trace import ModelTrace
 
 class Runner:
     def __init__(
-        self, model: Model, backend: Backend, config: EngineConfig, num_blocks: Mapping[Window, int]
+        self,
+        model: Model,
+        backend: Backend,
+        config: EngineConfig,
+        num_blocks: Mapping[Window, int],
+        num_slots: int = 0,
     ) -> None:
         self.model, self.backend, self.config = model, backend, config
         self.trace = trace = ModelTrace(model, config)
@@ -28,8 +33,11 @@ class Runner:
             group: backend.cache(spec, num_blocks[group.window])
             for group, spec in trace.cache_specs(backend).items()
         }
+        self.states: Tensor = (
+            backend.empty(num_slots, trace.state_size) if trace.state_size else None
+        )
         self._prelude, self._core, self._coda, self._head = (
-            backend.stage(stage, self.caches)
+            backend.stage(stage, self.caches, self.states)
             for stage in (trace.prelude, trace.core, trace.coda, trace.head)
         )
         if trace.exit_logit:

@@ -19,17 +19,22 @@ class SelfAttention:
     spec: Attention
     out: Matrix
     across_heads: tuple[Norm, Norm] | None = None  # of all the queries, and of all the keys
+    gated: bool = False  # a last projection's sigmoid multiplies the heads' outputs
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        spec, end = self.spec, self.qkv.spec.outputs
+        spec = self.spec
         q_end, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        end = self.qkv.spec.outputs - (q_end if self.gated else 0)
         qkv = ops.linear(x, self.qkv)
         q, k, v = ops.columns(qkv, 0, q_end), None, None
         if not spec.shares:
             k, v = ops.columns(qkv, q_end, q_end + kv_width), ops.columns(qkv, end - kv_width, end)
         if self.across_heads:
             q, k = ops.norm(q, self.across_heads[0]), ops.norm(k, self.across_heads[1])
-        return ops.linear(ops.attend(q, k, v, spec), self.out, residual)
+        mixed = ops.attend(q, k, v, spec)
+        if self.gated:
+            mixed = ops.pointwise("sigmoid_gate", mixed, ops.columns(qkv, end, end + q_end))
+        return ops.linear(mixed, self.out, residual)
 
     @classmethod
     def read(
@@ -39,6 +44,7 @@ class SelfAttention:
         spec: Attention,
         *,
         projections: str = "qkv",
+        out: str = "o_proj",
         qkv_bias: bool = False,
         out_bias: bool = False,
     ) -> Self:
@@ -48,7 +54,7 @@ class SelfAttention:
         return cls(
             qkv=weights.linear(outputs, sizes.hidden, bias=qkv_bias),
             spec=spec,
-            out=weights.linear({"o_proj": sizes.hidden}, q, bias=out_bias),
+            out=weights.linear({out: sizes.hidden}, q, bias=out_bias),
         )
 
 

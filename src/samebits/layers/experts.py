@@ -7,6 +7,7 @@ from ..backends.ops import Activation, Matrix, Mixture, Ops, Tensor
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..util import checks
+from .model import Sublayer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,25 @@ class Experts:
             router=read_router(weights, "gate", sizes),
             mixture=read_mixture(weights.under("experts"), sizes, activation, renormalise),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithSharedExpert:
+    routed: Experts
+    shared: Sublayer  # every row takes it
+    gate: Matrix | None = None  # of one output, whose sigmoid weighs the shared expert
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        shared = self.shared(ops, x)
+        if self.gate:
+            shared = ops.pointwise("sigmoid_gate", shared, ops.linear(x, self.gate))
+        return ops.pointwise("add", self.routed(ops, x, residual), shared)
+
+
+def has_experts(config: Settings, index: int) -> bool:
+    """Whether a layer has, by Qwen's settings."""
+    is_due = (index + 1) % config.size("decoder_sparse_step", 1) == 0
+    return is_due and index not in config.sizes("mlp_only_layers")
 
 
 def read_expert_sizes(

@@ -1,7 +1,7 @@
 """The feed-forward part of a layer."""
 
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 from ..backends.ops import Activation, Matrix, Ops, Tensor
 from ..checkpoints.settings import Settings
@@ -15,10 +15,6 @@ ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-
-
-class FeedForward(Protocol):
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True, kw_only=True)

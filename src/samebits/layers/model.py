@@ -3,12 +3,16 @@
 from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from ..backends.ops import Array, Matrix, Norm, Ops, Tensor
 from .wanted import WantedRows
 
 Layer: TypeAlias = Callable[[Ops, Tensor], Tensor]
+
+
+class Sublayer(Protocol):
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
 class Model(ABC):

@@ -9,7 +9,7 @@ import numpy as np
 from ..backends.ops import Array
 from ..checkpoints.settings import Settings
 from ..util import checks, exact
-from .windows import FULL, SLIDING
+from .kinds import FULL, SLIDING
 
 log = logging.getLogger(__name__)
 

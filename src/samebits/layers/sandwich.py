@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..backends.ops import Norm, Ops, Tensor
 from .attention import SelfAttention
-from .mlp import FeedForward
+from .model import Sublayer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class SandwichLayer:
     attention: SelfAttention
     after_attention: Norm
     before_mlp: Norm
-    mlp: FeedForward
+    mlp: Sublayer
     after_mlp: Norm
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

@@ -1,22 +1,33 @@
 """Spares a model's last layer the rows that nobody reads, without the family's knowing."""
 
-from ..backends.ops import Attention, Matrix, Mixture, Norm, Ops, Pointwise, Tensor
+from ..backends.ops import (
+    Attention,
+    Convolution,
+    Matrix,
+    Mixture,
+    Norm,
+    Ops,
+    Pointwise,
+    Recurrence,
+    Tensor,
+)
 
 
 class WantedRows:
-    """`Ops` that keeps only the wanted rows once the cache is written, and narrows whatever joins
-    those later.
+    """`Ops` that keeps only the wanted rows once the cache or the state is written, and narrows
+    whatever joins those later.
     """
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
         self._narrowed: list[Tensor] = []
+        self._convolved = False
 
     def embed(self, table: Matrix, scale: float = 1.0, by_position: bool = False) -> Tensor:
         return self._ops.embed(table, scale, by_position)
 
     def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
-        x, residual = self._alike(x, residual)
+        x, residual = self._alike(self.take(x) if self._convolved else x, residual)
         return self._made_from(x, self._ops.linear(x, weight, residual))
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -40,6 +51,22 @@ class WantedRows:
 
     def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, layer: Attention) -> Tensor:
         return self.take(self._ops.attend(q, k, v, layer))
+
+    def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
+        """A scan may follow and need every row, so they stay until then or the next product."""
+        self._convolved = True
+        return self._ops.convolve(x, layer)
+
+    def scan(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        steps: Tensor,
+        shares: Tensor | None,
+        layer: Recurrence,
+    ) -> Tensor:
+        return self.take(self._ops.scan(q, k, v, steps, shares, layer))
 
     def take(self, x: Tensor) -> Tensor:
         if self._is_narrowed(x):

@@ -12,7 +12,9 @@ from .gemma3 import Gemma3
 from .gemma4 import Gemma4
 from .gpt2 import Gpt2
 from .gpt_oss import GptOss
+from .granite_hybrid import GraniteHybrid
 from .huginn import Huginn
+from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama
 from .mistral import Mistral
 from .mixtral import Mixtral
@@ -23,7 +25,9 @@ from .ouro import Ouro
 from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3_5 import Qwen35, Qwen35Moe
 from .qwen3_moe import Qwen3Moe
+from .qwen3_next import Qwen3Next
 from .smollm3 import SmolLm3
 
 log = logging.getLogger(__name__)
@@ -38,6 +42,14 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("Qwen2ForCausalLM", "qwen2"): Qwen2,
     ("Qwen3ForCausalLM", "qwen3"): Qwen3,
     ("Qwen3MoeForCausalLM", "qwen3_moe"): Qwen3Moe,
+    ("Qwen3NextForCausalLM", "qwen3_next"): Qwen3Next,
+    ("Qwen3_5ForCausalLM", "qwen3_5_text"): Qwen35,
+    ("Qwen3_5ForConditionalGeneration", "qwen3_5"): Qwen35,
+    ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text"): Qwen35Moe,
+    ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"): Qwen35Moe,
+    ("GraniteMoeHybridForCausalLM", "granitemoehybrid"): GraniteHybrid,
+    ("Lfm2ForCausalLM", "lfm2"): Lfm2,
+    ("Lfm2MoeForCausalLM", "lfm2_moe"): Lfm2Moe,
     ("Gemma2ForCausalLM", "gemma2"): Gemma2,
     ("Gemma3ForCausalLM", "gemma3_text"): Gemma3,
     ("Gemma3ForConditionalGeneration", "gemma3"): Gemma3,

@@ -6,12 +6,12 @@ from ..backends.ops import Attention, Norm
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
+from ..layers.kinds import read_windows
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Decoder, Layer
 from ..layers.rope import read_rope
 from ..layers.sandwich import SandwichLayer
 from ..layers.sizes import read_sizes
-from ..layers.windows import read_windows
 
 DEFAULTS = {
     "vocab_size": 256000,

@@ -6,8 +6,8 @@ from ..backends.ops import Attention
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import attention_spec, read_head_norms
+from ..layers.kinds import FULL, SLIDING, read_layer_types, read_windows
 from ..layers.rope import read_ropes
-from ..layers.windows import FULL, SLIDING, read_layer_types, read_windows
 from .gemma2 import Gemma2
 
 DEFAULTS = {

@@ -13,11 +13,11 @@ from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
 from ..layers.experts import read_expert_sizes, read_mixture, read_router
+from ..layers.kinds import FULL, SLIDING, read_layer_types
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Layer, Model, run_last_layers, run_layers
 from ..layers.rope import read_ropes
 from ..layers.sizes import Sizes, read_sizes
-from ..layers.windows import FULL, SLIDING, read_layer_types
 
 DEFAULTS = {
     "num_key_value_heads": 4,

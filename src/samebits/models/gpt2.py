@@ -8,8 +8,8 @@ from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Decoder, Layer
+from ..layers.prenorm import PreNormLayer
 from ..layers.sizes import Sizes
-from .llama import LlamaLayer
 
 
 class Gpt2(Decoder):
@@ -44,9 +44,9 @@ class Gpt2(Decoder):
         scale = 1 / math.sqrt(sizes.head_dim) if config.flag("scale_attn_weights", True) else 1.0
         if config.flag("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
-        return LlamaLayer(
-            before_attention=weights.layer_norm("ln_1", hidden, sizes.eps),
-            attention=SelfAttention(
+        return PreNormLayer(
+            before_mixer=weights.layer_norm("ln_1", hidden, sizes.eps),
+            mixer=SelfAttention(
                 qkv=_conv1d(weights.under("attn.c_attn"), hidden, 3 * width),
                 spec=attention_spec(sizes, rope=None, scale=scale),
                 out=_conv1d(weights.under("attn.c_proj"), width, hidden),

@@ -7,8 +7,8 @@ from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.experts import Experts, read_expert_sizes, read_router
-from ..layers.mlp import FeedForward
-from ..layers.windows import read_windows
+from ..layers.kinds import read_windows
+from ..layers.model import Sublayer
 from .llama import Llama
 
 DEFAULTS = {
@@ -43,7 +43,7 @@ class GptOss(Llama):
         spec = attention_spec(sizes, self.rope, window=self.windows[index], sinks=sinks)
         return SelfAttention.read(weights, sizes, spec, qkv_bias=bias, out_bias=bias)
 
-    def read_mlp(self, config: Settings, weights: Weights, index: int) -> FeedForward:
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         """Each expert is stored as [inputs, outputs], and its gates and multipliers alternate."""
         sizes, experts = read_expert_sizes(config, "intermediate_size"), weights.under("experts")
         count, hidden, inner = sizes.count, sizes.hidden, sizes.inner

@@ -1,30 +1,18 @@
 """Llama. A family is a layer's equations, its config keys and its tensor names."""
 
-from dataclasses import dataclass
-
-from ..backends.ops import Norm, Ops, Tensor
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
-from ..layers.mlp import FeedForward, Mlp, read_activation
-from ..layers.model import Decoder, Layer
+from ..layers.mlp import Mlp, read_activation
+from ..layers.model import Decoder, Layer, Sublayer
+from ..layers.prenorm import PreNormLayer
 from ..layers.rope import Rope, read_rope
 from ..layers.sizes import read_sizes
 
 
-@dataclass(frozen=True, kw_only=True)
-class LlamaLayer:
-    before_attention: Norm
-    attention: SelfAttention
-    before_mlp: Norm
-    mlp: FeedForward
-
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        x = self.attention(ops, ops.norm(x, self.before_attention), residual=x)
-        return self.mlp(ops, ops.norm(x, self.before_mlp), residual=x)
-
-
 class Llama(Decoder):
+    norm_offset = 0.0  # added to the weights of its norms
+
     def __init__(self, config: Settings, weights: Weights) -> None:
         config.require(is_causal=True)
         config.forbid("rope_interleaved", "per_layer_config")
@@ -41,7 +29,7 @@ class Llama(Decoder):
             self.read_layer(config, weights.under(f"model.layers.{index}"), index)
             for index in range(config.size("num_hidden_layers"))
         ]
-        self.norm = weights.norm("model.norm", sizes.hidden, sizes.eps)
+        self.norm = weights.norm("model.norm", sizes.hidden, sizes.eps, self.norm_offset)
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
         return read_rope(config, self.sizes.head_dim, weights.warn)
@@ -52,18 +40,21 @@ class Llama(Decoder):
         return [None] * config.size("num_hidden_layers")
 
     def read_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
-        sizes = self.sizes
-        return LlamaLayer(
-            before_attention=weights.norm("input_layernorm", sizes.hidden, sizes.eps),
-            attention=self.read_attention(config, weights.under("self_attn"), index),
-            before_mlp=weights.norm("post_attention_layernorm", sizes.hidden, sizes.eps),
+        settings = (self.sizes.hidden, self.sizes.eps, self.norm_offset)
+        return PreNormLayer(
+            before_mixer=weights.norm("input_layernorm", *settings),
+            mixer=self.read_mixer(config, weights, index),
+            before_mlp=weights.norm("post_attention_layernorm", *settings),
             mlp=self.read_mlp(config, weights.under("mlp"), index),
         )
+
+    def read_mixer(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        return self.read_attention(config, weights.under("self_attn"), index)
 
     def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
         spec = attention_spec(self.sizes, self.rope, window=self.windows[index])
         bias = config.flag("attention_bias")
         return SelfAttention.read(weights, self.sizes, spec, qkv_bias=bias, out_bias=bias)
 
-    def read_mlp(self, config: Settings, weights: Weights, index: int) -> FeedForward:
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         return Mlp.read(weights, self.sizes, self.activation, bias=config.flag("mlp_bias"))

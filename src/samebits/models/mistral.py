@@ -2,7 +2,7 @@
 
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
-from ..layers.windows import read_windows
+from ..layers.kinds import read_windows
 from .llama import Llama
 
 

@@ -3,7 +3,7 @@
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.experts import Experts, read_expert_sizes
-from ..layers.mlp import FeedForward
+from ..layers.model import Sublayer
 from .llama import Llama
 
 DEFAULTS = {
@@ -23,6 +23,6 @@ class Mixtral(Llama):
     def read_windows(self, config: Settings) -> list[int | None]:
         return [config.optional_size("sliding_window")] * config.size("num_hidden_layers")
 
-    def read_mlp(self, config: Settings, weights: Weights, index: int) -> FeedForward:
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         sizes = read_expert_sizes(config, inner="intermediate_size")
         return Experts.read(weights, sizes, self.activation, renormalise=True)

@@ -6,8 +6,7 @@ from ..backends.ops import Norm, Ops, Tensor
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention
-from ..layers.mlp import FeedForward
-from ..layers.model import Layer
+from ..layers.model import Layer, Sublayer
 from .llama import Llama
 
 
@@ -15,7 +14,7 @@ from .llama import Llama
 class OlmoLayer:
     attention: SelfAttention
     after_attention: Norm
-    mlp: FeedForward
+    mlp: Sublayer
     after_mlp: Norm
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
+from ..layers.kinds import FULL, SLIDING, read_layer_types, read_windows
 from ..layers.rope import Rope, read_ropes
-from ..layers.windows import FULL, SLIDING, read_layer_types, read_windows
 from .olmo2 import Olmo2
 
 

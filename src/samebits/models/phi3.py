@@ -3,7 +3,8 @@
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
-from ..layers.mlp import FeedForward, Mlp
+from ..layers.mlp import Mlp
+from ..layers.model import Sublayer
 from ..layers.rope import Rope, read_rope
 from .llama import Llama
 
@@ -42,7 +43,7 @@ class Phi3(Llama):
             out=weights.linear({f"o_proj{self.suffix}": sizes.hidden}, q),
         )
 
-    def read_mlp(self, config: Settings, weights: Weights, index: int) -> FeedForward:
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         hidden, inner = self.sizes.hidden, self.sizes.inner
         halves = {f"gate_up_proj{self.suffix}": 2 * inner}
         return Mlp(

@@ -2,9 +2,9 @@
 
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
-from ..layers.experts import Experts, read_expert_sizes
-from ..layers.mlp import FeedForward
-from ..layers.windows import read_optional_windows
+from ..layers.experts import Experts, has_experts, read_expert_sizes
+from ..layers.kinds import read_optional_windows
+from ..layers.model import Sublayer
 from .qwen3 import Qwen3
 
 DEFAULTS = {
@@ -25,9 +25,8 @@ class Qwen3Moe(Qwen3):
     def read_windows(self, config: Settings) -> list[int | None]:
         return read_optional_windows(config, lambda index: True)
 
-    def read_mlp(self, config: Settings, weights: Weights, index: int) -> FeedForward:
-        skipped = (index + 1) % config.size("decoder_sparse_step", 1)
-        if skipped or index in config.sizes("mlp_only_layers"):
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        if not has_experts(config, index):
             return super().read_mlp(config, weights, index)
         sizes = read_expert_sizes(config, inner="moe_intermediate_size")
         renormalise = config.flag("norm_topk_prob")

@@ -3,7 +3,7 @@
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
-from ..layers.windows import read_optional_windows
+from ..layers.kinds import read_optional_windows
 from .llama import Llama
 
 DEFAULTS = {

@@ -18,7 +18,7 @@ class RelativeCosts(NamedTuple):
     """Costs as shares of one row's way through the layers."""
 
     attention: float  # for each position that the row attends to, in layers that see them all
-    head: float  # for a row that needs logits
+    head: float  # for a row that needs logits, and writes any recurrent state
     windows: tuple[tuple[int, float], ...] = ()  # each window, and its layers' `attention`
     # For each kind of mixture: the share of a row's weights that is in its experts, and the share
     # of those experts that a row chooses.

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ..config import EngineConfig
-from .cache.kinds import Window
 from .cache.tables import BlockTables, Prefix
 from .sequence import Sequence, Span
 
@@ -51,11 +50,10 @@ class Plan:
 
 class Scheduler:
     def __init__(
-        self, config: EngineConfig, num_blocks: Mapping[Window, int], swap: SwapStore | None = None
+        self, config: EngineConfig, tables: BlockTables, swap: SwapStore | None = None
     ) -> None:
-        self.config, self.swap = config, swap
-        self.tables = BlockTables(num_blocks, config.block_size, config.longest_chunk)
-        self.max_seqs = config.max_num_seqs or min(128, config.max_num_batched_tokens or 128)
+        self.config, self.tables, self.swap = config, tables, swap
+        self.max_seqs = min([config.most_seqs, *(x.max_seqs for x in tables.state_groups)])
         self.running: list[Sequence] = []  # by urgency, then by admission
         self._waiting: list[tuple[int, int, Sequence]] = []  # a heap; may hold finished ones
         self._arrivals = itertools.count()
@@ -105,6 +103,9 @@ class Scheduler:
                 plan.admitting = False
             else:
                 break
+        if head := self._head():  # the budget may have run out before its turn
+            self.tables.await_state(head, 0, self.running)
+        self.tables.reserve_states(plan.spans)
         if self.config.speculative_config:
             self._look_ahead(
                 plan, drafts or {}, self.config.speculative_config.num_speculative_tokens
@@ -168,6 +169,10 @@ class Scheduler:
 
     def _admit(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
         prefix = self.tables.find_prefix(seq, self._saved(seq))
+        as_urgent = itertools.takewhile(lambda x: x.priority <= seq.priority, self.running)
+        if self.tables.await_state(seq, prefix.start, as_urgent):
+            plan.admitting = False
+            return
         stop = min(len(seq.tokens), prefix.start + plan.room(seq))
         affordable = stop == len(seq.tokens) or (
             stop > prefix.start and self.config.enable_chunked_prefill
@@ -235,7 +240,10 @@ class Scheduler:
             else:
                 wanted = min(drafts.get(seq, 0), plan.budget, plan.threshold - 1)
             blocks = self.tables.length(seq) + (0 if plan.claimed else self.tables.free)
-            if slots := min(wanted, blocks * self.tables.block_size - span.stop):
+            slots = min(wanted, blocks * self.tables.block_size - span.stop)
+            if seq not in plan.admitted:
+                slots = self.tables.reserve_draft_states(span, slots)
+            if slots:
                 self.tables.grow(seq, span.stop + slots)
                 self._padded.append(seq)
                 count = 0 if seq in plan.admitted else slots

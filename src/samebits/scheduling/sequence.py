@@ -19,6 +19,16 @@ class ExitRule(NamedTuple):
         return self.threshold < 1 and self.min_loops < self.max_loops
 
 
+@dataclass(slots=True)
+class Slots:
+    """A sequence's recurrent states. The state at a position follows so many tokens."""
+
+    position: int = 0
+    current: int | None = None  # the slot of the state at that position; at 0 there is none
+    fresh: dict[int, int] = field(default_factory=dict)  # those being written, by position
+    provisional: list[int] = field(default_factory=list)  # the positions that it saved last
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)
 class Sequence:
     """It has no phases: `computed` catches up with the known tokens, then one more is sampled."""
@@ -44,6 +54,9 @@ class Sequence:
     found: int | None = None  # leading blocks that were in the prefix index at the last look
     # While it runs: a block table for each cache group, by the group's window.
     tables: "dict[int | None, array[int]]" = field(default_factory=dict)
+    slots: Slots = field(default_factory=Slots)
+    draft_slots: Slots = field(default_factory=Slots)
+    junctions: set[int] = field(default_factory=set)  # where other requests part from it
     published: int = 0  # leading blocks that are in the prefix index
     decoding: bool = False  # has sampled since its latest admission
     span: "Span | None" = None  # in flight

@@ -16,7 +16,7 @@ from ..shapes import StageTrace
 from .cache import CpuCache
 from .kernels import matmul, quantized, sampling
 from .kernels.matmul import Packed
-from .runtime.memory import GROUP, Arena, round_up, row_stride
+from .runtime.memory import GROUP, HUGE_PAGE, Arena, allocate, row_stride
 from .runtime.program import Argument, run_once
 from .runtime.threads import Threads
 from .runtime.workspace import Workspace
@@ -55,15 +55,20 @@ class CpuBackend:
         return Packed(spec, data, biases)
 
     def vector(self, values: Array) -> Array:
-        padded = np.zeros(round_up(len(values), GROUP), np.float32)
+        padded = np.zeros(row_stride(len(values)), np.float32)
         padded[: len(values)] = values
         return padded
 
     def cache(self, spec: CacheSpec, num_blocks: int) -> CpuCache:
         return CpuCache(spec, num_blocks)
 
-    def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache]) -> CpuStage:
-        return CpuStage(self._threads, self._intermediates, trace, caches)
+    def empty(self, rows: int, width: int) -> Array:
+        return allocate((rows, row_stride(width)), np.float32, huge_pages=4 * width >= HUGE_PAGE)
+
+    def stage(
+        self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache], states: Array | None = None
+    ) -> CpuStage:
+        return CpuStage(self._threads, self._intermediates, trace, caches, states)
 
     def upload(self, rows: Array) -> Array:
         padded = np.zeros((len(rows), row_stride(rows.shape[1])), np.float32)

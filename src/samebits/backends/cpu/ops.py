@@ -6,11 +6,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batch import POSITIONS, TOKENS, WANTED, CacheGroup, Column, Paging, rotations
-from ..ops import Attention, Mixture, Norm, Pointwise
+from ..batch import (
+    POSITIONS,
+    STATE_IN,
+    STATE_OUT,
+    TOKENS,
+    WANTED,
+    CacheGroup,
+    Column,
+    Paging,
+    rotations,
+)
+from ..ops import Array, Attention, Convolution, Mixture, Norm, Pointwise, Recurrence
 from ..shapes import StageTrace
 from .cache import CpuCache
-from .kernels import attention, dots, experts, matmul, pointwise, quantized, rope, rowwise
+from .kernels import (
+    attention,
+    dots,
+    experts,
+    matmul,
+    pointwise,
+    quantized,
+    recurrent,
+    rope,
+    rowwise,
+)
 from .kernels.matmul import Packed
 from .runtime.memory import round_up, row_stride
 from .runtime.program import Argument, Input
@@ -49,11 +69,12 @@ class Recorder:
         self,
         trace: StageTrace,
         caches: Mapping[CacheGroup, CpuCache],
+        states: Array | None,
         threads: int,
         capacity: Mapping[Input, int],
     ) -> None:
         """`capacity` has the most rows, and the most wanted rows, that the calls will meet."""
-        self._trace, self._caches = trace, caches
+        self._trace, self._caches, self._states = trace, caches, states
         self._threads, self._capacity = threads, capacity
         self.calls: list[Call] = []
         self.scratch_per_position = 0  # bytes that attention needs for each position it sees
@@ -89,7 +110,8 @@ class Recorder:
         x, out = self.whole(x), self._new(x.count, x.width)
         added = (residual is not None, self.whole(residual or x))
         bias = (norm.bias is not None, NO_FLOATS if norm.bias is None else norm.bias)
-        settings = (norm.weight, norm.centred, *bias, norm.width, float(norm.eps))
+        groups = (norm.groups, norm.width // norm.groups)
+        settings = (norm.weight, norm.centred, *bias, *groups, float(norm.eps))
         self._by_rows(rowwise.norm, out, x, *settings, *added)
         return out
 
@@ -97,7 +119,7 @@ class Recorder:
         self, kind: Pointwise, x: Activations, y: Activations | None = None, constant: float = 1.0
     ) -> Activations:
         y, out = y or x, self._new(x.count, x.width)
-        operands = (x, x.stride, y, y.stride, float(constant), x.width)
+        operands = (x, x.stride, y, y.stride, y.width < x.width, float(constant), x.width)
         self._by_rows(pointwise.pointwise, out, pointwise.KINDS[kind], *operands)
         return out
 
@@ -116,7 +138,9 @@ class Recorder:
         scales = np.ones(count, np.float32) if mixture.scales is None else mixture.scales
         weights = self._new(rows, top_k)
         ids, places, sources = (self._new(rows, top_k, "int32") for _ in range(3))
-        rule = (count, top_k, mixture.renormalise, scales)
+        sigmoids = mixture.sigmoid_bias is not None
+        bias = NO_FLOATS if mixture.sigmoid_bias is None else mixture.sigmoid_bias
+        rule = (count, top_k, mixture.renormalise, scales, sigmoids, bias)
         self._by_rows(
             experts.route, weights, logits, logits.stride, *rule, ids, scratch_bytes=scratch
         )
@@ -169,6 +193,45 @@ class Recorder:
         self.scratch_per_position = max(self.scratch_per_position, needed)
         return out
 
+    def convolve(self, x: Activations, layer: Convolution) -> Activations:
+        out, zeros = self._new(ROW_COUNT, x.width), np.zeros(row_stride(x.width), np.float32)
+        settings = (layer.weight, layer.bias, layer.width, layer.taps, layer.silu, zeros)
+        self._call(
+            recurrent.convolve,
+            self._threads,
+            *(*self._slots(layer), *settings, x, x.stride, out, out.stride),
+            scratch_bytes=0,
+        )
+        return out
+
+    def scan(
+        self,
+        q: Activations,
+        k: Activations,
+        v: Activations,
+        steps: Activations,
+        shares: Activations | None,
+        layer: Recurrence,
+    ) -> Activations:
+        layout, shares = recurrent.layout_of(layer), shares or steps
+        factors = self._new(ROW_COUNT, recurrent.factors_width(layer))
+        self._by_rows(
+            recurrent.prepare_scan,
+            factors,
+            *(layout, layer.rates, layer.step_bias, np.array(layer.step_limits, np.float32)),
+            *(q, q.stride, k, k.stride, steps, steps.stride, shares, shares.stride),
+        )
+        out = self._new(ROW_COUNT, v.width)
+        skips = np.zeros(layer.heads, np.float32) if layer.skips is None else layer.skips
+        self._call(
+            recurrent.scan,
+            min(recurrent.count_tiles(layer), 4 * self._threads),
+            *(*self._slots(layer), layout, skips, factors, factors.stride),
+            *(v, v.stride, out, out.stride),
+            scratch_bytes=recurrent.scratch_bytes(layer),
+        )
+        return out
+
     def take(self, x: Activations) -> Activations:
         out = self._new(WANTED_COUNT, x.width)
         self._by_rows(rowwise.copy_rows, out, True, self._column(WANTED), x, x.stride, x.width)
@@ -177,6 +240,12 @@ class Recorder:
     def whole(self, x: Activations) -> Activations:
         """A copy of a view, for the kernels that take no stride."""
         return x if x.first_column is None else self._copy(x)
+
+    def _slots(self, layer: Convolution | Recurrence) -> tuple[Argument, ...]:
+        """The spans, their slots, the layer's part of the first slot, and the size of a slot."""
+        assert self._states is not None
+        own, size = self._states[0, self._trace.state_offsets[layer] :], self._states.shape[1]
+        return ROW_COUNT, SPAN_STARTS, self._column(STATE_IN), self._column(STATE_OUT), own, size
 
     def _linear_by_expert(self, x: Activations, weight: Packed, starts: Argument) -> Activations:
         out, mode = self._new(x.count, weight.spec.width), matmul.mode_of(weight.spec, False)

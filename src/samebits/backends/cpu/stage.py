@@ -67,8 +67,9 @@ class CpuStage:
         intermediates: Workspace,
         trace: StageTrace,
         caches: Mapping[CacheGroup, CpuCache],
+        states: Array | None,
     ) -> None:
-        self._threads, self._trace, self._caches = threads, trace, caches
+        self._threads, self._trace, self._caches, self._states = threads, trace, caches, states
         self._recordings: dict[tuple[int, int], Recording] = {}
         self._intermediates, self._results = intermediates, Workspace()
 
@@ -97,7 +98,9 @@ class CpuStage:
     def _recording_for(self, rows: int, wanted: int) -> Recording:
         if (rows, wanted) not in self._recordings:
             capacity = {ROW_COUNT: rows, WANTED_COUNT: wanted}
-            recorder = Recorder(self._trace, self._caches, self._threads.count, capacity)
+            recorder = Recorder(
+                self._trace, self._caches, self._states, self._threads.count, capacity
+            )
             self._recordings[rows, wanted] = Recording(self._trace, recorder, self._threads)
         return self._recordings[rows, wanted]
 

@@ -82,7 +82,16 @@ class CudaBackend:
         self._owned.append(cache.data)
         return cache
 
-    def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, CudaCache]) -> CudaStage:
+    def empty(self, rows: int, width: int) -> torch.Tensor:
+        self._owned.append(self._device.empty(rows, width, dtype=torch.float32))
+        return self._owned[-1]
+
+    def stage(
+        self,
+        trace: StageTrace,
+        caches: Mapping[CacheGroup, CudaCache],
+        states: torch.Tensor | None = None,
+    ) -> CudaStage:
         self._dtype = self._dtype or self._weight_type(BFLOAT16)
         return CudaStage(self._queue, trace, caches, self._dtype)
 

@@ -39,9 +39,17 @@ class ReferenceBackend:
     def cache(self, spec: CacheSpec, num_blocks: int) -> ReferenceCache:
         return ReferenceCache(spec)
 
-    def stage(self, trace: StageTrace, caches: Mapping[CacheGroup, ReferenceCache]) -> Stage:
+    def empty(self, rows: int, width: int) -> torch.Tensor:
+        return torch.full((rows, width), torch.nan, dtype=torch.float64)
+
+    def stage(
+        self,
+        trace: StageTrace,
+        caches: Mapping[CacheGroup, ReferenceCache],
+        states: torch.Tensor | None = None,
+    ) -> Stage:
         def run(batch: Batch | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            return trace.function(ReferenceOps(trace, caches, batch), *inputs)
+            return trace.function(ReferenceOps(trace, caches, states, batch), *inputs)
 
         return run
 

@@ -1,6 +1,6 @@
 """The written meaning of each operation. It promises values, and no order of any sum."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -9,8 +9,31 @@ from typing import cast
 import torch
 
 from ..base import CacheSpec
-from ..batch import POSITIONS, TOKENS, WANTED, Batch, CacheGroup, Column, Paging, rotations
-from ..ops import Attention, ClampedSwiglu, MatrixSpec, Mixture, Norm, Pointwise
+from ..batch import (
+    NO_STATE,
+    POSITIONS,
+    STATE_IN,
+    STATE_OUT,
+    TOKENS,
+    WANTED,
+    Batch,
+    CacheGroup,
+    Column,
+    Paging,
+    rotations,
+)
+from ..ops import (
+    SIGMOID_SUM_EPS,
+    UNIT_LENGTH_EPS,
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    MatrixSpec,
+    Mixture,
+    Norm,
+    Pointwise,
+    Recurrence,
+)
 from ..shapes import StageTrace
 
 ACTIVATIONS = {
@@ -62,6 +85,7 @@ class ReferenceCache:
 class ReferenceOps:
     trace: StageTrace
     caches: Mapping[CacheGroup, ReferenceCache]
+    states: torch.Tensor | None
     batch: Batch | None
 
     def embed(self, table: Weight, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
@@ -76,9 +100,12 @@ class ReferenceOps:
     def norm(
         self, x: torch.Tensor, norm: Norm, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
+        x = x.unflatten(-1, (norm.groups, -1))
         if norm.centred:
             x = x - x.mean(-1, keepdim=True)
-        out = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+        out = (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)).flatten(
+            -2
+        ) * norm.weight
         if norm.bias is not None:
             out = out + norm.bias
         return out if residual is None else residual + out
@@ -91,6 +118,10 @@ class ReferenceOps:
                 return x + y
             case "multiply":
                 return x * y
+            case "sigmoid_gate":
+                return x * torch.sigmoid(y)
+            case "silu_gate":
+                return x * torch.nn.functional.silu(y)
             case "scale":
                 return x * constant
             case "softcap":
@@ -103,10 +134,14 @@ class ReferenceOps:
         mixture: Mixture,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, : mixture.top_k]
-        weights = logits.softmax(-1).gather(-1, chosen)
+        masses, ranking, eps = logits.softmax(-1), logits, 0.0
+        if mixture.sigmoid_bias is not None:
+            masses, eps = logits.sigmoid(), SIGMOID_SUM_EPS
+            ranking = masses + mixture.sigmoid_bias
+        chosen = ranking.argsort(dim=-1, descending=True, stable=True)[:, : mixture.top_k]
+        weights = masses.gather(-1, chosen)
         if mixture.renormalise:
-            weights = weights / weights.sum(-1, keepdim=True)
+            weights = weights / (weights.sum(-1, keepdim=True) + eps)
         if mixture.scales is not None:
             weights = weights * mixture.scales[chosen]
         up, down = cast(Weight, mixture.up), cast(Weight, mixture.down)
@@ -147,8 +182,75 @@ class ReferenceOps:
                 mixed.append(_mix(q[row], seen[:, 0], seen[:, 1], layer))
         return torch.stack(mixed).flatten(1)
 
+    def convolve(self, x: torch.Tensor, layer: Convolution) -> torch.Tensor:
+        weight = layer.weight.view(layer.taps, layer.width)
+
+        def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+            seen = torch.cat([state, x[row, None]])
+            return seen[1:], (seen * weight).sum(0) + layer.bias
+
+        out = self._recur(layer, (layer.taps - 1, layer.width), advance)
+        return torch.nn.functional.silu(out) if layer.silu else out
+
+    def scan(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        steps: torch.Tensor,
+        shares: torch.Tensor | None,
+        layer: Recurrence,
+    ) -> torch.Tensor:
+        sharers = layer.heads // layer.key_heads
+        q, k = (x.unflatten(1, (-1, layer.key_dim)).repeat_interleave(sharers, 1) for x in (q, k))
+        v = v.unflatten(1, (-1, layer.value_dim))
+        steps = torch.nn.functional.softplus(steps + layer.step_bias).clamp(*layer.step_limits)
+        decays = (steps * layer.rates).exp()
+        if layer.delta_rule:
+            q, k = (
+                x * (x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).rsqrt() for x in (q, k)
+            )
+            q = q / layer.key_dim**0.5
+
+        def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+            state = state * decays[row, :, None, None]
+            if shares is None:
+                update = v[row] * steps[row, :, None]
+            else:
+                recalled = torch.einsum("hkv,hk->hv", state, k[row])
+                update = (v[row] - recalled) * shares[row, :, None].sigmoid()
+            state = state + torch.einsum("hk,hv->hkv", k[row], update)
+            return state, torch.einsum("hkv,hk->hv", state, q[row])
+
+        out = self._recur(layer, (layer.heads, layer.key_dim, layer.value_dim), advance)
+        if layer.skips is not None:
+            out = out + v * layer.skips[:, None]
+        return out.flatten(1)
+
     def take(self, x: torch.Tensor) -> torch.Tensor:
         return x[self._column(WANTED)]
+
+    def _recur(
+        self,
+        layer: Convolution | Recurrence,
+        shape: tuple[int, ...],
+        advance: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]],
+    ) -> torch.Tensor:
+        """`advance` takes a state and a row, and gives the next state and the row's output."""
+        assert self.batch and self.states is not None
+        sources, targets = self._column(STATE_IN), self._column(STATE_OUT)
+        offset, outputs = self.trace.state_offsets[layer], []
+        for start, stop in pairwise(self.batch.starts.tolist()):
+            state = self.states.new_zeros(shape)
+            own = slice(offset, offset + state.numel())
+            if sources[start] != NO_STATE:
+                state = self.states[sources[start], own].clone().view(shape)
+            for row in range(start, stop):
+                state, output = advance(state, row)
+                outputs.append(output)
+                if targets[row] != NO_STATE:
+                    self.states[targets[row], own] = state.flatten()
+        return torch.stack(outputs)
 
     def _heads(self, x: torch.Tensor, layer: Attention, norm: Norm | None) -> torch.Tensor:
         heads = x.unflatten(1, (-1, layer.head_dim))  # [row, head, dim]

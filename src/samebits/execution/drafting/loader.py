@@ -1,6 +1,7 @@
 """Sets up the drafter that `speculative_config` asks for."""
 
 from ...config import SpeculativeConfig
+from ...scheduling.cache.states import StateGroup
 from ...util import checks
 from ..runner import Runner
 from .base import Drafter
@@ -17,7 +18,12 @@ def check_drafter(options: SpeculativeConfig, loops: int) -> None:
         checks.integer("draft_loops", options.draft_loops or 1, 1, loops - 1)
 
 
-def create_drafter(options: SpeculativeConfig, target: Runner, draft: Runner | None) -> Drafter:
+def create_drafter(
+    options: SpeculativeConfig,
+    target: Runner,
+    draft: Runner | None,
+    draft_states: StateGroup | None,
+) -> Drafter:
     """`draft` runs the draft model, if the method has one."""
     if options.method == "ngram":
         shortest = options.prompt_lookup_min or min(2, options.prompt_lookup_max or 2)
@@ -25,4 +31,4 @@ def create_drafter(options: SpeculativeConfig, target: Runner, draft: Runner | N
     if options.method == "self":
         return SelfDrafter(target, options.draft_loops or target.loops // 2)
     assert draft
-    return ModelDrafter(draft, target, catches_up_gradually=options.adaptive)
+    return ModelDrafter(draft, target, draft_states, options)

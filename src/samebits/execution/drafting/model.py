@@ -1,5 +1,10 @@
-"""Drafts with a smaller model. Its own cache is addressed by the full-attention block table."""
+"""Drafts with a smaller model. Its own cache is addressed by the full-attention block table.
 
+A recurrent one keeps its state after the known tokens, and computes kept drafts again from there.
+"""
+
+from ...config import SpeculativeConfig
+from ...scheduling.cache.states import SLOTS_PER_SEQUENCE, StateGroup
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
 from ..flight import Flight
@@ -10,9 +15,13 @@ CATCH_UP = 128  # positions in one pass
 
 
 class ModelDrafter:
-    def __init__(self, runner: Runner, target: Runner, *, catches_up_gradually: bool) -> None:
-        """Gradually is one pass a step, with no drafts for a sequence until it has caught up."""
-        self._runner, self._gradually = runner, catches_up_gradually
+    def __init__(
+        self, runner: Runner, target: Runner, states: StateGroup | None, options: SpeculativeConfig
+    ) -> None:
+        self._runner, self._states = runner, states
+        # Then it makes one such pass a step, and no drafts for a sequence until it has caught up.
+        self._gradually = options.adaptive
+        self._near = options.num_speculative_tokens + 1 if states else 2  # what one step can leave
         self.cost = runner.trace.token_cost / target.trace.token_cost
         self._vocab = min(target.vocab, runner.vocab)
         self._block_size = runner.config.block_size
@@ -21,6 +30,8 @@ class ModelDrafter:
     def offer(self, seq: Sequence, most: int) -> Offer:
         most = max(min(most, self._runner.model.max_len - len(seq.tokens)), 0)
         self._skip_held_blocks(seq)
+        if self._states:
+            self._go_back_to_a_state(seq, self._states)
         return Offer(most, backlog=seq.computed - seq.draft_computed)
 
     def draft(self, proposals: list[Proposal]) -> None:
@@ -34,14 +45,17 @@ class ModelDrafter:
             for proposal, flight in zip(proposals, flights, strict=True):
                 self._note(proposal.span.seq, flight)
             sample_drafts(self._runner, proposals, hidden, self._vocab)
+            for proposal in proposals:
+                if self._states and not proposal.wants_more:
+                    self._states.retract(proposal.span.seq.draft_slots)
             proposals = [proposal for proposal in proposals if proposal.wants_more]
 
     def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
-        """Compute all but the last two known positions. Returns the proposals that got there."""
+        """Compute all but the last few known positions. Returns the proposals that got there."""
         ready, room = [], CATCH_UP
         for proposal in proposals:
             seq = proposal.span.seq
-            while (behind := len(seq.tokens) - 2 - seq.draft_computed) > 0 and room:
+            while (behind := len(seq.tokens) - self._near - seq.draft_computed) > 0 and room:
                 start, count = seq.draft_computed, min(behind, room)
                 flight = self._flight(
                     seq, seq.tokens[start : start + count].tolist(), first_wanted=count
@@ -62,21 +76,38 @@ class ModelDrafter:
                 break
             seq.draft_computed = (index + 1) * size
 
+    def _go_back_to_a_state(self, seq: Sequence, states: StateGroup) -> None:
+        slots = seq.draft_slots
+        if slots.position > seq.draft_computed:  # a step failed
+            states.release(seq, slots)
+        seq.draft_computed = states.last_saved(seq, seq.draft_computed, least=slots.position)
+        if seq.draft_computed > slots.position:
+            states.release(seq, slots)
+            states.adopt(seq, slots, seq.draft_computed)
+
     def _drafting_flight(self, seq: Sequence, drafts: list[int]) -> Flight:
         """All that is uncomputed, with the last row wanted."""
         tokens = seq.tokens[seq.draft_computed :].tolist() + drafts[-1:]
         return self._flight(seq, tokens, first_wanted=len(tokens) - 1)
 
     def _flight(self, seq: Sequence, tokens: list[int], first_wanted: int) -> Flight:
-        start, size = seq.draft_computed, self._block_size
-        for block in seq.tables[None][start // size : (start + len(tokens) - 1) // size + 1]:
+        start, size, slots = seq.draft_computed, self._block_size, seq.draft_slots
+        stop = start + len(tokens)
+        for block in seq.tables[None][start // size : (stop - 1) // size + 1]:
             self._holds.pop(block, None)
+        if self._states:
+            self._states.retract(slots, before=start)
+            self._states.reserve(slots, stop)
+            if stop <= len(seq.tokens):
+                self._states.reserve_saves(seq, slots, stop, most=SLOTS_PER_SEQUENCE - 2)
         return Flight(
             tokens=[min(token, self._vocab - 1) for token in tokens],
             start=start,
             tables=dict.fromkeys(self._runner.trace.windows, seq.tables[None]),
             depths=[self._runner.loops] * len(tokens),
             first_wanted=first_wanted,
+            state_in=slots.fresh.get(start, slots.current),
+            states_out=slots.fresh,
         )
 
     def _note(self, seq: Sequence, flight: Flight) -> None:
@@ -85,3 +116,5 @@ class ModelDrafter:
         decided = min(seq.draft_computed, len(seq.depths))
         for index in range(max(flight.start // size - 1, 0), decided // size):
             self._holds[seq.tables[None][index]] = seq.key(index, size)
+        if self._states and seq.draft_computed <= len(seq.tokens):
+            self._states.commit(seq, seq.draft_slots, seq.draft_computed)

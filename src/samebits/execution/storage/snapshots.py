@@ -1,15 +1,14 @@
 """A sequence's history and cache as plain arrays: swapped out, or handed to another engine."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...backends.base import Cache
-from ...backends.batch import CacheGroup
 from ...backends.ops import Array
 from ...scheduling.cache.kinds import SLID_OUT
 from ...scheduling.sequence import Sequence
+from ..runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,30 +18,36 @@ class Snapshot:
     tokens: Array  # of the computed positions
     depths: Array
     contents: tuple[Array, ...]  # for each cache, the blocks that the next position reads
+    state: Array | None = None  # of the recurrent layers
 
     @property
     def bytes(self) -> int:
-        return sum(blocks.nbytes for blocks in self.contents)
+        return sum(part.nbytes for part in (*self.contents, self.state) if part is not None)
 
 
 class SnapshotStore:
     """The scheduler's `SwapStore`. `capacity` bounds what preemption may save."""
 
-    def __init__(
-        self, caches: Mapping[CacheGroup, Cache], block_size: int, fingerprint: str, capacity: float
-    ) -> None:
-        self._caches, self._block_size = caches, block_size
+    def __init__(self, runner: Runner, fingerprint: str, capacity: float) -> None:
+        self._runner, self._caches = runner, runner.caches
+        self._block_size = runner.config.block_size
         self._fingerprint, self._capacity = fingerprint, capacity
         self.snapshots: dict[Sequence, Snapshot] = {}
         self.bytes = 0
 
     def take(self, seq: Sequence) -> Snapshot:
+        runner, state = self._runner, None
+        if runner.states is not None:
+            state = runner.backend.download(
+                runner.states[[seq.slots.current]], runner.trace.state_size
+            )
         return Snapshot(
             fingerprint=self._fingerprint,
             block_size=self._block_size,
             tokens=np.array(seq.tokens[: seq.computed]),
             depths=np.array(seq.depths[: seq.computed]),
             contents=tuple(cache.read(blocks) for cache, blocks in self._blocks_of(seq)),
+            state=state,
         )
 
     def check(self, seq: Sequence, snapshot: Snapshot) -> None:
@@ -66,19 +71,21 @@ class SnapshotStore:
 
     def save(self, seq: Sequence) -> None:
         size = sum(len(blocks) * cache.spec.block_bytes for cache, blocks in self._blocks_of(seq))
-        if size and self.bytes + size <= self._capacity:
+        if size and self.bytes + size + self._runner.trace.state_bytes <= self._capacity:
             self.put(seq, self.take(seq))
 
     def length(self, seq: Sequence) -> int:
         return len(self.snapshots[seq].tokens) if seq in self.snapshots else 0
 
     def restore(self, seq: Sequence, cached: int) -> None:
-        """Blocks that came from the prefix cache are shared, and stay as they are."""
+        """What came from the prefix cache is shared, and stays as it is."""
         snapshot = self.snapshots[seq]
         stop = -(-len(snapshot.tokens) // self._block_size)
         for (group, cache), saved in zip(self._caches.items(), snapshot.contents, strict=True):
             if (count := min(stop - cached // self._block_size, len(saved))) > 0:
                 cache.write(seq.tables[group.window][stop - count : stop], saved[-count:])
+        if snapshot.state is not None and cached < len(snapshot.tokens):
+            self._runner.states[[seq.slots.current]] = self._runner.backend.upload(snapshot.state)
         self.drop(seq)
 
     def drop(self, seq: Sequence) -> None:

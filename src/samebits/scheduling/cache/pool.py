@@ -23,7 +23,8 @@ class BlockPool:
     def allocate(self) -> int:
         block = self._keyless.pop() if self._keyless else next(self._never_used, None)
         if block is None:
-            block, _ = self._evictable.popitem(last=False)
+            block = self._next_victim()
+            del self._evictable[block]
             self.unpublish(block)
         self.holders[block] = 1
         return block
@@ -38,7 +39,7 @@ class BlockPool:
             if not self.holders[block]:
                 del self.holders[block]
                 if block in self._keys:
-                    self._evictable[block] = None
+                    self._make_evictable(block)
                 else:
                     self._keyless.append(block)
 
@@ -59,3 +60,9 @@ class BlockPool:
         self._keyless += self._evictable
         for table in (self._evictable, self._keys, self._index):
             table.clear()
+
+    def _make_evictable(self, block: int) -> None:
+        self._evictable[block] = None
+
+    def _next_victim(self) -> int:
+        return next(iter(self._evictable))

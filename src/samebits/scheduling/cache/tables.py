@@ -1,13 +1,16 @@
-"""Gives sequences their blocks in every cache group, and shares those that hold the same prefix."""
+"""Gives sequences their blocks and states, and shares those that hold the same prefix."""
 
+import bisect
 import itertools
 from array import array
 from collections import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..sequence import Sequence
+from ..sequence import Sequence, Span
 from .kinds import SLID_OUT, FullGroup, Hit, Window, WindowGroup
+from .pool import BlockPool
+from .states import StateGroup
 
 
 class Prefix(NamedTuple):
@@ -16,15 +19,23 @@ class Prefix(NamedTuple):
     cached: int  # positions that the prefix cache gives
     start: int  # more, if it has a snapshot that reaches further
     hits: dict[Window, list[int]]  # the cached blocks that each group needs from `start` on
+    junction: int  # as far as blocks are cached. It is past `cached` if there is no state there.
 
 
 class BlockTables:
     """A sequence's tables are equally long, so it lacks the same count of blocks in each group."""
 
     def __init__(
-        self, num_blocks: Mapping[Window, int], block_size: int, longest_chunk: int
+        self,
+        num_blocks: Mapping[Window, int],
+        block_size: int,
+        longest_chunk: int,
+        states: StateGroup | None = None,
+        draft_states: StateGroup | None = None,
     ) -> None:
-        self.block_size = block_size
+        """A draft model manages its own states, but they go when their sequence does."""
+        self.block_size, self.states, self.draft_states = block_size, states, draft_states
+        self.state_groups = [group for group in (states, draft_states) if group]
         self.groups = [
             WindowGroup(count, block_size, window, longest_chunk)
             if window
@@ -40,7 +51,7 @@ class BlockTables:
     @property
     def usage(self) -> float:
         """Of the fullest group, from 0 to 1."""
-        return max(1 - group.pool.free / group.pool.size for group in self.groups)
+        return max(1 - pool.free / pool.size for pool in self._pools())
 
     def length(self, seq: Sequence) -> int:
         """Of each of a running sequence's tables."""
@@ -61,22 +72,47 @@ class BlockTables:
             while (len(table) - 1) * self.block_size >= positions:
                 group.pool.release([table.pop()])
 
+    def reserve_states(self, spans: list[Span]) -> None:
+        """Once all are admitted, so that no state is evicted from under a hit."""
+        if self.states:
+            for span in spans:
+                self.states.reserve(span.seq.slots, span.stop)
+            for span in spans:
+                self.states.reserve_saves(
+                    span.seq, span.seq.slots, span.stop, self.states.pool.free
+                )
+
+    def reserve_draft_states(self, span: Span, wanted: int) -> int:
+        """Any draft may be the last one kept, so each needs a slot. Returns how many have one."""
+        if not self.states:
+            return wanted
+        count = min(wanted, self.states.spare)
+        for position in range(span.stop + 1, span.stop + 1 + count):
+            self.states.reserve(span.seq.slots, position)
+        return count
+
     def commit(self, seq: Sequence) -> None:
         """Follow a new computed count."""
         self.publish(seq, seq.computed)
         for group in self.groups:
             group.slide(seq)
+        if self.states:
+            self.states.commit(seq, seq.slots, seq.computed)
 
     def release(self, seq: Sequence) -> None:
         """Tail first, so that the start of a prefix is evicted last."""
         for group in self.groups:
             group.pool.release(reversed(group.held(seq)))
+        if self.states:
+            self.states.release(seq, seq.slots)
+        if self.draft_states:
+            self.draft_states.release(seq, seq.draft_slots)
         seq.tables = {}
         seq.computed = seq.draft_computed = seq.published = 0
 
     def forget_all(self) -> None:
-        for group in self.groups:
-            group.pool.forget_all()
+        for pool in self._pools():
+            pool.forget_all()
 
     def estimate_prefix(self, seq: Sequence) -> int:
         """About `find_prefix(seq).cached`, at the cost of what has changed since the last look.
@@ -88,7 +124,7 @@ class BlockTables:
             return all(group.lookup(seq, index) is not None for group in self.groups)
 
         if seq.found is None:
-            seq.found = self.find_prefix(seq).cached // self.block_size
+            seq.found = self.find_prefix(seq).junction // self.block_size
         most = self._reusable(seq)
         count = min(seq.found, most)
         while count and not is_cached(count - 1):
@@ -96,25 +132,34 @@ class BlockTables:
         while count < most and is_cached(count):
             count += 1
         seq.found = count
-        return count * self.block_size
+        return self._resumable(seq, count * self.block_size)
 
     def find_prefix(self, seq: Sequence, saved: int = 0) -> Prefix:
         """`saved` is how many positions a snapshot could restore."""
-        boundary, turns = self._reusable(seq), itertools.cycle(self.groups)
-        accepting: dict[FullGroup, Hit] = {}
-        while len(accepting) < len(self.groups):  # they shorten it in turn, until all agree
-            group = next(turns)
-            hit = group.longest_hit(seq, boundary)
-            if hit.boundary < boundary:
-                boundary, accepting = hit.boundary, {}
-            accepting[group] = hit
-        cached = boundary * self.block_size
+        junction, accepting = self._longest_hit(seq, self._reusable(seq))
+        cached = junction
+        while (position := self._resumable(seq, cached)) < cached:
+            cached, accepting = self._longest_hit(seq, position // self.block_size)
         start = max(cached, saved)
         hits = {
             group.window: hit.blocks[group.first_needed(start) - group.first_needed(cached) :]
             for group, hit in accepting.items()
         }
-        return Prefix(cached, start, hits)
+        return Prefix(cached, start, hits, junction)
+
+    def await_state(self, seq: Sequence, start: int, others: Iterable[Sequence]) -> bool:
+        """Whether one of the others is between `start` and the point where `seq` parts from it.
+        That one will then save its state there, which cannot be hit before it has landed.
+        """
+        if not self.states:
+            return False
+        for other in others:
+            if other.decoding or other.computed < start:
+                continue
+            if (junction := self._shared_positions(seq, other)) > other.computed:
+                other.junctions.add(junction)
+                return True
+        return False
 
     def fits(
         self,
@@ -144,6 +189,13 @@ class BlockTables:
             seq.tables[group.window] = table
         seq.published, seq.computed = prefix.cached // self.block_size, prefix.start
         self.grow(seq, prefix.start)
+        if not self.states:
+            return
+        seq.junctions.add(prefix.junction)
+        if prefix.start > prefix.cached:
+            seq.slots.position, seq.slots.current = prefix.start, self.states.pool.allocate()
+        elif prefix.cached:
+            self.states.adopt(seq, seq.slots, prefix.cached)
 
     def publish(self, seq: Sequence, positions: int) -> None:
         """Index the full blocks below `positions` whose depths are all decided."""
@@ -167,7 +219,36 @@ class BlockTables:
             misled.update(x for x in flying if unwritten.intersection(tables[x][: whole[x]]))
         for seq in flying:
             seq.published = min(seq.published, whole[seq])
+            if self.states:
+                self.states.retract(seq.slots)
+            if self.draft_states:
+                self.draft_states.retract(seq.draft_slots)
         return misled
+
+    def _pools(self) -> list[BlockPool]:
+        return [x.pool for x in self.groups] + [x.pool for x in self.state_groups]
+
+    def _longest_hit(self, seq: Sequence, boundary: int) -> tuple[int, dict[FullGroup, Hit]]:
+        """In positions. The groups shorten it in turn, until all agree."""
+        turns, accepting = itertools.cycle(self.groups), dict[FullGroup, Hit]()
+        while len(accepting) < len(self.groups):
+            group = next(turns)
+            hit = group.longest_hit(seq, boundary)
+            if hit.boundary < boundary:
+                boundary, accepting = hit.boundary, {}
+            accepting[group] = hit
+        return boundary * self.block_size, accepting
+
+    def _resumable(self, seq: Sequence, position: int) -> int:
+        return self.states.last_saved(seq, position) if self.states else position
+
+    def _shared_positions(self, seq: Sequence, other: Sequence) -> int:
+        """In whole blocks that `seq` could take from the other."""
+        size = self.block_size
+        blocks = range(min(self._reusable(seq), min(len(other.tokens), other.cacheable) // size))
+        return size * bisect.bisect(
+            blocks, False, key=lambda i: seq.key(i, size) != other.key(i, size)
+        )
 
     def _reusable(self, seq: Sequence) -> int:
         """How many blocks may come from the cache: none with a position that must give logits."""

@@ -7,6 +7,7 @@ order of expert id, so the other rows change nothing.
 
 import numpy as np
 
+from ...ops import SIGMOID_SUM_EPS
 from ..runtime.jit import helper
 from ..runtime.memory import round_up
 from ..runtime.simd import (
@@ -24,10 +25,11 @@ from ..runtime.simd import (
 )
 from ..runtime.threads import share
 from . import chain, dots, matmul, quantized
+from .pointwise import times_sigmoid
 
 
 def scratch_bytes(experts: int) -> int:
-    return 4 * 2 * round_up(experts, 16)
+    return 4 * 3 * round_up(experts, 16)
 
 
 def route(
@@ -41,18 +43,26 @@ def route(
     top_k: int,
     renormalise: int,
     scales: Ptr,
+    sigmoids: int,
+    bias: Ptr,
     ids: Ptr,
     weights: Ptr,
     stride: int,
 ) -> None:
     """Each row's experts in order of id, and their weights."""
-    masses, is_chosen = scratch, as_int32(scratch + (experts + 15) // 16 * 16)
+    padded = (experts + 15) // 16 * 16
+    masses, biased, is_chosen = scratch, scratch + padded, as_int32(scratch + 2 * padded)
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
-        own = logits + row * logits_stride
-        total = _exponentiate(own, experts, masses)
-        _choose(own, experts, top_k, is_chosen)
+        ranking = logits + row * logits_stride
+        total = _exponentiate(ranking, experts, masses)
         pick, kept = row * stride, total * np.float32(0)  # NaN, if any logit is
+        if sigmoids:
+            for i in range(0, experts, 16):
+                store(masses + i, times_sigmoid(splat(1.0), load(ranking + i)))
+                store(biased + i, load(masses + i) + load(bias + i))
+            ranking, total, kept = biased, kept + np.float32(1), kept + np.float32(SIGMOID_SUM_EPS)
+        _choose(ranking, experts, top_k, is_chosen)
         for expert in range(experts):
             if is_chosen[expert]:
                 ids[pick], kept = expert, kept + masses[expert]

@@ -3,11 +3,11 @@
 import numpy as np
 
 from ..runtime.jit import helper
-from ..runtime.simd import Ptr, Vec, exp, fma, load, splat, store
+from ..runtime.simd import Ptr, Vec, exp, fma, load, maximum, minimum, splat, store
 from ..runtime.threads import share
 
-KINDS = {"add": 0, "multiply": 1, "scale": 2, "softcap": 3}
-ADD, MULTIPLY, SCALE, SOFTCAP = KINDS.values()
+KINDS = {"add": 0, "multiply": 1, "sigmoid_gate": 2, "silu_gate": 3, "scale": 4, "softcap": 5}
+ADD, MULTIPLY, SIGMOID_GATE, SILU_GATE, SCALE, SOFTCAP = KINDS.values()
 GELU_LINEAR = 2 * 0.7978845608028654  # twice the root of 2 / pi
 GELU_CUBIC = GELU_LINEAR * 0.044715
 
@@ -21,6 +21,16 @@ def times_sigmoid(x: Vec, of: Vec) -> Vec:
 def gelu_tanh(x: Vec) -> Vec:
     """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
     return times_sigmoid(x, x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR)))
+
+
+@helper
+def softplus(x: Vec) -> Vec:
+    """max(x, 0) + log(1 + exp(-|x|)). The logarithm is twice the inverse tanh of at most 1/3."""
+    small = exp(minimum(splat(0.0) - x, x))
+    ratio, series = small / (small + splat(2.0)), splat(0.0)
+    for odd in range(15, 0, -2):
+        series = fma(series, ratio * ratio, splat(np.float32(2) / np.float32(odd)))
+    return fma(series, ratio, maximum(splat(0.0), x))
 
 
 @helper
@@ -39,6 +49,7 @@ def pointwise(
     x_stride: int,
     y: Ptr,
     y_stride: int,
+    y_is_one_column: int,
     constant: Ptr,
     width: int,
     out: Ptr,
@@ -46,12 +57,18 @@ def pointwise(
 ) -> None:
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
+        second = y + row * y_stride
         for i in range(0, width, 16):
             value = load(x + (row * x_stride + i))
+            other = splat(second[0]) if y_is_one_column else load(second + i)
             if kind == ADD:
-                value = value + load(y + (row * y_stride + i))
+                value = value + other
             elif kind == MULTIPLY:
-                value = value * load(y + (row * y_stride + i))
+                value = value * other
+            elif kind == SIGMOID_GATE:
+                value = times_sigmoid(value, other)
+            elif kind == SILU_GATE:
+                value = times_sigmoid(value * other, other)
             elif kind == SCALE:
                 value = value * splat(constant[0])
             else:

@@ -39,6 +39,7 @@ def norm(
     centred: int,
     has_bias: int,
     bias: Ptr,
+    groups: int,
     width: int,
     eps: Ptr,
     has_residual: int,
@@ -46,17 +47,21 @@ def norm(
     out: Ptr,
     stride: int,
 ) -> None:
+    """`width` is a group's. What a group's last vector spills is overwritten by the next group."""
     start, stop = share(task, tasks, rows)
     for row in range(start * stride, stop * stride, stride):
-        source = x + row
-        if centred:
-            source = _centre(source, width, out + row)
-        scale = splat(inverse_rms(source, width, eps[0]))
-        for i in range(0, width, 16):
-            value = load(source + i) * scale * load(weight + i)
-            if has_bias:
-                value = value + load(bias + i)
-            store(out + (row + i), load(residual + (row + i)) + value if has_residual else value)
+        for group in range(0, groups * width, width):
+            source = x + (row + group)
+            if centred:
+                source = _centre(source, width, out + row)
+            scale = splat(inverse_rms(source, width, eps[0]))
+            for i in range(group, group + width, 16):
+                value = load(source + (i - group)) * scale * load(weight + i)
+                if has_bias:
+                    value = value + load(bias + i)
+                if has_residual:
+                    value = load(residual + (row + i)) + value
+                store(out + (row + i), value)
 
 
 def copy_rows(

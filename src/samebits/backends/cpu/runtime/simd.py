@@ -81,6 +81,11 @@ def store(typing: Any, pointer: Any, x: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, pointer: Any) -> Any:
+    return types.void(pointer), plain(g.prefetch)
+
+
+@intrinsic
 def splat(typing: Any, scalar: Any) -> Any:
     return VEC(types.float32), plain(g.splat)
 

@@ -1,10 +1,17 @@
-"""Which layers have a sliding window."""
+"""Which layers have a sliding window, and which are recurrent."""
 
 from collections.abc import Callable
 
 from ..checkpoints.settings import Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+IS_RECURRENT = {
+    FULL: False,
+    "attention": False,
+    "linear_attention": True,
+    "mamba": True,
+    "conv": True,
+}
 
 
 def read_layer_types(config: Settings, slides: Callable[[int], object]) -> list[str]:
@@ -26,3 +33,15 @@ def read_optional_windows(config: Settings, slides: Callable[[int], object]) -> 
     """For families that turn the window on with `use_sliding_window`."""
     is_on = config.flag("use_sliding_window")
     return read_windows(config if is_on else config.with_values(sliding_window=None), slides)
+
+
+def read_recurrent_layers(config: Settings, recurs: Callable[[int], object]) -> list[bool]:
+    """Without `layer_types`, the family's rule says which layers are recurrent."""
+    count = config.size("num_hidden_layers")
+    usual = ["linear_attention" if recurs(index) else FULL for index in range(count)]
+    kinds = [IS_RECURRENT.get(str(x)) for x in config.one_each("layer_types", count, usual)]
+    if None in kinds:
+        config.refuse("layer_types")
+    if all(kinds):
+        config.refuse("layer_types", "; at least one layer must attend")
+    return list(map(bool, kinds))

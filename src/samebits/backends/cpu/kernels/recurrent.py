@@ -1,0 +1,262 @@
+"""Convolution and recurrence, token by token.
+
+A state holds the same float32 values in a slot as between two rows of a span, so it makes no
+difference where spans end. Tasks divide columns, and each goes through all the rows.
+
+A recurrence's state is [head, tile, key_dim, TILE]: a tile is the value columns that go through a
+span together, and it fits the first-level cache.
+"""
+
+import numpy as np
+
+from ...batch import NO_STATE
+from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Array, Recurrence, padded_for_state
+from ..runtime.jit import helper
+from ..runtime.simd import (
+    Ptr,
+    Vec,
+    exp,
+    first,
+    fma,
+    load,
+    maximum,
+    minimum,
+    prefetch,
+    splat,
+    store,
+)
+from ..runtime.threads import share
+from .pointwise import softplus, times_sigmoid
+from .rowwise import inverse_rms
+
+TILE = STATE_COLUMNS  # two vectors
+HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA_RULE = range(5)  # the entries of `layout`
+# Any faster decay forgets as surely, but would make subnormal numbers, which are slow.
+LEAST_LOG_DECAY = -40.0
+AHEAD = 512  # floats by which a stored state is fetched before it is read
+
+
+def layout_of(layer: Recurrence) -> Array:
+    sizes = [layer.heads, layer.key_heads, layer.key_dim, layer.value_dim, layer.delta_rule]
+    return np.array(sizes, np.int64)
+
+
+def count_tiles(layer: Recurrence) -> int:
+    return layer.heads * padded_for_state(layer.value_dim) // TILE
+
+
+def factors_width(layer: Recurrence) -> int:
+    """Each key head's query and key, then the heads' decays, and then their gains."""
+    return 2 * (layer.key_heads * layer.key_dim + layer.heads)
+
+
+def scratch_bytes(layer: Recurrence) -> int:
+    return 4 * (layer.key_dim + 1) * TILE
+
+
+def convolve(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    span_starts: Ptr,
+    slots_in: Ptr,
+    slots_out: Ptr,
+    states: Ptr,
+    slot_size: int,
+    weight: Ptr,
+    bias: Ptr,
+    width: int,
+    taps: int,
+    silu: int,
+    zeros: Ptr,
+    x: Ptr,
+    x_stride: int,
+    out: Ptr,
+    stride: int,
+) -> None:
+    padded, span = (width + TILE - 1) // TILE * TILE, 0
+    first_vector, last_vector = share(task, tasks, (width + 15) // 16)
+    start, stop = 16 * first_vector, 16 * last_vector
+    for row in range(rows):
+        if span_starts[span + 1] == row:
+            span += 1
+        sums = out + row * stride
+        for tap in range(taps):
+            earlier = row - (taps - 1 - tap)
+            if earlier >= span_starts[span]:
+                source = x + earlier * x_stride
+            elif slots_in[row] == NO_STATE:
+                source = zeros
+            else:
+                kept = earlier - span_starts[span] + taps - 1
+                source = states + (slots_in[row] * slot_size + kept * padded)
+            so_far = sums if tap else bias
+            for i in range(start, stop, 16):
+                total = fma(load(source + i), load(weight + (tap * width + i)), load(so_far + i))
+                store(sums + i, times_sigmoid(total, total) if silu and tap == taps - 1 else total)
+            if tap and slots_out[row] != NO_STATE:
+                target = states + (slots_out[row] * slot_size + (tap - 1) * padded)
+                for i in range(start, stop, 16):
+                    store(target + i, load(source + i))
+
+
+def prepare_scan(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    layout: Ptr,
+    rates: Ptr,
+    step_bias: Ptr,
+    step_limits: Ptr,
+    q: Ptr,
+    q_stride: int,
+    k: Ptr,
+    k_stride: int,
+    steps: Ptr,
+    steps_stride: int,
+    shares: Ptr,
+    shares_stride: int,
+    factors: Ptr,
+    stride: int,
+) -> None:
+    """What all of a head's tiles need. It is written in order, since last vectors spill over."""
+    heads, key_heads, dim = layout[HEADS], layout[KEY_HEADS], layout[KEY_DIM]
+    size = np.float32(dim)
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        for part in range(2 * key_heads):
+            head, is_key = part // 2, part % 2
+            source = (k + row * k_stride if is_key else q + row * q_stride) + head * dim
+            scale = np.float32(1)
+            if layout[DELTA_RULE]:
+                scale = inverse_rms(source, dim, np.float32(UNIT_LENGTH_EPS) / size)
+                scale /= np.sqrt(size) if is_key else size
+            for i in range(0, dim, 16):
+                store(factors + (row * stride + part * dim + i), load(source + i) * splat(scale))
+
+        decays = factors + (row * stride + 2 * key_heads * dim)
+        for is_gain in range(2):
+            for i in range(0, heads, 16):
+                step = softplus(load(steps + (row * steps_stride + i)) + load(step_bias + i))
+                factor = minimum(splat(step_limits[1]), maximum(splat(step_limits[0]), step))
+                if not is_gain:
+                    factor = exp(maximum(splat(LEAST_LOG_DECAY), factor * load(rates + i)))
+                elif layout[DELTA_RULE]:
+                    factor = times_sigmoid(splat(1.0), load(shares + (row * shares_stride + i)))
+                store(decays + (is_gain * heads + i), factor)
+
+
+def scan(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    span_starts: Ptr,
+    slots_in: Ptr,
+    slots_out: Ptr,
+    states: Ptr,
+    slot_size: int,
+    layout: Ptr,
+    skips: Ptr,
+    factors: Ptr,
+    factors_stride: int,
+    v: Ptr,
+    v_stride: int,
+    out: Ptr,
+    stride: int,
+) -> None:
+    heads, key_heads = layout[HEADS], layout[KEY_HEADS]
+    key_dim, value_dim = layout[KEY_DIM], layout[VALUE_DIM]
+    tiles, size = (value_dim + TILE - 1) // TILE, key_dim * TILE
+    start, stop = share(task, tasks, heads * tiles)
+    results, span = scratch + size, 0
+    while span_starts[span] < rows:
+        top, bottom = span_starts[span], span_starts[span + 1]
+        span += 1
+        for tile in range(start, stop):
+            head, column = tile // tiles, tile % tiles * TILE
+            count, column = min(value_dim - column, TILE), head * value_dim + column
+            queries = factors + head // (heads // key_heads) * 2 * key_dim
+            decays = factors + (2 * key_heads * key_dim + head)
+
+            state = states + (slots_in[top] * slot_size + tile * size)
+            if slots_in[top] == NO_STATE:
+                state = scratch
+                for i in range(0, size, 16):
+                    store(state + i, splat(0.0))
+            recalled = _recall(state, queries + (top * factors_stride + key_dim), key_dim)
+            for row in range(top, bottom):
+                own, following = row * factors_stride, min(row + 1, bottom - 1) * factors_stride
+                values = v + (row * v_stride + column)
+                _fetch(queries + following, 2 * key_dim)
+                _fetch(values + v_stride, TILE)
+                prefetch(decays + following)
+                low, high = (
+                    first(load(values), count, 0.0),
+                    first(load(values + 16), count - 16, 0.0),
+                )
+                decay, gain = splat(decays[own]), splat(decays[own + heads])
+                update = (low * gain, high * gain)
+                if layout[DELTA_RULE]:
+                    update = (
+                        (low - recalled[0] * decay) * gain,
+                        (high - recalled[1] * decay) * gain,
+                    )
+                target = scratch
+                if slots_out[row] != NO_STATE:
+                    target = states + (slots_out[row] * slot_size + tile * size)
+                vectors = (
+                    queries + own,
+                    queries + (own + key_dim),
+                    queries + (following + key_dim),
+                )
+                read, recalled = _advance(state, target, vectors, key_dim, decay, update)
+                state = target
+
+                store(results, fma(low, splat(skips[head]), read[0]))
+                store(results + 16, fma(high, splat(skips[head]), read[1]))
+                for i in range(count):  # the next columns are another task's
+                    out[row * stride + column + i] = results[i]
+
+
+@helper
+def _fetch(x: Ptr, count: int) -> None:
+    for i in range(0, count, 16):
+        prefetch(x + i)
+
+
+@helper
+def _recall(state: Ptr, key: Ptr, key_dim: int) -> tuple[Vec, Vec]:
+    """A tile of the state times a key: the very chain that `_advance` makes for the next row."""
+    low = high = splat(0.0)
+    for i in range(key_dim):
+        _fetch(state + (i * TILE + AHEAD), TILE)
+        low = fma(load(state + i * TILE), splat(key[i]), low)
+        high = fma(load(state + (i * TILE + 16)), splat(key[i]), high)
+    return low, high
+
+
+@helper
+def _advance(
+    state: Ptr,
+    target: Ptr,
+    vectors: tuple[Ptr, Ptr, Ptr],
+    key_dim: int,
+    decay: Vec,
+    update: tuple[Vec, Vec],
+) -> tuple[tuple[Vec, Vec], tuple[Vec, Vec]]:
+    """Write a tile of the next state. Returns it times the query, and times the next row's key."""
+    query, key, next_key = vectors
+    read_low = read_high = recalled_low = recalled_high = splat(0.0)
+    for i in range(key_dim):
+        low = fma(splat(key[i]), update[0], load(state + i * TILE) * decay)
+        high = fma(splat(key[i]), update[1], load(state + (i * TILE + 16)) * decay)
+        read_low = fma(low, splat(query[i]), read_low)
+        read_high = fma(high, splat(query[i]), read_high)
+        recalled_low = fma(low, splat(next_key[i]), recalled_low)
+        recalled_high = fma(high, splat(next_key[i]), recalled_high)
+        store(target + i * TILE, low)
+        store(target + (i * TILE + 16), high)
+    return (read_low, read_high), (recalled_low, recalled_high)

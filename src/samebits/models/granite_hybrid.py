@@ -1,0 +1,120 @@
+"""Granite 4: Mamba-2 in most layers, a shared MLP beside any experts, and four multipliers."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ..backends.ops import Ops, Recurrence, Tensor
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..layers.attention import SelfAttention, attention_spec
+from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes, read_mixture, read_router
+from ..layers.kinds import read_recurrent_layers
+from ..layers.mlp import Mlp
+from ..layers.model import Sublayer
+from ..layers.recurrent import Mamba2, read_convolution, read_decay
+from .llama import Llama
+
+DEFAULTS = {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "shared_intermediate_size": 1024,
+    "mamba_n_heads": 128,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 256,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+}
+
+
+@dataclass(frozen=True)
+class Scaled:
+    sublayer: Sublayer
+    multiplier: float
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        scaled = ops.pointwise("scale", self.sublayer(ops, x), constant=self.multiplier)
+        return scaled if residual is None else ops.pointwise("add", residual, scaled)
+
+
+class GraniteHybrid(Llama):
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        config.require(hidden_act="silu")
+        config = config.with_defaults(**DEFAULTS)
+        config = config.with_values(
+            layer_types=config.get("layer_types", config.get("layers_block_type"))
+        )
+        if config.get("position_embedding_type") not in (None, "nope", "rope"):
+            config.refuse("position_embedding_type")
+        self.is_recurrent = read_recurrent_layers(config, lambda index: True)
+        self.embedding_scale = config.number("embedding_multiplier", 1.0)
+        self.logit_scale = 1 / config.number("logits_scaling", 1.0)
+        self.residual_scale = config.number("residual_multiplier", 1.0)
+        super().__init__(config, weights)
+
+    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
+        [logits] = super().head(ops, x)
+        return (ops.pointwise("scale", logits, constant=self.logit_scale),)
+
+    def read_mixer(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        if self.is_recurrent[index]:
+            return Scaled(self.read_mamba(config, weights.under("mamba")), self.residual_scale)
+        return Scaled(super().read_mixer(config, weights, index), self.residual_scale)
+
+    def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
+        rope = self.rope if config.get("position_embedding_type") == "rope" else None
+        spec = attention_spec(self.sizes, rope, scale=config.number("attention_multiplier", 1.0))
+        bias = config.flag("attention_bias")
+        return SelfAttention.read(weights, self.sizes, spec, qkv_bias=bias, out_bias=bias)
+
+    def read_mamba(self, config: Settings, weights: Weights) -> Mamba2:
+        hidden, bias = self.sizes.hidden, config.flag("mamba_proj_bias")
+        values = config.size("mamba_expand") * hidden
+        heads = config.divisor("mamba_n_heads", values)
+        if config.get("mamba_d_head") != "auto":
+            config.require(mamba_d_head=values // heads)
+        recurrence = Recurrence(
+            heads=heads,
+            key_heads=config.divisor("mamba_n_groups", heads),
+            key_dim=config.size("mamba_d_state"),
+            value_dim=values // heads,
+            step_limits=_read_step_limits(config),
+            delta_rule=False,
+            skips=weights.vector(weights.floats("D", heads)),
+            **read_decay(weights, heads),
+        )
+        convolved = values + 2 * recurrence.key_heads * recurrence.key_dim
+        taps, conv_bias = config.size("mamba_d_conv"), config.flag("mamba_conv_bias", True)
+        return Mamba2(
+            projection=weights.linear({"in_proj": values + convolved + heads}, hidden, bias=bias),
+            convolution=read_convolution(
+                weights.under("conv1d"), convolved, taps, bias=conv_bias, silu=True
+            ),
+            recurrence=recurrence,
+            norm=replace(weights.norm("norm", values, self.sizes.eps), groups=recurrence.key_heads),
+            out=weights.linear({"out_proj": hidden}, values, bias=bias),
+        )
+
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        shared = weights.beside("shared_mlp")
+        hidden, inner = self.sizes.hidden, config.size("shared_intermediate_size")
+        mlp: Sublayer = Mlp(
+            up=shared.linear({"input_linear": 2 * inner}, hidden, activation="silu", gated=True),
+            down=shared.linear({"output_linear": hidden}, inner),
+        )
+        if config.size("num_local_experts", least=0):
+            sizes = read_expert_sizes(config, inner="intermediate_size")
+            routed = Experts(
+                router=read_router(weights, "router", sizes),
+                mixture=read_mixture(weights.under("experts"), sizes, "silu", renormalise=True),
+            )
+            mlp = WithSharedExpert(routed=routed, shared=mlp)
+        return Scaled(mlp, self.residual_scale)
+
+
+def _read_step_limits(config: Settings) -> tuple[float, float]:
+    """JSON has no infinity, so transformers writes an object in its place."""
+    given = config.one_each("time_step_limit", 2, [0.0, math.inf])
+    least, most = (math.inf if x == {"__float__": "Infinity"} else x for x in given)
+    if not (isinstance(least, int | float) and isinstance(most, int | float) and least <= most):
+        config.refuse("time_step_limit")
+    return least, most
