@@ -2,47 +2,37 @@
 
 import argparse
 import statistics
-from functools import partial
-from unittest.mock import patch
 
-from common import alternate, quantization, ratio, seconds_of
+from common import quantization, seconds_of
 from families import COMMON, SHAPES, checkpoint
+from kernel_clock import KernelClock
 
 from samebits import LLM, SamplingParams
 from samebits.backends.cpu.kernels import recurrent
-from samebits.backends.cpu.runtime.program import Program
-from samebits.tools.bench import decode_rate, prefill_rate, random_prompt
+from samebits.tools.bench import random_prompt
 
 SHAPE = "qwen3.5-0.8b"
 QUESTION, ANSWER = 60, 100  # tokens in each turn
 KERNELS = (recurrent.convolve, recurrent.prepare_scan, recurrent.scan)
 
 
-def without_recurrence(measure):
-    """Those kernels are left out of whatever is recorded meanwhile."""
-    call = Program.call
-
-    def others_only(program, kernel, *arguments, **options):
-        if kernel not in KERNELS:
-            call(program, kernel, *arguments, **options)
-
-    with patch.object(Program, "call", others_only):
-        return measure()
-
-
 def shares(model, precision, rounds):
     options = {"enable_prefix_caching": False, "max_num_batched_tokens": 512}
-    options |= {"quantization": quantization(precision), "kv_cache_memory_bytes": 3 << 30}
-    cases = {"prefill": partial(prefill_rate, length=512)}
-    cases |= {f"decode {x}": partial(decode_rate, size=x, context=16, steps=10) for x in (1, 4, 16)}
-    with LLM(model, **options) as whole, LLM(model, **options) as rest:
-        for name, rate in cases.items():
-            contestants = {
-                "whole": partial(rate, whole),
-                "rest": partial(without_recurrence, partial(rate, rest)),
-            }
-            runs = alternate(contestants, rounds)
-            print(f"{precision}, {name}: {1 - ratio(runs['whole'], runs['rest']):.0%} recurrence")
+    cases = {"prefill": (1, 512)} | {f"decode {size}": (size, 1) for size in (1, 4, 16)}
+    params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
+    with KernelClock() as clock, LLM(model, quantization=quantization(precision), **options) as llm:
+        for name, (size, length) in cases.items():
+            found = []
+            for _ in range(rounds):
+                for i in range(size):
+                    llm.engine.add_request(str(i), random_prompt(llm, length), params)
+                for _ in range(4 if length == 1 else 0):
+                    llm.engine.step()
+                clock.seconds.clear()
+                step = seconds_of(llm.engine.step)
+                found.append(sum(clock.seconds[kernel] for kernel in KERNELS) / step)
+                llm.engine.abort_request(map(str, range(size)))
+            print(f"{precision}, {name}: {statistics.median(found):.0%} of a step is recurrence")
 
 
 def tenth_turn(model, precision, rounds):

@@ -22,6 +22,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from common import SMALL, memory_of, serving
+from families import COMMON, checkpoint
 from hostile import PAST_A_LIMIT, costly
 
 from samebits.tools.verify.findings import QUESTIONS, story
@@ -37,6 +38,21 @@ FEATURES = [
     *("--scheduling-policy", "priority", "--preemption-mode", "swap", "--swap-space", 0.01),
     *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}'),
 ]
+# On random weights, with SMALL's tokenizer.
+HYBRID = COMMON | {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 49152,
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
 EXTRAS = [
@@ -235,9 +251,11 @@ def soak(url, server, requests, expected, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL)
+    parser.add_argument("--hybrid", action="store_true", help="serve a small Qwen3.5 shape")
     parser.add_argument("--seconds", type=int, default=600)
     given, requests = parser.parse_args(), list(make_requests())
-    with serving(given.model, *MODEL_FLAGS, "--no-enable-prefix-caching") as (url, server, _):
+    model = [checkpoint("hybrid", HYBRID), "--tokenizer", SMALL] if given.hybrid else [given.model]
+    with serving(*model, *MODEL_FLAGS, "--no-enable-prefix-caching") as (url, server, _):
         cap_memory(server.pid)
         faults = list(check_limits(url))
         expected = {
@@ -247,7 +265,7 @@ def main():
         }
     trace = tempfile.NamedTemporaryFile()  # noqa: SIM115
     flags = [*MODEL_FLAGS, *FEATURES, "--trace-file", trace.name]
-    with serving(given.model, *flags) as (url, server, log):
+    with serving(*model, *flags) as (url, server, log):
         seen, pauses, sizes = soak(url, server, requests, expected, given.seconds)
         time.sleep(2)
         final = metrics(url)

@@ -35,6 +35,12 @@ SEALS[2] = SEALS[1] | {
     "mixtral": "8833542192d34945",
     "qwen3_moe": "5422da54e58ecdda",
     "gpt_oss": "0c4367f090fcc033",
+    "qwen3_5": "4427c1310252b2d1",
+    "qwen3_5_moe": "d2f09a4b9e06b66e",
+    "qwen3_next": "b4ba19201fbb98cf",
+    "granite_hybrid": "f4ca058d9fe1321c",
+    "lfm2": "10a10e699dd019cc",
+    "lfm2_moe": "8bd20d0fd743429b",
 }
 
 
