@@ -53,14 +53,17 @@ _MEMORY = (
         """enable_extensible_kv_cache disable_hybrid_kv_cache_manager enable_sleep_mode
         sleep_mode_offload_cudagraph enable_cumem_allocator enable_nccl_comm_suspend
         enable_shm_tensor_arena kv_sharing_fast_prefill swa_bounded_replay calculate_kv_scales
-        checkpoint_prepare_on_startup""",
+        checkpoint_prepare_on_startup enable_mamba_shared_prefix_checkpoint
+        enable_mamba_cache_stochastic_rounding""",
     )
     | each(
         VALUE,
         """cpu_offload_gb offload_backend offload_group_size offload_num_in_group
         offload_prefetch_step kv_offloading_size kv_offloading_backend prefix_caching_hash_algo
         prefix_cache_retention_interval prefix_match_unit max_num_inflight_kv_loads
-        max_async_kv_loads_per_step sleep_mode_backend""",
+        max_async_kv_loads_per_step sleep_mode_backend mamba_config mamba_cache_dtype
+        mamba_ssm_cache_dtype mamba_cache_mode mamba_block_size mamba_backend mamba_prefill_backend
+        mamba_ssu_algorithm mamba_cache_philox_rounds replayssm_buffer_len""",
     )
     | each(LIST, "cpu_offload_params offload_params sleep_preserve_parameter_names")
 )
@@ -117,8 +120,7 @@ _OF_OTHER_MODELS = (
         SWITCH,
         """language_model_only enable_mm_embeds interleave_mm_strings skip_mm_profiling
         mm_device_do_normalize disable_chunked_mm_input enable_mm_processor_stats
-        disable_mm_preprocessor_cache enable_mamba_shared_prefix_checkpoint
-        enable_mamba_cache_stochastic_rounding""",
+        disable_mm_preprocessor_cache""",
     )
     | each(
         VALUE,
@@ -128,9 +130,7 @@ _OF_OTHER_MODELS = (
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin mm_tensor_ipc
         mm_ipc_gpu_memory_gb video_pruning_rate video_pruning_method encoder_cache_size
-        ec_manager_config engram_config mamba_config mamba_cache_dtype mamba_ssm_cache_dtype
-        mamba_cache_mode mamba_block_size mamba_backend mamba_prefill_backend mamba_ssu_algorithm
-        mamba_cache_philox_rounds replayssm_buffer_len""",
+        ec_manager_config engram_config""",
     )
     | each(LIST, "allowed_media_domains kv_cache_dtype_skip_layers")
 )
@@ -189,6 +189,7 @@ _ADVICE = (
         "kv_transfer_config": "use `samebits serve --prefill-replicas`",
         "quantization": "those round a 16-bit checkpoint as it loads",
         "kv_cache_dtype": "auto is float16",
+        "mamba_ssm_cache_dtype": "recurrent states are always float32",
         "load_format": "auto reads safetensors",
     }
 )
