@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, Phase, settings
 from support.checkpoints import LOOPED, REAL, TINY, write_model
 from support.families import CONFIGS, save_family
 from support.goldens import HIDDEN, INNER
+from support.images import VISION, save_vision_family
+from support.pooling import ENCODERS, save_with_head
 
 from samebits import LLM
 
@@ -32,6 +34,10 @@ class Folders(dict):
         sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER} if family != name else {}
         if family in CONFIGS:
             self[name] = save_family(folder, family, **sizes)
+        elif family in VISION:
+            self[name] = save_vision_family(folder, family)
+        elif family in ENCODERS:
+            self[name] = save_with_head(folder, family)
         elif family == "stranger":
             self[name] = write_model(folder, seed=1)
         else:

@@ -12,7 +12,7 @@ import pytest
 from support.checkpoints import REAL
 from support.serving import Server
 
-from samebits import SamplingParams
+from samebits import PoolingParams, SamplingParams
 from samebits.cli import app
 from samebits.cli.spellings import plain_arguments
 from samebits.config import EngineConfig, SpeculativeConfig
@@ -55,7 +55,9 @@ def test_links(page):
             assert f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower().replace("-", " ")
 
 
-@pytest.mark.parametrize("kind", [EngineConfig, SpeculativeConfig, SamplingParams, ServerOptions])
+@pytest.mark.parametrize(
+    "kind", [EngineConfig, SpeculativeConfig, SamplingParams, PoolingParams, ServerOptions]
+)
 def test_every_option_is_listed(kind):
     text = (ROOT / "docs/options.md").read_text().replace("`--", "`").replace("-", "_")
     assert not [field.name for field in fields(kind) if f"| `{field.name}`" not in text]

@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .inputs import TextPrompt, TokensPrompt
-from .outputs import CompletionOutput, Logprob, RequestOutput
+from .outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
+from .params import PoolingParams
 from .sampling_params import SamplingParams, StructuredOutputsParams
 from .version import VERSION as __version__
 
@@ -25,6 +26,9 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
 
-from .compat.engine import ENGINE, SPECULATION
-from .compat.vocabulary import annotations
+from .compat.engine import ENGINE, POOLER, SPECULATION
+from .compat.vocabulary import also_takes, annotations
 from .util import checks
 from .util.fields import Count, PositiveInt, check_fields
 
 log = logging.getLogger(__name__)
 
 MOST_PACED_TOKENS = 2048  # of prefill in one step
+MOST_IMAGES = 256  # in a prompt, by default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,20 @@ class SpeculativeConfig:
             raise ValueError('speculative_config needs a model, or the method "ngram" or "self"')
         if _exceeds(self.prompt_lookup_min, self.prompt_lookup_max):
             raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
+
+
+@also_takes(POOLER)
+@dataclass(frozen=True, kw_only=True)
+class PoolerConfig:
+    pooling_type: Literal["CLS", "LAST", "MEAN", "ALL"] | None = None
+    """The rows that make an embedding: the first, the last, or the mean of all."""
+    use_activation: bool | None = None
+    """The default of `PoolingParams.use_activation`."""
+    dimensions: PositiveInt | None = None
+    """The default of `PoolingParams.dimensions`."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +121,12 @@ class EngineConfig:
     """Most tokens of one sequence in one step; 0 is no limit."""
     enable_chunked_prefill: bool = True
     """Split prompts across steps."""
+    max_num_partial_prefills: PositiveInt | None = None
+    """Prompts that a step may leave part-way. They share its budget. Default: no limit."""
+    max_long_partial_prefills: PositiveInt | None = None
+    """Long prompts among those. Short ones overtake the long ones that wait. Default: no limit."""
+    prefill_schedule_interval: PositiveInt = 1
+    """While anything decodes, prompts advance only in every so many steps."""
     watermark: Annotated[float, Interval(ge=0, lt=1)] = 0.0
     """Share of the cache that admission leaves free for running sequences to grow into."""
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
@@ -117,6 +138,24 @@ class EngineConfig:
     target_step_ms: Annotated[float, Gt(0)] | None = None
     """Step time to aim at while anything decodes. Default: 100, or three decode steps if longer."""
 
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """`pooling` loads a language model without its head, only to embed."""
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    """`embed` leaves out any head. `classify` reads a classifier's, whatever the architecture."""
+    pooler_config: PoolerConfig | None = None
+    """In place of the checkpoint's pooling, as in '{"pooling_type": "MEAN"}'."""
+
+    limit_mm_per_prompt: dict[Literal["image", "video", "audio"], Count] | None = None
+    """Most images in a prompt, as in '{"image": 4}'. Default: 256."""
+    language_model_only: bool = False
+    """Leave out the image encoder, and refuse images."""
+    mm_processor_kwargs: dict[str, Any] | None = None
+    """Values that replace those in preprocessor_config.json."""
+    disable_chunked_mm_input: bool = False
+    """Never end a chunk inside an image."""
+    encoder_cache_size: Count = 8192
+    """Tokens of encoded images that are kept for later requests."""
+
     speculative_config: SpeculativeConfig | None = None
     """Speculation, as in '{"method": "ngram", "num_speculative_tokens": 8}'."""
 
@@ -126,6 +165,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
             vars(self)["speculative_config"] = _speculation_from(self.speculative_config)
+        if isinstance(self.pooler_config, Mapping):
+            vars(self)["pooler_config"] = PoolerConfig(**self.pooler_config)
         check_fields(self)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
         for clashes, reason in REFUSED:
@@ -142,6 +183,12 @@ class EngineConfig:
     @property
     def most_seqs(self) -> int:
         return self.max_num_seqs or min(128, self.max_num_batched_tokens or 128)
+
+    @property
+    def most_images(self) -> int:
+        if self.language_model_only:
+            return 0
+        return (self.limit_mm_per_prompt or {}).get("image", MOST_IMAGES)
 
     @property
     def longest_chunk(self) -> int:
@@ -187,6 +234,15 @@ REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
         lambda c: _exceeds(c.long_prefill_token_threshold, c.max_model_len),
         "long_prefill_token_threshold ({long_prefill_token_threshold}) exceeds max_model_len "
         "({max_model_len}), so it could never apply",
+    ),
+    (
+        lambda c: _exceeds(c.max_long_partial_prefills, c.max_num_partial_prefills),
+        "max_long_partial_prefills ({max_long_partial_prefills}) exceeds max_num_partial_prefills "
+        "({max_num_partial_prefills}), of which it is a part",
+    ),
+    (
+        lambda c: c.runner == "generate" and c.convert in ("embed", "classify"),
+        'convert="{convert}" leaves out the head that runner="generate" needs',
     ),
     (
         lambda c: c.quantization and c.device == "cuda",

@@ -1,30 +1,40 @@
 """The blocking batch interface."""
 
+import contextlib
 import itertools
 import os
 from collections import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from tqdm import tqdm
 
 from .chat.public_tokenizer import PublicTokenizer
 from .chat.turn import ChatTurn
-from .compat.requests import CHAT, GENERATE
+from .compat.requests import CHAT, GENERATE, POOL
 from .config import EngineConfig
-from .engine.core import Engine
-from .engine.intake import CheckedParams, CheckedRequest
+from .engine.checked import Checked, CheckedParams, CheckedRequest
+from .engine.core import AnyRequest, Engine
 from .engine.processor import open_checkpoint
-from .engine.request import Request
 from .engine.startup import load
-from .outputs import RequestOutput, with_lists
-from .params import SamplingParams
+from .outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, with_lists
+from .params import PoolingParams, PoolingTask, SamplingParams
 from .util import checks
+from .util.errors import EngineError
 
 Prompt = str | list[int] | Mapping[str, Any]
 Conversation = abc.Sequence[Mapping[str, Any]]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
+Prompts = Prompt | abc.Sequence[Prompt]
+Pooling = PoolingParams | abc.Sequence[PoolingParams] | None
+
+
+class PoolingOptions(TypedDict, total=False):
+    truncate_prompt_tokens: int | None  # in place of that in the parameters
+    priority: int | abc.Sequence[int] | None
+    use_tqdm: bool
 
 
 class LLM:
@@ -41,7 +51,7 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | abc.Sequence[Prompt],
+        prompts: Prompts,
         sampling_params: Params = None,
         *,
         priority: int | abc.Sequence[int] | None = None,
@@ -50,13 +60,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. Nothing runs unless the whole batch is valid."""
         GENERATE.sift(vllm_keywords, {})
-        batch = (
-            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-        )
-        if batch and isinstance(batch[0], Integral):
-            batch = [batch]
-        requests = self._build(self.engine.intake.check, batch, sampling_params, priority)
-        return self._run(requests, use_tqdm)
+        intake, batch = self.engine.intake, _batch_of(prompts)
+        checked = _check_each(intake.check, intake.check_params, batch, sampling_params, priority)
+        return list(map(with_lists, self._run(checked, use_tqdm)))
 
     def chat(
         self,
@@ -92,7 +98,70 @@ class LLM:
             )
             return self.engine.intake.check_chat(turn, params, priority).request
 
-        return self._run(self._build(check, batch, sampling_params, priority), use_tqdm)
+        check_params = self.engine.intake.check_params
+        checked = _check_each(check, check_params, batch, sampling_params, priority)
+        return list(map(with_lists, self._run(checked, use_tqdm)))
+
+    def embed(
+        self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput]:
+        """Each has `outputs.embedding`."""
+        return self.encode(prompts, pooling_params, pooling_task="embed", **options)
+
+    def classify(
+        self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput]:
+        """Each has `outputs.probs`."""
+        return self.encode(prompts, pooling_params, pooling_task="classify", **options)
+
+    def reward(
+        self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
+    ) -> list[PoolingRequestOutput]:
+        """`outputs.data` has a row of logits for each token that the model's head reads."""
+        task = self.engine.intake.pooling.tasks[-1]
+        outputs = self._pool(_batch_of(prompts), pooling_params, task, raw=True, **options)
+        rows = (x.outputs.data.reshape(-1, x.outputs.data.shape[-1]) for x in outputs)
+        return [
+            replace(x, outputs=PoolingOutput(own)) for x, own in zip(outputs, rows, strict=True)
+        ]
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: Pooling = None,
+        *,
+        pooling_task: PoolingTask | None = None,
+        **options: Unpack[PoolingOptions],
+    ) -> list[PoolingRequestOutput]:
+        """Any pooling task; by default, the model's own. Each has `outputs.data`."""
+        return self._pool(_batch_of(prompts), pooling_params, pooling_task, **options)
+
+    def score(
+        self,
+        query: str | abc.Sequence[str],
+        documents: str | abc.Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
+        use_tqdm: bool = True,
+        **vllm_keywords: Any,
+    ) -> list[PoolingRequestOutput]:
+        """One query against each document, or a query for each. Each has `outputs.score`."""
+        POOL.sift(vllm_keywords, {})
+        params = _adjusted(pooling_params, truncate_prompt_tokens)
+        scoring = self.engine.intake.pooling.check_scoring(query, documents, params, priority)
+        outputs = self._run_pooling(scoring.requests, use_tqdm)
+        scores = scoring.scores([output.outputs.data for output in outputs])
+        return [
+            PoolingRequestOutput(
+                request_id="_".join(outputs[i].request_id for i in own),
+                outputs=PoolingOutput(score),
+                prompt_token_ids=[token for i in own for token in outputs[i].prompt_token_ids],
+                num_cached_tokens=sum(outputs[i].num_cached_tokens for i in own),
+            )
+            for own, score in zip(scoring.sources, scores, strict=True)
+        ]
 
     @property
     def llm_engine(self) -> Engine:
@@ -121,37 +190,98 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _build(
-        self, check: Callable[..., CheckedRequest], batch: list[Any], params: Any, priority: Any
-    ) -> list[Request]:
-        params = _one_each("sampling_params", params, len(batch))
-        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
-        ids = (one for one in self._ids if not self.engine.has_request(one))
-        requests = []
-        checked: dict[int, CheckedParams] = {}  # once for all the prompts that share them
-        for index, (prompt, own, urgency) in enumerate(zip(batch, params, priorities, strict=True)):
-            try:
-                if id(own) not in checked:
-                    checked[id(own)] = self.engine.intake.check_params(own)
-                request = check(prompt, checked[id(own)], urgency)
-                requests.append(self.engine.build(next(ids), request))
-            except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}" if len(batch) > 1 else error) from None
-        return requests
+    def _pool(
+        self,
+        batch: list[Any],
+        params: Pooling,
+        task: PoolingTask | None,
+        *,
+        raw: bool = False,
+        truncate_prompt_tokens: int | None = None,
+        priority: Any = None,
+        use_tqdm: bool = True,
+        **vllm_keywords: Any,
+    ) -> list[PoolingRequestOutput]:
+        POOL.sift(vllm_keywords, {})
+        pooling = self.engine.intake.pooling
 
-    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        def check_params(own: Any) -> PoolingParams:
+            return pooling.check_params(_adjusted(own, truncate_prompt_tokens, raw), task)
+
+        checked = _check_each(pooling.check, check_params, batch, params, priority)
+        return self._run_pooling(checked, use_tqdm)
+
+    def _run_pooling(
+        self, checked: abc.Sequence[Checked], use_tqdm: bool
+    ) -> list[PoolingRequestOutput]:
+        outputs = self._run(checked, use_tqdm)
+        for index, output in enumerate(outputs):
+            if output.error:
+                raise EngineError(f"prompt {index}: {output.error}")
+        return outputs
+
+    def _run(self, checked: abc.Sequence[Checked], use_tqdm: bool) -> list[Any]:
+        ids = (one for one in self._ids if not self.engine.has_request(one))
+        requests: list[AnyRequest] = []
+        for index, one in enumerate(checked):
+            with _naming_prompt(index, len(checked)):
+                requests.append(self.engine.build(next(ids), one))
         pending, outputs = {request.id for request in requests}, {}
         try:
             self.engine.submit(requests)
             with tqdm(total=len(requests), desc="Prompts", disable=not use_tqdm) as bar:
                 while pending:
                     for output in self.engine.step_for(pending):
-                        outputs[output.request_id] = with_lists(output)
+                        outputs[output.request_id] = output
                         pending.remove(output.request_id)
                         bar.update()
         finally:
             self.engine.abort_request(pending)
         return [outputs[request.id] for request in requests]
+
+
+def _batch_of(prompts: Any) -> list[Any]:
+    batch = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+    return [batch] if batch and isinstance(batch[0], Integral) else batch
+
+
+def _check_each(
+    check: Callable[..., Checked],
+    check_params: Callable[[Any], Any],
+    batch: list[Any],
+    params: Any,
+    priority: Any,
+) -> list[Checked]:
+    params = _one_each("sampling_params", params, len(batch))
+    priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+    requests = []
+    checked: dict[int, Any] = {}  # once for all the prompts that share them
+    for index, (prompt, own, urgency) in enumerate(zip(batch, params, priorities, strict=True)):
+        with _naming_prompt(index, len(batch)):
+            if id(own) not in checked:
+                checked[id(own)] = check_params(own)
+            requests.append(check(prompt, checked[id(own)], urgency))
+    return requests
+
+
+@contextlib.contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"prompt {index}: {error}" if count > 1 else error) from None
+
+
+def _adjusted(params: Any, truncate_prompt_tokens: int | None, raw: bool = False) -> PoolingParams:
+    """`raw` turns the activation off, unless the parameters ask for it."""
+    if not isinstance(params, PoolingParams | None):
+        checks.refuse("pooling_params", "a PoolingParams", params)
+    adjusted = params.clone() if params else PoolingParams()
+    if truncate_prompt_tokens is not None:
+        adjusted.truncate_prompt_tokens = truncate_prompt_tokens
+    if raw and adjusted.use_activation is None:
+        adjusted.use_activation = False
+    return adjusted
 
 
 def _one_each(name: str, value: Any, count: int) -> list[Any]:

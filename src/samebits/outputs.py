@@ -89,6 +89,40 @@ class RequestOutput:
     outputs: list[CompletionOutput]
 
 
+@dataclass(frozen=True, eq=False)
+class PoolingOutput:
+    data: Any  # a float32 NumPy array: one row, or for a task by token, a row for each
+
+    @property
+    def embedding(self) -> list[float]:
+        return self.data.tolist()
+
+    @property
+    def probs(self) -> list[float]:
+        return self.data.tolist()
+
+    @property
+    def score(self) -> float:
+        return self.data.item()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, PoolingOutput):
+            return NotImplemented
+        return bool(self.data.tolist() == other.data.tolist())
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput:
+    """It comes once. With an `error`, its data is empty."""
+
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    error: str | None = None
+    finished: bool = True
+
+
 def with_lists(output: RequestOutput) -> RequestOutput:
     """The same output with plain lists in place of views."""
 

@@ -3,16 +3,17 @@
 import copy
 import json
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from annotated_types import Ge, Interval, MinLen
 
-from .compat.requests import SAMPLING, STRUCTURE
+from .compat.requests import POOLING, SAMPLING, STRUCTURE
 from .compat.vocabulary import also_takes
 from .util import checks
 from .util.fields import Count, PositiveInt, Share, TokenId, check_fields
 
 Penalty: TypeAlias = Annotated[float, Interval(ge=-2, le=2)]
+PoolingTask: TypeAlias = Literal["embed", "classify", "token_embed", "token_classify"]
 Bias: TypeAlias = Annotated[float, Interval(ge=-100, le=100)]
 
 
@@ -136,3 +137,28 @@ class SamplingParams:
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+
+@also_takes(POOLING)
+@dataclass(kw_only=True)
+class PoolingParams:
+    """How to embed, classify or score."""
+
+    dimensions: PositiveInt | None = None
+    """Keep only an embedding's first numbers, before it is normalised."""
+    use_activation: bool | None = None
+    """Normalise an embedding, or make probabilities of logits. Default: as the checkpoint says."""
+    truncate_prompt_tokens: Annotated[int, Ge(-1)] | None = None
+    """Cut the input to this many tokens, special ones included. -1 cuts it to max_model_len."""
+    truncation_side: Literal["left", "right"] | None = None
+    """The end that is cut off. Default: the tokenizer's, which is usually the right."""
+    task: PoolingTask | None = None
+    """What is returned. Each method of `LLM` but `encode` sets it."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.truncate_prompt_tokens == 0:
+            checks.refuse("truncate_prompt_tokens", "at least 1, or -1", 0)
+
+    def clone(self) -> Self:
+        return copy.copy(self)

@@ -9,7 +9,7 @@ from support.driving import greedy, ids, run
 
 from samebits import LLM, SamplingParams
 from samebits.cluster.placement import Placement
-from samebits.engine.intake import CheckedRequest
+from samebits.engine.checked import CheckedRequest
 
 REPLICAS, NAMES = list("abcd"), map(str, itertools.count())
 

@@ -38,7 +38,8 @@ def traces(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(namespace, plain, alone, traces):
-    flags, env = ["--replicas", 2, "--trace-file", traces / "t"], {"SAMEBITS_HANG_SECONDS": "10"}
+    flags = ["--replicas", 2, "--trace-file", traces / "t", "--prefill-schedule-interval", 2]
+    env = {"SAMEBITS_HANG_SECONDS": "10"}
     with patiently(Server, plain, *flags, env=env) as started:
         wait_for_replicas(started, decode=2)
         yield started
@@ -51,6 +52,15 @@ def test_two_replicas_give_the_bits_of_one_process(server, alone):
         alone.json("/v1/completions", body)
     )
     assert all(by_replica(server, "generation_tokens_total").values())
+
+
+def test_embeddings_and_scores_are_those_of_one_process(server, alone):
+    texts = [f"Text number {number}. " * number for number in range(1, 9)]
+    bodies = {"/v1/embeddings": {"input": texts}, "/score": {"queries": "a", "documents": texts}}
+    before = by_replica(server, "request_success_total")
+    for path, body in bodies.items():
+        assert server.json(path, body)["data"] == alone.json(path, body)["data"]
+    assert all(x > before[name] for name, x in by_replica(server, "request_success_total").items())
 
 
 def test_the_other_routes_and_refusals_are_the_servers(server, alone):

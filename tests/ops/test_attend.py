@@ -142,3 +142,13 @@ def test_copied_kv_layers_are_read_as_if_they_had_been_written(bench):
         return np.concatenate([run([6], kv_layer) for kv_layer in (2, 3)])
 
     conforming(bench, compute)
+
+
+@pytest.mark.parametrize("shape", ["grouped, with norms", "no RoPE, an odd head", "wide"])
+def test_attention_in_both_directions(make_bench, shape):
+    def compute(bench, steps=(((0, range(131)), (1, range(5))),)):
+        return attend_in_steps(bench, bench.attention(**SHAPES[shape], causal=False), steps)
+
+    together = conforming(make_bench(), compute)
+    apart = [[(1, range(5))], [(0, range(131))]]
+    assert compute(make_bench(block_size=32), apart).tobytes() == together.tobytes()

@@ -11,6 +11,7 @@ MODES = {
     "activated": {"activation": "silu"},
     "gated": {"bias": True, "activation": "silu", "gated": True},
     "GELU": {"bias": True, "activation": "gelu_tanh"},
+    "exact GELU": {"bias": True, "activation": "gelu"},
     "clamped": {"activation": ClampedSwiglu(1.7, 0.8), "gated": True},
     "gated, residual": {"activation": "silu", "gated": True, "residual": True},
 }

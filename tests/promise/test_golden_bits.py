@@ -41,6 +41,11 @@ SEALS[2] = SEALS[1] | {
     "granite_hybrid": "f4ca058d9fe1321c",
     "lfm2": "10a10e699dd019cc",
     "lfm2_moe": "8bd20d0fd743429b",
+    "bert": "7a55f3a628dc9d96",
+    "roberta": "5dd96777b5cd2669",
+    "xlm-roberta": "0690ac76378bee96",
+    "idefics3": "c7abc738979e0a4c",
+    "qwen3_5_vl": "319d7e76ef14bab6",
 }
 
 

@@ -6,12 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.families import CONFIGS
+from support.images import VISION
 from support.schedules import (
+    SEEING,
     STEMS,
     Scale,
     Scenario,
     check_example,
     hybrid_scenarios,
+    image_scenarios,
     request,
     scenarios,
     small_scenarios,
@@ -64,3 +67,10 @@ def test_nor_that_of_a_wide_model_on_long_prompts(name, folders, tmp_path):
 def test_nor_that_of_any_family(family, folders, tmp_path):
     for name in ("chunks", "hits", "displacements", "swaps", "draft_model"):
         check(SMALL[name], replace(Scale(), families=(family,)), folders, tmp_path, examples=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", image_scenarios("idefics3"))
+@pytest.mark.parametrize("family", VISION)
+def test_nor_that_to_a_prompt_with_images(family, name, folders, tmp_path):
+    check(image_scenarios(family)[name], SEEING, folders, tmp_path, examples=5)

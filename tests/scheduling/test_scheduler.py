@@ -4,7 +4,7 @@ import pytest
 from support.checkpoints import DATA
 from support.simulation import Simulation, simulate
 
-from samebits.scheduling.scheduler import Limits
+from samebits.scheduling.plan import Limits
 
 TRACES = [json.loads(line) for line in (DATA / "scheduler-traces.jsonl").read_text().splitlines()]
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from samebits import SamplingParams
+from samebits import PoolingParams, PoolingRequestOutput, SamplingParams
 
 
 def ids(tokens):
@@ -22,7 +22,8 @@ def greedy(max_tokens=8, **options):
 
 
 def run(llm, prompt, params):
-    [output] = llm.generate(
+    method = llm.encode if isinstance(params, PoolingParams) else llm.generate
+    [output] = method(
         prompt if isinstance(prompt, str | dict) else ids(prompt), params, use_tqdm=False
     )
     return output
@@ -30,6 +31,8 @@ def run(llm, prompt, params):
 
 def answer(output):
     """Logprobs are floats that came from float32, so == compares their bits."""
+    if isinstance(output, PoolingRequestOutput):
+        return output.error, output.outputs.data.tolist()
     choices = [
         (
             *(x.index, list(x.token_ids), x.text, x.logprobs and list(x.logprobs)),

@@ -177,7 +177,7 @@ def save_randomised(model, folder, dtype="bfloat16", **saving):
         elif tensor.ndim == 1:
             kind = model.config.get_text_config().model_type
             is_offset = kind.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
-            is_offset &= not name.endswith("linear_attn.norm.weight")
+            is_offset &= not name.endswith("linear_attn.norm.weight") and "visual" not in name
             tensor.normal_(0 if is_offset else 1, 0.2, generator=random)
         else:
             tensor.normal_(0, 0.12, generator=random)

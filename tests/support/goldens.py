@@ -15,13 +15,17 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 
 from .checkpoints import DATA, LOOPED, ORDINARY, REAL, TINY
 from .families import CONFIGS
+from .images import VISION, save_vision_files, seeing
+from .pooling import ENCODERS
 
 FOLDER = DATA / "goldens"
-FAMILIES = [*ORDINARY, *LOOPED, "smollm2", *CONFIGS]
+FAMILIES = [*ORDINARY, *LOOPED, "smollm2", *CONFIGS, *ENCODERS, *VISION]
 
 # Sums are deeper than one run of 512 inputs, and the prompt passes three groups of 64 positions.
 HIDDEN, INNER, PROMPT_TOKENS = 528, 1101, 201
@@ -83,6 +87,7 @@ REQUESTS = {
         "logit_bias": {7: 1.5},
     },
 }
+TASKS = ("embed", "token_embed")
 SHALLOW = {
     "nanbeige": {"max_loops": 1},
     "ouro": {"exit_threshold": 0.6},
@@ -100,6 +105,10 @@ class Case(NamedTuple):
 
 
 def wide_config(family):
+    if family in ENCODERS:
+        return ENCODERS[family] | {"hidden_size": HIDDEN, "intermediate_size": INNER}
+    if family in VISION:
+        return VISION[family]
     if family in CONFIGS:
         wider = {"hidden_size": HIDDEN, "n_embd": HIDDEN, "head_dim": 24, "sliding_window": 70}
         wider |= dict.fromkeys(("intermediate_size", "n_inner", "moe_intermediate_size"), INNER)
@@ -126,7 +135,7 @@ def cases_of(family):
         f"{dtype}, {name}": Case(options, config | {"dtype": dtype})
         for dtype in ("bfloat16", "float16", "float32")
         for name, options in precisions.items()
-        if family not in CONFIGS or f"{dtype}, {name}" in ONE_OF_EACH
+        if family in ORDINARY + LOOPED or f"{dtype}, {name}" in ONE_OF_EACH
     }
     if family == "llama":
         cases |= {name: Case({}, config | changes) for name, changes in LLAMA_VARIANTS.items()}
@@ -146,12 +155,21 @@ def compute(family, case, **schedule):
         form = StructuredOutputsParams(regex="[A-Z][a-z ]{60}")
         prompt, requests["grammar"] = TEXT, {"seed": 7, "structured_outputs": form}
     with tempfile.TemporaryDirectory() as folder:
+        if family in VISION:
+            save_vision_files(Path(folder), family)
+            pixels = (np.arange(23 * 40 * 3) ** 2 % 251).astype(np.uint8).reshape(23, 40, 3)
+            prompt = seeing(family, "Look: ", pixels, " and ", pixels[:, :9], "?")
         if case.config:
             Path(folder, "config.json").write_text(json.dumps(case.config))
             llm = LLM(folder, device="cpu", load_format="dummy", **case.options, **schedule)
         else:
             llm = LLM(case.model, device="cpu", **case.options, **schedule)
     with llm:
+        if family in ENCODERS:
+            outputs = {
+                task: llm.encode(prompt, pooling_task=task, use_tqdm=False) for task in TASKS
+            }
+            return {task: short_hash(x.outputs.data.tolist()) for task, [x] in outputs.items()}
         params = [SamplingParams(**SCORED | fields) for fields in requests.values()]
         outputs = llm.generate([prompt] * len(params), params, use_tqdm=False)
     return dict(zip(requests, map(digest, outputs), strict=True))

@@ -10,13 +10,16 @@ from dataclasses import dataclass, field, replace
 
 from hypothesis import strategies as st
 
-from samebits import LLM, SamplingParams, StructuredOutputsParams
+from samebits import LLM, PoolingParams, RequestOutput, SamplingParams, StructuredOutputsParams
+from samebits.config import PoolerConfig
 
 from .driving import answer, assert_nothing_leaked, ids, poison_new_blocks, random_tokens, run
 from .families import HAS_WINDOW, HYBRIDS, WINDOW
+from .images import VISION, picture, seeing
 
 STEMS = [random_tokens(300, seed) for seed in range(2)]
 LOOPS = {"nanbeige": 2, "ouro": 4, "huginn": 6}
+PICTURES = [picture(40, 16), picture(40, 16, seed=1), picture(9, 30)]
 FORMS = [{"regex": "(ab|[c-e]){3,}!"}, {"choice": ["aaaa", "abab"]}, {"json_object": True}]
 
 
@@ -36,6 +39,9 @@ class Scale:
     most_requests: int = 5
 
 
+SEEING = Scale(longest=128, max_tokens=(12, 1, 6), methods=(None, "ngram"), most_requests=4)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
     events: tuple  # that every example must show
@@ -51,8 +57,8 @@ class Scenario:
 def request(prompt, priority=0, aborts_after=None, **params):
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 20}
     return {
-        "prompt": ids(prompt),
-        "params": SamplingParams(**defaults | params),
+        "prompt": prompt if isinstance(prompt, dict) else ids(prompt),
+        "params": params.get("pooling") or SamplingParams(**defaults | params),
         "priority": priority,
         "aborts_after": aborts_after,
     }
@@ -69,6 +75,7 @@ def answer_options(draw, family, scale):
         "max_model_len": scale.longest,
         "kv_cache_dtype": draw(some("auto", "float32")),
         "quantization": draw(some(*scale.quantizations)),
+        "pooler_config": draw(some(None, PoolerConfig(pooling_type="MEAN"))),
     }
     if family in LOOPS:
         options["kv_layout"] = draw(some("last_exited", "last_exited", "shared"))
@@ -86,7 +93,15 @@ def schedules(draw, scale, fixed):
     chunking = must_chunk or pick("enable_chunked_prefill", True, True, False)
     block_size = pick("block_size", 2, 4, 8, 16, 32)
     cache = {"num_blocks": scale.longest // block_size + pick("spare_blocks", 0, 1, 3, 100)}
+    partials, long_partials = pick(
+        "partials", (None, None), (None, None), (1, 1), (3, 1), (None, 2)
+    )
     return fixed.get("cache", cache) | {
+        "max_num_partial_prefills": partials,
+        "max_long_partial_prefills": long_partials,
+        "prefill_schedule_interval": pick("prefill_schedule_interval", 1, 1, 3),
+        "disable_chunked_mm_input": fixed.get("disable_chunked_mm_input", False),
+        "encoder_cache_size": pick("encoder_cache_size", 1000, 0),
         "block_size": block_size,
         "max_num_batched_tokens": budget,
         "max_num_seqs": min(seqs, budget or seqs),
@@ -145,9 +160,13 @@ def requests(draw, family, scale):
     if family == "ouro" and draw(some(True, True, False)):
         params["exit_threshold"] = draw(some(0.3, 0.6, 0.9))
         params["min_loops"] = draw(st.integers(1, params.get("max_loops", 2)))
+    given = ids(prompt)
+    if family in VISION and (pictures := draw(st.lists(some(*PICTURES), max_size=2))):
+        given = seeing(family, draw(some("", "A text")), *pictures, draw(some("", "?", "And so?")))
+    task = draw(some(*[None] * 6, "embed", "token_embed"))
     return {
-        "prompt": ids(prompt) | draw(some({}, {}, {"cache_salt": "x"})),
-        "params": SamplingParams(**params),
+        "prompt": given | draw(some({}, {}, {"cache_salt": "x"})),
+        "params": PoolingParams(task=task) if task else SamplingParams(**params),
         "priority": draw(st.integers(-1, 2)),
         "delay": draw(some(0, 0, 1, 3, 8, 20)),
         "aborts_after": draw(some(None, None, None, None, 1, 4, 12)),
@@ -203,7 +222,12 @@ class Run:
 
     def count(self, step, fresh):
         in_flight = self.engine._executor.runner.flights
-        choices = [output.outputs[0] for output in fresh.values()]
+        sampled = {name: x for name, x in fresh.items() if isinstance(x, RequestOutput)}
+        choices = [output.outputs[0] for output in sampled.values()]
+        running = self.engine._scheduler.running
+        waiting = [x for x in self.engine._choices if not x.tables]
+        in_prefill = [x for x in running if not x.decoding]
+        images = [(x.computed, tile.image) for x in running for tile in x.tiles]
         slid = [x for x in self.engine._scheduler.running if -1 in x.tables.get(WINDOW, ())]
         happened = {
             "chunk": step.grants.keys() - fresh.keys() and not in_flight,
@@ -214,7 +238,7 @@ class Run:
             "swap": step.swapped_sequences,
             "span left in flight": in_flight,
             "early exit": any(len(set(choice.exit_loops)) > 1 for choice in choices),
-            "grammar": any(self.requests[x]["params"].structured_outputs for x in fresh),
+            "grammar": any(self.requests[x]["params"].structured_outputs for x in sampled),
             "draft kept": step.accepted,
             "draft rejected": step.drafted > step.accepted,
             "long context": any(len(x.prompt_token_ids) > 3 * 64 for x in fresh.values()),
@@ -227,6 +251,13 @@ class Run:
             ),
             "draft past the window": slid and step.accepted > WINDOW,
             "chunk of over 48 rows": max(step.grants.values(), default=0) > 48,
+            "pooling": fresh.keys() - sampled.keys(),
+            "short overtakes long": any(
+                x.is_long and x.arrival < other.arrival for x in waiting for other in running
+            ),
+            "prefill sits a step out": any(x.request_id not in step.grants for x in in_prefill),
+            "chunk ends in an image": any(at in image[1:] for at, image in images),
+            "hit past an image": any(x.tiles and x.cached >= x.tiles[0].stop for x in running),
         }
         self.seen.update(event for event, shown in happened.items() if shown)
 
@@ -273,7 +304,7 @@ def scenarios(scale):
     long, other = STEMS[0][: max(scale.stems)], STEMS[1][:9]
     tokens = {"max_tokens": scale.max_tokens[0]}
     roomy = {"max_num_batched_tokens": scale.longest, "threshold": 0, "spare_blocks": 100}
-    roomy |= {"max_num_seqs": 8}
+    roomy |= {"max_num_seqs": 8, "prefill_schedule_interval": 1, "partials": (None, None)}
     urgent = {"scheduling_policy": "priority", "max_num_seqs": 1}
     slow_then_urgent = (request(long, 2, **tokens), request(other, -1, **tokens))
     smallest = min(filter(None, scale.budgets))
@@ -343,6 +374,22 @@ def small_scenarios():
         "aborts": Scenario(events=("abort",), opening=(request(prompt, aborts_after=2),)),
         "grammars": Scenario(
             events=("grammar",), opening=(request(prompt, structured_outputs=form),)
+        ),
+        "pooling": Scenario(
+            events=("chunk", "pooling"),
+            opening=(request(prompt, pooling=PoolingParams(task="embed")),),
+            schedule={"max_num_batched_tokens": 7},
+        ),
+        "partial prefills": Scenario(
+            events=("short overtakes long",),
+            opening=(request(STEMS[0][:30]), request(STEMS[1][:30]), request([8, 9])),
+            together=True,
+            schedule=roomy | {"max_num_batched_tokens": 8, "partials": (2, 1)},
+        ),
+        "throttled prefills": Scenario(
+            events=("prefill sits a step out",),
+            opening=(request(other[:2]), request(STEMS[0][:30])),
+            schedule=roomy | {"max_num_batched_tokens": 8, "prefill_schedule_interval": 3},
         ),
         "mixed depths": Scenario(
             events=("span left in flight",),
@@ -432,6 +479,48 @@ def hybrid_scenarios():
             drafts=_drafts("ngram", prompt_lookup_min=1),
         ),
     }
+
+
+def image_scenarios(family):
+    def look(*parts, **others):
+        return request(seeing(family, *parts), **others)
+
+    base, one, other = scenarios(SEEING), *PICTURES[:2]
+    roomy = base["mixed batches"].schedule
+    urgent = (look("See", one, "?", priority=2), look(other, priority=-1))
+    found = {
+        "a chunk ends in an image": Scenario(
+            events=("chunk ends in an image",),
+            opening=(look("See", one, other),),
+            schedule={"max_num_batched_tokens": 7},
+        ),
+        "a hit past an image": Scenario(
+            events=("hit past an image",),
+            opening=(look(one, "What is in this?"), look(one, "What is in this? Say.")),
+            schedule={"enable_prefix_caching": True, "block_size": 4},
+        ),
+        "recompute": replace(base["displacements"], opening=urgent),
+        "swap": replace(base["swaps"], opening=urgent),
+        "drafts": Scenario(
+            events=("draft kept",),
+            opening=(look(one, "?", allowed_token_ids=[70]),),
+            schedule=roomy,
+            drafts=_drafts("draft_model", model="own"),
+        ),
+        "whole images": Scenario(
+            events=("chunk",),
+            opening=(look("A text that leaves too little room. ", one),),
+            schedule=roomy | {"max_num_batched_tokens": 40, "disable_chunked_mm_input": True},
+        ),
+        "whole images, paced": Scenario(
+            events=("chunk",),
+            opening=(request([8, 9]), look(one, other)),
+            schedule=roomy
+            | {"max_num_batched_tokens": None, "enable_chunked_prefill": True}
+            | {"target_step_ms": 0.01, "disable_chunked_mm_input": True},
+        ),
+    }
+    return {name: replace(x, families=(family,)) for name, x in found.items()}
 
 
 def _drafts(method, **own):

@@ -5,8 +5,9 @@ from array import array
 from samebits.config import EngineConfig
 from samebits.scheduling.cache.states import StateGroup
 from samebits.scheduling.cache.tables import BlockTables
-from samebits.scheduling.scheduler import Limits, Scheduler
-from samebits.scheduling.sequence import Sequence
+from samebits.scheduling.plan import Limits
+from samebits.scheduling.scheduler import Scheduler
+from samebits.scheduling.sequence import Sequence, Tile
 
 DEFAULTS = {
     "max_num_batched_tokens": 200,
@@ -22,12 +23,14 @@ class Simulation:
         self.config = config = EngineConfig(**DEFAULTS | options)
         self.states = StateGroup(slots, config.block_size, state_tokens) if slots else None
         sizes = {None: config.num_blocks}, config.block_size, config.longest_chunk
-        self.scheduler = Scheduler(config, BlockTables(*sizes, self.states))
+        self.encoded = set()
+        self.scheduler = Scheduler(config, BlockTables(*sizes, self.states), None, self.encoded)
         self.pool = self.scheduler.tables.groups[0].pool
         self.seqs = []
         self.preemptions = 0
 
-    def add(self, prompt, max_tokens=1000, priority=0, shared=0, prefix=0, name=None):
+    def add(self, prompt, max_tokens=1000, priority=0, shared=0, prefix=0, name=None, images=()):
+        """An image is its name, its first position, and the lengths of its tiles."""
         name = len(self.seqs) if name is None else name
         tokens = array("i", [10 + prefix] * shared + [20 + name] * (prompt - shared))
         longest = self.config.max_model_len
@@ -37,6 +40,7 @@ class Simulation:
             depths=array("i", [1] * prompt),
             max_len=min(prompt + max_tokens, longest),
             priority=priority,
+            tiles=tuple(tile for image in images for tile in tiles_of(*image)),
             cacheable=longest if self.config.enable_prefix_caching else 0,
         )
         self.seqs.append(seq)
@@ -53,6 +57,7 @@ class Simulation:
             )
         )
         self.preemptions += len(plan.preempted)
+        self.encoded.update(plan.tiles)
         return plan
 
     def land(self, span):
@@ -61,10 +66,10 @@ class Simulation:
             self.scheduler.finish(span.seq)
 
     def describe(self, plan):
-        """Grants as "A/B/C", with P for a preempted sequence."""
+        """Grants as "A/B/C", with P for a preempted sequence, and + for each tile encoded."""
         shown = {span.seq: span.stop - span.start for span in plan.spans}
         shown |= dict.fromkeys(plan.preempted, "P")
-        return "/".join(str(shown.get(seq, 0)) for seq in self.seqs)
+        return "/".join(str(shown.get(seq, 0)) for seq in self.seqs) + "+" * len(plan.tiles)
 
     def step(self):
         plan = self.plan()
@@ -74,6 +79,14 @@ class Simulation:
 
     def steps(self, count):
         return " ".join(self.step() for _ in range(count))
+
+
+def tiles_of(name, start, *lengths):
+    image = range(start, start + sum(lengths))
+    for index, length in enumerate(lengths):
+        digest = f"{name}{index}".encode()
+        yield Tile(start=start, grid=(1, length), digest=digest, image=image, picture=None, index=0)
+        start += length
 
 
 def simulate(prompts, **options):

@@ -25,7 +25,7 @@ class Column(NamedTuple):
     """Names one contiguous array of a batch."""
 
     name: str
-    owner: CacheGroup | Rotary | None = None
+    owner: CacheGroup | Rotary | int | None = None
     length: Literal["rows", "wanted", "blocks", "tiles"] = "rows"  # what it has an entry for
     width: int = 1
     dtype: Literal["int32", "float32"] = "int32"

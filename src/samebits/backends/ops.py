@@ -34,7 +34,7 @@ class ClampedSwiglu(NamedTuple):
     limit: float
 
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh"] | ClampedSwiglu
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"] | ClampedSwiglu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +74,27 @@ class Norm:
     groups: int = 1  # equal runs of columns, each normalised on its own
 
 
+class Ids(NamedTuple):
+    """What picks each row's entry of a table."""
+
+    name: Literal["tokens", "positions", "token_types", "unpadded_positions"]
+    # Of token types, the highest. Of unpadded positions, the padding token: they count on from its
+    # id, and pass over that token, which takes the id itself.
+    bound: int | None = None
+
+
+BY_TOKEN, BY_POSITION = Ids("tokens"), Ids("positions")
+
+
 class Rotary(Protocol):
     dim: int
+    axes: Array | None  # of each frequency, where a position has several coordinates
 
     def at(self, positions: Array) -> Array:
-        """A float32 row for each position: its cosines, then its sines."""
+        """A float32 row for each position: its cosines, then its sines.
+
+        With `axes`, positions may be [axis, row].
+        """
 
     def fit_length(self, max_model_len: int) -> None:
         """Called once, before `at`. Angles may depend on this, but on no sequence's length."""
@@ -86,7 +102,7 @@ class Rotary(Protocol):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Attention:
-    """One layer's attention. Unless it `shares`, each instance has its own place in the cache."""
+    """One layer's attention. A causal one that `shares` nothing has its own place in the cache."""
 
     heads: int
     kv_heads: int
@@ -100,6 +116,9 @@ class Attention:
     softcap: float | None = None  # of scores
     sinks: Vector | None = None  # for each head, a score that joins the softmax and has no value
     shares: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
+    # Otherwise a row sees its whole span, which is a whole sequence. No later step reads those keys
+    # and values, so each such layer overwrites the last one's.
+    causal: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -162,8 +181,8 @@ class Mixture:
 class Ops(Protocol):
     """Bound to a stage's batch and caches. A stage never asks the host anything."""
 
-    def embed(self, table: Matrix, scale: float = 1.0, by_position: bool = False) -> Tensor:
-        """The table's row for each token, or for each position."""
+    def embed(self, table: Matrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Tensor:
+        """The table's row for each token, or for each of other ids."""
 
     def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias, activated and gated as its spec says, plus `residual`."""

@@ -9,7 +9,6 @@ from .batch import (
     POSITIONS,
     STATE_IN,
     STATE_OUT,
-    TOKENS,
     WANTED,
     CacheGroup,
     Column,
@@ -17,8 +16,10 @@ from .batch import (
     rotations,
 )
 from .ops import (
+    BY_TOKEN,
     Attention,
     Convolution,
+    Ids,
     Matrix,
     MatrixSpec,
     Mixture,
@@ -75,9 +76,9 @@ class ShapeOps:
     def __init__(self, trace: StageTrace, earlier_kv_index: dict[Attention, int]) -> None:
         self._trace, self._earlier_kv_index = trace, earlier_kv_index
 
-    def embed(self, table: Matrix, scale: float = 1.0, by_position: bool = False) -> TensorShape:
-        self._needs("embed", POSITIONS if by_position else TOKENS)
-        self._variants("embed", {"positions": by_position})
+    def embed(self, table: Matrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> TensorShape:
+        self._needs("embed", Column(*ids))
+        self._variants("embed", {ids.name: ids != BY_TOKEN})
         return TensorShape(table.spec.inputs)
 
     def linear(
@@ -151,6 +152,8 @@ class ShapeOps:
             raise TypeError("a stage attends twice with one layer; put that layer in the core")
         if layer.shares:
             trace.kv_index[layer] = (self._earlier_kv_index | trace.kv_index)[layer.shares]
+        elif not layer.causal:
+            trace.kv_index[layer], trace.kv_layers[group] = 0, 1
         else:
             trace.kv_index[layer] = trace.kv_layers[group]
             trace.kv_layers[group] += 1
@@ -214,6 +217,7 @@ def _variants_of(layer: Attention) -> dict[str, bool]:
         "partial RoPE": layer.rope is not None and layer.rope.dim < layer.head_dim,
         "one head norm": (layer.q_norm is None) != (layer.k_norm is None),
         "a value norm": layer.v_norm is not None,
+        "both directions": not layer.causal,
         "a window": layer.window is not None,
         "a soft cap": layer.softcap is not None,
         "sinks": layer.sinks is not None,
@@ -227,6 +231,8 @@ def _check_heads(layer: Attention) -> None:
             raise TypeError(f"the norms of attend must be RMSNorms of width {layer.head_dim}")
     if layer.rope and layer.rope.dim > layer.head_dim:
         raise TypeError(f"the RoPE of attend must have a width of at most {layer.head_dim}")
+    if layer.window and not layer.causal:
+        raise TypeError("only causal attention can have a window")
     if layer.shares and CacheGroup.of(layer.shares) != CacheGroup.of(layer):
         raise TypeError("a layer can share only keys and values of its own geometry and window")
 

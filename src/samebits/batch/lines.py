@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -99,9 +100,9 @@ def _url(request: dict[str, Any]) -> str:
     if str(request.get("method", "POST")).upper() != "POST":
         raise ValueError("method must be POST")
     path = str(request.get("url")).partition("?")[0].strip("/")
-    url = "/v1/" + path.removeprefix("v1/")  # Azure's have no version
+    url = "/v1/" + re.sub("^v[12]/", "", path)  # Azure's have no version
     if url not in APIS:
-        raise ValueError(f"url must be {' or '.join(APIS)}")
+        raise ValueError(f"url must be one of {', '.join(APIS)}")
     return url
 
 

@@ -24,7 +24,7 @@ class Progress:
     errors: int = 0
     fingerprint: str | None = None  # of the latest answer
     unfinished: list[Entry] = field(default_factory=list)  # whose result was cut short
-    samples: list[tuple[Entry, Any]] = field(default_factory=list)  # with their choices
+    samples: list[tuple[Entry, Any]] = field(default_factory=list)  # with their answers
     _sample_every: int = 1
 
     def add(self, entry: Entry, record: Any) -> None:
@@ -33,13 +33,13 @@ class Progress:
         else:
             body = record["response"]["body"]
             self.fingerprint = body["system_fingerprint"]
-            self._sample(entry, body["choices"])
+            self._sample(entry, _answers(body))
         self.results += 1
 
-    def _sample(self, entry: Entry, choices: Any) -> None:
+    def _sample(self, entry: Entry, answers: Any) -> None:
         """Spreads the samples evenly over an output of unknown length."""
         if (self.results - self.errors) % self._sample_every == 0:
-            self.samples.append((entry, choices))
+            self.samples.append((entry, answers))
         if len(self.samples) > MOST_SAMPLES:
             self.samples, self._sample_every = self.samples[::2], 2 * self._sample_every
 
@@ -80,15 +80,21 @@ async def check_resumable(
             f"{name} was begun with another model or options that change answers; {advice}"
         )
     log.info("%s was begun by another release; checking %d answers", name, len(progress.samples))
-    for entry, choices in progress.samples:
-        seed = choices[0]["seed"]  # an unseeded request drew one for each prompt
-        again = await answer(replace(entry, body=entry.body | {"seed": seed, "model": None}))
-        pairs = zip(choices, again.body.get("choices", ()), strict=False)
-        if again.failed or not all(_holds(old, new) for old, new in pairs if old["seed"] == seed):
+    for entry, answers in progress.samples:
+        seed = answers[0].get("seed")  # an unseeded request drew one for each prompt
+        changes = {"model": None} if seed is None else {"model": None, "seed": seed}
+        again = await answer(replace(entry, body=entry.body | changes))
+        pairs = zip(answers, () if again.failed else _answers(again.body), strict=False)
+        same = all(_holds(old, new) for old, new in pairs if old.get("seed") == seed)
+        if again.failed or not same:
             raise ValueError(
                 f"{name} was begun with another model, release or options that change answers: "
                 f"line {entry.line} of the input now gets another; {advice}"
             )
+
+
+def _answers(body: dict[str, Any]) -> Any:
+    return body.get("data") or body.get("results") or body["choices"]
 
 
 def _holds(old: Any, new: Any) -> bool:

@@ -16,6 +16,7 @@ from ..checkpoints.files import Files
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from ..util.files import read_text
+from .content import ImageParts, text_of
 from .formats import CALL, THINK
 from .tools import spell_out
 
@@ -59,9 +60,18 @@ class ChatTemplate:
             raise ValueError(f"{self._name} has no chat template, so it can only complete prompts")
         return self.sources["default"]
 
-    def render(self, messages: Any, tools: Any = None, variables: Any = None) -> str:
+    def render(
+        self,
+        messages: Any,
+        tools: Any = None,
+        variables: Any = None,
+        images: ImageParts | None = None,
+    ) -> str:
         source = self.source(bool(tools))
-        conversation = [_normalise(m, source) for m in checks.items("a conversation", messages)]
+        conversation = [
+            _normalise(message, source, images)
+            for message in checks.items("a conversation", messages)
+        ]
         if not conversation:
             raise ValueError("the conversation has no messages")
         if not isinstance(variables, Mapping | None):
@@ -69,6 +79,10 @@ class ChatTemplate:
         tools = checks.items("tools", tools or [])
         if not _takes_tools(source):
             conversation = spell_out(conversation, tools)
+        if images:
+            always = not self._takes_strings(source)
+            for message in conversation:
+                message["content"] = images.as_parts(message["content"], always)
         variables = {"add_generation_prompt": True, **(variables or {}), "tools": tools or None}
         return self.fill(source, conversation, variables)
 
@@ -82,12 +96,21 @@ class ChatTemplate:
             return self._run(source, context)
         if context.get("add_generation_prompt"):
             raise ValueError("continue_final_message needs add_generation_prompt to be false")
-        last = checks.text("the content to continue", conversation[-1].get("content"))
-        conversation[-1]["content"] = f"{last}{CUT} "
+        if isinstance(last := conversation[-1].get("content"), list):
+            conversation[-1]["content"] = [*last, {"type": "text", "text": f"{CUT} "}]
+        else:
+            conversation[-1]["content"] = f"{checks.text('the content to continue', last)}{CUT} "
         text, found, rest = self._run(source, context).rpartition(CUT)
         if not found:
             raise ValueError("the chat template drops the final message, so it cannot be continued")
         return text if rest.startswith(" ") else text.rstrip()  # as the template trims messages
+
+    def _takes_strings(self, source: str) -> bool:
+        """One that is written for parts alone would go through a string, and drop it."""
+        try:
+            return CUT in self.fill(source, [{"role": "user", "content": CUT}], {})
+        except ValueError:
+            return False
 
     def _run(self, source: str, context: dict[str, Any]) -> str:
         template = self._compile(source)
@@ -141,34 +164,19 @@ def _plain(message: Any) -> dict[str, Any]:
     return plain
 
 
-def _normalise(message: Any, source: str) -> dict[str, Any]:
+def _normalise(message: Any, source: str, images: ImageParts | None) -> dict[str, Any]:
     """Put a message in the form that templates expect."""
     plain = _plain(message)
     if plain["role"] == "developer" and "developer" not in source:
         plain["role"] = "system"
     if "content" not in plain and plain["role"] != "assistant":
         raise ValueError(f"a {plain['role']} message has no content")
-    plain["content"] = text_of(plain.get("content", plain.get("refusal", "")))
+    plain["content"] = text_of(plain.get("content", plain.get("refusal", "")), images)
     if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
         plain |= dict.fromkeys(REASONING, reasoning)
     if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
         plain["tool_calls"] = [_decode_call(call) for call in calls]
     return plain
-
-
-def text_of(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        checks.refuse("a message's content", "a string or a list of text parts", content)
-    return "\n".join(map(_text_of_part, content))
-
-
-def _text_of_part(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else part
-    if kind not in ("text", "refusal") or not isinstance(part, Mapping):
-        checks.refuse("the type of each content part", '"text" or "refusal"', kind)
-    return checks.text(f"a content part's {kind}", part.get(kind))
 
 
 def _decode_call(call: Any) -> Any:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..util import checks
+from .content import ImageParts, text_of
 from .formats import CALL, CALL_END, THINK, THINK_END
-from .template import ChatTemplate, text_of
+from .template import ChatTemplate
 from .tools import Functions, schemas_of, strict_names
 
 
@@ -34,12 +35,16 @@ class ChatTurn:
 @dataclass(frozen=True, kw_only=True)
 class ChatPrompt:
     text: str
+    images: dict[int, Any] = field(default_factory=dict)  # by which placeholder stands for each
     functions: Functions | None = None  # that the reply may call
     tags: list[str] = field(default_factory=list)  # that the reply's parser must get to see
     phase: str | None = None  # of a message that is continued
 
 
-def prepare_prompt(turn: ChatTurn, template: ChatTemplate) -> ChatPrompt:
+def prepare_prompt(
+    turn: ChatTurn, template: ChatTemplate, placeholder: str | None = None
+) -> ChatPrompt:
+    """A model that takes images has a `placeholder` for them."""
     if turn.template is not None:
         template = template.replaced_by(turn.template)
     functions, tags, variables = None, [], turn.template_variables
@@ -53,11 +58,13 @@ def prepare_prompt(turn: ChatTurn, template: ChatTemplate) -> ChatPrompt:
     if turn.continue_final_message:
         variables = {"add_generation_prompt": False, **(variables or {})}
         variables["continue_final_message"] = True
-    text = template.render(turn.messages, turn.tools, variables)
+    parts = ImageParts(placeholder) if placeholder else None
+    text = template.render(turn.messages, turn.tools, variables, parts)
+    text, images = parts.find(text) if parts else (text, {})
     if turn.continue_final_message and turn.reply:
-        begun = text_of(turn.messages[-1].get("content") or "")
+        begun = text_of(turn.messages[-1].get("content") or "", parts)
         phase = "reasoning" if begun.rfind(THINK) > begun.rfind(THINK_END) else None
-    return ChatPrompt(text=text, functions=functions, tags=tags, phase=phase)
+    return ChatPrompt(text=text, images=images, functions=functions, tags=tags, phase=phase)
 
 
 def _callable_functions(tools: Any, rules: ReplyRules, template: ChatTemplate) -> Functions | None:

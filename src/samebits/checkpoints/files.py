@@ -17,6 +17,12 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
 ]
 
 
@@ -58,6 +64,8 @@ class Files:
             hub.download(self.name, missing, self.folder.name, self._download_dir, progress=True)
         return [self.folder / name for name in names]
 
-    def json(self, name: str) -> dict[str, Any]:
-        """An optional file's contents."""
-        return read_json(*self.fetch(name)) if self.has(name) else {}
+    def json(self, name: str, required: bool = False) -> dict[str, Any]:
+        return read_json(self.fetch(name)[0]) if required or self.has(name) else {}
+
+    def json_list(self, name: str) -> list[Any]:
+        return read_json(self.fetch(name)[0], kind=list)

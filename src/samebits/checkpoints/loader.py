@@ -31,9 +31,10 @@ class Loader(Generic[M]):
         backend: Backend,
         quantization: str | None,
         dtype: str,
+        text_only: bool = True,
     ) -> None:
         self._checkpoint, self._family, self._backend = checkpoint, family, backend
-        self._bits, self._dtype = BITS[quantization], dtype
+        self._bits, self._dtype, self._text_only = BITS[quantization], dtype, text_only
         self._config = Settings(text_config(checkpoint.config))
         if self._config.get("quantization_config"):
             self._config.refuse("quantization_config", "; use a copy with weights of 16 bits")
@@ -70,7 +71,7 @@ class Loader(Generic[M]):
                 f"only {free / 2**30:.2f} GiB of memory is free"
             )
         unused = weights.unused()
-        if is_multimodal(self._checkpoint.config):
+        if self._text_only and is_multimodal(self._checkpoint.config):
             log.warning("%s is multimodal, and is loaded for text only", self._checkpoint.name)
             unused = list(filter(is_of_text_model, unused))
         if unused:

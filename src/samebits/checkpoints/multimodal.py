@@ -7,7 +7,9 @@ from .settings import Settings
 
 SECTIONS = ("text_config", "vision_config", "audio_config", "embd_layer")
 INHERITED = ("tie_word_embeddings", "quantization_config")  # the whole model's settings decide
-OTHER_MODALITIES = re.compile("vision|visual|image|audio|speech|multi_modal|embed_tokens_extend")
+OTHER_MODALITIES = re.compile(
+    "vision|visual|image|audio|speech|multi_modal|connector|embed_tokens_extend"
+)
 
 
 def is_multimodal(config: dict[str, Any]) -> bool:

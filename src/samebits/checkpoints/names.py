@@ -4,14 +4,28 @@ import re
 from collections.abc import Set
 
 # Where a model's body may lie: alone, or inside a multimodal model of either layout.
-BODIES = ("model.language_model.", "language_model.model.", "language_model.", "")
-USUAL_BODIES = {"embed_tokens.weight": "model.", "wte.weight": "transformer."}  # by the embedding
+BODIES = (
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "model.text_model.",
+    "roberta.",
+    "",
+)
+USUAL_BODIES = {  # by the embedding
+    "embed_tokens.weight": "model.",
+    "wte.weight": "transformer.",
+    "embeddings.word_embeddings.weight": "bert.",
+}
+HEADS = ("lm_head.", "score.", "classifier.")
 RENAMED = {
     r"^language_model\.lm_head\.": "lm_head.",
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.w1\.": ".gate_proj.",
     r"\.w3\.": ".up_proj.",
     r"\.w2\.": ".down_proj.",
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
     # Granite's
     r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",
     r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
@@ -31,7 +45,7 @@ def usual_names(stored: Set[str]) -> dict[str, str]:
     def rename(name: str) -> str:
         for pattern, replacement in RENAMED.items():
             name = re.sub(pattern, replacement, name)
-        if name.startswith(body) and not name.startswith("lm_head."):
+        if name.startswith(body) and not name.startswith(HEADS):
             return usual + name.removeprefix(body)
         return name
 

@@ -1,4 +1,4 @@
-"""Typed access to config.json."""
+"""Typed access to config.json, and to files like it."""
 
 import json
 from typing import Any, NoReturn
@@ -9,8 +9,8 @@ from ..util import checks
 class Settings:
     """A null counts as absent. Without a default, a setting is required."""
 
-    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
-        self.values, self._prefix = values, prefix
+    def __init__(self, values: dict[str, Any], prefix: str = "", file: str = "config.json") -> None:
+        self.values, self._prefix, self._file = values, prefix, file
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
@@ -50,19 +50,18 @@ class Settings:
     def section(self, name: str) -> "Settings":
         if not isinstance(self.get(name, {}), dict):
             checks.refuse(self._label(name), "an object", self.get(name))
-        return Settings(self.get(name, {}), f"{self._prefix}{name}.")
+        return Settings(self.get(name, {}), f"{self._prefix}{name}.", self._file)
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """These apply where a key is left out. A null stays one."""
-        return Settings(defaults | self.values, self._prefix)
+        return Settings(defaults | self.values, self._prefix, self._file)
 
     def with_values(self, **values: Any) -> "Settings":
-        return Settings(self.values | values, self._prefix)
+        return Settings(self.values | values, self._prefix, self._file)
 
     def without(self, *names: str) -> "Settings":
-        return Settings(
-            {key: x for key, x in self.values.items() if key not in names}, self._prefix
-        )
+        kept = {key: x for key, x in self.values.items() if key not in names}
+        return Settings(kept, self._prefix, self._file)
 
     def require(self, **implemented: Any) -> None:
         """Refuse any other value of these settings."""
@@ -86,7 +85,7 @@ class Settings:
         return self.get(name, default)
 
     def _label(self, name: str) -> str:
-        return f"{self._prefix}{name} in config.json"
+        return f"{self._prefix}{name} in {self._file}"
 
 
 def override(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

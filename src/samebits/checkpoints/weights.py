@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 PIECE = 1 << 20  # elements read at once
 # Tables and masks that some checkpoints store needlessly.
-COMPUTED = ("rotary_emb.inv_freq", "freqs_cis", ".attn.bias", ".attn.masked_bias")
+COMPUTED = ("rotary_emb.inv_freq", "freqs_cis", ".attn.bias", ".attn.masked_bias", "position_ids")
 
 
 class Weights:
@@ -32,6 +32,7 @@ class Weights:
         self._bits = bits
         self._prefix = ""
         self._used: set[str] = set()
+        self.lm_head: Literal["needed", "if stored", "none"] = "needed"
         self.hashes: dict[str, str] = {}  # of each tensor that has been read, by name
 
     def under(self, module: str) -> Self:
@@ -45,6 +46,11 @@ class Weights:
         outer = copy.copy(self)
         outer._prefix = self._prefix[: self._prefix.rfind(".", 0, -1) + 1]
         return outer.under(module)
+
+    def unquantised(self) -> Self:
+        plain = copy.copy(self)
+        plain._bits = None
+        return plain
 
     def has(self, name: str) -> bool:
         return self._prefix + name in self._tensors.names()
@@ -168,25 +174,32 @@ class Weights:
         )
         return self._matrix(spec, _rows_of(weight, rows), bias)
 
+    def convolution(self, module: str, outputs: int, *kernel: int) -> Matrix:
+        """One whose stride is its kernel's size, which is a product with each patch."""
+        weight = self.array(f"{module}.weight", outputs, *kernel).reshape(outputs, -1)
+        return self.matrix(weight, self.floats(f"{module}.bias", outputs))
+
     def table(self, module: str, rows: int, width: int) -> Matrix:
         """For `embed`, or a head."""
         return self.linear({module: rows}, width, float32_out=True, min_bits=8)
 
     def embedding_and_head(
         self, embedding: str, head: str, vocab: int, hidden: int, *, tied: bool
-    ) -> tuple[Matrix, Matrix]:
+    ) -> tuple[Matrix, Matrix | None]:
         if tied and self.has(f"{head}.weight") and not self.has(f"{embedding}.weight"):
             # safetensors keeps one name of a shared tensor, and it may be this.
-            table = self.table(head, vocab, hidden)
-            return table, table
+            embedding = head
         table = self.table(embedding, vocab, hidden)
+        is_absent = not tied and self._tensors.names() and not self.has(f"{head}.weight")
+        if self.lm_head == "none" or (self.lm_head == "if stored" and is_absent):
+            return table, None
         if tied and not self._differ(f"{embedding}.weight", f"{head}.weight", (vocab, hidden)):
             return table, table
         return table, self.table(head, vocab, hidden)
 
     def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
         """Whether a tied head is stored all the same, and with other values."""
-        if not self.has(head):
+        if embedding == head or not self.has(head):
             return False
         self._check(head, shape)
         pairs = zip(self._read(embedding, shape), self._read(head, shape), strict=True)
@@ -209,7 +222,7 @@ class Weights:
 
     def _read(self, name: str, shape: Shape) -> Iterator[Array]:
         """Runs of rows, or one expert at a time."""
-        is_stack = len(shape) > 2 and shape[1] > 1
+        is_stack = len(shape) == 3 and shape[1] > 1
         rows = 1 if is_stack else max(PIECE // math.prod(shape[1:]) // 64, 1) * 64
         for start in range(0, shape[0], rows):
             yield self._tensors.read(self._prefix + name, shape, start, min(start + rows, shape[0]))

@@ -41,6 +41,12 @@ class GivenConfig(EngineConfig):
 
     hf_overrides: Annotated[Any, _json_flag(dict)] = None
     """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
+    pooler_config: Annotated[Any, _json_flag(dict)] = None
+    """In place of the checkpoint's pooling, as in '{"pooling_type": "MEAN"}'."""
+    limit_mm_per_prompt: Annotated[Any, _json_flag(dict)] = None
+    """Most images in a prompt, as in '{"image": 4}'. Default: 256."""
+    mm_processor_kwargs: Annotated[Any, _json_flag(dict)] = None
+    """Values that replace those in preprocessor_config.json, as in '{"max_pixels": 1000000}'."""
 
 
 @dataclass(frozen=True, kw_only=True)

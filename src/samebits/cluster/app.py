@@ -51,11 +51,11 @@ class ClusterPlan:
         self, model: str, config: EngineConfig, server: ServerOptions, cluster: ClusterOptions
     ) -> None:
         checkpoint = open_checkpoint(model, config)
-        Processor(checkpoint, config)  # checks the tokenizer and the template
+        processor = Processor(checkpoint, config)  # checks the tokenizer and the template
         config = portable(config)
-        loader = open_model(checkpoint, CpuBackend(1), config)
+        loader = open_model(checkpoint, CpuBackend(1), config, sees=processor.tiler is not None)
         # Left unset, it would follow each replica's memory, and their answers could differ.
-        longest = longest_sequence(loader.dry_model, config)
+        longest = longest_sequence(checkpoint, loader.dry_model, config)
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
         if checkpoint.on_hub:  # a replica that starts next week must load the same commit

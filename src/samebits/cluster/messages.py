@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..engine.intake import CheckedRequest
+from ..engine.checked import Checked
 from ..engine.request import ResumeState
 from ..util.errors import EngineError, RequestError
 from ..worker.messages import Delta
@@ -21,7 +21,7 @@ class Assignment:
     """As much of one request as one replica is to run."""
 
     id: str
-    request: CheckedRequest
+    request: Checked
     age: float  # seconds since it arrived, as machines share no clock
     resume: ResumeState
     snapshot_ref: SnapshotRef | None

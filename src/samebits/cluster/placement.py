@@ -9,8 +9,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from ..engine.intake import CheckedRequest
+from ..engine.checked import Checked
 from ..scheduling.cache.keys import block_keys, key_root
+from ..scheduling.sequence import tile_digests
 
 MOST_BLOCKS = 1 << 15  # remembered for one replica
 
@@ -37,11 +38,12 @@ class Placement:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def holding(self, job: str, request: CheckedRequest) -> Iterator[None]:
+    def holding(self, job: str, request: Checked) -> Iterator[None]:
         """Within this context the job can be placed, and counts as load once it is."""
         tokens = array("i", request.tokens[: self._capacity * self._block_size])
         depths = array("i", [self._num_loops]) * len(tokens)
-        keys = block_keys(key_root(request.cache_salt), tokens, depths, self._block_size)
+        root, tiles = key_root(request.cache_salt), tile_digests(request.tiles)
+        keys = block_keys(root, tokens, depths, tiles, self._block_size)
         self._open[job] = _Prompt(list(keys))
         try:
             yield

@@ -8,11 +8,12 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import abc
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from typing import Protocol
 
-from ..engine.intake import CheckedRequest
+from ..engine.checked import Checked
 from ..engine.request import ResumeState
 from ..server.errors import ApiError
 from ..worker.messages import Delta
@@ -64,12 +65,12 @@ class Relay:
             await asyncio.sleep(0.1)
 
     async def submit(
-        self, job: str, requests: list[CheckedRequest], arrived: float
+        self, job: str, requests: abc.Sequence[Checked], arrived: float
     ) -> AsyncIterator[list[Delta]]:
         """Returns once the first requests are accepted. The caller must `release` the job."""
         if self._draining:
             raise ApiError(503, STOPPING)
-        at_once = max(SHARE * max(self._decode.up, 1) // requests[0].params.n, 1)
+        at_once = max(SHARE * max(self._decode.up, 1) // requests[0].choices, 1)
         room = asyncio.Semaphore(at_once)
         inbox = asyncio.Queue[list[Delta] | Exception | None]()
         accepted = [asyncio.Event() for _ in requests]
@@ -107,9 +108,9 @@ class Relay:
             task.cancel()
 
     async def _carry(
-        self, name: str, request: CheckedRequest, arrived: float
+        self, name: str, request: Checked, arrived: float
     ) -> AsyncIterator[list[Delta]]:
-        history: list[list[tuple[int, int]]] = [[] for _ in range(request.params.n)]
+        history: list[list[tuple[int, int]]] = [[] for _ in range(request.choices)]
         prefill = self._prefill if len(request.tokens) >= self._threshold else None
         unfinished, failovers, snapshot_ref = len(history), 0, None
         while unfinished:

@@ -42,8 +42,8 @@ _SCHEDULING = each(
 ) | each(
     VALUE,
     """async_scheduling_depth max_num_scheduled_tokens max_num_active_seqs max_num_queued_reqs
-    max_num_queued_tokens max_num_partial_prefills max_long_partial_prefills stream_interval
-    prefill_schedule_interval cache_aware_admission_window cache_aware_admission_threshold
+    max_num_queued_tokens stream_interval
+    cache_aware_admission_window cache_aware_admission_threshold
     num_scheduler_steps num_lookahead_slots scheduler_delay_factor shutdown_timeout
     watchdog_config""",
 )
@@ -82,7 +82,7 @@ _LOGGING = (
     )
     | each(LIST, "collect_detailed_traces")
 )
-# These tune what is refused below, or kinds of model that do not load, so nothing is left to tune.
+# These tune what is refused below, or what works another way here, so nothing is left to tune.
 _OF_PARALLELISM = (
     each(
         SWITCH,
@@ -118,18 +118,17 @@ _OF_LORA = (
 _OF_OTHER_MODELS = (
     each(
         SWITCH,
-        """language_model_only enable_mm_embeds interleave_mm_strings skip_mm_profiling
-        mm_device_do_normalize disable_chunked_mm_input enable_mm_processor_stats
-        disable_mm_preprocessor_cache""",
+        """enable_mm_embeds interleave_mm_strings skip_mm_profiling mm_device_do_normalize
+        enable_mm_processor_stats disable_mm_preprocessor_cache""",
     )
     | each(
         VALUE,
-        """limit_mm_per_prompt allowed_local_media_path media_io_kwargs mm_processor_kwargs
+        """allowed_local_media_path media_io_kwargs
         mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_hasher_algorithm
         mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin mm_tensor_ipc
-        mm_ipc_gpu_memory_gb video_pruning_rate video_pruning_method encoder_cache_size
+        mm_ipc_gpu_memory_gb video_pruning_rate video_pruning_method
         ec_manager_config engram_config""",
     )
     | each(LIST, "allowed_media_domains kv_cache_dtype_skip_layers")
@@ -159,16 +158,15 @@ _NEUTRAL = (
         ("", {}),
         """tokenizer_revision model_weights hf_config_path model_class_overrides rope_scaling
         rope_theta override_generation_config quantization_config model_loader_extra_config
-        scheduler_cls worker_extension_cls io_processor_plugin additional_config pooler_config
+        scheduler_cls worker_extension_cls io_processor_plugin additional_config
         reasoning_config watermark_config diffusion_config aux_output_config default_mm_loras
         kv_transfer_config kv_events_config ec_transfer_config ec_events_config
         weight_transfer_config speculative_model num_speculative_tokens""",
     )
     | each(([],), "logits_processors masked_token_ids device_ids")
-    | each(("auto", "generate"), "runner task")
     | each(("auto", "hf"), "tokenizer_mode config_format")
     | {
-        "convert": ("auto", "none"),
+        "task": ("auto", "generate"),
         "worker_cls": ("auto",),
         "logprobs_mode": ("raw_logprobs",),
         "structured_outputs_config": (_only_names_parsers,),
@@ -179,9 +177,11 @@ _ADVICE = (
     | each("use `samebits serve --replicas`", "data_parallel_size data_parallel_size_local nnodes")
     | each("give it in hf_overrides", "rope_scaling rope_theta")
     | each("give it in speculative_config", "speculative_model num_speculative_tokens")
+    | each("images come as data: URLs", "allowed_local_media_path allowed_media_domains")
     | each("merge the adapter into the checkpoint", "enable_lora")
     | {
         "hf_token": "set HF_TOKEN",
+        "task": "use runner and convert",
         "device_ids": "set CUDA_VISIBLE_DEVICES",
         "cpu_offload_gb": "the weights stay on one device",
         "tokenizer_revision": "give the tokenizer as a folder",
@@ -217,6 +217,9 @@ def _translate(given: dict[str, Any]) -> dict[str, Any]:
         given["dtype"] = str(given["dtype"]).removeprefix("torch.")
     if not given.get("tokenizer") and given.get("tokenizer_revision") == given.get("revision"):
         given.pop("tokenizer_revision", None)
+    if given.get("task") in ("embed", "embedding", "classify", "score", "reward"):
+        del given["task"]
+        _add(given, "runner", "pooling")
     _add(given, "num_blocks", given.pop("num_gpu_blocks_override", None))
     keys = {key: decoded(given.pop(name, None)) for name, key in _SPECULATION_KEYS.items()}
     _add(given, "speculative_config", keys if any(keys.values()) else None)
@@ -248,6 +251,27 @@ ENGINE = Vocabulary(
     advice=_ADVICE,
     translate=_translate,
     none_is_default=True,
+)
+
+
+def rename_activation(given: dict[str, Any]) -> dict[str, Any]:
+    for older in ("normalize", "activation", "softmax"):
+        _add(given, "use_activation", given.pop(older, None))
+    return given
+
+
+def _translate_pooler(given: dict[str, Any]) -> dict[str, Any]:
+    _add(given, "pooling_type", given.pop("seq_pooling_type", None))
+    return rename_activation(given)
+
+
+POOLER = Vocabulary(
+    noun="pooler_config key",
+    neutral=each((False,), "enable_chunked_processing")
+    | each(("ALL",), "tok_pooling_type")
+    | each((None,), "task max_embed_len logit_bias logit_mean logit_sigma")
+    | each((None,), "step_tag_id returned_token_ids"),
+    translate=_translate_pooler,
 )
 
 # No draft can change an answer, so neither can the way that it is made.

@@ -1,8 +1,8 @@
-"""The keywords of vLLM's `SamplingParams`, `LLM.generate` and `LLM.chat`."""
+"""The keywords of vLLM's `SamplingParams`, `PoolingParams` and the methods of `LLM`."""
 
 from dataclasses import replace
 
-from .engine import ENGINE
+from .engine import ENGINE, rename_activation
 from .vocabulary import VALUE, Vocabulary, each
 
 SAMPLING = Vocabulary(
@@ -27,6 +27,13 @@ SAMPLING = Vocabulary(
     },
 )
 
+POOLING = Vocabulary(
+    noun="pooling parameter",
+    ignored=each(VALUE, "skip_reading_prefix_cache requires_token_ids output_kind"),
+    neutral=each(([], {}), "step_tag_id returned_token_ids extra_kwargs"),
+    translate=rename_activation,
+)
+
 STRUCTURE = Vocabulary(
     noun="structured_outputs key",
     ignored=each(VALUE, "disable_fallback"),
@@ -36,18 +43,25 @@ STRUCTURE = Vocabulary(
 
 GENERATE = Vocabulary(
     noun="keyword",
-    ignored=each(VALUE, "mm_processor_kwargs"),
     neutral=each(
-        ([], {}), "lora_request tokenization_kwargs guided_options_request prompt_token_ids"
+        ([], {}),
+        """lora_request tokenization_kwargs guided_options_request prompt_token_ids
+        mm_processor_kwargs""",
     ),
     advice={
         "lora_request": ENGINE.advice["enable_lora"],
         "guided_options_request": SAMPLING.advice["guided_decoding"],
         "tokenization_kwargs": "tokenise first, and give a TokensPrompt",
         "prompt_token_ids": "give a TokensPrompt",
+        "mm_processor_kwargs": "give them to LLM()",
     },
 )
 
 CHAT = replace(
-    GENERATE, neutral={**GENERATE.neutral, "chat_template_content_format": ("auto", "string")}
+    GENERATE,
+    neutral={**GENERATE.neutral, "chat_template_content_format": ("auto", "string", "openai")},
+)
+
+POOL = replace(
+    GENERATE, advice={**GENERATE.advice, "tokenization_kwargs": "use truncate_prompt_tokens"}
 )

@@ -3,9 +3,10 @@
 import logging
 import threading
 import time
+from collections import abc
 from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,22 +14,27 @@ from ..execution.executor import Executor, SpanResult
 from ..execution.grammars.compiler import GrammarCompiler
 from ..execution.grammars.prefetch import MaskPrefetcher
 from ..execution.storage.snapshots import SnapshotStore
-from ..outputs import RequestOutput
-from ..params import SamplingParams
+from ..outputs import PoolingRequestOutput, RequestOutput
+from ..params import PoolingParams, SamplingParams
 from ..scheduling.costs import StepCosts
 from ..scheduling.draft_lengths import DraftLengths
 from ..scheduling.pacing import Pacer
-from ..scheduling.scheduler import Limits, Plan, Scheduler
+from ..scheduling.plan import Limits, Plan
+from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, Span
 from ..util import checks
 from ..util.errors import EngineError
 from ..util.interrupts import HeldInterrupts
-from .intake import CheckedRequest, ModelInfo
+from .checked import Checked, CheckedPooling, ModelInfo
+from .pooling.request import PoolingRequest
 from .request import Choice, Request, ResumeState
 from .startup import Loaded
 from .trace import TraceWriter
 
 log = logging.getLogger(__name__)
+
+AnyRequest: TypeAlias = Request | PoolingRequest
+AnyOutput: TypeAlias = RequestOutput | PoolingRequestOutput
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class StepRecord:
     _: KW_ONLY
     drafting_sequences: int = field(default=0, repr=False)
     swapped_sequences: int = field(default=0, repr=False)  # preempted ones whose cache was saved
+    encoded_tiles: int = field(default=0, repr=False)
 
 
 @dataclass(kw_only=True)
@@ -70,9 +77,10 @@ class Engine:
         self._masks = MaskPrefetcher()
         room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
         self._snapshots = SnapshotStore(runner, info.fingerprint, room)
-        self._scheduler = Scheduler(config, loaded.tables, self._snapshots)
+        encoded = loaded.encoder.encoded if loaded.encoder else ()
+        self._scheduler = Scheduler(config, loaded.tables, self._snapshots, encoded)
         self.max_seqs = self._scheduler.max_seqs
-        self._executor = Executor(runner, loaded.drafter)
+        self._executor = Executor(runner, loaded.drafter, loaded.encoder)
         self._costs = StepCosts(runner.trace.relative_costs())
         self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
         self._lengths = None
@@ -80,9 +88,9 @@ class Engine:
             most, adaptive = options.num_speculative_tokens, options.adaptive
             self._lengths = DraftLengths(most, adaptive, drafter.offer, drafter.cost, self._costs)
         self._budget = config.max_num_batched_tokens or max(2048, config.max_model_len)
-        self._requests: dict[str, Request] = {}  # until their last output has been returned
-        self._choices: dict[Sequence, Choice] = {}
-        self._uncollected: dict[str, Request] = {}  # those with output that nobody has had
+        self._requests: dict[str, AnyRequest] = {}  # until their last output has been returned
+        self._choices: dict[Sequence, Choice | PoolingRequest] = {}
+        self._uncollected: dict[str, AnyRequest] = {}  # those with output that nobody has had
         self._flying: list[Span] = []  # in the step that is under way, or has failed
         self._trace = TraceWriter(config.trace_file, config) if config.trace_file else None
         self._lock = threading.RLock()
@@ -95,9 +103,19 @@ class Engine:
         return self.info
 
     def add_request(
-        self, request_id: str, prompt: Any, params: SamplingParams | None, priority: int = 0
+        self,
+        request_id: str,
+        prompt: Any,
+        params: SamplingParams | PoolingParams | None,
+        priority: int = 0,
     ) -> None:
-        self.submit([self.build(request_id, self.intake.check(prompt, params, priority))])
+        checked: Checked
+        if isinstance(params, PoolingParams):
+            pooling = self.intake.pooling
+            checked = pooling.check(prompt, pooling.check_params(params), priority)
+        else:
+            checked = self.intake.check(prompt, params, priority)
+        self.submit([self.build(request_id, checked)])
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """Drop a request, or several, with no further output. Unknown ids are ignored."""
@@ -114,13 +132,16 @@ class Engine:
         with self._lock:
             return bool(self._requests) or self._scheduler.has_work()
 
-    def step(self) -> list[RequestOutput]:
-        """The cumulative output of each request that gained a token or finished."""
+    def step(self) -> list[Any]:
+        """The cumulative output of each request that gained a token or finished.
+
+        It is a `RequestOutput`, or for `PoolingParams` a `PoolingRequestOutput`.
+        """
         with self._lock:
             self._advance()
             return self._collect(list(self._uncollected))
 
-    def step_for(self, request_ids: Collection[str]) -> list[RequestOutput]:
+    def step_for(self, request_ids: Collection[str]) -> list[AnyOutput]:
         """Step, and collect those of these requests that have finished. Other outputs stay."""
         with self._lock:
             self._advance()
@@ -133,7 +154,7 @@ class Engine:
     def has_request(self, request_id: str) -> bool:
         return request_id in self._requests
 
-    def fail_step(self, error: EngineError) -> list[RequestOutput]:
+    def fail_step(self, error: EngineError) -> list[AnyOutput]:
         """After `step` has raised: end the requests that were in it, or all if it had none."""
         with self._lock, HeldInterrupts():
             backend = self._executor.runner.backend
@@ -149,13 +170,15 @@ class Engine:
     def build(
         self,
         request_id: str,
-        checked: CheckedRequest,
+        checked: Checked,
         resume: ResumeState | None = None,
         cancelled: threading.Event | None = None,
-    ) -> Request:
+    ) -> AnyRequest:
         """Compiles any grammar. It changes no state, so it need not wait for a step."""
         self._require_open()
         checks.text("request_id", request_id)
+        if isinstance(checked, CheckedPooling):
+            return PoolingRequest(request_id, checked, self.info, self.config)
         tokenizer, resume = self.intake.tokenizer, resume or ResumeState()
         grammar = None
         if checked.constraint:
@@ -165,7 +188,7 @@ class Engine:
             self._snapshots.check(request.leader, request.snapshot)
         return request
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: abc.Sequence[AnyRequest]) -> None:
         """They all enter before the next step, or none does."""
         with self._lock, HeldInterrupts():
             for request in requests:
@@ -190,6 +213,8 @@ class Engine:
         self._require_open()
         with self._lock, HeldInterrupts():
             self._scheduler.tables.forget_all()
+            if encoder := self._executor.encoder:
+                encoder.forget_all()
 
     def close(self) -> None:
         with self._lock:
@@ -203,14 +228,16 @@ class Engine:
                 if self._trace:
                     self._trace.close()
                 self._scheduler.swap = None
+                if encoder := self._executor.encoder:
+                    encoder.forget_all()
                 del self._executor, self._lengths, self._snapshots  # they hold weights and caches
 
-    def _enter(self, request: Request) -> None:
+    def _enter(self, request: AnyRequest) -> None:
         if request.checked.priority != request.leader.priority and not self._warned:
             log.warning('Priorities have no effect without scheduling_policy="priority"')
             self._warned = True
         self._requests[request.id] = request
-        snapshot, request.snapshot = request.snapshot, None
+        snapshot = request.take_snapshot()
         for choice in request.choices:
             if not choice.done:
                 self._choices[choice.seq] = choice
@@ -230,12 +257,14 @@ class Engine:
                 drafts = self._draft_lengths(held)
                 plan = self._scheduler.schedule(self._limits(drafts), drafts, held)
             self._flying = [seq.span for seq in self._scheduler.running if seq.span]
-            results = self._executor.run([(x, self._choices[x.seq].sampler) for x in plan.spans])
+            work = [(span, self._choices[span.seq].sampler) for span in plan.spans]
+            results = self._executor.run(work, plan.tiles.values())
             with HeldInterrupts():
                 self._measure(self._flying, time.perf_counter() - began)
                 if self._trace:
                     self._trace.step(began, plan, results)
                 accepted = sum(map(self._commit, results))
+                self._evict_tiles()
                 self.last_step = self._record(plan, results, accepted, time.perf_counter() - began)
                 self._flying = []
         except BaseException:
@@ -262,7 +291,7 @@ class Engine:
         runner = self._executor.runner
         if flying and runner.passes:
             # With early exit a step may be fewer passes than a token needs.
-            seconds -= self._executor.drafting_seconds
+            seconds -= self._executor.other_seconds
             seconds *= max(runner.loops / runner.passes, 1)
             prefilled = not all(span.seq.decoding for span in flying)
             work, rows = sum(map(self._costs.work_of, flying)), sum(span.rows for span in flying)
@@ -278,7 +307,11 @@ class Engine:
         self._scheduler.commit(result.span, kept)
         if self._lengths and result.drafts:
             self._lengths.record_acceptance(seq, len(result.drafts), result.accepted)
-        if choice and result.sampled:
+        if isinstance(choice, PoolingRequest):
+            if choice.done:
+                self._uncollected[choice.id] = choice
+                self._retire(choice)
+        elif choice and result.sampled:
             request = self._uncollected[seq.request_id] = choice.request
             goes_on = kept and seq.max_len > len(seq.tokens)
             if request.prefill_only and seq is request.leader and goes_on:
@@ -289,13 +322,20 @@ class Engine:
                 self._masks.add(choice.cursor)
         return min(result.accepted, len(kept))
 
-    def _retire(self, choice: Choice) -> None:
+    def _evict_tiles(self) -> None:
+        """The first in line may have had tiles encoded ahead."""
+        if encoder := self._executor.encoder:
+            waiting = self._scheduler.waiting
+            heads = filter(None, (waiting.head(), waiting.head(with_long=False)))
+            encoder.evict([*self._scheduler.running, *heads])
+
+    def _retire(self, choice: Choice | PoolingRequest) -> None:
         self._scheduler.finish(choice.seq)
         del self._choices[choice.seq]
         if choice.cursor:
             choice.cursor.rewind()
 
-    def _collect(self, ids: Iterable[str]) -> list[RequestOutput]:
+    def _collect(self, ids: Iterable[str]) -> list[AnyOutput]:
         outputs = [self._uncollected[one].output() for one in ids]
         for output in outputs:
             del self._uncollected[output.request_id]
@@ -323,6 +363,7 @@ class Engine:
             seconds=seconds,
             drafting_sequences=len(drafts),
             swapped_sequences=sum(self._snapshots.length(seq) > 0 for seq in plan.preempted),
+            encoded_tiles=len(plan.tiles),
         )
 
     def _require_open(self) -> None:

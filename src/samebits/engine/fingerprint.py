@@ -2,11 +2,15 @@
 
 import json
 import re
+from dataclasses import asdict
+from typing import Any
 
 import llguidance
+import PIL
 import xxhash
 
 from ..checkpoints.base import Checkpoint
+from ..checkpoints.pooling import Modules, read_modules
 from ..execution.runner import Runner
 from ..version import NUMERICS
 from .processor import Processor
@@ -17,7 +21,7 @@ def take_fingerprint(
 ) -> str:
     config = runner.config
     # These are taken as loaded, so they cover dtype, tokenizer, hf_overrides and their like.
-    identity = {
+    identity: dict[str, Any] = {
         "backend": runner.backend.identity,
         "llguidance": llguidance.__version__,
         "tensors": tensor_hashes,
@@ -33,6 +37,13 @@ def take_fingerprint(
         "initial_state": config.initial_state,
         "max_model_len": config.max_model_len,
     }
+    # These enter only where they apply, so that other models keep their fingerprints.
+    if (modules := read_modules(checkpoint)) != Modules():
+        identity["modules"] = asdict(modules) | {"obstacle": bool(modules.obstacle)}
+    if config.pooler_config:
+        identity["pooler_config"] = asdict(config.pooler_config)
+    if processor.tiler:
+        identity["images"] = {"pillow": PIL.__version__, "tiles": processor.tiler.settings.values}
     digest = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
     return f"n{NUMERICS}-{digest}"
 

@@ -1,69 +1,24 @@
 """Checks a request against a model, before any state changes. Any process can do it."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..chat.formats import opening_phase
 from ..chat.tools import Functions
-from ..chat.turn import ChatTurn, prepare_prompt
+from ..chat.turn import ChatTurn
 from ..config import EngineConfig
-from ..execution.grammars.rules import Constraint, constraint_for
+from ..execution.grammars.rules import constraint_for
 from ..execution.sampler import TokenRules
 from ..params import SamplingParams
 from ..util import checks
+from ..util.errors import too_long
+from .checked import CheckedParams, CheckedPrompt, CheckedRequest, ModelInfo
+from .pooling.intake import PoolingIntake
 from .processor import Processor
+from .prompts import Prompt, PromptReader, refuse_to_cut_images
 from .seeds import Seeds
-
-PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
-PIECE = 1 << 18  # characters that tokenise in a moment
-SEAM = 64  # more tokens than cutting a text in two can add
-MOST_TOKENS = 1 << 18  # in a text that is only counted or will be truncated
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelInfo:
-    """What a loaded model allows, as plain data."""
-
-    fingerprint: str
-    vocab: int
-    max_model_len: int
-    num_loops: int
-    has_exit_gate: bool
-    thinks: bool  # the chat template knows reasoning tags
-    eos_ids: frozenset[int]
-    defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckedParams:
-    """All the work that does not depend on the prompt, so that many prompts can share it."""
-
-    params: SamplingParams
-    rules: TokenRules
-    stop_ids: frozenset[int] = frozenset()
-    constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
-    scores_only: bool = False  # its one token will be dropped, so the prompt may fill the context
-
-    @property
-    def kept_stops(self) -> frozenset[int]:
-        """The stop tokens that become part of the text."""
-        keeps = self.params.include_stop_str_in_output
-        return frozenset(self.params.stop_token_ids or ()) if keeps else frozenset()
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckedRequest(CheckedParams):
-    """Plain data, from which any engine with the same fingerprint makes the same answer."""
-
-    text: str | None = None
-    tokens: list[int]
-    seed: int
-    priority: int = 0
-    cache_salt: str | None = None
-    kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
-    opening_phase: str = "answer"  # only a reply that will be split may begin with reasoning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +39,17 @@ class Intake:
             info.vocab if config.max_logprobs in (None, -1) else config.max_logprobs
         )
         self._seeds = Seeds(config.seed)
+        self.prompts = PromptReader(info, processor, config)
+        self.pooling = PoolingIntake(info, self.tokenizer, self.prompts)
 
     def check_params(self, params: Params, scores_only: bool = False) -> CheckedParams:
         if isinstance(params, CheckedParams):
             return params
+        if not self.info.generates:
+            raise ValueError(
+                "this model, as it is loaded, has no head to generate with; it can only "
+                + ("classify and score" if self.info.pooling.labels else "embed")
+            )
         if not isinstance(params, SamplingParams | None):
             checks.refuse("sampling_params", "a SamplingParams", params)
         # A copy, checked afresh: the caller may have edited the original, and may again.
@@ -109,35 +71,21 @@ class Intake:
         self, prompt: Any, params: Params, priority: int = 0, add_special_tokens: bool = True
     ) -> CheckedRequest:
         checked = self.check_params(params)
-        if isinstance(prompt, str):
-            prompt = {"prompt": prompt}
-        elif checks.is_list_like(prompt):
-            prompt = {"prompt_token_ids": prompt}
-        if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
-            expected = "a string, token ids, or a dict with prompt or prompt_token_ids"
-            checks.refuse("a prompt", expected, prompt)
-        if unknown := prompt.keys() - PROMPT_KEYS:
-            raise ValueError(f"a prompt has the unknown key {unknown.pop()!r}")
-        text, tokens = self._fit(prompt, checked, add_special_tokens)
-        salt, seed = prompt.get("cache_salt"), checked.params.seed
+        fitted = self._fit(Prompt.of(prompt), checked, priority, add_special_tokens)
+        seed = checked.params.seed
         return CheckedRequest(
-            **vars(checked),
-            text=text,
-            tokens=tokens,
-            priority=checks.integer("priority", priority),
-            cache_salt=None if salt is None else checks.text("cache_salt", salt),
-            seed=self._seeds.draw(tokens) if seed is None else seed,
+            **vars(checked), **vars(fitted), seed=self._seeds.draw(fitted) if seed is None else seed
         )
 
     def check_chat(
         self, turn: ChatTurn, params: Params, priority: int = 0, cache_salt: str | None = None
     ) -> CheckedChat:
-        chat, checked = prepare_prompt(turn, self.template), self.check_params(params)
+        checked = self.check_params(params)
+        prompt, chat = self.prompts.render(turn, cache_salt)
         form = checked.params.structured_outputs
         constraint = constraint_for(form, chat.functions, self.tokenizer)
         if constraint and checked.params.allowed_token_ids:
             raise ValueError("allowed_token_ids cannot be combined with a required tool call")
-        prompt = {"prompt": chat.text, "cache_salt": cache_salt}
         request = self.check(prompt, checked, priority, turn.add_special_tokens)
         request = replace(request, constraint=constraint)
         if turn.reply:
@@ -150,39 +98,27 @@ class Intake:
             )
         return CheckedChat(request=request, functions=chat.functions)
 
-    def encode(self, text: str, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
-        """A text that is far too long is refused without the wait for all of it."""
-        most, count = self.info.max_model_len, 0
-        if not must_fit:
-            most = max(most, MOST_TOKENS)
-        for start in range(0, len(text) - PIECE, PIECE):
-            count += len(self.tokenizer.encode(text[start : start + PIECE], False)) - SEAM
-            if count > most and must_fit:
-                raise self._too_long(f"{len(text)} characters, and more than {count} tokens")
-            if count > most:
-                raise ValueError(f"the text is longer than the limit of {most} tokens")
-        return self.tokenizer.encode(text, add_special_tokens) if text else []
-
     def _fit(
-        self, prompt: Mapping[str, Any], checked: CheckedParams, add_special_tokens: bool
-    ) -> tuple[str | None, list[int]]:
-        """A prompt's text and tokens. One that has been truncated has only tokens."""
-        text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        kept, specials = self._tokens_kept(checked), []
-        if tokens is None:
-            tokens = self.encode(checks.text("the prompt", text), add_special_tokens, not kept)
-            specials = self.tokenizer.encode("") if kept and add_special_tokens else []
-        tokens = checks.token_ids("the prompt", tokens, self.info.vocab)
+        self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool
+    ) -> CheckedPrompt:
+        """One that has been truncated has only tokens."""
+        kept, longest = self._tokens_kept(checked), self.info.max_model_len
+        read = self.prompts.read(prompt, priority, add_special_tokens, must_fit=not kept)
+        tokens = read.tokens
         if kept and len(tokens) > kept:
+            refuse_to_cut_images(read, kept)
+            has_specials = add_special_tokens and prompt.tokens is None
+            specials = self.tokenizer.encode("") if has_specials else []
             opening = list(itertools.takewhile(specials.__contains__, tokens[: len(specials)]))
-            text, tokens = None, (opening + tokens[len(tokens) - kept + len(opening) :])[:kept]
+            tokens = (opening + tokens[len(tokens) - kept + len(opening) :])[:kept]
+            read = replace(read, text=None, tokens=tokens)
         if not tokens:
             raise ValueError("the prompt is empty")
-        if len(tokens) > self.info.max_model_len:
-            raise self._too_long(str(len(tokens)))
-        if len(tokens) == self.info.max_model_len and not checked.scores_only:
-            raise self._too_long(f"{len(tokens)}, and at least one more is needed for the output")
-        return text, tokens
+        if len(tokens) > longest:
+            raise too_long(longest, str(len(tokens)))
+        if len(tokens) == longest and not checked.scores_only:
+            raise too_long(longest, f"{longest}, and at least one more is needed for the output")
+        return read
 
     def _tokens_kept(self, checked: CheckedParams) -> int | None:
         params, longest = checked.params, self.info.max_model_len
@@ -195,13 +131,6 @@ class Intake:
                 f"of max_model_len ({longest})"
             )
         return longest - output
-
-    def _too_long(self, length: str) -> ValueError:
-        # Clients recognise an overflow by these opening words.
-        return ValueError(
-            f"This model's maximum context length is {self.info.max_model_len} tokens "
-            f"(max_model_len), but the prompt has {length}"
-        )
 
     def _logprob_count(self, name: str, count: int | None) -> int | None:
         if count is None:

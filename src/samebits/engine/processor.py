@@ -1,4 +1,4 @@
-"""A checkpoint as the options describe it, and what turns its inputs into tokens."""
+"""A checkpoint as the options describe it, and what turns its inputs into tokens and tiles."""
 
 import os
 from dataclasses import replace
@@ -9,6 +9,7 @@ from ..chat.template import ChatTemplate
 from ..checkpoints.base import Checkpoint
 from ..checkpoints.files import Files
 from ..config import EngineConfig
+from ..media.tilers import read_tiler
 from ..text.tokenizer import Tokenizer
 from ..util.files import read_text
 
@@ -28,6 +29,9 @@ class Processor:
         if files is not checkpoint and not self.tokenizer.present:
             raise ValueError(f"the tokenizer {files.name} has no tokenizer.json")
         self.template = ChatTemplate(files, self.tokenizer, template_source(config))
+        self.tiler = (
+            read_tiler(checkpoint, config.mm_processor_kwargs) if config.most_images else None
+        )
 
 
 def portable(config: EngineConfig) -> EngineConfig:

@@ -15,7 +15,7 @@ from ..scheduling.cache.keys import key_root, private_root
 from ..scheduling.sequence import ExitRule, Sequence
 from ..text.tokenizer import Tokenizer
 from ..util.errors import EngineError, RequestError
-from .intake import CheckedRequest, ModelInfo
+from .checked import CheckedRequest, ModelInfo
 from .transcript import Transcript
 
 
@@ -59,11 +59,11 @@ class Request:
                 priority=checked.priority if config.scheduling_policy == "priority" else 0,
                 key_root=root,
                 cacheable=cacheable,
+                tiles=checked.tiles,
             )
             for _ in range(params.n)
         ]
-        if blocks := min(length, cacheable) // config.block_size:
-            sequences[0].key(blocks - 1, config.block_size)  # hashed here, and not in a step
+        sequences[0].hash_prompt(config.block_size)
         self.choices = [Choice(self, i, seq, info, grammar) for i, seq in enumerate(sequences)]
         for choice, pairs in zip(self.choices, resume.history or [[]] * params.n, strict=True):
             choice.replay(pairs)
@@ -75,11 +75,15 @@ class Request:
         self.leader.followers = followers
         self.prompt_logprobs: list[Logprobs | None] | None = None
         if params.prompt_logprobs is not None and len(self.leader.tokens) == length:
-            self.leader.unscored, self.prompt_logprobs = 0, [None]
+            self.leader.first_wanted, self.prompt_logprobs = 0, [None]
 
     @property
     def finished(self) -> bool:
         return all(choice.done for choice in self.choices)
+
+    def take_snapshot(self) -> Snapshot | None:
+        snapshot, self.snapshot = self.snapshot, None
+        return snapshot
 
     def output(self) -> RequestOutput:
         return RequestOutput(

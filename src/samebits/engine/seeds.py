@@ -5,6 +5,8 @@ import secrets
 import threading
 from array import array
 
+from .checked import CheckedPrompt
+
 SEED_BITS = 53  # any client's JSON keeps so many
 
 
@@ -16,10 +18,12 @@ class Seeds:
         self._asked: dict[bytes, int] = {}
         self._lock = threading.Lock()
 
-    def draw(self, tokens: list[int]) -> int:
+    def draw(self, checked: CheckedPrompt) -> int:
         if self._engine_seed is None:
             return secrets.randbits(SEED_BITS)
-        prompt = hashlib.blake2b(array("i", tokens), digest_size=12).digest()
+        pixels = b"".join(tile.picture.digest for tile in checked.tiles)
+        contents = array("i", checked.tokens).tobytes() + pixels
+        prompt = hashlib.blake2b(contents, digest_size=12).digest()
         with self._lock:
             times = self._asked[prompt] = self._asked.get(prompt, 0) + 1
         digest = hashlib.blake2b(b"%d/%d/" % (self._engine_seed, times) + prompt, digest_size=8)

@@ -8,25 +8,31 @@ from ..checkpoints.base import Checkpoint
 from ..checkpoints.generation import sampling_defaults
 from ..checkpoints.loader import Loader
 from ..checkpoints.multimodal import text_config
+from ..checkpoints.pooling import read_modules
 from ..checkpoints.settings import Settings
 from ..config import EngineConfig
 from ..execution.drafting.base import Drafter
 from ..execution.drafting.loader import check_drafter, create_drafter
+from ..execution.encoder import ImageEncoder
 from ..execution.model_trace import ModelTrace
 from ..execution.runner import Runner
 from ..layers.model import Model
-from ..models import find_family
+from ..models.assembly import Assembly
 from ..scheduling.cache.states import StateGroup
 from ..scheduling.cache.tables import BlockTables
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from .cache_size import size_cache
+from .checked import ModelInfo
 from .devices import create_backend
 from .fingerprint import take_fingerprint
-from .intake import Intake, ModelInfo
+from .intake import Intake
+from .pooling.info import settle_pooling
 from .processor import Processor
 
 log = logging.getLogger(__name__)
+
+ENCODER_BUDGET = 512  # more rows gain nothing, and their activations leave the CPU's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +42,7 @@ class Loaded:
     intake: Intake
     runner: Runner
     drafter: Drafter | None
+    encoder: ImageEncoder | None
 
 
 def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
@@ -43,13 +50,18 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     processor = Processor(checkpoint, config)
     defaults = sampling_defaults(checkpoint.generation_config)
     backend = create_backend(config)
-    target = open_model(checkpoint, backend, config)
+    target = open_model(checkpoint, backend, config, sees=processor.tiler is not None)
+    longest = longest_sequence(checkpoint, target.dry_model, config)
     config = _settle_loops(target.dry_model, config)
+    if not target.dry_model.causal:
+        config = _settle_for_encoder(config, longest)
+    pooling = settle_pooling(checkpoint, target.dry_model, config)
     trace = ModelTrace(target.dry_model, config)
-    longest = longest_sequence(target.dry_model, config)
     block_bytes, slot_bytes = trace.block_bytes(backend), trace.state_bytes
 
     speculation, draft = config.speculative_config, None
+    if speculation and not target.dry_model.unembedding:
+        raise ValueError("speculative_config needs a model that generates, and this one only pools")
     if speculation:
         check_drafter(speculation, trace.loops)
     if speculation and speculation.model:
@@ -84,19 +96,28 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         has_exit_gate=model.exit_gate is not None,
         thinks=processor.template.thinks,
         eos_ids=_eos_ids(checkpoint, processor.tokenizer, model),
+        generates=model.unembedding is not None,
+        pooling=pooling,
         defaults=defaults,
     )
     drafter = (
         create_drafter(speculation, runner, draft_runner, draft_states) if speculation else None
     )
+    encoder = None
+    if model.tower and processor.tiler:
+        encoder = ImageEncoder(model.tower, processor.tiler, backend, config.encoder_cache_size)
     intake = Intake(info, processor, config)
-    return Loaded(config=config, tables=tables, intake=intake, runner=runner, drafter=drafter)
+    return Loaded(
+        config=config, tables=tables, intake=intake, runner=runner, drafter=drafter, encoder=encoder
+    )
 
 
-def open_model(checkpoint: Checkpoint, backend: Backend, config: EngineConfig) -> Loader[Model]:
+def open_model(
+    checkpoint: Checkpoint, backend: Backend, config: EngineConfig, sees: bool = False
+) -> Loader[Model]:
     """Reads config.json and no weights."""
-    family = find_family(Settings(checkpoint.config))
-    loader = Loader(checkpoint, family, backend, config.quantization, config.dtype)
+    assembly = Assembly.of(Settings(checkpoint.config), config, sees)
+    loader = Loader(checkpoint, assembly, backend, config.quantization, config.dtype, not sees)
     ModelTrace(loader.dry_model, config).require(backend)
     return loader
 
@@ -112,7 +133,10 @@ def _open_draft_model(
             f"the draft model {name} has another tokenizer than the target, so its token ids mean "
             "other text"
         )
-    return open_model(checkpoint, backend, _for_draft(config))
+    loader = open_model(checkpoint, backend, _for_draft(config))
+    if not loader.dry_model.unembedding:
+        raise ValueError(f"the draft model {name} has no head to generate with")
+    return loader
 
 
 def _state_group(runner: Runner | None, num_slots: int) -> StateGroup | None:
@@ -138,11 +162,28 @@ def _settle_loops(model: Model, config: EngineConfig) -> EngineConfig:
     return config
 
 
-def longest_sequence(model: Model, config: EngineConfig) -> int:
+def _settle_for_encoder(config: EngineConfig, longest: int) -> EngineConfig:
+    """Each row sees all the others, so an input runs whole, and shares nothing."""
+    budget = config.max_num_batched_tokens
+    if config.long_prefill_token_threshold or (budget or longest) < longest:
+        log.warning("An encoder's input runs whole, so a step may have %d tokens", longest)
+    return replace(
+        config,
+        enable_chunked_prefill=False,
+        enable_prefix_caching=False,
+        long_prefill_token_threshold=0,
+        target_step_ms=None,
+        max_num_batched_tokens=max(budget or ENCODER_BUDGET, longest, config.max_num_seqs or 0),
+        kv_cache_dtype="float32",  # it has only the layer that is under way
+    )
+
+
+def longest_sequence(checkpoint: Checkpoint, model: Model, config: EngineConfig) -> int:
     if config.max_model_len and config.max_model_len > model.max_len:
         limit = f"at most {model.max_len}, the model's context length"
         checks.refuse("max_model_len", limit, config.max_model_len)
-    return config.max_model_len or model.max_len
+    trained = None if model.unembedding else read_modules(checkpoint).max_length
+    return config.max_model_len or min(trained or model.max_len, model.max_len)
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> frozenset[int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import EngineConfig
 from ..execution.executor import SpanResult
-from ..scheduling.scheduler import Plan
+from ..scheduling.plan import Plan
 from ..util.files import open_exclusively, open_text
 
 log = logging.getLogger(__name__)

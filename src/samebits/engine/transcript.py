@@ -2,7 +2,7 @@
 
 from ..text.stream import TextStream
 from ..text.tokenizer import Tokenizer
-from .intake import CheckedRequest, ModelInfo
+from .checked import CheckedRequest, ModelInfo
 
 
 class Transcript:

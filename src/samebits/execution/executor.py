@@ -1,14 +1,16 @@
-"""Runs spans and reads their tokens and logprobs out of the rows that land."""
+"""Runs spans and reads their tokens, logprobs and pooled rows out of the rows that land."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from ..backends.draws import Draw, Score
-from ..backends.ops import Tensor
-from ..scheduling.sequence import Span
+from ..backends.ops import Array, Tensor
+from ..scheduling.sequence import Span, Tile
 from .drafting.base import Drafter, Proposal
+from .encoder import ImageEncoder, locate
 from .flight import NEVER, Flight
 from .runner import Runner
 from .sampler import Sampler
@@ -25,10 +27,11 @@ class Sampled(NamedTuple):
 @dataclass(slots=True)
 class SpanResult:
     span: Span
-    sampler: Sampler
+    sampler: Sampler | None  # a span that is pooled has none
     drafts: list[int] = field(default_factory=list)
     sampled: list[Sampled] = field(default_factory=list)  # up to the first that was not drafted
     prompt_scores: list[Score] = field(default_factory=list)
+    rows: Array | None = None  # those that are pooled
 
     @property
     def accepted(self) -> int:
@@ -39,6 +42,7 @@ class _Scoring(NamedTuple):
     row: int
     result: SpanResult
     token: int
+    top: int | None
 
 
 class _Sampling(NamedTuple):
@@ -46,57 +50,93 @@ class _Sampling(NamedTuple):
     result: SpanResult
     draw: Draw
     depth: int
+    top: int | None
 
 
 Task = TypeVar("Task", _Scoring, _Sampling)
 
 
 class Executor:
-    def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
-        self.runner, self._drafter = runner, drafter
-        self.drafting_seconds = 0.0  # of the latest run
+    def __init__(
+        self, runner: Runner, drafter: Drafter | None = None, encoder: ImageEncoder | None = None
+    ) -> None:
+        self.runner, self._drafter, self.encoder = runner, drafter, encoder
+        self.other_seconds = 0.0  # that the latest run spent on drafts and images
         self._backend, self._vocab = runner.backend, runner.vocab
         self._pending: dict[Flight, SpanResult] = {}
 
-    def run(self, work: list[tuple[Span, Sampler]]) -> list[SpanResult]:
+    def run(
+        self, work: list[tuple[Span, Sampler | None]], tiles: Iterable[Tile] = ()
+    ) -> list[SpanResult]:
         """Start these spans, and return those that land next. They may be earlier ones."""
-        proposals = [Proposal(span, sampler, _flight(span)) for span, sampler in work]
+        started = {_flight(span): SpanResult(span, sampler) for span, sampler in work}
         began = time.perf_counter()
-        if self._drafter and (drafting := [x for x in proposals if x.span.drafts]):
-            self._drafter.draft(drafting)
-        self.drafting_seconds = time.perf_counter() - began
-        started = {x.flight: SpanResult(x.span, x.sampler, x.drafts) for x in proposals}
+        self._add_images(started, tiles)
+        self._add_drafts(started)
+        self.other_seconds = time.perf_counter() - began
         self._pending |= started
         if not self._pending:
             return []
-        landed, hidden = self.runner.run(list(started))
-        results = [self._pending.pop(flight) for flight in landed]
-
-        scoring: list[_Scoring] = []
-        sampling: list[_Sampling] = []
-        first_row = 0
-        for flight, result in zip(landed, results, strict=True):
-            seq, wanted = result.span.seq, flight.rows[flight.first_wanted :]
-            for row, own in enumerate(wanted, first_row):
-                following = flight.start + own + 1
-                if following < len(seq.tokens):
-                    scoring.append(_Scoring(row, result, seq.tokens[following]))
-                    continue
-                drafts = result.drafts[: following - len(seq.tokens)]
-                if not result.sampler.can_judge(drafts):
-                    break
-                draw = result.sampler.draw(seq, drafts)
-                sampling.append(_Sampling(row, result, draw, flight.depths[own]))
-            first_row += len(wanted)
-        for prompts, logits in self._with_logits(scoring, hidden):
-            self._score_prompts(prompts, logits)
-        for draws, logits in self._with_logits(sampling, hidden):
-            self._sample(draws, logits)
-        return results
+        flights, hidden = self.runner.run(list(started))
+        landed = {flight: self._pending.pop(flight) for flight in flights}
+        self._read_out(landed, hidden)
+        return list(landed.values())
 
     def clear(self) -> None:
         self._pending.clear()
         self.runner.clear()
+
+    def _add_images(self, started: dict[Flight, SpanResult], tiles: Iterable[Tile]) -> None:
+        if self.encoder:
+            for tile in tiles:
+                self.encoder.encode(tile)
+            for flight, result in started.items():
+                flight.overlay = self.encoder.overlay_for(result.span)
+
+    def _add_drafts(self, started: dict[Flight, SpanResult]) -> None:
+        proposals = [
+            Proposal(result.span, result.sampler, flight)
+            for flight, result in started.items()
+            if result.span.drafts and result.sampler
+        ]
+        if self._drafter and proposals:
+            self._drafter.draft(proposals)
+            for proposal in proposals:
+                started[proposal.flight].drafts = proposal.drafts
+
+    def _read_out(self, landed: dict[Flight, SpanResult], hidden: Tensor) -> None:
+        scoring: list[_Scoring] = []
+        sampling: list[_Sampling] = []
+        pooling: list[tuple[range, SpanResult]] = []
+        rows = range(0)
+        for flight, result in landed.items():
+            seq, sampler = result.span.seq, result.sampler
+            rows = range(rows.stop, rows.stop + len(flight.wanted))
+            if not sampler:
+                pooling.append((rows, result))
+                continue
+            for row, own in zip(rows, flight.wanted, strict=True):
+                following = flight.start + own + 1
+                if following < len(seq.tokens):
+                    top = sampler.params.prompt_logprobs
+                    scoring.append(_Scoring(row, result, seq.tokens[following], top))
+                    continue
+                drafts = result.drafts[: following - len(seq.tokens)]
+                if not sampler.can_judge(drafts):
+                    break
+                draw, top = sampler.draw(seq, drafts), sampler.params.logprobs
+                sampling.append(_Sampling(row, result, draw, flight.depths[own], top))
+        self._pool(pooling, hidden)
+        for prompts, logits in self._with_logits(scoring, hidden):
+            self._score_prompts(prompts, logits)
+        for draws, logits in self._with_logits(sampling, hidden):
+            self._sample(draws, logits)
+
+    def _pool(self, tasks: list[tuple[range, SpanResult]], hidden: Tensor) -> None:
+        if wanted := [row for rows, _ in tasks for row in rows]:
+            values = self.runner.read_rows(hidden if len(wanted) == len(hidden) else hidden[wanted])
+            for rows, result in tasks:
+                result.rows, values = values[: len(rows)], values[len(rows) :]
 
     def _with_logits(
         self, tasks: list[Task], hidden: Tensor
@@ -106,7 +146,7 @@ class Executor:
             yield some, self.runner.logits(hidden[[task.row for task in some]])
 
     def _score_prompts(self, tasks: list[_Scoring], logits: Tensor) -> None:
-        tops = [task.result.sampler.params.prompt_logprobs for task in tasks]
+        tops = [task.top for task in tasks]
         scores = self._score(logits, [task.token for task in tasks], tops)
         for task, score in zip(tasks, scores, strict=True):
             assert score
@@ -114,10 +154,7 @@ class Executor:
 
     def _sample(self, tasks: list[_Sampling], logits: Tensor) -> None:
         tokens = self._backend.sample(logits, self._vocab, [task.draw for task in tasks])
-        tops = [
-            task.result.sampler.params.logprobs if token >= 0 else None
-            for task, token in zip(tasks, tokens, strict=True)
-        ]
+        tops = [task.top if token >= 0 else None for task, token in zip(tasks, tokens, strict=True)]
         scores = self._score(logits, tokens, tops)
         for task, token, score in zip(tasks, tokens, scores, strict=True):
             result = task.result
@@ -143,13 +180,17 @@ def _flight(span: Span) -> Flight:
     tokens, depths = seq.tokens[start:stop].tolist(), seq.depths[start:stop].tolist()
     first_undecided = len(depths) if seq.rule.exits_early else NEVER
     depths += [seq.rule.max_loops] * (len(tokens) - len(depths))
-    wanted_from = len(seq.tokens) - 1 if seq.unscored is None else seq.unscored
+    wanted_from = len(seq.tokens) - 1 if seq.first_wanted is None else seq.first_wanted
+    first_wanted = min(max(wanted_from, start), stop) - start
     return Flight(
         tokens=tokens,
         start=start,
         tables=seq.tables,
         depths=depths,
-        first_wanted=min(max(wanted_from, start), stop) - start,
+        first_wanted=first_wanted,
+        wanted_stop=max(seq.pooled.stop - start, first_wanted) if seq.pooled else NEVER,
+        token_types=seq.token_types[start:stop],
+        locate=partial(locate, seq.tiles) if seq.tiles else None,
         rule=seq.rule,
         first_undecided=first_undecided,
         state_in=seq.slots.current,

@@ -2,14 +2,14 @@
 
 from array import array
 from collections import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.batch import NO_STATE, Batch, CacheGroup, Column
-from ..backends.ops import Tensor
+from ..backends.ops import Array, Rotary, Tensor
 from ..scheduling.cache.kinds import Window
 from ..scheduling.sequence import ExitRule
 
@@ -25,6 +25,10 @@ class Flight:
     tables: "Mapping[Window, array[int]]"
     depths: list[int]  # for each row; an undecided one holds its limit until it exits
     first_wanted: int  # the first row whose output is read
+    wanted_stop: int = NEVER
+    token_types: abc.Sequence[int] = ()  # by default, all are 0
+    overlay: abc.Sequence[tuple[int, Tensor]] = ()  # rows from images, each run after its index
+    locate: Callable[[Array], Array] | None = None  # gives positions their coordinates
     rule: ExitRule = field(default_factory=ExitRule)
     first_undecided: int = NEVER  # the first row that the exit gate may let out early
     state_in: int | None = None  # the slot of the recurrent state at `start`
@@ -40,6 +44,10 @@ class Flight:
     @property
     def rows(self) -> range:
         return range(len(self.tokens))
+
+    @property
+    def wanted(self) -> range:
+        return self.rows[self.first_wanted : self.wanted_stop]
 
     def writes_for(self, other: "Flight", block_size: int) -> bool:
         """Whether this flight is filling a block that the other reads."""
@@ -69,6 +77,12 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
                 return [x.flight.tokens[row] for x in parts for row in x.rows]
             case "positions":
                 return positions
+            case "token_types":
+                types = [x.flight.token_types or [0] * len(x.rows) for x in parts]
+                return np.minimum(np.concatenate(types), owner)
+            case "unpadded_positions":
+                counted = [np.array(x.flight.tokens) != owner for x in parts]
+                return np.concatenate([owner + np.cumsum(own) * own for own in counted])
             case "wanted":
                 return wanted
             case "state_in":
@@ -81,7 +95,7 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
                     for row in rows
                 ]
             case "rotations":
-                return owner.at(positions)
+                return _rotations(owner, parts, positions)
             case "kv_layers":
                 return [x.first_kv_layer[owner] for x in parts for _ in x.rows]
             case "tables":
@@ -95,6 +109,17 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
         starts=np.array([*_span_starts(parts), len(positions)], np.int32),
         columns={x: np.asarray(values_of(x.name, x.owner), x.dtype) for x in columns},
     )
+
+
+def _rotations(rope: Rotary, parts: list[Part], positions: Array) -> Array:
+    if rope.axes is None or not any(part.flight.locate for part in parts):
+        return rope.at(positions)
+    each = np.split(positions, np.cumsum([len(part.rows) for part in parts[:-1]], dtype=int))
+    located = (
+        part.flight.locate(own) if part.flight.locate else own
+        for part, own in zip(parts, each, strict=True)
+    )
+    return np.concatenate([rope.at(coordinates) for coordinates in located])
 
 
 def _table_starts(parts: list[Part], window: Window) -> Iterator[int]:

@@ -7,15 +7,25 @@ import numpy as np
 from ..backends.base import Backend, CacheSpec
 from ..backends.batch import CacheGroup
 from ..backends.ops import Rotary
-from ..backends.shapes import StageTrace, TensorShape, trace_stage
+from ..backends.shapes import StageFunction, StageTrace, TensorShape, trace_stage
 from ..config import EngineConfig
-from ..layers.model import Model
+from ..layers.model import Model, Tower
 from ..scheduling.cache.kinds import Window
 from ..scheduling.costs import RelativeCosts
 
 # Attention's short chains and softmax run at about two thirds of a matmul's speed.
 ATTENTION_SLOWDOWN = 1.5
 STATE_WRITE_COST = 50  # multiply-adds that take as long as one float of a fresh state
+
+
+class TowerTrace:
+    def __init__(self, tower: Tower) -> None:
+        patches, hidden = tower.merge**2, TensorShape(tower.hidden)  # of a token
+        self.body = trace_stage(tower.body, TensorShape(tower.patches.spec.inputs), hidden)
+        self.project = trace_stage(tower.project, TensorShape(patches * tower.hidden))
+        # Multiply-adds for each token of a tile, and for each pair of them.
+        self.token_cost = patches * self.body.row_cost + self.project.row_cost
+        self.pair_cost = patches**2 * self.body.position_costs[None]
 
 
 class ModelTrace:
@@ -34,9 +44,11 @@ class ModelTrace:
             raise TypeError(
                 "the core must keep its input's shape, and the coda take the wanted rows"
             )
-        self.head = trace_stage(model.head, TensorShape(hidden.width))
+        self.hidden = hidden.width
+        self.head = trace_stage(_head_of(model), TensorShape(hidden.width))
         self.exit_logit = trace_stage(model.exit_logit, state[0]) if model.exit_gate else None
-        self.vocab = self.head.outputs[0].width
+        self.vocab = model.embedding.spec.outputs
+        self.tower = TowerTrace(model.tower) if model.tower else None
         self.groups = list(self.prelude.kv_layers | self.core.kv_layers | self.coda.kv_layers)
         self.windows = {group.window for group in self.groups}
         self.state_size = self.coda.state_size  # in floats
@@ -52,8 +64,10 @@ class ModelTrace:
 
     def require(self, backend: Backend) -> None:
         """Refuse a back end that lacks one of the model's operations."""
-        stages = filter(None, (self.prelude, self.core, self.coda, self.head, self.exit_logit))
-        used = {name for stage in stages for name in stage.operations}
+        stages = [self.prelude, self.core, self.coda, self.head, self.exit_logit]
+        if self.tower:
+            stages += [self.tower.body, self.tower.project]
+        used = {name for stage in stages if stage for name in stage.operations}
         if lacking := sorted(name for name in used if not backend.implements(name)):
             raise ValueError(
                 f"this model needs the operation {', '.join(lacking)}, which the {backend.name} "
@@ -97,12 +111,21 @@ class ModelTrace:
         positions = sum((stage.position_costs for stage in self._passes()), Counter[Window]())
         attention = {window: ATTENTION_SLOWDOWN * cost / row for window, cost in positions.items()}
         experts = sum((stage.expert_costs for stage in self._passes()), Counter[float]())
+        tower = self.tower
         return RelativeCosts(
             attention=attention.get(None, 0.0),
             head=(wanted_only + STATE_WRITE_COST * self.state_size) / row,
             windows=tuple((window, cost) for window, cost in attention.items() if window),
             experts=tuple((cost / self.token_cost, chosen) for chosen, cost in experts.items()),
+            tile_token=tower.token_cost / row if tower else 0.0,
+            tile_pair=ATTENTION_SLOWDOWN * tower.pair_cost / row if tower else 0.0,
         )
 
     def _passes(self) -> list[StageTrace]:
         return [self.prelude, *[self.core] * self.loops, self.coda]
+
+
+def _head_of(model: Model) -> StageFunction:
+    if model.classifier:
+        return model.classifier
+    return model.head if model.unembedding else lambda ops, x: (x,)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..backends.base import Backend
-from ..backends.ops import Tensor
+from ..backends.ops import Array, Tensor
 from ..config import EngineConfig
 from ..layers.model import Model
 from ..scheduling.cache.kinds import Window
@@ -77,6 +77,12 @@ class Runner:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(None, hidden)[0]
 
+    def read_rows(self, hidden: Tensor) -> Array:
+        """For pooling: a classifier's logits, or else the rows themselves."""
+        if self.model.classifier:
+            return self.backend.download(self.logits(hidden), self.trace.head.outputs[0].width)
+        return self.backend.download(hidden, self.trace.hidden)
+
     def clear(self) -> None:
         self.flights, self._state = [], []
 
@@ -97,7 +103,12 @@ class Runner:
         positions = np.array([flight.start + row for flight in flights for row in flight.rows])
         from_host = self.model.initial_state(positions, self.config.initial_state == "noise")
         batch = make_batch(self.trace.prelude.columns, parts)
-        return [*map(self.backend.upload, from_host), *self._prelude(batch)]
+        embedded, offset = self._prelude(batch), 0
+        for flight in flights:
+            for row, rows in flight.overlay:
+                embedded[0][offset + row : offset + row + len(rows)] = rows
+            offset += len(flight.tokens)
+        return [*map(self.backend.upload, from_host), *embedded]
 
     def _make_pass(self) -> None:
         flying = [flight for flight in self.flights if flight.active]
@@ -185,7 +196,8 @@ class Runner:
                 own = own[min(flight.first_wanted, len(own) - 1) :]
             # The coda's KV layers follow the prelude's.
             parts.append(Part(flight, own, self.trace.prelude.kv_layers))
-            wanted += range(len(rows) + flight.first_wanted - own.start, len(rows) + len(own))
+            shift = len(rows) - own.start
+            wanted += range(shift + flight.wanted.start, shift + flight.wanted.stop)
             rows += range(flight.offset + own.start, flight.offset + own.stop)
         state = self.landed_state
         if self.trace.coda_only_reads:

@@ -11,6 +11,7 @@ from .sizes import Sizes
 ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -34,6 +35,16 @@ class Mlp:
         return cls(
             up=weights.linear(halves, sizes.hidden, bias=bias, activation=activation, gated=True),
             down=weights.linear({"down_proj": sizes.hidden}, sizes.inner, bias=bias),
+        )
+
+    @classmethod
+    def read_ungated(
+        cls, weights: Weights, up: str, down: str, sizes: Sizes, activation: Activation
+    ) -> Self:
+        """With biases."""
+        return cls(
+            up=weights.linear({up: sizes.inner}, sizes.hidden, bias=True, activation=activation),
+            down=weights.linear({down: sizes.hidden}, sizes.inner, bias=True),
         )
 
 

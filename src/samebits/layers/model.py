@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 from ..backends.ops import Array, Matrix, Norm, Ops, Tensor
+from ..checkpoints.weights import Weights
+from .classifier import Classifier, read_labels
 from .wanted import WantedRows
 
 Layer: TypeAlias = Callable[[Ops, Tensor], Tensor]
@@ -20,14 +22,22 @@ class Model(ABC):
 
     embedding: Matrix
     embedding_scale = 1.0
-    unembedding: Matrix
+    unembedding: Matrix | None = None  # without one, it cannot generate
+    classifier: Classifier | None = None
+    tower: "Tower | None" = None
     max_len: int
     logit_cap: float | None = None
     extra_eos: tuple[str, ...] = ()  # tokens that end a turn, though no config says so
 
+    causal = True
     looped = False
     default_loops = 1
     exit_gate: Matrix | None = None
+
+    def read_classifier(self, weights: Weights, labels: int, per_token: bool) -> Classifier:
+        module = "classifier" if weights.has("classifier.weight") else "score"
+        out = read_labels(weights, module, labels, self.embedding.spec.inputs)
+        return Classifier(out=out, per_token=per_token)
 
     def initial_state(self, positions: Array, noise: bool) -> tuple[Array, ...]:
         """Parts of the state that are made on the host. They come before the prelude's."""
@@ -44,6 +54,7 @@ class Model(ABC):
         """What the head reads, for the wanted rows."""
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
+        assert self.unembedding
         logits = ops.linear(x, self.unembedding)
         if self.logit_cap:
             logits = ops.pointwise("softcap", logits, constant=self.logit_cap)
@@ -78,6 +89,28 @@ class LoopedDecoder(Decoder):
 
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
         return (ops.take(state[0]),)
+
+
+class Tower(ABC):
+    """An image encoder. A square of `merge` by `merge` patches becomes one token."""
+
+    hidden: int
+    merge: int
+    patches: Matrix
+    layers: abc.Sequence[Layer]
+    norm: Norm
+
+    @abstractmethod
+    def position_rows(self, coordinates: Array) -> Array:
+        """What is added to the patch at each [row, column] of a tile. It is made on the host."""
+
+    def body(self, ops: Ops, patches: Tensor, positions: Tensor) -> tuple[Tensor]:
+        x = ops.linear(patches, self.patches, residual=positions)
+        return (ops.norm(run_layers(ops, self.layers, x), self.norm),)
+
+    @abstractmethod
+    def project(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
+        """From a square's patches side by side, to a row like a token's embedding."""
 
 
 def run_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class Rope:
         powers = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
         self.frequencies: Array = 1 / exact.exp(powers * exact.log(base)).astype(np.float32)
         self.magnitude = 1.0
+        self.axes: Array | None = None
         self._table: Array = np.empty((0, dim), np.float32)
 
     def at(self, positions: Array) -> Array:
@@ -48,7 +49,11 @@ class Rope:
             steps = np.arange(len(self._table), stop, dtype=np.float32)[:, None]
             rows = np.hstack(exact.cos_sin(steps * self.frequencies.astype(np.float32)))
             self._table = np.vstack([self._table, (rows * self.magnitude).astype(np.float32)])
-        return self._table.take(positions, axis=0)
+        if positions.ndim == 1:
+            return self._table.take(positions, axis=0)
+        assert self.axes is not None
+        by_column = np.ascontiguousarray(positions[np.tile(self.axes, 2)].T)
+        return np.take_along_axis(self._table, by_column, axis=0)
 
     def fit_length(self, max_model_len: int) -> None:
         pass
@@ -80,6 +85,14 @@ class LongRope(Rope):
                 "%d; at that or less, it would use its short ones",
                 self._trained,
             )
+
+
+def axial_rope(dim: int, base: float) -> Rope:
+    """For the patches of an image: half of the frequencies follow rows, and half columns."""
+    rope = Rope(dim, base)
+    rope.frequencies = np.tile(Rope(dim // 2, base).frequencies, 2)
+    rope.axes = np.repeat([0, 1], dim // 4)
+    return rope
 
 
 def read_ropes(

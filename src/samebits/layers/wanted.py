@@ -1,8 +1,10 @@
 """Spares a model's last layer the rows that nobody reads, without the family's knowing."""
 
 from ..backends.ops import (
+    BY_TOKEN,
     Attention,
     Convolution,
+    Ids,
     Matrix,
     Mixture,
     Norm,
@@ -23,8 +25,8 @@ class WantedRows:
         self._narrowed: list[Tensor] = []
         self._convolved = False
 
-    def embed(self, table: Matrix, scale: float = 1.0, by_position: bool = False) -> Tensor:
-        return self._ops.embed(table, scale, by_position)
+    def embed(self, table: Matrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Tensor:
+        return self._ops.embed(table, scale, ids)
 
     def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
         x, residual = self._alike(self.take(x) if self._convolved else x, residual)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
-from ..layers.model import Model
+from ..layers.model import Model, Tower
+from .bert import Bert, Roberta
 from .gemma2 import Gemma2
 from .gemma3 import Gemma3
 from .gemma4 import Gemma4
@@ -14,6 +15,7 @@ from .gpt2 import Gpt2
 from .gpt_oss import GptOss
 from .granite_hybrid import GraniteHybrid
 from .huginn import Huginn
+from .idefics3 import Idefics3, Idefics3Tower
 from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama
 from .mistral import Mistral
@@ -26,6 +28,7 @@ from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3_5 import Qwen35, Qwen35Moe
+from .qwen3_5_vision import Qwen35Tower
 from .qwen3_moe import Qwen3Moe
 from .qwen3_next import Qwen3Next
 from .smollm3 import SmolLm3
@@ -68,7 +71,23 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("NanbeigeForCausalLM", "nanbeige"): Nanbeige,
     ("OuroForCausalLM", "ouro"): Ouro,
     ("RavenForCausalLM", "huginn_raven"): Huginn,
+    ("Idefics3ForConditionalGeneration", "idefics3"): Idefics3,
+    ("SmolVLMForConditionalGeneration", "smolvlm"): Idefics3,
+    ("BertModel", "bert"): Bert,
+    ("RobertaModel", "roberta"): Roberta,
+    ("XLMRobertaModel", "xlm-roberta"): Roberta,
 }
+# By model_type. Each takes the whole config, and the width of the text model.
+TOWERS: dict[str, Callable[[Settings, Weights, int], Tower]] = {
+    "idefics3": Idefics3Tower,
+    "smolvlm": Idefics3Tower,
+    "qwen3_5": Qwen35Tower,
+    "qwen3_5_moe": Qwen35Tower,
+}
+KNOWN_HEADS = re.compile(
+    "For(CausalLM|ConditionalGeneration|MaskedLM|PreTraining|(Sequence|Token)Classification)"
+    "|LMHeadModel"
+)
 
 
 def find_family(config: Settings) -> Family:
@@ -77,13 +96,18 @@ def find_family(config: Settings) -> Family:
     for (architecture, _), family in FAMILIES.items():
         if named == [architecture]:
             return family
-    # Trainers' wrappers rename the class, but a class with another head is no language model.
-    is_causal = re.search("ForCausalLM|ForConditionalGeneration|LMHeadModel", str(named))
-    is_body = str(named).lower() == str([f"{kind}model".replace("_", "")])
+    # Trainers' wrappers rename the class, but a class with an unknown head is another model.
+    is_known = not named or KNOWN_HEADS.search(str(named)) or is_bare(config)
     for (architecture, model_type), family in FAMILIES.items():
-        if kind == model_type and (is_causal or is_body or not named):
-            if named:
+        if kind == model_type and is_known:
+            if re.search("ForCausalLM|ForConditionalGeneration|LMHeadModel", str(named)):
                 log.warning("%s is run as %s, by its model_type", named, architecture)
             return family
     supported = ", ".join(architecture for architecture, _ in FAMILIES)
     raise ValueError(f"unknown architecture {named or kind} in config.json; supported: {supported}")
+
+
+def is_bare(config: Settings) -> bool:
+    """Whether the architecture is a body with no head, such as Qwen3Model."""
+    body = re.sub("[_-]", "", f"{config.get('model_type')}model")
+    return str(config.get("architectures")).lower().replace("_", "") == str([body])

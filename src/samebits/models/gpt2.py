@@ -2,7 +2,7 @@
 
 import math
 
-from ..backends.ops import Activation, Matrix, Ops, Tensor
+from ..backends.ops import BY_POSITION, Activation, Matrix, Ops, Tensor
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec
@@ -59,7 +59,7 @@ class Gpt2(Decoder):
         )
 
     def prelude(self, ops: Ops) -> tuple[Tensor, ...]:
-        positions = ops.embed(self.positions, by_position=True)
+        positions = ops.embed(self.positions, ids=BY_POSITION)
         return (ops.pointwise("add", ops.embed(self.embedding), positions),)
 
 

@@ -51,13 +51,19 @@ class Qwen35(Llama):
         super().__init__(config, weights)
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
-        """Positions have three axes, but in text they are all the same."""
+        """Positions have three axes, which the frequencies take in turn. In text all are equal."""
         sections = {
             name: config.section(name).without("mrope_section", "mrope_interleaved").values
             for name in ("rope_parameters", "rope_scaling")
         }
-        config = config.with_values(**sections)
-        return read_rope(config, self.sizes.head_dim, weights.warn, may_be_partial=True)
+        rope, max_len = read_rope(
+            config.with_values(**sections), self.sizes.head_dim, weights.warn, may_be_partial=True
+        )
+        counts = [config.section(name).sizes("mrope_section") for name in sections]
+        _, rows, columns = next((x for x in counts if len(x) == 3), (11, 11, 10))
+        rope.axes = np.zeros(rope.dim // 2, np.intp)
+        rope.axes[1 : 3 * rows : 3], rope.axes[2 : 3 * columns : 3] = 1, 2
+        return rope, max_len
 
     def read_mixer(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         if self.is_recurrent[index]:

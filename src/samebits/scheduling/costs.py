@@ -23,6 +23,11 @@ class RelativeCosts(NamedTuple):
     # For each kind of mixture: the share of a row's weights that is in its experts, and the share
     # of those experts that a row chooses.
     experts: tuple[tuple[float, float], ...] = ()
+    tile_token: float = 0.0  # for each token of a tile, in the image encoder
+    tile_pair: float = 0.0  # and for each pair of its tokens
+
+    def tile_work(self, length: int) -> float:
+        return length * (self.tile_token + self.tile_pair * length)
 
     def work(self, start: int, rows: int, scored: int = 0) -> float:
         # Fetching a context costs about what three rows spend on it, however many share it.
@@ -92,6 +97,8 @@ class StepCosts:
 
 def scored_rows(seq: Sequence, start: int, stop: int) -> int:
     """How many of these positions need logits."""
-    if seq.unscored is not None:
+    if seq.pooled is not None:
+        return 0
+    if seq.first_wanted is not None:
         return stop - start
     return 1 if stop == len(seq.tokens) else 0

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ..config import MOST_PACED_TOKENS
 from .costs import StepCosts, scored_rows
-from .scheduler import Limits, Scheduler
-from .sequence import Sequence
+from .plan import Limits
+from .scheduler import Scheduler
+from .sequence import Sequence, Tile
 
 IDLE_STEP = 0.5  # seconds, while nothing decodes: arrivals and aborts are still seen promptly
 STREAMING_STEP = 0.1
@@ -18,6 +19,7 @@ LOOK_AHEAD = 64  # waiting sequences that are considered
 class _Prefill(NamedTuple):
     seq: Sequence
     start: int
+    tiles: list[Tile]  # that it has yet to have encoded
 
     @property
     def left(self) -> int:
@@ -33,12 +35,13 @@ class Pacer:
     def limits(self, drafts: Mapping[Sequence, int]) -> Limits:
         running = self._scheduler.running
         decodes = sum(seq.decoding and not seq.span for seq in running) + sum(drafts.values())
-        prefills = [_Prefill(x, x.computed) for x in running if not x.decoding and not x.span]
-        waiting = [_Prefill(*entry) for entry in self._scheduler.next_waiting(LOOK_AHEAD)]
+        prefills = [self._prefill(x, x.computed) for x in running if not x.decoding and not x.span]
+        waiting = [self._prefill(*entry) for entry in self._scheduler.next_waiting(LOOK_AHEAD)]
         if not prefills and not waiting:
             return Limits(decodes + 1, self._cap, decodes)
 
         allowance = self._allowance(drafts)
+        encoder_budget = int(allowance / (self._costs.relative.tile_work(1) or 1))
         count = self._count_sharers(prefills, waiting)
         sharers = prefills + waiting[:count]
         threshold = self._level(sharers, allowance, self._cap)
@@ -52,7 +55,11 @@ class Pacer:
             if grant < min(other.left, threshold):
                 break
             allowance -= self._work([other], grant)
-        return Limits(decodes + max(min(tokens, MOST_PACED_TOKENS), 1), threshold, decodes)
+        budget = decodes + max(min(tokens, MOST_PACED_TOKENS), 1)
+        return Limits(budget, threshold, decodes, encoder_budget)
+
+    def _prefill(self, seq: Sequence, start: int) -> _Prefill:
+        return _Prefill(seq, start, self._scheduler.images.unencoded(seq, start))
 
     def _allowance(self, drafts: Mapping[Sequence, int]) -> float:
         """The work that this step can spend on prefill."""
@@ -95,4 +102,7 @@ class Pacer:
             rows = min(x.left, threshold)
             scored = scored_rows(x.seq, x.start, x.start + rows)
             total += self._costs.relative.work(x.start, rows, scored)
+            for tile in x.tiles:
+                if tile.start < x.start + rows:
+                    total += self._costs.relative.tile_work(tile.length)
         return total

@@ -1,16 +1,18 @@
 """One token budget, spent in order of urgency. `docs/scheduling.md` states the rules."""
 
 import bisect
-import heapq
 import itertools
 from collections import deque
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ..config import EngineConfig
 from .cache.tables import BlockTables, Prefix
+from .images import ImageRules, Reach
+from .partials import PartialPrefills, Throttle, fair_share
+from .plan import UNLIMITED, Limits, Plan
 from .sequence import Sequence, Span
+from .waiting import WaitingQueue
 
 
 class SwapStore(Protocol):
@@ -27,35 +29,21 @@ class SwapStore(Protocol):
     def drop(self, seq: Sequence) -> None: ...
 
 
-class Limits(NamedTuple):
-    budget: int
-    threshold: int = 0  # the most tokens for one sequence; 0 is no limit
-    reserved: int = 0  # the part of the budget that is kept for decoding sequences
-
-
-@dataclass
-class Plan:
-    budget: int  # tokens left to grant
-    threshold: int
-    reserved: int
-    spans: list[Span] = field(default_factory=list)
-    preempted: list[Sequence] = field(default_factory=list)
-    admitted: set[Sequence] = field(default_factory=set)
-    admitting: bool = True
-    claimed: bool = False  # somebody waits for a victim in flight, and has first claim on blocks
-
-    def room(self, seq: Sequence) -> int:
-        return min(self.budget - (0 if seq.decoding else self.reserved), self.threshold)
-
-
 class Scheduler:
     def __init__(
-        self, config: EngineConfig, tables: BlockTables, swap: SwapStore | None = None
+        self,
+        config: EngineConfig,
+        tables: BlockTables,
+        swap: SwapStore | None = None,
+        encoded_tiles: Container[bytes] = (),
     ) -> None:
         self.config, self.tables, self.swap = config, tables, swap
         self.max_seqs = min([config.most_seqs, *(x.max_seqs for x in tables.state_groups)])
         self.running: list[Sequence] = []  # by urgency, then by admission
-        self._waiting: list[tuple[int, int, Sequence]] = []  # a heap; may hold finished ones
+        self.waiting = WaitingQueue()
+        self.images = ImageRules(config, encoded_tiles)
+        self._partials = PartialPrefills(config)
+        self._throttle = Throttle(config.prefill_schedule_interval)
         self._arrivals = itertools.count()
         self._padded: list[Sequence] = []  # those that may hold lookahead slots
 
@@ -65,19 +53,25 @@ class Scheduler:
         self._enqueue(seq)
 
     def has_work(self) -> bool:
-        return bool(self.running) or self._head() is not None
+        return bool(self.running) or self.waiting.head() is not None
 
     def next_waiting(self, count: int) -> list[tuple[Sequence, int]]:
         """The first in line that could get a slot, each with the position it would start from."""
-        entries: list[tuple[int, int, Sequence]] = []
-        while len(entries) < count and (head := self._head()):
+        seqs: list[Sequence] = []
+        long_places = self._partials.most_long
+        if self._partials.limited:
+            long_places -= sum(seq.is_long and not seq.decoding for seq in self.running)
+        while len(seqs) < count and (head := self.waiting.head(with_long=long_places > 0)):
             displaces = self.running and head.priority < self.running[-1].priority
-            if len(self.running) + len(entries) >= self.max_seqs and not displaces:
+            if len(self.running) + len(seqs) >= self.max_seqs and not displaces:
                 break
-            entries.append(heapq.heappop(self._waiting))
-        for entry in entries:
-            heapq.heappush(self._waiting, entry)
-        return [(x, max(self.tables.estimate_prefix(x), self._saved(x))) for *_, x in entries]
+            self.waiting.pop(head)
+            seqs.append(head)
+            if head.is_long:
+                long_places -= 1
+        for seq in seqs:
+            self.waiting.push(seq)
+        return [(seq, self._estimate_start(seq)) for seq in seqs]
 
     def schedule(
         self,
@@ -90,10 +84,11 @@ class Scheduler:
         Those that are `held` keep their place, and sit this step out.
         """
         self._take_back_lookahead()
-        plan = Plan(limits.budget, limits.threshold or 2**31, limits.reserved)
+        prefills = self._throttle.is_open(self.running)
+        plan = self._open_plan(limits, prefills)
         unplanned = deque(self.running)  # victims come only from here, so no grant is withdrawn
         while plan.budget > 0:
-            head = self._head() if plan.admitting else None
+            head = self.waiting.head(plan.long_partials_left > 0) if plan.admitting else None
             if unplanned and (head is None or unplanned[0].priority <= head.priority):
                 if (seq := unplanned.popleft()) not in held:
                     self._continue(seq, unplanned, plan)
@@ -103,8 +98,9 @@ class Scheduler:
                 plan.admitting = False
             else:
                 break
-        if head := self._head():  # the budget may have run out before its turn
+        if head := self.waiting.head():  # the budget may have run out before its turn
             self.tables.await_state(head, 0, self.running)
+        self._throttle.advance(prefills, left_waiting=head is not None)
         self.tables.reserve_states(plan.spans)
         if self.config.speculative_config:
             self._look_ahead(
@@ -121,8 +117,10 @@ class Scheduler:
             seq.append(token, depth)
         if seq.draft_computed > seq.computed:
             seq.draft_computed = seq.computed
-        if seq.unscored is not None:
-            seq.unscored = max(seq.unscored, span.stop) if span.stop < seq.prompt_len else None
+        if span.stop >= seq.prompt_len:
+            seq.first_wanted = None
+        elif seq.first_wanted is not None:
+            seq.first_wanted = max(seq.first_wanted, span.stop)
         self.tables.commit(seq)
         if seq.followers and seq.computed >= seq.prompt_len:
             for follower in seq.followers:
@@ -152,10 +150,52 @@ class Scheduler:
             elif seq in misled:
                 self._requeue(seq)
 
+    def _open_plan(self, limits: Limits, prefills: bool) -> Plan:
+        budget, encoder_budget = limits.budget, limits.encoder_budget
+        plan = Plan(
+            budget=budget,
+            threshold=limits.threshold or UNLIMITED,
+            reserved=limits.reserved,
+            encoder_budget=budget if encoder_budget is None else encoder_budget,
+            partials_left=self._partials.most,
+            long_partials_left=self._partials.most_long,
+        )
+        if not prefills:
+            plan.share, plan.admitting = 0, False
+        elif self._partials.limited:
+            # Those that overtook stand behind the long prompt, which must leave them their tokens.
+            decodes = sum(seq.decoding and not seq.span for seq in self.running)
+            plan.reserved = max(plan.reserved, decodes)
+            plan.share = self._fair_share(plan)
+        return plan
+
+    def _fair_share(self, plan: Plan) -> int:
+        """Without it the first prompt would take the whole budget, and nobody could overtake."""
+        starts = [(seq, seq.computed) for seq in self.running if not seq.decoding]
+        for seq, start in self.next_waiting(self._partials.sharers - len(starts)):
+            if not self.tables.fits(seq, self.tables.find_prefix(seq), (), self.running, 0):
+                break
+            starts.append((seq, start))
+        lengths = [min(len(seq.tokens) - start, plan.threshold) for seq, start in starts]
+        return fair_share(lengths, plan.budget - plan.reserved)
+
+    def _reach(self, seq: Sequence, start: int, plan: Plan) -> Reach:
+        stop = min(len(seq.tokens), start + max(plan.room(seq), 0))
+        if seq.tiles and start < min(stop, seq.tiles[-1].stop):
+            return self.images.reach(seq, start, stop, plan)
+        return Reach(stop, [])
+
     def _continue(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
-        if seq.span or (room := plan.room(seq)) <= 0:
+        if seq.span:
+            plan.count_if_partial(seq, seq.span.stop)
             return
-        stop = min(len(seq.tokens), seq.computed + room)
+        stop, tiles = self._reach(seq, seq.computed, plan)
+        if not plan.may_stop_at(seq, stop):  # a more urgent prompt has taken its place
+            return
+        plan.count_if_partial(seq, stop)
+        plan.encode(tiles)
+        if stop == seq.computed:
+            return
         while (lacking := self.tables.lacking(seq, stop)) and (
             plan.claimed or lacking > self.tables.free
         ):
@@ -173,12 +213,14 @@ class Scheduler:
         if self.tables.await_state(seq, prefix.start, as_urgent):
             plan.admitting = False
             return
-        stop = min(len(seq.tokens), prefix.start + plan.room(seq))
-        affordable = stop == len(seq.tokens) or (
-            stop > prefix.start and self.config.enable_chunked_prefill
-        )
+        stop, tiles = self._reach(seq, prefix.start, plan)
+        may_split = self.config.enable_chunked_prefill and plan.may_stop_at(seq, stop)
+        advances = stop > prefix.start or bool(tiles)
+        affordable = stop == len(seq.tokens) or (may_split and advances)
         victims = self._count_victims(seq, prefix, unplanned) if affordable else None
-        if victims is None:
+        if victims is not None:
+            plan.encode(tiles)
+        if victims is None or stop == prefix.start:
             plan.admitting = False
             return
         for _ in range(victims):
@@ -186,7 +228,7 @@ class Scheduler:
         if plan.claimed:
             return
 
-        heapq.heappop(self._waiting)  # still the head, because its victims are less urgent
+        self.waiting.pop(seq)  # still the head, because its victims are less urgent
         bisect.insort_right(self.running, seq, key=lambda other: other.priority)
         self.tables.adopt(seq, prefix)
         if seq.cached is None:
@@ -194,7 +236,11 @@ class Scheduler:
         if self.swap and self.swap.length(seq):
             self.swap.restore(seq, prefix.cached)
         plan.admitted.add(seq)
+        plan.count_if_partial(seq, stop)
         self._grant(seq, stop, plan)
+
+    def _estimate_start(self, seq: Sequence) -> int:
+        return max(self.tables.estimate_prefix(seq), self._saved(seq))
 
     def _saved(self, seq: Sequence) -> int:
         return self.swap.length(seq) if self.swap else 0
@@ -223,10 +269,7 @@ class Scheduler:
         if self.config.kv_layout != "shared":
             self.tables.publish(seq, stop)
         seq.span = Span(seq, seq.computed, stop)
-        plan.spans.append(seq.span)
-        plan.budget -= stop - seq.computed
-        if seq.decoding and plan.reserved:
-            plan.reserved -= 1
+        plan.spend(seq.span)
 
     def _look_ahead(self, plan: Plan, drafts: Mapping[Sequence, int], most: int) -> None:
         """Hand out what everybody has left over, so that speculation delays nobody.
@@ -236,7 +279,7 @@ class Scheduler:
         for index, span in enumerate(plan.spans):
             seq = span.seq
             if seq in plan.admitted:
-                wanted = min(most, (self.config.max_model_len or 2**31) - span.stop)
+                wanted = min(most, (self.config.max_model_len or UNLIMITED) - span.stop)
             else:
                 wanted = min(drafts.get(seq, 0), plan.budget, plan.threshold - 1)
             blocks = self.tables.length(seq) + (0 if plan.claimed else self.tables.free)
@@ -273,9 +316,6 @@ class Scheduler:
         self._enqueue(seq)
 
     def _enqueue(self, seq: Sequence) -> None:
-        heapq.heappush(self._waiting, (seq.priority, seq.arrival, seq))
-
-    def _head(self) -> Sequence | None:
-        while self._waiting and self._waiting[0][2].finished:
-            heapq.heappop(self._waiting)
-        return self._waiting[0][2] if self._waiting else None
+        if self._partials.limited:
+            seq.is_long = self._partials.is_long(len(seq.tokens) - self._estimate_start(seq))
+        self.waiting.push(seq)

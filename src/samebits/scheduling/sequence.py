@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .cache.keys import UNSALTED, block_keys
 
@@ -17,6 +17,30 @@ class ExitRule(NamedTuple):
     @property
     def exits_early(self) -> bool:
         return self.threshold < 1 and self.min_loops < self.max_loops
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tile:
+    """Positions whose rows come from the image encoder, in one run of it."""
+
+    start: int
+    grid: tuple[int, int]  # the rows and columns of its tokens
+    digest: bytes  # of all that decides those rows
+    image: range  # from the first position of its picture's first tile to the last of the last
+    picture: Any  # what the encoder cuts it from
+    index: int  # among that picture's tiles
+
+    @property
+    def length(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+def tile_digests(tiles: tuple[Tile, ...]) -> dict[int, bytes]:
+    return {tile.start: tile.digest for tile in tiles}
 
 
 @dataclass(slots=True)
@@ -43,11 +67,15 @@ class Sequence:
     priority: int = 0
     key_root: bytes = UNSALTED  # starts the chain of block keys
     cacheable: int = 0  # how many leading positions may enter or come from the prefix index
-    unscored: int | None = None  # the first position whose prompt logprob is still owed
+    tiles: tuple[Tile, ...] = ()
+    token_types: tuple[int, ...] = ()  # of a pair of texts, for an encoder
+    pooled: range | None = None  # the positions that are read, if it is not to sample
+    first_wanted: int | None = None  # the first whose prompt logprob or pooled row is still owed
     followers: "list[Sequence]" = field(default_factory=list)  # choices waiting for this prompt
 
     prompt_len: int = field(init=False)
     arrival: int = 0
+    is_long: bool = False  # for the limits on partial prefills
     computed: int = 0
     draft_computed: int = 0  # the same count for a draft model
     cached: int | None = None  # the prefix hit at first admission
@@ -74,12 +102,20 @@ class Sequence:
         if not self.rule.exits_early:
             self.depths.append(self.rule.max_loops)
 
+    def hash_prompt(self, block_size: int) -> None:
+        """Ahead of time, so that no step waits for it."""
+        if blocks := min(self.prompt_len, self.cacheable) // block_size:
+            self.key(blocks - 1, block_size)
+
     def key(self, index: int, block_size: int) -> bytes:
         """Of a full block whose depths are decided."""
         if index >= len(self._keys):
             new = slice(len(self._keys) * block_size, (index + 1) * block_size)
             parent = self._keys[-1] if self._keys else self.key_root
-            self._keys += block_keys(parent, self.tokens[new], self.depths[new], block_size)
+            digests = {x.start - new.start: x.digest for x in self.tiles if x.start >= new.start}
+            self._keys += block_keys(
+                parent, self.tokens[new], self.depths[new], digests, block_size
+            )
         return self._keys[index]
 
 
@@ -103,4 +139,4 @@ class Span(NamedTuple):
 
     @property
     def samples(self) -> bool:
-        return self.stop == len(self.seq.tokens)
+        return self.stop == len(self.seq.tokens) and self.seq.pooled is None

@@ -12,11 +12,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ..version import VERSION
+from .api.bodies import Body
 from .api.chat import Chat, ChatRequest
-from .api.common import ResponseBuilder, Served
+from .api.common import Api, ResponseBuilder, Served
 from .api.completions import Completion, CompletionRequest
 from .api.encoding import Json, encode_large
 from .api.generation import Generation
+from .api.pooling import (
+    Classify,
+    Embeddings,
+    Pooling,
+    PoolingRequest,
+    Rerank,
+    RerankRequest,
+    Score,
+    ScoreRequest,
+)
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from .errors import EXPECTED, ApiError, ErrorBody, checking_request, explain
 from .handler import Engines, Handler
@@ -36,6 +47,21 @@ class Routes:
 
     async def chat_completions(self, body: ChatRequest, request: Request) -> Response:
         return await self._answer(Chat, body, request)
+
+    async def embeddings(self, body: PoolingRequest, request: Request) -> Response:
+        return await self._whole(Embeddings, body, request)
+
+    async def pooling(self, body: PoolingRequest, request: Request) -> Response:
+        return await self._whole(Pooling, body, request)
+
+    async def classify(self, body: PoolingRequest, request: Request) -> Response:
+        return await self._whole(Classify, body, request)
+
+    async def score(self, body: ScoreRequest, request: Request) -> Response:
+        return await self._whole(Score, body, request)
+
+    async def rerank(self, body: RerankRequest, request: Request) -> Response:
+        return await self._whole(Rerank, body, request)
 
     async def models(self) -> Json:
         return {"object": "list", "data": [await self.model(name) for name in self._served.names]}
@@ -80,6 +106,9 @@ class Routes:
             events = await self._handler.stream(api, body, request.state.cleanup)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(events, 200, headers, "text/event-stream")
+        return await self._whole(api, body, request)
+
+    async def _whole(self, api: type[Api], body: Body, request: Request) -> Response:
         whole = await self._handler.whole(api, body, request.state.cleanup)
         return await asyncio.to_thread(_json, whole)
 
@@ -95,6 +124,13 @@ def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGI
     app = FastAPI(title="samebits", version=VERSION, redoc_url=None, responses=errors)
     app.post("/v1/completions", responses=streams)(routes.completions)
     app.post("/v1/chat/completions", responses=streams)(routes.chat_completions)
+    app.post("/v1/embeddings")(routes.embeddings)
+    app.post("/pooling")(routes.pooling)
+    app.post("/classify")(routes.classify)
+    for version in ("", "/v1"):
+        app.post(f"{version}/score")(routes.score)
+    for version in ("", "/v1", "/v2"):
+        app.post(f"{version}/rerank")(routes.rerank)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.post("/tokenize")(routes.tokenize)

@@ -1,26 +1,35 @@
-"""Answers generation requests, for the routes and for batch files alike."""
+"""Answers requests, for the routes and for batch files alike."""
 
 import asyncio
 import math
 import time
+from collections import abc
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
-from ..engine.intake import CheckedRequest
+from ..engine.checked import Checked
 from ..worker.messages import Delta
 from .api.chat import Chat
-from .api.common import ResponseBuilder, Served
+from .api.common import Api, ResponseBuilder, Served
 from .api.completions import Completion
 from .api.encoding import Json
 from .api.generation import Generation
+from .api.pooling import Classify, Embeddings, Pooling, Rerank, Score
 from .errors import ApiError, checking_request
 
 MOST_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
-APIS: dict[str, type[ResponseBuilder]] = {
+APIS: dict[str, type[Api]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
+    "/v1/embeddings": Embeddings,
+    "/v1/pooling": Pooling,
+    "/v1/classify": Classify,
+    "/v1/score": Score,
+    "/v1/rerank": Rerank,
 }
+
+A = TypeVar("A", bound=Api)
 
 
 class Engines(Protocol):
@@ -31,7 +40,7 @@ class Engines(Protocol):
         """Why no engine is up, if none is."""
 
     async def submit(
-        self, job: str, requests: list[CheckedRequest], arrived: float
+        self, job: str, requests: abc.Sequence[Checked], arrived: float
     ) -> AsyncIterator[list[Delta]]:
         """Returns once every request is accepted. The caller must `release` the job."""
 
@@ -48,7 +57,7 @@ class Handler:
         self.served, self.engines = served, engines
         self._max_queued, self._queued = max_queued, 0
 
-    async def whole(self, api: type[ResponseBuilder], body: Generation, cleanup: ExitStack) -> Json:
+    async def whole(self, api: type[Api], body: Any, cleanup: ExitStack) -> Json:
         builder, deltas = await self._start(api, body, cleanup)
         return await asyncio.to_thread(builder.whole, [delta async for delta in deltas])
 
@@ -60,8 +69,8 @@ class Handler:
         return builder.stream(deltas)
 
     async def _start(
-        self, api: type[ResponseBuilder], body: Generation, cleanup: ExitStack
-    ) -> tuple[ResponseBuilder, AsyncIterator[Delta]]:
+        self, api: type[A], body: Any, cleanup: ExitStack
+    ) -> tuple[A, AsyncIterator[Delta]]:
         arrived = time.monotonic()
         self.served.check_name(body.model)
         if self._max_queued and self._queued >= self._max_queued:

@@ -57,6 +57,9 @@ def assemble(files: Files, config: dict[str, Any]) -> tuple[Any, str]:
         elif files.has("merges.txt") and _class_of(config) in ("Qwen2Tokenizer", "GPT2Tokenizer"):
             where = "vocab.json with merges.txt"
             library = _from_merges(files, config)
+        elif files.has("vocab.txt"):
+            where = "vocab.txt"
+            library = _from_word_pieces(files, config)
         else:
             return tokenizers.Tokenizer(models.BPE()), ""
         # Some files carry these from training, and they would silently change a prompt.
@@ -94,6 +97,17 @@ def _from_merges(files: Files, config: dict[str, Any]) -> Any:
     if config.get("add_bos_token") or config.get("add_eos_token"):
         raise ValueError("add_bos_token and add_eos_token need a tokenizer.json")
     return library
+
+
+def _from_word_pieces(files: Files, config: dict[str, Any]) -> Any:
+    pieces = read_text(*files.fetch("vocab.txt")).removesuffix("\n").split("\n")
+    bert = tokenizers.BertWordPieceTokenizer(
+        {piece: index for index, piece in enumerate(pieces)},
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config.get("do_lower_case", True),
+    )
+    return tokenizers.Tokenizer.from_str(bert.to_str())
 
 
 def _add_tokens(library: Any, files: Files, config: dict[str, Any]) -> bool:

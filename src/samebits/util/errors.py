@@ -7,3 +7,11 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine failed on a request that was in order."""
+
+
+def too_long(max_model_len: int, length: str) -> ValueError:
+    # Clients recognise an overflow by these opening words.
+    return ValueError(
+        f"This model's maximum context length is {max_model_len} tokens (max_model_len), but the "
+        f"prompt has {length}"
+    )

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import multiprocessing
 import threading
+from collections import abc
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import Any
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.intake import CheckedRequest
+from ..engine.checked import Checked
 from ..engine.request import ResumeState
 from ..outputs import Logprobs
 from . import process, watchdog
@@ -119,7 +120,7 @@ class EngineClient:
     async def submit(
         self,
         job: str,
-        requests: list[CheckedRequest],
+        requests: abc.Sequence[Checked],
         arrived: float,
         resume: ResumeState | None = None,
         pause: Callable[[], float] = lambda: 0,

@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..engine.core import AnyOutput, AnyRequest
 from ..engine.request import Request
-from ..outputs import RequestOutput
+from ..outputs import PoolingRequestOutput, RequestOutput
 from .messages import Delta, PromptScores
 
 MOST_WAITING = 32  # of a job's prompts that stand in the engine's queue, ahead of later jobs
@@ -22,7 +23,7 @@ def job_and_prompt(request_id: str) -> tuple[str, int]:
 
 @dataclass
 class _Sent:
-    request: Request
+    request: AnyRequest
     tokens: dict[int, int]  # of each choice whose end has not been sent
     prompt_scores: int = 0
     started: bool = False
@@ -31,7 +32,7 @@ class _Sent:
 class Job:
     """Its prompts enter a few at a time, so that others find room beside a job of any size."""
 
-    def __init__(self, name: str, requests: list[Request], max_seqs: int) -> None:
+    def __init__(self, name: str, requests: list[AnyRequest], max_seqs: int) -> None:
         self.name, self._share = name, max_seqs - max_seqs // 4
         self._backlog = deque(enumerate(requests))
         self._entered: dict[int, _Sent] = {}  # by prompt
@@ -45,11 +46,11 @@ class Job:
     def request_ids(self) -> list[str]:
         return [sent.request.id for sent in self._entered.values()]
 
-    def take_next(self) -> list[Request]:
+    def take_next(self) -> list[AnyRequest]:
         """The requests that may enter the engine now."""
         sequences = sum(len(sent.tokens) for sent in self._entered.values())
         waiting = sum(not sent.started for sent in self._entered.values())
-        taken: list[Request] = []
+        taken: list[AnyRequest] = []
         while self._backlog and waiting + len(taken) < MOST_WAITING:
             prompt, request = self._backlog[0]
             if sequences and sequences + len(request.choices) > self._share:
@@ -74,9 +75,30 @@ class Job:
                 sent.prompt_scores += len(new)
                 yield PromptScores(self.name, prompt, new)
 
-    def deltas(self, prompt: int, output: RequestOutput) -> Iterator[Delta]:
+    def deltas(self, prompt: int, output: AnyOutput) -> Iterator[Delta]:
         sent = self._entered.pop(prompt) if output.finished else self._entered[prompt]
+        if isinstance(output, RequestOutput):
+            return self._generated(prompt, sent, output)
+        return iter([self._pooled(prompt, sent, output)])
+
+    def _pooled(self, prompt: int, sent: _Sent, output: PoolingRequestOutput) -> Delta:
+        return Delta(
+            job=self.name,
+            prompt=prompt,
+            choice=0,
+            first=True,
+            token_ids=[],
+            text="",
+            exit_loops=[],
+            finish_reason="error" if output.error else "stop",
+            error=sent.request.choices[0].error,
+            cached_tokens=output.num_cached_tokens,
+            pooled=output.outputs.data,
+        )
+
+    def _generated(self, prompt: int, sent: _Sent, output: RequestOutput) -> Iterator[Delta]:
         request = sent.request
+        assert isinstance(request, Request)
         for index, old in list(sent.tokens.items()):
             choice, made = request.choices[index], output.outputs[index]
             sent.tokens[index] = len(made.token_ids)
@@ -84,7 +106,6 @@ class Job:
                 del sent.tokens[index]
             elif old == len(made.token_ids):
                 continue
-            snapshot, request.snapshot = request.snapshot, None
             yield Delta(
                 job=self.name,
                 prompt=prompt,
@@ -98,5 +119,5 @@ class Job:
                 stop_reason=made.stop_reason,
                 error=choice.error,
                 cached_tokens=output.num_cached_tokens,
-                snapshot=snapshot,
+                snapshot=request.take_snapshot(),
             )

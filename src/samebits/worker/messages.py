@@ -1,11 +1,13 @@
 """What passes between a client and its engine process. A job is requests that belong together."""
 
+from collections import abc
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ..backends.ops import Array
 from ..config import EngineConfig
+from ..engine.checked import Checked, ModelInfo
 from ..engine.core import Stats
-from ..engine.intake import CheckedRequest, ModelInfo
 from ..engine.request import ResumeState
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import Logprobs
@@ -16,7 +18,7 @@ class Submit(NamedTuple):
     """All of a job's requests are accepted, or none."""
 
     job: str
-    requests: list[CheckedRequest]
+    requests: abc.Sequence[Checked]
     resume: ResumeState  # a job that is resumed has one request
 
 
@@ -52,6 +54,7 @@ class Delta:
     error: RequestError | EngineError | None = None  # with the finish reason "error"
     cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] | None = None  # the client adds them to the first
+    pooled: Array | None = None  # all that a pooling request gets
     snapshot: Snapshot | None = None  # with one delta of a job that only prefills
 
 
@@ -97,3 +100,4 @@ class Report:
     drafting_sequences: int
     drafted: int
     accepted: int
+    encoded_tiles: int

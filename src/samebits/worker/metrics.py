@@ -3,13 +3,14 @@
 import logging
 import time
 from collections import Counter as Tally
+from collections import abc
 from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ..config import EngineConfig
-from ..engine.intake import CheckedRequest
+from ..engine.checked import Checked
 from ..engine.request import ResumeState
 from .messages import Delta, Report
 
@@ -34,6 +35,7 @@ COUNTERS = {
 OWN_GAUGES = {"swap_bytes": "Size of the snapshots that are waiting for admission"}
 OWN_COUNTERS = {
     "computed_tokens": "Positions that went through the model, drafts and recomputed ones included",
+    "encoded_tiles": "Tiles that went through the image encoder",
     "resumed_requests": "Prompts that were taken over with tokens from another engine",
     "snapshot_tokens": "Positions that arrived in snapshots",
     "snapshot_bytes": "Bytes that arrived in snapshots",
@@ -114,7 +116,7 @@ class Metrics:
         return generate_latest(self.registry)
 
     def track(
-        self, job: str, arrived: float, requests: list[CheckedRequest], resume: ResumeState
+        self, job: str, arrived: float, requests: abc.Sequence[Checked], resume: ResumeState
     ) -> None:
         earlier = [len(pairs) for pairs in resume.history]
         lengths = [len(request.tokens) for request in requests]
@@ -141,6 +143,7 @@ class Metrics:
         self._count(
             generation_tokens=sum(len(delta.token_ids) for delta in report.deltas),
             computed_tokens=report.computed,
+            encoded_tiles=report.encoded_tiles,
             num_preemptions=report.preemptions,
             spec_decode_num_drafts=report.drafting_sequences,
             spec_decode_num_draft_tokens=report.drafted,

@@ -13,11 +13,10 @@ from tqdm import tqdm
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.core import Engine, StepRecord
-from ..engine.request import Request
+from ..engine.core import AnyRequest, Engine, StepRecord
 from ..engine.startup import load
 from ..execution.grammars.sandbox import Cancelled
-from ..params import SamplingParams
+from ..params import PoolingParams, SamplingParams
 from ..util.errors import EngineError, RequestError
 from ..util.latency import shorten_pauses
 from .job import Job, job_and_prompt, request_id
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class _Built(NamedTuple):
     job: str
-    requests: list[Request]
+    requests: list[AnyRequest]
     cancelled: threading.Event
     error: RequestError | EngineError | None = None
 
@@ -57,14 +56,16 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
 
 def _warm_up(engine: Engine) -> None:
     """Load the kernels and give pacing its first measurements before anybody is waiting."""
-    params = SamplingParams(max_tokens=3, logprobs=0, ignore_eos=True, seed=0)
+    sampling = SamplingParams(max_tokens=3, logprobs=0, ignore_eos=True, seed=0)
+    params = sampling if engine.info.generates else PoolingParams()
     for length in (1, min(32, engine.info.max_model_len - 1)):
         engine.add_request("warm-up", {"prompt_token_ids": [0] * length}, params)
         while engine.has_unfinished_requests():
             engine.step()
     engine.reset_prefix_cache()
-    with contextlib.suppress(RequestError):  # requests that need a grammar will hear why
-        engine.grammars.sandbox().prepare()
+    if engine.info.generates:
+        with contextlib.suppress(RequestError):  # requests that need a grammar will hear why
+            engine.grammars.sandbox().prepare()
 
 
 class Listener:
@@ -172,6 +173,7 @@ class Worker:
             drafting_sequences=step.drafting_sequences,
             drafted=step.drafted,
             accepted=step.accepted,
+            encoded_tiles=step.encoded_tiles,
         )
 
 

@@ -10,14 +10,13 @@ from ..batch import (
     POSITIONS,
     STATE_IN,
     STATE_OUT,
-    TOKENS,
     WANTED,
     CacheGroup,
     Column,
     Paging,
     rotations,
 )
-from ..ops import Array, Attention, Convolution, Mixture, Norm, Pointwise, Recurrence
+from ..ops import BY_TOKEN, Array, Attention, Convolution, Ids, Mixture, Norm, Pointwise, Recurrence
 from ..shapes import StageTrace
 from .cache import CpuCache
 from .kernels import (
@@ -79,10 +78,10 @@ class Recorder:
         self.calls: list[Call] = []
         self.scratch_per_position = 0  # bytes that attention needs for each position it sees
 
-    def embed(self, table: Packed, scale: float = 1.0, by_position: bool = False) -> Activations:
+    def embed(self, table: Packed, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Activations:
         out = self._new(ROW_COUNT, table.spec.inputs)
         arguments = (
-            self._column(POSITIONS if by_position else TOKENS),
+            self._column(Column(*ids)),
             table.data,
             *table.layout,
             float(scale),

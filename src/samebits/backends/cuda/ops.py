@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..batch import TOKENS, WANTED, CacheGroup
-from ..ops import Attention, Norm
+from ..ops import BY_TOKEN, Attention, Ids, Norm
 from ..shapes import StageTrace
 from .cache import CudaCache
 from .kernels import attention, matmul, rope, rowwise
@@ -28,7 +28,7 @@ class Launcher:
     dtype: torch.dtype  # of activations
     batch: DeviceBatch
 
-    def embed(self, table: Weight, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
+    def embed(self, table: Weight, scale: float = 1.0, ids: Ids = BY_TOKEN) -> torch.Tensor:
         tokens = self.batch.columns[TOKENS]
         return rowwise.copy_rows(self.device, table.data, tokens, self.dtype, scale)
 

@@ -14,7 +14,6 @@ from ..batch import (
     POSITIONS,
     STATE_IN,
     STATE_OUT,
-    TOKENS,
     WANTED,
     Batch,
     CacheGroup,
@@ -23,11 +22,13 @@ from ..batch import (
     rotations,
 )
 from ..ops import (
+    BY_TOKEN,
     SIGMOID_SUM_EPS,
     UNIT_LENGTH_EPS,
     Attention,
     ClampedSwiglu,
     Convolution,
+    Ids,
     MatrixSpec,
     Mixture,
     Norm,
@@ -38,6 +39,7 @@ from ..shapes import StageTrace
 
 ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
 }
 
@@ -88,8 +90,8 @@ class ReferenceOps:
     states: torch.Tensor | None
     batch: Batch | None
 
-    def embed(self, table: Weight, scale: float = 1.0, by_position: bool = False) -> torch.Tensor:
-        return table.data[self._column(POSITIONS if by_position else TOKENS)] * scale
+    def embed(self, table: Weight, scale: float = 1.0, ids: Ids = BY_TOKEN) -> torch.Tensor:
+        return table.data[self._column(Column(*ids))] * scale
 
     def linear(
         self, x: torch.Tensor, weight: Weight, residual: torch.Tensor | None = None
@@ -178,7 +180,8 @@ class ReferenceOps:
             context = torch.stack([cache.slots[slot] for slot in slots])
             context = context.repeat_interleave(layer.heads // layer.kv_heads, 2)
             for row in range(start, stop):
-                seen = context[first_seen(row) - earliest : positions[row] + 1 - earliest]
+                last_seen = positions[row if layer.causal else stop - 1]
+                seen = context[first_seen(row) - earliest : last_seen + 1 - earliest]
                 mixed.append(_mix(q[row], seen[:, 0], seen[:, 1], layer))
         return torch.stack(mixed).flatten(1)
 

@@ -1,13 +1,13 @@
 """A sequence's history and cache as plain arrays: swapped out, or handed to another engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...backends.base import Cache
 from ...backends.ops import Array
 from ...scheduling.cache.kinds import SLID_OUT
-from ...scheduling.sequence import Sequence
+from ...scheduling.sequence import Sequence, tile_digests
 from ..runner import Runner
 
 
@@ -19,6 +19,7 @@ class Snapshot:
     depths: Array
     contents: tuple[Array, ...]  # for each cache, the blocks that the next position reads
     state: Array | None = None  # of the recurrent layers
+    tiles: dict[int, bytes] = field(default_factory=dict)  # their digests, by position
 
     @property
     def bytes(self) -> int:
@@ -48,6 +49,7 @@ class SnapshotStore:
             depths=np.array(seq.depths[: seq.computed]),
             contents=tuple(cache.read(blocks) for cache, blocks in self._blocks_of(seq)),
             state=state,
+            tiles=tile_digests(seq.tiles),
         )
 
     def check(self, seq: Sequence, snapshot: Snapshot) -> None:
@@ -61,8 +63,11 @@ class SnapshotStore:
             count < len(seq.tokens)
             and np.array_equal(snapshot.tokens, seq.tokens[:count])
             and np.array_equal(snapshot.depths, seq.depths[:count])
+            and snapshot.tiles == tile_digests(seq.tiles)
         ):
-            raise ValueError("the snapshot is not of this request's earlier tokens and depths")
+            raise ValueError(
+                "the snapshot is not of this request's earlier tokens and depths and images"
+            )
 
     def put(self, seq: Sequence, snapshot: Snapshot) -> None:
         """The sequence will start from it when it is admitted."""

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 UNSALTED = bytes(32)  # the root of a chain of keys
 
@@ -20,10 +20,21 @@ def private_root() -> bytes:
 
 
 def block_keys(
-    parent: bytes, tokens: "array[int]", depths: "array[int]", block_size: int
+    parent: bytes,
+    tokens: "array[int]",
+    depths: "array[int]",
+    tiles: Mapping[int, bytes],
+    block_size: int,
 ) -> Iterator[bytes]:
-    """The key of each full block after `parent`'s. It names every token and depth up to its end."""
-    for stop in range(block_size, len(depths) + 1, block_size):
-        block = slice(stop - block_size, stop)
-        parent = hashlib.sha256(parent + tokens[block].tobytes() + depths[block].tobytes()).digest()
+    """The key of each full block after `parent`'s. It names every token and depth up to its end,
+    and every tile that starts before that. `tiles` has their digests, by their first position.
+    """
+    pixels: dict[int, bytes] = {}
+    for position, digest in tiles.items():
+        index, offset = divmod(position, block_size)
+        pixels[index] = pixels.get(index, b"") + bytes([offset]) + digest
+    for index in range(len(depths) // block_size):
+        block = slice(index * block_size, (index + 1) * block_size)
+        contents = tokens[block].tobytes() + depths[block].tobytes() + pixels.get(index, b"")
+        parent = hashlib.sha256(parent + contents).digest()
         yield parent

@@ -251,6 +251,6 @@ class BlockTables:
         )
 
     def _reusable(self, seq: Sequence) -> int:
-        """How many blocks may come from the cache: none with a position that must give logits."""
-        limit = len(seq.tokens) - 1 if seq.unscored is None else seq.unscored
+        """How many blocks may come from the cache: none with a position whose row is wanted."""
+        limit = len(seq.tokens) - 1 if seq.first_wanted is None else seq.first_wanted
         return min(limit, seq.cacheable) // self.block_size

@@ -6,6 +6,7 @@ Unknown fields are ignored; known ones that are not implemented are refused.
 import contextlib
 import json
 import logging
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from annotated_types import Ge
@@ -19,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from ...engine.prompts import Prompt
 from ...util.fields import TokenId
 from ..limits import MAX_TOKEN_IDS
 
@@ -34,6 +36,8 @@ _NEVER = """
 # Each would change the output, unless it is empty or has one of the values given here.
 UNIMPLEMENTED: dict[str, tuple[Any, ...]] = dict.fromkeys(_NEVER.split(), ("", 0, [], {})) | {
     "best_of": (0, 1),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
     "function_call": ("", "none"),
     "length_penalty": (0, 1),
     "modalities": ([], ["text"]),
@@ -60,7 +64,17 @@ def must_be(expected: str) -> WrapValidator:
 TokenIds = Annotated[list[TokenId], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Integers = Annotated[list[int], Field(fail_fast=True)]  # intake checks their range
+Prompts = Annotated[
+    str | Integers | Annotated[list[str | Integers], Field(fail_fast=True)],
+    must_be("a string or a list of token ids, or a list of those"),
+]
 LogprobCount = Annotated[int, Ge(-1)]  # intake checks it against max_logprobs
+
+
+def each_prompt(given: Any, cache_salt: str | None) -> list[Prompt]:
+    several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    return [replace(Prompt.of(x), cache_salt=cache_salt) for x in (given if several else [given])]
 
 
 class Body(BaseModel):

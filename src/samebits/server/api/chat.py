@@ -113,6 +113,8 @@ class Chat(ResponseBuilder):
         checked = self.sampling(max_tokens, logprobs=logprobs)
 
         chat = self.intake.check_chat(body.turn(), checked, body.priority or 0, body.cache_salt)
+        if chat.request.tiles and (body.model_extra or {}).get("mm_processor_kwargs"):
+            raise ValueError("mm_processor_kwargs is a flag of the server, and not of a request")
         self.add(chat.request)
         schemas = chat.functions.schemas if chat.functions else None
         self._one_call = chat.functions is not None and not chat.functions.parallel

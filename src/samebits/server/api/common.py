@@ -1,15 +1,17 @@
-"""What completions and chat share: turning deltas into a stream of chunks, or into one response."""
+"""What APIs share: turning deltas into one response, or into a stream of chunks."""
 
 import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import abc
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any
 
 from ...config import EngineConfig
-from ...engine.intake import CheckedParams, CheckedRequest, Intake, ModelInfo
+from ...engine.checked import Checked, CheckedParams, CheckedRequest, ModelInfo
+from ...engine.intake import Intake
 from ...engine.processor import Processor
 from ...outputs import Logprobs
 from ...util import checks
@@ -37,16 +39,37 @@ class Served:
             raise ApiError(404, message, "model")
 
 
-class ResponseBuilder(ABC):
+class Api(ABC):
     """For one body. Constructing it checks and tokenises, so do that off the event loop."""
 
-    body_type: type[Generation]
+    body_type: Any
     id_prefix: str
+    requests: abc.Sequence[Checked]
+
+    def __init__(self, served: Served, body: Any) -> None:
+        self.intake, self.body, self._model = served.intake, body, body.model or served.names[0]
+        self.id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta]) -> Json: ...
+
+    def heading(self, kind: str) -> Json:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self._created,
+            "model": self._model,
+            "system_fingerprint": self.intake.info.fingerprint,
+        }
+
+
+class ResponseBuilder(Api):
+    """An API that generates."""
+
     kinds: tuple[str, str]  # `object` of a whole response, and of a chunk
 
     def __init__(self, served: Served, body: Generation) -> None:
-        self.intake, self.body, self._model = served.intake, body, body.model or served.names[0]
-        self.id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+        super().__init__(served, body)
         self.requests: list[CheckedRequest] = []
         self._stream_options = body.stream_options or StreamOptions()
         self._prompt_tokens = self._generated = 0
@@ -154,14 +177,7 @@ class ResponseBuilder(ABC):
         return not (extras or delta.logprobs or delta.prompt_logprobs or delta.finish_reason)
 
     def _envelope(self, kind: str, choices: list[Any]) -> Json:
-        return {
-            "id": self.id,
-            "object": kind,
-            "created": self._created,
-            "model": self._model,
-            "system_fingerprint": self.intake.info.fingerprint,
-            "choices": choices,
-        }
+        return self.heading(kind) | {"choices": choices}
 
     def _usage(self) -> Json:
         return {

@@ -1,28 +1,19 @@
 """/v1/completions."""
 
-from typing import Annotated, Any
-
-from pydantic import Field
-
 from ...outputs import Logprobs
 from ...params import SamplingParams
 from ...text.offsets import Offsets, offsets_in
 from ...util import checks
 from ...worker.messages import Delta
 from ..limits import MAX_PROMPTS, MAX_SEQUENCES
-from .bodies import LogprobCount, must_be
+from .bodies import LogprobCount, Prompts, each_prompt
 from .common import ResponseBuilder, Served
 from .encoding import Json, finite
 from .generation import Generation
 
-Integers = Annotated[list[int], Field(fail_fast=True)]  # intake checks their range
-
 
 class CompletionRequest(Generation):
-    prompt: Annotated[
-        str | Integers | Annotated[list[str | Integers], Field(fail_fast=True)],
-        must_be("a string or a list of token ids, or a list of those"),
-    ]
+    prompt: Prompts
     echo: bool | None = None
     logprobs: LogprobCount | None = None
 
@@ -42,17 +33,13 @@ class Completion(ResponseBuilder):
             scored = -1 if -1 in (body.logprobs, scored) else max(body.logprobs, scored or 0)
         checked = self.sampling(max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
 
-        given: Any = body.prompt
-        several = isinstance(given, list) and given and isinstance(given[0], str | list)
-        prompts = given if several else [given]
+        prompts = each_prompt(body.prompt, body.cache_salt)
         sequences = len(prompts) * checked.params.n
         checks.integer("the number of prompts", len(prompts), 1, MAX_PROMPTS)
         checks.integer("the number of prompts times n", sequences, 1, MAX_SEQUENCES)
         for prompt in prompts:
-            key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-            keys = {key: prompt, "cache_salt": body.cache_salt}
             self.add(
-                self.intake.check(keys, checked, body.priority or 0, self._adds_special_tokens)
+                self.intake.check(prompt, checked, body.priority or 0, self._adds_special_tokens)
             )
 
     def describe(self, delta: Delta, streaming: bool) -> Json | None:

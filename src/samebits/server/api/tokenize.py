@@ -1,6 +1,6 @@
 """/tokenize and /detokenize."""
 
-from ...chat.turn import prepare_prompt
+from ...engine.prompts import Prompt
 from ...util import checks
 from .bodies import Body, TokenIds
 from .chat import Conversation, Messages
@@ -29,9 +29,10 @@ def tokenize(served: Served, body: TokenizeRequest) -> Json:
     add_special_tokens = body.add_special_tokens
     if add_special_tokens is None:  # a template writes its own
         add_special_tokens = body.messages is None
-    if text is None:
-        text = prepare_prompt(body.turn_of(body.messages or []), intake.template).text
-    tokens = intake.encode(text, add_special_tokens)
+    prompt = Prompt(text=text)
+    if body.messages is not None:
+        prompt, _ = intake.prompts.render(body.turn_of(body.messages))
+    tokens = intake.prompts.read(prompt, 0, add_special_tokens, must_fit=False).tokens
     reply = {"tokens": tokens, "count": len(tokens), "max_model_len": intake.info.max_model_len}
     if body.return_token_strs:
         return reply | {"token_strs": list(map(intake.tokenizer.library.id_to_token, tokens))}

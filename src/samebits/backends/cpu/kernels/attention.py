@@ -24,18 +24,18 @@ from ..runtime.simd import (
     store,
 )
 from ..runtime.threads import share
-from .chain import PANELS, ROWS, chain, streams
+from .chain import ROWS, chain, streams
 from .pointwise import softcap
 
 QUERIES = 48  # how many queries, at most, share one pass over the keys and values
 NO_WINDOW = 2**31
 # The entries of the kernels' `layout`.
-KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, WINDOW, HAS_SINKS = range(9)
+KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, WINDOW, HAS_SINKS, CAUSAL = range(10)
 
 
 def layout_of(layer: Attention, kv_index: int, cache: CpuCache) -> Array:
     sizes = [layer.heads, layer.kv_heads, layer.head_dim, cache.num_blocks, cache.spec.block_size]
-    options = [_tile_rows(layer), layer.window or NO_WINDOW, layer.sinks is not None]
+    options = [_tile_rows(layer), layer.window or NO_WINDOW, layer.sinks is not None, layer.causal]
     return np.array([kv_index, *sizes, *options], np.int64)
 
 
@@ -103,8 +103,9 @@ def attend(
         kv_layer = kv_layers[top] + layout[KV_INDEX]
         own = (kv_layer * kv_heads + head) * num_blocks * block_size * dim
         paging = (blocks + tables[top], block_size, dim)
-        shortest = positions[top] + 1
-        longest = shortest + count - 1
+        growth = layout[CAUSAL]  # how many more positions each row sees than the one before
+        shortest = positions[top if growth else span_starts[span + 1] - 1] + 1
+        longest = shortest + growth * (count - 1)
         earliest, latest = max(shortest - window, 0), max(longest - window, 0)  # windows' starts
         skipped = earliest // 16 * 16
         pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + 16
@@ -112,12 +113,12 @@ def attend(
         seen = (earliest, longest)
         _score(q, padded, count * group, keys + own, paging, seen, scores, pitch, scratch)
         for j in range(count * group):
-            length = shortest + j // group
+            length = shortest + growth * (j // group)
             sink = sinks[head * group + j % group] if layout[HAS_SINKS] else np.float32(-np.inf)
             q[j] = _weigh(scores + j * pitch, max(length - window, 0), length, cap[0], sink)
         # In order of position: each earlier row's first few, those that every row sees, and then
         # each later row's few more.
-        for part in range(1 - count, count):
+        for part in range(shortest - longest, longest - shortest + 1):
             if part < 0:
                 row = part + count - 1
                 seen = (max(shortest + row - window, 0), latest)
@@ -188,32 +189,35 @@ def _score(
                 for i in range(dim):
                     lined[i * GROUP + t] = key[i * block_size]
         inputs, outputs = (q, q_stride, count), (scores + start, pitch, False)
-        _products(inputs, (panels, step, dim), outputs, ahead, 16, spare)
+        _products(
+            inputs, (panels, min(length - start, GROUP), step, dim), outputs, ahead, 16, spare
+        )
 
 
 @helper
 def _products(
     inputs: tuple[Ptr, int, int],
-    cached: tuple[Ptr, int, int],
+    cached: tuple[Ptr, int, int, int],
     outputs: tuple[Ptr, int, bool],
     ahead: Ptr,
-    ahead_step: int,
+    pace: int,
     spare: Ptr,
 ) -> None:
     """`chain` for any number of rows. For many, the panels are widened just once."""
-    (x, x_stride, count), (panels, step, depth), (out, stride, resume) = inputs, cached, outputs
+    (x, x_stride, count), (out, stride, resume) = inputs, outputs
+    panels, columns, step, depth = cached
     if count <= ROWS:
-        chain(x, x_stride, count, panels, step, depth, out, stride, resume, ahead, ahead_step)
+        chain(x, x_stride, count, panels, columns, step, depth, out, stride, resume, ahead, pace)
         return
     wide = streams(spare, 16 * depth)
-    for p in range(PANELS):
+    for p in range((columns + 15) // 16):
         for k in range(depth):
             store(wide[p] + 16 * k, load(panels[p] + k * step))
     tiles = (count + ROWS - 1) // ROWS
     for tile in range(tiles):
         top, bottom = share(tile, tiles, count)
-        part, to = x + top * x_stride, out + top * stride
-        chain(part, x_stride, bottom - top, wide, 16, depth, to, stride, resume, ahead, ahead_step)
+        part, rows, to = x + top * x_stride, bottom - top, out + top * stride
+        chain(part, x_stride, rows, wide, columns, 16, depth, to, stride, resume, ahead, pace)
 
 
 @helper
@@ -262,7 +266,6 @@ def _mix(
         for i in range(0, dim, GROUP):
             v, n = values + (slot * dim + i), values + (following * dim + i)
             inputs, outputs = (weights + start, pitch, count), (sums + i, padded, True)
-            _products(
-                inputs, (streams(v, 16), dim, end - start), outputs, streams(n, 16), dim, spare
-            )
+            cached = (streams(v, 16), min(dim - i, GROUP), dim, end - start)
+            _products(inputs, cached, outputs, streams(n, 16), dim, spare)
         start = end

@@ -27,13 +27,14 @@ def streams(first: Ptr, gap: int) -> tuple[Ptr, Ptr, Ptr, Ptr]:
     return first, first + gap, first + 2 * gap, first + 3 * gap
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def chain(
     typing: Any,
     x: Any,
     x_stride: Any,
     rows: Any,
     panels: Any,
+    columns: Any,
     step: Any,
     depth: Any,
     out: Any,
@@ -44,16 +45,20 @@ def chain(
 ) -> Any:
     """out[row, 16 * p + lane] = sum over k < depth of x[row, k] * panels[p][k * step + lane].
 
+    Of the 64 outputs, only the first `columns` are sure to be computed.
     With `resume` the chains continue from what `out` holds. Meanwhile ahead[p][k * ahead_step] is
     prefetched. bfloat16 panels interleave two values of k, since a shift and a mask then widen a
     whole cache line; their depth is even.
     """
     stored, size = panels.dtype.stored, types.int64
+    # A constant step gets a copy of its own, which has registers enough for six rows.
+    pitch = step if isinstance(step, types.IntegerLiteral) else size
+    name = f"chain_{stored}_{getattr(pitch, 'literal_value', 'any')}"
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        call_outlined(b, f"chain_{stored}", args, lambda b, *a: _emit(context, b, stored, *a))
+        call_outlined(b, name, args, lambda b, *a: _emit(context, b, stored, *a))
 
-    parameters = (x, size, size, panels, size, size, out, size, types.boolean, ahead, size)
+    parameters = (x, size, size, panels, size, pitch, size, out, size, types.boolean, ahead, size)
     return types.void(*parameters), emit
 
 
@@ -106,22 +111,28 @@ class Prefetcher:
 
 
 def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
-    x, x_stride, rows, panels, step, depth, out, out_stride, resume, ahead, ahead_step = args
+    x, x_stride, rows, panels, needed, step, depth, out, out_stride, resume, *prefetching = args
+    ahead, ahead_step = prefetching
+    needed_panels = b.udiv(b.add(needed, g.I64(LANES - 1)), g.I64(LANES))
     pair = 2 if stored == "bfloat16" else 1
 
     prefetch = Prefetcher(b, ahead, b.mul(ahead_step, g.I64(pair)))
 
-    def weights(panel: int, k: Value, half: int) -> Value:
-        pointer = at(b, b.extract_value(panels, panel), k, step)
+    starts = b.bitcast(cgutils.alloca_once_value(b, panels), panels.type.element.as_pointer())
+
+    def weights(start: Value, k: Value, half: int) -> Value:
+        pointer = at(b, start, k, step)
         if pair == 1:
             return g.widen(context, b, pointer, stored)
         both = g.read(b, pointer, g.WORDS)
         bits = b.and_(both, g.words(-65536)) if half else b.shl(both, g.words(16))
         return b.bitcast(bits, g.FLOATS)
 
-    def tile(count: int, columns: range) -> None:
+    def tile(count: int, first: Value, width: int) -> None:
+        columns, own_out = range(width), at(b, out, first, LANES)
+        own = [b.load(at(b, at(b, starts, first), panel)) for panel in columns]
         places = {
-            (row, panel): at(b, at(b, out, row, out_stride), panel * LANES)
+            (row, panel): at(b, at(b, own_out, row, out_stride), panel * LANES)
             for row in range(count)
             for panel in columns
         }
@@ -133,7 +144,7 @@ def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
             for _ in columns:
                 prefetch()
             for half in range(pair):
-                loaded = {panel: weights(panel, k, half) for panel in columns}
+                loaded = {panel: weights(own[panel], k, half) for panel in columns}
                 for row in range(count):
                     value = g.splat(b, b.load(at(b, at(b, at(b, x, row, x_stride), k), half)))
                     for panel in columns:
@@ -149,7 +160,7 @@ def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
         # more for their weights.
         vectors = 24 if g.has_feature(context, "avx512f") else 4
         width = next((w for w in (4, 2) if count * w <= vectors), 1)
-        for start in range(0, PANELS, width):
-            tile(count, range(start, start + width))
+        with cgutils.for_range_slice(b, g.I64(0), needed_panels, g.I64(width)) as (first, _):
+            tile(count, first, width)
 
     for_each_count(b, rows, ROWS, passes)

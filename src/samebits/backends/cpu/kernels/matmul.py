@@ -19,14 +19,14 @@ from ..runtime.program import run_once
 from ..runtime.simd import Ptr, as_int64, cast_like, load, maximum, minimum, splat, store
 from ..runtime.threads import Threads, share
 from .chain import PANELS, ROWS, chain, streams
-from .pointwise import gelu_tanh, times_sigmoid
+from .pointwise import gelu, gelu_tanh, times_sigmoid
 
 HALF = GROUP // 2
 RUN = 512  # values of k that a few tiles finish together, while those weights are close at hand
 FEW = 8
 SCRATCH_BYTES = 4 * FEW * ROWS * GROUP
-SILU, GELU_TANH, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16  # the bits of a product's mode
-ACTIVATIONS = {None: 0, "silu": SILU, "gelu_tanh": GELU_TANH}
+SILU, GELU, GELU_TANH, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16, 32  # the bits of a product's mode
+ACTIVATIONS = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH}
 # What becomes of the sums: the bias, the mode and its constants, the residual, and the output with
 # its stride.
 Ending: TypeAlias = tuple[Ptr, int, Ptr, Ptr, Ptr, int]
@@ -183,6 +183,7 @@ def multiply(
                     x_stride,
                     bottom - top,
                     streams(w, gap),
+                    GROUP,
                     16,
                     length,
                     sums,
@@ -208,6 +209,8 @@ def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, endin
             value = load(own + i) + load(bias + i)
             if mode & SILU:
                 value = times_sigmoid(value, value)
+            elif mode & GELU:
+                value = gelu(value)
             elif mode & GELU_TANH:
                 value = gelu_tanh(value)
             elif mode & CLAMPED:

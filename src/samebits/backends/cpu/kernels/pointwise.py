@@ -10,6 +10,9 @@ KINDS = {"add": 0, "multiply": 1, "sigmoid_gate": 2, "silu_gate": 3, "scale": 4,
 ADD, MULTIPLY, SIGMOID_GATE, SILU_GATE, SCALE, SOFTCAP = KINDS.values()
 GELU_LINEAR = 2 * 0.7978845608028654  # twice the root of 2 / pi
 GELU_CUBIC = GELU_LINEAR * 0.044715
+# Abramowitz and Stegun's 7.1.26, which gives erfc within 1.5e-7.
+ERFC_SCALE = 0.3275911 * 0.7071067811865476
+A1, A2, A3, A4, A5 = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
 
 
 @helper
@@ -21,6 +24,17 @@ def times_sigmoid(x: Vec, of: Vec) -> Vec:
 def gelu_tanh(x: Vec) -> Vec:
     """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
     return times_sigmoid(x, x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR)))
+
+
+@helper
+def gelu(x: Vec) -> Vec:
+    """max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2."""
+    size = maximum(splat(0.0) - x, x)
+    t = splat(1.0) / fma(size, splat(ERFC_SCALE), splat(1.0))
+    series = fma(fma(splat(A5), t, splat(A4)), t, splat(A3))
+    series = fma(fma(series, t, splat(A2)), t, splat(A1))
+    factor = size * splat(-0.5) * t * series
+    return fma(factor, exp(x * x * splat(-0.5)), maximum(splat(0.0), x))
 
 
 @helper

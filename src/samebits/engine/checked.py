@@ -1,0 +1,91 @@
+"""Requests that have been checked, and what they were checked against. All of it is plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from ..checkpoints.pooling import Activation, Modules, Rows
+from ..execution.grammars.rules import Constraint
+from ..execution.sampler import TokenRules
+from ..params import SamplingParams
+from ..scheduling.sequence import Tile
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingInfo:
+    modules: Modules
+    rows: Rows
+    width: int  # of a row that is read
+    labels: tuple[str, ...]  # of a classifier
+    activation: Activation
+    use_activation: bool  # by default
+    padding: int | None  # a token that a causal classifier passes over at the end
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What a loaded model allows."""
+
+    fingerprint: str
+    vocab: int
+    max_model_len: int
+    num_loops: int
+    has_exit_gate: bool
+    thinks: bool  # the chat template knows reasoning tags
+    eos_ids: frozenset[int]
+    generates: bool
+    pooling: PoolingInfo
+    defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedPrompt:
+    text: str | None = None
+    tokens: list[int]
+    tiles: tuple[Tile, ...] = ()
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedParams:
+    """All the work that does not depend on the prompt, so that many prompts can share it."""
+
+    params: SamplingParams
+    rules: TokenRules
+    stop_ids: frozenset[int] = frozenset()
+    constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
+    scores_only: bool = False  # its one token will be dropped, so the prompt may fill the context
+
+    @property
+    def kept_stops(self) -> frozenset[int]:
+        """The stop tokens that become part of the text."""
+        keeps = self.params.include_stop_str_in_output
+        return frozenset(self.params.stop_token_ids or ()) if keeps else frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedRequest(CheckedParams, CheckedPrompt):
+    """From this, any engine with the same fingerprint makes the same answer."""
+
+    seed: int
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
+    opening_phase: str = "answer"  # only a reply that will be split may begin with reasoning
+
+    @property
+    def choices(self) -> int:
+        return self.params.n
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedPooling(CheckedPrompt):
+    token_types: tuple[int, ...] = ()
+    positions: range  # whose rows are read
+    rows: Rows
+    width: int  # the leading columns that are kept
+    activation: Activation
+
+    choices = 1
+    constraint = None
+
+
+Checked: TypeAlias = CheckedRequest | CheckedPooling

@@ -1,0 +1,133 @@
+"""Gives a prompt's images their places among its tokens."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..config import EngineConfig
+from ..media.pictures import MOST_PIXELS_IN_ALL, Picture, UndecodedImage
+from ..media.tilers import Tiler
+from ..scheduling.cache.keys import key_root
+from ..scheduling.sequence import Tile
+from ..text.tokenizer import Tokenizer
+from ..util.errors import too_long
+
+
+class ImageIntake:
+    def __init__(
+        self, tiler: Tiler, tokenizer: Tokenizer, config: EngineConfig, max_model_len: int
+    ) -> None:
+        self._tiler, self._tokenizer, self._config = tiler, tokenizer, config
+        self._max_model_len, self.placeholder = max_model_len, tiler.placeholder
+        self._token = tokenizer.library.token_to_id(tiler.placeholder)
+
+    def place(
+        self, tokens: list[int], images: list[Any] | Mapping[int, Any], cache_salt: str | None
+    ) -> tuple[list[int], tuple[Tile, ...]]:
+        """A mapping says which of the placeholders stand for images. With a list all do, unless
+        they have been expanded already, as in the `prompt_token_ids` of an earlier output.
+        """
+        places = [index for index, token in enumerate(tokens) if token == self._token]
+        if isinstance(images, Mapping):
+            places = [place for nth, place in enumerate(places) if nth in images]
+            images = list(images.values())
+        pictures = self._decode(images)
+        expansions = [self._expansion(picture) for picture in pictures]
+        if len(places) == len(pictures):
+            tokens, starts = _expand(tokens, places, expansions)
+        else:
+            starts = self._find(tokens, places, expansions)
+        tiles: list[Tile] = []
+        for picture, expansion, start in zip(pictures, expansions, starts, strict=True):
+            own = [start + index for index, token in enumerate(expansion) if token == self._token]
+            tiles += self._tiles(picture, own, key_root(cache_salt))
+        return tokens, tuple(tiles)
+
+    def _decode(self, images: list[Any]) -> list[Picture]:
+        """Every limit is checked from the headers, before any pixels are decoded."""
+        if len(images) > (most := self._config.most_images):
+            raise ValueError(
+                f"the prompt has {len(images)} images; the limit is {most} (limit_mm_per_prompt)"
+            )
+        opened, pixels, tokens = [], 0, 0
+        for index, given in enumerate(images):
+            with _naming(index):
+                opened.append(image := UndecodedImage(given))
+                pixels += image.size[0] * image.size[1]
+                tokens += sum(
+                    rows * columns for rows, columns in self._tiler.layout(image.size).grids
+                )
+            if pixels > MOST_PIXELS_IN_ALL:
+                raise ValueError(f"the images have more than {MOST_PIXELS_IN_ALL} pixels in all")
+            if tokens > self._max_model_len:
+                raise too_long(self._max_model_len, f"at least {tokens} in its images alone")
+        pictures: list[Picture] = []
+        while opened:  # each one's pixels go before the next is decoded
+            with _naming(len(pictures)):
+                pictures.append(opened.pop(0).decode())
+        return pictures
+
+    def _expansion(self, picture: Picture) -> list[int]:
+        grids, text = self._tiler.layout(picture.size)
+        lengths, tokens = (rows * columns for rows, columns in grids), []
+        for token in self._tokenizer.encode(text, add_special_tokens=False):
+            tokens += [token] * (next(lengths) if token == self._token else 1)
+        if self._token not in tokens:
+            raise ValueError(f"images need the token {self.placeholder}, which the tokenizer lacks")
+        return tokens
+
+    def _find(self, tokens: list[int], places: list[int], expansions: list[list[int]]) -> list[int]:
+        """Where each expansion starts."""
+        starts, passed = [], 0
+        for expansion in expansions:
+            if passed < len(places):
+                start = places[passed] - expansion.index(self._token)
+                if start >= 0 and tokens[start : start + len(expansion)] == expansion:
+                    starts.append(start)
+            passed += expansion.count(self._token)
+        if passed != len(places) or len(starts) < len(expansions):
+            raise ValueError(
+                f"the prompt needs one {self.placeholder} for each of its {len(expansions)} "
+                f"images, but has {len(places)}"
+            )
+        return starts
+
+    def _tiles(self, picture: Picture, positions: list[int], salt: bytes) -> Iterator[Tile]:
+        image, config = range(positions[0], positions[-1] + 1), self._config
+        if config.disable_chunked_mm_input and len(image) > config.longest_chunk:
+            raise ValueError(
+                f"an image takes {len(image)} tokens, which disable_chunked_mm_input keeps in one "
+                f"chunk, but a chunk has at most {config.longest_chunk}; raise "
+                "max_num_batched_tokens or long_prefill_token_threshold"
+            )
+        passed = 0
+        for index, grid in enumerate(self._tiler.layout(picture.size).grids):
+            digest = hashlib.sha256(salt + picture.digest + b"%d" % index).digest()
+            start = positions[passed]
+            yield Tile(
+                start=start, grid=grid, digest=digest, image=image, picture=picture, index=index
+            )
+            passed += grid[0] * grid[1]
+
+
+def _expand(
+    tokens: list[int], places: list[int], expansions: list[list[int]]
+) -> tuple[list[int], list[int]]:
+    """The new tokens, and where each expansion starts in them."""
+    expanded: list[int] = []
+    starts, taken = [], 0
+    for place, expansion in zip(places, expansions, strict=True):
+        expanded += tokens[taken:place]
+        starts.append(len(expanded))
+        expanded += expansion
+        taken = place + 1
+    return expanded + tokens[taken:], starts
+
+
+@contextlib.contextmanager
+def _naming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"image {index}: {error}") from None

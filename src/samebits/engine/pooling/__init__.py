@@ -1,0 +1,1 @@
+"""Requests that read a model's rows and sample nothing: embeddings, classes and scores."""

@@ -1,0 +1,113 @@
+"""Runs a model's image encoder a tile at a time, and keeps the rows that it makes."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image
+
+from ..backends.base import Backend, CacheSpec, Stage
+from ..backends.ops import Array, Tensor
+from ..layers.model import Tower
+from ..media.pictures import Picture
+from ..media.tilers import Tiler
+from ..scheduling.sequence import Sequence, Span, Tile
+from .flight import Flight, Part, make_batch
+from .model_trace import TowerTrace
+
+BLOCK_SIZE = 64  # of the encoder's own keys and values, which no other tile reads
+OPEN_PICTURES = 4  # whose tiles are kept, once cut
+
+
+class ImageEncoder:
+    def __init__(self, tower: Tower, tiler: Tiler, backend: Backend, capacity: int) -> None:
+        """`capacity` is in tokens."""
+        self._tower, self._tiler, self._backend = tower, tiler, backend
+        self._trace = TowerTrace(tower)
+        self._project = backend.stage(self._trace.project, {})
+        self._body: Stage | None = None
+        self._blocks = 0  # that the body has
+        self.encoded: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
+        self._capacity, self._held = capacity, 0
+
+        @lru_cache(OPEN_PICTURES)
+        def tiles_of(picture: Picture) -> list[Image.Image]:
+            return tiler.cut(picture.decode())
+
+        self._tiles_of = tiles_of
+
+    def encode(self, tile: Tile) -> None:
+        tower, backend = self._tower, self._backend
+        patches, coordinates = self._tiler.patches(self._tiles_of(tile.picture)[tile.index])
+        x = self._run_body(patches, coordinates)
+        squares = backend.download(x, tower.hidden).reshape(tile.length, -1)
+        [rows] = self._project(None, backend.upload(squares))
+        self.encoded[tile.digest] = backend.concat([rows])  # a copy, to outlast the next call
+        self._held += tile.length
+
+    def overlay_for(self, span: Span) -> list[tuple[int, Tensor]]:
+        """Runs of rows that replace the span's embeddings, each after the index of its first."""
+        overlay = []
+        for tile in span.seq.tiles:
+            start, stop = max(tile.start, span.start), min(tile.stop, span.stop)
+            if start < stop:
+                self.encoded.move_to_end(tile.digest)
+                rows = self.encoded[tile.digest][start - tile.start : stop - tile.start]
+                overlay.append((start - span.start, rows))
+        return overlay
+
+    def evict(self, seqs: Iterable[Sequence]) -> None:
+        """Down to the capacity, but for the tiles that these have yet to pass."""
+        if self._held <= self._capacity:
+            return
+        needed = {x.digest for seq in seqs for x in seq.tiles if x.stop > seq.computed}
+        for digest in [digest for digest in self.encoded if digest not in needed]:
+            if self._held > self._capacity:
+                self._held -= len(self.encoded.pop(digest))
+
+    def forget_all(self) -> None:
+        self.encoded.clear()
+        self._held = 0
+
+    def _run_body(self, patches: Array, coordinates: Array) -> Tensor:
+        trace, backend, count = self._trace.body, self._backend, len(patches)
+        [group], blocks = trace.kv_layers, -(-count // BLOCK_SIZE)
+        if not self._body or blocks > self._blocks:
+            spec = CacheSpec(
+                kv_layers=1,
+                kv_heads=group.kv_heads,
+                head_dim=group.head_dim,
+                block_size=BLOCK_SIZE,
+                dtype=np.dtype(np.float32),
+            )
+            self._body = backend.stage(trace, {group: backend.cache(spec, blocks)})
+            self._blocks = blocks
+        flight = Flight(
+            tokens=[0] * count,
+            start=0,
+            tables={None: array("i", range(blocks))},
+            depths=[1] * count,
+            first_wanted=0,
+            locate=lambda positions: coordinates,
+        )
+        batch = make_batch(trace.columns, [Part(flight, flight.rows, {group: 0})])
+        inputs = (patches, self._tower.position_rows(coordinates))
+        return self._body(batch, *map(backend.upload, inputs))[0]
+
+
+def locate(tiles: tuple[Tile, ...], positions: Array) -> Array:
+    """The time, row and column of each position. Text counts on from a tile's farthest corner."""
+    coordinates, saved = np.tile(positions, (3, 1)), 0
+    for tile in tiles:
+        if tile.start > positions[-1]:
+            break
+        if tile.stop > positions[0]:
+            inside = (positions >= tile.start) & (positions < tile.stop)
+            rows, columns = np.divmod(positions[inside] - tile.start, tile.grid[1])
+            coordinates[:, inside] = np.stack([0 * rows, rows, columns]) + tile.start - saved
+        shortening = tile.length - max(tile.grid)
+        coordinates[:, positions >= tile.stop] -= shortening
+        saved += shortening
+    return coordinates

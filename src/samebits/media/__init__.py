@@ -1,0 +1,1 @@
+"""Turns images into the tiles and patches that a model's encoder takes."""

@@ -1,0 +1,44 @@
+"""Puts a model together: a family's body, the head that its job needs, and any image encoder."""
+
+from dataclasses import dataclass
+
+from ..checkpoints.pooling import label_names
+from ..checkpoints.settings import Settings
+from ..checkpoints.weights import Weights
+from ..config import EngineConfig
+from ..layers.model import Model
+from . import TOWERS, Family, find_family, is_bare
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A `Family` too."""
+
+    whole: Settings  # config.json, of which a family gets the text model's part
+    family: Family
+    options: EngineConfig
+    sees: bool
+
+    @classmethod
+    def of(cls, whole: Settings, options: EngineConfig, sees: bool) -> "Assembly":
+        return cls(whole, find_family(whole), options, sees)
+
+    def __call__(self, config: Settings, weights: Weights) -> Model:
+        options, named = self.options, str(self.whole.get("architectures"))
+        is_classifier = "Classification" in named and options.convert != "embed"
+        classifies = is_classifier or options.convert == "classify"
+        only_pools = options.runner == "pooling" or options.convert == "embed"
+        if classifies or only_pools:
+            weights.ignore("lm_head", "score", "classifier")
+            weights.lm_head = "none"
+        elif is_bare(self.whole):
+            weights.lm_head = "if stored"
+
+        model = self.family(config, weights)
+        if classifies:
+            labels, per_token = len(label_names(self.whole)), "ForTokenClassification" in named
+            model.classifier = model.read_classifier(weights, labels, per_token)
+        if self.sees:
+            tower = TOWERS[self.whole.get("model_type")]
+            model.tower = tower(self.whole, weights.unquantised(), model.embedding.spec.inputs)
+        return model
