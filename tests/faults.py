@@ -77,6 +77,9 @@ FAULTS = {
         "",
         "tests/models/test_features.py",
     ),
+    "a key ignores pixels": Fault(
+        "scheduling/cache/keys.py", " + digest", "", "tests/scheduling/test_images.py"
+    ),
     "a key ignores its parent": Fault(
         "scheduling/cache/keys.py",
         "sha256(parent + ",

@@ -54,7 +54,7 @@ def test_vllms_values_are_translated():
         (lambda llm, **x: SamplingParams(**x), {"best_of": 2, "logits_processors": [print]}),
         (lambda llm, **x: StructuredOutputsParams(regex="a", **x), {"whitespace_pattern": ""}),
         (lambda llm, **x: llm.generate("hi", **x), {"lora_request": object()}),
-        (lambda llm, **x: llm.chat(HI, **x), {"chat_template_content_format": "openai"}),
+        (lambda llm, **x: llm.chat(HI, **x), {"chat_template_content_format": "other"}),
     ],
 )
 def test_all_that_is_refused_is_named_at_once(llm, call, keywords):

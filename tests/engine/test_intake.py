@@ -6,7 +6,7 @@ from support.driving import answer, greedy, random_tokens, run
 from tokenizers import Tokenizer, processors
 
 from samebits import LLM, SamplingParams
-from samebits.engine import intake
+from samebits.engine import intake, prompts
 
 
 def answers(llm, prompts):
@@ -56,7 +56,7 @@ def test_a_huge_text_is_refused_before_most_of_it_is_tokenised(llm, monkeypatch)
     monkeypatch.setattr(tokenizer, "encode", lambda x, *y: lengths.append(len(x)) or encode(x, *y))
     with pytest.raises(ValueError, match="maximum context length is 512"):
         run(llm, "word " * 10**7, greedy())
-    assert sum(lengths) == intake.PIECE
+    assert sum(lengths) == prompts.PIECE
 
 
 def test_a_bad_word_never_appears_though_its_beginning_may(llm):

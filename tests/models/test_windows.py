@@ -46,7 +46,7 @@ def test_a_windowed_layer_holds_its_window_and_one_chunk(folder, chunk):
     llm = open_llm(folder, max_num_batched_tokens=chunk)
     pool, executor, held = pools(llm)[WINDOW], llm.engine._executor, []
     run_step = executor.run
-    executor.run = lambda work: held.append(len(pool.holders)) or run_step(work)
+    executor.run = lambda *work: held.append(len(pool.holders)) or run_step(*work)
     llm.engine.add_request("a", ids(PROMPT), greedy(30))
     outputs, steps = drain(llm.engine)
     assert steps[1].grants == {"a": chunk}
