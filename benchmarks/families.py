@@ -87,7 +87,9 @@ def checkpoint(name, config):
         folder.mkdir(parents=True, exist_ok=True)
         tensors, settings = Listed(config), Settings(config)
         find_family(settings)(settings, DryWeights(tensors, CpuBackend(1), None))
-        values = {x: tensors.read(x, shape, 0, shape[0]) for x, shape in tensors.shapes.items()}
+        values = {
+            x: tensors.read(x, shape, 0, shape[0], shape[1:]) for x, shape in tensors.shapes.items()
+        }
         if "lm_head.weight" in values:
             values["model.embed_tokens.weight"] *= 64
         save_file(values, folder / "model.safetensors")

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import pytest
@@ -10,8 +9,6 @@ from support.images import VISION, save_vision_family
 from support.pooling import ENCODERS, save_with_head
 
 from samebits import LLM
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 # By default every run tries the same examples. `make test-random` tries new ones, and shrinks.
 UNHURRIED = {"deadline": None, "suppress_health_check": list(HealthCheck)}

@@ -53,7 +53,6 @@ def test_vllms_values_are_translated():
         ),
         (lambda llm, **x: SamplingParams(**x), {"best_of": 2, "logits_processors": [print]}),
         (lambda llm, **x: StructuredOutputsParams(regex="a", **x), {"whitespace_pattern": ""}),
-        (lambda llm, **x: llm.generate("hi", **x), {"lora_request": object()}),
         (lambda llm, **x: llm.chat(HI, **x), {"chat_template_content_format": "other"}),
     ],
 )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from .inputs import TextPrompt, TokensPrompt
 from .outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
-from .params import PoolingParams
+from .params import LoRARequest, PoolingParams
 from .sampling_params import SamplingParams, StructuredOutputsParams
 from .version import VERSION as __version__
 
@@ -25,6 +25,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "EngineArgs",
+    "LoRARequest",
     "Logprob",
     "PoolingOutput",
     "PoolingParams",

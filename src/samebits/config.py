@@ -10,7 +10,7 @@ from annotated_types import Ge, Gt, Interval
 from .compat.engine import ENGINE, POOLER, SPECULATION
 from .compat.vocabulary import also_takes, annotations
 from .util import checks
-from .util.fields import Count, PositiveInt, check_fields
+from .util.fields import Count, PositiveInt, check_fields, decoded
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +138,17 @@ class EngineConfig:
     target_step_ms: Annotated[float, Gt(0)] | None = None
     """Step time to aim at while anything decodes. Default: 100, or three decode steps if longer."""
 
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    """`processed_logprobs` are those of the distribution that was sampled. A prompt's stay raw."""
+    return_sampling_mask: bool = False
+    """Under top-k, top-p or min-p, report the tokens that each token was drawn from."""
+    lora_modules: list[str] | None = None
+    """Adapters for a server or a batch, each as NAME=FOLDER. A request names one as its model."""
+    max_loras: PositiveInt | None = None
+    """Most adapters that run at once. Default: no limit."""
+    max_lora_rank: PositiveInt = 1024
+    """An adapter of a higher rank is refused."""
+
     runner: Literal["auto", "generate", "pooling"] = "auto"
     """`pooling` loads a language model without its head, only to embed."""
     convert: Literal["auto", "none", "embed", "classify"] = "auto"
@@ -169,12 +180,25 @@ class EngineConfig:
             vars(self)["pooler_config"] = PoolerConfig(**self.pooler_config)
         check_fields(self)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
+        self.named_adapters()
         for clashes, reason in REFUSED:
             if clashes(self):
                 raise ValueError(reason.format_map(vars(self)))
         budget, seqs, length = self.max_num_batched_tokens, self.max_num_seqs, self.max_model_len
         if budget and seqs and length and budget > seqs * length:
             log.warning("max_num_batched_tokens exceeds max_num_seqs * max_model_len")
+
+    def named_adapters(self) -> dict[str, str]:
+        """The folder of each of `lora_modules`. vLLM also writes them as JSON."""
+        named = {}
+        for entry in self.lora_modules or ():
+            name, _, path = entry.partition("=")
+            if isinstance(keys := decoded(entry), dict):
+                name, path = str(keys.get("name") or ""), str(keys.get("path") or "")
+            if not name or not path or name in named:
+                checks.refuse("each of lora_modules", "NAME=FOLDER, with a name of its own", entry)
+            named[name] = path
+        return named
 
     @property
     def paced(self) -> bool:

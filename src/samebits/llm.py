@@ -17,16 +17,19 @@ from .compat.requests import CHAT, GENERATE, POOL
 from .config import EngineConfig
 from .engine.checked import Checked, CheckedParams, CheckedRequest
 from .engine.core import AnyRequest, Engine
+from .engine.intake import Intake
 from .engine.processor import open_checkpoint
 from .engine.startup import load
+from .engine.updates import UpdatableEngine
 from .outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, with_lists
-from .params import PoolingParams, PoolingTask, SamplingParams
+from .params import LoRARequest, PoolingParams, PoolingTask, SamplingParams
 from .util import checks
 from .util.errors import EngineError
 
 Prompt = str | list[int] | Mapping[str, Any]
 Conversation = abc.Sequence[Mapping[str, Any]]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
+Loras = LoRARequest | abc.Sequence[LoRARequest | None] | None
 Prompts = Prompt | abc.Sequence[Prompt]
 Pooling = PoolingParams | abc.Sequence[PoolingParams] | None
 
@@ -34,6 +37,7 @@ Pooling = PoolingParams | abc.Sequence[PoolingParams] | None
 class PoolingOptions(TypedDict, total=False):
     truncate_prompt_tokens: int | None  # in place of that in the parameters
     priority: int | abc.Sequence[int] | None
+    lora_request: Loras
     use_tqdm: bool
 
 
@@ -45,9 +49,12 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(options)
-        self.engine = Engine(load(open_checkpoint(model, config), config))
-        self.fingerprint = self.engine.info.fingerprint
+        self.engine = UpdatableEngine(load(open_checkpoint(model, config), config))
         self._ids = map(str, itertools.count())
+
+    @property
+    def fingerprint(self) -> str:
+        return self.engine.info.fingerprint
 
     def generate(
         self,
@@ -55,13 +62,14 @@ class LLM:
         sampling_params: Params = None,
         *,
         priority: int | abc.Sequence[int] | None = None,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         **vllm_keywords: Any,
     ) -> list[RequestOutput]:
         """Complete each prompt. Nothing runs unless the whole batch is valid."""
         GENERATE.sift(vllm_keywords, {})
-        intake, batch = self.engine.intake, _batch_of(prompts)
-        checked = _check_each(intake.check, intake.check_params, batch, sampling_params, priority)
+        batch = _Batch(_batch_of(prompts), sampling_params, priority, lora_request)
+        checked = batch.check(self.engine, Intake.check, self.engine.intake.check_params)
         return list(map(with_lists, self._run(checked, use_tqdm)))
 
     def chat(
@@ -70,6 +78,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         priority: int | abc.Sequence[int] | None = None,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
@@ -88,7 +97,9 @@ class LLM:
         if not batch or isinstance(batch[0], Mapping):
             batch = [batch]
 
-        def check(messages: Any, params: CheckedParams, priority: int) -> CheckedRequest:
+        def check(
+            intake: Intake, messages: Any, params: CheckedParams, priority: int
+        ) -> CheckedRequest:
             turn = ChatTurn(
                 messages=messages,
                 tools=tools,
@@ -96,10 +107,10 @@ class LLM:
                 template_variables=variables,
                 continue_final_message=continue_final_message,
             )
-            return self.engine.intake.check_chat(turn, params, priority).request
+            return intake.check_chat(turn, params, priority).request
 
-        check_params = self.engine.intake.check_params
-        checked = _check_each(check, check_params, batch, sampling_params, priority)
+        conversations = _Batch(batch, sampling_params, priority, lora_request)
+        checked = conversations.check(self.engine, check, self.engine.intake.check_params)
         return list(map(with_lists, self._run(checked, use_tqdm)))
 
     def embed(
@@ -144,13 +155,15 @@ class LLM:
         *,
         truncate_prompt_tokens: int | None = None,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
         use_tqdm: bool = True,
         **vllm_keywords: Any,
     ) -> list[PoolingRequestOutput]:
         """One query against each document, or a query for each. Each has `outputs.score`."""
         POOL.sift(vllm_keywords, {})
         params = _adjusted(pooling_params, truncate_prompt_tokens)
-        scoring = self.engine.intake.pooling.check_scoring(query, documents, params, priority)
+        intake, _held = self.engine.intake_for(lora_request)
+        scoring = intake.pooling.check_scoring(query, documents, params, priority)
         outputs = self._run_pooling(scoring.requests, use_tqdm)
         scores = scoring.scores([output.outputs.data for output in outputs])
         return [
@@ -159,6 +172,7 @@ class LLM:
                 outputs=PoolingOutput(score),
                 prompt_token_ids=[token for i in own for token in outputs[i].prompt_token_ids],
                 num_cached_tokens=sum(outputs[i].num_cached_tokens for i in own),
+                fingerprint=outputs[own[0]].fingerprint,
             )
             for own, score in zip(scoring.sources, scores, strict=True)
         ]
@@ -180,6 +194,20 @@ class LLM:
         self.engine.reset_prefix_cache()
         return True
 
+    def update_weights(self, weights: Any) -> None:
+        """Take (name, tensor) pairs, a dict of them, or a folder: all of the tensors, or some.
+
+        If anything is wrong with them, the old weights stay whole.
+        """
+        self.engine.update_weights(weights)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the cache, and at level 2 the weights too."""
+        self.engine.sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self.engine.wake_up(tags)
+
     def close(self) -> None:
         """Stop the threads and free the weights and the cache."""
         self.engine.close()
@@ -199,6 +227,7 @@ class LLM:
         raw: bool = False,
         truncate_prompt_tokens: int | None = None,
         priority: Any = None,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
         **vllm_keywords: Any,
     ) -> list[PoolingRequestOutput]:
@@ -208,7 +237,11 @@ class LLM:
         def check_params(own: Any) -> PoolingParams:
             return pooling.check_params(_adjusted(own, truncate_prompt_tokens, raw), task)
 
-        checked = _check_each(pooling.check, check_params, batch, params, priority)
+        def check(intake: Intake, prompt: Any, own: PoolingParams, priority: int) -> Checked:
+            return intake.pooling.check(prompt, own, priority)
+
+        prompts = _Batch(batch, params, priority, lora_request)
+        checked = prompts.check(self.engine, check, check_params)
         return self._run_pooling(checked, use_tqdm)
 
     def _run_pooling(
@@ -245,23 +278,30 @@ def _batch_of(prompts: Any) -> list[Any]:
     return [batch] if batch and isinstance(batch[0], Integral) else batch
 
 
-def _check_each(
-    check: Callable[..., Checked],
-    check_params: Callable[[Any], Any],
-    batch: list[Any],
-    params: Any,
-    priority: Any,
-) -> list[Checked]:
-    params = _one_each("sampling_params", params, len(batch))
-    priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
-    requests = []
-    checked: dict[int, Any] = {}  # once for all the prompts that share them
-    for index, (prompt, own, urgency) in enumerate(zip(batch, params, priorities, strict=True)):
-        with _naming_prompt(index, len(batch)):
-            if id(own) not in checked:
-                checked[id(own)] = check_params(own)
-            requests.append(check(prompt, checked[id(own)], urgency))
-    return requests
+class _Batch:
+    """Prompts, each with its own parameters, priority and adapter. It keeps those loaded."""
+
+    def __init__(self, prompts: list[Any], params: Any, priority: Any, lora_request: Any) -> None:
+        count, self._prompts = len(prompts), prompts
+        self._params = _one_each("sampling_params", params, count)
+        self._priorities = _one_each("priority", 0 if priority is None else priority, count)
+        self._loras = _one_each("lora_request", lora_request, count)
+        self._intakes: dict[Any, tuple[Intake, object]] = {}  # by the adapter's path
+
+    def check(
+        self, engine: Engine, check: Callable[..., Checked], check_params: Callable[[Any], Any]
+    ) -> list[Checked]:
+        requests = []
+        checked: dict[int, Any] = {}  # once for all the prompts that share them
+        each = zip(self._prompts, self._params, self._priorities, self._loras, strict=True)
+        for index, (prompt, own, priority, lora) in enumerate(each):
+            with _naming_prompt(index, len(self._prompts)):
+                if id(own) not in checked:
+                    checked[id(own)] = check_params(own)
+                if (path := getattr(lora, "lora_path", id(lora))) not in self._intakes:
+                    self._intakes[path] = engine.intake_for(lora)
+                requests.append(check(self._intakes[path][0], prompt, checked[id(own)], priority))
+        return requests
 
 
 @contextlib.contextmanager

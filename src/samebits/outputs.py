@@ -52,6 +52,11 @@ Logprobs: TypeAlias = dict[int, Logprob]
 
 
 @dataclass(frozen=True)
+class SamplingMask:
+    token_ids: abc.Sequence[list[int]]  # for each token, those that it was drawn from
+
+
+@dataclass(frozen=True)
 class CompletionOutput:
     """One choice, so far. `finish_reason` is None, "stop", "length" or "error"."""
 
@@ -63,6 +68,7 @@ class CompletionOutput:
     finish_reason: str | None
     stop_reason: int | str | None
     exit_loops: abc.Sequence[int]
+    sampling_mask: SamplingMask | None = None
 
     @cached_property
     def text(self) -> str:
@@ -87,6 +93,7 @@ class RequestOutput:
     seed: int
     finished: bool
     outputs: list[CompletionOutput]
+    fingerprint: str | None = field(default=None, compare=False)  # of its weights and adapter
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,12 +128,15 @@ class PoolingRequestOutput:
     num_cached_tokens: int
     error: str | None = None
     finished: bool = True
+    fingerprint: str | None = None
 
 
 def with_lists(output: RequestOutput) -> RequestOutput:
     """The same output with plain lists in place of views."""
 
     def plain(value: Any) -> Any:
-        return replace(value, **{k: list(x) for k, x in vars(value).items() if isinstance(x, View)})
+        lists = {name: list(x) for name, x in vars(value).items() if isinstance(x, View)}
+        masks = {name: plain(x) for name, x in vars(value).items() if isinstance(x, SamplingMask)}
+        return replace(value, **lists, **masks)
 
     return replace(plain(output), outputs=[plain(choice) for choice in output.outputs])

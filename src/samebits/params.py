@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -162,3 +163,12 @@ class PoolingParams:
 
     def clone(self) -> Self:
         return copy.copy(self)
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter for a request. Only the contents of its folder matter, and not its name or id."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]

@@ -161,10 +161,10 @@ def test_a_bad_command_line_is_explained(line, message):
 
 
 def test_all_that_is_refused_is_named_at_once():
-    flags = ["-tp", 2, "--enable-lora", "--lora-modules", "a=b", "c=d", "-q", "awq", "--uds", "x"]
+    flags = ["-tp", 2, "--enable-prompt-embeds", "-q", "awq", "--uds", "x"]
     result = samebits("serve", "m", "--enforce-eager", *flags)
     lines = result.stderr.removeprefix("error: ").splitlines()
-    named = ["--tensor-parallel-size", "--enable-lora", "--lora-modules", "--quantization", "--uds"]
+    named = ["--tensor-parallel-size", "--enable-prompt-embeds", "--quantization", "--uds"]
     assert result.returncode == 1 and [line.split()[0] for line in lines] == named
     assert all("docs/vllm.md" in line and "did you mean" not in line for line in lines)
 

@@ -38,7 +38,7 @@ def test_the_pool_is_outgrown_with_a_real_tokenizer_too(tmp_path):
 def test_one_wrong_bit_in_batches_is_caught(tiny, monkeypatch):
     exact = Runner.logits
 
-    def inexact(self, hidden):
+    def inexact(self, hidden, *_):
         return exact(self, np.nextafter(hidden, np.float32(9)) if len(hidden) > 1 else hidden)
 
     monkeypatch.setattr(Runner, "logits", inexact)

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from support.checkpoints import write_model
 from support.cluster import (
     SAMPLED,
     assert_same_answers,
@@ -19,6 +20,7 @@ from support.cluster import (
 )
 from support.driving import random_tokens
 from support.serving import Server, is_running, wait_for
+from support.training import write_adapter
 
 from samebits.util import host
 
@@ -27,7 +29,7 @@ ENDLESS = {"prompt": [5], "max_tokens": 200_000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def alone(namespace, plain):
-    with Server(plain) as server:
+    with Server(plain, "--enable-updates") as server:
         yield server
 
 
@@ -39,6 +41,7 @@ def traces(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(namespace, plain, alone, traces):
     flags = ["--replicas", 2, "--trace-file", traces / "t", "--prefill-schedule-interval", 2]
+    flags.append("--enable-updates")
     env = {"SAMEBITS_HANG_SECONDS": "10"}
     with patiently(Server, plain, *flags, env=env) as started:
         wait_for_replicas(started, decode=2)
@@ -146,6 +149,36 @@ def test_while_a_successor_fails_to_load_the_other_replica_answers(server, alone
     finally:
         hidden.rename(weights)
     wait_for_replicas(server, decode=2)
+
+
+def test_updates_and_adapters_reach_every_replica_and_a_successor(server, alone, tmp_path, pool):
+    new = write_model(tmp_path / "new", seed=1, max_position_embeddings=200_000)
+    adapter = {"lora_name": "a", "lora_path": str(write_adapter(tmp_path / "a", new).lora_path)}
+    body = SAMPLED | {"prompt": [[5 + i] for i in range(16)]}
+
+    def assert_all_answer_alike():
+        for model in ("a", "m"):
+            before, own = by_replica(server, "generation_tokens_total"), body | {"model": model}
+            ours, theirs = (promised(x.json("/v1/completions", own)) for x in (server, alone))
+            after = by_replica(server, "generation_tokens_total")
+            assert ours == theirs and all(after[name] > before[name] for name in before)
+
+    long = body | {"max_tokens": 300}
+    old = promised(alone.json("/v1/completions", long))
+    running = pool.submit(server.json, "/v1/completions", long)
+    wait_for(lambda: total(server, "num_requests_running") or running.done())
+    for each in (server, alone):
+        assert each.json("/update_weights", {"weight_dir": str(new)})["fingerprint"] != old[0]
+        assert each.fetch("/v1/load_lora_adapter", adapter)[0] == 200
+    assert promised(running.result()) == old
+    assert_all_answer_alike()
+    victim, labels = replicas(server).popitem()
+    os.kill(int(labels["pid"]), signal.SIGKILL)
+    wait_for(lambda: len(replicas(server).keys() - {victim}) == 2, 300)
+    assert_all_answer_alike()
+    for path in ("/sleep", "/wake_up"):
+        server.json(path, {})
+    assert_all_answer_alike()
 
 
 def test_sigterm_drains_and_ends_every_engine(server):

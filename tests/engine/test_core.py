@@ -79,7 +79,7 @@ def test_prompt_logprobs_survive_hits_chunks_and_preemption(llm, tiny):
     prompt, params = random_tokens(200), greedy(2, prompt_logprobs=3)
     runner, rows = llm.engine._executor.runner, []
     logits = runner.logits
-    runner.logits = lambda hidden: rows.append(len(hidden)) or logits(hidden)
+    runner.logits = lambda hidden, _: rows.append(len(hidden)) or logits(hidden)
     alone = run(llm, prompt, params)
     assert max(rows) <= 64 and alone.prompt_logprobs[0] is None
     assert all(token in x for token, x in zip(prompt[1:], alone.prompt_logprobs[1:], strict=True))

@@ -115,7 +115,7 @@ def test_every_way_of_turning_top_k_off(llm):
 def test_penalties_and_biases_pick_what_the_formula_picks(llm, monkeypatch, options):
     runner, seen = llm.engine._executor.runner, []
     logits = runner.logits
-    monkeypatch.setattr(runner, "logits", lambda x: seen.append(logits(x).copy()) or seen[-1])
+    monkeypatch.setattr(runner, "logits", lambda x, _: seen.append(logits(x).copy()) or seen[-1])
     tokens = run(llm, PROMPT, greedy(30, **options)).outputs[0].token_ids
     for i, token in enumerate(tokens):
         z = seen[i][0, :VOCAB].astype(float)

@@ -107,7 +107,7 @@ def test_a_draft_model_catches_up_after_hits_and_preemption(tiny, mode):
 
 def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
     llm, rows = twin(tiny, block_size=4, max_num_batched_tokens=16), []
-    runner = llm.engine._executor._drafter._runner
+    runner = llm.engine._executor.drafter._runner
     original = runner.run
     runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
     run(llm, PROMPT, greedy(1))
@@ -121,7 +121,7 @@ def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
 @pytest.mark.parametrize(("family", "loops"), [("nanbeige", 2), ("ouro", 4), ("huginn", 6)])
 def test_self_drafting_runs_each_loop_of_a_position_once(folders, family, loops):
     llm, rows = LLM(folders[family], speculative_config=drafting("self", 2)), []
-    for runner in (llm.engine._executor.runner, llm.engine._executor._drafter._runner):
+    for runner in (llm.engine._executor.runner, llm.engine._executor.drafter._runner):
         runner._core = lambda batch, *x, core=runner._core: (
             rows.append(batch.rows) or core(batch, *x)
         )

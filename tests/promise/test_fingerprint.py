@@ -70,7 +70,7 @@ def test_it_names_the_numerics_version_and_not_the_release(llm, tiny):
 
 def test_each_tensor_has_a_hash_of_its_own(copy):
     def hashes():
-        return open_model(Checkpoint(copy), CpuBackend(1), EngineConfig()).load("auto")[1]
+        return open_model(Checkpoint(copy), CpuBackend(1), EngineConfig()).load("auto")[1].hashes
 
     before, fingerprint, tensors = hashes(), LLM(copy).fingerprint, read_tensors(copy)
     assert before.keys() == tensors.keys()

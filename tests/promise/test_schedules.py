@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 from support.families import CONFIGS
 from support.images import VISION
 from support.schedules import (
+    ADAPTED,
     SEEING,
     STEMS,
     Scale,
     Scenario,
+    adapter_scenarios,
     check_example,
     hybrid_scenarios,
     image_scenarios,
@@ -74,3 +76,9 @@ def test_nor_that_of_any_family(family, folders, tmp_path):
 @pytest.mark.parametrize("family", VISION)
 def test_nor_that_to_a_prompt_with_images(family, name, folders, tmp_path):
     check(image_scenarios(family)[name], SEEING, folders, tmp_path, examples=5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", adapter_scenarios())
+def test_nor_that_of_an_adapter(name, folders, tmp_path):
+    check(adapter_scenarios()[name], ADAPTED, folders, tmp_path, examples=6)

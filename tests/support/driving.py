@@ -21,10 +21,10 @@ def greedy(max_tokens=8, **options):
     return SamplingParams(max_tokens=max_tokens, **defaults | options)
 
 
-def run(llm, prompt, params):
+def run(llm, prompt, params, **options):
     method = llm.encode if isinstance(params, PoolingParams) else llm.generate
     [output] = method(
-        prompt if isinstance(prompt, str | dict) else ids(prompt), params, use_tqdm=False
+        prompt if isinstance(prompt, str | dict) else ids(prompt), params, use_tqdm=False, **options
     )
     return output
 
@@ -73,7 +73,7 @@ def poison_new_blocks(llm):
     if group := tables.states:
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, runner.states)
     if group := tables.draft_states:
-        states = llm.engine._executor._drafter._runner.states
+        states = llm.engine._executor.drafter._runner.states
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, states)
 
     def poisoning(allocate, window):

@@ -16,6 +16,7 @@ from samebits.config import PoolerConfig
 from .driving import answer, assert_nothing_leaked, ids, poison_new_blocks, random_tokens, run
 from .families import HAS_WINDOW, HYBRIDS, WINDOW
 from .images import VISION, picture, seeing
+from .training import write_adapter
 
 STEMS = [random_tokens(300, seed) for seed in range(2)]
 LOOPS = {"nanbeige": 2, "ouro": 4, "huginn": 6}
@@ -37,9 +38,11 @@ class Scale:
     thresholds: tuple = (0, 0, 1, 5)
     methods: tuple = (None, "ngram", "draft_model", "self")
     most_requests: int = 5
+    adapters: tuple = (None,)  # their ranks
 
 
 SEEING = Scale(longest=128, max_tokens=(12, 1, 6), methods=(None, "ngram"), most_requests=4)
+ADAPTED = Scale(families=("ouro", "llama", "huginn", "qwen3_5", "gemma4"), adapters=(None, 3, 18))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +57,14 @@ class Scenario:
     drafts: dict | None = None  # a "model" is a family, or "own"
 
 
-def request(prompt, priority=0, aborts_after=None, **params):
+def request(prompt, priority=0, aborts_after=None, adapter=None, **params):
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 20}
     return {
         "prompt": prompt if isinstance(prompt, dict) else ids(prompt),
         "params": params.get("pooling") or SamplingParams(**defaults | params),
         "priority": priority,
         "aborts_after": aborts_after,
+        "adapter": adapter,
     }
 
 
@@ -170,13 +174,15 @@ def requests(draw, family, scale):
         "priority": draw(st.integers(-1, 2)),
         "delay": draw(some(0, 0, 1, 3, 8, 20)),
         "aborts_after": draw(some(None, None, None, None, 1, 4, 12)),
+        "adapter": draw(some(*scale.adapters)),
     }
 
 
 class Run:
     """Serves one example's requests, and counts what the engine had to do."""
 
-    def __init__(self, llm):
+    def __init__(self, llm, loras):
+        self.loras = loras
         self.engine, self.seen, self.step = llm.engine, Counter(), 0
         self.block_size = llm.engine.config.block_size
         self.requests, self.arrived, self.outputs = {}, {}, {}
@@ -204,7 +210,9 @@ class Run:
     def add(self, one):
         name = str(len(self.requests))
         self.requests[name], self.arrived[name] = one, self.step
-        self.engine.add_request(name, one["prompt"], one["params"], one["priority"])
+        self.engine.add_request(
+            name, one["prompt"], one["params"], one["priority"], self.loras[one["adapter"]]
+        )
         return name
 
     def advance(self):
@@ -251,6 +259,8 @@ class Run:
             ),
             "draft past the window": slid and step.accepted > WINDOW,
             "chunk of over 48 rows": max(step.grants.values(), default=0) > 48,
+            "several adapters in a step": len({self.requests[x]["adapter"] for x in step.grants})
+            > 2,
             "pooling": fresh.keys() - sampled.keys(),
             "short overtakes long": any(
                 x.is_long and x.arrival < other.arrival for x in waiting for other in running
@@ -284,10 +294,14 @@ def check_example(data, scenario, scale, folders, trace):
     workload = data.draw(
         st.lists(requests(family, scale), min_size=1, max_size=scale.most_requests)
     )
+    loras = {
+        rank: rank and write_adapter(trace.parent / f"{family} {rank}", folders[family], rank, rank)
+        for rank in scale.adapters
+    }
 
     with LLM(folders[family], **options, **schedule) as llm:
         poison_new_blocks(llm)
-        served = Run(llm)
+        served = Run(llm, loras)
         served.open_with(scenario)
         served.finish_with(workload)
         assert_nothing_leaked(llm)
@@ -296,7 +310,9 @@ def check_example(data, scenario, scale, folders, trace):
     assert llm.fingerprint == lone.fingerprint
     for name, one in served.requests.items():
         if output := served.outputs[name]:
-            assert answer(output) == answer(run(lone, one["prompt"], one["params"]))
+            assert answer(output) == answer(
+                run(lone, one["prompt"], one["params"], lora_request=loras[one["adapter"]])
+            )
 
 
 def scenarios(scale):
@@ -479,6 +495,22 @@ def hybrid_scenarios():
             drafts=_drafts("ngram", prompt_lookup_min=1),
         ),
     }
+
+
+def adapter_scenarios():
+    base, prompt = small_scenarios(), STEMS[0][:17]
+    mixed = Scenario(
+        events=("several adapters in a step",),
+        opening=tuple(request(prompt, adapter=rank) for rank in ADAPTED.adapters),
+        together=True,
+        schedule=base["mixed batches"].schedule,
+    )
+    names = ("int4", "hits", "displacements", "swaps", "ngram", "draft_model", "self", "pooling")
+    adapted = {
+        name: replace(base[name], opening=tuple(x | {"adapter": 3} for x in base[name].opening))
+        for name in names
+    }
+    return adapted | {"several adapters": mixed}
 
 
 def image_scenarios(family):

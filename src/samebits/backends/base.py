@@ -3,13 +3,13 @@
 from collections import abc
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from .batch import Batch, CacheGroup
 from .draws import Draw, Score
-from .ops import Array, Matrix, MatrixSpec, Tensor, Vector
+from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Tensor, Vector
 from .shapes import StageTrace
 
 
@@ -95,3 +95,29 @@ class Backend(Protocol):
     ) -> list[Score]: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class TrainingBackend(Backend, Protocol):
+    """One that also has what a trainer needs. Whatever it writes keeps its address."""
+
+    def write_rows(self, matrix: Matrix, rows: Array, pieces: Iterable[Array]) -> None:
+        """Replace these rows of a weight, as `matrix` would have taken them."""
+
+    def write_bias(self, matrix: Matrix, bias: Array) -> None: ...
+
+    def write_vector(self, vector: Vector, values: Array) -> None: ...
+
+    def discard(self, holders: Iterable[Matrix | Cache | Tensor]) -> None:
+        """Free their memory, and all working memory. Each must be written before it is read."""
+
+    def adapter(self, terms: Iterable[LowRank]) -> Adapter: ...
+
+    def process(self, logits: Tensor, vocab: int, draws: abc.Sequence[Draw]) -> Tensor:
+        """The logits of the distributions that `sample` draws from. What it cannot draw is -inf."""
+
+
+def for_training(backend: Backend, feature: str) -> TrainingBackend:
+    if not isinstance(backend, TrainingBackend):
+        raise ValueError(f'the {backend.name} back end lacks {feature}; device="cpu" has it')
+    return backend

@@ -4,9 +4,12 @@ A stage's trace lists the columns that it needs. The runner fills those, and eac
 them out from the same description.
 """
 
+from collections import abc
 from typing import Literal, NamedTuple
 
-from .ops import Array, Attention, Rotary
+import numpy as np
+
+from .ops import Adapter, Array, Attention, Rotary
 
 
 class CacheGroup(NamedTuple):
@@ -59,11 +62,27 @@ def rotations(rope: Rotary) -> Column:
     return Column("rotations", rope, width=rope.dim, dtype="float32")
 
 
+class RowAdapters(NamedTuple):
+    ids: Array  # int64, for each row; 0 is none
+    rank: int  # the highest of theirs
+
+    @classmethod
+    def of(
+        cls, adapters: abc.Sequence[Adapter | None], rows: abc.Sequence[int] | int = 1
+    ) -> "RowAdapters | None":
+        """Each is for so many rows. None if no row has one."""
+        if not any(adapters):
+            return None
+        ids = np.array([adapter.id if adapter else 0 for adapter in adapters], np.int64)
+        return cls(ids.repeat(rows), max(adapter.rank for adapter in adapters if adapter))
+
+
 class Batch(NamedTuple):
     """A span is consecutive positions of one sequence, all in the same loop."""
 
     starts: Array  # int32: the first row of each span, and then the number of rows
     columns: dict[Column, Array]
+    adapters: RowAdapters | None = None
 
     @property
     def rows(self) -> int:

@@ -38,6 +38,10 @@ class Draw(NamedTuple):
     edits: Array | None = None  # of dtype EDIT, applied in order
     allowed: Array | None = None  # int32 words, one bit a token
 
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
 
 class Score(NamedTuple):
     """A token's place in the unfiltered distribution, and that distribution's best tokens."""

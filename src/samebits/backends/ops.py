@@ -19,6 +19,7 @@ Array: TypeAlias = NDArray[Any]
 # columns may be padded, so they are the back end's own business.
 Tensor: TypeAlias = Any
 Vector: TypeAlias = Any  # float32 weights, in whatever form the back end likes
+Constant: TypeAlias = float | Vector
 Pointwise: TypeAlias = Literal["add", "multiply", "sigmoid_gate", "silu_gate", "scale", "softcap"]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -60,6 +61,22 @@ class Matrix(Protocol):
 
     @property
     def spec(self) -> MatrixSpec: ...
+
+
+class LowRank(NamedTuple):
+    """Adds (x @ down.T) @ up.T to some of a matrix's sums, before its bias and its activation."""
+
+    matrix: Matrix
+    outputs: Array  # the matrix's output for each row of `up`
+    down: Array  # float32 [rank, inputs]
+    up: Array  # float32 [outputs, rank]
+
+
+class Adapter(Protocol):
+    """Low-rank terms for any of a model's matrices, in whatever form the back end likes."""
+
+    id: int  # not 0; it is good for as long as this object lives
+    rank: int  # the most that any one matrix has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,11 +208,11 @@ class Ops(Protocol):
         """The norm of x, plus `residual`."""
 
     def pointwise(
-        self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: float = 1.0
+        self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: Constant = 1.0
     ) -> Tensor:
         """x + y, x * y, x * sigmoid(y), x * silu(y), x * c, or c * tanh(x / c).
 
-        `c` is the constant. A `y` of one column serves for all.
+        `c` is the constant, or a vector of one number. A `y` of one column serves for all.
         """
 
     def experts(

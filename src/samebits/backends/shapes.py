@@ -18,6 +18,7 @@ from .batch import (
 from .ops import (
     BY_TOKEN,
     Attention,
+    Constant,
     Convolution,
     Ids,
     Matrix,
@@ -102,7 +103,11 @@ class ShapeOps:
         return out
 
     def pointwise(
-        self, kind: Pointwise, x: TensorShape, y: TensorShape | None = None, constant: float = 1.0
+        self,
+        kind: Pointwise,
+        x: TensorShape,
+        y: TensorShape | None = None,
+        constant: Constant = 1.0,
     ) -> TensorShape:
         self._needs("pointwise")
         expected = None if kind in ("scale", "softcap") else x

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
+from ..engine.checked import ModelInfo
 from ..engine.fingerprint import numerics_of
 from .lines import Entry, Result
 
@@ -69,20 +70,26 @@ def skip_finished(results: BinaryIO, entries: Iterator[Entry]) -> Progress:
 
 
 async def check_resumable(
-    name: str, progress: Progress, fingerprint: str, answer: Callable[[Entry], Awaitable[Result]]
+    name: str,
+    progress: Progress,
+    info: ModelInfo,
+    answer: Callable[[Entry], Awaitable[Result]],
 ) -> None:
     """Fingerprints of different numerics versions cannot be compared, so answers are."""
-    if progress.fingerprint in (None, fingerprint):
+    adapted = (info.fingerprint_with(named.digest) for named in info.named_adapters.values())
+    if progress.fingerprint in (None, info.fingerprint, *adapted):
         return
     advice = "repeat the first command, or choose another output file"
-    if numerics_of(str(progress.fingerprint)) == numerics_of(fingerprint):
+    if numerics_of(str(progress.fingerprint)) == numerics_of(info.fingerprint):
         raise ValueError(
             f"{name} was begun with another model or options that change answers; {advice}"
         )
     log.info("%s was begun by another release; checking %d answers", name, len(progress.samples))
     for entry, answers in progress.samples:
         seed = answers[0].get("seed")  # an unseeded request drew one for each prompt
-        changes = {"model": None} if seed is None else {"model": None, "seed": seed}
+        changes: dict[str, Any] = {} if seed is None else {"seed": seed}
+        if entry.body.get("model") not in list(info.named_adapters):
+            changes["model"] = None  # the model may have gone by another name
         again = await answer(replace(entry, body=entry.body | changes))
         pairs = zip(answers, () if again.failed else _answers(again.body), strict=False)
         same = all(_holds(old, new) for old, new in pairs if old.get("seed") == seed)

@@ -76,8 +76,7 @@ async def _answer_all(
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
     service.engine.listen(on_death=lambda: None)  # open requests fail, which ends the run
     handler = Handler(service.served, service.engine)
-    fingerprint = service.engine.info.fingerprint
-    await check_resumable(results.name, progress, fingerprint, partial(_answer, handler))
+    await check_resumable(results.name, progress, service.engine.info, partial(_answer, handler))
     with tqdm(desc="Requests", total=total, initial=progress.results) as bar:
         async for result in _in_order(handler, entries):
             results.write(result.line())

@@ -33,8 +33,12 @@ class Tensors(Protocol):
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
         """The tensor's type, after checking that it exists and has that shape."""
 
-    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
-        """A run along the first axis."""
+    def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
+        """A run of its rows. `row` is their shape, which is some of the last of its axes."""
+
+
+class NoConfig(ValueError):
+    pass
 
 
 class Checkpoint(Files):
@@ -50,6 +54,7 @@ class Checkpoint(Files):
     ) -> None:
         super().__init__(model, revision, download_dir)
         if not self.has("config.json"):
-            raise ValueError(f"{self.name} has no config.json")
+            raise NoConfig(f"{self.name} has no config.json")
+        self.adapter: Files | None = None  # if the model was named by an adapter of it
         self.config = override(self.json("config.json"), overrides or {})
         self.generation_config = read_generation_config(self, self.config, generation_config)

@@ -30,8 +30,8 @@ class ConvertedTensors:
         self._tensors.dtype(name, shape)
         return self._dtype
 
-    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
-        stored = self._tensors.read(name, shape, start, stop)
+    def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
+        stored = self._tensors.read(name, shape, start, stop, row)
         if stored.dtype == self._dtype:
             return stored
         with np.errstate(over="ignore"):

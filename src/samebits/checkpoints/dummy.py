@@ -25,12 +25,12 @@ class DummyTensors:
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
         return self._dtype
 
-    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
+    def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
         is_scale = len(shape) == 1 and not name.endswith("bias")
         table = self._table(1.0, 0.1) if is_scale else self._table(0.0, 1 / math.sqrt(shape[-1]))
-        row = math.prod(shape[1:])
-        picks = exact.random_shorts(zlib.crc32(name.encode()), (stop - start) * row, start * row)
-        return table.take(picks).reshape(-1, *shape[1:])
+        size = math.prod(row)
+        picks = exact.random_shorts(zlib.crc32(name.encode()), (stop - start) * size, start * size)
+        return table.take(picks).reshape(-1, *row)
 
     def _table(self, mean: float, spread: float) -> Array:
         if (mean, spread) not in self._tables:

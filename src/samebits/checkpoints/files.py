@@ -20,6 +20,7 @@ SMALL_FILES = [
     "preprocessor_config.json",
     "processor_config.json",
     "modules.json",
+    "adapter_config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "*_Pooling/config.json",

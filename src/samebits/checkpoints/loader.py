@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from ..backends.base import Backend
 from .base import Checkpoint, Tensors
+from .bindings import Ledger
 from .converted import ConvertedTensors
 from .dummy import DummyTensors
 from .multimodal import is_multimodal, is_of_text_model, text_config
@@ -33,46 +34,50 @@ class Loader(Generic[M]):
         dtype: str,
         text_only: bool = True,
     ) -> None:
-        self._checkpoint, self._family, self._backend = checkpoint, family, backend
-        self._bits, self._dtype, self._text_only = BITS[quantization], dtype, text_only
+        self.checkpoint, self._family, self._backend = checkpoint, family, backend
+        self.bits, self._dtype, self._text_only = BITS[quantization], dtype, text_only
         self._config = Settings(text_config(checkpoint.config))
         if self._config.get("quantization_config"):
             self._config.refuse("quantization_config", "; use a copy with weights of 16 bits")
-        weights = DryWeights(self._tensors("dummy"), backend, self._bits)
-        self.dry_model = family(self._config, weights)
+        weights = DryWeights(self._tensors("dummy"), backend, self.bits)
+        self.dry_model = self.build(weights)
         self.bytes = weights.bytes
 
-    def load(self, load_format: str) -> tuple[M, dict[str, str]]:
-        """The model, and a hash of each of its tensors."""
+    def load(self, load_format: str) -> tuple[M, Ledger]:
         tensors = self._tensors(load_format)
         size = self._check(tensors)
         with tqdm(
             desc="Loading", total=size, unit="B", unit_scale=True, leave=False, disable=None
         ) as bar:
-            weights = Weights(tensors, self._backend, self._bits, bar.update)
-            return self._family(self._config, weights), weights.hashes
+            weights = Weights(tensors, self._backend, self.bits, bar.update)
+            return self.build(weights), weights.ledger
+
+    def build(self, weights: Weights) -> M:
+        return self._family(self._config, weights)
 
     def _tensors(self, load_format: str) -> Tensors:
         tensors: Tensors
         if load_format == "dummy":
-            tensors = DummyTensors(self._checkpoint.config)
+            tensors = DummyTensors(self.checkpoint.config)
         else:
-            tensors = StoredTensors(self._checkpoint)
+            tensors = StoredTensors(
+                self.checkpoint, self.checkpoint.config.get("transformers_weights")
+            )
         return tensors if self._dtype == "auto" else ConvertedTensors(tensors, self._dtype)
 
     def _check(self, tensors: Tensors) -> int:
         """Returns the bytes that the weights will take."""
-        weights = DryWeights(tensors, self._backend, self._bits)
-        self._family(self._config, weights)
+        weights = DryWeights(tensors, self._backend, self.bits)
+        self.build(weights)
         free = self._backend.free_memory()
         if weights.bytes > free:
             raise ValueError(
-                f"the weights of {self._checkpoint.name} need {weights.bytes / 2**30:.2f} GiB, but "
+                f"the weights of {self.checkpoint.name} need {weights.bytes / 2**30:.2f} GiB, but "
                 f"only {free / 2**30:.2f} GiB of memory is free"
             )
         unused = weights.unused()
-        if self._text_only and is_multimodal(self._checkpoint.config):
-            log.warning("%s is multimodal, and is loaded for text only", self._checkpoint.name)
+        if self._text_only and is_multimodal(self.checkpoint.config):
+            log.warning("%s is multimodal, and is loaded for text only", self.checkpoint.name)
             unused = list(filter(is_of_text_model, unused))
         if unused:
             shown = ", ".join(unused[:4])

@@ -1,7 +1,7 @@
 """Checkpoints name the same tensor in several ways. Families know only one of them."""
 
 import re
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 # Where a model's body may lie: alone, or inside a multimodal model of either layout.
 BODIES = (
@@ -31,6 +31,8 @@ RENAMED = {
     r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
     r"\.router\.layer\.": ".router.",
 }
+# What PyTorch, its trainers and PEFT put into the names of the modules that they wrap.
+WRAPPERS = r"^(module\.|base_model\.model\.)+|_orig_mod\.|_\w+_wrapped_module\."
 
 
 def usual_names(stored: Set[str]) -> dict[str, str]:
@@ -43,10 +45,24 @@ def usual_names(stored: Set[str]) -> dict[str, str]:
     body, usual = next(found, ("", ""))
 
     def rename(name: str) -> str:
-        for pattern, replacement in RENAMED.items():
-            name = re.sub(pattern, replacement, name)
+        name = _renamed(name)
         if name.startswith(body) and not name.startswith(HEADS):
             return usual + name.removeprefix(body)
         return name
 
     return {name: rename(name) for name in stored}
+
+
+def spellings(name: str) -> Iterator[str]:
+    """What one name may mean. Without the others, the place of its model's body is not known."""
+    name = _renamed(re.sub(WRAPPERS, "", name))
+    for own in dict.fromkeys((name, name.replace(".base_layer.", "."))):
+        yield own
+        for body in filter(own.startswith, BODIES):
+            yield from (usual + own.removeprefix(body) for usual in USUAL_BODIES.values())
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 from ..backends.ops import BFLOAT16, Array
 from ..util import checks
 from . import pytorch, safetensors
-from .base import Checkpoint, Entry, Shape
+from .base import Entry, Shape
+from .bindings import COMPUTED
+from .files import Files
 from .names import usual_names
 
 log = logging.getLogger(__name__)
@@ -24,8 +26,9 @@ INDEX = ".index.json"
 class StoredTensors:
     """A tensor that an index lists comes only from the file that it names."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        files, index = _find_files(checkpoint)
+    def __init__(self, checkpoint: Files, named: Any = None) -> None:
+        """`named` is the file to read in place of the usual ones."""
+        files, index = _find_files(checkpoint, named)
         entries: dict[str, Entry] = {}
         for file, path in zip(files, checkpoint.fetch(*files), strict=True):
             reader = safetensors if file.endswith(".safetensors") else pytorch
@@ -39,6 +42,13 @@ class StoredTensors:
     def names(self) -> Set[str]:
         return self._entries.keys()
 
+    def items(self) -> Iterator[tuple[str, Array]]:
+        """Each tensor of floats, whole."""
+        for name, (_, _, dtype, shape) in self._entries.items():
+            if not name.endswith(COMPUTED) and (shape or dtype in DTYPES):
+                self.dtype(name, shape)
+                yield name, self.read(name, shape, 0, 1, shape)[0]
+
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
         if name in self._index and name not in self._entries:
             raise ValueError(f"the index puts {name} in {self._index[name]}, which lacks it")
@@ -51,18 +61,17 @@ class StoredTensors:
             raise ValueError(f"the tensor {name} has shape {stored}; config.json implies {shape}")
         return np.dtype(np.float32 if dtype == "F64" else DTYPES[dtype])
 
-    def read(self, name: str, shape: Shape, start: int, stop: int) -> Array:
+    def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
         # Read, not mapped: mapped pages would double the peak memory.
-        entry, row = self._entries[name], math.prod(shape[1:])
+        entry, size = self._entries[name], math.prod(row)
         dtype = np.dtype(DTYPES[entry.dtype])
-        offset = entry.offset + start * row * dtype.itemsize
-        values = np.fromfile(entry.path, dtype, (stop - start) * row, offset=offset)
-        return values.reshape(stop - start, *shape[1:]).astype(self.dtype(name, shape), copy=False)
+        offset = entry.offset + start * size * dtype.itemsize
+        values = np.fromfile(entry.path, dtype, (stop - start) * size, offset=offset)
+        return values.reshape(stop - start, *row).astype(self.dtype(name, shape), copy=False)
 
 
-def _find_files(checkpoint: Checkpoint) -> tuple[list[str], dict[str, str]]:
+def _find_files(checkpoint: Files, named: Any) -> tuple[list[str], dict[str, str]]:
     """The weights files, and the index's map from tensors to them."""
-    named = checkpoint.config.get("transformers_weights")
     choices = [checks.text("transformers_weights", named).removesuffix(INDEX)] if named else WHOLE
     present = (x for x in choices if checkpoint.has(x) or checkpoint.has(x + INDEX))
     whole = _inside(next(present, choices[0]))

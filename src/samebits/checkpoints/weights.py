@@ -1,4 +1,8 @@
-"""How a family reads its tensors. They go to the back end a piece at a time, and are hashed."""
+"""How a family reads its tensors. They go to the back end a piece at a time, and are hashed.
+
+A family's constructor also runs to update the weights, and over a trainer's parameters. So it does
+to `floats` only what NumPy and PyTorch write alike, and leaves the rest to `exp` and `join`.
+"""
 
 import copy
 import logging
@@ -7,17 +11,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-import xxhash
 
 from ..backends.base import Backend
 from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Vector
+from ..util import exact
 from .base import Shape, Tensors
+from .bindings import Binding, Kind, Ledger, Source, Stack, as_it_is, start_hash
 
 log = logging.getLogger(__name__)
 
 PIECE = 1 << 20  # elements read at once
-# Tables and masks that some checkpoints store needlessly.
-COMPUTED = ("rotary_emb.inv_freq", "freqs_cis", ".attn.bias", ".attn.masked_bias", "position_ids")
 
 
 class Weights:
@@ -31,9 +34,8 @@ class Weights:
         self._tensors, self._backend, self._progress = tensors, backend, progress
         self._bits = bits
         self._prefix = ""
-        self._used: set[str] = set()
         self.lm_head: Literal["needed", "if stored", "none"] = "needed"
-        self.hashes: dict[str, str] = {}  # of each tensor that has been read, by name
+        self.ledger = Ledger(tensors=tensors)
 
     def under(self, module: str) -> Self:
         """The same weights, with names that are relative to a module."""
@@ -57,19 +59,23 @@ class Weights:
 
     def ignore(self, *modules: str) -> None:
         """Modules that a checkpoint may hold, though the model never runs them."""
-        prefixes = tuple(f"{self._prefix}{module}." for module in modules)
-        self._used.update(name for name in self._tensors.names() if name.startswith(prefixes))
-
-    def array(self, name: str, *shape: int) -> Array:
-        """A whole tensor on the host, for a family that must rearrange it."""
-        self._check(name, shape)
-        return np.concatenate(list(self._pieces(name, shape)))
+        self.ledger.ignored += [f"{self._prefix}{module}." for module in modules]
 
     def floats(self, name: str, *shape: int) -> Array:
-        return self.array(name, *shape).astype(np.float32, copy=False)
+        """A small tensor. An update writes into this very array, so a family may keep views."""
+        source = self._source(name, shape)
+        values = np.concatenate(list(self._pieces(source))).astype(np.float32, copy=False)
+        return self.ledger.floats.setdefault(source.name, values)
+
+    def exp(self, values: Array) -> Array:
+        return exact.exp(values)
+
+    def join(self, parts: list[Array]) -> Array:
+        return np.concatenate(parts)
 
     def vector(self, values: Array) -> Vector:
-        return self._backend.vector(values.astype(np.float32))
+        self.ledger.vectors.append(self._backend.vector(values.astype(np.float32)))
+        return self.ledger.vectors[-1]
 
     def norm(self, module: str, width: int, eps: float, offset: float = 0.0) -> Norm:
         """An RMSNorm. `offset` is added to its weight."""
@@ -87,41 +93,38 @@ class Weights:
         outputs: dict[str, int],
         inputs: int,
         *,
-        bias: bool = False,
-        activation: Activation | None = None,
-        gated: bool = False,
-        float32_out: bool = False,
+        bias: bool | Array = False,
         min_bits: int = 0,
         decides: bool = False,
         order: Array | None = None,
+        **ending: Any,
     ) -> Matrix:
         """One matrix made of the named modules' weights, stacked. Its rows are taken in `order`.
+        `ending` has fields of `MatrixSpec`.
 
         One that `decides`, such as an exit gate or a router, is never quantised: it is tiny, and
         its rounding would send a row another way.
         """
-        shapes = {f"{module}.weight": (size, inputs) for module, size in outputs.items()}
-        dtypes = {self._check(name, shape) for name, shape in shapes.items()}
-        spec = MatrixSpec(
-            outputs=sum(outputs.values()),
-            inputs=inputs,
-            dtype=_common_type(dtypes),
-            bits=max(self._bits, min_bits) if self._bits and not decides else None,
-            activation=activation,
-            gated=gated,
-            float32_out=float32_out,
-        )
-        pieces: Iterator[Array] = (
-            piece.astype(spec.dtype, copy=False)
-            for name, shape in shapes.items()
-            for piece in self._pieces(name, shape)
-        )
-        biases = None
-        if bias:
-            biases = np.concatenate([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
-        if order is not None:
-            pieces, biases = _reordered(pieces, order), None if biases is None else biases[order]
-        return self._matrix(spec, pieces, biases)
+        sources = [self._source(f"{x}.weight", (size, inputs)) for x, size in outputs.items()]
+        biases = None if isinstance(bias, bool) else bias
+        if bias is True:
+            biases = self.join([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
+        if biases is not None and order is not None:
+            biases = biases[order]
+        bits = max(self._bits, min_bits) if self._bits and not decides else None
+        return self._bind(sources, biases, order, bits=bits, **ending)
+
+    def rearranged(
+        self,
+        name: str,
+        shape: Shape,
+        arrange: Callable[[Any], Any],
+        bias: Array | None = None,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        """A matrix that `arrange` makes of a tensor."""
+        sources = [self._source(name, shape, arrange)]
+        return self._bind(sources, bias, None, bits=self._bits, activation=activation)
 
     def experts(
         self,
@@ -129,55 +132,29 @@ class Weights:
         shape: tuple[int, int, int],
         modules: Iterable[str] = (),
         *,
-        rearrange: Callable[[Array], Array] = lambda weight: weight,
+        rearrange: Callable[[Any], Any] = as_it_is,
         bias: Array | None = None,
         activation: Activation | None = None,
     ) -> Matrix:
         """A tensor of each expert's matrix, which `rearrange` makes [outputs, inputs]. With an
         activation it is gated. It may be stored as `modules` of each expert, and hashes alike.
         """
-        count, rows, columns = shape
-        parts: dict[str, Shape] = {name: shape}
-        if (modules := list(modules)) and self.has(f"0.{modules[0]}.weight"):
-            each = (rows // len(modules), columns)
-            parts = {f"{expert}.{x}.weight": each for expert in range(count) for x in modules}
-        dtype = _common_type({self._check(*part) for part in parts.items()})
-        outputs, inputs = rearrange(np.broadcast_to(np.int8(0), (rows, columns))).shape
-        spec = MatrixSpec(
-            outputs=outputs,
-            inputs=inputs,
-            dtype=dtype,
-            experts=count,
-            bits=self._bits,
-            activation=activation,
-            gated=activation is not None,
-        )
-        read = (x.astype(dtype, copy=False) for part in parts.items() for x in self._read(*part))
-        pieces = self._hashed(name, dtype, shape, read)
-        return self._matrix(spec, (rearrange(x.reshape(-1, columns)) for x in pieces), bias)
-
-    def matrix(
-        self,
-        weight: Array,
-        bias: Array | None = None,
-        order: Array | None = None,
-        activation: Activation | None = None,
-    ) -> Matrix:
-        """A matrix made of what `array` gave, with its rows taken in `order`."""
-        rows = np.arange(len(weight)) if order is None else order
-        spec = MatrixSpec(
-            outputs=len(rows),
-            inputs=weight.shape[1],
-            dtype=weight.dtype,
-            bits=self._bits,
-            activation=activation,
-        )
-        return self._matrix(spec, _rows_of(weight, rows), bias)
+        (count, rows, columns), modules = shape, list(modules) or [name]
+        each, whole, sources = rows // len(modules), self._prefix + name, []
+        for expert in range(count):
+            for nth, module in enumerate(modules):
+                stack = Stack(whole, shape, expert, slice(nth * each, (nth + 1) * each))
+                sources.append(
+                    self._source(f"{expert}.{module}.weight", (each, columns), rearrange, stack)
+                )
+        self.ledger.stacks[whole] = sources
+        ending = {"activation": activation, "gated": activation is not None}
+        return self._bind(sources, bias, None, experts=count, bits=self._bits, **ending)
 
     def convolution(self, module: str, outputs: int, *kernel: int) -> Matrix:
         """One whose stride is its kernel's size, which is a product with each patch."""
-        weight = self.array(f"{module}.weight", outputs, *kernel).reshape(outputs, -1)
-        return self.matrix(weight, self.floats(f"{module}.bias", outputs))
+        shape, bias = (outputs, *kernel), self.floats(f"{module}.bias", outputs)
+        return self.rearranged(f"{module}.weight", shape, lambda x: x.reshape(outputs, -1), bias)
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         """For `embed`, or a head."""
@@ -187,69 +164,106 @@ class Weights:
         self, embedding: str, head: str, vocab: int, hidden: int, *, tied: bool
     ) -> tuple[Matrix, Matrix | None]:
         if tied and self.has(f"{head}.weight") and not self.has(f"{embedding}.weight"):
-            # safetensors keeps one name of a shared tensor, and it may be this.
-            embedding = head
+            embedding, head = head, embedding  # safetensors keeps one name of a shared tensor
         table = self.table(embedding, vocab, hidden)
         is_absent = not tied and self._tensors.names() and not self.has(f"{head}.weight")
         if self.lm_head == "none" or (self.lm_head == "if stored" and is_absent):
+            self.ignore(head)
             return table, None
         if tied and not self._differ(f"{embedding}.weight", f"{head}.weight", (vocab, hidden)):
+            self.ledger.tied[f"{head}.weight"] = f"{embedding}.weight"
             return table, table
         return table, self.table(head, vocab, hidden)
 
+    def warn(self, message: str) -> None:
+        log.warning(message)
+
     def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
         """Whether a tied head is stored all the same, and with other values."""
-        if embedding == head or not self.has(head):
+        if not self.has(head):
             return False
-        self._check(head, shape)
-        pairs = zip(self._read(embedding, shape), self._read(head, shape), strict=True)
+        self._tensors.dtype(head, shape)
+        both = (read(self._tensors, Source(name=x, shape=shape)) for x in (embedding, head))
+        pairs = zip(*both, strict=True)
         if all(a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in pairs):
             return False
         self.warn(f"config.json ties {embedding} to {head}, but they differ; using both")
         return True
 
-    def warn(self, message: str) -> None:
-        log.warning(message)
+    def _source(
+        self,
+        name: str,
+        shape: Shape,
+        arrange: Callable[[Any], Any] = as_it_is,
+        stack: Stack | None = None,
+    ) -> Source:
+        """Checks that the tensor is there."""
+        source = Source(name=self._prefix + name, shape=shape, arrange=arrange, stack=stack)
+        stored = stack if stack and _is_stacked(self._tensors, source) else source
+        self.ledger.kinds[source.name] = Kind(shape, self._tensors.dtype(stored.name, stored.shape))
+        return source
 
-    def _matrix(self, spec: MatrixSpec, pieces: Iterator[Array], bias: Array | None) -> Matrix:
-        matrix = self._backend.matrix(spec, pieces, bias)
+    def _bind(
+        self, sources: list[Source], bias: Any, order: Array | None, experts: int = 1, **others: Any
+    ) -> Matrix:
+        shapes = [source.arranged_shape for source in sources]
+        dtypes = {self.ledger.kinds[source.name].dtype for source in sources}
+        spec = MatrixSpec(
+            outputs=sum(rows for rows, _ in shapes) // experts,
+            inputs=shapes[0][1],
+            dtype=dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
+            experts=experts,
+            **others,
+        )
+        binding = Binding(spec=spec, sources=sources, order=order, bias=bias)
+        self.ledger.matrices.append((binding, matrix := self._matrix(binding)))
+        return matrix
+
+    def _matrix(self, binding: Binding) -> Matrix:
+        spec = binding.spec
+        pieces = (
+            piece.astype(spec.dtype, copy=False)
+            for source in binding.sources
+            for piece in self._rows_of(source)
+        )
+        ordered = pieces if binding.order is None else _reordered(pieces, binding.order)
+        matrix = self._backend.matrix(spec, ordered, binding.bias)
         self._progress(self._backend.matrix_bytes(spec))
         return matrix
 
-    def _check(self, name: str, shape: Shape) -> np.dtype[Any]:
-        self._used.add(self._prefix + name)
-        return self._tensors.dtype(self._prefix + name, shape)
+    def _rows_of(self, source: Source) -> Iterable[Array]:
+        if source.arrange is as_it_is:
+            return self._pieces(source)
+        return [source.arrange(np.concatenate(list(self._pieces(source))))]
 
-    def _read(self, name: str, shape: Shape) -> Iterator[Array]:
-        """Runs of rows, or one expert at a time."""
-        is_stack = len(shape) == 3 and shape[1] > 1
-        rows = 1 if is_stack else max(PIECE // math.prod(shape[1:]) // 64, 1) * 64
-        for start in range(0, shape[0], rows):
-            yield self._tensors.read(self._prefix + name, shape, start, min(start + rows, shape[0]))
-
-    def _pieces(self, name: str, shape: Shape) -> Iterator[Array]:
-        return self._hashed(name, self._check(name, shape), shape, self._read(name, shape))
-
-    def _hashed(
-        self, name: str, dtype: np.dtype[Any], shape: Shape, pieces: Iterable[Array]
-    ) -> Iterator[Array]:
-        digest = xxhash.xxh3_128(f"{dtype.name} {shape}".encode())
-        for piece in pieces:
+    def _pieces(self, source: Source) -> Iterator[Array]:
+        digest = start_hash(self.ledger.kinds[source.name])
+        for piece in read(self._tensors, source):
             digest.update(piece.view(np.uint8).data)
             yield piece
-        self.hashes[self._prefix + name] = digest.hexdigest()
+        self.ledger.hashes[source.name] = digest.hexdigest()
+
+
+def read(tensors: Tensors, source: Source) -> Iterator[Array]:
+    """Runs of a tensor's rows."""
+    name, shape, start, stop = source.name, source.shape, 0, source.shape[0]
+    if (stack := source.stack) and _is_stacked(tensors, source):
+        name, shape = stack.name, stack.shape
+        start = stack.expert * shape[1] + stack.rows.start
+        stop += start
+    rows = max(PIECE // math.prod(source.shape[1:]) // 64, 1) * 64
+    for top in range(start, stop, rows):
+        yield tensors.read(name, shape, top, min(top + rows, stop), source.shape[1:])
+
+
+def _is_stacked(tensors: Tensors, source: Source) -> bool:
+    assert source.stack
+    return source.stack.name in tensors.names() or not tensors.names()
 
 
 def _reordered(pieces: Iterable[Array], order: Array) -> Iterator[Array]:
-    yield from _rows_of(np.concatenate(list(pieces)), order)
-
-
-def _rows_of(weight: Array, order: Array) -> Iterator[Array]:
-    return (weight[order[start : start + 256]] for start in range(0, len(order), 256))
-
-
-def _common_type(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
-    return next(iter(dtypes)) if len(dtypes) == 1 else np.dtype(np.float32)
+    weight = np.concatenate(list(pieces))
+    yield from (weight[order[start : start + 256]] for start in range(0, len(order), 256))
 
 
 class Unloaded(NamedTuple):
@@ -259,23 +273,36 @@ class Unloaded(NamedTuple):
 class DryWeights(Weights):
     """A dry run: it checks each tensor and counts bytes, and its matrices have only their specs."""
 
-    def __init__(self, tensors: Tensors, backend: Backend, bits: int | None) -> None:
-        super().__init__(tensors, backend, bits)
-        self._specs: list[MatrixSpec] = []
-
     @property
     def bytes(self) -> int:
-        return sum(map(self._backend.matrix_bytes, self._specs))
+        return sum(self._backend.matrix_bytes(x.spec) for x, _ in self.ledger.matrices)
 
     def unused(self) -> list[str]:
-        return sorted(x for x in self._tensors.names() - self._used if not x.endswith(COMPUTED))
+        ledger = self.ledger
+        names = self._tensors.names() - {*ledger.kinds, *ledger.stacks, *ledger.tied}
+        return sorted(name for name in names if not ledger.is_ignored(name))
 
-    def array(self, name: str, *shape: int) -> Array:
-        return np.broadcast_to(np.zeros((), self._check(name, shape)), shape)
+    def floats(self, name: str, *shape: int) -> Array:
+        self._source(name, shape)
+        return np.broadcast_to(np.float32(0), shape)
 
     def warn(self, message: str) -> None:
         """The real load will say it."""
 
-    def _matrix(self, spec: MatrixSpec, pieces: Iterator[Array], bias: Array | None) -> Matrix:
-        self._specs.append(spec)
-        return Unloaded(spec)
+    def _matrix(self, binding: Binding) -> Matrix:
+        return Unloaded(binding.spec)
+
+
+class Replay(Weights):
+    """Goes through a constructor again, beside the ledger of the load."""
+
+    def __init__(self, loaded: Ledger, backend: Backend, bits: int | None) -> None:
+        super().__init__(loaded.tensors, backend, bits)
+        self._loaded, self._vectors = loaded, iter(loaded.vectors)
+        self._matrices = (matrix for _, matrix in loaded.matrices)
+
+    def warn(self, message: str) -> None:
+        """The load has said it."""
+
+    def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
+        return head not in self._loaded.tied

@@ -41,6 +41,8 @@ class GivenConfig(EngineConfig):
 
     hf_overrides: Annotated[Any, _json_flag(dict)] = None
     """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
+    lora_modules: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
+    """Adapters for a server or a batch, each as NAME=FOLDER. A request names one as its model."""
     pooler_config: Annotated[Any, _json_flag(dict)] = None
     """In place of the checkpoint's pooling, as in '{"pooling_type": "MEAN"}'."""
     limit_mm_per_prompt: Annotated[Any, _json_flag(dict)] = None

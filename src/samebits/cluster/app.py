@@ -58,10 +58,11 @@ class ClusterPlan:
         longest = longest_sequence(checkpoint, loader.dry_model, config)
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
-        if checkpoint.on_hub:  # a replica that starts next week must load the same commit
-            self._model, config = model, replace(config, revision=checkpoint.folder.name)
+        files = checkpoint.adapter or checkpoint
+        if files.on_hub:  # a replica that starts next week must load the same commit
+            self._model, config = model, replace(config, revision=files.folder.name)
         else:
-            self._model = os.path.abspath(checkpoint.folder)
+            self._model = os.path.abspath(files.folder)
         names = server.served_model_name or [model]
         self._server = replace(server, served_model_name=names, api_key=server.keys())
         self.config, self._cluster, self._weights = config, cluster, loader.bytes

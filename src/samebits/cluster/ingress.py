@@ -10,24 +10,47 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ..config import EngineConfig
+from ..engine.checked import ModelInfo
 from ..engine.processor import Processor, open_checkpoint
 from ..server.api.common import Served
 from ..server.app import create_app
+from ..server.errors import ApiError
 from ..server.options import ServerOptions
+from ..worker.messages import Command
+from .messages import Version
 from .pool import Pool
 from .relay import Relay
+
+log = logging.getLogger(__name__)
 
 
 class Cluster(Relay):
     """The server's `Engines`."""
 
-    def __init__(self, pools: dict[str, Pool], threshold: int) -> None:
+    def __init__(self, pools: dict[str, Pool], threshold: int, info: ModelInfo) -> None:
         super().__init__(pools["decode"], pools.get("prefill"), threshold)
-        self._pools = pools
+        self._pools, self.info = pools, info
+
+    async def command(self, command: Command) -> ModelInfo:
+        """It stands if any replica obeys. The others catch up before their next request."""
+        if command.drains:
+            await self.wait_until_idle()  # so that no failover meets other weights
+        assert self.info
+        known = Version(self.info.base_fingerprint, self.info.updates, self.info.named_adapters)
+        asked = (pool.ask_all("command", command, known) for pool in self._pools.values())
+        outcomes = [outcome for pool in await asyncio.gather(*asked) for outcome in pool]
+        if not outcomes:
+            raise ApiError(503, "no replica is up")
+        if not (obeyed := [outcome.info for outcome in outcomes if not outcome.error]):
+            raise outcomes[0].error
+        if len(obeyed) < len(outcomes):
+            log.warning("%s failed on %d replicas", command.name, len(outcomes) - len(obeyed))
+        self.info = obeyed[0]
+        return obeyed[0]
 
     async def render_metrics(self) -> bytes:
         """Every replica's series, told apart by their labels."""
-        pools = await asyncio.gather(*(x.gather_metrics() for x in self._pools.values()))
+        pools = await asyncio.gather(*(x.ask_all("metrics") for x in self._pools.values()))
         replicas = [replica for pool in pools for replica in pool]
         return await asyncio.to_thread(generate_latest, _Merged(replicas))
 
@@ -59,10 +82,12 @@ class Ingress:
         processor = Processor(open_checkpoint(model, config), config)
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()
-        ready = await asked
-        self._pools = {role: Pool(role, handle, ready) for role, handle in handles.items()}
+        ready, fingerprint = await asked
+        self._pools = {
+            role: Pool(role, handle, ready, fingerprint) for role, handle in handles.items()
+        }
         served = Served(options.served_model_name, ready.info, processor, config)
-        self._cluster = Cluster(self._pools, threshold)
+        self._cluster = Cluster(self._pools, threshold, ready.info)
         self._app = create_app(served, self._cluster, options)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

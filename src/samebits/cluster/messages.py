@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..engine.checked import Checked
+from ..engine.checked import Checked, ModelInfo, NamedAdapter
 from ..engine.request import ResumeState
 from ..util.errors import EngineError, RequestError
 from ..worker.messages import Delta
@@ -16,6 +16,19 @@ class SnapshotRef(NamedTuple):
     size: int
 
 
+class Version(NamedTuple):
+    """What a replica must have for a request. One that has missed an update can catch up by it."""
+
+    base_fingerprint: str
+    updates: tuple[str, ...]
+    adapters: dict[str, NamedAdapter]  # the request's own, if it has a named one
+
+    @classmethod
+    def of(cls, info: ModelInfo, request: Checked) -> "Version":
+        named = {name: x for name, x in info.named_adapters.items() if x.digest == request.adapter}
+        return cls(info.base_fingerprint, info.updates, named)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
     """As much of one request as one replica is to run."""
@@ -25,6 +38,7 @@ class Assignment:
     age: float  # seconds since it arrived, as machines share no clock
     resume: ResumeState
     snapshot_ref: SnapshotRef | None
+    version: Version | None = None
 
 
 class Update(NamedTuple):

@@ -42,7 +42,7 @@ class Placement:
         """Within this context the job can be placed, and counts as load once it is."""
         tokens = array("i", request.tokens[: self._capacity * self._block_size])
         depths = array("i", [self._num_loops]) * len(tokens)
-        root, tiles = key_root(request.cache_salt), tile_digests(request.tiles)
+        root, tiles = key_root(request.cache_salt, request.adapter), tile_digests(request.tiles)
         keys = block_keys(root, tokens, depths, tiles, self._block_size)
         self._open[job] = _Prompt(list(keys))
         try:

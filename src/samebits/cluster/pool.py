@@ -46,11 +46,14 @@ STATES: defaultdict[str, PoolState] = defaultdict(PoolState)  # by role; a proce
 
 
 class Pool:
-    def __init__(self, role: str, handle: DeploymentHandle[Any], ready: Ready) -> None:
+    def __init__(
+        self, role: str, handle: DeploymentHandle[Any], ready: Ready, fingerprint: str
+    ) -> None:
+        """`fingerprint` is that of a replica that has just loaded."""
         self.role, self._state, config = role, STATES[role], ready.config
         remembered = config.num_blocks if config.enable_prefix_caching else None
         self._state.placement = Placement(config.block_size, remembered or 0, ready.info.num_loops)
-        self._state.fingerprint = ready.info.fingerprint
+        self._state.fingerprint = fingerprint
         # Under Serve's gRPC transport, a reference would keep its snapshot for ever.
         self._handle = handle.options(method_name="run", stream=True, _by_reference=True)
 
@@ -87,10 +90,10 @@ class Pool:
                 with contextlib.suppress(RayError, RayServeException):  # it was never routed
                     response.cancel()
 
-    async def gather_metrics(self) -> list[Any]:
-        """From each replica that is alive."""
+    async def ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        """The answer of each replica that is alive."""
         try:
-            asked = self._handle.broadcast("metrics")
+            asked = self._handle.broadcast(method, *arguments)
             answers = await asked.results_async(return_exceptions=True)
         except RayServeException:
             return []

@@ -13,11 +13,11 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from typing import Protocol
 
-from ..engine.checked import Checked
+from ..engine.checked import Checked, ModelInfo
 from ..engine.request import ResumeState
 from ..server.errors import ApiError
 from ..worker.messages import Delta
-from .messages import Assignment, Update
+from .messages import Assignment, Update, Version
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,7 @@ class Relay:
         self._decode, self._prefill, self._threshold = decode, prefill, threshold
         self._tasks: dict[str, list[asyncio.Task[None]]] = {}
         self._draining = False
+        self.info: ModelInfo | None = None  # as the latest command has left it
 
     @property
     def outage(self) -> str | None:
@@ -63,6 +64,11 @@ class Relay:
         self._draining = True
         while self._tasks:
             await asyncio.sleep(0.1)
+
+    async def wait_until_idle(self) -> None:
+        """Until no prompt could need a replica again. Their readers may still be reading."""
+        while carrying := [x for tasks in self._tasks.values() for x in tasks if not x.done()]:
+            await asyncio.wait(carrying)
 
     async def submit(
         self, job: str, requests: abc.Sequence[Checked], arrived: float
@@ -113,6 +119,7 @@ class Relay:
         history: list[list[tuple[int, int]]] = [[] for _ in range(request.choices)]
         prefill = self._prefill if len(request.tokens) >= self._threshold else None
         unfinished, failovers, snapshot_ref = len(history), 0, None
+        version = Version.of(self.info, request) if self.info else None
         while unfinished:
             pool = prefill if prefill and prefill.up and not any(history) else self._decode
             assignment = Assignment(
@@ -122,6 +129,7 @@ class Relay:
                 resume=ResumeState(history=tuple(map(list, history)), prefill_only=pool is prefill),
                 # A choice with no token yet needs the prompt's logits, which no snapshot holds.
                 snapshot_ref=snapshot_ref if all(history) else None,
+                version=version,
             )
             try:
                 timeout = 0 if pool is prefill else REPLICA_TIMEOUT

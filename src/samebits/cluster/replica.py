@@ -18,8 +18,8 @@ from ..engine.processor import open_checkpoint
 from ..execution.storage.snapshots import Snapshot
 from ..util.errors import EngineError, RequestError
 from ..worker.client import DEAD, EngineClient
-from ..worker.messages import Delta, Ready, join
-from .messages import Assignment, SnapshotRef, Update
+from ..worker.messages import Command, Delta, Outcome, Ready, join
+from .messages import Assignment, SnapshotRef, Update, Version
 from .resources import within_share
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,8 @@ class Replica:
             threads=config.threads,
         )
         self._room, self._waiting = config.swap_space * 2**30, 0
-        self._admitted = asyncio.Event()
+        self._admitted, self._catching_up = asyncio.Event(), asyncio.Lock()
+        self._fingerprint = self._engine.info.fingerprint  # before any update
 
     def __del__(self) -> None:
         if engine := getattr(self, "_engine", None):
@@ -66,10 +67,25 @@ class Replica:
             raise RuntimeError(outage)
 
     async def record_replica_metadata(self) -> dict[str, str]:
-        return {"fingerprint": self._engine.info.fingerprint}
+        return {"fingerprint": self._fingerprint}
 
-    async def describe(self) -> Ready:
-        return Ready(self._engine.info, self._engine.config)
+    async def describe(self) -> tuple[Ready, str]:
+        return Ready(self._engine.info, self._engine.config), self._fingerprint
+
+    async def command(self, command: Command, known: Version) -> Outcome:
+        # The update itself may mend a replica that cannot catch up, so that is judged afterwards.
+        try:
+            await self._catch_up(known)
+        except EngineError as error:
+            behind: EngineError | None = error
+        else:
+            behind = None
+        try:
+            info = await self._engine.command(command)
+        except (RequestError, EngineError) as error:
+            return Outcome(self._engine.info, error)
+        is_whole_update = command.name == "update_weights" and info.updates == info.updates[-1:]
+        return Outcome(info, None if is_whole_update else behind)
 
     async def metrics(self) -> tuple[dict[str, str], list[Any]]:
         return self._labels, list(self._engine.metrics.registry.collect())
@@ -86,6 +102,8 @@ class Replica:
                     )
                     resume = replace(resume, snapshot=await _unpack(assignment.snapshot_ref))
                 try:
+                    if assignment.version:
+                        await self._catch_up(assignment.version)
                     batches = await self._engine.submit(
                         assignment.id, [assignment.request], arrived, resume, self._pause
                     )
@@ -99,6 +117,24 @@ class Replica:
                     yield await _pack(join(batch))
         finally:
             self._engine.release(assignment.id)
+
+    async def _catch_up(self, version: Version) -> None:
+        """Repeat the updates and loads that were made before this replica came up."""
+        engine = self._engine
+        async with self._catching_up:
+            with contextlib.suppress(RequestError):  # a folder has gone
+                if engine.info.base_fingerprint != version.base_fingerprint:
+                    for folder in version.updates:
+                        await engine.command(Command("update_weights", (folder,)))
+                for name, named in version.adapters.items():
+                    if engine.info.named_adapters.get(name) != named:
+                        await engine.command(Command("load_adapter", (name, named.path)))
+            has_adapters = version.adapters.items() <= engine.info.named_adapters.items()
+            if engine.info.base_fingerprint != version.base_fingerprint or not has_adapters:
+                raise EngineError(
+                    "a replica cannot get the cluster's weights or adapter, since their folder has "
+                    "changed or is not on its node; update or load them again"
+                )
 
     def _pause(self) -> float:
         return min(self._engine.open_jobs / UPDATES_A_SECOND, LONGEST_PAUSE)

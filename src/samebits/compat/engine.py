@@ -105,12 +105,13 @@ _OF_PARALLELISM = (
 _OF_LORA = (
     each(
         SWITCH,
-        """fully_sharded_loras enable_lora_embedding_modules enable_tower_connector_lora
+        """enable_lora fully_sharded_loras enable_lora_embedding_modules
+        enable_tower_connector_lora
         specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras""",
     )
     | each(
         VALUE,
-        """max_loras max_lora_rank max_expert_lora_rank max_cpu_loras lora_dtype
+        """max_expert_lora_rank max_cpu_loras lora_dtype
         lora_split_k_reduction max_lora_cls_labels""",
     )
     | each(LIST, "lora_target_modules")
@@ -149,8 +150,8 @@ _NEUTRAL = (
     | each((0,), "node_rank data_parallel_rank data_parallel_start_rank")
     | each(
         (False,),
-        """enable_lora skip_tokenizer_init enable_prompt_embeds disable_sliding_window tokens_only
-        enable_return_routed_experts return_sampling_mask enable_trace_replay mm_encoder_only
+        """skip_tokenizer_init enable_prompt_embeds disable_sliding_window tokens_only
+        enable_return_routed_experts enable_trace_replay mm_encoder_only
         data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb
         guided_decoding_disable_any_whitespace""",
     )
@@ -168,7 +169,6 @@ _NEUTRAL = (
     | {
         "task": ("auto", "generate"),
         "worker_cls": ("auto",),
-        "logprobs_mode": ("raw_logprobs",),
         "structured_outputs_config": (_only_names_parsers,),
     }
 )
@@ -178,7 +178,6 @@ _ADVICE = (
     | each("give it in hf_overrides", "rope_scaling rope_theta")
     | each("give it in speculative_config", "speculative_model num_speculative_tokens")
     | each("images come as data: URLs", "allowed_local_media_path allowed_media_domains")
-    | each("merge the adapter into the checkpoint", "enable_lora")
     | {
         "hf_token": "set HF_TOKEN",
         "task": "use runner and convert",

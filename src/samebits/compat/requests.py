@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .engine import ENGINE, rename_activation
+from .engine import rename_activation
 from .vocabulary import VALUE, Vocabulary, each
 
 SAMPLING = Vocabulary(
@@ -45,11 +45,10 @@ GENERATE = Vocabulary(
     noun="keyword",
     neutral=each(
         ([], {}),
-        """lora_request tokenization_kwargs guided_options_request prompt_token_ids
+        """tokenization_kwargs guided_options_request prompt_token_ids
         mm_processor_kwargs""",
     ),
     advice={
-        "lora_request": ENGINE.advice["enable_lora"],
         "guided_options_request": SAMPLING.advice["guided_decoding"],
         "tokenization_kwargs": "tokenise first, and give a TokensPrompt",
         "prompt_token_ids": "give a TokensPrompt",

@@ -34,7 +34,7 @@ _NEUTRAL = (
         f"""default_chat_template_kwargs reasoning_effort_map tool_strict_level tool_server uds
         root_path grpc_port headless_client_handshake_address fingerprint_value {_TLS}""",
     )
-    | each(([],), "lora_modules middleware")
+    | each(([],), "middleware")
     | each((["*"],), "allowed_methods allowed_headers")
     | {
         "chat_template_content_format": ("auto", "string"),
@@ -47,7 +47,6 @@ _ADVICE = each("put a proxy in front of the server", f"{_TLS} uds root_path midd
     "default_chat_template_kwargs": "send chat_template_kwargs in each request",
     "return_tokens_as_token_ids": "send it in each request",
     "enable_force_include_usage": "send stream_options in each request",
-    "lora_modules": ENGINE.advice["enable_lora"],
 }
 
 SERVER = replace(

@@ -1,13 +1,14 @@
 """Requests that have been checked, and what they were checked against. All of it is plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..checkpoints.pooling import Activation, Modules, Rows
 from ..execution.grammars.rules import Constraint
 from ..execution.sampler import TokenRules
 from ..params import SamplingParams
 from ..scheduling.sequence import Tile
+from .fingerprint import with_adapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +22,16 @@ class PoolingInfo:
     padding: int | None  # a token that a causal classifier passes over at the end
 
 
+class NamedAdapter(NamedTuple):
+    path: str
+    digest: bytes
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """What a loaded model allows."""
 
-    fingerprint: str
+    base_fingerprint: str  # without any adapter
     vocab: int
     max_model_len: int
     num_loops: int
@@ -35,6 +41,16 @@ class ModelInfo:
     generates: bool
     pooling: PoolingInfo
     defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
+    adapter: bytes | None = None  # the digest of the one that requests get if they name none
+    named_adapters: dict[str, NamedAdapter] = field(default_factory=dict)
+    updates: tuple[str, ...] = ()  # the folders that would give a fresh load these weights
+
+    @property
+    def fingerprint(self) -> str:
+        return self.fingerprint_with(self.adapter)
+
+    def fingerprint_with(self, adapter: bytes | None) -> str:
+        return with_adapter(self.base_fingerprint, adapter) if adapter else self.base_fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +60,7 @@ class CheckedPrompt:
     tiles: tuple[Tile, ...] = ()
     priority: int = 0
     cache_salt: str | None = None
+    adapter: bytes | None = None  # its digest
 
 
 @dataclass(frozen=True, kw_only=True)

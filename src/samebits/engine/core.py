@@ -1,21 +1,23 @@
 """The step: schedule, run, commit."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections import abc
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..backends.ops import Adapter
 from ..execution.executor import Executor, SpanResult
 from ..execution.grammars.compiler import GrammarCompiler
 from ..execution.grammars.prefetch import MaskPrefetcher
 from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import PoolingRequestOutput, RequestOutput
-from ..params import PoolingParams, SamplingParams
+from ..params import LoRARequest, PoolingParams, SamplingParams
 from ..scheduling.costs import StepCosts
 from ..scheduling.draft_lengths import DraftLengths
 from ..scheduling.pacing import Pacer
@@ -23,9 +25,10 @@ from ..scheduling.plan import Limits, Plan
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, Span
 from ..util import checks
-from ..util.errors import EngineError
+from ..util.errors import EngineError, RequestError
 from ..util.interrupts import HeldInterrupts
 from .checked import Checked, CheckedPooling, ModelInfo
+from .intake import Intake
 from .pooling.request import PoolingRequest
 from .request import Choice, Request, ResumeState
 from .startup import Loaded
@@ -70,13 +73,14 @@ class Engine:
 
     def __init__(self, loaded: Loaded) -> None:
         self.config = config = loaded.config
-        self.intake, self.info = loaded.intake, loaded.intake.info
+        self.intake, self.weights, self.adapters = loaded.intake, loaded.weights, loaded.adapters
+        self.asleep: set[str] = set()  # the parts that must be woken before a step
         assert config.num_blocks and config.max_model_len
         runner, info = loaded.runner, self.info
         self.grammars = GrammarCompiler(self.intake.tokenizer, info.vocab, info.eos_ids)
         self._masks = MaskPrefetcher()
         room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
-        self._snapshots = SnapshotStore(runner, info.fingerprint, room)
+        self._snapshots = SnapshotStore(runner, info.base_fingerprint, room)
         encoded = loaded.encoder.encoded if loaded.encoder else ()
         self._scheduler = Scheduler(config, loaded.tables, self._snapshots, encoded)
         self.max_seqs = self._scheduler.max_seqs
@@ -98,6 +102,17 @@ class Engine:
         self.last_step = StepRecord(free_blocks=config.num_blocks)
 
     @property
+    def info(self) -> ModelInfo:
+        return self.intake.info
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Within it, no other thread steps the engine or uses its back end."""
+        with self._lock:
+            self._require_open()
+            yield
+
+    @property
     def model_config(self) -> ModelInfo:
         """Where vLLM's scripts read `max_model_len`."""
         return self.info
@@ -108,14 +123,25 @@ class Engine:
         prompt: Any,
         params: SamplingParams | PoolingParams | None,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> None:
+        intake, _held = self.intake_for(lora_request)
         checked: Checked
         if isinstance(params, PoolingParams):
-            pooling = self.intake.pooling
-            checked = pooling.check(prompt, pooling.check_params(params), priority)
+            checked = intake.pooling.check(prompt, intake.pooling.check_params(params), priority)
         else:
-            checked = self.intake.check(prompt, params, priority)
+            checked = intake.check(prompt, params, priority)
         self.submit([self.build(request_id, checked)])
+
+    def intake_for(self, lora_request: Any) -> tuple[Intake, Adapter | None]:
+        """The caller must hold the adapter until its requests are built."""
+        if lora_request is None:
+            return self.intake, None
+        if not isinstance(lora_request, LoRARequest):
+            checks.refuse("lora_request", "a LoRARequest", lora_request)
+        self._require_open()
+        digest, adapter = self.adapters.read(lora_request.lora_path)
+        return self.intake.with_adapter(digest), adapter
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """Drop a request, or several, with no further output. Unknown ids are ignored."""
@@ -154,7 +180,7 @@ class Engine:
     def has_request(self, request_id: str) -> bool:
         return request_id in self._requests
 
-    def fail_step(self, error: EngineError) -> list[AnyOutput]:
+    def fail_step(self, error: EngineError | RequestError) -> list[AnyOutput]:
         """After `step` has raised: end the requests that were in it, or all if it had none."""
         with self._lock, HeldInterrupts():
             backend = self._executor.runner.backend
@@ -177,13 +203,16 @@ class Engine:
         """Compiles any grammar. It changes no state, so it need not wait for a step."""
         self._require_open()
         checks.text("request_id", request_id)
+        adapter = self.adapters.find(checked.adapter)
         if isinstance(checked, CheckedPooling):
-            return PoolingRequest(request_id, checked, self.info, self.config)
+            return PoolingRequest(request_id, checked, self.info, self.config, adapter)
         tokenizer, resume = self.intake.tokenizer, resume or ResumeState()
         grammar = None
         if checked.constraint:
             grammar = self.grammars.compile(checked.constraint, checked.kept_stops, cancelled)
-        request = Request(request_id, checked, self.info, self.config, tokenizer, grammar, resume)
+        request = Request(
+            request_id, checked, self.info, self.config, tokenizer, grammar, resume, adapter
+        )
         if request.snapshot:
             self._snapshots.check(request.leader, request.snapshot)
         return request
@@ -230,7 +259,8 @@ class Engine:
                 self._scheduler.swap = None
                 if encoder := self._executor.encoder:
                     encoder.forget_all()
-                del self._executor, self._lengths, self._snapshots  # they hold weights and caches
+                # They hold weights and caches.
+                del self._executor, self._lengths, self._snapshots, self.weights, self.adapters
 
     def _enter(self, request: AnyRequest) -> None:
         if request.checked.priority != request.leader.priority and not self._warned:
@@ -250,6 +280,12 @@ class Engine:
     def _advance(self) -> None:
         self._require_open()
         self._flying = []
+        if self.asleep:
+            raise ValueError(
+                f"the engine is asleep ({', '.join(sorted(self.asleep))}); call wake_up"
+            )
+        if self.weights.discarded and self._scheduler.has_work():
+            self.weights.restore()
         held = self._masks.wait(len(self._scheduler.running))
         began = time.perf_counter()
         try:
@@ -303,6 +339,8 @@ class Engine:
         """Returns how many drafts became output."""
         seq = result.span.seq
         choice = self._choices.get(seq)  # none if it was aborted in flight
+        if choice and not choice.request.fingerprint:
+            choice.request.fingerprint = self.info.fingerprint_with(choice.request.checked.adapter)
         kept = choice.take(result) if choice else []
         self._scheduler.commit(result.span, kept)
         if self._lengths and result.drafts:

@@ -17,7 +17,7 @@ from .processor import Processor
 
 
 def take_fingerprint(
-    checkpoint: Checkpoint, tensor_hashes: dict[str, str], processor: Processor, runner: Runner
+    checkpoint: Checkpoint, processor: Processor, runner: Runner, tensor_hashes: dict[str, str]
 ) -> str:
     config = runner.config
     # These are taken as loaded, so they cover dtype, tokenizer, hf_overrides and their like.
@@ -42,10 +42,16 @@ def take_fingerprint(
         identity["modules"] = asdict(modules) | {"obstacle": bool(modules.obstacle)}
     if config.pooler_config:
         identity["pooler_config"] = asdict(config.pooler_config)
+    if config.logprobs_mode != "raw_logprobs":
+        identity["logprobs_mode"] = config.logprobs_mode
     if processor.tiler:
         identity["images"] = {"pillow": PIL.__version__, "tiles": processor.tiler.settings.values}
     digest = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
     return f"n{NUMERICS}-{digest}"
+
+
+def with_adapter(fingerprint: str, digest: bytes) -> str:
+    return f"n{NUMERICS}-{xxhash.xxh3_128_hexdigest(fingerprint.encode() + digest)}"
 
 
 def numerics_of(fingerprint: str) -> int | None:

@@ -12,6 +12,7 @@ from ..scheduling.cache.keys import key_root
 from ..scheduling.sequence import Tile
 from ..text.tokenizer import Tokenizer
 from ..util.errors import too_long
+from .checked import CheckedPrompt
 
 
 class ImageIntake:
@@ -23,11 +24,12 @@ class ImageIntake:
         self._token = tokenizer.library.token_to_id(tiler.placeholder)
 
     def place(
-        self, tokens: list[int], images: list[Any] | Mapping[int, Any], cache_salt: str | None
+        self, prompt: CheckedPrompt, images: list[Any] | Mapping[int, Any]
     ) -> tuple[list[int], tuple[Tile, ...]]:
         """A mapping says which of the placeholders stand for images. With a list all do, unless
         they have been expanded already, as in the `prompt_token_ids` of an earlier output.
         """
+        tokens = prompt.tokens
         places = [index for index, token in enumerate(tokens) if token == self._token]
         if isinstance(images, Mapping):
             places = [place for nth, place in enumerate(places) if nth in images]
@@ -41,7 +43,7 @@ class ImageIntake:
         tiles: list[Tile] = []
         for picture, expansion, start in zip(pictures, expansions, starts, strict=True):
             own = [start + index for index, token in enumerate(expansion) if token == self._token]
-            tiles += self._tiles(picture, own, key_root(cache_salt))
+            tiles += self._tiles(picture, own, prompt)
         return tokens, tuple(tiles)
 
     def _decode(self, images: list[Any]) -> list[Picture]:
@@ -93,7 +95,9 @@ class ImageIntake:
             )
         return starts
 
-    def _tiles(self, picture: Picture, positions: list[int], salt: bytes) -> Iterator[Tile]:
+    def _tiles(
+        self, picture: Picture, positions: list[int], prompt: CheckedPrompt
+    ) -> Iterator[Tile]:
         image, config = range(positions[0], positions[-1] + 1), self._config
         if config.disable_chunked_mm_input and len(image) > config.longest_chunk:
             raise ValueError(
@@ -101,12 +105,18 @@ class ImageIntake:
                 f"chunk, but a chunk has at most {config.longest_chunk}; raise "
                 "max_num_batched_tokens or long_prefill_token_threshold"
             )
-        passed = 0
+        passed, salt = 0, key_root(prompt.cache_salt, prompt.adapter)
         for index, grid in enumerate(self._tiler.layout(picture.size).grids):
             digest = hashlib.sha256(salt + picture.digest + b"%d" % index).digest()
             start = positions[passed]
             yield Tile(
-                start=start, grid=grid, digest=digest, image=image, picture=picture, index=index
+                start=start,
+                grid=grid,
+                digest=digest,
+                image=image,
+                picture=picture,
+                index=index,
+                adapter=prompt.adapter,
             )
             passed += grid[0] * grid[1]
 

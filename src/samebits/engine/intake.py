@@ -1,9 +1,10 @@
 """Checks a request against a model, before any state changes. Any process can do it."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from ..chat.formats import opening_phase
 from ..chat.tools import Functions
@@ -41,6 +42,17 @@ class Intake:
         self._seeds = Seeds(config.seed)
         self.prompts = PromptReader(info, processor, config)
         self.pooling = PoolingIntake(info, self.tokenizer, self.prompts)
+
+    def with_info(self, info: ModelInfo) -> Self:
+        """For the same model with other weights or adapters. It draws from the same seeds."""
+        other = copy.copy(self)
+        other.info, other.prompts = info, copy.copy(self.prompts)
+        other.prompts.adapter = info.adapter
+        other.pooling = PoolingIntake(info, self.tokenizer, other.prompts)
+        return other
+
+    def with_adapter(self, digest: bytes) -> Self:
+        return self.with_info(replace(self.info, adapter=digest))
 
     def check_params(self, params: Params, scores_only: bool = False) -> CheckedParams:
         if isinstance(params, CheckedParams):

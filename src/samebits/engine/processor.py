@@ -1,28 +1,46 @@
 """A checkpoint as the options describe it, and what turns its inputs into tokens and tiles."""
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..chat.template import ChatTemplate
-from ..checkpoints.base import Checkpoint
+from ..checkpoints import lora
+from ..checkpoints.base import Checkpoint, NoConfig
 from ..checkpoints.files import Files
 from ..config import EngineConfig
 from ..media.tilers import read_tiler
 from ..text.tokenizer import Tokenizer
+from ..util import checks
 from ..util.files import read_text
+
+BASE = "base_model_name_or_path"
 
 
 def open_checkpoint(model: str | os.PathLike[str], config: EngineConfig) -> Checkpoint:
-    return Checkpoint(
-        model, config.revision, config.download_dir, config.hf_overrides, config.generation_config
-    )
+    """A folder that holds only an adapter opens as its base model."""
+    options = config.download_dir, config.hf_overrides, config.generation_config
+    try:
+        return Checkpoint(model, config.revision, *options)
+    except NoConfig:
+        files = Files(model, config.revision, config.download_dir)
+        if not files.has(lora.CONFIG):
+            raise
+    settings = files.json(lora.CONFIG)
+    base = checks.text(f"{BASE} in {lora.CONFIG}", settings.get(BASE))
+    revision = None if os.path.isdir(base) else settings.get("revision")
+    checkpoint = Checkpoint(base, revision, *options)
+    checkpoint.adapter = files
+    return checkpoint
 
 
 class Processor:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         files: Files = checkpoint
+        if checkpoint.adapter and checkpoint.adapter.has("tokenizer.json"):
+            files = checkpoint.adapter
         if config.tokenizer is not None and config.tokenizer != checkpoint.name:
             files = Files(config.tokenizer, download_dir=config.download_dir)
         self.tokenizer = Tokenizer(files)
@@ -42,7 +60,13 @@ def portable(config: EngineConfig) -> EngineConfig:
     folders: dict[str, Any] = {
         name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
     }
-    return replace(config, chat_template=template_source(config), **folders)
+    adapters = [
+        json.dumps({"name": name, "path": os.path.abspath(path) if os.path.isdir(path) else path})
+        for name, path in config.named_adapters().items()
+    ]
+    return replace(
+        config, lora_modules=adapters or None, chat_template=template_source(config), **folders
+    )
 
 
 def template_source(config: EngineConfig) -> str | None:

@@ -52,7 +52,7 @@ class Prompt:
 class PromptReader:
     def __init__(self, info: ModelInfo, processor: Processor, config: EngineConfig) -> None:
         self._info, self._tokenizer, self._template = info, processor.tokenizer, processor.template
-        self._images = None
+        self.adapter, self._images = info.adapter, None
         if processor.tiler:
             self._images = ImageIntake(processor.tiler, self._tokenizer, config, info.max_model_len)
 
@@ -74,12 +74,13 @@ class PromptReader:
             tokens=checks.token_ids("the prompt", tokens, self._info.vocab),
             priority=checks.integer("priority", priority),
             cache_salt=None if salt is None else checks.text("cache_salt", salt),
+            adapter=self.adapter,
         )
         if not prompt.images:
             return checked
         if not self._images:
             raise ValueError(f"the prompt has an image, but {NO_IMAGES}")
-        tokens, tiles = self._images.place(checked.tokens, prompt.images, salt)
+        tokens, tiles = self._images.place(checked, prompt.images)
         tokens = checks.token_ids("the prompt", tokens, self._info.vocab)
         return replace(checked, tokens=tokens, tiles=tiles)
 

@@ -4,13 +4,14 @@ from array import array
 from dataclasses import dataclass
 
 from ..backends.draws import NO_CHOICE, NOT_FINITE, Score
+from ..backends.ops import Adapter
 from ..config import EngineConfig
 from ..execution.executor import Sampled, SpanResult
 from ..execution.grammars.compiler import CompiledGrammar
 from ..execution.grammars.cursor import GrammarCursor, GrammarState
 from ..execution.sampler import Sampler
 from ..execution.storage.snapshots import Snapshot
-from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, View
+from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, SamplingMask, View
 from ..scheduling.cache.keys import key_root, private_root
 from ..scheduling.sequence import ExitRule, Sequence
 from ..text.tokenizer import Tokenizer
@@ -38,12 +39,14 @@ class Request:
         tokenizer: Tokenizer,
         grammar: CompiledGrammar | None,
         resume: ResumeState,
+        adapter: Adapter | None,
     ) -> None:
         self.id, self.checked, self.tokenizer = request_id, checked, tokenizer
+        self.fingerprint: str | None = None  # from its first step on
         self.prefill_only = resume.prefill_only
         self.snapshot = resume.snapshot  # on its way into the engine, or out of it
         params, length = checked.params, len(checked.tokens)
-        root, cacheable = key_root(checked.cache_salt), info.max_model_len
+        root, cacheable = key_root(checked.cache_salt, checked.adapter), info.max_model_len
         if not config.enable_prefix_caching:
             # Choices still share their prompt, under keys that no other request can make.
             root, cacheable = private_root(), length if params.n > 1 else 0
@@ -59,6 +62,7 @@ class Request:
                 priority=checked.priority if config.scheduling_policy == "priority" else 0,
                 key_root=root,
                 cacheable=cacheable,
+                adapter=adapter,
                 tiles=checked.tiles,
             )
             for _ in range(params.n)
@@ -95,6 +99,7 @@ class Request:
             seed=self.checked.seed,
             finished=self.finished,
             outputs=[choice.output() for choice in self.choices],
+            fingerprint=self.fingerprint,
         )
 
     def logprobs(self, token: int, score: Score) -> Logprobs:
@@ -124,6 +129,7 @@ class Choice:
         self._transcript = Transcript(checked, info, request.tokenizer)
         self._pieces: list[str] = []
         self._logprobs: list[Logprobs] = []
+        self._candidates: list[list[int]] = []
         self._cumulative = 0.0
 
     @property
@@ -141,6 +147,7 @@ class Choice:
         for token, depth in pairs:
             self._pieces.append(self._transcript.add(token, self._may_stop(self._state([]), token)))
             self._logprobs.append({})
+            self._candidates.append([])
             self.seq.append(token, depth)
         if self.cursor and not self.done:
             self.cursor.catch_up()  # now, so that no step waits for it
@@ -170,6 +177,7 @@ class Choice:
     def output(self) -> CompletionOutput:
         start, count = self.seq.prompt_len, self.token_count
         scored = self.request.checked.params.logprobs is not None
+        is_masked = bool(self._candidates and self._candidates[-1])
         return CompletionOutput(
             index=self.index,
             _pieces=View(self._pieces, 0, count),
@@ -179,6 +187,7 @@ class Choice:
             finish_reason=self._transcript.finish_reason,
             stop_reason=self._transcript.stop_reason,
             exit_loops=View(self.seq.depths, start - 1, start - 1 + count),
+            sampling_mask=SamplingMask(View(self._candidates, 0, count)) if is_masked else None,
         )
 
     def text_after(self, count: int) -> str:
@@ -196,6 +205,8 @@ class Choice:
         return state.may_stop_at(token, kept=checked.params.include_stop_str_in_output)
 
     def _add(self, sampled: Sampled, may_stop: bool) -> None:
+        if sampled.candidates:
+            self._candidates.append(sampled.candidates)
         if sampled.score:
             self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
             self._cumulative += sampled.score.logprob

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..backends.base import Backend
 from ..checkpoints.base import Checkpoint
@@ -22,6 +23,7 @@ from ..scheduling.cache.states import StateGroup
 from ..scheduling.cache.tables import BlockTables
 from ..text.tokenizer import Tokenizer
 from ..util import checks
+from .adapters import Adapters
 from .cache_size import size_cache
 from .checked import ModelInfo
 from .devices import create_backend
@@ -29,6 +31,7 @@ from .fingerprint import take_fingerprint
 from .intake import Intake
 from .pooling.info import settle_pooling
 from .processor import Processor
+from .weights import LiveWeights
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,10 @@ class Loaded:
     config: EngineConfig  # with max_model_len and num_blocks settled
     tables: BlockTables
     intake: Intake
+    weights: LiveWeights
+    adapters: Adapters
     runner: Runner
+    draft_runner: Runner | None
     drafter: Drafter | None
     encoder: ImageEncoder | None
 
@@ -71,7 +77,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         block_bytes[None] += draft_trace.block_bytes(backend).total()
         slot_bytes += draft_trace.state_bytes
 
-    model, tensor_hashes = target.load(config.load_format)
+    model, ledger = target.load(config.load_format)
     draft_model = draft.load(config.load_format)[0] if draft else None
     num_blocks, num_slots, longest = size_cache(config, block_bytes, slot_bytes, longest, backend)
     config = replace(
@@ -88,8 +94,11 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     states, draft_states = (_state_group(x, num_slots) for x in (runner, draft_runner))
     tables = BlockTables(num_blocks, config.block_size, config.longest_chunk, states, draft_states)
 
+    fingerprint_of = partial(take_fingerprint, checkpoint, processor, runner)
+    weights = LiveWeights(target, ledger, backend, fingerprint_of)
+    adapters = Adapters(ledger, backend, config)
     info = ModelInfo(
-        fingerprint=take_fingerprint(checkpoint, tensor_hashes, processor, runner),
+        base_fingerprint=weights.fingerprint(),
         vocab=runner.vocab,
         max_model_len=longest,
         num_loops=runner.loops,
@@ -105,10 +114,20 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     )
     encoder = None
     if model.tower and processor.tiler:
-        encoder = ImageEncoder(model.tower, processor.tiler, backend, config.encoder_cache_size)
+        encoder = ImageEncoder(
+            model.tower, processor.tiler, backend, config.encoder_cache_size, adapters.by_digest
+        )
     intake = Intake(info, processor, config)
     return Loaded(
-        config=config, tables=tables, intake=intake, runner=runner, drafter=drafter, encoder=encoder
+        config=config,
+        tables=tables,
+        intake=intake,
+        weights=weights,
+        adapters=adapters,
+        runner=runner,
+        draft_runner=draft_runner,
+        drafter=drafter,
+        encoder=encoder,
     )
 
 

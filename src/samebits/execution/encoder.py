@@ -2,19 +2,19 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 import numpy as np
 from PIL import Image
 
 from ..backends.base import Backend, CacheSpec, Stage
-from ..backends.ops import Array, Tensor
+from ..backends.ops import Adapter, Array, Tensor
 from ..layers.model import Tower
 from ..media.pictures import Picture
 from ..media.tilers import Tiler
 from ..scheduling.sequence import Sequence, Span, Tile
-from .flight import Flight, Part, make_batch
+from .flight import Flight, Part, adapted_rows, make_batch
 from .model_trace import TowerTrace
 
 BLOCK_SIZE = 64  # of the encoder's own keys and values, which no other tile reads
@@ -22,10 +22,17 @@ OPEN_PICTURES = 4  # whose tiles are kept, once cut
 
 
 class ImageEncoder:
-    def __init__(self, tower: Tower, tiler: Tiler, backend: Backend, capacity: int) -> None:
+    def __init__(
+        self,
+        tower: Tower,
+        tiler: Tiler,
+        backend: Backend,
+        capacity: int,
+        adapters: Mapping[bytes, Adapter],
+    ) -> None:
         """`capacity` is in tokens."""
         self._tower, self._tiler, self._backend = tower, tiler, backend
-        self._trace = TowerTrace(tower)
+        self._trace, self._adapters = TowerTrace(tower), adapters
         self._project = backend.stage(self._trace.project, {})
         self._body: Stage | None = None
         self._blocks = 0  # that the body has
@@ -41,9 +48,10 @@ class ImageEncoder:
     def encode(self, tile: Tile) -> None:
         tower, backend = self._tower, self._backend
         patches, coordinates = self._tiler.patches(self._tiles_of(tile.picture)[tile.index])
-        x = self._run_body(patches, coordinates)
+        adapter = self._adapters[tile.adapter] if tile.adapter else None
+        x = self._run_body(patches, coordinates, adapter)
         squares = backend.download(x, tower.hidden).reshape(tile.length, -1)
-        [rows] = self._project(None, backend.upload(squares))
+        [rows] = self._project(adapted_rows([adapter] * tile.length), backend.upload(squares))
         self.encoded[tile.digest] = backend.concat([rows])  # a copy, to outlast the next call
         self._held += tile.length
 
@@ -71,7 +79,7 @@ class ImageEncoder:
         self.encoded.clear()
         self._held = 0
 
-    def _run_body(self, patches: Array, coordinates: Array) -> Tensor:
+    def _run_body(self, patches: Array, coordinates: Array, adapter: Adapter | None) -> Tensor:
         trace, backend, count = self._trace.body, self._backend, len(patches)
         [group], blocks = trace.kv_layers, -(-count // BLOCK_SIZE)
         if not self._body or blocks > self._blocks:
@@ -90,6 +98,7 @@ class ImageEncoder:
             tables={None: array("i", range(blocks))},
             depths=[1] * count,
             first_wanted=0,
+            adapter=adapter,
             locate=lambda positions: coordinates,
         )
         batch = make_batch(trace.columns, [Part(flight, flight.rows, {group: 0})])

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from ..backends.base import for_training
 from ..backends.draws import Draw, Score
 from ..backends.ops import Array, Tensor
 from ..scheduling.sequence import Span, Tile
@@ -22,6 +25,7 @@ class Sampled(NamedTuple):
     token: int
     depth: int
     score: Score | None
+    candidates: list[int] | None = None  # the tokens that it was drawn from
 
 
 @dataclass(slots=True)
@@ -60,10 +64,15 @@ class Executor:
     def __init__(
         self, runner: Runner, drafter: Drafter | None = None, encoder: ImageEncoder | None = None
     ) -> None:
-        self.runner, self._drafter, self.encoder = runner, drafter, encoder
+        self.runner, self.drafter, self.encoder = runner, drafter, encoder
         self.other_seconds = 0.0  # that the latest run spent on drafts and images
         self._backend, self._vocab = runner.backend, runner.vocab
         self._pending: dict[Flight, SpanResult] = {}
+        config, self._processing = runner.config, None
+        self._scores_processed = config.logprobs_mode == "processed_logprobs"
+        self._returns_masks = config.return_sampling_mask
+        if self._scores_processed or self._returns_masks:
+            self._processing = for_training(runner.backend, "processed logprobs and sampling masks")
 
     def run(
         self, work: list[tuple[Span, Sampler | None]], tiles: Iterable[Tile] = ()
@@ -99,8 +108,8 @@ class Executor:
             for flight, result in started.items()
             if result.span.drafts and result.sampler
         ]
-        if self._drafter and proposals:
-            self._drafter.draft(proposals)
+        if self.drafter and proposals:
+            self.drafter.draft(proposals)
             for proposal in proposals:
                 started[proposal.flight].drafts = proposal.drafts
 
@@ -134,7 +143,9 @@ class Executor:
 
     def _pool(self, tasks: list[tuple[range, SpanResult]], hidden: Tensor) -> None:
         if wanted := [row for rows, _ in tasks for row in rows]:
-            values = self.runner.read_rows(hidden if len(wanted) == len(hidden) else hidden[wanted])
+            adapters = [result.span.seq.adapter for rows, result in tasks for _ in rows]
+            own = hidden if len(wanted) == len(hidden) else hidden[wanted]
+            values = self.runner.read_rows(own, adapters)
             for rows, result in tasks:
                 result.rows, values = values[: len(rows)], values[len(rows) :]
 
@@ -143,7 +154,8 @@ class Executor:
     ) -> Iterator[tuple[list[Task], Tensor]]:
         for start in range(0, len(tasks), HEAD_ROWS):
             some = tasks[start : start + HEAD_ROWS]
-            yield some, self.runner.logits(hidden[[task.row for task in some]])
+            adapters = [task.result.span.seq.adapter for task in some]
+            yield some, self.runner.logits(hidden[[task.row for task in some]], adapters)
 
     def _score_prompts(self, tasks: list[_Scoring], logits: Tensor) -> None:
         tops = [task.top for task in tasks]
@@ -153,13 +165,27 @@ class Executor:
             task.result.prompt_scores.append(score)
 
     def _sample(self, tasks: list[_Sampling], logits: Tensor) -> None:
-        tokens = self._backend.sample(logits, self._vocab, [task.draw for task in tasks])
+        draws = [task.draw for task in tasks]
+        tokens = self._backend.sample(logits, self._vocab, draws)
         tops = [task.top if token >= 0 else None for task, token in zip(tasks, tokens, strict=True)]
+        candidates: list[list[int] | None] = [None] * len(tasks)
+        if self._processing:
+            processed = self._processing.process(logits, self._vocab, draws)
+            logits = processed if self._scores_processed else logits
+            if self._returns_masks:
+                candidates = self._candidates(processed, draws)
         scores = self._score(logits, tokens, tops)
-        for task, token, score in zip(tasks, tokens, scores, strict=True):
+        for task, token, score, own in zip(tasks, tokens, scores, candidates, strict=True):
             result = task.result
             if len(result.sampled) == result.accepted:
-                result.sampled.append(Sampled(token, task.depth, score))
+                result.sampled.append(Sampled(token, task.depth, score, own))
+
+    def _candidates(self, processed: Tensor, draws: list[Draw]) -> list[list[int] | None]:
+        rows = self._backend.download(processed, self._vocab)
+        return [
+            np.flatnonzero(row > -np.inf).tolist() if draw.truncates else None
+            for row, draw in zip(rows, draws, strict=True)
+        ]
 
     def _score(
         self, logits: Tensor, tokens: list[int], tops: list[int | None]
@@ -189,6 +215,7 @@ def _flight(span: Span) -> Flight:
         depths=depths,
         first_wanted=first_wanted,
         wanted_stop=max(seq.pooled.stop - start, first_wanted) if seq.pooled else NEVER,
+        adapter=seq.adapter,
         token_types=seq.token_types[start:stop],
         locate=partial(locate, seq.tiles) if seq.tiles else None,
         rule=seq.rule,

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.batch import NO_STATE, Batch, CacheGroup, Column
-from ..backends.ops import Array, Rotary, Tensor
+from ..backends.batch import NO_STATE, Batch, CacheGroup, Column, RowAdapters
+from ..backends.ops import Adapter, Array, Rotary, Tensor
 from ..scheduling.cache.kinds import Window
 from ..scheduling.sequence import ExitRule
 
@@ -26,6 +26,7 @@ class Flight:
     depths: list[int]  # for each row; an undecided one holds its limit until it exits
     first_wanted: int  # the first row whose output is read
     wanted_stop: int = NEVER
+    adapter: Adapter | None = None
     token_types: abc.Sequence[int] = ()  # by default, all are 0
     overlay: abc.Sequence[tuple[int, Tensor]] = ()  # rows from images, each run after its index
     locate: Callable[[Array], Array] | None = None  # gives positions their coordinates
@@ -108,7 +109,15 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
     return Batch(
         starts=np.array([*_span_starts(parts), len(positions)], np.int32),
         columns={x: np.asarray(values_of(x.name, x.owner), x.dtype) for x in columns},
+        adapters=RowAdapters.of([x.flight.adapter for x in parts], [len(x.rows) for x in parts]),
     )
+
+
+def adapted_rows(adapters: abc.Sequence[Adapter | None]) -> Batch | None:
+    """For a stage that needs no columns, and so no batch unless a row has an adapter."""
+    if rows := RowAdapters.of(adapters):
+        return Batch(np.array([0, len(adapters)], np.int32), {}, rows)
+    return None
 
 
 def _rotations(rope: Rotary, parts: list[Part], positions: Array) -> Array:

@@ -1,17 +1,18 @@
 """The only forward loop. Rows at different depths share each pass over the core's weights."""
 
 import copy
+from collections import abc
 from collections.abc import Mapping
 
 import numpy as np
 
 from ..backends.base import Backend
-from ..backends.ops import Array, Tensor
+from ..backends.ops import Adapter, Array, Tensor
 from ..config import EngineConfig
 from ..layers.model import Model
 from ..scheduling.cache.kinds import Window
 from ..util import exact
-from .flight import Flight, Part, make_batch
+from .flight import Flight, Part, adapted_rows, make_batch
 from .model_trace import ModelTrace
 
 
@@ -74,13 +75,15 @@ class Runner:
             self.passes += 1
         return landing, self._land(landing)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(None, hidden)[0]
+    def logits(self, hidden: Tensor, adapters: abc.Sequence[Adapter | None] = ()) -> Tensor:
+        """If any row has an adapter, `adapters` has an entry for each."""
+        return self._head(adapted_rows(adapters), hidden)[0]
 
-    def read_rows(self, hidden: Tensor) -> Array:
+    def read_rows(self, hidden: Tensor, adapters: abc.Sequence[Adapter | None]) -> Array:
         """For pooling: a classifier's logits, or else the rows themselves."""
         if self.model.classifier:
-            return self.backend.download(self.logits(hidden), self.trace.head.outputs[0].width)
+            logits = self.logits(hidden, adapters)
+            return self.backend.download(logits, self.trace.head.outputs[0].width)
         return self.backend.download(hidden, self.trace.hidden)
 
     def clear(self) -> None:
@@ -134,7 +137,9 @@ class Runner:
         if not asking:
             return
         rows = [flight.offset + row for flight, row in asking]
-        [logits] = self._exit_logit(None, self._state[0][rows])
+        [logits] = self._exit_logit(
+            adapted_rows([x.adapter for x, _ in asking]), self._state[0][rows]
+        )
         stays = (1 / (1 + exact.exp(self.backend.download(logits, 1)[:, 0]))).astype(np.float32)
         for (flight, row), stay in zip(asking, stays, strict=True):
             survival = flight.survival[row] = flight.survival.get(row, np.float32(1)) * stay

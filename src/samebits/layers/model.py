@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 from ..backends.ops import Array, Matrix, Norm, Ops, Tensor
 from ..checkpoints.weights import Weights
@@ -15,6 +15,13 @@ Layer: TypeAlias = Callable[[Ops, Tensor], Tensor]
 
 class Sublayer(Protocol):
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+@runtime_checkable
+class RunsLayers(Protocol):
+    """`Ops` that needs to know where layers begin and end, as a trainer's does."""
+
+    def run_layer(self, layer: Layer, x: Tensor) -> Tensor: ...
 
 
 class Model(ABC):
@@ -115,7 +122,7 @@ class Tower(ABC):
 
 def run_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:
     for layer in layers:
-        x = layer(ops, x)
+        x = ops.run_layer(layer, x) if isinstance(ops, RunsLayers) else layer(ops, x)
     return x
 
 

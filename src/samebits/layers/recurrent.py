@@ -6,7 +6,6 @@ import numpy as np
 
 from ..backends.ops import Convolution, Matrix, Norm, Ops, Recurrence, Tensor, Vector
 from ..checkpoints.weights import Weights
-from ..util import exact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +71,7 @@ def read_convolution(
     weights: Weights, width: int, taps: int, *, bias: bool, silu: bool
 ) -> Convolution:
     return Convolution(
-        weight=weights.vector(weights.floats("weight", width, 1, taps).T.ravel()),
+        weight=weights.vector(weights.floats("weight", width, 1, taps)[:, 0].T.ravel()),
         bias=weights.vector(weights.floats("bias", width) if bias else np.zeros(width)),
         width=width,
         taps=taps,
@@ -83,6 +82,6 @@ def read_convolution(
 def read_decay(weights: Weights, heads: int) -> dict[str, Vector]:
     """Those fields of `Recurrence`, under transformers' usual names."""
     return {
-        "rates": weights.vector(-exact.exp(weights.floats("A_log", heads))),
+        "rates": weights.vector(-weights.exp(weights.floats("A_log", heads))),
         "step_bias": weights.vector(weights.floats("dt_bias", heads)),
     }

@@ -3,6 +3,7 @@
 from ..backends.ops import (
     BY_TOKEN,
     Attention,
+    Constant,
     Convolution,
     Ids,
     Matrix,
@@ -37,7 +38,7 @@ class WantedRows:
         return self._made_from(x, self._ops.norm(x, norm, residual))
 
     def pointwise(
-        self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: float = 1.0
+        self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: Constant = 1.0
     ) -> Tensor:
         x, y = self._alike(x, y)
         return self._made_from(x, self._ops.pointwise(kind, x, y, constant))

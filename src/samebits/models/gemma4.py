@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ..backends.ops import Attention, Matrix, Mixture, Norm, Ops, Tensor
+from ..backends.ops import Attention, Matrix, Mixture, Norm, Ops, Tensor, Vector
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
@@ -82,7 +82,7 @@ class Gemma4Layer:
     experts: ExpertBranch | None
     after_mlp: Norm
     layer_input: LayerInput | None
-    scalar: float
+    scalar: Vector
 
     def __call__(self, ops: Ops, x: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
         mixed = self.attention(ops, ops.norm(x, self.before_attention))
@@ -179,7 +179,7 @@ class Gemma4(Model):
             experts=self.read_experts(config, weights) if config.flag("enable_moe_block") else None,
             after_mlp=self.read_norm(weights, "post_feedforward_layernorm"),
             layer_input=self.read_layer_input(weights, index) if self.input_width else None,
-            scalar=float(weights.floats("layer_scalar", 1)[0]),
+            scalar=weights.vector(weights.floats("layer_scalar", 1)),
         )
 
     def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:

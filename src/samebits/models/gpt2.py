@@ -67,5 +67,5 @@ def _conv1d(
     weights: Weights, inputs: int, outputs: int, activation: Activation | None = None
 ) -> Matrix:
     """A linear layer whose weight is stored transposed."""
-    weight, bias = weights.array("weight", inputs, outputs), weights.floats("bias", outputs)
-    return weights.matrix(weight.T, bias, activation=activation)
+    bias = weights.floats("bias", outputs)
+    return weights.rearranged("weight", (inputs, outputs), lambda x: x.T, bias, activation)

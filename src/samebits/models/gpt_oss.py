@@ -1,7 +1,5 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases and a clamped SwiGLU."""
 
-import numpy as np
-
 from ..backends.ops import Array, ClampedSwiglu, Mixture
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
@@ -58,7 +56,7 @@ class GptOss(Llama):
         down = experts.experts(
             "down_proj",
             (count, inner, hidden),
-            rearrange=np.transpose,
+            rearrange=lambda weight: weight.T,
             bias=experts.floats("down_proj_bias", count, hidden).ravel(),
         )
         return Experts(
@@ -68,4 +66,4 @@ class GptOss(Llama):
 
 
 def _in_halves(alternating: Array) -> Array:
-    return np.hstack([alternating[:, 0::2], alternating[:, 1::2]])
+    return alternating.reshape(len(alternating), -1, 2).swapaxes(1, 2).reshape(alternating.shape)

@@ -78,9 +78,9 @@ class Huginn(Model):
         )
         self.prelude_layers = layers("prelude", "prelude")
         # The adapter's half that reads the prelude gives the same sum in every loop.
-        adapter = weights.array("transformer.adapter.weight", hidden, 2 * hidden)
-        self.inject = weights.matrix(adapter[:, hidden:])
-        self.recur = weights.matrix(adapter[:, :hidden])
+        adapter = "transformer.adapter.weight", (hidden, 2 * hidden)
+        self.inject = weights.rearranged(*adapter, lambda x: x[:, hidden:])
+        self.recur = weights.rearranged(*adapter, lambda x: x[:, :hidden])
         self.core_layers = layers("core_block", "recurrent_block")
         self.coda_layers = layers("coda", "coda")
         self.norm = weights.norm("transformer.ln_f", hidden, sizes.eps)
@@ -107,10 +107,9 @@ class Huginn(Model):
             [neighbours.swapaxes(1, 2).ravel(), np.arange(2 * hidden, 3 * hidden)]
         )
         qk_bias = weights.floats("qk_bias", 2, 1, sizes.heads, sizes.head_dim)
-        bias = np.concatenate([qk_bias.ravel(), np.zeros(hidden, np.float32)])
-        qkv = weights.array("Wqkv.weight", 3 * hidden, hidden)
+        bias = weights.join([qk_bias.ravel(), np.zeros(hidden, np.float32)])
         return SelfAttention(
-            qkv=weights.matrix(qkv, bias[order], order),
+            qkv=weights.linear({"Wqkv": 3 * hidden}, hidden, bias=bias, order=order),
             spec=attention_spec(sizes, self.rope),
             out=weights.linear({"proj": hidden}, hidden),
         )

@@ -98,7 +98,7 @@ class Qwen35(Llama):
         keys, values = recurrence.key_heads * recurrence.key_dim, heads * recurrence.value_dim
         qkv_and_gate, shares_and_steps = self.read_projections(weights, recurrence)
         taps = config.size("linear_conv_kernel_dim")
-        each_head = np.tile(weights.floats("norm.weight", recurrence.value_dim), heads)
+        each_head = weights.join([weights.floats("norm.weight", recurrence.value_dim)] * heads)
         return GatedDelta(
             qkv_and_gate=qkv_and_gate,
             shares_and_steps=shares_and_steps,

@@ -255,12 +255,20 @@ class Scheduler:
         def fits(count: int) -> bool:
             staying = len(self.running) - count
             watermark = self.config.watermark if staying else 0
-            return staying < self.max_seqs and self.tables.fits(
-                seq, prefix, candidates[:count], urgent, watermark
+            return (
+                staying < self.max_seqs
+                and self._has_adapter_place(seq, candidates[:count])
+                and self.tables.fits(seq, prefix, candidates[:count], urgent, watermark)
             )
 
         count = 0 if fits(0) else bisect.bisect_left(range(len(candidates) + 1), True, 1, key=fits)
         return count if count <= len(candidates) else None
+
+    def _has_adapter_place(self, seq: Sequence, victims: list[Sequence]) -> bool:
+        if not seq.adapter or not self.config.max_loras:
+            return True
+        others = {x.adapter for x in set(self.running).difference(victims)} - {None, seq.adapter}
+        return len(others) < self.config.max_loras
 
     def _grant(self, seq: Sequence, stop: int, plan: Plan) -> None:
         self.tables.grow(seq, stop)

@@ -29,6 +29,7 @@ class Tile:
     image: range  # from the first position of its picture's first tile to the last of the last
     picture: Any  # what the encoder cuts it from
     index: int  # among that picture's tiles
+    adapter: bytes | None = None  # its digest
 
     @property
     def length(self) -> int:
@@ -67,6 +68,7 @@ class Sequence:
     priority: int = 0
     key_root: bytes = UNSALTED  # starts the chain of block keys
     cacheable: int = 0  # how many leading positions may enter or come from the prefix index
+    adapter: Any = None  # as the back end has it
     tiles: tuple[Tile, ...] = ()
     token_types: tuple[int, ...] = ()  # of a pair of texts, for an encoder
     pooled: range | None = None  # the positions that are read, if it is not to sample

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ..version import VERSION
+from .admin import Admin
 from .api.bodies import Body
 from .api.chat import Chat, ChatRequest
 from .api.common import Api, ResponseBuilder, Served
@@ -29,6 +30,7 @@ from .api.pooling import (
     ScoreRequest,
 )
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
+from .api.tokens import Tokens, TokensRequest
 from .errors import EXPECTED, ApiError, ErrorBody, checking_request, explain
 from .handler import Engines, Handler
 from .middleware import RequestMiddleware
@@ -47,6 +49,9 @@ class Routes:
 
     async def chat_completions(self, body: ChatRequest, request: Request) -> Response:
         return await self._answer(Chat, body, request)
+
+    async def generate_tokens(self, body: TokensRequest, request: Request) -> Response:
+        return await self._answer(Tokens, body, request)
 
     async def embeddings(self, body: PoolingRequest, request: Request) -> Response:
         return await self._whole(Embeddings, body, request)
@@ -74,6 +79,7 @@ class Routes:
             "object": "model",
             "created": self._created,
             "owned_by": "samebits",
+            "parent": None if name in ("", *self._served.model_names) else self._served.names[0],
             "max_model_len": self._served.intake.info.max_model_len,
         }
 
@@ -118,12 +124,14 @@ class Routes:
 
 
 def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGIApp:
-    routes = Routes(Handler(served, engines, options.max_num_queued_reqs))
+    handler = Handler(served, engines, options.max_num_queued_reqs)
+    routes = Routes(handler)
     errors: Any = {"default": {"description": "An error", "model": ErrorBody}}
     streams: Any = {200: {"content": {"text/event-stream": {}}}}
     app = FastAPI(title="samebits", version=VERSION, redoc_url=None, responses=errors)
     app.post("/v1/completions", responses=streams)(routes.completions)
     app.post("/v1/chat/completions", responses=streams)(routes.chat_completions)
+    app.post("/inference/v1/generate", responses=streams)(routes.generate_tokens)
     app.post("/v1/embeddings")(routes.embeddings)
     app.post("/pooling")(routes.pooling)
     app.post("/classify")(routes.classify)
@@ -139,6 +147,8 @@ def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGI
     app.get("/health", response_class=Response)(routes.health)
     app.get("/version")(routes.version)
     app.get("/metrics", response_class=PlainTextResponse)(routes.metrics)
+    if options.enable_updates:
+        Admin(handler).add_routes(app)
     for kind in (*EXPECTED, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     guarded, origins = RequestMiddleware(app, options.keys()), options.allowed_origins

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
-from ..util.errors import EngineError, RequestError
+from ..util.errors import Aborted, EngineError, RequestError
 from ..util.fields import state_rule
 from ..worker.client import EngineDied
 
@@ -71,6 +71,8 @@ def explain(error: Exception) -> ApiError:
         return _bad_body(problem, problem["loc"][1:])  # FastAPI's paths begin with "body"
     if isinstance(error, RequestError):
         return ApiError(400, str(error))
+    if isinstance(error, Aborted):
+        return ApiError(503, str(error))
     return ApiError(500, str(error) if isinstance(error, EXPECTED) else "internal error")
 
 

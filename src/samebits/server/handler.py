@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar
 
-from ..engine.checked import Checked
-from ..worker.messages import Delta
+from ..engine.checked import Checked, ModelInfo
+from ..worker.messages import Command, Delta
 from .api.chat import Chat
 from .api.common import Api, ResponseBuilder, Served
 from .api.completions import Completion
@@ -47,6 +47,9 @@ class Engines(Protocol):
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""
 
+    async def command(self, command: Command) -> ModelInfo:
+        """For every engine. Returns the model as it then is."""
+
     async def render_metrics(self) -> bytes: ...
 
 
@@ -56,6 +59,8 @@ class Handler:
     def __init__(self, served: Served, engines: Engines, max_queued: int | None = None) -> None:
         self.served, self.engines = served, engines
         self._max_queued, self._queued = max_queued, 0
+        self.admitting = asyncio.Event()  # requests wait here during a pause or an update
+        self.admitting.set()
 
     async def whole(self, api: type[Api], body: Any, cleanup: ExitStack) -> Json:
         builder, deltas = await self._start(api, body, cleanup)
@@ -81,8 +86,10 @@ class Handler:
         half = math.ceil((self._max_queued or 1) / 2)
         self._hold(min(len(builder.requests), MOST_PLACES, half) - 1, cleanup)
         cleanup.callback(self.engines.release, builder.id)
+        while not self.admitting.is_set():
+            await self.admitting.wait()
         batches = await self.engines.submit(builder.id, builder.requests, arrived)
-        return builder, _one_by_one(batches)
+        return builder, _one_by_one(batches, builder)
 
     def _hold(self, places: int, cleanup: ExitStack) -> None:
         def give_back() -> None:
@@ -92,9 +99,10 @@ class Handler:
         cleanup.callback(give_back)
 
 
-async def _one_by_one(batches: AsyncIterator[list[Delta]]) -> AsyncIterator[Delta]:
+async def _one_by_one(batches: AsyncIterator[list[Delta]], api: Api) -> AsyncIterator[Delta]:
     async for batch in batches:
         for delta in batch:
             if delta.error:
                 raise delta.error
+            api.fingerprint = delta.fingerprint or api.fingerprint  # an update may have come first
             yield delta

@@ -23,6 +23,8 @@ class ServerOptions:
     """Web origins that may call the server. Default: none."""
     max_num_queued_reqs: PositiveInt = 1024
     """Prompts that may be open, waiting or running. Beyond it the answer is 503."""
+    enable_updates: bool = False
+    """Let clients update the weights, pause, sleep and load adapters. They name folders here."""
     shutdown_timeout: Count = 30
     """Seconds that open requests get to finish after SIGTERM or Ctrl-C."""
 

@@ -9,6 +9,10 @@ class EngineError(RuntimeError):
     """The engine failed on a request that was in order."""
 
 
+class Aborted(EngineError):
+    """The server was told to end the request."""
+
+
 def too_long(max_model_len: int, length: str) -> ValueError:
     # Clients recognise an overflow by these opening words.
     return ValueError(

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import multiprocessing
 import threading
-from collections import abc
+from collections import abc, deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,11 +14,12 @@ from typing import Any
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.checked import Checked
+from ..engine.checked import Checked, ModelInfo
 from ..engine.request import ResumeState
 from ..outputs import Logprobs
+from ..util.errors import EngineError
 from . import process, watchdog
-from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
+from .messages import Abort, Acceptance, Command, Delta, Outcome, Ready, Report, Submit
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class EngineClient:
         theirs.close()
         self.alive, self._closed = True, False
         self._jobs: dict[str, _OpenJob] = {}
+        self._commands = deque[asyncio.Future[Outcome]]()
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
         try:
             ready = self._pipe.recv()
@@ -67,16 +69,21 @@ class EngineClient:
     def listen(self, on_death: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
 
-        def receive(message: Report | Acceptance | None) -> None:
+        def receive(message: Report | Acceptance | Outcome | None) -> None:
             if message is None:
                 self.alive = False
                 for job in self._jobs.values():
                     job.inbox.put_nowait(None)
+                while self._commands:
+                    self._commands.popleft().set_result(Outcome(self.info, EngineError(DEAD)))
                 if not self._closed:
                     on_death()
             elif isinstance(message, Report):
                 self._deliver(message)
                 self.metrics.record(message)
+            elif isinstance(message, Outcome):
+                self.info = message.info
+                self._commands.popleft().set_result(message)
             elif message.job in self._jobs:
                 self._jobs[message.job].inbox.put_nowait(message)
 
@@ -161,13 +168,23 @@ class EngineClient:
             raise acceptance.error
         return batches(acceptance.choices, resume.prefill_only)
 
+    async def command(self, command: Command) -> ModelInfo:
+        """Returns the model as it then is."""
+        if not self.alive:
+            raise EngineDied(DEAD)
+        self._commands.append(pending := asyncio.get_running_loop().create_future())
+        self._sender.submit(self._send, command)
+        if (outcome := await asyncio.shield(pending)).error:
+            raise outcome.error
+        return outcome.info
+
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""
         if self._jobs.pop(job, None):
             self.metrics.forget(job)
             self._sender.submit(self._send, Abort(job))
 
-    def _send(self, message: Submit | Abort) -> None:
+    def _send(self, message: Submit | Abort | Command) -> None:
         with contextlib.suppress(OSError):  # every open job hears that the engine has died
             self._pipe.send(message)
 

@@ -93,6 +93,7 @@ class Job:
             finish_reason="error" if output.error else "stop",
             error=sent.request.choices[0].error,
             cached_tokens=output.num_cached_tokens,
+            fingerprint=output.fingerprint,
             pooled=output.outputs.data,
         )
 
@@ -119,5 +120,9 @@ class Job:
                 stop_reason=made.stop_reason,
                 error=choice.error,
                 cached_tokens=output.num_cached_tokens,
+                fingerprint=output.fingerprint,
+                sampling_mask=list(made.sampling_mask.token_ids[old:])
+                if made.sampling_mask
+                else None,
                 snapshot=request.take_snapshot(),
             )

@@ -2,7 +2,7 @@
 
 from collections import abc
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..backends.ops import Array
 from ..config import EngineConfig
@@ -24,6 +24,34 @@ class Submit(NamedTuple):
 
 class Abort(NamedTuple):
     job: str
+
+
+class Command(NamedTuple):
+    """Calls a method of the engine, or with "abort" ends every request."""
+
+    name: Literal[
+        "abort",
+        "drain",
+        "update_weights",
+        "sleep",
+        "wake_up",
+        "reset_prefix_cache",
+        "load_adapter",
+        "unload_adapter",
+    ]
+    arguments: tuple[Any, ...] = ()
+
+    @property
+    def drains(self) -> bool:
+        """Whether it waits for the requests that are under way."""
+        return self.name in ("drain", "update_weights", "sleep")
+
+
+class Outcome(NamedTuple):
+    """Of the oldest command that had none."""
+
+    info: ModelInfo
+    error: RequestError | EngineError | None = None
 
 
 class Ready(NamedTuple):
@@ -54,6 +82,8 @@ class Delta:
     error: RequestError | EngineError | None = None  # with the finish reason "error"
     cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] | None = None  # the client adds them to the first
+    fingerprint: str | None = None
+    sampling_mask: list[list[int]] | None = None
     pooled: Array | None = None  # all that a pooling request gets
     snapshot: Snapshot | None = None  # with one delta of a job that only prefills
 
@@ -69,6 +99,8 @@ def join(deltas: list[Delta]) -> list[Delta]:
             token_ids=[token for delta in own for token in delta.token_ids],
             text="".join(delta.text for delta in own),
             logprobs=own[0].logprobs and [x for delta in own for x in delta.logprobs or ()],
+            sampling_mask=own[0].sampling_mask
+            and [x for delta in own for x in delta.sampling_mask or ()],
             exit_loops=[depth for delta in own for depth in delta.exit_loops],
             finish_reason=own[-1].finish_reason,
             stop_reason=own[-1].stop_reason,

@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+from collections import deque
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -13,14 +14,15 @@ from tqdm import tqdm
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.core import AnyRequest, Engine, StepRecord
+from ..engine.core import AnyOutput, AnyRequest, Engine, StepRecord
 from ..engine.startup import load
+from ..engine.updates import UpdatableEngine
 from ..execution.grammars.sandbox import Cancelled
 from ..params import PoolingParams, SamplingParams
-from ..util.errors import EngineError, RequestError
+from ..util.errors import Aborted, EngineError, RequestError
 from ..util.latency import shorten_pauses
 from .job import Job, job_and_prompt, request_id
-from .messages import Abort, Acceptance, Delta, Ready, Report, Submit
+from .messages import Abort, Acceptance, Command, Delta, Outcome, Ready, Report, Submit
 from .watchdog import Pulse
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
     listener = Listener(pipe)
     try:
         loaded = load(checkpoint, config)
-        listener.engine = engine = Engine(loaded)
+        listener.engine = engine = UpdatableEngine(loaded)
     except ValueError as error:
         pipe.send(error)
         return
@@ -74,7 +76,7 @@ class Listener:
     engine: Engine  # set before the client may send anything
 
     def __init__(self, pipe: Connection) -> None:
-        self.inbox: queue.SimpleQueue[_Built | Abort] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[_Built | Abort | Command] = queue.SimpleQueue()
         self._cancellations: dict[str, threading.Event] = {}
         threading.Thread(target=self._listen, args=(pipe,), daemon=True).start()
 
@@ -88,7 +90,10 @@ class Listener:
             log.exception("The engine can no longer receive requests")
             os._exit(1)
 
-    def _handle(self, message: Submit | Abort) -> None:
+    def _handle(self, message: Submit | Abort | Command) -> None:
+        if isinstance(message, Command):
+            self.inbox.put(message)
+            return
         if isinstance(message, Abort):
             if cancelled := self._cancellations.pop(message.job, None):
                 cancelled.set()
@@ -118,24 +123,49 @@ class Listener:
 
 class Worker:
     def __init__(
-        self, engine: Engine, pipe: Connection, inbox: queue.SimpleQueue[_Built | Abort]
+        self,
+        engine: UpdatableEngine,
+        pipe: Connection,
+        inbox: queue.SimpleQueue[_Built | Abort | Command],
     ) -> None:
         self._engine, self._pipe, self._inbox = engine, pipe, inbox
         self._jobs: dict[str, Job] = {}  # until the client lets go
+        self._commands = deque[Command]()
 
     def run(self, pulse: Pulse) -> None:
         while True:
             pulse.beat()
-            if not self._engine.has_unfinished_requests():
+            if not self._is_busy():
                 with pulse.resting():
                     message = self._inbox.get()
                 self._handle(message)
             for _ in range(self._inbox.qsize()):
                 self._handle(self._inbox.get())
             self._pipe.send(self._step())
+            while self._commands and not (self._commands[0].drains and self._is_busy()):
+                self._pipe.send(self._obey(self._commands.popleft()))
 
-    def _handle(self, message: _Built | Abort) -> None:
-        if isinstance(message, Abort):
+    def _is_busy(self) -> bool:
+        return self._engine.has_unfinished_requests() and not self._engine.asleep
+
+    def _obey(self, command: Command) -> Outcome:
+        engine = self._engine
+        try:
+            if command.name not in ("abort", "drain"):
+                getattr(engine, command.name)(*command.arguments)
+        except (ValueError, OSError) as error:
+            return Outcome(engine.info, RequestError(str(error)))
+        except Exception as error:
+            return Outcome(engine.info, _logged(f"run {command.name}", error))
+        return Outcome(engine.info)
+
+    def _handle(self, message: _Built | Abort | Command) -> None:
+        if isinstance(message, Command):
+            self._commands.append(message)
+            if message.name == "abort":  # at once, since an earlier command may wait for them
+                ended = self._engine.fail_step(Aborted("the request was aborted by /pause"))
+                self._pipe.send(self._report(ended, StepRecord()))
+        elif isinstance(message, Abort):
             if job := self._jobs.pop(message.job, None):
                 self._engine.abort_request(job.request_ids)
         elif not message.cancelled.is_set():
@@ -147,10 +177,16 @@ class Worker:
             self._pipe.send(Acceptance(message.job, message.error, choices))
 
     def _step(self) -> Report:
+        if self._engine.asleep:
+            return self._report([], StepRecord())
         try:
             outputs, step = self._engine.step(), self._engine.last_step
         except Exception as error:
-            outputs, step = self._engine.fail_step(_logged("finish a step", error)), StepRecord()
+            told = error if isinstance(error, RequestError) else _logged("finish a step", error)
+            outputs, step = self._engine.fail_step(told), StepRecord()
+        return self._report(outputs, step)
+
+    def _report(self, outputs: list[AnyOutput], step: StepRecord) -> Report:
         granted = map(job_and_prompt, step.grants)
         started = [(job, prompt) for job, prompt in granted if self._jobs[job].start(prompt)]
         scores = [piece for job in self._jobs.values() for piece in job.prompt_scores()]

@@ -64,7 +64,7 @@ def test_a_large_step_takes_what_its_rows_need_and_gives_it_back(tmp_path, alloc
     with LLM(model, max_num_batched_tokens=rows, enable_prefix_caching=False) as llm:
         runner, peaks = llm.engine._executor.runner, []
         logits = runner.logits
-        runner.logits = lambda hidden: (peaks.append(held()), logits(hidden))[1]
+        runner.logits = lambda *given: (peaks.append(held()), logits(*given))[1]
         for count in (1, 2, 4, 8, 16, rows // 64):
             llm.generate([ids([5] * 64)] * count, greedy(1, prompt_logprobs=0), use_tqdm=False)
         assert widest < max(peaks) < 1.15 * widest

@@ -4,6 +4,7 @@ import math
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -11,12 +12,12 @@ from ...util import host
 from ..base import CacheSpec
 from ..batch import CacheGroup
 from ..draws import Draw, Score, pack_draws
-from ..ops import Array, MatrixSpec
+from ..ops import Array, LowRank, MatrixSpec
 from ..shapes import StageTrace
 from .cache import CpuCache
-from .kernels import matmul, quantized, sampling
+from .kernels import lora, matmul, quantized, sampling
 from .kernels.matmul import Packed
-from .runtime.memory import GROUP, HUGE_PAGE, Arena, allocate, row_stride
+from .runtime.memory import GROUP, HUGE_PAGE, Arena, allocate, give_back, row_stride
 from .runtime.program import Argument, run_once
 from .runtime.threads import Threads
 from .runtime.workspace import Workspace
@@ -32,6 +33,8 @@ class CpuBackend:
         self._threads = Threads(threads)
         self._arena = Arena()
         self._intermediates = Workspace()  # stages run one at a time, so they share it
+        self._workspaces = WeakSet([self._intermediates])
+        self._matrices = 0
 
     def implements(self, operation: str) -> bool:
         return True
@@ -48,11 +51,48 @@ class CpuBackend:
         return matmul.count_groups(spec) * GROUP * spec.inputs * spec.dtype.itemsize
 
     def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Packed:
-        data = (quantized if spec.bits else matmul).pack(self._threads, self._arena, spec, pieces)
+        if spec.bits:
+            data = self._arena.take(quantized.shape(spec), np.int8 if spec.bits == 8 else np.uint8)
+        else:
+            data = self._arena.take(matmul.shape(spec), spec.dtype)
         biases = np.zeros(matmul.count_groups(spec) * GROUP, np.float32)
+        matrix = Packed(spec, data, biases, self._matrices)
+        self._matrices += 1
+        self.write_rows(matrix, np.arange(spec.experts * spec.outputs), pieces)
         if bias is not None:
-            biases[matmul.columns(spec)] = bias
-        return Packed(spec, data, biases)
+            self.write_bias(matrix, bias)
+        return matrix
+
+    def write_rows(self, matrix: Packed, rows: Array, pieces: Iterable[Array]) -> None:
+        spec, pack = matrix.spec, quantized.pack if matrix.spec.bits else matmul.pack
+        pack(self._threads, spec, matrix.data, matmul.columns(spec)[rows], pieces)
+
+    def write_bias(self, matrix: Packed, bias: Array) -> None:
+        matrix.bias[matmul.columns(matrix.spec)] = bias
+
+    def write_vector(self, vector: Array, values: Array) -> None:
+        vector[: len(values)] = values
+
+    def discard(self, holders: Iterable[Packed | CpuCache | Array]) -> None:
+        for holder in holders:
+            if isinstance(holder, CpuCache):
+                give_back(holder.keys)
+                give_back(holder.values)
+            else:
+                give_back(holder.data if isinstance(holder, Packed) else holder)
+        for workspace in self._workspaces:
+            workspace.clear()
+
+    def adapter(self, terms: Iterable[LowRank]) -> lora.CpuAdapter:
+        by_matrix: dict[tuple[int, int], list[lora.Term]] = {}
+        for matrix, outputs, down, up in terms:
+            assert isinstance(matrix, Packed)
+            term = lora.Term(matmul.columns(matrix.spec)[outputs], down, up)
+            by_matrix.setdefault((matrix.index, len(matrix.bias)), []).append(term)
+        adapter = lora.CpuAdapter(self._matrices)
+        for (index, width), own in by_matrix.items():
+            adapter.add(index, width, own)
+        return adapter
 
     def vector(self, values: Array) -> Array:
         padded = np.zeros(row_stride(len(values)), np.float32)
@@ -68,7 +108,9 @@ class CpuBackend:
     def stage(
         self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache], states: Array | None = None
     ) -> CpuStage:
-        return CpuStage(self._threads, self._intermediates, trace, caches, states)
+        stage = CpuStage(self._threads, self._intermediates, trace, caches, states)
+        self._workspaces.add(stage.results)
+        return stage
 
     def upload(self, rows: Array) -> Array:
         padded = np.zeros((len(rows), row_stride(rows.shape[1])), np.float32)
@@ -82,16 +124,14 @@ class CpuBackend:
         return np.concatenate(parts)
 
     def sample(self, logits: Array, vocab: int, draws: abc.Sequence[Draw]) -> list[int]:
-        extras = np.zeros((len(draws), sampling.EXTRAS), np.int64)
-        for row, draw in enumerate(draws):
-            if draw.edits is not None:
-                extras[row, sampling.EDITS] = draw.edits.ctypes.data
-                extras[row, sampling.NUM_EDITS] = len(draw.edits)
-            if draw.allowed is not None:
-                extras[row, sampling.ALLOWED] = draw.allowed.ctypes.data
         tokens = np.empty(len(draws), np.int32)
-        self._by_rows(sampling.sample, logits, vocab, *pack_draws(draws, vocab), extras, tokens)
+        self._by_rows(sampling.sample, logits, vocab, *_packed(draws, vocab), tokens)
         return tokens.tolist()
+
+    def process(self, logits: Array, vocab: int, draws: abc.Sequence[Draw]) -> Array:
+        processed = np.empty_like(logits)
+        self._by_rows(sampling.process, logits, vocab, *_packed(draws, vocab), processed)
+        return processed
 
     def score(self, logits: Array, vocab: int, tokens: abc.Sequence[int], top: int) -> list[Score]:
         ids = np.empty((len(tokens), top + 1), np.int32)
@@ -112,3 +152,14 @@ class CpuBackend:
         run_once(
             self._threads, kernel, rows, *everything, scratch_bytes=sampling.scratch_bytes(vocab)
         )
+
+
+def _packed(draws: abc.Sequence[Draw], vocab: int) -> tuple[Array, ...]:
+    extras = np.zeros((len(draws), sampling.EXTRAS), np.int64)
+    for row, draw in enumerate(draws):
+        if draw.edits is not None:
+            extras[row, sampling.EDITS] = draw.edits.ctypes.data
+            extras[row, sampling.NUM_EDITS] = len(draw.edits)
+        if draw.allowed is not None:
+            extras[row, sampling.ALLOWED] = draw.allowed.ctypes.data
+    return *pack_draws(draws, vocab), extras

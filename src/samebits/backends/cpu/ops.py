@@ -16,13 +16,25 @@ from ..batch import (
     Paging,
     rotations,
 )
-from ..ops import BY_TOKEN, Array, Attention, Convolution, Ids, Mixture, Norm, Pointwise, Recurrence
+from ..ops import (
+    BY_TOKEN,
+    Array,
+    Attention,
+    Constant,
+    Convolution,
+    Ids,
+    Mixture,
+    Norm,
+    Pointwise,
+    Recurrence,
+)
 from ..shapes import StageTrace
 from .cache import CpuCache
 from .kernels import (
     attention,
     dots,
     experts,
+    lora,
     matmul,
     pointwise,
     quantized,
@@ -38,8 +50,8 @@ from .runtime.workspace import Buffer
 # A run's inputs are these, then the batch's columns, and then the stage's own inputs.
 ROW_COUNT, WANTED_COUNT = Input(0, "int"), Input(1, "int")
 INTERMEDIATES, RESULTS = Input(2, "float32"), Input(3, "float32")
-SPAN_STARTS = Input(4, "int32")
-FIRST_COLUMN = 5
+SPAN_STARTS, ADAPTERS = Input(4, "int32"), Input(5, "int64")
+FIRST_COLUMN = 6
 
 NO_INDICES, NO_FLOATS = np.zeros(1, np.int32), np.zeros(1, np.float32)
 
@@ -71,10 +83,12 @@ class Recorder:
         states: Array | None,
         threads: int,
         capacity: Mapping[Input, int],
+        adapter_rank: int = 0,
     ) -> None:
         """`capacity` has the most rows, and the most wanted rows, that the calls will meet."""
         self._trace, self._caches, self._states = trace, caches, states
         self._threads, self._capacity = threads, capacity
+        self._adapter_rank = adapter_rank
         self.calls: list[Call] = []
         self.scratch_per_position = 0  # bytes that attention needs for each position it sees
 
@@ -93,14 +107,18 @@ class Recorder:
     def linear(
         self, x: Activations, weight: Packed, residual: Activations | None = None
     ) -> Activations:
+        lowered = self._lower(x, weight) if self._adapter_rank else None
         x, out = self._operand(x, weight), self._new(x.count, weight.spec.width)
+        adapted: tuple[Activations | Array, int] = (NO_FLOATS, 0)
+        if lowered:
+            adapted = (lowered, lowered.stride)
         added = self.whole(residual) if residual else out
         mode = matmul.mode_of(weight.spec, has_residual=residual is not None)
         operands = (x.count, x, x.stride, weight.data, *weight.layout)
         self._call(
             quantized.linear if weight.spec.bits else matmul.linear,
             self._product_tasks(x, weight),
-            *(*operands, weight.bias, *mode, added, out, out.stride),
+            *(*operands, *adapted, weight.bias, *mode, added, out, out.stride),
             scratch_bytes=matmul.SCRATCH_BYTES,
         )
         return out
@@ -115,10 +133,15 @@ class Recorder:
         return out
 
     def pointwise(
-        self, kind: Pointwise, x: Activations, y: Activations | None = None, constant: float = 1.0
+        self,
+        kind: Pointwise,
+        x: Activations,
+        y: Activations | None = None,
+        constant: Constant = 1.0,
     ) -> Activations:
         y, out = y or x, self._new(x.count, x.width)
-        operands = (x, x.stride, y, y.stride, y.width < x.width, float(constant), x.width)
+        constant = constant if isinstance(constant, np.ndarray) else float(constant)
+        operands = (x, x.stride, y, y.stride, y.width < x.width, constant, x.width)
         self._by_rows(pointwise.pointwise, out, pointwise.KINDS[kind], *operands)
         return out
 
@@ -245,6 +268,18 @@ class Recorder:
         assert self._states is not None
         own, size = self._states[0, self._trace.state_offsets[layer] :], self._states.shape[1]
         return ROW_COUNT, SPAN_STARTS, self._column(STATE_IN), self._column(STATE_OUT), own, size
+
+    def _lower(self, x: Activations, weight: Packed) -> Activations:
+        out = self._new(x.count, lora.HEADER + self._adapter_rank)
+        indices = (True, self._column(WANTED)) if x.count == WANTED_COUNT else (False, NO_INDICES)
+        self._call(
+            lora.lower,
+            self._threads,
+            *(x.count, ADAPTERS, *indices, weight.index, x, x.stride, x.width),
+            *(self._adapter_rank, out, out.stride),
+            scratch_bytes=0,
+        )
+        return out
 
     def _linear_by_expert(self, x: Activations, weight: Packed, starts: Argument) -> Activations:
         out, mode = self._new(x.count, weight.spec.width), matmul.mode_of(weight.spec, False)

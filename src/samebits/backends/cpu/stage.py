@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..batch import POSITIONS, Batch, CacheGroup
+from ..batch import POSITIONS, Batch, CacheGroup, RowAdapters
 from ..ops import Array
 from ..shapes import StageTrace
 from .cache import CpuCache
@@ -21,6 +21,8 @@ from .runtime.memory import row_stride
 from .runtime.program import Input, Program
 from .runtime.threads import Threads
 from .runtime.workspace import Buffer, Workspace, place_buffers
+
+NO_ADAPTERS = RowAdapters(np.zeros(1, np.int64), 0)
 
 
 class Recording:
@@ -70,18 +72,19 @@ class CpuStage:
         states: Array | None,
     ) -> None:
         self._threads, self._trace, self._caches, self._states = threads, trace, caches, states
-        self._recordings: dict[tuple[int, int], Recording] = {}
-        self._intermediates, self._results = intermediates, Workspace()
+        self._recordings: dict[tuple[int, int, int], Recording] = {}
+        self._intermediates, self.results = intermediates, Workspace()
 
     def __call__(self, batch: Batch | None, *inputs: Array) -> tuple[Array, ...]:
         if batch is None:
             batch = Batch(np.array([0, len(inputs[0])], np.int32), {})
         counts = {ROW_COUNT: batch.rows, WANTED_COUNT: batch.wanted}
-        recording = self._recording_for(_bucket(batch.rows), _bucket(batch.wanted))
+        adapters, rank = batch.adapters or NO_ADAPTERS
+        recording = self._recording_for(_bucket(batch.rows), _bucket(batch.wanted), rank)
         intermediates = self._intermediates.take(recording.intermediate_floats)
-        own = self._results.take(recording.result_floats)
+        own = self.results.take(recording.result_floats)
         columns = [batch.columns[column] for column in self._trace.columns]
-        arrays = [intermediates, own, batch.starts, *columns, *inputs]
+        arrays = [intermediates, own, batch.starts, adapters, *columns, *inputs]
         context = int(batch.columns[POSITIONS].max()) if recording.scratch_per_position else 0
         recording.program.run([*counts.values(), *arrays], context * recording.scratch_per_position)
 
@@ -95,14 +98,15 @@ class CpuStage:
                 results.append(floats.reshape(-1, x.stride))
         return tuple(results)
 
-    def _recording_for(self, rows: int, wanted: int) -> Recording:
-        if (rows, wanted) not in self._recordings:
+    def _recording_for(self, rows: int, wanted: int, rank: int) -> Recording:
+        """Without adapters the rank is 0, and no call is spent on them."""
+        if (rows, wanted, rank) not in self._recordings:
             capacity = {ROW_COUNT: rows, WANTED_COUNT: wanted}
             recorder = Recorder(
-                self._trace, self._caches, self._states, self._threads.count, capacity
+                self._trace, self._caches, self._states, self._threads.count, capacity, rank
             )
-            self._recordings[rows, wanted] = Recording(self._trace, recorder, self._threads)
-        return self._recordings[rows, wanted]
+            self._recordings[rows, wanted, rank] = Recording(self._trace, recorder, self._threads)
+        return self._recordings[rows, wanted, rank]
 
 
 def _bucket(count: int) -> int:

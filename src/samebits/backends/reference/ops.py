@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import torch
 
 from ..base import CacheSpec
@@ -27,6 +28,7 @@ from ..ops import (
     UNIT_LENGTH_EPS,
     Attention,
     ClampedSwiglu,
+    Constant,
     Convolution,
     Ids,
     MatrixSpec,
@@ -50,11 +52,13 @@ class Weight:
     data: torch.Tensor  # [experts * outputs, inputs]
     bias: torch.Tensor
 
+    def sums(self, x: torch.Tensor, expert: int) -> torch.Tensor:
+        own = slice(expert * self.spec.outputs, (expert + 1) * self.spec.outputs)
+        return x @ self.data[own].T + self.bias[own]
+
     def apply(self, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
-        spec = self.spec
-        own = slice(expert * spec.outputs, (expert + 1) * spec.outputs)
-        sums = x @ self.data[own].T + self.bias[own]
-        out, multipliers = sums[:, : spec.width], sums[:, spec.width :]
+        spec, sums = self.spec, self.sums(x, expert)
+        out, multipliers = sums.chunk(2, -1) if spec.gated else (sums, sums)
         if isinstance(spec.activation, ClampedSwiglu):
             alpha, limit = spec.activation
             out = out.clamp(max=limit)
@@ -75,12 +79,6 @@ class ReferenceCache:
     def copy_layers(self, block: int, slot: int, source: range, targets: range) -> None:
         for nth, target in enumerate(targets):
             self.slots[target, block, slot] = self.slots[source[nth % len(source)], block, slot]
-
-    def rounded(self, x: torch.Tensor) -> torch.Tensor:
-        """To the cache's type, saturating. The gradient passes through unchanged."""
-        stored = getattr(torch, self.spec.dtype.name)
-        largest = torch.finfo(stored).max
-        return x.detach().clamp(-largest, largest).to(stored).to(x.dtype) + _zero_with_gradient(x)
 
 
 @dataclass
@@ -113,7 +111,11 @@ class ReferenceOps:
         return out if residual is None else residual + out
 
     def pointwise(
-        self, kind: Pointwise, x: torch.Tensor, y: torch.Tensor | None = None, constant: float = 1.0
+        self,
+        kind: Pointwise,
+        x: torch.Tensor,
+        y: torch.Tensor | None = None,
+        constant: Constant = 1.0,
     ) -> torch.Tensor:
         match kind:
             case "add":
@@ -165,7 +167,7 @@ class ReferenceOps:
         if not layer.shares:
             k = self._rotated(self._heads(k, layer, layer.k_norm), layer)
             v = self._heads(v, layer, layer.v_norm)
-            for row, entry in enumerate(cache.rounded(torch.stack([k, v], 1))):
+            for row, entry in enumerate(rounded_to(torch.stack([k, v], 1), cache.spec.dtype)):
                 [slot] = self._slots(layer, row, range(positions[row], positions[row] + 1))
                 cache.slots[slot] = entry
 
@@ -182,8 +184,8 @@ class ReferenceOps:
             for row in range(start, stop):
                 last_seen = positions[row if layer.causal else stop - 1]
                 seen = context[first_seen(row) - earliest : last_seen + 1 - earliest]
-                mixed.append(_mix(q[row], seen[:, 0], seen[:, 1], layer))
-        return torch.stack(mixed).flatten(1)
+                mixed.append(mix(q[row, None], seen[:, 0], seen[:, 1], layer))
+        return torch.cat(mixed).flatten(1)
 
     def convolve(self, x: torch.Tensor, layer: Convolution) -> torch.Tensor:
         weight = layer.weight.view(layer.taps, layer.width)
@@ -208,30 +210,31 @@ class ReferenceOps:
         q, k = (x.unflatten(1, (-1, layer.key_dim)).repeat_interleave(sharers, 1) for x in (q, k))
         v = v.unflatten(1, (-1, layer.value_dim))
         steps = torch.nn.functional.softplus(steps + layer.step_bias).clamp(*layer.step_limits)
-        decays = (steps * layer.rates).exp()
         if layer.delta_rule:
             q, k = (
                 x * (x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).rsqrt() for x in (q, k)
             )
             q = q / layer.key_dim**0.5
-
-        def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
-            state = state * decays[row, :, None, None]
-            if shares is None:
-                update = v[row] * steps[row, :, None]
-            else:
-                recalled = torch.einsum("hkv,hk->hv", state, k[row])
-                update = (v[row] - recalled) * shares[row, :, None].sigmoid()
-            state = state + torch.einsum("hk,hv->hkv", k[row], update)
-            return state, torch.einsum("hkv,hk->hv", state, q[row])
-
-        out = self._recur(layer, (layer.heads, layer.key_dim, layer.value_dim), advance)
+        shares = steps if shares is None else shares.sigmoid()
+        out = self._scan_heads(layer, q, k, v, steps * layer.rates, shares)
         if layer.skips is not None:
             out = out + v * layer.skips[:, None]
         return out.flatten(1)
 
     def take(self, x: torch.Tensor) -> torch.Tensor:
         return x[self._column(WANTED)]
+
+    def _scan_heads(self, layer: Recurrence, *inputs: torch.Tensor) -> torch.Tensor:
+        q, k, v, log_decays, shares = inputs
+
+        def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+            state = state * log_decays[row, :, None, None].exp()
+            recalled = torch.einsum("hkv,hk->hv", state, k[row]) if layer.delta_rule else 0
+            update = (v[row] - recalled) * shares[row, :, None]
+            state = state + torch.einsum("hk,hv->hkv", k[row], update)
+            return state, torch.einsum("hkv,hk->hv", state, q[row])
+
+        return self._recur(layer, (layer.heads, layer.key_dim, layer.value_dim), advance)
 
     def _recur(
         self,
@@ -279,15 +282,29 @@ class ReferenceOps:
         return [(kv_layer, table[position // size], position % size) for position in positions]
 
 
-def _mix(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: Attention
+def mix(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    layer: Attention,
+    sees: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    scores = torch.einsum("hd,phd->hp", query, keys) * layer.scale
+    """Each is [position, head, dim]. `sees` is a [query, key] mask; by default all see all."""
+    scores = torch.einsum("qhd,phd->hqp", queries, keys) * layer.scale
     if layer.softcap:
         scores = _softcap(scores, layer.softcap)
+    if sees is not None:
+        scores = scores.masked_fill(~sees, -torch.inf)
     if layer.sinks is not None:
-        scores = torch.cat([scores, layer.sinks[:, None]], -1)
-    return torch.einsum("hp,phd->hd", scores.softmax(-1)[:, : len(values)], values)
+        scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(queries), 1)], -1)
+    return torch.einsum("hqp,phd->qhd", scores.softmax(-1)[..., : len(values)], values)
+
+
+def rounded_to(x: torch.Tensor, dtype: np.dtype[Any]) -> torch.Tensor:
+    """As a cache rounds, saturating. The gradient passes through unchanged."""
+    stored = getattr(torch, dtype.name)
+    largest = torch.finfo(stored).max
+    return x.detach().clamp(-largest, largest).to(stored).to(x.dtype) + _zero_with_gradient(x)
 
 
 def _softcap(x: torch.Tensor, cap: float) -> torch.Tensor:

@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from ...backends.ops import Array
+from ...backends.ops import Adapter, Array
 from ...config import EngineConfig
 from ...execution.executor import SpanResult
 from ...outputs import PoolingOutput, PoolingRequestOutput
@@ -22,7 +22,12 @@ class PoolingRequest:
     index = token_count = 0
 
     def __init__(
-        self, request_id: str, checked: CheckedPooling, info: ModelInfo, config: EngineConfig
+        self,
+        request_id: str,
+        checked: CheckedPooling,
+        info: ModelInfo,
+        config: EngineConfig,
+        adapter: Adapter | None,
     ) -> None:
         self.id, self.checked, length = request_id, checked, len(checked.tokens)
         self.seq = self.leader = Sequence(
@@ -31,8 +36,9 @@ class PoolingRequest:
             depths=array("i", [info.num_loops]) * length,
             max_len=length,
             priority=checked.priority if config.scheduling_policy == "priority" else 0,
-            key_root=key_root(checked.cache_salt),
+            key_root=key_root(checked.cache_salt, checked.adapter),
             cacheable=length if config.enable_prefix_caching else 0,
+            adapter=adapter,
             tiles=checked.tiles,
             token_types=checked.token_types,
             pooled=checked.positions,
@@ -41,6 +47,7 @@ class PoolingRequest:
         self.seq.hash_prompt(config.block_size)
         self.error: RequestError | EngineError | None = None
         self.finished = False
+        self.fingerprint: str | None = None  # from its first step on
         # By the position that follows them, so that a span can be taken again after a failed step.
         self._sums: dict[int, Array] = {0: np.zeros(checked.width)}
         self._rows: Array = np.empty((0, checked.width), np.float32)
@@ -78,6 +85,7 @@ class PoolingRequest:
             prompt_token_ids=list(self.checked.tokens),
             num_cached_tokens=self.seq.cached or 0,
             error=str(self.error) if self.error else None,
+            fingerprint=self.fingerprint,
         )
 
     def _add(self, start: int, rows: Array) -> None:

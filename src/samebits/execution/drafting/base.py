@@ -40,6 +40,10 @@ class Drafter(Protocol):
     def draft(self, proposals: list[Proposal]) -> None:
         """Add to each at most the drafts that its span has slots for."""
 
+    def forget_all(self) -> None:
+        """The contents of the caches have been lost."""
+        return None
+
 
 def sample_drafts(runner: Runner, proposals: list[Proposal], hidden: Tensor, vocab: int) -> None:
     """Add one draft to each. The noise is the target's own, so like models pick alike."""

@@ -50,6 +50,9 @@ class ModelDrafter:
                     self._states.retract(proposal.span.seq.draft_slots)
             proposals = [proposal for proposal in proposals if proposal.wants_more]
 
+    def forget_all(self) -> None:
+        self._holds.clear()
+
     def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
         """Compute all but the last few known positions. Returns the proposals that got there."""
         ready, room = [], CATCH_UP

@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
-from .base import Proposal
+from .base import Drafter, Proposal
 
 CANDIDATES = 8  # the latest places that are compared
 
@@ -39,7 +39,7 @@ class _Index:
         return length if self.source else 0
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     cost = 0.0
 
     def __init__(self, shortest: int, longest: int) -> None:

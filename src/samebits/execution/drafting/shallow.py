@@ -5,10 +5,10 @@ from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
 from ..flight import Flight
 from ..runner import Runner
-from .base import Proposal, sample_drafts
+from .base import Drafter, Proposal, sample_drafts
 
 
-class SelfDrafter:
+class SelfDrafter(Drafter):
     def __init__(self, target: Runner, loops: int) -> None:
         self._runner = target.shallow(loops)
         self.cost = loops / target.loops
@@ -38,6 +38,7 @@ class SelfDrafter:
             tokens=flight.tokens[-1:],
             start=flight.start + len(flight.tokens) - 1,
             tables=flight.tables,
+            adapter=flight.adapter,
             depths=[self._runner.loops],
             first_wanted=0 if proposal.wants_more else 1,
         )

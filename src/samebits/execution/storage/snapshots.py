@@ -32,7 +32,7 @@ class SnapshotStore:
     def __init__(self, runner: Runner, fingerprint: str, capacity: float) -> None:
         self._runner, self._caches = runner, runner.caches
         self._block_size = runner.config.block_size
-        self._fingerprint, self._capacity = fingerprint, capacity
+        self.fingerprint, self._capacity = fingerprint, capacity
         self.snapshots: dict[Sequence, Snapshot] = {}
         self.bytes = 0
 
@@ -43,7 +43,7 @@ class SnapshotStore:
                 runner.states[[seq.slots.current]], runner.trace.state_size
             )
         return Snapshot(
-            fingerprint=self._fingerprint,
+            fingerprint=self.fingerprint,
             block_size=self._block_size,
             tokens=np.array(seq.tokens[: seq.computed]),
             depths=np.array(seq.depths[: seq.computed]),
@@ -54,7 +54,7 @@ class SnapshotStore:
 
     def check(self, seq: Sequence, snapshot: Snapshot) -> None:
         """Refuse a snapshot unless this engine would have computed the same for `seq`."""
-        own = {"fingerprint": self._fingerprint, "block_size": self._block_size}
+        own = {"fingerprint": self.fingerprint, "block_size": self._block_size}
         for name, value in own.items():
             if (given := getattr(snapshot, name)) != value:
                 raise ValueError(f"the snapshot's {name} is {given}, but this engine's is {value}")

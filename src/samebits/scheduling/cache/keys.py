@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 UNSALTED = bytes(32)  # the root of a chain of keys
 
 
-def key_root(cache_salt: str | None) -> bytes:
-    return (
-        UNSALTED if cache_salt is None else hashlib.sha256(b"salt:" + cache_salt.encode()).digest()
-    )
+def key_root(cache_salt: str | None, adapter: bytes | None = None) -> bytes:
+    """`adapter` is a digest of its numbers."""
+    root = UNSALTED
+    if cache_salt is not None:
+        root = hashlib.sha256(b"salt:" + cache_salt.encode()).digest()
+    return hashlib.sha256(b"adapter:" + adapter + root).digest() if adapter else root
 
 
 def private_root() -> bytes:

@@ -15,6 +15,7 @@ from ...engine.intake import Intake
 from ...engine.processor import Processor
 from ...outputs import Logprobs
 from ...util import checks
+from ...util.errors import RequestError
 from ...worker.messages import Delta, join
 from ..errors import EXPECTED, ApiError, explain
 from ..limits import MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, MAX_SEQUENCE_TOKENS
@@ -30,7 +31,22 @@ class Served:
     ) -> None:
         if config.max_logprobs is None:
             config = replace(config, max_logprobs=MAX_LOGPROBS)
-        self.names, self.intake = names, Intake(info, processor, config)
+        self.config, self.model_names, self.intake = config, names, Intake(info, processor, config)
+        for name in info.named_adapters:
+            self.check_adapter_name(name)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.model_names, *self.intake.info.named_adapters]
+
+    def intake_for(self, name: str | None) -> Intake:
+        self.check_name(name)
+        named = self.intake.info.named_adapters.get(name or "")
+        return self.intake.with_adapter(named.digest) if named else self.intake
+
+    def check_adapter_name(self, name: str) -> None:
+        if name in self.model_names:
+            raise RequestError(f"an adapter cannot be named {name!r}, as the model is")
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -47,7 +63,8 @@ class Api(ABC):
     requests: abc.Sequence[Checked]
 
     def __init__(self, served: Served, body: Any) -> None:
-        self.intake, self.body, self._model = served.intake, body, body.model or served.names[0]
+        self.intake, self.body = served.intake_for(body.model), body
+        self._model, self.fingerprint = body.model or served.names[0], self.intake.info.fingerprint
         self.id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
 
     @abstractmethod
@@ -59,7 +76,7 @@ class Api(ABC):
             "object": kind,
             "created": self._created,
             "model": self._model,
-            "system_fingerprint": self.intake.info.fingerprint,
+            "system_fingerprint": self.fingerprint,
         }
 
 
@@ -162,6 +179,8 @@ class ResponseBuilder(Api):
         if self.body.return_token_ids:
             choice["token_ids"] = delta.token_ids
             choice["prompt_token_ids"] = request.tokens if delta.first else None
+        if delta.sampling_mask:
+            choice["sampling_mask"] = delta.sampling_mask
         if self.intake.info.num_loops > 1:
             choice["exit_loops"] = delta.exit_loops
         if self.body.prompt_logprobs is not None and delta.prompt_logprobs:
@@ -173,7 +192,7 @@ class ResponseBuilder(Api):
 
     def is_silent(self, delta: Delta) -> bool:
         """Whether a delta has nothing to report besides its text."""
-        extras = self.body.return_token_ids or self.intake.info.num_loops > 1
+        extras = self.body.return_token_ids or delta.sampling_mask or self.intake.info.num_loops > 1
         return not (extras or delta.logprobs or delta.prompt_logprobs or delta.finish_reason)
 
     def _envelope(self, kind: str, choices: list[Any]) -> Json:

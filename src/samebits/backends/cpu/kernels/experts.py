@@ -158,7 +158,7 @@ def linear(
                 (x + top * x_stride, x_stride, rows),
                 (weight, groups, depth),
                 (expert * each, each, _next_chosen(starts, experts, expert) * each),
-                (bias, mode, constants, to, to, stride),
+                (to, 0, bias, mode, constants, to, to, stride),
                 scratch,
             )
         start, stop = start - items, stop - items
@@ -194,7 +194,7 @@ def quantized_linear(
                 (x + top * x_stride, x_stride, rows),
                 (weight, groups, blocks, size),
                 (expert * each, each, _next_chosen(starts, experts, expert) * each),
-                (bias, mode, constants, to, to, stride),
+                (to, 0, bias, mode, constants, to, to, stride),
                 scratch,
             )
         start, stop = start - items, stop - items

@@ -14,11 +14,12 @@ import numpy as np
 
 from ...ops import BFLOAT16, Array, ClampedSwiglu, MatrixSpec
 from ..runtime.jit import helper, section
-from ..runtime.memory import GROUP, Arena, round_up
+from ..runtime.memory import GROUP, round_up
 from ..runtime.program import run_once
 from ..runtime.simd import Ptr, as_int64, cast_like, load, maximum, minimum, splat, store
 from ..runtime.threads import Threads, share
 from .chain import PANELS, ROWS, chain, streams
+from .lora import add_raised
 from .pointwise import gelu, gelu_tanh, times_sigmoid
 
 HALF = GROUP // 2
@@ -27,9 +28,9 @@ FEW = 8
 SCRATCH_BYTES = 4 * FEW * ROWS * GROUP
 SILU, GELU, GELU_TANH, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16, 32  # the bits of a product's mode
 ACTIVATIONS = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH}
-# What becomes of the sums: the bias, the mode and its constants, the residual, and the output with
-# its stride.
-Ending: TypeAlias = tuple[Ptr, int, Ptr, Ptr, Ptr, int]
+# What becomes of the sums: the rows that adapters have lowered with their stride, which is 0 if
+# there are none; the bias; the mode and its constants; the residual; and the output and its stride.
+Ending: TypeAlias = tuple[Ptr, int, Ptr, int, Ptr, Ptr, Ptr, int]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Packed:
     spec: MatrixSpec
     data: Array  # [panel, group, k, 16], or as `quantized` has it
     bias: Array  # [group, GROUP]
+    index: int  # among its back end's matrices
 
     @property
     def layout(self) -> tuple[int, int, int]:
@@ -83,12 +85,16 @@ def count_groups(spec: MatrixSpec) -> int:
     return spec.experts * halves * round_up(spec.outputs // halves, GROUP) // GROUP
 
 
-def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Array]) -> Array:
-    paired = spec.dtype == BFLOAT16
-    depth = round_up(spec.inputs, 2 if paired else 1)
-    data = arena.take((PANELS, count_groups(spec), depth, 16), spec.dtype)
+def shape(spec: MatrixSpec) -> tuple[int, int, int, int]:
+    return PANELS, count_groups(spec), round_up(spec.inputs, 2 if spec.dtype == BFLOAT16 else 1), 16
+
+
+def pack(
+    threads: Threads, spec: MatrixSpec, data: Array, places: Array, pieces: Iterable[Array]
+) -> None:
+    """`places` has the packed column of each of the pieces' rows."""
+    depth = data.shape[2]
     word: Any = np.uint16 if spec.dtype == np.float16 else np.uint32
-    places = columns(spec)
     for piece in pieces:
         if depth > spec.inputs:
             piece = np.pad(piece, ((0, 0), (0, 1)))
@@ -96,7 +102,6 @@ def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Arra
         arguments = (source, *source.shape, places, data.view(word), data.shape[1])
         run_once(threads, _transpose, threads.count, *arguments, scratch_bytes=SCRATCH_BYTES)
         places = places[len(piece) :]
-    return data
 
 
 def _transpose(
@@ -132,6 +137,8 @@ def linear(
     groups: int,
     depth: int,
     pair: int,
+    lowered: Ptr,
+    lowered_stride: int,
     bias: Ptr,
     mode: int,
     constants: Ptr,
@@ -142,7 +149,7 @@ def linear(
     if rows == 0:
         return
     items = share(task, tasks, groups * ((rows + ROWS - 1) // ROWS))
-    ending = (bias, mode, constants, residual, out, stride)
+    ending = (lowered, lowered_stride, bias, mode, constants, residual, out, stride)
     multiply(
         items, (x, x_stride, rows), (weight, groups, depth), (0, groups, groups), ending, scratch
     )
@@ -199,11 +206,13 @@ def multiply(
 @helper
 def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, ending: Ending) -> None:
     """Add the bias to a tile of sums, do what the mode says, and store it."""
-    biases, mode, constants, residual, out, stride = ending
+    lowered, lowered_stride, biases, mode, constants, residual, out, stride = ending
     bias = biases + (first_group + group) * GROUP
     width = HALF if mode & GATED else GROUP
     for row in range(top, bottom):
         own = sums + (row - top) * GROUP
+        if lowered_stride:
+            add_raised(own, lowered + row * lowered_stride, group)
         for i in range(0, width, 16):
             place = row * stride + group * width + i
             value = load(own + i) + load(bias + i)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...ops import Array, MatrixSpec
 from ..runtime.jit import helper, section
-from ..runtime.memory import Arena, round_up
+from ..runtime.memory import round_up
 from ..runtime.program import run_once
 from ..runtime.simd import (
     Ptr,
@@ -31,7 +31,7 @@ from ..runtime.simd import (
 from ..runtime.threads import Threads, share
 from .chain import PANELS, streams
 from .dots import BLOCK, ROWS, SCALE_BYTES, block_bytes, dots, round_block
-from .matmul import SCRATCH_BYTES, Ending, columns, count_groups, finish, strip
+from .matmul import SCRATCH_BYTES, Ending, count_groups, finish, strip
 
 AHEAD = 1024  # bytes between a lone tile's loads and its prefetches
 ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer
@@ -42,9 +42,11 @@ def shape(spec: MatrixSpec) -> tuple[int, int, int, int]:
     return PANELS, count_groups(spec), round_up(spec.inputs, BLOCK) // BLOCK, block_bytes(spec.bits)
 
 
-def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Array]) -> Array:
-    data = arena.take(shape(spec), np.int8 if spec.bits == 8 else np.uint8)
-    places, padding = columns(spec), -spec.inputs % BLOCK
+def pack(
+    threads: Threads, spec: MatrixSpec, data: Array, places: Array, pieces: Iterable[Array]
+) -> None:
+    """As `matmul.pack`."""
+    padding = -spec.inputs % BLOCK
     for piece in pieces:
         source = np.ascontiguousarray(np.pad(piece, ((0, 0), (0, padding))) if padding else piece)
         arguments: Any = (
@@ -57,7 +59,6 @@ def pack(threads: Threads, arena: Arena, spec: MatrixSpec, pieces: Iterable[Arra
         )
         run_once(threads, _quantize, threads.count, *arguments, scratch_bytes=SCRATCH_BYTES)
         places = places[len(piece) :]
-    return data
 
 
 def _quantize(
@@ -158,6 +159,8 @@ def linear(
     groups: int,
     blocks: int,
     size: int,
+    lowered: Ptr,
+    lowered_stride: int,
     bias: Ptr,
     mode: int,
     constants: Ptr,
@@ -168,7 +171,8 @@ def linear(
     if rows == 0:
         return
     items = share(task, tasks, groups * ((rows + ROWS - 1) // ROWS))
-    weights, ending = (weight, groups, blocks, size), (bias, mode, constants, residual, out, stride)
+    weights = (weight, groups, blocks, size)
+    ending = (lowered, lowered_stride, bias, mode, constants, residual, out, stride)
     multiply(items, (x, x_stride, rows), weights, (0, groups, groups), ending, scratch)
 
 

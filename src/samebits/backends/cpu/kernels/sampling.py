@@ -40,6 +40,7 @@ from ..runtime.threads import share
 
 # The columns of a row's `extras`. The edits and the mask are given by address.
 EDITS, NUM_EDITS, ALLOWED, EXTRAS = range(4)
+LARGE_PRIME = 2654435761
 
 
 def scratch_bytes(vocab: int) -> int:
@@ -73,16 +74,7 @@ def sample(
             tokens[row] = NO_CHOICE
         if settings[TEMPERATURE] == 0 or tokens[row] < 0:
             continue
-        top, temperature = splat(z[best]), splat(settings[TEMPERATURE])
-        for i in range(0, size, 16):
-            store(weights + i, exp((load(z + i) - top) / temperature))
-        if settings[MIN_P] > 0:
-            least = settings[MIN_P]
-            for t in range(size):
-                weights[t] = weights[t] if weights[t] >= least else np.float32(0)
-        if ints[TOP_K] > 0:
-            _leaders(z, size, ints[TOP_K], as_int32(heap))
-            _drop_from(z, weights, size, z[as_int32(heap)[0]], as_int32(heap)[0] + 1)
+        _weigh(z, size, best, ints, settings, weights, as_int32(heap))
         key = ints[KEY]
         for t in range(size):
             floors[t] = np.float32(np.int32(_hash(key, t) >> 8)) * np.float32(2.0**-24)
@@ -98,6 +90,42 @@ def sample(
             # The winner lies outside the nucleus, and so does everything after it: race the rest.
             _drop_from(z, weights, size, z[winner], winner)
         tokens[row] = winner
+
+
+def process(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    logits: Ptr,
+    stride: int,
+    vocab: int,
+    integers: Ptr,
+    reals: Ptr,
+    extras: Ptr,
+    out: Ptr,
+) -> None:
+    """A greedy row is edited and masked, and no more. At a temperature of 1, no bit moves."""
+    size = (vocab + 15) // 16 * 16
+    weights, heap = scratch, scratch + size
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        ints, settings, z = integers + row * INTEGERS, reals + row * REALS, out + row * stride
+        _copy(logits + row * stride, vocab, z)
+        _edit(z, vocab, extras + row * EXTRAS)
+        best, temperature = _best(z, size), settings[TEMPERATURE]
+        if temperature == 0 or not np.isfinite(z[best]):
+            continue
+        if settings[MIN_P] > 0 or ints[TOP_K] > 0 or settings[TOP_P] < 1:
+            _weigh(z, size, best, ints, settings, weights, as_int32(heap))
+            if settings[TOP_P] < 1:
+                _keep_nucleus(z, weights, size, best, settings[TOP_P])
+            for t in range(size):
+                z[t] = z[t] if weights[t] > 0 else np.float32(-np.inf)
+        if temperature != 1:
+            top = splat(z[best])
+            for i in range(0, size, 16):
+                store(z + i, (load(z + i) - top) / splat(temperature))
 
 
 def score(
@@ -144,6 +172,35 @@ def _copy(logits: Ptr, vocab: int, z: Ptr) -> None:
     """NaN becomes impossible, as do the lanes past the vocabulary."""
     for i in range(0, vocab, 16):
         store(z + i, first(maximum(load(logits + i), splat(-np.inf)), vocab - i, -np.inf))
+
+
+@helper
+def _weigh(z: Ptr, size: int, best: int, ints: Ptr, settings: Ptr, weights: Ptr, heap: Ptr) -> None:
+    """Each token's weight beside the best one's. What min-p or top-k drops has none."""
+    top, temperature = splat(z[best]), splat(settings[TEMPERATURE])
+    for i in range(0, size, 16):
+        store(weights + i, exp((load(z + i) - top) / temperature))
+    if settings[MIN_P] > 0:
+        least = settings[MIN_P]
+        for t in range(size):
+            weights[t] = weights[t] if weights[t] >= least else np.float32(0)
+    if ints[TOP_K] > 0:
+        _leaders(z, size, ints[TOP_K], heap)
+        _drop_from(z, weights, size, z[heap[0]], heap[0] + 1)
+
+
+@helper
+def _keep_nucleus(z: Ptr, weights: Ptr, size: int, best: int, top_p: float) -> None:
+    """Each token that is tested decides all on one side of it. In a scrambled order, few are."""
+    nucleus = np.float64(top_p) * _mass_before(z, weights, size, -np.inf, 0)
+    inside = best  # the last that is known to be
+    for i in range(size):
+        t = i * LARGE_PRIME % size
+        if weights[t] > 0 and _precedes(z[inside], inside, z[t], t):
+            if _mass_before(z, weights, size, z[t], t) < nucleus:
+                inside = t
+            else:
+                _drop_from(z, weights, size, z[t], t)
 
 
 @helper

@@ -1,6 +1,7 @@
 """Zeroed, aligned memory that costs nothing until it is touched."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from typing import Any
@@ -33,6 +34,14 @@ def allocate(shape: tuple[int, ...], dtype: Any, huge_pages: bool = False) -> Ar
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     start = -np.frombuffer(pages, np.uint8).ctypes.data % HUGE_PAGE if huge_pages else 0
     return np.frombuffer(pages, dtype, count, start).reshape(shape)
+
+
+def give_back(array: Array) -> None:
+    """Free the whole pages within an array from `allocate`. They read as zeros again."""
+    start = round_up(array.ctypes.data, mmap.PAGESIZE)
+    size = (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class Arena:

@@ -20,6 +20,9 @@ class Workspace:
     """Memory that serves one run after another, so that a run need not fault its pages in."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._memory: Array = np.empty(0, np.float32)
 
     def take(self, floats: int) -> Array:

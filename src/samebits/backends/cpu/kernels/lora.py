@@ -1,0 +1,110 @@
+"""Low-rank adapters. Each row has its own, by the address of that adapter's table.
+
+`lower` multiplies a row by the `down` factors, and `add_raised` adds the products with `up` to a
+matrix's sums. Both chains run over the adapter's own rank, so other rows change nothing.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ops import Array
+from ..runtime.jit import helper
+from ..runtime.memory import round_up
+from ..runtime.simd import Ptr, as_float32, as_int64, first, fma, lane_sum, load, splat, store
+
+# A table has these words for each matrix. Its ranks are those of all of its terms, end to end.
+DOWN, RANK, UP, PANELS, WORDS = range(5)
+# `PANELS` has these words for each sixteen outputs. `UP` has a vector for each of those ranks.
+FIRST_RANK, RANKS, OFFSET, PANEL_WORDS = range(4)
+HEADER = 16  # floats before a lowered row, which hold the address of its matrix's words, or 0
+AT_ONCE = 4  # ranks in one pass over a row
+
+
+class Term(NamedTuple):
+    columns: Array  # the packed column of each row of `up`
+    down: Array
+    up: Array
+
+
+class CpuAdapter:
+    def __init__(self, matrices: int) -> None:
+        self._table = np.zeros((matrices, WORDS), np.int64)
+        self._arrays: list[Array] = []  # the table points into these
+        self.id, self.rank = self._table.ctypes.data, 0
+
+    def add(self, index: int, width: int, terms: Iterable[Term]) -> None:
+        """All the terms of one matrix, which has `width` packed columns."""
+        terms = list(terms)
+        down = np.concatenate([term.down for term in terms])
+        rank, inputs = round_up(len(down), AT_ONCE), down.shape[1]
+        down = np.pad(down, ((0, rank - len(down)), (0, -inputs % 16)))
+        up, start = np.zeros((width, rank), np.float32), 0
+        used = np.zeros((width // 16, rank), bool)
+        for term in terms:
+            own = slice(start, start := start + len(term.down))
+            up[term.columns, own], used[term.columns // 16, own] = term.up, True
+        # Stacked modules share a matrix, but a panel needs only the ranks of its own.
+        firsts, stops = used.argmax(1), rank - used[:, ::-1].argmax(1)
+        counts = (stops - firsts) * used.any(1)
+        needed = (np.arange(rank) >= firsts[:, None]) & (
+            np.arange(rank) < (firsts + counts)[:, None]
+        )
+        vectors = up.reshape(-1, 16, rank).swapaxes(1, 2)[needed]
+        panels = np.stack([firsts, counts, 16 * (counts.cumsum() - counts)], axis=1)
+        arrays = [np.ascontiguousarray(x) for x in (down, vectors, panels.astype(np.int64))]
+        self._table[index, [DOWN, UP, PANELS]] = [x.ctypes.data for x in arrays]
+        self._table[index, RANK] = rank
+        self._arrays += arrays
+        self.rank = max(self.rank, rank)
+
+
+def lower(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    adapters: Ptr,
+    has_indices: int,
+    indices: Ptr,
+    matrix: int,
+    x: Ptr,
+    x_stride: int,
+    width: int,
+    most_ranks: int,
+    out: Ptr,
+    stride: int,
+) -> None:
+    passes, pitch = most_ranks // AT_ONCE, (width + 15) // 16 * 16
+    for item in range(task, rows * passes, tasks):
+        row, rank = item // passes, item % passes * AT_ONCE
+        table = adapters[indices[row] if has_indices else row]
+        address = table + 8 * WORDS * matrix
+        ranks = as_int64(address)[RANK] if table else 0
+        if rank == 0:
+            as_int64(out + row * stride)[0] = address if ranks else 0
+        if rank >= ranks:
+            continue
+        down = as_float32(as_int64(address)[DOWN]) + rank * pitch
+        a = b = c = d = splat(0.0)
+        for k in range(0, width, 16):
+            value = first(load(x + (row * x_stride + k)), width - k, 0.0)
+            a, b = fma(value, load(down + k), a), fma(value, load(down + (pitch + k)), b)
+            c = fma(value, load(down + (2 * pitch + k)), c)
+            d = fma(value, load(down + (3 * pitch + k)), d)
+        to = out + (row * stride + HEADER + rank)
+        to[0], to[1], to[2], to[3] = lane_sum(a), lane_sum(b), lane_sum(c), lane_sum(d)
+
+
+@helper
+def add_raised(sums: Ptr, lowered: Ptr, group: int) -> None:
+    """To one row's 64 sums. A row without a term for this matrix is left as it is."""
+    address = as_int64(lowered)[0]
+    for panel in range(4 if address else 0):
+        words = as_int64(as_int64(address)[PANELS]) + (4 * group + panel) * PANEL_WORDS
+        up, total = as_float32(as_int64(address)[UP]) + words[OFFSET], load(sums + 16 * panel)
+        for rank in range(words[RANKS]):
+            value = splat(lowered[HEADER + words[FIRST_RANK] + rank])
+            total = fma(value, load(up + 16 * rank), total)
+        store(sums + 16 * panel, total)

@@ -1,0 +1,63 @@
+"""A model's weights once they are loaded: updated, discarded, and read again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..backends.base import Backend, for_training
+from ..backends.ops import Array
+from ..checkpoints.bindings import Ledger
+from ..checkpoints.loader import Loader
+from ..checkpoints.updates import Rewriting, hash_of, stage
+from ..checkpoints.weights import read
+from ..layers.model import Model
+from ..util.errors import RequestError
+
+
+class LiveWeights:
+    def __init__(
+        self,
+        loader: Loader[Model],
+        ledger: Ledger,
+        backend: Backend,
+        fingerprint_of: Callable[[dict[str, str]], str],
+    ) -> None:
+        self.loader, self.ledger, self.backend = loader, ledger, backend
+        self._fingerprint_of = fingerprint_of
+        self.discarded: set[str] = set()
+
+    def fingerprint(self) -> str:
+        return self._fingerprint_of(self.ledger.hashes)
+
+    def stage(self, given: Any) -> dict[str, Array]:
+        """All that can go wrong with an update goes wrong here, while the weights are whole."""
+        for_training(self.backend, "weight updates")
+        return stage(self.ledger, given)
+
+    def write(self, staged: dict[str, Array]) -> None:
+        backend = for_training(self.backend, "weight updates")
+        self.loader.build(Rewriting(self.ledger, backend, self.loader.bits, staged))
+        self.ledger.hashes |= {name: hash_of(values) for name, values in staged.items()}
+        self.discarded -= staged.keys()
+
+    def discard(self) -> None:
+        matrices = self.ledger.matrices
+        self.discarded = {source.name for binding, _ in matrices for source in binding.sources}
+        for_training(self.backend, "sleep").discard(matrix for _, matrix in matrices)
+
+    def restore(self) -> None:
+        """Read what was discarded from the checkpoint, which must still hold those very values."""
+        backend, lost = for_training(self.backend, "sleep"), set(self.discarded)
+        for binding, matrix in self.ledger.matrices:
+            for source, rows in binding.places():
+                if source.name in lost:
+                    values = np.concatenate(list(read(self.ledger.tensors, source)))
+                    if hash_of(values) != self.ledger.hashes[source.name]:
+                        raise RequestError(
+                            f"sleep(level=2) discarded {source.name}, and the checkpoint has other "
+                            "values for it; update the weights"
+                        )
+                    arranged = source.arrange(values).astype(binding.spec.dtype, copy=False)
+                    backend.write_rows(matrix, rows, [arranged])
+        self.discarded = set()

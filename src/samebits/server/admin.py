@@ -1,0 +1,141 @@
+"""The routes of `--enable-updates`, which change what the server answers with."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import FastAPI, Query
+from fastapi.responses import PlainTextResponse
+from pydantic import AliasChoices, Field
+
+from ..engine.updates import PARTS
+from ..worker.messages import Command
+from .api.bodies import Body
+from .api.encoding import Json
+from .errors import ApiError
+from .handler import Handler
+
+
+class UpdateRequest(Body):
+    weight_dir: str = Field(validation_alias=AliasChoices("weight_dir", "model_path", "path"))
+
+
+class UnloadRequest(Body):
+    lora_name: str = Field(min_length=1)
+    lora_int_id: int | None = None
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: str = Field(min_length=1)
+    load_inplace: bool | None = None
+
+
+class Admin:
+    """Commands take turns. One that has begun is finished, even if its client leaves."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler, self._served, self._turn = handler, handler.served, asyncio.Lock()
+        self._paused, self._draining, self._asleep = False, False, set[str]()
+
+    def add_routes(self, app: FastAPI) -> None:
+        for path in ("/update_weights", "/update_weights_from_disk"):
+            app.post(path)(self.update_weights)
+        for route in (self.pause, self.resume, self.sleep, self.wake_up, self.reset_prefix_cache):
+            app.post(f"/{route.__name__}")(route)
+        for probe in (self.is_paused, self.is_sleeping, self.server_info, self.get_world_size):
+            app.get(f"/{probe.__name__}")(probe)
+        for change in (self.load_lora_adapter, self.unload_lora_adapter):
+            app.post(f"/v1/{change.__name__}", response_class=PlainTextResponse)(change)
+
+    async def update_weights(self, body: UpdateRequest) -> Json:
+        await self._run(Command("update_weights", (body.weight_dir,)))
+        return {"success": True, "fingerprint": self._served.intake.info.fingerprint}
+
+    async def pause(self, mode: Literal["abort", "wait", "keep"] = "abort") -> Json:
+        """New requests wait. Under `keep`, those that have begun go on to their end meanwhile."""
+        self._paused = True
+        self._admit()
+        if mode == "abort":
+            await self._handler.engines.command(Command("abort"))
+        elif mode == "wait":
+            await self._run(Command("drain"))
+        return {"status": "paused"}
+
+    async def resume(self) -> Json:
+        self._paused = False
+        self._admit()
+        return {"status": "resumed"}
+
+    async def sleep(self, level: int = 1) -> Json:
+        await self._run(Command("sleep", (level,)))
+        return await self.is_sleeping()
+
+    async def wake_up(self, tags: Annotated[list[str] | None, Query()] = None) -> Json:
+        await self._run(Command("wake_up", (tags or PARTS,)))
+        return await self.is_sleeping()
+
+    async def reset_prefix_cache(self) -> Json:
+        await self._run(Command("reset_prefix_cache"))
+        return {"success": True}
+
+    async def is_paused(self) -> Json:
+        return {"is_paused": self._paused}
+
+    async def is_sleeping(self) -> Json:
+        return {"is_sleeping": bool(self._asleep)}
+
+    async def server_info(self) -> Json:
+        config, info = self._served.config, self._served.intake.info
+        model = {"model": self._served.names[0], "max_model_len": info.max_model_len}
+        for name in ("logprobs_mode", "return_sampling_mask", "max_logprobs", "dtype"):
+            model[name] = getattr(config, name)
+        settings = {
+            "model_config": model,
+            "lora_config": {
+                "max_lora_rank": config.max_lora_rank,
+                "max_loras": config.max_loras or 2**31,
+            },
+            # An update or an adapter reaches every replica, so they are one to a trainer.
+            "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
+            "weight_transfer_config": None,
+        }
+        return {"vllm_config": settings, "fingerprint": info.fingerprint}
+
+    async def get_world_size(self) -> Json:
+        return {"world_size": 1}
+
+    async def load_lora_adapter(self, body: LoadRequest) -> str:
+        self._served.check_adapter_name(name := body.lora_name)
+        if name in self._served.names and not body.load_inplace:
+            raise ApiError(400, f"the adapter {name!r} is loaded; load_inplace would replace it")
+        await self._run(Command("load_adapter", (name, body.lora_path)))
+        return f"The adapter {name} is loaded"
+
+    async def unload_lora_adapter(self, body: UnloadRequest) -> str:
+        if (name := body.lora_name) not in self._served.intake.info.named_adapters:
+            raise ApiError(404, f"no adapter is named {name[:200]!r}", "lora_name")
+        await self._run(Command("unload_adapter", (name,)))
+        return f"The adapter {name} is unloaded"
+
+    async def _run(self, command: Command) -> None:
+        await asyncio.shield(self._run_in_turn(command))
+
+    async def _run_in_turn(self, command: Command) -> None:
+        async with self._turn:
+            self._draining = command.drains
+            self._admit()
+            try:
+                info = await self._handler.engines.command(command)
+                self._served.intake = self._served.intake.with_info(info)
+                if command.name == "sleep":
+                    self._asleep = set(PARTS)
+                elif command.name == "wake_up":
+                    self._asleep -= set(*command.arguments)
+            finally:
+                self._draining = False
+                self._admit()
+
+    def _admit(self) -> None:
+        if self._paused or self._draining or self._asleep:
+            self._handler.admitting.clear()
+        else:
+            self._handler.admitting.set()

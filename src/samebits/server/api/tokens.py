@@ -1,0 +1,63 @@
+"""/inference/v1/generate: token ids in, and token ids out."""
+
+from typing import Any
+
+from pydantic import model_validator
+
+from ...outputs import Logprobs
+from ...params import SamplingParams
+from ...worker.messages import Delta
+from .bodies import Integers, LogprobCount, each_prompt
+from .common import ResponseBuilder, Served
+from .encoding import Json, finite
+from .generation import Generation
+
+
+class TokensRequest(Generation):
+    """The fields of `sampling_params` are read as if they stood beside it."""
+
+    token_ids: Integers
+    sampling_params: dict[str, Any] | None = None
+    logprobs: LogprobCount | None = None
+    request_id: str | None = None
+    output_kind: int | None = None
+    features: None = None  # images that have been processed elsewhere
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, body: Any) -> Any:
+        if isinstance(body, dict) and isinstance(body.get("sampling_params"), dict):
+            return body | body["sampling_params"]
+        return body
+
+
+class Tokens(ResponseBuilder):
+    body_type = TokensRequest
+    id_prefix, kinds = "generate", ("generation", "generation.chunk")
+
+    def __init__(self, served: Served, body: TokensRequest) -> None:
+        super().__init__(served, body)
+        default = self.intake.info.defaults.get("max_tokens", SamplingParams.max_tokens)
+        max_tokens = body.max_tokens if "max_tokens" in body.model_fields_set else default
+        checked = self.sampling(max_tokens, logprobs=body.logprobs)
+        [prompt] = each_prompt(body.token_ids, body.cache_salt)
+        self.add(self.intake.check(prompt, checked, body.priority or 0))
+
+    def heading(self, kind: str) -> Json:
+        return super().heading(kind) | {"request_id": self.body.request_id or self.id}
+
+    def describe(self, delta: Delta, streaming: bool) -> Json:
+        logprobs = None
+        if delta.logprobs is not None:
+            pairs = zip(delta.token_ids, delta.logprobs, strict=True)
+            logprobs = {"content": [self._position(*pair) for pair in pairs]}
+        own = {"token_ids": delta.token_ids, "sampling_mask": delta.sampling_mask}
+        return own | {"logprobs": logprobs}
+
+    def _position(self, token: int, entries: Logprobs) -> Json:
+        def shown(token: int) -> Json:
+            logprob = finite(entries[token].logprob)
+            return {"token_id": token, "token": f"token_id:{token}", "logprob": logprob}
+
+        best = sorted(entries, key=lambda x: entries[x].rank)[: self.requests[0].params.logprobs]
+        return shown(token) | {"top_logprobs": list(map(shown, best))}

@@ -1,0 +1,129 @@
+"""`Ops` on PyTorch's tensors. Each runs the engine's kernel, and has the reference's gradient."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ..backends.base import Cache
+from ..backends.batch import Batch, CacheGroup
+from ..backends.ops import Adapter, Attention, Tensor
+from ..backends.shapes import StageTrace, TensorShape, trace_stage
+from ..engine.updates import UpdatableEngine
+from .meanings import SequenceOps
+from .operation import Operation
+from .weights import TrainedWeights
+
+KeysAndValues = dict[Attention, tuple[torch.Tensor, torch.Tensor]]
+ROWS = object()  # stands for activations among an operation's arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """What all operations of one forward pass share."""
+
+    engine: UpdatableEngine
+    fingerprint: str  # of the base weights, when it began
+    weights: TrainedWeights
+    recompute: bool
+    caches: Mapping[CacheGroup, Cache]  # of one layer, which each attention overwrites
+    states: Tensor  # a slot that is neither read nor written
+    adapter: Adapter | None  # held, since a batch has only its id
+    kept: set[Attention]  # layers whose keys and values are needed again
+
+    @property
+    def cache_dtype(self) -> np.dtype[Any]:
+        return next(iter(self.caches.values())).spec.dtype
+
+
+@dataclass
+class PolicyOps:
+    """For one stage in one loop. Every span is a whole sequence, and every row is wanted."""
+
+    common: Pass
+    batch: Batch
+    # Rows that have exited keep the keys and values of the loop before.
+    active: torch.Tensor | None = None
+    earlier: KeysAndValues = field(default_factory=dict)
+    kept: KeysAndValues = field(default_factory=dict)
+
+    def run(self, name: str, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        named: dict[Any, Any] = {**dict(enumerate(arguments)), **keywords}
+        rows = [x for x in named.values() if isinstance(x, torch.Tensor)]
+        others = {key: ROWS if isinstance(x, torch.Tensor) else x for key, x in named.items()}
+        common, batch, parameters = self.common, self.batch, list[torch.Tensor]()
+        weights = common.weights
+
+        def call(ops: Any, inputs: Any, convert: Callable[[Any], Any] = lambda x: x) -> Any:
+            given = iter(inputs)
+            filled = {key: next(given) if x is ROWS else convert(x) for key, x in others.items()}
+            by_name = {key: x for key, x in filled.items() if isinstance(key, str)}
+            return getattr(ops, name)(
+                *(x for k, x in filled.items() if k not in by_name), **by_name
+            )
+
+        def note(parameter: torch.Tensor) -> torch.Tensor:
+            parameters.append(parameter)
+            return parameter
+
+        def meaning(*inputs: torch.Tensor) -> torch.Tensor:
+            leaves, ops = (
+                iter(inputs[count:]),
+                SequenceOps(trace, {}, None, batch, common.cache_dtype),
+            )
+            return call(ops, inputs[:count], lambda x: weights.twin(x, lambda _: next(leaves)))
+
+        for argument in others.values():
+            weights.twin(argument, note)
+        count, shapes = len(rows), (TensorShape(x.shape[1]) for x in rows)
+        trace = trace_stage(lambda ops, *inputs: (call(ops, inputs),), *shapes)
+        return Operation.apply(lambda: self._compute(trace, rows), meaning, *rows, *parameters)
+
+    embed = partialmethod(run, "embed")
+    linear = partialmethod(run, "linear")
+    norm = partialmethod(run, "norm")
+    pointwise = partialmethod(run, "pointwise")
+    experts = partialmethod(run, "experts")
+    convolve = partialmethod(run, "convolve")
+    scan = partialmethod(run, "scan")
+
+    def columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+        return x[:, start:stop]
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor | None, v: torch.Tensor | None, layer: Attention
+    ) -> torch.Tensor:
+        """Rotating and rounding the same keys again gives what the cache would have held."""
+        if source := layer.shares:
+            k, v = (self.earlier | self.kept)[source]
+            layer = replace(layer, shares=None, k_norm=source.k_norm, v_norm=source.v_norm)
+        elif self.active is not None:
+            pairs = zip((k, v), self.earlier[layer], strict=True)
+            k, v = (torch.where(self.active, new, old) for new, old in pairs)
+        if layer in self.common.kept:
+            self.kept.setdefault(layer, (k, v))
+        return self.run("attend", q, k, v, layer)
+
+    def take(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def run_layer(self, layer: Callable[..., Any], x: torch.Tensor) -> Any:
+        if self.common.recompute:
+            return checkpoint(layer, self, x, use_reentrant=False, preserve_rng_state=False)
+        return layer(self, x)
+
+    def _compute(self, trace: StageTrace, rows: list[torch.Tensor]) -> torch.Tensor:
+        common, engine = self.common, self.common.engine
+        with engine.turn():
+            if engine.info.base_fingerprint != common.fingerprint or engine.weights.discarded:
+                raise RuntimeError(
+                    "the engine's weights have changed since this forward pass began"
+                )
+            backend = engine.weights.backend
+            inputs = [backend.upload(x.detach().numpy()) for x in rows]
+            [result] = backend.stage(trace, common.caches, common.states)(self.batch, *inputs)
+            return torch.from_numpy(backend.download(result, trace.outputs[0].width))

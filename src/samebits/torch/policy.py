@@ -1,0 +1,102 @@
+"""A trainer's logprobs, with the rollout's bits."""
+
+from collections import abc
+from typing import Any
+
+import torch
+import xxhash
+
+from ..backends.base import for_training
+from ..llm import LLM
+from ..params import SamplingParams
+from .forward import Forward
+from .modules import adapter_of, module_from, tensors_of
+from .sequences import check_sequences
+from .weights import TrainedWeights
+
+Ids = abc.Sequence[int]
+
+
+class Policy:
+    """Joins an engine to a module whose tensors have transformers' names, a PEFT model included.
+
+    The module's own forward pass never runs. Without one, `model` is made from the checkpoint.
+    With `recompute`, only each layer's input is kept, and the backward pass runs the layer again.
+    """
+
+    def __init__(
+        self, llm: LLM, model: torch.nn.Module | None = None, *, recompute: bool = False
+    ) -> None:
+        self._engine = engine = llm.engine
+        for_training(engine.weights.backend, "a policy")
+        if not engine.info.generates:
+            raise ValueError("a policy needs a model that generates, and this one only pools")
+        if engine.config.kv_layout == "shared":
+            raise ValueError('under kv_layout="shared", positions cannot be run side by side')
+        if model is None and engine.info.adapter:
+            raise ValueError("the engine has an adapter; pass the PEFT model that it belongs to")
+        self.model = module_from(engine.weights.ledger) if model is None else model
+        self.recompute = recompute
+        self._synced: dict[str, bytes] = {}  # a digest of each tensor that the engine has had
+        self._fingerprint = ""  # that the engine had then
+
+    def sync(self) -> None:
+        """The engine takes the tensors that have changed, and the adapter that is active."""
+        engine = self._engine
+        with engine.turn():
+            if engine.info.base_fingerprint != self._fingerprint or engine.weights.discarded:
+                self._synced = {}
+            adapter, tensors = adapter_of(self.model), tensors_of(self.model, engine.weights.ledger)
+            # Version counters would miss what is written through `.data`, as some optimisers do.
+            digests = {name: _digest(tensor) for name, tensor in tensors.items()}
+            changed = {
+                name: x for name, x in tensors.items() if digests[name] != self._synced.get(name)
+            }
+            loaded = engine.adapters.load(adapter) if adapter else None
+            if changed or not tensors:
+                engine.update_weights(changed)
+            engine.set_default_adapter(loaded)
+            self._synced, self._fingerprint = digests, engine.info.base_fingerprint
+
+    def logprobs(
+        self,
+        token_ids: abc.Sequence[Ids],
+        temperature: float = 1.0,
+        *,
+        completion_lengths: abc.Sequence[int] | None = None,
+        sampling_masks: abc.Sequence[Any] | None = None,
+        exit_loops: abc.Sequence[Ids] | None = None,
+    ) -> list[torch.Tensor]:
+        """A float32 tensor for each sequence: of tokens 1 to the end, or of only so many last ones.
+
+        `sampling_masks` and `exit_loops` take those of each sequence's completion.
+        """
+        scores = self._scores(
+            token_ids, temperature, completion_lengths, sampling_masks, exit_loops
+        )
+        return [own[:, 0] for own in scores]
+
+    def _scores(
+        self,
+        token_ids: Any,
+        temperature: float,
+        lengths: Any,
+        masks: Any,
+        exit_loops: Any = None,
+        with_entropies: bool = False,
+    ) -> list[torch.Tensor]:
+        engine, temperature = self._engine, SamplingParams(temperature=temperature).temperature
+        sequences = check_sequences(engine.info, token_ids, lengths, masks, exit_loops)
+        scores = torch.empty(0, 1 + with_entropies)
+        with engine.turn(), torch.autocast("cpu", enabled=False):
+            self.sync()
+            if scored := [sequence for sequence in sequences if sequence.targets]:
+                weights = TrainedWeights(engine.weights, self.model)
+                adapter = engine.adapters.find(engine.info.adapter)
+                forward = Forward(engine, weights, adapter, scored, self.recompute)
+                scores = forward.scores(temperature, with_entropies)
+        return list(scores.split([len(sequence.targets) for sequence in sequences]))
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)

@@ -1,0 +1,55 @@
+"""From logits to the logprob of each row's token, as the sampler has it."""
+
+from collections import abc
+from dataclasses import dataclass
+
+import torch
+
+from ..backends.base import for_training
+from ..backends.draws import Draw
+from ..engine.updates import UpdatableEngine
+from ..execution.grammars.masks import to_mask
+from .operation import Operation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    tokens: list[int]
+    masks: abc.Sequence[abc.Sequence[int]]  # an empty one allows every token
+    temperature: float
+
+    def logprobs(self, engine: UpdatableEngine, logits: torch.Tensor) -> torch.Tensor:
+        def compute() -> torch.Tensor:
+            vocab = logits.shape[1]
+            allowed = (to_mask(mask, vocab) if mask else None for mask in self.masks)
+            draws = [Draw(0, self.temperature, 0, 1.0, 0.0, allowed=own) for own in allowed]
+            with engine.turn():
+                backend = for_training(engine.weights.backend, "a policy")
+                processed = backend.process(backend.upload(logits.detach().numpy()), vocab, draws)
+                scores = backend.score(processed, vocab, self.tokens, 0)
+            return torch.tensor([score.logprob for score in scores], dtype=torch.float32)
+
+        def meaning(logits: torch.Tensor) -> torch.Tensor:
+            return self._distributions(logits).gather(1, torch.tensor(self.tokens)[:, None])[:, 0]
+
+        return Operation.apply(compute, meaning, logits)
+
+    def entropies(self, logits: torch.Tensor) -> torch.Tensor:
+        """A rollout has none, so these are PyTorch's own."""
+
+        def meaning(logits: torch.Tensor) -> torch.Tensor:
+            logprobs = self._distributions(logits).clamp(min=torch.finfo(logits.dtype).min)
+            return -torch.linalg.vecdot(logprobs.exp(), logprobs)
+
+        return Operation.apply(lambda: meaning(logits), meaning, logits)
+
+    def _distributions(self, logits: torch.Tensor) -> torch.Tensor:
+        if any(self.masks):
+            excluded = torch.tensor([bool(mask) for mask in self.masks])[:, None]
+            excluded = excluded.repeat(1, logits.shape[1])
+            for row, mask in zip(excluded, self.masks, strict=True):
+                row[list(mask)] = False
+            logits = logits.masked_fill(excluded, -torch.inf)
+        if self.temperature not in (0, 1):
+            logits = logits / self.temperature
+        return logits.log_softmax(1)

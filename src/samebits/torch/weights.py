@@ -1,0 +1,131 @@
+"""Each of the engine's weights, as a function of a trainer's tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..backends.ops import Attention, Convolution, Matrix, Mixture, Norm, Recurrence, Vector
+from ..backends.reference.ops import Weight
+from ..checkpoints.bindings import Binding, Ledger, Source
+from ..checkpoints.lora import Factors
+from ..checkpoints.multimodal import is_of_text_model
+from ..checkpoints.weights import Replay
+from ..engine.weights import LiveWeights
+from .modules import adapter_of, paddings_of, tensors_of
+from .operation import Product
+
+Take = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class TrainedWeight(Weight):
+    """It multiplies by each of its tensors in turn, so that they need never be stacked."""
+
+    binding: Binding
+    ledger: Ledger
+    tensors: dict[str, torch.Tensor]
+    factors: dict[str, Factors]
+    padding: int | None
+
+    def sums(self, x: torch.Tensor, expert: int) -> torch.Tensor:
+        spec, sources = self.spec, self.binding.sources
+        each = len(sources) // spec.experts
+        parts = [self._part(x, source) for source in sources[expert * each : (expert + 1) * each]]
+        sums = torch.cat(parts, 1) if each > 1 else parts[0]
+        if self.binding.order is not None:
+            sums = sums.index_select(1, torch.from_numpy(self.binding.order))
+        return sums if self.bias is None else sums + self.bias.view(spec.experts, -1)[expert]
+
+    def _part(self, x: torch.Tensor, source: Source) -> torch.Tensor:
+        if source.name in self.tensors or not source.stack:
+            weight = self.tensors[source.name]
+        else:
+            weight = self._unstacked[source.stack.expert][source.stack.rows]
+        kept_as = getattr(torch, self.ledger.kinds[source.name].dtype.name)
+        is_read = self.spec.activation is not None or source.stack is not None
+        part = Product.apply(x, source.arrange(weight), kept_as, is_read)
+        if factors := self.factors.get(source.name):
+            part = part + (x @ factors.down.T * factors.scale) @ factors.up.T
+        return part
+
+    @cached_property
+    def _unstacked(self) -> tuple[torch.Tensor, ...]:
+        """Indexed one at a time, each expert would have a gradient as large as them all."""
+        return self.data.unbind()
+
+
+class TrainedWeights(Replay):
+    """A family's constructor runs on this, and so derives each vector and bias in PyTorch."""
+
+    def __init__(self, live: LiveWeights, module: torch.nn.Module) -> None:
+        super().__init__(ledger := live.ledger, live.backend, live.loader.bits)
+        self._trained, self._paddings = tensors_of(module, ledger), paddings_of(module)
+        adapter = adapter_of(module)
+        names = {layer: ledger.find(f"{layer}.weight") or "" for layer in adapter}
+        self._factors = {ledger.tied.get(name, name): adapter[x] for x, name in names.items()}
+        # By the id of the engine's own.
+        self._derived: dict[int, torch.Tensor] = {}
+        self._bindings: dict[int, Binding] = {}
+        live.loader.build(self)
+
+    def twin(self, argument: Any, take: Take) -> Any:
+        """An operation's argument, as the reference takes it. `take` sees or swaps each tensor."""
+        if id(argument) in self._derived:
+            return take(self._derived[id(argument)])
+        if id(argument) in self._bindings:
+            return self._weight(self._bindings[id(argument)], take)
+        if isinstance(argument, Attention | Convolution | Mixture | Norm | Recurrence):
+            return replace(argument, **{k: self.twin(x, take) for k, x in vars(argument).items()})
+        return argument
+
+    def floats(self, name: str, *shape: int) -> Any:
+        """The engine's rounded values, with the gradient of the trainer's."""
+        rounded = self._loaded.floats[name := self._prefix + name]
+        if not is_of_text_model(name):
+            return rounded
+        own = self._tensor(name).to("cpu", torch.float32)
+        return torch.tensor(rounded) + (own - own.detach())
+
+    def exp(self, values: Any) -> Any:
+        return values.exp()
+
+    def join(self, parts: list[Any]) -> Any:
+        return torch.cat([torch.as_tensor(part) for part in parts])
+
+    def vector(self, values: Any) -> Vector:
+        vector = next(self._vectors)
+        self._derived[id(vector)] = torch.as_tensor(values).float()
+        return vector
+
+    def _matrix(self, binding: Binding) -> Matrix:
+        self._bindings[id(matrix := next(self._matrices))] = binding
+        return matrix
+
+    def _weight(self, binding: Binding, take: Take) -> TrainedWeight:
+        stack, names = binding.sources[0].stack, [source.name for source in binding.sources]
+        if stack and names[0] not in self._trained:
+            names = [stack.name]
+        tensors = {name: take(self._tensor(name)) for name in names}
+        factors = {
+            name: Factors(take(own.down), take(own.up), own.scale)
+            for name in names
+            if (own := self._factors.get(name))
+        }
+        return TrainedWeight(
+            spec=binding.spec,
+            data=tensors[names[0]],
+            bias=None if binding.bias is None else take(binding.bias),
+            binding=binding,
+            ledger=self._loaded,
+            tensors=tensors,
+            factors=factors,
+            padding=self._paddings.get(id(self._trained[names[0]])),
+        )
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        if name not in self._trained:
+            raise ValueError(f"the module has no tensor {name}")
+        return self._trained[name]
