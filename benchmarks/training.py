@@ -82,21 +82,21 @@ class Clock(TrainerCallback):
 
 
 def step():
-    """Both run the example's second step. Completions have their full length, for equal work."""
+    """Both run the example's first step. Completions have their full length, for equal work."""
 
     def run(kind, full_length):
         with tempfile.TemporaryDirectory() as folder:
-            args = grpo.settings(folder, max_steps=2, bf16=False, logging_strategy="no")
-            args.generation_kwargs = {full_length: args.max_completion_length}
+            args = grpo.settings(folder, max_steps=1, bf16=False, logging_strategy="no")
+            args.generation_kwargs = full_length
             trainer = kind(MODEL, grpo.reward, args, grpo.questions(), callbacks=[clock := Clock()])
             trainer.train()
         return clock.seconds
 
     ours, theirs = (
-        lambda: run(GRPOTrainer, "min_tokens"),
-        lambda: run(trl.GRPOTrainer, "min_new_tokens"),
+        lambda: run(GRPOTrainer, {"ignore_eos": True, "stop_token_ids": []}),
+        lambda: run(trl.GRPOTrainer, {"min_new_tokens": 32}),
     )
-    compare("A GRPO step in float32", 3, samebits=ours, trl=theirs)
+    compare("A GRPO step in float32", 2, samebits=ours, trl=theirs)
 
 
 def adapter():
@@ -121,7 +121,7 @@ def adapter():
                 "base": lambda n=streams: decode(n, None),
                 "adapted": lambda n=streams: decode(n, lora),
             }
-            compare(f"Decode of {streams} with rank 16 on every linear module", 9, **runs)
+            compare(f"Decode of {streams} with rank 16 on every linear module", 7, **runs)
 
 
 if __name__ == "__main__":

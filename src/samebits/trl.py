@@ -170,10 +170,10 @@ def _sampling_params(trainer: GRPOTrainer) -> SamplingParams:
     params = SamplingParams(**given)
     if params.n != 1 or params.seed is not None:
         raise ValueError("generation_kwargs may have neither n nor seed, which the trainer sets")
-    is_constrained = params.structured_outputs or params.allowed_token_ids or params.bad_words
-    if (is_constrained or params.min_tokens) and (params.top_k or 0) <= 0:
+    if (params.structured_outputs or params.allowed_token_ids) and (params.top_k or 0) <= 0:
         params.top_k = 2**31 - 1  # it cuts nothing, but the mask then shows what was allowed
-    is_penalised = params.presence_penalty or params.frequency_penalty or params.logit_bias
-    if is_penalised or params.repetition_penalty != 1 or params.temperature != args.temperature:
-        log.warning("Penalties, biases or another temperature make rollouts off-policy")
+    unseen = ("presence_penalty", "frequency_penalty", "logit_bias", "bad_words", "min_tokens")
+    is_skewed = params.repetition_penalty != 1 or params.temperature != args.temperature
+    if is_skewed or any(getattr(params, name) for name in unseen):
+        log.warning("The policy sees no penalty, bias or ban, so rollouts will be off-policy")
     return params

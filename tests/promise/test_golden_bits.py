@@ -1,8 +1,12 @@
 """The promise across releases: each case gives the bits that were recorded for it."""
 
 import pytest
-from support.goldens import FAMILIES, FOLDER, cases_of, compute, recorded, short_hash
+from support.checkpoints import TINY
+from support.driving import greedy, run
+from support.goldens import FAMILIES, FOLDER, TEXT, cases_of, compute, digest, recorded, short_hash
+from support.training import write_adapter
 
+from samebits import LLM
 from samebits.version import NUMERICS
 
 # A hash of each family's goldens, by numerics version. Lines are added here, and never changed.
@@ -70,3 +74,10 @@ def test_goldens_change_only_with_the_numerics_version():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_golden_is_checked(family):
     assert recorded(family).keys() == cases_of(family).keys()
+
+
+def test_the_bits_of_an_adapter_and_of_processed_logprobs(tmp_path):
+    lora = write_adapter(tmp_path, TINY / "ouro", rank=18)
+    with LLM(TINY / "ouro", logprobs_mode="processed_logprobs") as llm:
+        output = run(llm, TEXT[:50], greedy(temperature=0.7, top_p=0.9, seed=0), lora_request=lora)
+    assert digest(output) == "d2e483b3143a8680 63b07cefdeba6d74"

@@ -11,7 +11,7 @@ from samebits import LoRARequest, SamplingParams
 from .checkpoints import read_tensors
 from .driving import chosen_logprobs, random_tokens
 
-PROMPTS = [random_tokens(length, seed=length) for length in (5, 9, 70)]
+PROMPTS = [random_tokens(5, seed=1), random_tokens(9), random_tokens(70)]  # two begin alike
 
 
 def nudge(model, seed=0, only=""):

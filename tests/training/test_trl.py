@@ -9,7 +9,7 @@ from support.reference import open_reference
 
 from samebits.trl import GRPOTrainer
 
-QUESTIONS = Dataset.from_dict({"prompt": ["a" * length for length in range(1, 17)]})
+QUESTIONS = Dataset.from_dict({"prompt": ["a" * length for length in range(1, 33)]})
 
 
 def odd_ids(completion_ids, **_):

@@ -15,7 +15,7 @@ from .base import Checkpoint
 from .bindings import Binding, Kind, Ledger, start_hash
 from .files import Files
 from .stored import StoredTensors
-from .weights import PIECE, Replay
+from .weights import Replay
 
 log = logging.getLogger(__name__)
 
@@ -100,9 +100,9 @@ def _words(values: Array) -> Array:
 def _is_finite(values: Array) -> bool:
     """By the bits, which is many times faster for 16-bit types."""
     words, [infinity] = _words(values), _words(np.array([np.inf], values.dtype))
-    unsigned = np.iinfo(words.dtype).max >> 1
-    pieces = (words[start : start + PIECE] for start in range(0, len(words), PIECE))
-    return all((piece & unsigned).max() < infinity for piece in pieces)
+    sign = 1 << (8 * words.itemsize - 1)
+    largest_positive = words.view(f"i{words.itemsize}").max(initial=0)
+    return bool(largest_positive < int(infinity) and words.max(initial=0) < sign + int(infinity))
 
 
 class Rewriting(Replay):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..backends.shapes import StageTrace, TensorShape, trace_stage
 from ..engine.updates import UpdatableEngine
 from .meanings import SequenceOps
 from .operation import Operation
+from .packing import Packing
 from .weights import TrainedWeights
 
 KeysAndValues = dict[Attention, tuple[torch.Tensor, torch.Tensor]]
@@ -29,6 +30,7 @@ class Pass:
     engine: UpdatableEngine
     fingerprint: str  # of the base weights, when it began
     weights: TrainedWeights
+    packing: Packing
     recompute: bool
     caches: Mapping[CacheGroup, Cache]  # of one layer, which each attention overwrites
     states: Tensor  # a slot that is neither read nor written
@@ -42,7 +44,7 @@ class Pass:
 
 @dataclass
 class PolicyOps:
-    """For one stage in one loop. Every span is a whole sequence, and every row is wanted."""
+    """For one stage in one loop. Every row is wanted."""
 
     common: Pass
     batch: Batch
@@ -83,13 +85,18 @@ class PolicyOps:
         trace = trace_stage(lambda ops, *inputs: (call(ops, inputs),), *shapes)
         return Operation.apply(lambda: self._compute(trace, rows), meaning, *rows, *parameters)
 
+    def mix(self, name: str, *arguments: Any) -> torch.Tensor:
+        packing = self.common.packing
+        whole = PolicyOps(self.common, packing.whole)
+        return packing.over_sequences(partial(whole.run, name), *arguments)
+
     embed = partialmethod(run, "embed")
     linear = partialmethod(run, "linear")
     norm = partialmethod(run, "norm")
     pointwise = partialmethod(run, "pointwise")
     experts = partialmethod(run, "experts")
-    convolve = partialmethod(run, "convolve")
-    scan = partialmethod(run, "scan")
+    convolve = partialmethod(mix, "convolve")
+    scan = partialmethod(mix, "scan")
 
     def columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         return x[:, start:stop]
@@ -106,7 +113,7 @@ class PolicyOps:
             k, v = (torch.where(self.active, new, old) for new, old in pairs)
         if layer in self.common.kept:
             self.kept.setdefault(layer, (k, v))
-        return self.run("attend", q, k, v, layer)
+        return self.mix("attend", q, k, v, layer)
 
     def take(self, x: torch.Tensor) -> torch.Tensor:
         return x

@@ -147,7 +147,7 @@ class ReferenceOps:
         if mixture.renormalise:
             weights = weights / (weights.sum(-1, keepdim=True) + eps)
         if mixture.scales is not None:
-            weights = weights * mixture.scales[chosen]
+            weights = weights * mixture.scales.expand_as(masses).gather(-1, chosen)
         up, down = cast(Weight, mixture.up), cast(Weight, mixture.down)
         out = x.new_zeros(len(x), down.spec.width)
         for expert in chosen.unique().tolist():

@@ -11,13 +11,26 @@ import numpy as np
 
 from ...ops import Array
 from ..runtime.jit import helper
-from ..runtime.memory import round_up
-from ..runtime.simd import Ptr, as_float32, as_int64, first, fma, lane_sum, load, splat, store
+from ..runtime.memory import GROUP, HUGE_PAGE, Arena, round_up
+from ..runtime.simd import (
+    Ptr,
+    as_float32,
+    as_int64,
+    first,
+    fma,
+    lane_sum,
+    load,
+    prefetch,
+    splat,
+    store,
+)
+from ..runtime.threads import share
 
 # A table has these words for each matrix. Its ranks are those of all of its terms, end to end.
-DOWN, RANK, UP, PANELS, WORDS = range(5)
-# `PANELS` has these words for each sixteen outputs. `UP` has a vector for each of those ranks.
-FIRST_RANK, RANKS, OFFSET, PANEL_WORDS = range(4)
+DOWN, RANK, UP, GROUPS, WORDS = range(5)
+# `GROUPS` has these words for each 64 outputs: a count of ranks, where their vectors begin in `UP`,
+# and the first rank of each of the four panels.
+RANKS, OFFSET, FIRST_RANKS, GROUP_WORDS = 0, 1, 2, 6
 HEADER = 16  # floats before a lowered row, which hold the address of its matrix's words, or 0
 AT_ONCE = 4  # ranks in one pass over a row
 
@@ -31,6 +44,7 @@ class Term(NamedTuple):
 class CpuAdapter:
     def __init__(self, matrices: int) -> None:
         self._table = np.zeros((matrices, WORDS), np.int64)
+        self._arena = Arena(HUGE_PAGE)
         self._arrays: list[Array] = []  # the table points into these
         self.id, self.rank = self._table.ctypes.data, 0
 
@@ -47,14 +61,16 @@ class CpuAdapter:
             up[term.columns, own], used[term.columns // 16, own] = term.up, True
         # Stacked modules share a matrix, but a panel needs only the ranks of its own.
         firsts, stops = used.argmax(1), rank - used[:, ::-1].argmax(1)
-        counts = (stops - firsts) * used.any(1)
-        needed = (np.arange(rank) >= firsts[:, None]) & (
-            np.arange(rank) < (firsts + counts)[:, None]
-        )
-        vectors = up.reshape(-1, 16, rank).swapaxes(1, 2)[needed]
-        panels = np.stack([firsts, counts, 16 * (counts.cumsum() - counts)], axis=1)
-        arrays = [np.ascontiguousarray(x) for x in (down, vectors, panels.astype(np.int64))]
-        self._table[index, [DOWN, UP, PANELS]] = [x.ctypes.data for x in arrays]
+        counts = ((stops - firsts) * used.any(1)).reshape(-1, 4).max(1)
+        firsts = np.minimum(firsts, rank - counts.repeat(4))
+        ranks = (firsts[:, None] + np.arange(counts.max())) % rank
+        by_panel = np.take_along_axis(up.reshape(-1, 16, rank), ranks[:, None], 2)
+        by_rank = by_panel.reshape(len(counts), GROUP, -1).swapaxes(1, 2)
+        vectors = by_rank[np.arange(counts.max()) < counts[:, None]]
+        offsets = GROUP * (counts.cumsum() - counts)
+        groups = np.column_stack([counts, offsets, firsts.reshape(-1, 4)]).astype(np.int64)
+        arrays = [self._arena.copy(x) for x in (down, vectors, groups)]
+        self._table[index, [DOWN, UP, GROUPS]] = [x.ctypes.data for x in arrays]
         self._table[index, RANK] = rank
         self._arrays += arrays
         self.rank = max(self.rank, rank)
@@ -77,8 +93,9 @@ def lower(
     stride: int,
 ) -> None:
     passes, pitch = most_ranks // AT_ONCE, (width + 15) // 16 * 16
-    for item in range(task, rows * passes, tasks):
-        row, rank = item // passes, item % passes * AT_ONCE
+    start, stop = share(task, tasks, rows * passes)
+    for item in range(start, stop):
+        rank, row = item // rows * AT_ONCE, item % rows
         table = adapters[indices[row] if has_indices else row]
         address = table + 8 * WORDS * matrix
         ranks = as_int64(address)[RANK] if table else 0
@@ -89,7 +106,11 @@ def lower(
         down = as_float32(as_int64(address)[DOWN]) + rank * pitch
         a = b = c = d = splat(0.0)
         for k in range(0, width, 16):
-            value = first(load(x + (row * x_stride + k)), width - k, 0.0)
+            for later in range(AT_ONCE, 2 * AT_ONCE):
+                prefetch(down + (later * pitch + k))
+            value = load(x + (row * x_stride + k))
+            if width - k < 16:
+                value = first(value, width - k, 0.0)
             a, b = fma(value, load(down + k), a), fma(value, load(down + (pitch + k)), b)
             c = fma(value, load(down + (2 * pitch + k)), c)
             d = fma(value, load(down + (3 * pitch + k)), d)
@@ -101,10 +122,21 @@ def lower(
 def add_raised(sums: Ptr, lowered: Ptr, group: int) -> None:
     """To one row's 64 sums. A row without a term for this matrix is left as it is."""
     address = as_int64(lowered)[0]
-    for panel in range(4 if address else 0):
-        words = as_int64(as_int64(address)[PANELS]) + (4 * group + panel) * PANEL_WORDS
-        up, total = as_float32(as_int64(address)[UP]) + words[OFFSET], load(sums + 16 * panel)
-        for rank in range(words[RANKS]):
-            value = splat(lowered[HEADER + words[FIRST_RANK] + rank])
-            total = fma(value, load(up + 16 * rank), total)
-        store(sums + 16 * panel, total)
+    if address == 0:
+        return
+    words = as_int64(as_int64(address)[GROUPS]) + group * GROUP_WORDS
+    up, count = as_float32(as_int64(address)[UP]) + words[OFFSET], words[RANKS]
+    firsts, values = words + FIRST_RANKS, lowered + HEADER
+    a, b, c, d = load(sums), load(sums + 16), load(sums + 32), load(sums + 48)
+    for rank in range(count):
+        own = up + GROUP * rank
+        for line in range(0, GROUP, 16):
+            prefetch(own + (GROUP * count + line))  # for the next group
+        a = fma(splat(values[firsts[0] + rank]), load(own), a)
+        b = fma(splat(values[firsts[1] + rank]), load(own + 16), b)
+        c = fma(splat(values[firsts[2] + rank]), load(own + 32), c)
+        d = fma(splat(values[firsts[3] + rank]), load(own + 48), d)
+    store(sums, a)
+    store(sums + 16, b)
+    store(sums + 32, c)
+    store(sums + 48, d)

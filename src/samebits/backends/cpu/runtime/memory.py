@@ -47,14 +47,18 @@ def give_back(array: Array) -> None:
 class Arena:
     """Lays weights end to end on huge pages, in the order in which a forward pass reads them."""
 
-    SLAB = 256 << 20
-
-    def __init__(self) -> None:
+    def __init__(self, slab: int = 256 << 20) -> None:
+        self._slab = slab
         self._rest: Array = np.empty(0, np.uint8)
 
     def take(self, shape: tuple[int, ...], dtype: Any) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._rest):
-            self._rest = allocate((max(size, self.SLAB),), np.uint8, huge_pages=True)
+            self._rest = allocate((max(size, self._slab),), np.uint8, huge_pages=True)
         taken, self._rest = self._rest[:size], self._rest[round_up(size, 64) :]
         return taken.view(dtype).reshape(shape)
+
+    def copy(self, values: Array) -> Array:
+        taken = self.take(values.shape, values.dtype)
+        taken[...] = values
+        return taken

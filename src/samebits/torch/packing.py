@@ -1,0 +1,58 @@
+"""Lays sequences out as rows. Those that begin alike, as a group's do, share their first rows."""
+
+from array import array
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ..backends.batch import POSITIONS, TOKENS, Batch, RowAdapters
+from ..backends.ops import Adapter
+from ..execution.flight import Flight, Part, make_batch
+from ..execution.runner import Runner
+from .sequences import Scored
+
+
+class Packing:
+    """Only what mixes positions needs `whole` sequences. All else runs on the distinct `rows`."""
+
+    def __init__(self, runner: Runner, sequences: list[Scored], adapter: Adapter | None) -> None:
+        self.whole, self.blocks = _end_to_end(runner, sequences)
+        rows: dict[tuple[int, int, int], int] = {}  # by the row before, the token and the depth
+        places, wanted = [], []
+        for sequence in sequences:
+            row = -1
+            for token, depth in zip(sequence.inputs, sequence.depths, strict=True):
+                places.append(row := rows.setdefault((row, token, depth), len(rows)))
+            wanted += places[-len(sequence.targets) :]
+        firsts = np.unique(places, return_index=True)[1]
+        self._places, self._firsts = torch.tensor(places), torch.from_numpy(firsts)
+        self.wanted, self.depths = torch.tensor(wanted), torch.tensor([x for _, _, x in rows])
+        self.rows = plain_batch(len(rows), adapter)
+        self.rows.columns.update({x: self.whole.columns[x][firsts] for x in (TOKENS, POSITIONS)})
+
+    def over_sequences(self, mix: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
+        """The gradient of `index_select` adds in one order, which that of `[]` does not."""
+        if len(self._firsts) == len(self._places):
+            return mix(*arguments)
+        spread = (
+            x.index_select(0, self._places) if isinstance(x, torch.Tensor) else x for x in arguments
+        )
+        return mix(*spread).index_select(0, self._firsts)
+
+
+def plain_batch(rows: int, adapter: Adapter | None) -> Batch:
+    return Batch(np.array([0, rows], np.int32), {}, RowAdapters.of([adapter], rows))
+
+
+def _end_to_end(runner: Runner, sequences: list[Scored]) -> tuple[Batch, int]:
+    """Also returns how many blocks its tables name."""
+    trace, parts, blocks = runner.trace, [], 0
+    for sequence in sequences:
+        count = -(-len(sequence.inputs) // runner.config.block_size)
+        tables = dict.fromkeys(trace.windows, array("i", range(blocks, blocks + count)))
+        flight = Flight(tokens=sequence.inputs, start=0, tables=tables, depths=[], first_wanted=0)
+        parts.append(Part(flight, flight.rows, dict.fromkeys(trace.groups, 0)))
+        blocks += count
+    columns = {POSITIONS, *trace.prelude.columns, *trace.core.columns, *trace.coda.columns}
+    return make_batch(list(columns), parts), blocks
