@@ -112,6 +112,10 @@ class EngineConfig:
     """`auto` is float16. With `float32` a GPU computes in float32 too, as a CPU always does."""
     enable_prefix_caching: bool = True
     """Reuse the cache blocks of earlier requests that began alike."""
+    kv_cache_dir: str | None = None
+    """A folder that keeps the prefix cache across restarts, and shares it between processes."""
+    kv_cache_dir_bytes: PositiveInt = 16 << 30
+    """Most that the folder holds. What was used least recently goes first."""
 
     max_num_batched_tokens: PositiveInt | None = None
     """Tokens in one step. Default: chosen for each step from measured costs."""
@@ -248,6 +252,10 @@ REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
     (
         lambda c: c.num_blocks and c.kv_cache_memory_bytes,
         "num_blocks and kv_cache_memory_bytes both set the size of the cache; give one",
+    ),
+    (
+        lambda c: c.kv_cache_dir and not c.enable_prefix_caching,
+        "kv_cache_dir keeps the prefix cache, so it needs enable_prefix_caching",
     ),
     (
         lambda c: _exceeds(c.max_num_seqs, c.max_num_batched_tokens),

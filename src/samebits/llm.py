@@ -12,14 +12,15 @@ from typing import Any, Self, TypedDict, Unpack
 from tqdm import tqdm
 
 from .chat.public_tokenizer import PublicTokenizer
-from .chat.turn import ChatTurn
+from .chat.turn import ChatTurn, ReplyRules
 from .compat.requests import CHAT, GENERATE, POOL
 from .config import EngineConfig
 from .engine.checked import Checked, CheckedParams, CheckedRequest
 from .engine.core import AnyRequest, Engine
-from .engine.intake import Intake
+from .engine.intake import CheckedChat, Intake
 from .engine.processor import open_checkpoint
 from .engine.startup import load
+from .engine.transcript import Transcript
 from .engine.updates import UpdatableEngine
 from .outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, with_lists
 from .params import LoRARequest, PoolingParams, PoolingTask, SamplingParams
@@ -81,6 +82,8 @@ class LLM:
         lora_request: Loras = None,
         use_tqdm: bool = True,
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
@@ -96,6 +99,8 @@ class LLM:
         batch = checks.items("messages", messages)
         if not batch or isinstance(batch[0], Mapping):
             batch = [batch]
+        rules = ReplyRules.of(tool_choice, checks.flag("parallel_tool_calls", parallel_tool_calls))
+        chats: list[CheckedChat] = []
 
         def check(
             intake: Intake, messages: Any, params: CheckedParams, priority: int
@@ -106,12 +111,16 @@ class LLM:
                 template=chat_template,
                 template_variables=variables,
                 continue_final_message=continue_final_message,
+                # A structured output is all of the text, unless calls were asked for.
+                reply=None if params.constraint and tool_choice is None else rules,
             )
-            return intake.check_chat(turn, params, priority).request
+            chats.append(intake.check_chat(turn, params, priority))
+            return replace(chats[-1].request, kept_tokens=frozenset())
 
         conversations = _Batch(batch, sampling_params, priority, lora_request)
         checked = conversations.check(self.engine, check, self.engine.intake.check_params)
-        return list(map(with_lists, self._run(checked, use_tqdm)))
+        outputs = map(with_lists, self._run(checked, use_tqdm))
+        return [self._with_messages(*pair) for pair in zip(outputs, chats, strict=True)]
 
     def embed(
         self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
@@ -217,6 +226,20 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _with_messages(self, output: RequestOutput, chat: CheckedChat) -> RequestOutput:
+        """A choice's own text has no special tokens, and the parser needs some."""
+        choices, request, intake = [], chat.request, self.engine.intake
+        for choice in output.outputs:
+            transcript, last = (
+                Transcript(request, intake.info, intake.tokenizer),
+                len(choice.token_ids),
+            )
+            pieces = [transcript.add(x, nth == last) for nth, x in enumerate(choice.token_ids, 1)]
+            reply = chat.reply(choice.index)
+            reply.feed("".join(pieces), choice.finish_reason)
+            choices.append(replace(choice, message=reply.message()))
+        return replace(output, outputs=choices)
 
     def _pool(
         self,

@@ -69,6 +69,8 @@ class CompletionOutput:
     stop_reason: int | str | None
     exit_loops: abc.Sequence[int]
     sampling_mask: SamplingMask | None = None
+    # From `LLM.chat`: the reply in OpenAI's form, with any "reasoning" and "tool_calls" parsed.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
     @cached_property
     def text(self) -> str:

@@ -66,6 +66,19 @@ def test_embeddings_and_scores_are_those_of_one_process(server, alone):
     assert all(x > before[name] for name, x in by_replica(server, "request_success_total").items())
 
 
+def test_responses_and_messages_are_those_of_one_process(server, alone):
+    own = {"seed": 1, "max_tokens": 30, "return_token_ids": True}
+    said = [{"role": "user", "content": "Say something."}]
+    for path, given, field in (
+        ("responses", "input", "output"),
+        ("messages", "messages", "content"),
+    ):
+        ours, theirs = (x.json(f"/v1/{path}", own | {given: said}) for x in (server, alone))
+        assert (ours[field], ours["token_ids"]) == (theirs[field], theirs["token_ids"])
+    *_, last = server.client.responses.create(model="m", input=said, stream=True, extra_body=own)
+    assert last.response.token_ids == ours["token_ids"]
+
+
 def test_the_other_routes_and_refusals_are_the_servers(server, alone):
     unenforceable = {"prompt": ["a", "b"], "stream": True, "structured_outputs": {"regex": "(("}}
     requests = [

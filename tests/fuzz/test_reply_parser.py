@@ -5,7 +5,8 @@ import json
 
 from support.fuzzing import chances, damage_bytes, damage_value
 
-from samebits.chat.reply import ReplyParser
+from samebits.chat.formats import ReplyFormat
+from samebits.chat.parsing.parser import ReplyParser
 
 SCHEMAS = [{"properties": {"s": {"enum": ["a"]}, "n": {"anyOf": [{"type": ["number", "null"]}]}}}]
 CALLS = [
@@ -16,8 +17,8 @@ XML = "<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=n>\n{}\n</parame
 
 
 def parse(phase, schema, pieces):
-    parser = ReplyParser(phase, {"f": schema})
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True)
+    parser = ReplyParser(ReplyFormat(), phase, {"f": schema})
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", "stop")
     runs = itertools.groupby(parts, lambda part: part.kind)
     return [(kind, "".join(part.text for part in run)) for kind, run in runs]
 

@@ -214,10 +214,6 @@ BAD_CHATS = [
     ({"messages": [{"role": "king", "content": "a"}]}, "role"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
     ({"messages": [{"role": "assistant", "tool_calls": [3]}]}, "tool call"),
-    (
-        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
-        "JSON",
-    ),
     ({"tools": [{"type": "function"}]}, "each tool"),
     ({"tool_choice": "required"}, "needs tools"),
     ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),

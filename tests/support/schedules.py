@@ -289,6 +289,8 @@ def check_example(data, scenario, scale, folders, trace):
         if name := drafts.get("model"):
             drafts = drafts | {"model": folders[family if name == "own" else name]}
         schedule["speculative_config"] = drafts
+    if schedule["enable_prefix_caching"]:  # examples share it, and so find what others have left
+        schedule["kv_cache_dir"] = data.draw(some(None, None, trace.parent / "kv"))
     trace.unlink(missing_ok=True)
     schedule["trace_file"] = data.draw(some(None, trace))
     workload = data.draw(

@@ -101,6 +101,8 @@ async def check_resumable(
 
 
 def _answers(body: dict[str, Any]) -> Any:
+    if "seed" in body:  # the one answer of Responses or of Messages
+        return [{"seed": body["seed"], "blocks": body.get("output", body.get("content"))}]
     return body.get("data") or body.get("results") or body["choices"]
 
 

@@ -124,4 +124,4 @@ async def _answer(handler: Handler, entry: Entry) -> Result:
         raise OSError(f"{cause}; the same command resumes at line {entry.line}") from None
     except EXPECTED as cause:
         error = explain(cause)
-        return Result(entry, error.status, error.body())
+        return Result(entry, error.status, error.body(entry.url))

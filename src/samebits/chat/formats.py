@@ -1,18 +1,134 @@
-"""The tags that chat models put around reasoning and tool calls."""
+"""How each family marks its reasoning and writes its tool calls."""
 
+import re
 from collections import abc
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-if TYPE_CHECKING:  # the grammars' sandbox needs the tags, and should start quickly
+if TYPE_CHECKING:  # the grammars' sandbox needs the formats, and should start quickly
     from ..text.tokenizer import Tokenizer
 
-THINK, THINK_END = "<think>", "</think>"
-CALL, CALL_END = "<tool_call>", "</tool_call>"
+GEMMA_QUOTE = '<|"|>'
+# Harmony's reply is messages. Each has a header with its channel and any recipient, then a body.
+CHANNEL, CONSTRAIN, BODY = "<|channel|>", "<|constrain|>", "<|message|>"
+START, END = "<|start|>", "<|end|>"
 
 
-def opening_phase(tokenizer: "Tokenizer", prompt: abc.Sequence[int], thinks: bool) -> str:
+class Thinking(NamedTuple):
+    start: str
+    end: str
+    label: str = ""  # follows the start
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    sign: str  # a pattern that a template's call, or else its source, has
+    syntax: Literal["json", "named json", "xml", "python", "gemma", "harmony"]
+    start: str = ""  # without one, a reply is either a call or text
+    end: str = ""
+    # These say how it is written. A parser takes variations.
+    padding: str = ""  # after the start and before the end
+    is_list: bool = False  # one start serves all calls, which stand in brackets
+    separator: str | None = ""  # between calls. None allows only one.
+    arguments_key: str = "arguments"
+    inner_tags: tuple[str, ...] = ()
+    takes_tools_as_message: bool = False  # as JSON text, under the system message's key "tools"
+
+
+HERMES = CallFormat(
+    sign="<tool_call>",
+    syntax="json",
+    start="<tool_call>",
+    end="</tool_call>",
+    padding="\n",
+    separator="\n",
+)
+CALL_FORMATS = {  # the first whose sign shows is taken
+    "XML": replace(HERMES, sign=r"<tool_call>\s*<function=", syntax="xml"),
+    "Hermes": HERMES,
+    "Gemma 4": CallFormat(
+        sign=r"<\|tool_call>",
+        syntax="gemma",
+        start="<|tool_call>",
+        end="<tool_call|>",
+        inner_tags=(GEMMA_QUOTE,),
+    ),
+    "Harmony": CallFormat(
+        sign=r"<\|channel\|>",
+        syntax="harmony",
+        separator=None,
+        inner_tags=(CHANNEL, CONSTRAIN, BODY, START, END),
+    ),
+    "LFM2": CallFormat(
+        sign=r"<\|tool_(call|list)_start\|>|List of tools: \[",
+        syntax="python",
+        start="<|tool_call_start|>",
+        end="<|tool_call_end|>",
+        is_list=True,
+        separator=", ",
+    ),
+    "OLMo 3": CallFormat(
+        sign=r"<function_calls>\w+\(",
+        syntax="python",
+        start="<function_calls>",
+        end="</function_calls>",
+        separator=None,
+    ),
+    "Mistral": CallFormat(
+        sign=r"\[ARGS\]",
+        syntax="named json",
+        start="[TOOL_CALLS]",
+        inner_tags=("[ARGS]", "[CALL_ID]"),
+    ),
+    "Mistral, listed": CallFormat(
+        sign=r"\[TOOL_CALLS\]", syntax="json", start="[TOOL_CALLS]", is_list=True, separator=", "
+    ),
+    "Phi-4-mini": CallFormat(
+        sign=r"<\|/tool\|>",
+        syntax="json",
+        start="<|tool_call|>",
+        end="<|/tool_call|>",
+        is_list=True,
+        separator=", ",
+        takes_tools_as_message=True,
+    ),
+    "Llama 3": CallFormat(
+        sign=r'\{"name": "\w+", "parameters": ',
+        syntax="json",
+        separator=None,
+        arguments_key="parameters",
+    ),
+}
+THINK = Thinking("<think>", "</think>")
+THINKING = (THINK, Thinking("<|channel>", "<channel|>", "thought"), Thinking("[THINK]", "[/THINK]"))
+
+
+class ReplyFormat(NamedTuple):
+    thinking: Thinking = THINK
+    calls: CallFormat = HERMES
+
+    @property
+    def has_channels(self) -> bool:
+        return self.calls.syntax == "harmony"
+
+    def tags(self, with_calls: bool) -> list[str]:
+        """Those that a parser must get to see."""
+        calls = [self.calls.start, self.calls.end, *self.calls.inner_tags]
+        return [*self.thinking[:2], *filter(None, calls if with_calls or self.has_channels else ())]
+
+
+def call_format_of(*texts: str) -> CallFormat | None:
+    found = (own for text in texts for own in CALL_FORMATS.values() if re.search(own.sign, text))
+    return next(found, None)
+
+
+def opening_phase(
+    tokenizer: "Tokenizer", prompt: abc.Sequence[int], form: ReplyFormat, thinks: bool
+) -> str:
     """Where output starts: in "reasoning", in the "answer", or "open" to either."""
-    end = b"".join(map(tokenizer.token_bytes, prompt[-16:])).rstrip()
-    if end.endswith(THINK.encode()):
+    end, thinking = b"".join(map(tokenizer.token_bytes, prompt[-24:])).rstrip(), form.thinking
+    if form.has_channels:
+        return "open" if end.endswith(f"{START}assistant".encode()) else "answer"
+    if end.endswith((thinking.start + thinking.label).encode()):
         return "reasoning"
-    return "open" if thinks and not end.endswith(THINK_END.encode()) else "answer"
+    return "open" if thinks and not end.endswith(thinking.end.encode()) else "answer"

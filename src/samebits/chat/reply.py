@@ -1,222 +1,76 @@
-"""Splits a chat reply into reasoning, content and tool calls as it streams.
+"""One choice's reply, as blocks of reasoning, content and calls that grow with its text."""
 
-The parser is one coroutine that pauses whenever it needs more text, so how the text was cut into
-pieces cannot change what it finds.
-"""
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import json
-import re
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
-
-from ..text.stream import overlap
-from .formats import CALL, CALL_END, THINK, THINK_END
-
-T = TypeVar("T")
-Pausing: TypeAlias = Generator[None, None, T]
-Sink: TypeAlias = Callable[[str], object]
-
-JSON_HEAD = re.compile(
-    r'\s*\{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
-)
-XML_HEAD = re.compile(r"\s*<function=([^<>\n]+)>")
+from .formats import ReplyFormat
+from .parsing.parser import ReplyParser
+from .tools import Functions
 
 
-class Part(NamedTuple):
-    kind: str  # "reasoning", "content", "call" (its name) or "arguments" (of the latest call)
-    text: str
+@dataclass
+class Block:
+    kind: str  # "reasoning", "content" or "call"
+    id: str  # it follows from the request, so that a whole episode repeats
+    name: str = ""  # of a call's function
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return "".join(self.pieces)
+
+    def as_tool_call(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.text}
+        return {"id": f"call_{self.id}", "type": "function", "function": function}
 
 
-class ReplyParser:
-    def __init__(self, phase: str, schemas: Mapping[str, Any] | None = None) -> None:
-        """`phase` is where the output starts. Without `schemas`, calls are left in the content."""
-        self._schemas = schemas
-        self._buffer, self._ended = "", False
-        self._parts: list[Part] = []
-        self._parsing = self._parse(phase)
-
-    def feed(self, text: str, last: bool = False) -> list[Part]:
-        self._buffer, self._ended = self._buffer + text, last
-        next(self._parsing, None)
-        parts, self._parts = self._parts, []
-        return parts
-
-    def _parse(self, phase: str) -> Pausing[None]:
-        if phase == "open":
-            while THINK.startswith(self._buffer.lstrip()) and not self._ended:
-                yield
-            if self._buffer.lstrip().startswith(THINK):
-                phase, self._buffer = "reasoning", self._buffer.lstrip().removeprefix(THINK)
-        if phase == "reasoning":
-            yield from self._skip_space()
-            yield from self._prose("reasoning", THINK_END)
-            yield from self._skip_space()
-        while (yield from self._prose("content", *([CALL] if self._schemas else []))):
-            if (yield from self._call()):
-                yield from self._skip_space()
-
-    def _call(self) -> Pausing[bool]:
-        while not (head := JSON_HEAD.match(self._buffer) or XML_HEAD.match(self._buffer)):
-            if self._ended or CALL_END in self._buffer:
-                return self._unusual_call()
-            yield
-        self._emit("call", head[1])
-        self._buffer = self._buffer[head.end() :]
-        yield from self._json_arguments() if head.re is JSON_HEAD else self._xml_arguments(head[1])
-        yield from self._until(_discard, CALL_END)
-        return True
-
-    def _unusual_call(self) -> bool:
-        """Keys in another order, no arguments, or no call at all, which is then content."""
-        body, end, self._buffer = self._buffer.partition(CALL_END)
-        call = _decode(body)
-        if isinstance(call, dict) and isinstance(call.get("name"), str) and call["name"]:
-            arguments = call.get("arguments") or call.get("parameters") or {}
-            arguments = _decode(arguments) if isinstance(arguments, str) else arguments
-            if isinstance(arguments, dict):
-                self._emit("call", call["name"])
-                self._emit("arguments", _encode(arguments))
-                return True
-        self._emit("content", CALL + body + end)
-        return False
-
-    def _json_arguments(self) -> Pausing[None]:
-        depth, quoted, escaped = 0, False, False
-        while True:
-            for i, char in enumerate(self._buffer):
-                if escaped:
-                    escaped = False
-                elif quoted:
-                    escaped, quoted = char == "\\", char != '"'
-                elif char == '"':
-                    quoted = True
-                elif char == "{":
-                    depth += 1
-                elif char == "}":
-                    depth -= 1
-                    if depth == 0:
-                        self._emit("arguments", self._take(i + 1))
-                        return
-                elif char == "<":  # the closing tag has come too soon
-                    self._emit("arguments", self._take(i))
-                    return
-            self._emit("arguments", self._take(len(self._buffer)))
-            if self._ended:
-                return
-            yield
-
-    def _xml_arguments(self, function: str) -> Pausing[None]:
-        """Strings are written raw and other values as JSON, so only the schema tells them apart."""
-        self._emit("arguments", "{")
-        ends, separator = ("\n</parameter>", "</parameter>"), ""
-        while (
-            tag := (yield from self._until(_discard, "<parameter=", "</function>", CALL_END))
-        ) == "<parameter=":
-            key: list[str] = []
-            yield from self._until(key.append, ">")
-            name = "".join(key)
-            self._emit("arguments", f"{separator}{_encode(name)}: ")
-            separator = ", "
-            while not self._buffer and not self._ended:
-                yield
-            self._buffer = self._buffer.removeprefix("\n")
-            types = _types_of((self._schemas or {}).get(function), name)
-            if types == {"string"}:
-                self._emit("arguments", '"')
-                yield from self._until(lambda x: self._emit("arguments", _encode(x)[1:-1]), *ends)
-                self._emit("arguments", '"')
-            else:
-                raw: list[str] = []
-                yield from self._until(raw.append, *ends)
-                self._emit("arguments", _encode(_typed("".join(raw), types)))
-        if tag:
-            self._emit("arguments", "}")
-            self._buffer = (CALL_END if tag == CALL_END else "") + self._buffer
-
-    def _prose(self, kind: str, *markers: str) -> Pausing[str | None]:
-        """Emit text up to a marker, less the whitespace just before that marker."""
-        held = ""
-
-        def emit(text: str) -> None:
-            nonlocal held
-            text = held + text
-            kept = len(text.rstrip()) if markers else len(text)
-            self._emit(kind, text[:kept])
-            held = text[kept:]
-
-        if not (marker := (yield from self._until(emit, *markers))):
-            self._emit(kind, held)
-        return marker
-
-    def _until(self, sink: Sink, *markers: str) -> Pausing[str | None]:
-        """Pass text to `sink` up to the first marker, which is consumed and returned."""
-        while True:
-            if found := [(at, x) for x in markers if (at := self._buffer.find(x)) >= 0]:
-                at, marker = min(found)
-                sink(self._take(at))
-                return self._take(len(marker))
-            held = 0 if self._ended else max((overlap(self._buffer, x) for x in markers), default=0)
-            sink(self._take(len(self._buffer) - held))
-            if self._ended:
-                return None
-            yield
-
-    def _skip_space(self) -> Pausing[None]:
-        while not (text := self._buffer.lstrip()) and not self._ended:
-            yield
-        self._buffer = text
-
-    def _take(self, count: int) -> str:
-        taken, self._buffer = self._buffer[:count], self._buffer[count:]
-        return taken
-
-    def _emit(self, kind: str, text: str) -> None:
-        if text:
-            self._parts.append(Part(kind, text))
+class Growth(NamedTuple):
+    block: Block
+    text: str | None  # None opens the block, and so closes the one before
 
 
-def _discard(text: str) -> None:
-    pass
+class Reply:
+    def __init__(
+        self, form: ReplyFormat, phase: str, functions: Functions | None, identity: bytes
+    ) -> None:
+        self._parser = ReplyParser(form, phase, functions.schemas if functions else None)
+        self._one_call = functions is not None and not functions.parallel
+        self._identity, self._is_surplus = identity, False
+        self.blocks: list[Block] = []
+        self.calls = 0
 
+    def feed(self, text: str, finish_reason: str | None) -> list[Growth]:
+        grown = []
+        for kind, piece in self._parser.feed(text, finish_reason):
+            if kind == "call":
+                self._is_surplus = self._one_call and self.calls > 0
+            if kind in ("call", "arguments") and self._is_surplus:
+                continue
+            if kind == "call":
+                self.calls += 1
+                grown.append(self._open(kind, piece))
+                continue
+            if kind != "arguments" and (not self.blocks or self.blocks[-1].kind != kind):
+                grown.append(self._open(kind))
+            self.blocks[-1].pieces.append(piece)
+            grown.append(Growth(self.blocks[-1], piece))
+        return grown
 
-def _types_of(schema: Any, parameter: str) -> set[str]:
-    def types(node: Any) -> set[str]:
-        if isinstance(node, list):
-            return set().union(*map(types, node))
-        if isinstance(node, dict):
-            enum = node.get("enum")
-            words = isinstance(enum, list) and any(isinstance(x, str) for x in enum)
-            return types(
-                [node.get("type"), node.get("anyOf"), node.get("oneOf"), words and "string"]
-            )
-        return {node} if isinstance(node, str) else set()
+    def message(self) -> dict[str, Any]:
+        """As a later turn takes it."""
+        message: dict[str, Any] = {"role": "assistant", "content": self._text_of("content")}
+        if reasoning := self._text_of("reasoning"):
+            message["reasoning"] = reasoning
+        if self.calls:
+            message["tool_calls"] = [x.as_tool_call() for x in self.blocks if x.kind == "call"]
+        return message
 
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    return types(properties.get(parameter)) if isinstance(properties, dict) else set()
+    def _text_of(self, kind: str) -> str:
+        return "".join(block.text for block in self.blocks if block.kind == kind)
 
-
-def _typed(raw: str, types: set[str]) -> Any:
-    value = _decode(raw)
-    kinds: dict[type, set[str]] = {
-        type(None): {"null"},
-        bool: {"boolean"},
-        int: {"integer", "number"},
-        float: {"number"},
-        list: {"array"},
-        dict: {"object"},
-    }
-    return raw if "string" in types and not types & kinds.get(type(value), set()) else value
-
-
-def _decode(text: str) -> Any:
-    """The JSON value, or the text itself if it is not one."""
-    try:
-        value = json.loads(text)
-        _encode(value).encode()
-    except (ValueError, RecursionError):
-        return text
-    return value
-
-
-def _encode(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    def _open(self, kind: str, name: str = "") -> Growth:
+        digest = hashlib.sha256(self._identity + f"{len(self.blocks)} {name}".encode())
+        self.blocks.append(Block(kind, digest.hexdigest()[:24], name))
+        return Growth(self.blocks[-1], None)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -16,12 +15,12 @@ from ..checkpoints.files import Files
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from ..util.files import read_text
-from .content import ImageParts, text_of
-from .formats import CALL, THINK
-from .tools import spell_out
+from .content import ImageParts
+from .formats import THINKING, Thinking
+from .habits import Habits
+from .history import adapt, normalise, plain_message
 
 CUT = "SAMEBITS_CONTINUES_HERE"
-REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
 
 
 class ChatTemplate:
@@ -31,6 +30,7 @@ class ChatTemplate:
             raise ValueError("--chat-template is empty")
         self.sources = {"default": override} if override else _find(files, tokenizer.config)
         self._compiled: dict[str, jinja2.Template] = {}
+        self._habits: dict[tuple[Any, ...], Habits] = {}
         if override:  # its mistakes should show at the start, and not in the first chat
             self._compile(override)
 
@@ -45,13 +45,22 @@ class ChatTemplate:
         return "default" in self.sources
 
     @property
-    def thinks(self) -> bool:
-        return any(THINK in source for source in self.sources.values())
+    def thinking(self) -> Thinking | None:
+        """The tags of reasoning, if it knows any."""
+        known = (tags for tags in THINKING for x in self.sources.values() if tags.start in x)
+        return next(known, None)
 
-    @property
-    def tags_calls(self) -> bool:
-        """Whether the model is told to put calls in <tool_call> tags, by its template or by us."""
-        return CALL in self.source(tools=True) or not _takes_tools(self.source(tools=True))
+    def habits(self, tools: bool, variables: Mapping[str, Any]) -> Habits:
+        """One that offers two forms of call has a variable to choose by."""
+        source, chosen = self.source(tools), variables.get("tool_call_format")
+        own = {"tool_call_format": chosen} if chosen in ("json", "xml") else {}
+
+        def render(messages: list[dict[str, Any]], tools: Any) -> str:
+            return self.fill(
+                source, messages, {"add_generation_prompt": False, "tools": tools, **own}
+            )
+
+        return self._habits.setdefault((source, *own.values()), Habits(source, render))
 
     def source(self, tools: bool = False) -> str:
         if tools and self.sources.get("tool_use"):
@@ -69,7 +78,7 @@ class ChatTemplate:
     ) -> str:
         source = self.source(bool(tools))
         conversation = [
-            _normalise(message, source, images)
+            normalise(message, source, images)
             for message in checks.items("a conversation", messages)
         ]
         if not conversation:
@@ -77,8 +86,7 @@ class ChatTemplate:
         if not isinstance(variables, Mapping | None):
             checks.refuse("chat_template_kwargs", "a dict", variables)
         tools = checks.items("tools", tools or [])
-        if not _takes_tools(source):
-            conversation = spell_out(conversation, tools)
+        conversation = adapt(conversation, tools, self.habits(bool(tools), variables or {}))
         if images:
             always = not self._takes_strings(source)
             for message in conversation:
@@ -88,7 +96,7 @@ class ChatTemplate:
 
     def fill(self, source: str, messages: Any, variables: Mapping[str, Any]) -> str:
         """Renders as transformers does, with none of the adjustments that API messages need."""
-        conversation = list(map(_plain, checks.items("a conversation", messages)))
+        conversation = list(map(plain_message, checks.items("a conversation", messages)))
         if not conversation:
             raise ValueError("the conversation has no messages")
         context = {**self._tokens, "documents": None, **variables, "messages": conversation}
@@ -146,49 +154,6 @@ def _find(files: Files, config: dict[str, Any]) -> dict[str, str]:
     except (TypeError, KeyError):
         checks.refuse("chat_template", "a string or a list of named templates", found)
     return {name: checks.text(f"the chat template {name}", x) for name, x in named.items()}
-
-
-def _takes_tools(source: str) -> bool:
-    return re.search(r"\{[{%][^}]*\b(tools|tool_calls)\b", source) is not None
-
-
-def _plain(message: Any) -> dict[str, Any]:
-    """A copy without nulls, of a dict or of a client library's message object."""
-    if hasattr(message, "model_dump"):
-        message = message.model_dump()
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        checks.refuse("each message", "an object with a role", message)
-    plain = {key: value for key, value in message.items() if value is not None}
-    if given := [plain[key] for key in REASONING if key in plain]:
-        return {"thinking": given[0], **plain, "reasoning_content": given[0]}
-    return plain
-
-
-def _normalise(message: Any, source: str, images: ImageParts | None) -> dict[str, Any]:
-    """Put a message in the form that templates expect."""
-    plain = _plain(message)
-    if plain["role"] == "developer" and "developer" not in source:
-        plain["role"] = "system"
-    if "content" not in plain and plain["role"] != "assistant":
-        raise ValueError(f"a {plain['role']} message has no content")
-    plain["content"] = text_of(plain.get("content", plain.get("refusal", "")), images)
-    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
-        plain |= dict.fromkeys(REASONING, reasoning)
-    if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
-        plain["tool_calls"] = [_decode_call(call) for call in calls]
-    return plain
-
-
-def _decode_call(call: Any) -> Any:
-    """Clients send arguments as JSON text; templates would encode that a second time."""
-    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
-        checks.refuse("each tool call", "an object with a function", call)
-    arguments = call["function"].get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        checks.refuse("a tool call's arguments", "valid JSON", arguments)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 class _GenerationTag(Extension):

@@ -1,4 +1,4 @@
-"""Tools, and how to tell a model of them: in the Hermes form, JSON between <tool_call> tags."""
+"""Tools, and how to write them and their calls where a template does not."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..util import checks
-from .formats import CALL, CALL_END
+from .formats import HERMES, CallFormat
 
 EXAMPLE = '{"name": "its name", "arguments": {"a parameter": "its value"}}'
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -48,25 +48,29 @@ def strict_names(tools: list[Any]) -> tuple[str, ...]:
     )
 
 
-def spell_out(messages: list[dict[str, Any]], tools: list[Any]) -> list[dict[str, Any]]:
-    """Write tools, calls and results as plain text, for a template that would drop them."""
-    plain = []
-    for message in messages:
-        role, parts = message["role"], [message["content"]]
-        for function in (call["function"] for call in message.get("tool_calls", ())):
-            shown = {"name": function.get("name"), "arguments": function["arguments"]}
-            parts.append(f"{CALL}\n{_dump(shown)}\n{CALL_END}")
-        if role == "tool":
-            role, parts = "user", ["<tool_response>", *parts, "</tool_response>"]
-        plain.append(message | {"role": role, "content": "\n".join(filter(None, parts))})
-    if tools:
-        text = "\n".join(["You can call these functions:", *map(_dump, tools)])
-        text += f"\n\nTo call one, answer with\n{CALL}\n{EXAMPLE}\n{CALL_END}"
-        if plain[0]["role"] == "system":
-            text = f"{plain.pop(0)['content']}\n\n{text}"
-        plain.insert(0, {"role": "system", "content": text})
-    return plain
+def describe_tools(tools: list[Any]) -> str:
+    text = "\n".join(["You can call these functions:", *map(dump, tools)])
+    return f"{text}\n\nTo call one, answer with\n{HERMES.start}\n{EXAMPLE}\n{HERMES.end}"
 
 
-def _dump(value: Any) -> str:
+def write_calls(form: CallFormat, functions: list[Mapping[str, Any]]) -> str:
+    """Each function has a name and arguments. Templates of the other syntaxes write their own."""
+    if form.syntax not in ("json", "python"):
+        form = HERMES
+    calls = [
+        _write_call(form, function.get("name"), function["arguments"]) for function in functions
+    ]
+    if form.is_list:
+        calls = [f"[{', '.join(calls)}]"]
+    return "\n".join(f"{form.start}{form.padding}{x}{form.padding}{form.end}" for x in calls)
+
+
+def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _write_call(form: CallFormat, name: Any, arguments: Any) -> str:
+    if form.syntax == "json" or not isinstance(arguments, Mapping):
+        return dump({"name": name, form.arguments_key: arguments})
+    values = {key: dump(x) if isinstance(x, str) else repr(x) for key, x in arguments.items()}
+    return f"{name}({', '.join(f'{key}={value}' for key, value in values.items())})"

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from ..util import checks
 from .content import ImageParts, text_of
-from .formats import CALL, CALL_END, THINK, THINK_END
+from .formats import HERMES, THINK, CallFormat, ReplyFormat, call_format_of
+from .history import plain_message
 from .template import ChatTemplate
 from .tools import Functions, schemas_of, strict_names
 
@@ -15,9 +16,23 @@ from .tools import Functions, schemas_of, strict_names
 class ReplyRules:
     """For a reply that is split into reasoning, content and calls."""
 
-    tool_choice: Literal["none", "auto", "required"] = "auto"
+    # None is "auto", but tools and calls of a form that is not known are then left as they are.
+    tool_choice: Literal["none", "auto", "required"] | None = "auto"
     function: str | None = None  # the one that must be called
     parallel_calls: bool = True
+
+    @classmethod
+    def of(cls, tool_choice: Any, parallel_calls: bool = True) -> "ReplyRules":
+        """From OpenAI's `tool_choice`."""
+        if isinstance(tool_choice, Mapping) and isinstance(tool_choice.get("function"), Mapping):
+            name = checks.text("the function in tool_choice", tool_choice["function"].get("name"))
+            return cls(function=name)
+        checks.one_of("tool_choice", tool_choice, ("none", "auto", "required", None))
+        return cls(tool_choice=tool_choice, parallel_calls=parallel_calls)
+
+    @property
+    def requires_call(self) -> bool:
+        return self.function is not None or self.tool_choice == "required"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +52,8 @@ class ChatPrompt:
     text: str
     images: dict[int, Any] = field(default_factory=dict)  # by which placeholder stands for each
     functions: Functions | None = None  # that the reply may call
-    tags: list[str] = field(default_factory=list)  # that the reply's parser must get to see
+    format: ReplyFormat
+    thinks: bool  # the template knows the tags of reasoning
     phase: str | None = None  # of a message that is continued
 
 
@@ -47,13 +63,18 @@ def prepare_prompt(
     """A model that takes images has a `placeholder` for them."""
     if turn.template is not None:
         template = template.replaced_by(turn.template)
-    functions, tags, variables = None, [], turn.template_variables
-    if turn.reply:
-        functions = _callable_functions(turn.tools, turn.reply, template)
-        tags = [THINK, THINK_END, CALL, CALL_END] if functions else [THINK, THINK_END]
-    if functions and functions.required:
-        # A template that offers both forms should teach the one that is enforced.
+    if not isinstance(variables := turn.template_variables, Mapping | None):
+        checks.refuse("chat_template_kwargs", "a dict", variables)
+    if (
+        turn.reply and turn.reply.requires_call
+    ):  # JSON is the form whose schemas can be enforced whole
         variables = {"tool_call_format": "json", **(variables or {})}
+    calls, functions = call_format_of(template.source(bool(turn.tools))), None
+    if turn.reply and turn.tools:
+        calls = template.habits(True, variables or {}).call_format
+    if turn.reply:
+        functions = _callable_functions(turn.tools, turn.reply, calls)
+    form = ReplyFormat(template.thinking or THINK, calls or HERMES)
     phase = None
     if turn.continue_final_message:
         variables = {"add_generation_prompt": False, **(variables or {})}
@@ -62,13 +83,29 @@ def prepare_prompt(
     text = template.render(turn.messages, turn.tools, variables, parts)
     text, images = parts.find(text) if parts else (text, {})
     if turn.continue_final_message and turn.reply:
-        begun = text_of(turn.messages[-1].get("content") or "", parts)
-        phase = "reasoning" if begun.rfind(THINK) > begun.rfind(THINK_END) else None
-    return ChatPrompt(text=text, images=images, functions=functions, tags=tags, phase=phase)
+        begun = text_of(plain_message(list(turn.messages)[-1]).get("content") or "", parts)
+        phase = (
+            "reasoning"
+            if begun.rfind(form.thinking.start) > begun.rfind(form.thinking.end)
+            else None
+        )
+    return ChatPrompt(
+        text=text,
+        images=images,
+        functions=functions,
+        format=form,
+        thinks=template.thinking is not None,
+        phase=phase,
+    )
 
 
-def _callable_functions(tools: Any, rules: ReplyRules, template: ChatTemplate) -> Functions | None:
+def _callable_functions(
+    tools: Any, rules: ReplyRules, calls: CallFormat | None
+) -> Functions | None:
     tools = checks.items("tools", tools or [])
+    is_usual = all(isinstance(tool, Mapping) and "function" in tool for tool in tools)
+    if rules.tool_choice is None and not (is_usual and calls):
+        return None
     schemas, strict = schemas_of(tools), strict_names(tools)
     if (name := rules.function) is not None:
         checks.one_of("the function in tool_choice", name, schemas)
@@ -80,7 +117,7 @@ def _callable_functions(tools: Any, rules: ReplyRules, template: ChatTemplate) -
         raise ValueError('tool_choice "required" needs tools')
     if rules.tool_choice == "none" or not schemas:
         return None
-    if not required and not template.tags_calls:
+    if not required and not calls:
         raise ValueError(
             "this model's chat template writes tool calls in a form that cannot be parsed; "
             'name a function in tool_choice, or use "required"'
@@ -88,3 +125,8 @@ def _callable_functions(tools: Any, rules: ReplyRules, template: ChatTemplate) -
     return Functions(
         schemas=schemas, strict=strict, required=required, parallel=rules.parallel_calls
     )
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """Some templates read the effort, and others only whether to think."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

@@ -58,6 +58,10 @@ class ClusterPlan:
         longest = longest_sequence(checkpoint, loader.dry_model, config)
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
+        if config.kv_cache_dir:  # a replica starts in another folder
+            config = replace(
+                config, kv_cache_dir=os.path.abspath(os.path.expanduser(config.kv_cache_dir))
+            )
         files = checkpoint.adapter or checkpoint
         if files.on_hub:  # a replica that starts next week must load the same commit
             self._model, config = model, replace(config, revision=files.folder.name)

@@ -210,7 +210,13 @@ def _translate(given: dict[str, Any]) -> dict[str, Any]:
     for name, values in _SAME_AS_DEFAULT.items():
         if name in given and str(given[name]).lower() in values:
             given[name] = None
-    for name in given.keys() & {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"}:
+    sizes = {
+        "max_model_len",
+        "max_num_batched_tokens",
+        "kv_cache_memory_bytes",
+        "kv_cache_dir_bytes",
+    }
+    for name in given.keys() & sizes:
         given[name] = _size(given[name])
     if str(given.get("dtype")).startswith("torch."):
         given["dtype"] = str(given["dtype"]).removeprefix("torch.")

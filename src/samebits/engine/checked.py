@@ -36,7 +36,6 @@ class ModelInfo:
     max_model_len: int
     num_loops: int
     has_exit_gate: bool
-    thinks: bool  # the chat template knows reasoning tags
     eos_ids: frozenset[int]
     generates: bool
     pooling: PoolingInfo

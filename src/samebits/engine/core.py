@@ -15,6 +15,7 @@ from ..backends.ops import Adapter
 from ..execution.executor import Executor, SpanResult
 from ..execution.grammars.compiler import GrammarCompiler
 from ..execution.grammars.prefetch import MaskPrefetcher
+from ..execution.storage.disk import DiskTier
 from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import PoolingRequestOutput, RequestOutput
 from ..params import LoRARequest, PoolingParams, SamplingParams
@@ -63,6 +64,8 @@ class Stats:
     waiting: int
     cache_usage: float  # from 0 to 1
     swap_bytes: int
+    disk_hits: int  # tokens, since the start
+    disk_bytes: int
 
 
 class Engine:
@@ -84,6 +87,10 @@ class Engine:
         encoded = loaded.encoder.encoded if loaded.encoder else ()
         self._scheduler = Scheduler(config, loaded.tables, self._snapshots, encoded)
         self.max_seqs = self._scheduler.max_seqs
+        self.disk = None
+        if loaded.directory:
+            self.disk = DiskTier(loaded.directory, runner, loaded.tables, self._snapshots)
+            self.disk.identity = self.weights.cache_identity()
         self._executor = Executor(runner, loaded.drafter, loaded.encoder)
         self._costs = StepCosts(runner.trace.relative_costs())
         self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
@@ -236,6 +243,8 @@ class Engine:
                 waiting=len(self._choices) - running,
                 cache_usage=self._scheduler.tables.usage,
                 swap_bytes=self._snapshots.bytes,
+                disk_hits=self.disk.hits if self.disk else 0,
+                disk_bytes=self.disk.directory.bytes if self.disk else 0,
             )
 
     def reset_prefix_cache(self) -> None:
@@ -251,6 +260,9 @@ class Engine:
                 self._closed = True
                 self.abort_request(list(self._requests))
                 self._scheduler.roll_back()
+                if self.disk:
+                    self.disk.close()
+                    self.disk = None
                 self._masks.close()
                 self.grammars.close()
                 self._executor.runner.backend.close()
@@ -287,6 +299,9 @@ class Engine:
         if self.weights.discarded and self._scheduler.has_work():
             self.weights.restore()
         held = self._masks.wait(len(self._scheduler.running))
+        if self.disk:
+            line = [seq for seq, _ in self._scheduler.next_waiting(self.max_seqs)]
+            held = held | self.disk.read_ahead(line, may_block=not self._scheduler.running)
         began = time.perf_counter()
         try:
             with HeldInterrupts():
@@ -342,6 +357,8 @@ class Engine:
         if choice and not choice.request.fingerprint:
             choice.request.fingerprint = self.info.fingerprint_with(choice.request.checked.adapter)
         kept = choice.take(result) if choice else []
+        if self.disk:
+            self.disk.write_behind(result.span)
         self._scheduler.commit(result.span, kept)
         if self._lengths and result.drafts:
             self._lengths.record_acceptance(seq, len(result.drafts), result.accepted)
@@ -368,6 +385,8 @@ class Engine:
             encoder.evict([*self._scheduler.running, *heads])
 
     def _retire(self, choice: Choice | PoolingRequest) -> None:
+        if self.disk:
+            self.disk.release(choice.seq)
         self._scheduler.finish(choice.seq)
         del self._choices[choice.seq]
         if choice.cursor:

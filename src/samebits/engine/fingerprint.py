@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import llguidance
+import numpy as np
 import PIL
 import xxhash
 
@@ -20,21 +21,12 @@ def take_fingerprint(
     checkpoint: Checkpoint, processor: Processor, runner: Runner, tensor_hashes: dict[str, str]
 ) -> str:
     config = runner.config
-    # These are taken as loaded, so they cover dtype, tokenizer, hf_overrides and their like.
-    identity: dict[str, Any] = {
-        "backend": runner.backend.identity,
+    identity = _of_activations(checkpoint, processor, runner, tensor_hashes) | {
         "llguidance": llguidance.__version__,
-        "tensors": tensor_hashes,
-        "config": checkpoint.config,
         "generation_config": checkpoint.generation_config,
         "tokenizer": processor.tokenizer.source,
         "tokenizer_config": processor.tokenizer.config,
         "chat_templates": processor.template.sources,
-        "quantization": config.quantization,
-        "kv_cache_dtype": config.kv_cache_dtype,
-        "num_loops": runner.loops,
-        "kv_layout": config.kv_layout,
-        "initial_state": config.initial_state,
         "max_model_len": config.max_model_len,
     }
     # These enter only where they apply, so that other models keep their fingerprints.
@@ -44,10 +36,16 @@ def take_fingerprint(
         identity["pooler_config"] = asdict(config.pooler_config)
     if config.logprobs_mode != "raw_logprobs":
         identity["logprobs_mode"] = config.logprobs_mode
-    if processor.tiler:
-        identity["images"] = {"pillow": PIL.__version__, "tiles": processor.tiler.settings.values}
-    digest = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
-    return f"n{NUMERICS}-{digest}"
+    return _hash(identity)
+
+
+def take_cache_identity(
+    checkpoint: Checkpoint, processor: Processor, runner: Runner, tensor_hashes: dict[str, str]
+) -> str:
+    """Of what decides a cached block's bytes. Only some RoPEs depend on max_model_len."""
+    angles = sorted(rope.at(np.ones(1, np.int32)).tobytes().hex() for rope in runner.trace.ropes)
+    layout = {"block_size": runner.config.block_size, "angles": angles}
+    return _hash(_of_activations(checkpoint, processor, runner, tensor_hashes) | layout)
 
 
 def with_adapter(fingerprint: str, digest: bytes) -> str:
@@ -58,3 +56,27 @@ def numerics_of(fingerprint: str) -> int | None:
     """The numerics version that a fingerprint names. Those of release 0.1.0 name none."""
     match = re.match(r"n(\d+)-", fingerprint)
     return int(match[1]) if match else None
+
+
+def _of_activations(
+    checkpoint: Checkpoint, processor: Processor, runner: Runner, tensor_hashes: dict[str, str]
+) -> dict[str, Any]:
+    """These are taken as loaded, so they cover dtype, hf_overrides and their like."""
+    config = runner.config
+    identity: dict[str, Any] = {
+        "backend": runner.backend.identity,
+        "tensors": tensor_hashes,
+        "config": checkpoint.config,
+        "quantization": config.quantization,
+        "kv_cache_dtype": config.kv_cache_dtype,
+        "num_loops": runner.loops,
+        "kv_layout": config.kv_layout,
+        "initial_state": config.initial_state,
+    }
+    if processor.tiler:
+        identity["images"] = {"pillow": PIL.__version__, "tiles": processor.tiler.settings.values}
+    return identity
+
+
+def _hash(identity: dict[str, Any]) -> str:
+    return f"n{NUMERICS}-{xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())}"

@@ -1,12 +1,16 @@
 """Checks a request against a model, before any state changes. Any process can do it."""
 
 import copy
+import hashlib
 import itertools
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
-from ..chat.formats import opening_phase
+from ..chat.formats import ReplyFormat, opening_phase
+from ..chat.reply import Reply
 from ..chat.tools import Functions
 from ..chat.turn import ChatTurn
 from ..config import EngineConfig
@@ -28,6 +32,18 @@ class CheckedChat:
 
     request: CheckedRequest
     functions: Functions | None
+    format: ReplyFormat
+
+    def reply(self, choice: int) -> Reply:
+        identity = self._identity + b"%d/" % choice
+        return Reply(self.format, self.request.opening_phase, self.functions, identity)
+
+    @cached_property
+    def _identity(self) -> bytes:
+        """Of all that tells its answer from others in an episode. A greedy one needs no seed."""
+        request = self.request
+        seed = request.seed if request.params.temperature else 0
+        return hashlib.sha256(b"%d/" % seed + array("i", request.tokens).tobytes()).digest()
 
 
 Params = SamplingParams | CheckedParams | None
@@ -75,7 +91,9 @@ class Intake:
             params=params,
             rules=TokenRules(params, self.info.vocab, ending_ids, self._spell_bad_words(params)),
             stop_ids=own_stops if params.ignore_eos else ending_ids,
-            constraint=constraint_for(params.structured_outputs, None, self.tokenizer),
+            constraint=constraint_for(
+                params.structured_outputs, None, self.tokenizer, ReplyFormat()
+            ),
             scores_only=scores_only,
         )
 
@@ -94,21 +112,29 @@ class Intake:
     ) -> CheckedChat:
         checked = self.check_params(params)
         prompt, chat = self.prompts.render(turn, cache_salt)
-        form = checked.params.structured_outputs
-        constraint = constraint_for(form, chat.functions, self.tokenizer)
+        form = chat.format if turn.reply else ReplyFormat()
+        constraint = constraint_for(
+            checked.params.structured_outputs, chat.functions, self.tokenizer, form
+        )
         if constraint and checked.params.allowed_token_ids:
-            raise ValueError("allowed_token_ids cannot be combined with a required tool call")
+            raise ValueError("allowed_token_ids cannot be combined with a required or strict call")
+        if constraint and form.has_channels and turn.continue_final_message:
+            raise ValueError("under this chat template, a continued message cannot be constrained")
         request = self.check(prompt, checked, priority, turn.add_special_tokens)
         request = replace(request, constraint=constraint)
         if turn.reply:
-            may_think = self.info.thinks or constraint is None
+            may_think = chat.thinks or constraint is None or constraint.allows_prose
             request = replace(
                 request,
-                kept_tokens=frozenset(self.tokenizer.ids_of(*chat.tags)),
+                kept_tokens=frozenset(self.tokenizer.ids_of(*form.tags(bool(chat.functions)))),
                 opening_phase=chat.phase
-                or opening_phase(self.tokenizer, request.tokens, may_think),
+                or opening_phase(self.tokenizer, request.tokens, form, may_think),
             )
-        return CheckedChat(request=request, functions=chat.functions)
+        return CheckedChat(request=request, functions=chat.functions, format=form)
+
+    def count_tokens(self, turn: ChatTurn) -> int:
+        prompt, _ = self.prompts.render(turn)
+        return len(self.prompts.read(prompt, 0, turn.add_special_tokens, must_fit=False).tokens)
 
     def _fit(
         self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool

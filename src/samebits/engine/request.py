@@ -123,7 +123,11 @@ class Choice:
     ) -> None:
         checked = request.checked
         self.request, self.index, self.seq = request, index, seq
-        self.cursor = GrammarCursor(grammar, seq, checked.opening_phase) if grammar else None
+        self.cursor = None
+        if grammar and checked.constraint:
+            self.cursor = GrammarCursor(
+                grammar, seq, checked.opening_phase, checked.constraint.format
+            )
         self.sampler = Sampler(checked.params, checked.rules, checked.seed, index, self.cursor)
         self.error: RequestError | EngineError | None = None
         self._transcript = Transcript(checked, info, request.tokenizer)

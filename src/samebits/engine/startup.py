@@ -17,6 +17,7 @@ from ..execution.drafting.loader import check_drafter, create_drafter
 from ..execution.encoder import ImageEncoder
 from ..execution.model_trace import ModelTrace
 from ..execution.runner import Runner
+from ..execution.storage.directory import Directory
 from ..layers.model import Model
 from ..models.assembly import Assembly
 from ..scheduling.cache.states import StateGroup
@@ -27,7 +28,7 @@ from .adapters import Adapters
 from .cache_size import size_cache
 from .checked import ModelInfo
 from .devices import create_backend
-from .fingerprint import take_fingerprint
+from .fingerprint import take_cache_identity, take_fingerprint
 from .intake import Intake
 from .pooling.info import settle_pooling
 from .processor import Processor
@@ -49,6 +50,7 @@ class Loaded:
     draft_runner: Runner | None
     drafter: Drafter | None
     encoder: ImageEncoder | None
+    directory: Directory | None
 
 
 def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
@@ -61,6 +63,9 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     config = _settle_loops(target.dry_model, config)
     if not target.dry_model.causal:
         config = _settle_for_encoder(config, longest)
+    directory = (
+        Directory(path, config.kv_cache_dir_bytes) if (path := config.kv_cache_dir) else None
+    )
     pooling = settle_pooling(checkpoint, target.dry_model, config)
     trace = ModelTrace(target.dry_model, config)
     block_bytes, slot_bytes = trace.block_bytes(backend), trace.state_bytes
@@ -95,7 +100,8 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     tables = BlockTables(num_blocks, config.block_size, config.longest_chunk, states, draft_states)
 
     fingerprint_of = partial(take_fingerprint, checkpoint, processor, runner)
-    weights = LiveWeights(target, ledger, backend, fingerprint_of)
+    cache_identity_of = partial(take_cache_identity, checkpoint, processor, runner)
+    weights = LiveWeights(target, ledger, backend, fingerprint_of, cache_identity_of)
     adapters = Adapters(ledger, backend, config)
     info = ModelInfo(
         base_fingerprint=weights.fingerprint(),
@@ -103,7 +109,6 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         max_model_len=longest,
         num_loops=runner.loops,
         has_exit_gate=model.exit_gate is not None,
-        thinks=processor.template.thinks,
         eos_ids=_eos_ids(checkpoint, processor.tokenizer, model),
         generates=model.unembedding is not None,
         pooling=pooling,
@@ -128,6 +133,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         draft_runner=draft_runner,
         drafter=drafter,
         encoder=encoder,
+        directory=directory,
     )
 
 
@@ -190,6 +196,7 @@ def _settle_for_encoder(config: EngineConfig, longest: int) -> EngineConfig:
         config,
         enable_chunked_prefill=False,
         enable_prefix_caching=False,
+        kv_cache_dir=None,
         long_prefill_token_threshold=0,
         target_step_ms=None,
         max_num_batched_tokens=max(budget or ENCODER_BUDGET, longest, config.max_num_seqs or 0),

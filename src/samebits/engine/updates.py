@@ -47,6 +47,8 @@ class UpdatableEngine(Engine):
             with HeldInterrupts():
                 self.weights.write(staged)
                 self.reset_prefix_cache()
+                if self.disk:
+                    self.disk.identity = self.weights.cache_identity()
                 self._follow(base_fingerprint=self.weights.fingerprint(), updates=updates)
 
     def sleep(self, level: int = 1) -> None:

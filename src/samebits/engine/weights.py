@@ -22,13 +22,17 @@ class LiveWeights:
         ledger: Ledger,
         backend: Backend,
         fingerprint_of: Callable[[dict[str, str]], str],
+        cache_identity_of: Callable[[dict[str, str]], str],
     ) -> None:
         self.loader, self.ledger, self.backend = loader, ledger, backend
-        self._fingerprint_of = fingerprint_of
+        self._fingerprint_of, self._cache_identity_of = fingerprint_of, cache_identity_of
         self.discarded: set[str] = set()
 
     def fingerprint(self) -> str:
         return self._fingerprint_of(self.ledger.hashes)
+
+    def cache_identity(self) -> str:
+        return self._cache_identity_of(self.ledger.hashes)
 
     def stage(self, given: Any) -> dict[str, Array]:
         """All that can go wrong with an update goes wrong here, while the weights are whole."""

@@ -86,6 +86,9 @@ class Runner:
             return self.backend.download(logits, self.trace.head.outputs[0].width)
         return self.backend.download(hidden, self.trace.hidden)
 
+    def read_state(self, slot: int | None) -> Array:
+        return self.backend.download(self.states[[slot]], self.trace.state_size)
+
     def clear(self) -> None:
         self.flights, self._state = [], []
 

@@ -28,6 +28,8 @@ DEFAULTS = {
 
 
 class GptOss(Llama):
+    extra_eos = ("<|call|>", "<|return|>")
+
     def __init__(self, config: Settings, weights: Weights) -> None:
         config.require(hidden_act="silu")
         super().__init__(config.with_defaults(**DEFAULTS), weights)

@@ -15,10 +15,13 @@ from ..version import VERSION
 from .admin import Admin
 from .api.bodies import Body
 from .api.chat import Chat, ChatRequest
-from .api.common import Api, ResponseBuilder, Served
+from .api.common import Api, Generating, Served
 from .api.completions import Completion, CompletionRequest
 from .api.encoding import Json, encode_large
+from .api.events import EventRequest
 from .api.generation import Generation
+from .api.messages.events import Messages
+from .api.messages.request import CountRequest, MessagesRequest
 from .api.pooling import (
     Classify,
     Embeddings,
@@ -29,6 +32,8 @@ from .api.pooling import (
     Score,
     ScoreRequest,
 )
+from .api.responses.events import Responses
+from .api.responses.request import ResponsesRequest
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from .api.tokens import Tokens, TokensRequest
 from .errors import EXPECTED, ApiError, ErrorBody, checking_request, explain
@@ -49,6 +54,18 @@ class Routes:
 
     async def chat_completions(self, body: ChatRequest, request: Request) -> Response:
         return await self._answer(Chat, body, request)
+
+    async def responses(self, body: ResponsesRequest, request: Request) -> Response:
+        return await self._answer(Responses, body, request)
+
+    async def messages(self, body: MessagesRequest, request: Request) -> Response:
+        return await self._answer(Messages, body, request)
+
+    def count_response_tokens(self, body: ResponsesRequest) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": self._count(body)}
+
+    def count_message_tokens(self, body: CountRequest) -> Json:
+        return {"input_tokens": self._count(body)}
 
     async def generate_tokens(self, body: TokensRequest, request: Request) -> Response:
         return await self._answer(Tokens, body, request)
@@ -105,9 +122,7 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(await self._engines.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _answer(
-        self, api: type[ResponseBuilder], body: Generation, request: Request
-    ) -> Response:
+    async def _answer(self, api: type[Generating], body: Generation, request: Request) -> Response:
         if body.stream:
             events = await self._handler.stream(api, body, request.state.cleanup)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -117,6 +132,10 @@ class Routes:
     async def _whole(self, api: type[Api], body: Body, request: Request) -> Response:
         whole = await self._handler.whole(api, body, request.state.cleanup)
         return await asyncio.to_thread(_json, whole)
+
+    def _count(self, body: EventRequest) -> int:
+        with checking_request():
+            return self._served.intake_for(body.model).count_tokens(body.turn())
 
     def _require_engine(self) -> None:
         if outage := self._engines.outage:
@@ -131,6 +150,10 @@ def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGI
     app = FastAPI(title="samebits", version=VERSION, redoc_url=None, responses=errors)
     app.post("/v1/completions", responses=streams)(routes.completions)
     app.post("/v1/chat/completions", responses=streams)(routes.chat_completions)
+    app.post("/v1/responses", responses=streams)(routes.responses)
+    app.post("/v1/responses/input_tokens")(routes.count_response_tokens)
+    app.post("/v1/messages", responses=streams)(routes.messages)
+    app.post("/v1/messages/count_tokens")(routes.count_message_tokens)
     app.post("/inference/v1/generate", responses=streams)(routes.generate_tokens)
     app.post("/v1/embeddings")(routes.embeddings)
     app.post("/pooling")(routes.pooling)
@@ -161,7 +184,7 @@ def _json(value: Json) -> Response:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return explain(error).response()
-    response = ApiError(error.status_code, error.detail).response()
+        return explain(error).response(request.url.path)
+    response = ApiError(error.status_code, error.detail).response(request.url.path)
     response.headers.update(error.headers or {})
     return response

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or on its routes in Anthropic's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
-from ..util.errors import Aborted, EngineError, RequestError
+from ..util.errors import TOO_LONG, Aborted, EngineError, RequestError
 from ..util.fields import state_rule
 from ..worker.client import EngineDied
 
@@ -18,6 +18,8 @@ KINDS = {
     500: "server_error",
     503: "server_error",
 }
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+ANTHROPIC_KINDS = KINDS | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 class ErrorDetail(BaseModel):
@@ -36,15 +38,27 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param = status, param
 
-    def body(self) -> dict[str, Any]:
+    @property
+    def message(self) -> str:
+        return str(self).encode(errors="replace").decode()  # it may quote a lone surrogate
+
+    def body(self, path: str = "") -> dict[str, Any]:
+        """Each API's clients recognise an overflow in their own way."""
+        message, code, is_overflow = self.message, str(self.status), TOO_LONG in self.message
+        if path.startswith(MESSAGES):
+            kind = ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+            message = f"prompt is too long: {message}" if is_overflow else message
+            return {"type": "error", "error": {"type": kind, "message": message}}
+        if path.startswith(RESPONSES) and is_overflow:
+            code = "context_length_exceeded"
         kind = KINDS.get(self.status, "invalid_request_error")
-        message = str(self).encode(errors="replace").decode()  # it may quote a lone surrogate
-        detail = ErrorDetail(message=message, type=kind, param=self.param, code=str(self.status))
+        detail = ErrorDetail(message=message, type=kind, param=self.param, code=code)
         return ErrorBody(error=detail).model_dump()
 
-    def response(self) -> JSONResponse:
+    def response(self, path: str) -> JSONResponse:
         headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
-        return JSONResponse(self.body(), self.status, headers.get(self.status))
+        status = 529 if self.status == 503 and path.startswith(MESSAGES) else self.status
+        return JSONResponse(self.body(path), status, headers.get(self.status))
 
 
 EXPECTED = (ApiError, EngineDied, EngineError, RequestError, RequestValidationError)

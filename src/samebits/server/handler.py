@@ -11,17 +11,21 @@ from typing import Any, Protocol, TypeVar
 from ..engine.checked import Checked, ModelInfo
 from ..worker.messages import Command, Delta
 from .api.chat import Chat
-from .api.common import Api, ResponseBuilder, Served
+from .api.common import Api, Generating, Served
 from .api.completions import Completion
 from .api.encoding import Json
 from .api.generation import Generation
+from .api.messages.events import Messages
 from .api.pooling import Classify, Embeddings, Pooling, Rerank, Score
+from .api.responses.events import Responses
 from .errors import ApiError, checking_request
 
 MOST_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
 APIS: dict[str, type[Api]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
     "/v1/embeddings": Embeddings,
     "/v1/pooling": Pooling,
     "/v1/classify": Classify,
@@ -67,7 +71,7 @@ class Handler:
         return await asyncio.to_thread(builder.whole, [delta async for delta in deltas])
 
     async def stream(
-        self, api: type[ResponseBuilder], body: Generation, cleanup: ExitStack
+        self, api: type[Generating], body: Generation, cleanup: ExitStack
     ) -> AsyncIterator[bytes]:
         """A refusal is raised here, before the stream starts."""
         builder, deltas = await self._start(api, body, cleanup)

@@ -30,7 +30,7 @@ class RequestMiddleware:
             body = await _read_body(scope, receive)
             await self._admit(body)
         except EXPECTED as error:
-            return await explain(error).response()(scope, receive, send)
+            return await explain(error).response(scope["path"])(scope, receive, send)
         replay = asyncio.Queue[Message]()
         replay.put_nowait({"type": "http.request", "body": body})
         answered = False
@@ -65,9 +65,11 @@ class RequestMiddleware:
     def _authorise(self, scope: Scope) -> None:
         is_open = scope["path"] in OPEN_PATHS or scope["path"].startswith("/v1/models/")
         if self._keys and not is_open:
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            known = any(secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys)
-            if scheme.lower() != "bearer" or not known:
+            headers = Headers(scope=scope)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            given = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+            pairs = ((own.encode("latin-1"), key) for own in given if own for key in self._keys)
+            if not any(secrets.compare_digest(*pair) for pair in pairs):
                 raise ApiError(401, "the API key is missing or wrong")
 
 

@@ -1,5 +1,7 @@
 """Whose fault it is that a request failed. Both cross processes, and both are told to a client."""
 
+TOO_LONG = "This model's maximum context length is"  # clients recognise an overflow by these words
+
 
 class RequestError(ValueError):
     """The request asks for something that cannot be done."""
@@ -14,8 +16,6 @@ class Aborted(EngineError):
 
 
 def too_long(max_model_len: int, length: str) -> ValueError:
-    # Clients recognise an overflow by these opening words.
     return ValueError(
-        f"This model's maximum context length is {max_model_len} tokens (max_model_len), but the "
-        f"prompt has {length}"
+        f"{TOO_LONG} {max_model_len} tokens (max_model_len), but the prompt has {length}"
     )

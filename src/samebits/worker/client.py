@@ -25,6 +25,7 @@ from .metrics import Metrics
 log = logging.getLogger(__name__)
 
 DEAD = "the engine process has died"
+FLUSH_SECONDS = 30  # that a closing engine gets to finish writing to kv_cache_dir
 
 
 class EngineDied(OSError):
@@ -48,7 +49,7 @@ class EngineClient:
         self._process.start()
         atexit.register(self._process.kill)  # or an error before `close` would wait for it for ever
         theirs.close()
-        self.alive, self._closed = True, False
+        self.alive, self._closed, self._flushes = True, False, False
         self._jobs: dict[str, _OpenJob] = {}
         self._commands = deque[asyncio.Future[Outcome]]()
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
@@ -63,6 +64,7 @@ class EngineClient:
             self.close()
             raise ready
         self.info, self.config = ready
+        self._flushes = bool(self.config.kv_cache_dir)
         self.metrics, self.pid = Metrics(name, self.config), self._process.pid
         log.info("The engine is process %d", self.pid)
 
@@ -184,11 +186,14 @@ class EngineClient:
             self.metrics.forget(job)
             self._sender.submit(self._send, Abort(job))
 
-    def _send(self, message: Submit | Abort | Command) -> None:
+    def _send(self, message: Submit | Abort | Command | None) -> None:
         with contextlib.suppress(OSError):  # every open job hears that the engine has died
             self._pipe.send(message)
 
     def close(self) -> None:
         self._closed = True
+        if self._flushes:
+            self._sender.submit(self._send, None)
+            self._process.join(FLUSH_SECONDS)
         self._process.kill()
         self._process.join()

@@ -32,9 +32,13 @@ COUNTERS = {
     "spec_decode_num_accepted_tokens": "Drafted tokens that were kept",
 }
 # vLLM has no names for these, so they go under samebits: and not vllm:.
-OWN_GAUGES = {"swap_bytes": "Size of the snapshots that are waiting for admission"}
+OWN_GAUGES = {
+    "swap_bytes": "Size of the snapshots that are waiting for admission",
+    "disk_cache_bytes": "Size of the entries in kv_cache_dir",
+}
 OWN_COUNTERS = {
     "computed_tokens": "Positions that went through the model, drafts and recomputed ones included",
+    "disk_cache_hits": "Prompt tokens that were read from kv_cache_dir",
     "encoded_tiles": "Tiles that went through the image encoder",
     "resumed_requests": "Prompts that were taken over with tokens from another engine",
     "snapshot_tokens": "Positions that arrived in snapshots",
@@ -105,6 +109,7 @@ class Metrics:
         cache = {"block_size": config.block_size, "num_gpu_blocks": config.num_blocks}
         self.describe("vllm:cache_config_info", "The cache's size", **cache)
         self._jobs: dict[str, _Timings] = {}
+        self._disk_hits = 0
         self._recent: Tally[str] = Tally()
         self._logged = time.monotonic()
 
@@ -136,13 +141,19 @@ class Metrics:
             "num_requests_waiting": report.stats.waiting,
             "kv_cache_usage_perc": report.stats.cache_usage,
             "swap_bytes": report.stats.swap_bytes,
+            "disk_cache_bytes": report.stats.disk_bytes,
         }
         for name, value in levels.items():
             for series in self._series[name]:
                 series.set(value)
+        disk_hits, self._disk_hits = (
+            report.stats.disk_hits - self._disk_hits,
+            report.stats.disk_hits,
+        )
         self._count(
             generation_tokens=sum(len(delta.token_ids) for delta in report.deltas),
             computed_tokens=report.computed,
+            disk_cache_hits=disk_hits,
             encoded_tiles=report.encoded_tiles,
             num_preemptions=report.preemptions,
             spec_decode_num_drafts=report.drafting_sequences,

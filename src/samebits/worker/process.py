@@ -60,11 +60,13 @@ def _warm_up(engine: Engine) -> None:
     """Load the kernels and give pacing its first measurements before anybody is waiting."""
     sampling = SamplingParams(max_tokens=3, logprobs=0, ignore_eos=True, seed=0)
     params = sampling if engine.info.generates else PoolingParams()
+    disk, engine.disk = engine.disk, None  # a hit would measure nothing
     for length in (1, min(32, engine.info.max_model_len - 1)):
         engine.add_request("warm-up", {"prompt_token_ids": [0] * length}, params)
         while engine.has_unfinished_requests():
             engine.step()
     engine.reset_prefix_cache()
+    engine.disk = disk
     if engine.info.generates:
         with contextlib.suppress(RequestError):  # requests that need a grammar will hear why
             engine.grammars.sandbox().prepare()
@@ -82,10 +84,12 @@ class Listener:
 
     def _listen(self, pipe: Connection) -> None:
         try:
-            while True:
-                self._handle(pipe.recv())
-        except (EOFError, OSError):
-            os._exit(0)  # the server has gone, however it went
+            with contextlib.suppress(EOFError, OSError):  # the server has gone, however it went
+                while (message := pipe.recv()) is not None:
+                    self._handle(message)
+            if hasattr(self, "engine") and self.engine.disk:
+                self.engine.disk.writer.flush()
+            os._exit(0)
         except BaseException:
             log.exception("The engine can no longer receive requests")
             os._exit(1)

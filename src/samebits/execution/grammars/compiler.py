@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...chat.formats import THINK
 from ...text.tokenizer import Tokenizer
 from ...util.errors import RequestError
 from .limits import COMPILE_SECONDS, MEMORY_BYTES
@@ -57,7 +56,7 @@ class GrammarCompiler:
         self.tokenizer, self._size = tokenizer, max(vocab, tokenizer.size)
         self.eos, self._everything = to_mask(eos_ids, vocab), to_mask(range(vocab), vocab)
         self.unfinished = self._everything & ~self.eos
-        self.think = to_mask(tokenizer.ids_of(THINK), vocab)
+        self._vocab = vocab
         self._eos_ids = tuple(sorted(token for token in eos_ids if token < vocab))
         self._compile = functools.lru_cache(CACHED)(self._compile_afresh)
         self._latest: deque[GrammarProcess] = deque(maxlen=IDLE_PROCESSES)
@@ -93,6 +92,9 @@ class GrammarCompiler:
         process = GrammarProcess(self.sandbox(), order, cancelled)
         self._latest.append(process)
         return process
+
+    def mask_of(self, tag: str) -> Mask:
+        return to_mask(self.tokenizer.ids_of(tag), self._vocab)
 
     def read_mask(self, outlook: Outlook) -> Mask:
         return np.frombuffer(outlook.mask, np.int32, len(self.eos)) & self._everything

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ...chat.formats import THINK, THINK_END
+from ...chat.formats import THINK, ReplyFormat, Thinking
 from ...scheduling.sequence import Sequence
 from ...util.errors import EngineError, RequestError
 from .compiler import CompiledGrammar
@@ -30,6 +30,7 @@ class GrammarState:
     matcher: Matcher | None = None  # none before the answer's first token
     tail: bytes = b""  # the end of the reasoning so far
     failure: RequestError | EngineError | None = None
+    thinking: Thinking = THINK
     following: dict[int, "GrammarState"] = field(default_factory=dict, init=False)
 
     @property
@@ -38,7 +39,7 @@ class GrammarState:
         if self.phase == "reasoning":
             return compiler.unfinished
         mask = compiler.read_mask(self.outlook)
-        return mask | compiler.think if self.phase == "open" else mask
+        return mask | compiler.mask_of(self.thinking.start) if self.phase == "open" else mask
 
     def may_stop_at(self, token: int, kept: bool) -> bool:
         """Whether the output would be complete, with or without that token in its text."""
@@ -54,11 +55,13 @@ class GrammarState:
     def _advance(self, token: int) -> "GrammarState":
         data = self.grammar.compiler.tokenizer.token_bytes(token)
         if self.phase == "reasoning":
-            ended = THINK_END.encode() in self.tail + data
+            ended = self.thinking.end.encode() in self.tail + data
             return replace(
-                self, phase="answer" if ended else "reasoning", tail=(self.tail + data)[-8:]
+                self,
+                phase="answer" if ended else "reasoning",
+                tail=(self.tail + data)[-len(self.thinking.end) :],
             )
-        if self.phase == "open" and data == THINK.encode():
+        if self.phase == "open" and data == self.thinking.start.encode():
             return replace(self, phase="reasoning")
         matcher, outlook = self.grammar.advance(self.matcher, token)
         failure = RequestError(f"the grammar failed: {outlook.error}") if outlook.error else None
@@ -68,8 +71,11 @@ class GrammarState:
 class GrammarCursor:
     """Where one sequence stands in a grammar, which starts after any reasoning."""
 
-    def __init__(self, grammar: CompiledGrammar, seq: Sequence, phase: str) -> None:
-        self.grammar, self.seq, self._phase = grammar, seq, phase
+    def __init__(
+        self, grammar: CompiledGrammar, seq: Sequence, phase: str, form: ReplyFormat
+    ) -> None:
+        self.grammar, self.seq, self._thinking = grammar, seq, form.thinking
+        self._phase = "answer" if form.has_channels else phase  # the grammar has the channels
         self._lock = threading.Lock()
         self.rewind()
 
@@ -79,7 +85,9 @@ class GrammarCursor:
 
     def rewind(self) -> None:
         """This also lets go of the grammar's process."""
-        self._state = GrammarState(self.grammar, self._phase, self.grammar.first_outlook)
+        self._state = GrammarState(
+            self.grammar, self._phase, self.grammar.first_outlook, thinking=self._thinking
+        )
         self._position = self.seq.prompt_len
 
     def catch_up(self) -> None:

@@ -1,15 +1,15 @@
 """Writes what a request asks of its output as a Lark grammar."""
 
-import json
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ...chat.formats import CALL, CALL_END
+from ...chat.formats import ReplyFormat
 from ...chat.tools import Functions
 from ...params import StructuredOutputsParams
 from . import limits
+from .arguments import Rules, quote
+from .calls import read_schemas, reply_rule
 from .notations import lark_of, regex_rule
-from .schemas.document import Document
 from .schemas.fit import fit
 
 if TYPE_CHECKING:  # writing a grammar needs no tokenizer, which is slow to import
@@ -22,7 +22,12 @@ class Constraint:
 
     form: StructuredOutputsParams | None = None
     functions: Functions | None = None
+    format: ReplyFormat = field(default_factory=ReplyFormat)
     tag_ids: dict[str, int] = field(default_factory=dict)  # the tags that are single tokens
+
+    @property
+    def allows_prose(self) -> bool:
+        return self.form is None and not (self.functions and self.functions.required)
 
 
 @dataclass(frozen=True)
@@ -32,29 +37,32 @@ class Grammar:
 
 
 def constraint_for(
-    form: StructuredOutputsParams | None, functions: Functions | None, tokenizer: "Tokenizer"
+    form: StructuredOutputsParams | None,
+    functions: Functions | None,
+    tokenizer: "Tokenizer",
+    reply: ReplyFormat,
 ) -> Constraint | None:
-    """Calls are enforced if one is required, or as the alternative to a form."""
-    tag_ids = {tag: token for tag in (CALL, CALL_END) for token in tokenizer.ids_of(tag)}
+    """Calls are enforced if one is required or strict, or as the alternative to a form."""
     if functions and functions.required:
-        return Constraint(functions=functions, tag_ids=tag_ids)
-    return Constraint(form=form, functions=functions, tag_ids=tag_ids) if form else None
+        form = None
+    elif not form and not (functions and functions.strict):
+        return None
+    tag_ids = {tag: token for tag in reply.tags(True) for token in tokenizer.ids_of(tag)}
+    return Constraint(form=form, functions=functions, format=reply, tag_ids=tag_ids)
 
 
 def write_grammar(constraint: Constraint) -> Grammar:
     """Raises ValueError for what cannot be enforced."""
-    form, functions = constraint.form, constraint.functions
-    if functions is None:
-        assert form
-        if form.grammar is not None:
-            return Grammar(lark_of(form.grammar))
-        answer, gaps = _form_rule(form)
-        return Grammar(f"start: {answer}", tuple(gaps))
-    calls, call_gaps = _call_rules(functions, constraint.tag_ids)
-    if form is None:
-        return Grammar(f"start: calls\n{calls}", tuple(call_gaps))
-    answer, gaps = _form_rule(form)
-    return Grammar(f"start: calls | answer\nanswer: {answer}\n{calls}", (*gaps, *call_gaps))
+    form, rules, answer = constraint.form, Rules(constraint.tag_ids), None
+    is_whole_reply = constraint.functions is None and not constraint.format.has_channels
+    if form and form.grammar is not None and is_whole_reply:
+        return Grammar(lark_of(form.grammar))
+    if form:
+        answer, rules.gaps = _form_rule(form)
+    if not is_whole_reply:
+        named = rules.add(answer) if answer else None
+        answer = reply_rule(rules, constraint.format.calls, constraint.functions, named)
+    return Grammar("\n".join([f"start: {answer}", *rules.lines]), tuple(rules.gaps))
 
 
 def _form_rule(form: StructuredOutputsParams) -> tuple[str, list[str]]:
@@ -62,46 +70,10 @@ def _form_rule(form: StructuredOutputsParams) -> tuple[str, list[str]]:
         where = "structured_outputs.choice"
         limits.at_most(limits.MAX_CHOICES, len(form.choice), "strings", where)
         limits.at_most(limits.MAX_DATA_SIZE, sum(map(len, form.choice)), "characters", where)
-        return " | ".join(map(_quote, form.choice)), []
+        return " | ".join(map(quote, form.choice)), []
     if form.regex is not None:
         return regex_rule(form.regex), []
     if form.grammar is not None:
         return f"%lark {{\n{lark_of(form.grammar)}\n}}", []
-    [document] = _read({"the schema": {"type": "object"} if form.json_object else form.json})
+    [document] = read_schemas({"the schema": {"type": "object"} if form.json_object else form.json})
     return fit(document, strict=True)
-
-
-def _call_rules(functions: Functions, tag_ids: dict[str, int]) -> tuple[str, list[str]]:
-    """Rules that define `calls`, in the Hermes form."""
-
-    def tag(text: str) -> str:
-        return f"<[{tag_ids[text]}]>" if text in tag_ids else json.dumps(text)
-
-    limits.at_most(limits.MAX_FUNCTIONS, len(functions.schemas), "functions", "tools")
-    heads = (f'\n{{"name": {_quote(name)}, "arguments": ' for name in functions.schemas)
-    choices = " | ".join(f"{_quote(head)} arguments_{i}" for i, head in enumerate(heads))
-    rules = [
-        "calls: call" + (' ("\\n" call)*' if functions.parallel else ""),
-        f'call: {tag(CALL)} ({choices}) "}}\\n" {tag(CALL_END)}',
-    ]
-    documents = _read(
-        {f"the schema of {name!r}": x | {"type": "object"} for name, x in functions.schemas.items()}
-    )
-    unenforced = []
-    for i, (name, document) in enumerate(zip(functions.schemas, documents, strict=True)):
-        rule, gaps = fit(document, strict=name in functions.strict)
-        rules.append(f"arguments_{i}: {rule}")
-        unenforced += gaps
-    return "\n".join(rules), unenforced
-
-
-def _read(schemas: dict[str, Any]) -> list[Document]:
-    """Check all against the limits, before any is compiled."""
-    documents = [Document(schema, name) for name, schema in schemas.items()]
-    size = len(json.dumps(list(schemas.values()), ensure_ascii=False, separators=(",", ":")))
-    limits.at_most(limits.MAX_DATA_SIZE, size, "characters of JSON schema", "the request")
-    return documents
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -37,17 +37,19 @@ class SnapshotStore:
         self.bytes = 0
 
     def take(self, seq: Sequence) -> Snapshot:
-        runner, state = self._runner, None
-        if runner.states is not None:
-            state = runner.backend.download(
-                runner.states[[seq.slots.current]], runner.trace.state_size
-            )
+        state = None if self._runner.states is None else self._runner.read_state(seq.slots.current)
+        contents = tuple(cache.read(blocks) for cache, blocks in self._blocks_of(seq))
+        return self.of(seq, seq.computed, contents, state)
+
+    def of(
+        self, seq: Sequence, length: int, contents: tuple[Array, ...], state: Array | None
+    ) -> Snapshot:
         return Snapshot(
             fingerprint=self.fingerprint,
             block_size=self._block_size,
-            tokens=np.array(seq.tokens[: seq.computed]),
-            depths=np.array(seq.depths[: seq.computed]),
-            contents=tuple(cache.read(blocks) for cache, blocks in self._blocks_of(seq)),
+            tokens=np.array(seq.tokens[:length]),
+            depths=np.array(seq.depths[:length]),
+            contents=contents,
             state=state,
             tiles=tile_digests(seq.tiles),
         )

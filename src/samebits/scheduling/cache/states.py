@@ -126,6 +126,16 @@ class StateGroup:
         while len(slots.provisional) > 1 and slots.provisional[1] <= position - REWRITTEN:
             self._pass_on(self._key(seq, slots.provisional.pop(0)))
 
+    def lasting(self, seq: Sequence, most: int) -> dict[int, int]:
+        """The fresh slots up to that position that are saved for good, by position."""
+        fresh = ((at, slot) for at, slot in seq.slots.fresh.items() if at % self.block_size == 0)
+        return {at: slot for at, slot in fresh if at <= most and self._is_lasting(seq, at)}
+
+    def latest(self, seq: Sequence) -> dict[int, int]:
+        """The slots that would stay if it ended now, by position."""
+        slots = {at: self.pool.lookup(self._key(seq, at)) for at in seq.slots.provisional}
+        return {at: slot for at, slot in slots.items() if slot is not None}
+
     def retract(self, slots: Slots, before: float = math.inf) -> None:
         """Free fresh slots. Those that have been saved stay in the index."""
         self.pool.release(slots.fresh.pop(x) for x in sorted(slots.fresh) if x < before)

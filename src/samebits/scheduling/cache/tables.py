@@ -125,7 +125,7 @@ class BlockTables:
 
         if seq.found is None:
             seq.found = self.find_prefix(seq).junction // self.block_size
-        most = self._reusable(seq)
+        most = self.reusable(seq)
         count = min(seq.found, most)
         while count and not is_cached(count - 1):
             count -= 1
@@ -136,7 +136,7 @@ class BlockTables:
 
     def find_prefix(self, seq: Sequence, saved: int = 0) -> Prefix:
         """`saved` is how many positions a snapshot could restore."""
-        junction, accepting = self._longest_hit(seq, self._reusable(seq))
+        junction, accepting = self._longest_hit(seq, self.reusable(seq))
         cached = junction
         while (position := self._resumable(seq, cached)) < cached:
             cached, accepting = self._longest_hit(seq, position // self.block_size)
@@ -225,6 +225,11 @@ class BlockTables:
                 self.draft_states.retract(seq.draft_slots)
         return misled
 
+    def reusable(self, seq: Sequence) -> int:
+        """How many blocks may come from the cache: none with a position whose row is wanted."""
+        limit = len(seq.tokens) - 1 if seq.first_wanted is None else seq.first_wanted
+        return min(limit, seq.cacheable) // self.block_size
+
     def _pools(self) -> list[BlockPool]:
         return [x.pool for x in self.groups] + [x.pool for x in self.state_groups]
 
@@ -245,12 +250,7 @@ class BlockTables:
     def _shared_positions(self, seq: Sequence, other: Sequence) -> int:
         """In whole blocks that `seq` could take from the other."""
         size = self.block_size
-        blocks = range(min(self._reusable(seq), min(len(other.tokens), other.cacheable) // size))
+        blocks = range(min(self.reusable(seq), min(len(other.tokens), other.cacheable) // size))
         return size * bisect.bisect(
             blocks, False, key=lambda i: seq.key(i, size) != other.key(i, size)
         )
-
-    def _reusable(self, seq: Sequence) -> int:
-        """How many blocks may come from the cache: none with a position whose row is wanted."""
-        limit = len(seq.tokens) - 1 if seq.first_wanted is None else seq.first_wanted
-        return min(limit, seq.cacheable) // self.block_size

@@ -77,7 +77,9 @@ def each_prompt(given: Any, cache_salt: str | None) -> list[Prompt]:
     return [replace(Prompt.of(x), cache_salt=cache_salt) for x in (given if several else [given])]
 
 
-class Body(BaseModel):
+class Tolerant(BaseModel):
+    """For the parts of a history, to which clients add fields with every release."""
+
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
     @field_validator("*", mode="wrap")
@@ -91,6 +93,8 @@ class Body(BaseModel):
                 raise
             return handler(meant)
 
+
+class Body(Tolerant):
     @model_validator(mode="after")
     def _judge_extras(self) -> Self:
         for name, value in (self.model_extra or {}).items():

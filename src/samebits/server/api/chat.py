@@ -1,21 +1,19 @@
 """/v1/chat/completions."""
 
-import uuid
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ...chat.reply import ReplyParser
-from ...chat.turn import ChatTurn, ReplyRules
-from ...outputs import Logprob, Logprobs
+from ...chat.reply import Reply
+from ...chat.turn import ChatTurn, ReplyRules, effort_variables
 from ...util.fields import Count
 from ...worker.messages import Delta
 from ..limits import MAX_MESSAGES
 from .bodies import Body, LogprobCount, Objects, must_be
 from .common import ResponseBuilder, Served
-from .encoding import Json, finite
-from .forms import check_schema_size
+from .conversation import Conversing
+from .encoding import Json
 from .generation import Generation
 
 PROMPT_FIELDS = ("prompt_token_ids", "prompt_logprobs")  # vLLM's clients look for them at the top
@@ -29,8 +27,9 @@ class Conversation(Body):
     reasoning_effort: str | None = None
 
     def turn_of(self, messages: "list[Message]") -> ChatTurn:
-        own = {name: getattr(self, name) for name in ("add_generation_prompt", "reasoning_effort")}
-        given = {name: x for name, x in own.items() if x is not None}
+        given = effort_variables(self.reasoning_effort)
+        if self.add_generation_prompt is not None:
+            given["add_generation_prompt"] = self.add_generation_prompt
         return ChatTurn(
             messages=[message.model_dump() for message in messages],
             tools=self.tools,
@@ -87,42 +86,25 @@ class ChatRequest(Generation, Conversation):
         turn = self.turn_of(self.messages)
         return replace(turn, add_special_tokens=bool(self.add_special_tokens), reply=rules)
 
+    def token_limits(self) -> tuple[int | None, ...]:
+        return self.max_completion_tokens, self.max_tokens
 
-@dataclass
-class _Reply:
-    parser: ReplyParser
-    calls: int = 0
-    begun: bool = False
+    def logprob_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return (self.top_logprobs or 0) if self.logprobs else None
 
 
-class Chat(ResponseBuilder):
+class Chat(Conversing, ResponseBuilder):
     body_type = ChatRequest
     id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, served: Served, body: ChatRequest) -> None:
         super().__init__(served, body)
-        if body.top_logprobs and not body.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        check_schema_size("tools", body.tools)
-        default = self.intake.info.defaults.get("max_tokens")
-        limits = (body.max_completion_tokens, body.max_tokens, default)
-        max_tokens = next((limit for limit in limits if limit is not None), None)
-        logprobs = None
-        if body.logprobs:
-            logprobs = body.top_logprobs or 0
-        checked = self.sampling(max_tokens, logprobs=logprobs)
-
-        chat = self.intake.check_chat(body.turn(), checked, body.priority or 0, body.cache_salt)
-        if chat.request.tiles and (body.model_extra or {}).get("mm_processor_kwargs"):
-            raise ValueError("mm_processor_kwargs is a flag of the server, and not of a request")
-        self.add(chat.request)
-        schemas = chat.functions.schemas if chat.functions else None
-        self._one_call = chat.functions is not None and not chat.functions.parallel
-        phase = chat.request.opening_phase
-        self._replies = [_Reply(ReplyParser(phase, schemas)) for _ in range(checked.params.n)]
+        self._begun: set[int] = set()  # the choices whose role has been sent
 
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
-        reply = self._replies[delta.choice]
+        reply = self.replies[delta.choice]
         message = self._message(reply, delta)
         if not message and self.is_silent(delta):
             return None
@@ -133,7 +115,7 @@ class Chat(ResponseBuilder):
         choice: Json = {"delta" if streaming else "message": message, "logprobs": None}
         if delta.logprobs is not None:
             pairs = zip(delta.token_ids, delta.logprobs, strict=True)
-            choice["logprobs"] = {"content": [self._position(*pair) for pair in pairs]}
+            choice["logprobs"] = {"content": [self.position(*pair) for pair in pairs]}
         if reply.calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
@@ -142,10 +124,10 @@ class Chat(ResponseBuilder):
         """A role has a chunk of its own, or clients count what comes with it twice. It waits for
         the first token, so that it cannot pass for one.
         """
-        chunks, reply = super().chunks(choice, delta), self._replies[delta.choice]
-        if reply.begun:
+        chunks = super().chunks(choice, delta)
+        if delta.choice in self._begun:
             return chunks
-        reply.begun = True
+        self._begun.add(delta.choice)
         role = {"index": choice["index"], "seed": choice["seed"], "finish_reason": None}
         role |= {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         [opening] = super().chunks(role, delta)
@@ -155,24 +137,17 @@ class Chat(ResponseBuilder):
         response = super().whole(deltas)
         return response | _prompt_fields(response["choices"][0])
 
-    def _message(self, reply: _Reply, delta: Delta) -> Json:
+    def _message(self, reply: Reply, delta: Delta) -> Json:
         message: Json = {}
         calls: dict[int, Json] = {}
-        for kind, text in reply.parser.feed(delta.text, last=delta.finish_reason is not None):
-            if kind == "call":
-                reply.calls += 1
-            index = reply.calls - 1
-            if kind in ("reasoning", "content"):
-                message[kind] = message.get(kind, "") + text
-            elif index and self._one_call:
-                continue
-            elif kind == "call":
-                identity = {
-                    "index": index,
-                    "id": f"call_{uuid.uuid4().hex[:24]}",
-                    "type": "function",
-                }
-                calls[index] = identity | {"function": {"name": text, "arguments": ""}}
+        index = reply.calls - 1
+        for block, text in reply.feed(delta.text, delta.finish_reason):
+            if block.kind != "call":
+                message[block.kind] = message.get(block.kind, "") + (text or "")
+            elif text is None:
+                index += 1
+                calls[index] = {"index": index} | block.as_tool_call()
+                calls[index]["function"]["arguments"] = ""
             else:
                 call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
                 call["function"]["arguments"] += text
@@ -181,14 +156,6 @@ class Chat(ResponseBuilder):
         if "reasoning" in message:  # clients read one name or the other
             message["reasoning_content"] = message["reasoning"]
         return message | ({"tool_calls": list(calls.values())} if calls else {})
-
-    def _position(self, token: int, entries: Logprobs) -> Json:
-        def shown(token: int, entry: Logprob) -> Json:
-            data = list(self.intake.tokenizer.token_bytes(token))
-            return {"token": self.spell(token), "logprob": finite(entry.logprob), "bytes": data}
-
-        best = sorted(entries.items(), key=lambda x: x[1].rank)[: self.requests[0].params.logprobs]
-        return shown(token, entries[token]) | {"top_logprobs": [shown(*pair) for pair in best]}
 
 
 def _prompt_fields(choice: Json) -> Json:

@@ -64,8 +64,11 @@ class Api(ABC):
 
     def __init__(self, served: Served, body: Any) -> None:
         self.intake, self.body = served.intake_for(body.model), body
-        self._model, self.fingerprint = body.model or served.names[0], self.intake.info.fingerprint
-        self.id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+        self.model_name, self.fingerprint = (
+            body.model or served.names[0],
+            self.intake.info.fingerprint,
+        )
+        self.id, self.created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> Json: ...
@@ -74,24 +77,21 @@ class Api(ABC):
         return {
             "id": self.id,
             "object": kind,
-            "created": self._created,
-            "model": self._model,
+            "created": self.created,
+            "model": self.model_name,
             "system_fingerprint": self.fingerprint,
         }
 
 
-class ResponseBuilder(Api):
-    """An API that generates."""
-
-    kinds: tuple[str, str]  # `object` of a whole response, and of a chunk
-
+class Generating(Api):
     def __init__(self, served: Served, body: Generation) -> None:
         super().__init__(served, body)
         self.requests: list[CheckedRequest] = []
-        self._stream_options = body.stream_options or StreamOptions()
-        self._prompt_tokens = self._generated = 0
-        self._cached: dict[int, int] = {}
-        self._prompt_logprobs: dict[int, list[Json | None]] = {}
+        self.prompt_tokens = self.generated = 0
+        self.cached: dict[int, int] = {}  # by prompt
+
+    @abstractmethod
+    def stream(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]: ...
 
     def sampling(self, max_tokens: int | None, **settled: Any) -> CheckedParams:
         """With max_tokens 0, the engine makes one token and it is dropped."""
@@ -103,12 +103,45 @@ class ResponseBuilder(Api):
 
     def add(self, request: CheckedRequest) -> None:
         self.requests.append(request)
-        self._prompt_tokens += len(request.tokens)
-        tokens, top = self._prompt_tokens * request.params.n, request.params.prompt_logprobs
+        self.prompt_tokens += len(request.tokens)
+        tokens, top = self.prompt_tokens * request.params.n, request.params.prompt_logprobs
         checks.integer("the number of prompt tokens times n", tokens, 1, MAX_SEQUENCE_TOKENS)
         if top is not None:
             name = "the number of prompt logprobs in the response"
             checks.integer(name, tokens * (top + 1), 1, MAX_PROMPT_LOGPROBS)
+
+    def spell(self, token: int) -> str:
+        """A token as logprobs show it."""
+        if self.body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self.intake.tokenizer.token_text(token)
+
+    def take(self, delta: Delta) -> Delta:
+        """Count a delta's tokens, or drop them."""
+        if self.requests[delta.prompt].scores_only:
+            delta = replace(
+                delta,
+                text="",
+                token_ids=[],
+                logprobs=None if delta.logprobs is None else [],
+                exit_loops=[],
+                finish_reason="length",
+                stop_reason=None,
+            )
+        self.generated += len(delta.token_ids)
+        self.cached.setdefault(delta.prompt, delta.cached_tokens)
+        return delta
+
+
+class ResponseBuilder(Generating):
+    """An API whose responses and chunks are lists of choices."""
+
+    kinds: tuple[str, str]  # `object` of a whole response, and of a chunk
+
+    def __init__(self, served: Served, body: Generation) -> None:
+        super().__init__(served, body)
+        self._stream_options = body.stream_options or StreamOptions()
+        self._prompt_logprobs: dict[int, list[Json | None]] = {}
 
     @abstractmethod
     def describe(self, delta: Delta, streaming: bool) -> Json | None:
@@ -134,38 +167,16 @@ class ResponseBuilder(Api):
         yield _event(b"[DONE]")
 
     def whole(self, deltas: list[Delta]) -> Json:
-        choices = [self._choice(self._take(delta), streaming=False) for delta in join(deltas)]
+        choices = [self._choice(self.take(delta), streaming=False) for delta in join(deltas)]
         return self._envelope(self.kinds[0], choices) | {"usage": self._usage()}
 
-    def spell(self, token: int) -> str:
-        """A token as logprobs show it."""
-        if self.body.return_tokens_as_token_ids:
-            return f"token_id:{token}"
-        return self.intake.tokenizer.token_text(token)
-
     def _events(self, delta: Delta, to_bytes: Callable[[Json], bytes]) -> list[bytes]:
-        choice = self._choice(self._take(delta), streaming=True)
+        choice = self._choice(self.take(delta), streaming=True)
         chunks = self.chunks(choice, delta) if choice else []
         if self._stream_options.include_usage:
             usage = self._usage() if self._stream_options.continuous_usage_stats else None
             chunks = [chunk | {"usage": usage} for chunk in chunks]
         return [_event(to_bytes(chunk)) for chunk in chunks]
-
-    def _take(self, delta: Delta) -> Delta:
-        """Count a delta's tokens, or drop them."""
-        if self.requests[delta.prompt].scores_only:
-            delta = replace(
-                delta,
-                text="",
-                token_ids=[],
-                logprobs=None if delta.logprobs is None else [],
-                exit_loops=[],
-                finish_reason="length",
-                stop_reason=None,
-            )
-        self._generated += len(delta.token_ids)
-        self._cached.setdefault(delta.prompt, delta.cached_tokens)
-        return delta
 
     def _choice(self, delta: Delta, streaming: bool) -> Json | None:
         if (own := self.describe(delta, streaming)) is None:
@@ -200,10 +211,10 @@ class ResponseBuilder(Api):
 
     def _usage(self) -> Json:
         return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.generated,
+            "total_tokens": self.prompt_tokens + self.generated,
+            "prompt_tokens_details": {"cached_tokens": sum(self.cached.values())},
         }
 
 

@@ -24,6 +24,9 @@ class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
     def form(self) -> dict[str, Any]:
         """With no schema anywhere, any JSON object will do."""
@@ -46,6 +49,10 @@ class Structured(Body):
     json_schema: Schema | None = None
     grammar: str | None = None
 
+    def own_form(self) -> tuple[str, dict[str, Any]] | None:
+        """The field in which an API asks for one, and what it asks."""
+        return None
+
     def structure(self) -> StructuredOutputsParams | None:
         given = {
             name: {kind: value}
@@ -62,6 +69,8 @@ class Structured(Body):
         if own := self.structured_outputs:
             fields = set(StructuredOutputs.model_fields)
             given["structured_outputs"] = own.model_dump(by_alias=True, include=fields)
+        if named := self.own_form():
+            given[named[0]] = named[1]
         if len(given) > 1:
             raise ValueError(f"give {' or '.join(list(given)[:2])}, not both")
         if not given:

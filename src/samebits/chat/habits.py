@@ -1,0 +1,111 @@
+"""What a template does with tools and with unusual histories. Only rendering can tell."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from .formats import HERMES, CallFormat, call_format_of
+
+Message = dict[str, Any]
+PROPERTIES = {"text": {"type": "string", "description": "Any"}}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["text"]}
+FUNCTION = {"name": "probe", "description": "@described", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+
+
+def _say(role: str, content: str = "@") -> Message:
+    return {"role": role, "content": content}
+
+
+def _exchange(*ids: str, content: str = "", **others: str) -> list[Message]:
+    """Each call's argument is its id after an @."""
+    calls = [
+        {
+            "id": own,
+            "type": "function",
+            "function": {"name": "probe", "arguments": {"text": f"@{own}"}},
+        }
+        for own in ids
+    ]
+    results = [_say("tool", "@result") | {"tool_call_id": own} for own in ids]
+    return [
+        _say("user", "@asked"),
+        _say("assistant", content) | others | {"tool_calls": calls},
+        *results,
+    ]
+
+
+class Habits:
+    """Of one that does not show a plain message, nothing is known, and so nothing is adapted."""
+
+    def __init__(self, source: str, render: Callable[[list[Message], Any], str]) -> None:
+        self._source, self._render = source, render
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """None if it has a form of its own that is not known here."""
+        _, _, call = self._text(_exchange("aaaaaaaaa"), TOOLS).rpartition("@asked")
+        if found := call_format_of(call, self._source):
+            return found if self.lists_tools or found.takes_tools_as_message else HERMES
+        return None if self.lists_tools else HERMES
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        if self._is_unknown:  # such as one that takes only parts
+            return "tools" in self._source
+        return self._shows("@described", [_say("user")], TOOLS)
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        """Some fail on an object of arguments, and some write calls only in place of content."""
+        exchanges = (_exchange("aaaaaaaaa", content=content)[:2] for content in ("", "@"))
+        return self.lists_tools and all(self._shows("@aaaaaaaaa", x, TOOLS) for x in exchanges)
+
+    @cached_property
+    def writes_results(self) -> bool:
+        messages = _exchange("aaaaaaaaa")
+        if not self.writes_calls:
+            messages[1] = _say("assistant")
+        return self.lists_tools and self._shows("@result", messages, TOOLS)
+
+    @cached_property
+    def takes_parallel_calls(self) -> bool:
+        return self._shows("@bbbbbbbbb", _exchange("aaaaaaaaa", "bbbbbbbbb")[:2], TOOLS)
+
+    @cached_property
+    def takes_long_ids(self) -> bool:
+        return self._shows("@call_", _exchange("call_" + "a" * 24)[:2], TOOLS)
+
+    @cached_property
+    def takes_content_beside_thoughts(self) -> bool:
+        """In a message with calls."""
+        messages = _exchange("aaaaaaaaa", content="@", thinking="@", reasoning_content="@")
+        return self._shows("@aaaaaaaaa", messages[:2], TOOLS)
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return self._shows("@told", [_say("system", "@told"), _say("user")])
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Where it stands. Moved to the top, it would change all that has been cached."""
+        turn = [_say("user"), _say("assistant", "@answered")]
+        text = self._text([*turn, _say("system", "@told"), _say("user")])
+        return self._is_unknown or "@told" in text.partition("@answered")[2]
+
+    @cached_property
+    def takes_repeated_roles(self) -> bool:
+        return self._shows("@again", [_say("user"), _say("user", "@again")])
+
+    @cached_property
+    def _is_unknown(self) -> bool:
+        return "@asked" not in self._text([_say("user", "@asked")])
+
+    def _shows(self, mark: str, messages: list[Message], tools: Any = None) -> bool:
+        return self._is_unknown or mark in self._text(messages, tools)
+
+    def _text(self, messages: list[Message], tools: Any = None) -> str:
+        try:
+            return self._render(messages, tools)
+        except ValueError:
+            return ""

@@ -1,0 +1,174 @@
+"""Reads a conversation leniently, and rewrites what its template would refuse or drop.
+
+Each change looks only at a message and its neighbours, so a later turn extends an earlier prompt.
+"""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..util import checks
+from .content import ImageParts, text_of
+from .formats import HERMES
+from .habits import Habits, Message
+from .tools import describe_tools, dump, write_calls
+
+REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
+
+
+def plain_message(message: Any) -> Message:
+    """A copy without nulls, of a dict or of a client library's message object."""
+    if hasattr(message, "model_dump"):
+        message = message.model_dump()
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        checks.refuse("each message", "an object with a role", message)
+    plain = {key: value for key, value in message.items() if value is not None}
+    if given := [plain[key] for key in REASONING if key in plain]:
+        return {"thinking": given[0], **plain, "reasoning_content": given[0]}
+    return plain
+
+
+def normalise(message: Any, source: str, images: ImageParts | None) -> Message:
+    """Put a message in the form that templates expect."""
+    plain = plain_message(message)
+    if plain["role"] == "developer" and "developer" not in source:
+        plain["role"] = "system"
+    if "content" not in plain and plain["role"] != "assistant":
+        raise ValueError(f"a {plain['role']} message has no content")
+    plain["content"] = text_of(plain.get("content", plain.get("refusal", "")), images)
+    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
+        plain |= dict.fromkeys(REASONING, reasoning)
+    if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
+        plain["tool_calls"] = [_decode_call(call) for call in calls]
+    return plain
+
+
+def adapt(messages: list[Message], tools: list[Any], habits: Habits) -> list[Message]:
+    if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+        messages = _adapt_calls(messages, habits)
+    if tools and not habits.lists_tools:
+        messages = _with_tools(messages, tools, habits)
+    messages = list(_adapt_instructions(messages, habits))
+    repeats = any(a["role"] == b["role"] != "tool" for a, b in itertools.pairwise(messages))
+    return _join_repeats(messages) if repeats and not habits.takes_repeated_roles else messages
+
+
+def _decode_call(call: Any) -> Any:
+    """Clients send arguments as JSON text; templates would encode that a second time."""
+    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
+        checks.refuse("each tool call", "an object with a function", call)
+    arguments = call["function"].get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):  # as a limit leaves it; the model gets to try again
+        arguments = {"invalid_json": arguments}
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _adapt_calls(messages: list[Message], habits: Habits) -> list[Message]:
+    form = habits.call_format or HERMES
+    for message in messages:
+        if "tool_calls" in message and not habits.writes_calls:
+            written = write_calls(form, [call["function"] for call in message.pop("tool_calls")])
+            message["content"] = _joined("\n", message["content"], written)
+        elif message["role"] == "tool" and form.takes_tools_as_message:
+            message["role"] = "tool_response"
+        elif message["role"] == "tool" and not habits.writes_results:
+            written = _joined("\n", "<tool_response>", message["content"], "</tool_response>")
+            message |= {"role": "user", "content": written}
+        if (
+            "tool_calls" in message
+            and "thinking" in message
+            and not habits.takes_content_beside_thoughts
+        ):
+            thoughts = _joined("\n\n", str(message["thinking"]), message["content"])
+            message |= dict.fromkeys(REASONING, thoughts) | {"content": ""}
+        if habits.writes_calls and not habits.takes_long_ids:
+            _shorten_ids(message)
+    if habits.writes_calls and not habits.takes_parallel_calls:
+        return list(_one_call_a_turn(messages))
+    return messages
+
+
+def _shorten_ids(message: Message) -> None:
+    """To the nine letters or digits that Mistral's templates demand."""
+
+    def short(given: Any) -> str:
+        if re.fullmatch("[a-zA-Z0-9]{9}", str(given)):
+            return str(given)
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+    for call in message.get("tool_calls", ()):
+        call["id"] = short(call.get("id"))
+    if message["role"] == "tool":
+        message["tool_call_id"] = short(message.get("tool_call_id"))
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each further call stands just before its result."""
+    later: dict[str, Any] = {}
+
+    def turn(key: str) -> Message:
+        return {"role": "assistant", "content": "", "tool_calls": [later.pop(key)]}
+
+    for message in messages:
+        if message["role"] != "tool":
+            yield from map(turn, list(later))
+        elif (key := str(message.get("tool_call_id"))) in later:
+            yield turn(key)
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = calls[:1]
+            for index, call in enumerate(calls[1:]):
+                key = str(call.get("id"))
+                later[f"{key} {index}" if key in later else key] = call
+        yield message
+    yield from map(turn, list(later))
+
+
+def _with_tools(messages: list[Message], tools: list[Any], habits: Habits) -> list[Message]:
+    system = messages[0] if messages[0]["role"] == "system" else None
+    others = messages[1:] if system else messages
+    if habits.call_format and habits.call_format.takes_tools_as_message:
+        listed = [
+            tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in tools
+        ]
+        return [(system or {"role": "system", "content": ""}) | {"tools": dump(listed)}, *others]
+    text = describe_tools(tools)
+    return [
+        {"role": "system", "content": f"{system['content']}\n\n{text}" if system else text},
+        *others,
+    ]
+
+
+def _adapt_instructions(messages: list[Message], habits: Habits) -> Iterator[Message]:
+    """Where a template takes one system message or none, others become the user's words."""
+    roles = ("system", "developer")
+    leading = list(itertools.takewhile(lambda message: message["role"] in roles, messages))
+    others = messages[len(leading) :]
+    if len(leading) > 1 and not habits.takes_later_system:
+        leading = [leading[0] | {"content": _joined("\n\n", *(x["content"] for x in leading))}]
+    for message in leading:
+        yield message if habits.takes_system else message | {"role": "user"}
+    for message in others:
+        is_refused = message["role"] in roles and not habits.takes_later_system
+        yield message | {"role": "user"} if is_refused else message
+
+
+def _join_repeats(messages: list[Message]) -> list[Message]:
+    joined = []
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        repeats = list(run)
+        if role == "tool" or any("tool_calls" in message for message in repeats[:-1]):
+            joined += repeats
+        else:
+            joined.append(
+                repeats[-1] | {"content": _joined("\n\n", *(x["content"] for x in repeats))}
+            )
+    return joined
+
+
+def _joined(separator: str, *texts: str) -> str:
+    return separator.join(filter(None, texts))

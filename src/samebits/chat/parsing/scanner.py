@@ -1,0 +1,103 @@
+"""Reads text that is still arriving.
+
+A parser is one coroutine that pauses whenever it needs more text, so how the text was cut into
+pieces cannot change what it finds.
+"""
+
+from collections.abc import Callable, Generator
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from ...text.stream import overlap
+
+T = TypeVar("T")
+Pausing: TypeAlias = Generator[None, None, T]
+Sink: TypeAlias = Callable[[str], object]
+
+
+class Part(NamedTuple):
+    kind: str  # "reasoning", "content", "call" (its name) or "arguments" (of the latest call)
+    text: str
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.buffer, self.ended = "", False
+        self.is_cut = False  # by a limit, so that what looks like the start of markup is that
+        self.parts: list[Part] = []
+        self.taken: list[str] = []  # since a parser last emptied it
+
+    def emit(self, kind: str, text: str) -> None:
+        if text:
+            self.parts.append(Part(kind, text))
+
+    def take(self, count: int) -> str:
+        text, self.buffer = self.buffer[:count], self.buffer[count:]
+        if text:
+            self.taken.append(text)
+        return text
+
+    def put_back(self, text: str) -> None:
+        """What was taken last."""
+        self.buffer = text + self.buffer
+        self.taken.pop()
+
+    def sees(self, text: str) -> Pausing[bool]:
+        """Whether that comes next."""
+        while len(self.buffer) < len(text) and text.startswith(self.buffer) and not self.ended:
+            yield
+        return self.buffer.startswith(text)
+
+    def accept(self, text: str) -> Pausing[bool]:
+        if is_next := (yield from self.sees(text)):
+            self.take(len(text))
+        return is_next
+
+    def opens_with(self, text: str) -> Pausing[bool]:
+        """Whether that comes after any whitespace, which only then is dropped."""
+        while text.startswith(self.buffer.lstrip()) and not self.ended:
+            yield
+        if is_next := self.buffer.lstrip().startswith(text):
+            yield from self.skip()
+        return is_next
+
+    def skip(self, characters: str | None = None) -> Pausing[None]:
+        """By default, whitespace."""
+        while True:
+            self.take(len(self.buffer) - len(self.buffer.lstrip(characters)))
+            if self.buffer or self.ended:
+                return
+            yield
+
+    def until(self, sink: Sink, *markers: str) -> Pausing[str | None]:
+        """Pass text to `sink` up to the first marker, which is consumed and returned."""
+        while True:
+            if found := [(at, x) for x in markers if (at := self.buffer.find(x)) >= 0]:
+                at, marker = min(found)
+                sink(self.take(at))
+                return self.take(len(marker))
+            held = max((overlap(self.buffer, x) for x in markers), default=0)
+            sink(self.take(len(self.buffer) - (held if self.is_cut or not self.ended else 0)))
+            if self.ended:
+                self.take(held)
+                return None
+            yield
+
+    def read(self, *markers: str) -> Pausing[tuple[str, str | None]]:
+        pieces: list[str] = []
+        marker = yield from self.until(pieces.append, *markers)
+        return "".join(pieces), marker
+
+    def prose(self, kind: str, *markers: str) -> Pausing[str | None]:
+        """Emit text up to a marker, less the whitespace just before that marker."""
+        held = ""
+
+        def emit(text: str) -> None:
+            nonlocal held
+            text = held + text
+            kept = len(text.rstrip()) if markers else len(text)
+            self.emit(kind, text[:kept])
+            held = text[kept:]
+
+        if not (marker := (yield from self.until(emit, *markers))):
+            self.emit(kind, held)
+        return marker

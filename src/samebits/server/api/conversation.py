@@ -1,0 +1,32 @@
+"""What the three chat APIs share: each body gives a turn, and each choice is a reply."""
+
+from typing import Any
+
+from ...chat.turn import ChatTurn
+from ...outputs import Logprob, Logprobs
+from .common import Generating, Served
+from .encoding import Json, finite
+from .forms import check_schema_size
+
+
+class Conversing(Generating):
+    def __init__(self, served: Served, body: Any) -> None:
+        super().__init__(served, body)
+        turn: ChatTurn = body.turn()
+        check_schema_size("tools", turn.tools)
+        limits = (*body.token_limits(), self.intake.info.defaults.get("max_tokens"))
+        max_tokens = next((limit for limit in limits if limit is not None), None)
+        checked = self.sampling(max_tokens, logprobs=body.logprob_count())
+        chat = self.intake.check_chat(turn, checked, body.priority or 0, body.cache_salt)
+        if chat.request.tiles and (body.model_extra or {}).get("mm_processor_kwargs"):
+            raise ValueError("mm_processor_kwargs is a flag of the server, and not of a request")
+        self.add(chat.request)
+        self.replies = [chat.reply(choice) for choice in range(checked.params.n)]
+
+    def position(self, token: int, entries: Logprobs) -> Json:
+        def shown(token: int, entry: Logprob) -> Json:
+            data = list(self.intake.tokenizer.token_bytes(token))
+            return {"token": self.spell(token), "logprob": finite(entry.logprob), "bytes": data}
+
+        best = sorted(entries.items(), key=lambda x: x[1].rank)[: self.requests[0].params.logprobs]
+        return shown(token, entries[token]) | {"top_logprobs": [shown(*pair) for pair in best]}

@@ -1,0 +1,152 @@
+"""APIs that stream one reply as named events, a block after another.
+
+A whole response is what the stream's events add up to, so the two cannot differ.
+"""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any, Literal
+
+from ...chat.reply import Block
+from ...chat.turn import ChatTurn
+from ...worker.messages import Delta, join
+from ..errors import EXPECTED, ApiError, explain
+from .common import Served
+from .conversation import Conversing
+from .encoding import Json, encode
+from .generation import Generation
+
+KEEP_ALIVE_SECONDS = 5.0
+
+
+class EventRequest(Generation):
+    """It takes a chat's other sampling fields too, `seed` among them."""
+
+    n: Literal[1] | None = None
+    prompt_logprobs: None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    # These cannot change an answer.
+    metadata: Any = None
+    service_tier: Any = None
+
+    @abstractmethod
+    def turn(self) -> ChatTurn: ...
+
+    def logprob_count(self) -> int | None:
+        return None
+
+
+class EventApi(Conversing):
+    def __init__(self, served: Served, body: EventRequest) -> None:
+        super().__init__(served, body)
+        self.request, self.reply = self.requests[0], self.replies[0]
+        self.block: Block | None = None  # the one that is open
+        self.deltas: list[Delta] = []
+
+    @abstractmethod
+    def begin(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def open(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def grow(self, block: Block, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def close(self, block: Block, last: Delta | None) -> Iterable[Json]:
+        """`last` is given if the reply ends with this block."""
+
+    @abstractmethod
+    def end(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Json: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> Json: ...
+
+    @abstractmethod
+    def response(self) -> Json:
+        """As far as it has come."""
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        for delta in deltas:
+            list(self._events(delta))
+        return self.response()
+
+    async def stream(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+        """Clients give up on a silent stream, and a prefill can take minutes."""
+        yield self._written(self.begin())
+        coming = asyncio.ensure_future(anext(deltas, None))
+        try:
+            while True:
+                if not (await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS))[0]:
+                    yield self._written([self.keep_alive()])
+                    continue
+                if (delta := coming.result()) is None:
+                    return
+                coming = asyncio.ensure_future(anext(deltas, None))
+                if written := self._written(self._events(delta)):
+                    yield written
+        except EXPECTED as error:
+            yield self._written([self.fail(explain(error))])
+        finally:
+            coming.cancel()
+
+    @property
+    def finished(self) -> Delta | None:
+        """The last delta, once it has come."""
+        return self.deltas[-1] if self.deltas and self.deltas[-1].finish_reason else None
+
+    def extras(self) -> Json:
+        """What it takes to have the answer again."""
+        extras = {"seed": self.request.seed, "system_fingerprint": self.fingerprint}
+        if self.body.return_token_ids and self.finished:
+            [whole] = join(self.deltas)
+            return extras | {"prompt_token_ids": self.request.tokens, "token_ids": whole.token_ids}
+        return extras
+
+    def stamp(self, event: Json) -> Json:
+        return event
+
+    def _events(self, delta: Delta) -> Iterator[Json]:
+        self.deltas.append(delta := self.take(delta))
+        for block, text in self.reply.feed(delta.text, delta.finish_reason):
+            if text is not None:
+                yield from self.grow(block, text)
+                continue
+            if self.block:
+                yield from self.close(self.block, None)
+            self.block = block
+            yield from self.open(block)
+        if delta.finish_reason:
+            if self.block:
+                yield from self.close(self.block, delta)
+            yield from self.end()
+
+    def _written(self, events: Iterable[Json]) -> bytes:
+        stamped = map(self.stamp, events)
+        return b"".join(
+            b"event: %s\ndata: %s\n\n" % (x["type"].encode(), encode(x)) for x in stamped
+        )
+
+
+def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> Json:
+    """In the form that templates are written for."""
+    given = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: x for key, x in given.items() if x is not None}}
+
+
+def add_to_assistant(messages: list[Json], key: str, value: Any) -> None:
+    """Reasoning, text and calls that follow each other are one turn."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant"})
+    if key == "tool_calls":
+        messages[-1].setdefault(key, []).append(value)
+    else:
+        messages[-1][key] = messages[-1].get(key, "") + value
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""/v1/messages, which is Anthropic's API."""

@@ -1,0 +1,165 @@
+"""A reply, as the items and events of a response."""
+
+import itertools
+from collections.abc import Iterator
+
+from ....chat.parsing.values import decode
+from ....chat.reply import Block
+from ....worker.messages import Delta, join
+from ...errors import ApiError
+from ..common import Served
+from ..encoding import Json
+from ..events import EventApi
+from .request import ResponsesRequest
+
+# For each type of item: its id's prefix, the name of its text's events, and that text's field.
+KINDS = {
+    "message": ("msg", "output_text", "text"),
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class Responses(EventApi):
+    body_type = ResponsesRequest
+    id_prefix = "resp"
+
+    def __init__(self, served: Served, body: ResponsesRequest) -> None:
+        super().__init__(served, body)
+        self._items: list[Json] = []
+        self._numbers = itertools.count()
+
+    def begin(self) -> Iterator[Json]:
+        yield {"type": "response.created", "response": self.response()}
+        yield self.keep_alive()
+
+    def open(self, block: Block) -> Iterator[Json]:
+        self._items.append(item := self._item(block))
+        yield self._of_item("output_item.added")
+        if item["type"] == "message":
+            yield self._within("content_part.added", part=_text_part("", []))
+
+    def grow(self, block: Block, text: str) -> Iterator[Json]:
+        """A custom tool's input is known only once its arguments are whole."""
+        if (kind := self._items[-1]["type"]) != "custom_tool_call":
+            extra: Json = {"logprobs": []} if kind == "message" else {}
+            yield self._within(f"{KINDS[kind][1]}.delta", delta=text, **extra)
+
+    def close(self, block: Block, last: Delta | None) -> Iterator[Json]:
+        item, text = self._items[-1], block.text
+        extra: Json = {}
+        _, events, field = KINDS[item["type"]]
+        if item["type"] == "message":
+            extra = {"logprobs": self._logprobs() if last else []}
+            item["content"] = [_text_part(text, extra["logprobs"])]
+        elif item["type"] == "reasoning":
+            item["content"] = [{"type": "reasoning_text", "text": text}]
+        elif item["type"] == "custom_tool_call":
+            item[field] = text = _input_of(text)
+            yield self._within(f"{events}.delta", delta=text)
+        else:
+            item[field], extra = text, {"name": item["name"]}
+        yield self._within(f"{events}.done", **{field: text}, **extra)
+        if item["type"] == "message":
+            yield self._within("content_part.done", part=item["content"][0])
+        item["status"] = _status(last) if last else "completed"
+        yield self._of_item("output_item.done")
+
+    def end(self) -> Iterator[Json]:
+        response = self.response()
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def keep_alive(self) -> Json:
+        """Some clients' timers pass over a comment."""
+        return {"type": "response.in_progress", "response": self.response() | {"output": []}}
+
+    def fail(self, error: ApiError) -> Json:
+        code = {400: "invalid_prompt", 503: "server_is_overloaded"}.get(
+            error.status, "server_error"
+        )
+        failure = {"status": "failed", "error": {"code": code, "message": error.message}}
+        return {"type": "response.failed", "response": self.response() | failure}
+
+    def stamp(self, event: Json) -> Json:
+        return event | {"sequence_number": next(self._numbers)}
+
+    def response(self) -> Json:
+        body, params = self.body, self.request.params
+        status = _status(self.finished) if self.finished else "in_progress"
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model_name,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "output": self._items,
+            "usage": self._usage() if self.finished else None,
+            "instructions": body.instructions,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools or ()],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "max_output_tokens": params.max_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "metadata": body.metadata,
+            "store": False,
+        } | self.extras()
+
+    def _item(self, block: Block) -> Json:
+        own: Json
+        if block.kind == "content":
+            kind, own = "message", {"role": "assistant", "content": []}
+        elif block.kind == "reasoning":
+            kind, own = "reasoning", {"summary": [], "content": []}
+        else:
+            tool, namespace = self.body.offered.get(block.name, (None, None))
+            kind = "custom_tool_call" if tool and tool.type == "custom" else "function_call"
+            name = tool.name if tool else block.name
+            own = {"call_id": block.as_tool_call()["id"], "name": name, KINDS[kind][2]: ""}
+            own |= {"namespace": namespace} if namespace else {}
+        return {"type": kind, "id": f"{KINDS[kind][0]}_{block.id}", "status": "in_progress"} | own
+
+    def _of_item(self, name: str) -> Json:
+        index = len(self._items) - 1
+        return {"type": f"response.{name}", "output_index": index, "item": self._items[-1]}
+
+    def _within(self, event: str, **fields: object) -> Json:
+        item = self._items[-1]
+        place = {"item_id": item["id"], "output_index": len(self._items) - 1}
+        place |= {"content_index": 0} if "content" in item else {}
+        return {"type": f"response.{event}"} | place | fields
+
+    def _logprobs(self) -> list[Json]:
+        """Of every token, as in a chat."""
+        [whole] = join(self.deltas)
+        return list(map(self.position, whole.token_ids, whole.logprobs or ()))
+
+    def _usage(self) -> Json:
+        thoughts = "".join(x.text for x in self.reply.blocks if x.kind == "reasoning")
+        reasoning = min(len(self.intake.tokenizer.encode(thoughts, False)), self.generated)
+        return {
+            "input_tokens": self.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self.cached[0], "cache_write_tokens": 0},
+            "output_tokens": self.generated,
+            "output_tokens_details": {"reasoning_tokens": reasoning},
+            "total_tokens": self.prompt_tokens + self.generated,
+        }
+
+
+def _status(last: Delta) -> str:
+    return "incomplete" if last.finish_reason == "length" else "completed"
+
+
+def _text_part(text: str, logprobs: list[Json]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+
+def _input_of(arguments: str) -> str:
+    given = decode(arguments)
+    text = given.get("input") if isinstance(given, dict) else None
+    return text if isinstance(text, str) else arguments
