@@ -1,6 +1,7 @@
 """Runs a streamed two-turn tool loop through each agent library, against a server of your own.
 
-It needs openai-agents and pydantic-ai-slim[openai,anthropic], and not samebits.
+It needs openai-agents and pydantic-ai-slim[openai,anthropic], and not samebits. pydantic-ai sends
+no temperature to Messages, so give the server a --generation-config with do_sample false.
 """
 
 import argparse
@@ -19,7 +20,10 @@ from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-KEY, QUESTION = "made-up", "What is the temperature in Oslo? Call get_temperature."
+KEY, QUESTION = (
+    "made-up",
+    "What is the temperature in Oslo? Call get_temperature.",
+)
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 ABOUT = {"name": "get_temperature", "description": "Get the temperature in a city."}
 called = []
@@ -28,7 +32,7 @@ called = []
 def get_temperature(city: str) -> str:
     """Get the temperature in a city."""
     called.append(city)
-    return f"It is 17 degrees in {city}."
+    return f"It is 17 degrees in {city}. Now tell the user so, in plain words."
 
 
 async def with_openai(url, model):
@@ -80,9 +84,12 @@ async def with_anthropic(url, model):
 
 async def with_openai_agents(url, model):
     agents.set_default_openai_client(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY), False)
-    tools, settings = [agents.function_tool(get_temperature)], agents.ModelSettings(temperature=0)
+    tools, settings = (
+        [agents.function_tool(get_temperature)],
+        agents.ModelSettings(temperature=0, max_tokens=100),
+    )
     result = agents.Runner.run_streamed(
-        agents.Agent("a", model=model, tools=tools, model_settings=settings), QUESTION
+        agents.Agent("a", model=model, tools=tools, model_settings=settings), QUESTION, max_turns=2
     )
     async for _ in result.stream_events():
         pass
@@ -95,9 +102,17 @@ async def with_pydantic_ai(model):
             pass
 
     agent = pydantic_ai.Agent(
-        model, tools=[get_temperature], model_settings={"extra_body": {"temperature": 0}}
+        model,
+        tools=[pydantic_ai.Tool(get_temperature, strict=True)],
+        model_settings={"max_tokens": 100, "extra_body": {"temperature": 0}},
     )
-    return (await agent.run(QUESTION, event_stream_handler=consume)).output
+    return (
+        await agent.run(
+            QUESTION,
+            event_stream_handler=consume,
+            usage_limits=pydantic_ai.UsageLimits(request_limit=2),
+        )
+    ).output
 
 
 async def main(url):
@@ -115,7 +130,7 @@ async def main(url):
     }
     for client, loop in loops.items():
         called.clear()
-        answer = await loop
+        [answer] = await asyncio.gather(loop, return_exceptions=True)
         print(f"{client}: called for {called}, and answered {answer!r}", flush=True)
 
 

@@ -93,7 +93,7 @@ def exchange(*all_arguments):
 
 
 def calls_in(text, form):
-    reply = Reply(form, "open", functions_for({"put-it": SCHEMA}), b"")
+    reply = Reply(form, "open", functions_for({"put-it": SCHEMA}, parallel=True), b"")
     reply.feed(text, "stop")
     calls = [call["function"] for call in reply.message().get("tool_calls", ())]
     return [(call["name"], json.loads(call["arguments"])) for call in calls]
@@ -137,8 +137,8 @@ def test_an_effort_of_none_turns_thinking_off(template):
     assert [text.endswith("</think>\n\n") for text in texts] == [True, False]
 
 
-def grammar_of(name, schema=SCHEMA, required=True):
-    functions = functions_for({"put-it": schema}, {"put-it"}, required)
+def grammar_of(name, schema=SCHEMA, required=True, parallel=False):
+    functions = functions_for({"put-it": schema}, {"put-it"}, required, parallel)
     return write_grammar(
         Constraint(functions=functions, format=ReplyFormat(calls=CALL_FORMATS[name]))
     )
@@ -147,17 +147,25 @@ def grammar_of(name, schema=SCHEMA, required=True):
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_whatever_a_grammar_allows_parses_to_valid_arguments(name):
     form, answers = ReplyFormat(calls=CALL_FORMATS[name]), []
-    lazy = grammar_of(name, required=False)
+    lazy = grammar_of(name, required=False, parallel=True)
     # A random walk would never leave the free text of Harmony's analysis.
-    grammar = Grammar(re.sub(r'\("analysis".*?\)\? ', "", grammar_of(name).lark))
+    grammar = Grammar(re.sub(r'\("analysis".*?\)\? ', "", grammar_of(name, parallel=True).lark))
     for answer in random_answers(grammar, 25):
-        [(function, arguments)] = calls_in(answer, form)
-        jsonschema.validate(arguments, SCHEMA)
-        assert function == "put-it" and accepts(lazy, answer)
+        for function, arguments in calls_in(answer, form):
+            jsonschema.validate(arguments, SCHEMA)
+            assert function == "put-it"
+            answers.append(arguments)
+        assert len(calls_in(answer, form)) == answer.count("put-it") and accepts(lazy, answer)
         assert not accepts(lazy, answer.replace("mode", "made"))
-        answers.append(arguments)
     assert len({tuple(arguments) for arguments in answers}) > 2
     assert accepts(lazy, "<|channel|>final<|message|>Hi" if form.has_channels else "Hi {} <b>")
+
+
+def test_words_may_follow_a_strict_call():
+    call = '<tool_call>\n{"name": "put-it", "arguments": {"mode": "1", "spots": []}}\n</tool_call>'
+    lazy = grammar_of("Hermes", required=False, parallel=True)
+    assert accepts(lazy, f"So\n{call}\n\nAnd {call}\n\nDone.")
+    assert not accepts(lazy, f"{call} and " + call.replace('"1"', "1"))
 
 
 def test_what_a_form_of_call_cannot_enforce_is_named():

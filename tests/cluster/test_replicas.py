@@ -39,9 +39,9 @@ def traces(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(namespace, plain, alone, traces):
+def server(namespace, plain, alone, traces, tmp_path_factory):
     flags = ["--replicas", 2, "--trace-file", traces / "t", "--prefill-schedule-interval", 2]
-    flags.append("--enable-updates")
+    flags += ["--enable-updates", "--kv-cache-dir", tmp_path_factory.mktemp("kv")]
     env = {"SAMEBITS_HANG_SECONDS": "10"}
     with patiently(Server, plain, *flags, env=env) as started:
         wait_for_replicas(started, decode=2)
@@ -138,7 +138,10 @@ def test_killing_a_replica_under_eight_streams_changes_nothing(server, alone, po
     victim, _ = assert_streams_survive_a_death(server, alone, pool)
     assert server.fetch("/health")[0] == 200
     wait_for(lambda: len(replicas(server).keys() - {victim}) == 2, 300)
+    server.json("/reset_prefix_cache", {})
+    before = total(server, "disk_cache_hits_total")
     assert_same_answers(server, alone)
+    assert total(server, "disk_cache_hits_total") > before
 
 
 def test_an_engine_that_hangs_is_ended_and_its_streams_go_on(server, alone, pool):

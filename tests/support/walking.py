@@ -31,13 +31,13 @@ def grammar_for(functions=None, **form):
     return write_grammar(Constraint(form=form, functions=functions))
 
 
-def functions_for(schemas, strict=(), required=True):
+def functions_for(schemas, strict=(), required=True, parallel=False):
     tools = [
         {"function": {"name": name, "parameters": schema, "strict": name in strict}}
         for name, schema in schemas.items()
     ]
     return Functions(
-        schemas=schemas_of(tools), strict=strict_names(tools), required=required, parallel=False
+        schemas=schemas_of(tools), strict=strict_names(tools), required=required, parallel=parallel
     )
 
 

@@ -15,13 +15,14 @@ TEXT = "/(?s:.*)/"
 def reply_rule(
     rules: Rules, form: CallFormat, functions: Functions | None, answer: str | None
 ) -> str:
-    """Calls, or the `answer`. With neither required, any text may come before the calls."""
+    """Calls, or the `answer`. With neither required, any text may stand around the calls."""
     is_free = answer is None and not (functions and functions.required)
     call = _any_call(rules, form, functions) if functions else None
     if form.syntax == "harmony":
         return _channels(rules, call, rules.add(TEXT, "TEXT") if is_free else answer)
     assert functions and call
-    rest = _after_start(rules, form, call, functions.parallel)
+    is_chained = functions.parallel and (form.is_list or not is_free)
+    rest = _after_start(rules, form, call, is_chained)
     if not is_free:
         return " | ".join(filter(None, (f"{rules.tag(form.start)} {rest}", answer)))
     if not form.start:
@@ -30,7 +31,10 @@ def reply_rule(
     text = rules.add(TEXT, "TEXT")
     rules.lines.append(f"spelt_start[lazy]: {text} {quote(form.start)}")
     by_token = f" | {text} {rules.tag(form.start)}" if form.start in rules.tag_ids else ""
-    return f"{text} | (spelt_start{by_token}) {rest}"
+    if not functions.parallel:
+        return f"{text} | (spelt_start{by_token}) {rest}"
+    # A model that wants to go on in words must be able to, or it would call for ever.
+    return f"((spelt_start{by_token}) {rest})* {text}"
 
 
 def read_schemas(schemas: dict[str, Any]) -> list[Document]:
