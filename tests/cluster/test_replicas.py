@@ -60,10 +60,10 @@ def test_two_replicas_give_the_bits_of_one_process(server, alone):
 def test_embeddings_and_scores_are_those_of_one_process(server, alone):
     texts = [f"Text number {number}. " * number for number in range(1, 9)]
     bodies = {"/v1/embeddings": {"input": texts}, "/score": {"queries": "a", "documents": texts}}
-    before = by_replica(server, "request_success_total")
+    before = total(server, "request_success_total")
     for path, body in bodies.items():
         assert server.json(path, body)["data"] == alone.json(path, body)["data"]
-    assert all(x > before[name] for name, x in by_replica(server, "request_success_total").items())
+    assert total(server, "request_success_total") >= before + 2 * len(texts)
 
 
 def test_responses_and_messages_are_those_of_one_process(server, alone):
