@@ -485,7 +485,8 @@ def hybrid_scenarios():
         ),
         "a hybrid drafter": replace(
             base["draft_model"],
-            families=(*HYBRIDS, "llama"),
+            # Its own drafts would all be kept.
+            families=(*(name for name in HYBRIDS if name != "granite_hybrid"), "llama"),
             drafts=_drafts("draft_model", model="granite_hybrid", num_speculative_tokens=4),
         ),
         "a full pool of states": Scenario(
