@@ -18,12 +18,18 @@ MOST_PACED_TOKENS = 2048  # of prefill in one step
 MOST_IMAGES = 256  # in a prompt, by default
 
 
+def _exceeds(value: int | None, limit: int | None) -> bool:
+    return value is not None and limit is not None and value > limit
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    num_speculative_tokens: Annotated[int, Interval(ge=1, le=64)]
+    num_speculative_tokens: Annotated[int, Interval(ge=1, le=64)] = 8
     """Most drafts for one sequence in one step."""
-    method: Literal["ngram", "draft_model", "self"] = "draft_model"
-    """Where drafts come from."""
+    method: Literal["ngram", "draft_model", "self", "quantized", "prediction", "none"] = (
+        "draft_model"
+    )
+    """Where drafts come from. Default: draft_model if a model is given, and otherwise ngram."""
     adaptive: bool = True
     """Draft only as many as acceptance and the step's cost repay."""
     model: str | None = None
@@ -43,9 +49,12 @@ class SpeculativeConfig:
             if getattr(self, name) is not None and self.method != method:
                 raise ValueError(f"{name} belongs to the method {method}, not to {self.method}")
         if self.method == "draft_model" and not self.model:
-            raise ValueError('speculative_config needs a model, or the method "ngram" or "self"')
+            raise ValueError("speculative_config needs a model, or another method than draft_model")
         if _exceeds(self.prompt_lookup_min, self.prompt_lookup_max):
             raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
+
+
+DEFAULT_SPECULATION, NO_SPECULATION = (SpeculativeConfig(method=x) for x in ("ngram", "none"))
 
 
 @also_takes(POOLER)
@@ -172,7 +181,7 @@ class EngineConfig:
     """Tokens of encoded images that are kept for later requests."""
 
     speculative_config: SpeculativeConfig | None = None
-    """Speculation, as in '{"method": "ngram", "num_speculative_tokens": 8}'."""
+    """As in '{"method": "quantized"}'. Default: ngram, unless the budget is fixed."""
 
     trace_file: str | None = None
     """Record every step here, for `samebits timeline`."""
@@ -209,6 +218,13 @@ class EngineConfig:
         return self.enable_chunked_prefill and self.max_num_batched_tokens is None
 
     @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """The one in force."""
+        if given := self.speculative_config:
+            return None if given.method == "none" else given
+        return DEFAULT_SPECULATION if self.paced and self.kv_layout != "shared" else None
+
+    @property
     def most_seqs(self) -> int:
         return self.max_num_seqs or min(128, self.max_num_batched_tokens or 128)
 
@@ -239,13 +255,8 @@ def _speculation_from(keys: Any) -> SpeculativeConfig:
     if not isinstance(keys, Mapping):
         checks.refuse("speculative_config", "a dict", keys)
     given = SPECULATION.sift(keys, annotations(SpeculativeConfig))
-    if "num_speculative_tokens" not in given:
-        raise ValueError("the speculative_config key num_speculative_tokens is missing")
+    given.setdefault("method", "draft_model" if "model" in given else "ngram")
     return SpeculativeConfig(**given)
-
-
-def _exceeds(value: int | None, limit: int | None) -> bool:
-    return value is not None and limit is not None and value > limit
 
 
 REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
@@ -281,7 +292,13 @@ REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
         'quantization has no CUDA kernels; leave it out, or use device="cpu"',
     ),
     (
-        lambda c: c.speculative_config and c.kv_layout == "shared",
+        lambda c: (
+            c.speculation and c.speculation.method == "quantized" and c.quantization == "int4"
+        ),
+        'the method "quantized" drafts in 4 bits, so under "int4" it could gain nothing',
+    ),
+    (
+        lambda c: c.speculation and c.kv_layout == "shared",
         'kv_layout="shared" computes one position at a time, so speculation could gain nothing',
     ),
     (

@@ -1,9 +1,11 @@
-"""The three drafters, through the engine."""
+"""The drafters, through the engine."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support.checkpoints import edit_json, write_model, write_parrot
 from support.driving import (
     answer,
@@ -15,7 +17,9 @@ from support.driving import (
     random_tokens,
     run,
 )
-from support.serving import Server
+from support.schedules import lone_engine
+from support.serving import HI, Server
+from support.training import write_adapter
 from tokenizers import Tokenizer
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
@@ -107,7 +111,7 @@ def test_a_draft_model_catches_up_after_hits_and_preemption(tiny, mode):
 
 def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
     llm, rows = twin(tiny, block_size=4, max_num_batched_tokens=16), []
-    runner = llm.engine._executor.drafter._runner
+    runner = llm.engine._executor.drafter.drafters[-1]._runner
     original = runner.run
     runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
     run(llm, PROMPT, greedy(1))
@@ -121,7 +125,7 @@ def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
 @pytest.mark.parametrize(("family", "loops"), [("nanbeige", 2), ("ouro", 4), ("huginn", 6)])
 def test_self_drafting_runs_each_loop_of_a_position_once(folders, family, loops):
     llm, rows = LLM(folders[family], speculative_config=drafting("self", 2)), []
-    for runner in (llm.engine._executor.runner, llm.engine._executor.drafter._runner):
+    for runner in (llm.engine._executor.runner, llm.engine._executor.drafter.drafters[-1]._runner):
         runner._core = lambda batch, *x, core=runner._core: (
             rows.append(batch.rows) or core(batch, *x)
         )
@@ -223,7 +227,7 @@ def test_another_tokenizer_is_refused(tiny, tmp_path):
         ("llama", drafting("ngram", model="x"), {}, "belongs to"),
         ("llama", drafting("draft_model"), {}, "needs a model"),
         ("llama", drafting("ngram", adaptiv=True), {}, "did you mean adaptive"),
-        ("llama", {"method": "ngram"}, {}, "num_speculative_tokens is missing"),
+        ("llama", drafting("quantized"), {"quantization": "int4"}, "could gain nothing"),
         ("llama", "ngram", {}, "speculative_config must be a dict"),
     ],
 )
@@ -247,3 +251,81 @@ def test_the_server_speculates_and_counts_it(copy):
     assert sum(y for x in chunks for y in x.choices[0].logprobs.token_logprobs) == (
         expected.cumulative_logprob
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_moe", "qwen3_5", "lfm2", "ouro"])
+def test_a_quantised_copy_drafts_without_a_prefill(folders, family):
+    llm, rows = LLM(folders[family], speculative_config=drafting("quantized")), []
+    runner = llm.engine._executor.drafter.drafters[-1]._runner
+    original = runner.run
+    runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
+    params = greedy(60, temperature=1, seed=0)
+    output, drafted, accepted = speculate(llm, PROMPT, params)
+    assert rows == [1] * drafted and drafted / 8 < accepted < drafted
+    assert answer(output) == answer(run(lone_engine(folders[family]), PROMPT, params))
+
+
+@pytest.mark.parametrize("change", ["an update", "an adapter", "a sleep"])
+def test_the_quantised_copy_follows(change, folders, tiny, tmp_path):
+    """It must draft just as that of a fresh engine, or nearly as well as without the adapter."""
+    llm, params = LLM(tiny, speculative_config=drafting("quantized", 1)), greedy(99)
+    _, drafted, accepted = speculate(llm, PROMPT, params)
+    if change == "an update":
+        llm.update_weights(load_file(folders["stranger"] / "model.safetensors"))
+        fresh = LLM(folders["stranger"], speculative_config=drafting("quantized", 1))
+        assert speculate(llm, PROMPT, params)[1:] == speculate(fresh, PROMPT, params)[1:]
+    elif change == "a sleep":
+        llm.sleep(2)
+        llm.wake_up()
+        assert speculate(llm, PROMPT, params)[1:] == (drafted, accepted)
+    else:
+        llm.engine.add_request("r", ids(PROMPT), params, 0, write_adapter(tmp_path, tiny))
+        assert sum(step.accepted for step in drain(llm.engine)[1]) > 0.7 * accepted
+
+
+@pytest.mark.parametrize(
+    ("options", "drafts"),
+    [
+        ({}, True),
+        ({"speculative_config": {"num_speculative_tokens": 2}, "max_num_batched_tokens": 64}, True),
+        ({"speculative_config": {"method": "none"}}, False),
+        ({"max_num_batched_tokens": 64}, False),
+    ],
+)
+def test_a_paced_engine_speculates_unless_told_not_to(tiny, options, drafts):
+    params = greedy(30, allowed_token_ids=[70])
+    output, _, accepted = speculate(LLM(tiny, **options), [70] * 20, params)
+    assert bool(accepted) == drafts
+    assert answer(output) == answer(run(lone_engine(tiny), [70] * 20, params))
+
+
+def test_what_a_grammar_forces_is_drafted(tiny):
+    text = "Quick zephyrs blow, vexing daft Jim"
+    form = StructuredOutputsParams(regex=re.escape(text).replace("\\ ", " "))
+    params = greedy(50, structured_outputs=form)
+    output, drafted, accepted = speculate(
+        LLM(tiny, speculative_config=drafting("ngram")), "?", params
+    )
+    assert output.outputs[0].text == text and drafted == accepted > len(text) // 2
+    assert answer(output) == answer(run(lone_engine(tiny), "?", params))
+
+
+def test_a_prediction_is_drafted_and_found_again_after_an_edit(tiny):
+    letters = run(lone_engine(tiny), "abcdefghijklmnopqrstuvwxyz", greedy(1)).prompt_token_ids
+    options = {"allowed_token_ids": list(letters), "max_tokens": 80, "seed": 0, "temperature": 9}
+    with Server(
+        tiny, "--speculative-config", '{"method": "prediction", "adaptive": false}'
+    ) as server:
+
+        def ask(**prediction):
+            before = server.metric("spec_decode_num_accepted_tokens_total")
+            text = server.chat(HI, **options, **prediction).choices[0].message.content
+            return text, server.metric("spec_decode_num_accepted_tokens_total") - before
+
+        text, unaided = ask()
+        parts = [{"type": "text", "text": x} for x in (text[:30], "12345", text[35:])]
+        exact, edited, wrong = (
+            ask(prediction={"type": "content", "content": x}) for x in (text, parts, "1" * 10**6)
+        )
+    assert text == exact[0] == edited[0] == wrong[0]
+    assert unaided == wrong[1] == 0 and 45 < edited[1] < exact[1]

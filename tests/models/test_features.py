@@ -145,9 +145,9 @@ def test_a_later_turn_reuses_output_only_as_far_as_it_ran_the_full_depth(case):
     assert answer(warm) == answer(run(case.llm(enable_prefix_caching=False), prompt, case.params))
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "quantized"])
 def test_speculation(case, method):
-    own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": case.folder}
+    own = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": case.folder}}.get(method, {})
     drafts = {"method": method, "num_speculative_tokens": 3, "adaptive": False} | own
     if case.layout == "shared":
         with pytest.raises(ValueError, match="speculation could gain nothing"):

@@ -152,7 +152,7 @@ def test_a_snapshot_carries_the_state_to_another_engine(open_llm, check):
 def test_a_step_that_fails_after_its_states_were_written(open_llm, check, failing, then):
     llm, params = open_llm("lfm2", max_num_batched_tokens=40), greedy(30, n=2, **SAMPLED)
     executor = llm.engine._executor
-    runner = executor.runner if failing == "target" else executor.drafter._runner
+    runner = executor.runner if failing == "target" else executor.drafter.drafters[-1]._runner
     logits, calls = runner.logits, []
 
     def every_seventh(hidden, *_):
@@ -181,7 +181,7 @@ def test_a_step_that_fails_after_its_states_were_written(open_llm, check, failin
 def test_a_hybrid_drafter_resumes_from_its_own_saved_states(open_llm, check, family):
     llm, rows = open_llm("qwen3_5", family), []
     first = run(llm, PROMPT, greedy(30))
-    runner = llm.engine._executor.drafter._runner
+    runner = llm.engine._executor.drafter.drafters[-1]._runner
     whole = runner.run
     runner.run = lambda flights: rows.append(flights[0].start) or whole(flights)
     second, _ = serve(llm, PROMPT + first.outputs[0].token_ids + [7] * 20, greedy())

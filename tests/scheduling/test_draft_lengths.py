@@ -13,7 +13,7 @@ def machine(draft_cost=0.0, adaptive=True, backlog=0, experts=()):
     for _ in range(3):
         costs.record(500, 500, 10.0, prefilled=True)
     lengths = DraftLengths(
-        8, adaptive, lambda _, most: Offer(most, backlog=backlog), draft_cost, costs
+        8, adaptive, lambda _, most: Offer(most, backlog=backlog, cost=draft_cost), costs
     )
     lengths.measure(1, 1, 0.1)
     return lengths

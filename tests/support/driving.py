@@ -73,7 +73,7 @@ def poison_new_blocks(llm):
     if group := tables.states:
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, runner.states)
     if group := tables.draft_states:
-        states = llm.engine._executor.drafter._runner.states
+        states = llm.engine._executor.drafter.drafters[-1]._runner.states
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, states)
 
     def poisoning(allocate, window):

@@ -36,7 +36,7 @@ class Scale:
     max_tokens: tuple = (20, 30, 1, 6, None)
     budgets: tuple = (2, 3, 4, 7, 16, 64, 200, None)
     thresholds: tuple = (0, 0, 1, 5)
-    methods: tuple = (None, "ngram", "draft_model", "self")
+    methods: tuple = (None, "none", "ngram", "draft_model", "self", "quantized")
     most_requests: int = 5
     adapters: tuple = (None,)  # their ranks
 
@@ -127,6 +127,8 @@ def speculations(draw, family, scale):
     if not method or (method == "self" and family not in LOOPS):
         return None
     own = {
+        "none": {},
+        "quantized": {},
         "ngram": {"prompt_lookup_min": st.just(1)},
         "draft_model": {"model": some("own", "stranger", "lfm2")},
         "self": {"draft_loops": st.integers(1, LOOPS.get(family, 2) - 1)},
@@ -241,6 +243,9 @@ class Run:
             "chunk": step.grants.keys() - fresh.keys() and not in_flight,
             "mixed batch": len(set(step.grants.values())) > 1,
             "hit": any(output.num_cached_tokens for output in fresh.values()),
+            "scores from the cache": any(
+                x.num_cached_tokens and x.prompt_logprobs for x in sampled.values()
+            ),
             "preemption": step.preempted,
             "preemption in mid-prefill": set(step.preempted) - self.outputs.keys(),
             "swap": step.swapped_sequences,
@@ -285,6 +290,8 @@ def check_example(data, scenario, scale, folders, trace):
     drafts = scenario.drafts or data.draw(speculations(family, scale))
     if scenario.drafts:
         options.pop("kv_layout", None)
+    if drafts and drafts["method"] == "quantized" and options["quantization"] == "int4":
+        options["quantization"] = "int8"
     if drafts and options.get("kv_layout") != "shared":
         if name := drafts.get("model"):
             drafts = drafts | {"model": folders[family if name == "own" else name]}
@@ -421,6 +428,18 @@ def small_scenarios():
             families=("ouro",),
         ),
         "draft_model": Scenario(**drafting, drafts=_drafts("draft_model", model="stranger")),
+        "quantized": Scenario(
+            events=("draft kept",),
+            opening=kept_then_rejected,
+            schedule=roomy,
+            drafts=_drafts("quantized"),
+        ),
+        "scores": Scenario(
+            events=("scores from the cache",),
+            opening=tuple(request([*STEMS[0][:40], x], prompt_logprobs=2) for x in (7, 8)),
+            together=True,
+            schedule=roomy | {"enable_prefix_caching": True},
+        ),
         "self": Scenario(**drafting, families=("ouro",), drafts=_drafts("self", draft_loops=1)),
     }
 
@@ -489,6 +508,8 @@ def hybrid_scenarios():
             families=(*(name for name in HYBRIDS if name != "granite_hybrid"), "llama"),
             drafts=_drafts("draft_model", model="granite_hybrid", num_speculative_tokens=4),
         ),
+        "a quantised hybrid": replace(base["quantized"], **hybrid),
+        "a hybrid's scores": replace(base["scores"], **hybrid),
         "a full pool of states": Scenario(
             families=("qwen3_5",),
             events=("hit",),

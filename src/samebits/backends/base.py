@@ -99,7 +99,7 @@ class Backend(Protocol):
 
 @runtime_checkable
 class TrainingBackend(Backend, Protocol):
-    """One that also has what a trainer needs. Whatever it writes keeps its address."""
+    """One that also has what a trainer needs. Its stages follow whatever it writes."""
 
     def write_rows(self, matrix: Matrix, rows: Array, pieces: Iterable[Array]) -> None:
         """Replace these rows of a weight, as `matrix` would have taken them."""
@@ -107,6 +107,9 @@ class TrainingBackend(Backend, Protocol):
     def write_bias(self, matrix: Matrix, bias: Array) -> None: ...
 
     def write_vector(self, vector: Vector, values: Array) -> None: ...
+
+    def quantized_copy(self, matrix: Matrix, bits: int) -> Matrix:
+        """Whatever writes, adapts or discards the matrix does the same to the copy."""
 
     def discard(self, holders: Iterable[Matrix | Cache | Tensor]) -> None:
         """Free their memory, and all working memory. Each must be written before it is read."""

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..server.api.common import Api
 from ..server.handler import APIS
 from ..server.limits import MAX_BODY_BYTES, MAX_NESTING, check_shape
 from .records import read_records
@@ -24,6 +25,7 @@ class Entry:
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it cannot be sent at all
+    adjust: Callable[[Api], Api] | None = None  # sees the checked request before it runs
 
     def result_head(self) -> bytes:
         """How its result begins."""

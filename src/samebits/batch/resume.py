@@ -7,11 +7,12 @@ results themselves say where a run stopped, and whether they belong to this inpu
 import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from ..engine.checked import ModelInfo
 from ..engine.fingerprint import numerics_of
+from .answers import answers_in, difference, to_repeat
 from .lines import Entry, Result
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Progress:
         else:
             body = record["response"]["body"]
             self.fingerprint = body["system_fingerprint"]
-            self._sample(entry, _answers(body))
+            self._sample(entry, answers_in(body))
         self.results += 1
 
     def _sample(self, entry: Entry, answers: Any) -> None:
@@ -86,31 +87,12 @@ async def check_resumable(
         )
     log.info("%s was begun by another release; checking %d answers", name, len(progress.samples))
     for entry, answers in progress.samples:
+        again = await answer(to_repeat(entry, answers, info))
+        pairs = zip(answers, () if again.failed else answers_in(again.body), strict=False)
         seed = answers[0].get("seed")  # an unseeded request drew one for each prompt
-        changes: dict[str, Any] = {} if seed is None else {"seed": seed}
-        if entry.body.get("model") not in list(info.named_adapters):
-            changes["model"] = None  # the model may have gone by another name
-        again = await answer(replace(entry, body=entry.body | changes))
-        pairs = zip(answers, () if again.failed else _answers(again.body), strict=False)
-        same = all(_holds(old, new) for old, new in pairs if old.get("seed") == seed)
+        same = all(difference(old, new) is None for old, new in pairs if old.get("seed") == seed)
         if again.failed or not same:
             raise ValueError(
                 f"{name} was begun with another model, release or options that change answers: "
                 f"line {entry.line} of the input now gets another; {advice}"
             )
-
-
-def _answers(body: dict[str, Any]) -> Any:
-    if "seed" in body:  # the one answer of Responses or of Messages
-        return [{"seed": body["seed"], "blocks": body.get("output", body.get("content"))}]
-    return body.get("data") or body.get("results") or body["choices"]
-
-
-def _holds(old: Any, new: Any) -> bool:
-    """Later releases may add fields, and may mend those that are not part of an answer."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        kept = old.keys() - {"id", "text_offset"}
-        return all(key in new and _holds(old[key], new[key]) for key in kept)
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_holds, old, new))
-    return bool(old == new)

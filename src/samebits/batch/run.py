@@ -1,13 +1,11 @@
-"""Answers a batch's requests with the server's own handler, without a socket."""
+"""Writes a batch's results, from where an earlier run stopped."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
 import os
-from collections import deque
-from collections.abc import AsyncIterator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -15,21 +13,18 @@ from typing import BinaryIO
 from tqdm import tqdm
 
 from ..config import EngineConfig
-from ..server.errors import EXPECTED, checking_request, explain
-from ..server.handler import APIS, Handler
+from ..server.errors import EXPECTED, checking_request
+from ..server.handler import APIS
 from ..server.limits import MAX_BODY_BYTES
 from ..server.options import ServerOptions
 from ..server.service import Service
 from ..util.files import open_exclusively
-from ..worker.client import EngineDied
-from .lines import Entry, Result, read_entries
+from .answering import answer, in_order, start_handler
+from .lines import Entry, read_entries
 from .records import read_records
 from .resume import Progress, check_resumable, skip_finished
 
 log = logging.getLogger(__name__)
-
-WINDOW = 512  # requests between the oldest that is unwritten and the newest that has been read
-WINDOW_SIZE = 64 << 20  # and their characters
 
 
 def run_batch(
@@ -72,56 +67,13 @@ async def _answer_all(
     progress: Progress,
     total: int | None,
 ) -> None:
-    # With one thread, requests are checked in the file's order, and draw their seeds in it.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
-    service.engine.listen(on_death=lambda: None)  # open requests fail, which ends the run
-    handler = Handler(service.served, service.engine)
-    await check_resumable(results.name, progress, service.engine.info, partial(_answer, handler))
+    handler = start_handler(service)
+    await check_resumable(results.name, progress, service.engine.info, partial(answer, handler))
     with tqdm(desc="Requests", total=total, initial=progress.results) as bar:
-        async for result in _in_order(handler, entries):
+        async for result in in_order(handler, entries):
             results.write(result.line())
             results.flush()
             progress.results += 1
             if result.failed:
                 progress.errors += 1
             bar.update()
-
-
-async def _in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[Result]:
-    """Each entry's result, with a window of later ones already started."""
-    window: deque[asyncio.Task[Result]] = deque()
-    held = 0
-
-    async def oldest() -> Result:
-        result = await window.popleft()
-        if result.status != 500:
-            return result
-        # A step fails all that are in it. Only what fails alone is to blame.
-        await asyncio.gather(*window, return_exceptions=True)
-        return await _answer(handler, result.entry)
-
-    for entry in entries:
-        window.append(asyncio.create_task(_answer(handler, entry)))
-        window[-1].add_done_callback(lambda x: x.cancelled() or x.exception())  # one is reported
-        held += entry.size
-        while len(window) >= WINDOW or held > WINDOW_SIZE:
-            yield (result := await oldest())
-            held -= result.entry.size
-    while window:
-        yield await oldest()
-
-
-async def _answer(handler: Handler, entry: Entry) -> Result:
-    if entry.problem:
-        return Result(entry)
-    api = APIS[entry.url]
-    try:
-        with checking_request():
-            body = api.body_type.model_validate(entry.body)
-        with contextlib.ExitStack() as cleanup:
-            return Result(entry, 200, await handler.whole(api, body, cleanup))
-    except EngineDied as cause:
-        raise OSError(f"{cause}; the same command resumes at line {entry.line}") from None
-    except EXPECTED as cause:
-        error = explain(cause)
-        return Result(entry, error.status, error.body(entry.url))

@@ -14,7 +14,7 @@ from .dummy import DummyTensors
 from .multimodal import is_multimodal, is_of_text_model, text_config
 from .settings import Settings
 from .stored import StoredTensors
-from .weights import DryWeights, Weights
+from .weights import DryWeights, QuantizedCopy, Weights
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,13 @@ class Loader(Generic[M]):
             weights = Weights(tensors, self._backend, self.bits, bar.update)
             return self.build(weights), weights.ledger
 
+    def quantized_copy(self, ledger: Ledger) -> tuple[M, float]:
+        """Of the loaded model, in 4 bits. Also gives its size as a share of that model's."""
+        dry = DryWeights(ledger.tensors, self._backend, BITS["int4"])
+        self.build(dry)
+        self._check_memory(dry.bytes, f"the quantised weights of {self.checkpoint.name}")
+        return self.build(QuantizedCopy(ledger, self._backend, 4)), dry.bytes / self.bytes
+
     def build(self, weights: Weights) -> M:
         return self._family(self._config, weights)
 
@@ -69,12 +76,7 @@ class Loader(Generic[M]):
         """Returns the bytes that the weights will take."""
         weights = DryWeights(tensors, self._backend, self.bits)
         self.build(weights)
-        free = self._backend.free_memory()
-        if weights.bytes > free:
-            raise ValueError(
-                f"the weights of {self.checkpoint.name} need {weights.bytes / 2**30:.2f} GiB, but "
-                f"only {free / 2**30:.2f} GiB of memory is free"
-            )
+        self._check_memory(weights.bytes, f"the weights of {self.checkpoint.name}")
         unused = weights.unused()
         if self._text_only and is_multimodal(self.checkpoint.config):
             log.warning("%s is multimodal, and is loaded for text only", self.checkpoint.name)
@@ -83,3 +85,10 @@ class Loader(Generic[M]):
             shown = ", ".join(unused[:4])
             log.warning("config.json has no place for %d stored tensors: %s", len(unused), shown)
         return weights.bytes
+
+    def _check_memory(self, size: int, what: str) -> None:
+        if size > (free := self._backend.free_memory()):
+            raise ValueError(
+                f"{what} need {size / 2**30:.2f} GiB, but only {free / 2**30:.2f} GiB of memory "
+                "is free"
+            )

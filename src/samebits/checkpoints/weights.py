@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from ..backends.base import Backend
+from ..backends.base import Backend, for_training
 from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Vector
 from ..util import exact
 from .base import Shape, Tensors
@@ -306,3 +306,25 @@ class Replay(Weights):
 
     def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
         return head not in self._loaded.tied
+
+
+class QuantizedCopy(Replay):
+    """A constructor that runs on this shares the loaded model's small tensors. Its matrices are
+    quantised copies, which follow every update.
+    """
+
+    def __init__(self, loaded: Ledger, backend: Backend, bits: int) -> None:
+        super().__init__(loaded, backend, bits)
+        self._copier = for_training(backend, 'the method "quantized"')
+
+    def floats(self, name: str, *shape: int) -> Array:
+        return self._loaded.floats[self._prefix + name]
+
+    def vector(self, values: Array) -> Vector:
+        return next(self._vectors)
+
+    def _matrix(self, binding: Binding) -> Matrix:
+        matrix, bits = next(self._matrices), binding.spec.bits
+        if bits is None or bits == matrix.spec.bits:
+            return matrix
+        return self._copier.quantized_copy(matrix, bits)

@@ -8,6 +8,7 @@ import sys
 from cyclopts import App
 
 from ..version import VERSION
+from .audit import audit
 from .bench import bench
 from .chat import chat
 from .generate import generate
@@ -23,7 +24,7 @@ app = App(
     version=VERSION,
     suppress_keyboard_interrupt=False,
 )
-for command in (generate, chat, serve, run_batch, verify, bench, timeline):
+for command in (generate, chat, serve, run_batch, audit, verify, bench, timeline):
     app.command(command)
 
 

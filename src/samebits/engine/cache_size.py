@@ -101,7 +101,7 @@ def _memory(
 
 
 def _wanted_slots(config: EngineConfig) -> int:
-    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    drafts = config.speculation.num_speculative_tokens if config.speculation else 0
     return config.most_seqs * (SLOTS_PER_SEQUENCE + drafts) + SLOTS_AT_REST
 
 

@@ -1,5 +1,6 @@
 """Requests that have been checked, and what they were checked against. All of it is plain data."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -71,6 +72,10 @@ class CheckedParams:
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
     scores_only: bool = False  # its one token will be dropped, so the prompt may fill the context
+    predictions: "tuple[array[int], ...]" = ()  # of each choice's tokens, or one for them all
+
+    def prediction_for(self, choice: int) -> "array[int] | None":
+        return self.predictions[choice % len(self.predictions)] if self.predictions else None
 
     @property
     def kept_stops(self) -> frozenset[int]:

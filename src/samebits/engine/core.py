@@ -7,11 +7,13 @@ import time
 from collections import abc
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..backends.ops import Adapter
+from ..execution.drafting.base import Drafter
 from ..execution.executor import Executor, SpanResult
 from ..execution.grammars.compiler import GrammarCompiler
 from ..execution.grammars.prefetch import MaskPrefetcher
@@ -20,7 +22,7 @@ from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import PoolingRequestOutput, RequestOutput
 from ..params import LoRARequest, PoolingParams, SamplingParams
 from ..scheduling.costs import StepCosts
-from ..scheduling.draft_lengths import DraftLengths
+from ..scheduling.draft_lengths import DraftLengths, Offer
 from ..scheduling.pacing import Pacer
 from ..scheduling.plan import Limits, Plan
 from ..scheduling.scheduler import Scheduler
@@ -87,20 +89,23 @@ class Engine:
         encoded = loaded.encoder.encoded if loaded.encoder else ()
         self._scheduler = Scheduler(config, loaded.tables, self._snapshots, encoded)
         self.max_seqs = self._scheduler.max_seqs
+        self._executor = Executor(runner, loaded.tables.scores, loaded.drafter, loaded.encoder)
         self.disk = None
         if loaded.directory:
-            self.disk = DiskTier(loaded.directory, runner, loaded.tables, self._snapshots)
+            self.disk = DiskTier(
+                loaded.directory, runner, loaded.tables, self._snapshots, self._executor.kept_scores
+            )
             self.disk.identity = self.weights.cache_identity()
-        self._executor = Executor(runner, loaded.drafter, loaded.encoder)
         self._costs = StepCosts(runner.trace.relative_costs())
         self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
-        self._lengths = None
-        if (options := config.speculative_config) and (drafter := loaded.drafter):
-            most, adaptive = options.num_speculative_tokens, options.adaptive
-            self._lengths = DraftLengths(most, adaptive, drafter.offer, drafter.cost, self._costs)
         self._budget = config.max_num_batched_tokens or max(2048, config.max_model_len)
         self._requests: dict[str, AnyRequest] = {}  # until their last output has been returned
         self._choices: dict[Sequence, Choice | PoolingRequest] = {}
+        self._lengths = None
+        if (options := config.speculation) and loaded.drafter:
+            offer = partial(_offer, loaded.drafter, self._choices)
+            most, adaptive = options.num_speculative_tokens, options.adaptive
+            self._lengths = DraftLengths(most, adaptive, offer, self._costs)
         self._uncollected: dict[str, AnyRequest] = {}  # those with output that nobody has had
         self._flying: list[Span] = []  # in the step that is under way, or has failed
         self._trace = TraceWriter(config.trace_file, config) if config.trace_file else None
@@ -426,3 +431,11 @@ class Engine:
     def _require_open(self) -> None:
         if self._closed:
             raise ValueError("the engine has been closed")
+
+
+def _offer(
+    drafter: Drafter, choices: dict[Sequence, Choice | PoolingRequest], seq: Sequence, most: int
+) -> Offer:
+    sampler = choices[seq].sampler
+    assert sampler
+    return drafter.offer(seq, sampler, most)

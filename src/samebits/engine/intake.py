@@ -25,6 +25,8 @@ from .processor import Processor
 from .prompts import Prompt, PromptReader, refuse_to_cut_images
 from .seeds import Seeds
 
+PREDICTED_CHARACTERS = 8  # that are read of a prediction, for each token of the context
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedChat:
@@ -131,6 +133,14 @@ class Intake:
                 or opening_phase(self.tokenizer, request.tokens, form, may_think),
             )
         return CheckedChat(request=request, functions=chat.functions, format=form)
+
+    def predicted_tokens(self, prediction: str | list[int]) -> "array[int]":
+        """It changes no answer, so what cannot be used of it is left out."""
+        longest = self.info.max_model_len
+        if isinstance(prediction, str):
+            text = checks.text("prediction", prediction[: PREDICTED_CHARACTERS * longest])
+            prediction = self.tokenizer.encode(text, False) if self.tokenizer.present else []
+        return array("i", (token for token in prediction[:longest] if 0 <= token < self.info.vocab))
 
     def count_tokens(self, turn: ChatTurn) -> int:
         prompt, _ = self.prompts.render(turn)

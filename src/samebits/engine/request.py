@@ -80,6 +80,8 @@ class Request:
         self.prompt_logprobs: list[Logprobs | None] | None = None
         if params.prompt_logprobs is not None and len(self.leader.tokens) == length:
             self.leader.first_wanted, self.prompt_logprobs = 0, [None]
+            self.leader.scored_top = params.prompt_logprobs
+            self.snapshot = None  # it has no scores
 
     @property
     def finished(self) -> bool:
@@ -128,7 +130,10 @@ class Choice:
             self.cursor = GrammarCursor(
                 grammar, seq, checked.opening_phase, checked.constraint.format
             )
-        self.sampler = Sampler(checked.params, checked.rules, checked.seed, index, self.cursor)
+        prediction = checked.prediction_for(index)
+        self.sampler = Sampler(
+            checked.params, checked.rules, checked.seed, index, self.cursor, prediction
+        )
         self.error: RequestError | EngineError | None = None
         self._transcript = Transcript(checked, info, request.tokenizer)
         self._pieces: list[str] = []

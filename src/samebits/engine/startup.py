@@ -14,6 +14,8 @@ from ..checkpoints.settings import Settings
 from ..config import EngineConfig
 from ..execution.drafting.base import Drafter
 from ..execution.drafting.loader import check_drafter, create_drafter
+from ..execution.drafting.model import ModelDrafter
+from ..execution.drafting.quantized import QuantizedDrafter
 from ..execution.encoder import ImageEncoder
 from ..execution.model_trace import ModelTrace
 from ..execution.runner import Runner
@@ -70,11 +72,13 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     trace = ModelTrace(target.dry_model, config)
     block_bytes, slot_bytes = trace.block_bytes(backend), trace.state_bytes
 
-    speculation, draft = config.speculative_config, None
+    speculation, draft = config.speculation, None
+    if speculation and not target.dry_model.unembedding and not config.speculative_config:
+        speculation = None
     if speculation and not target.dry_model.unembedding:
         raise ValueError("speculative_config needs a model that generates, and this one only pools")
     if speculation:
-        check_drafter(speculation, trace.loops)
+        check_drafter(speculation, trace.loops, backend)
     if speculation and speculation.model:
         draft = _open_draft_model(speculation.model, processor.tokenizer, backend, config)
         # It computes positions long after the target, so it keeps them all, windows or not.
@@ -84,6 +88,8 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
 
     model, ledger = target.load(config.load_format)
     draft_model = draft.load(config.load_format)[0] if draft else None
+    is_copied = speculation and speculation.method == "quantized"
+    copied = target.quantized_copy(ledger) if is_copied else None
     num_blocks, num_slots, longest = size_cache(config, block_bytes, slot_bytes, longest, backend)
     config = replace(
         config,
@@ -114,9 +120,13 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         pooling=pooling,
         defaults=defaults,
     )
-    drafter = (
-        create_drafter(speculation, runner, draft_runner, draft_states) if speculation else None
-    )
+    drafter: Drafter | None = None
+    if copied:
+        drafter = QuantizedDrafter(runner.with_model(copied[0]), size=copied[1])
+    if speculation and draft_runner:
+        drafter = ModelDrafter(draft_runner, runner, draft_states, speculation)
+    if speculation:
+        drafter = create_drafter(speculation, runner, drafter)
     encoder = None
     if model.tower and processor.tiler:
         encoder = ImageEncoder(

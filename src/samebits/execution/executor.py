@@ -11,12 +11,14 @@ import numpy as np
 from ..backends.base import for_training
 from ..backends.draws import Draw, Score
 from ..backends.ops import Array, Tensor
+from ..scheduling.cache.scores import ScoreIndex
 from ..scheduling.sequence import Span, Tile
 from .drafting.base import Drafter, Proposal
 from .encoder import ImageEncoder, locate
 from .flight import NEVER, Flight
 from .runner import Runner
 from .sampler import Sampler
+from .storage.scores import KeptScores
 
 HEAD_ROWS = 64  # rows of logits that exist at once, however long a scored prompt is
 
@@ -62,9 +64,14 @@ Task = TypeVar("Task", _Scoring, _Sampling)
 
 class Executor:
     def __init__(
-        self, runner: Runner, drafter: Drafter | None = None, encoder: ImageEncoder | None = None
+        self,
+        runner: Runner,
+        scores: ScoreIndex,
+        drafter: Drafter | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.runner, self.drafter, self.encoder = runner, drafter, encoder
+        self.kept_scores = KeptScores(scores, runner)
         self.other_seconds = 0.0  # that the latest run spent on drafts and images
         self._backend, self._vocab = runner.backend, runner.vocab
         self._pending: dict[Flight, SpanResult] = {}
@@ -117,6 +124,8 @@ class Executor:
         scoring: list[_Scoring] = []
         sampling: list[_Sampling] = []
         pooling: list[tuple[range, SpanResult]] = []
+        scored: list[tuple[range, SpanResult]] = []
+        kept_rows: list[Array] = []
         rows = range(0)
         for flight, result in landed.items():
             seq, sampler = result.span.seq, result.sampler
@@ -124,11 +133,17 @@ class Executor:
             if not sampler:
                 pooling.append((rows, result))
                 continue
+            if seq.scored_top is not None:
+                scored.append((rows, result))
+                if skipped := self.kept_scores.skipped(result.span):
+                    row, token = len(hidden) + len(kept_rows), seq.tokens[flight.start]
+                    scoring.append(_Scoring(row, result, token, seq.scored_top))
+                    result.prompt_scores = skipped[0]
+                    kept_rows.append(skipped[1])
             for row, own in zip(rows, flight.wanted, strict=True):
                 following = flight.start + own + 1
                 if following < len(seq.tokens):
-                    top = sampler.params.prompt_logprobs
-                    scoring.append(_Scoring(row, result, seq.tokens[following], top))
+                    scoring.append(_Scoring(row, result, seq.tokens[following], seq.scored_top))
                     continue
                 drafts = result.drafts[: following - len(seq.tokens)]
                 if not sampler.can_judge(drafts):
@@ -136,8 +151,12 @@ class Executor:
                 draw, top = sampler.draw(seq, drafts), sampler.params.logprobs
                 sampling.append(_Sampling(row, result, draw, flight.depths[own], top))
         self._pool(pooling, hidden)
+        if kept_rows:
+            hidden = self._backend.concat([hidden, self._backend.upload(np.stack(kept_rows))])
         for prompts, logits in self._with_logits(scoring, hidden):
             self._score_prompts(prompts, logits)
+        for rows, result in scored:
+            self.kept_scores.keep(result.span, result.prompt_scores, hidden, rows.stop)
         for draws, logits in self._with_logits(sampling, hidden):
             self._sample(draws, logits)
 

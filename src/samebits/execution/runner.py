@@ -25,11 +25,8 @@ class Runner:
         num_blocks: Mapping[Window, int],
         num_slots: int = 0,
     ) -> None:
-        self.model, self.backend, self.config = model, backend, config
-        self.trace = trace = ModelTrace(model, config)
-        self.loops, self.vocab = trace.loops, trace.vocab
-        for rope in trace.ropes:
-            rope.fit_length(config.max_model_len or model.max_len)
+        self.backend, self.config = backend, config
+        trace = ModelTrace(model, config)
         self.caches = {
             group: backend.cache(spec, num_blocks[group.window])
             for group, spec in trace.cache_specs(backend).items()
@@ -37,6 +34,13 @@ class Runner:
         self.states: Tensor = (
             backend.empty(num_slots, trace.state_size) if trace.state_size else None
         )
+        self._take_model(model, trace)
+
+    def _take_model(self, model: Model, trace: ModelTrace) -> None:
+        self.model, self.trace, backend, config = model, trace, self.backend, self.config
+        self.loops, self.vocab = trace.loops, trace.vocab
+        for rope in trace.ropes:
+            rope.fit_length(config.max_model_len or model.max_len)
         self._prelude, self._core, self._coda, self._head = (
             backend.stage(stage, self.caches, self.states)
             for stage in (trace.prelude, trace.core, trace.coda, trace.head)
@@ -53,6 +57,12 @@ class Runner:
         self._state: list[Tensor] = []
         self.passes = 0  # made in the latest run
         self.landed_state: list[Tensor] = []  # of the rows that it returned, before their coda
+
+    def with_model(self, model: Model) -> "Runner":
+        """A runner of other weights of the same shapes, on the same cache and states."""
+        twin = copy.copy(self)
+        twin._take_model(model, ModelTrace(model, self.config))
+        return twin
 
     def shallow(self, loops: int) -> "Runner":
         """A runner of only the first loops, on the same weights and cache."""

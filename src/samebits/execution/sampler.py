@@ -1,6 +1,7 @@
 """Turns a request's parameters and a sequence's history into the draw for one position."""
 
 import hashlib
+from array import array
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -54,12 +55,14 @@ class Sampler:
         seed: int,
         choice: int,
         grammar: GrammarCursor | None = None,
+        prediction: "array[int] | None" = None,
     ) -> None:
-        self.params, self._rules, self._grammar = params, rules, grammar
+        self.prediction = prediction  # only drafts come from it
+        self.params, self._rules, self.grammar = params, rules, grammar
         self._stream = f"{seed}/{choice}/".encode()
 
     def can_judge(self, drafts: list[int]) -> bool:
-        return not self._grammar or self._grammar.state(drafts) is not None
+        return not self.grammar or self.grammar.state(drafts) is not None
 
     def draw(self, seq: Sequence, drafts: list[int]) -> Draw:
         """The draw for the token that follows the sequence's known tokens and `drafts`.
@@ -96,7 +99,7 @@ class Sampler:
     def _allowed(self, seq: Sequence, drafts: list[int]) -> Mask | None:
         rules, allowed = self._rules, self._rules.allowed
         too_soon = len(seq.tokens) + len(drafts) - seq.prompt_len < self.params.min_tokens
-        if state := self._grammar and self._grammar.state(drafts):
+        if state := self.grammar and self.grammar.state(drafts):
             allowed = self._grammar_mask(state, too_soon)
         elif too_soon:
             allowed = _without(allowed, rules.ending)

@@ -25,6 +25,7 @@ class Offer(NamedTuple):
     tokens: int
     confidence: float = 0.6  # the chance for each draft. Each value has its own record.
     backlog: int = 0  # positions that the drafter must compute before its first draft
+    cost: float = 0.0  # of one draft, as a share of a decode step
 
 
 @dataclass(slots=True)
@@ -42,11 +43,10 @@ class DraftLengths:
         most: int,
         adaptive: bool,
         offer: Callable[[Sequence, int], Offer],
-        draft_cost: float,
         costs: StepCosts,
     ) -> None:
         self.most, self._adaptive, self._offer = most, adaptive, offer
-        self._draft_cost, self._costs = draft_cost, costs
+        self._costs = costs
         self._floor = 0.0
         self._records = WeakKeyDictionary[Sequence, dict[float, _Record]]()
         self._consulted = WeakKeyDictionary[Sequence, _Record]()
@@ -111,13 +111,14 @@ class DraftLengths:
             else:
                 extra = decode_seconds(work + row, rows + 1) - decode_seconds(work, rows)
             depth = lengths.get(seq, 0) + 1
-            backlog = offers[seq].backlog / _outlook(seq) if depth == 1 else 0
+            offer = offers[seq]
+            backlog = offer.backlog / _outlook(seq) if depth == 1 else 0
             new_pass = floor if depth > passes else 0
-            extra += self._draft_cost * (new_pass + rate * (row + backlog))
+            extra += offer.cost * (new_pass + rate * (row + backlog))
             if gain * seconds >= MARGIN * extra * tokens:
                 work, rows = work + row, rows + 1
                 tokens, seconds = tokens + gain, seconds + extra
-                lengths[seq], passes = depth, max(passes, depth)
+                lengths[seq], passes = depth, max(passes, depth if offer.cost else 0)
         return lengths
 
 

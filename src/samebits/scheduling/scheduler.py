@@ -99,13 +99,11 @@ class Scheduler:
             else:
                 break
         if head := self.waiting.head():  # the budget may have run out before its turn
-            self.tables.await_state(head, 0, self.running)
+            self.tables.await_prefix(head, 0, self.running)
         self._throttle.advance(prefills, left_waiting=head is not None)
         self.tables.reserve_states(plan.spans)
-        if self.config.speculative_config:
-            self._look_ahead(
-                plan, drafts or {}, self.config.speculative_config.num_speculative_tokens
-            )
+        if speculation := self.config.speculation:
+            self._look_ahead(plan, drafts or {}, speculation.num_speculative_tokens)
         return plan
 
     def commit(self, span: Span, tokens: Iterable[tuple[int, int]] = ()) -> None:
@@ -118,7 +116,7 @@ class Scheduler:
         if seq.draft_computed > seq.computed:
             seq.draft_computed = seq.computed
         if span.stop >= seq.prompt_len:
-            seq.first_wanted = None
+            seq.first_wanted, seq.scored_top, seq.scored = None, None, []
         elif seq.first_wanted is not None:
             seq.first_wanted = max(seq.first_wanted, span.stop)
         self.tables.commit(seq)
@@ -210,7 +208,7 @@ class Scheduler:
     def _admit(self, seq: Sequence, unplanned: deque[Sequence], plan: Plan) -> None:
         prefix = self.tables.find_prefix(seq, self._saved(seq))
         as_urgent = itertools.takewhile(lambda x: x.priority <= seq.priority, self.running)
-        if self.tables.await_state(seq, prefix.start, as_urgent):
+        if self.tables.await_prefix(seq, prefix.start, as_urgent):
             plan.admitting = False
             return
         stop, tiles = self._reach(seq, prefix.start, plan)

@@ -44,6 +44,11 @@ def tile_digests(tiles: tuple[Tile, ...]) -> dict[int, bytes]:
     return {tile.start: tile.digest for tile in tiles}
 
 
+class ScoredBlock(NamedTuple):
+    top: int  # how many of the best tokens each score has
+    contents: Any
+
+
 @dataclass(slots=True)
 class Slots:
     """A sequence's recurrent states. The state at a position follows so many tokens."""
@@ -73,6 +78,7 @@ class Sequence:
     token_types: tuple[int, ...] = ()  # of a pair of texts, for an encoder
     pooled: range | None = None  # the positions that are read, if it is not to sample
     first_wanted: int | None = None  # the first whose prompt logprob or pooled row is still owed
+    scored_top: int | None = None  # while prompt logprobs are owed, how many of the best they have
     followers: "list[Sequence]" = field(default_factory=list)  # choices waiting for this prompt
 
     prompt_len: int = field(init=False)
@@ -88,6 +94,7 @@ class Sequence:
     draft_slots: Slots = field(default_factory=Slots)
     junctions: set[int] = field(default_factory=set)  # where other requests part from it
     published: int = 0  # leading blocks that are in the prefix index
+    scored: list[ScoredBlock] = field(default_factory=list)  # leading blocks, while scores are owed
     decoding: bool = False  # has sampled since its latest admission
     span: "Span | None" = None  # in flight
     finished: bool = False

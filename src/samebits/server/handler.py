@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import abc
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar
 
@@ -66,7 +66,7 @@ class Handler:
         self.admitting = asyncio.Event()  # requests wait here during a pause or an update
         self.admitting.set()
 
-    async def whole(self, api: type[Api], body: Any, cleanup: ExitStack) -> Json:
+    async def whole(self, api: Callable[[Served, Any], Api], body: Any, cleanup: ExitStack) -> Json:
         builder, deltas = await self._start(api, body, cleanup)
         return await asyncio.to_thread(builder.whole, [delta async for delta in deltas])
 
@@ -78,7 +78,7 @@ class Handler:
         return builder.stream(deltas)
 
     async def _start(
-        self, api: type[A], body: Any, cleanup: ExitStack
+        self, api: Callable[[Served, Any], A], body: Any, cleanup: ExitStack
     ) -> tuple[A, AsyncIterator[Delta]]:
         arrived = time.monotonic()
         self.served.check_name(body.model)

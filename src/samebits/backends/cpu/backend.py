@@ -1,6 +1,5 @@
 """The `Backend` of the CPU."""
 
-import math
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,9 +14,9 @@ from ..draws import Draw, Score, pack_draws
 from ..ops import Array, LowRank, MatrixSpec
 from ..shapes import StageTrace
 from .cache import CpuCache
-from .kernels import lora, matmul, quantized, sampling
-from .kernels.matmul import Packed
-from .runtime.memory import GROUP, HUGE_PAGE, Arena, allocate, give_back, row_stride
+from .kernels import lora, products, sampling
+from .matrix import CpuMatrix
+from .runtime.memory import HUGE_PAGE, Arena, allocate, give_back, row_stride
 from .runtime.program import Argument, run_once
 from .runtime.threads import Threads
 from .runtime.workspace import Workspace
@@ -33,7 +32,7 @@ class CpuBackend:
         self._threads = Threads(threads)
         self._arena = Arena()
         self._intermediates = Workspace()  # stages run one at a time, so they share it
-        self._workspaces = WeakSet([self._intermediates])
+        self._stages = WeakSet[CpuStage]()
         self._matrices = 0
 
     def implements(self, operation: str) -> bool:
@@ -46,48 +45,50 @@ class CpuBackend:
         return self._threads.tasks_done
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
-        if spec.bits:
-            return math.prod(quantized.shape(spec))
-        return matmul.count_groups(spec) * GROUP * spec.inputs * spec.dtype.itemsize
+        return CpuMatrix.bytes_for(spec)
 
-    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Packed:
-        if spec.bits:
-            data = self._arena.take(quantized.shape(spec), np.int8 if spec.bits == 8 else np.uint8)
-        else:
-            data = self._arena.take(matmul.shape(spec), spec.dtype)
-        biases = np.zeros(matmul.count_groups(spec) * GROUP, np.float32)
-        matrix = Packed(spec, data, biases, self._matrices)
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> CpuMatrix:
+        matrix = CpuMatrix(spec, self._matrices, self._arena)
         self._matrices += 1
         self.write_rows(matrix, np.arange(spec.experts * spec.outputs), pieces)
         if bias is not None:
             self.write_bias(matrix, bias)
         return matrix
 
-    def write_rows(self, matrix: Packed, rows: Array, pieces: Iterable[Array]) -> None:
-        spec, pack = matrix.spec, quantized.pack if matrix.spec.bits else matmul.pack
-        pack(self._threads, spec, matrix.data, matmul.columns(spec)[rows], pieces)
+    def write_rows(self, matrix: CpuMatrix, rows: Array, pieces: Iterable[Array]) -> None:
+        storage = matrix.storage
+        matrix.write(self._threads, rows, pieces)
+        if matrix.storage is not storage:
+            for stage in self._stages:
+                stage.forget_recordings()
 
-    def write_bias(self, matrix: Packed, bias: Array) -> None:
-        matrix.bias[matmul.columns(matrix.spec)] = bias
+    def write_bias(self, matrix: CpuMatrix, bias: Array) -> None:
+        matrix.bias[products.columns(matrix.spec)] = bias
 
     def write_vector(self, vector: Array, values: Array) -> None:
         vector[: len(values)] = values
 
-    def discard(self, holders: Iterable[Packed | CpuCache | Array]) -> None:
+    def quantized_copy(self, matrix: CpuMatrix, bits: int) -> CpuMatrix:
+        return matrix.quantized_copy(self._threads, bits)
+
+    def discard(self, holders: Iterable[CpuMatrix | CpuCache | Array]) -> None:
         for holder in holders:
             if isinstance(holder, CpuCache):
                 give_back(holder.keys)
                 give_back(holder.values)
+            elif isinstance(holder, CpuMatrix):
+                holder.discard()
             else:
-                give_back(holder.data if isinstance(holder, Packed) else holder)
-        for workspace in self._workspaces:
-            workspace.clear()
+                give_back(holder)
+        self._intermediates.clear()
+        for stage in self._stages:
+            stage.results.clear()
 
     def adapter(self, terms: Iterable[LowRank]) -> lora.CpuAdapter:
         by_matrix: dict[tuple[int, int], list[lora.Term]] = {}
         for matrix, outputs, down, up in terms:
-            assert isinstance(matrix, Packed)
-            term = lora.Term(matmul.columns(matrix.spec)[outputs], down, up)
+            assert isinstance(matrix, CpuMatrix)
+            term = lora.Term(products.columns(matrix.spec)[outputs], down, up)
             by_matrix.setdefault((matrix.index, len(matrix.bias)), []).append(term)
         adapter = lora.CpuAdapter(self._matrices)
         for (index, width), own in by_matrix.items():
@@ -109,7 +110,7 @@ class CpuBackend:
         self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache], states: Array | None = None
     ) -> CpuStage:
         stage = CpuStage(self._threads, self._intermediates, trace, caches, states)
-        self._workspaces.add(stage.results)
+        self._stages.add(stage)
         return stage
 
     def upload(self, rows: Array) -> Array:

@@ -35,14 +35,14 @@ from .kernels import (
     dots,
     experts,
     lora,
-    matmul,
     pointwise,
+    products,
     quantized,
     recurrent,
     rope,
     rowwise,
 )
-from .kernels.matmul import Packed
+from .matrix import CpuMatrix
 from .runtime.memory import round_up, row_stride
 from .runtime.program import Argument, Input
 from .runtime.workspace import Buffer
@@ -92,36 +92,18 @@ class Recorder:
         self.calls: list[Call] = []
         self.scratch_per_position = 0  # bytes that attention needs for each position it sees
 
-    def embed(self, table: Packed, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Activations:
-        out = self._new(ROW_COUNT, table.spec.inputs)
-        arguments = (
-            self._column(Column(*ids)),
-            table.data,
-            *table.layout,
-            float(scale),
-        )
-        kernel = quantized.embed if table.spec.bits else matmul.embed
-        self._by_rows(kernel, out, *arguments, scratch_bytes=4 * out.stride)
+    def embed(self, table: CpuMatrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Activations:
+        out, storage = self._new(ROW_COUNT, table.spec.inputs), table.storage
+        arguments = (self._column(Column(*ids)), storage.pointer, *storage.layout, float(scale))
+        scratch_bytes = storage.scratch_bytes + 4 * out.stride
+        self._by_rows(storage.embed, out, *arguments, scratch_bytes=scratch_bytes)
         return out
 
     def linear(
-        self, x: Activations, weight: Packed, residual: Activations | None = None
+        self, x: Activations, weight: CpuMatrix, residual: Activations | None = None
     ) -> Activations:
         lowered = self._lower(x, weight) if self._adapter_rank else None
-        x, out = self._operand(x, weight), self._new(x.count, weight.spec.width)
-        adapted: tuple[Activations | Array, int] = (NO_FLOATS, 0)
-        if lowered:
-            adapted = (lowered, lowered.stride)
-        added = self.whole(residual) if residual else out
-        mode = matmul.mode_of(weight.spec, has_residual=residual is not None)
-        operands = (x.count, x, x.stride, weight.data, *weight.layout)
-        self._call(
-            quantized.linear if weight.spec.bits else matmul.linear,
-            self._product_tasks(x, weight),
-            *(*operands, *adapted, weight.bias, *mode, added, out, out.stride),
-            scratch_bytes=matmul.SCRATCH_BYTES,
-        )
-        return out
+        return self._product(self._operand(x, weight), weight, NO_INDICES, lowered, residual)
 
     def norm(self, x: Activations, norm: Norm, residual: Activations | None = None) -> Activations:
         x, out = self.whole(x), self._new(x.count, x.width)
@@ -173,8 +155,8 @@ class Recorder:
         x = self._operand(x, up)
         picks = self._new(rows._replace(times=top_k), x.width)
         self._by_rows(rowwise.copy_rows, picks, True, sources, x, x.stride, x.width)
-        inner = self._linear_by_expert(picks, up, starts)
-        results = self._linear_by_expert(self._operand(inner, down), down, starts)
+        inner = self._product(picks, up, starts)
+        results = self._product(self._operand(inner, down), down, starts)
 
         out = self._new(rows, results.width)
         added = (residual is not None, self.whole(residual) if residual else out)
@@ -269,7 +251,7 @@ class Recorder:
         own, size = self._states[0, self._trace.state_offsets[layer] :], self._states.shape[1]
         return ROW_COUNT, SPAN_STARTS, self._column(STATE_IN), self._column(STATE_OUT), own, size
 
-    def _lower(self, x: Activations, weight: Packed) -> Activations:
+    def _lower(self, x: Activations, weight: CpuMatrix) -> Activations:
         out = self._new(x.count, lora.HEADER + self._adapter_rank)
         indices = (True, self._column(WANTED)) if x.count == WANTED_COUNT else (False, NO_INDICES)
         self._call(
@@ -281,31 +263,45 @@ class Recorder:
         )
         return out
 
-    def _linear_by_expert(self, x: Activations, weight: Packed, starts: Argument) -> Activations:
-        out, mode = self._new(x.count, weight.spec.width), matmul.mode_of(weight.spec, False)
-        operands = (weight.spec.experts, starts, x, x.stride, weight.data, *weight.layout)
+    def _product(
+        self,
+        x: Activations,
+        weight: CpuMatrix,
+        starts: Array,
+        lowered: Activations | None = None,
+        residual: Activations | None = None,
+    ) -> Activations:
+        out, storage = self._new(x.count, weight.spec.width), weight.storage
+        operands = (x.count, weight.spec.experts, starts, x, x.stride, storage.pointer)
+        adapted = (lowered, lowered.stride) if lowered else (NO_FLOATS, 0)
+        added = self.whole(residual) if residual else out
+        mode = products.mode_of(weight.spec, has_residual=residual is not None)
         self._call(
-            experts.quantized_linear if weight.spec.bits else experts.linear,
+            storage.linear,
             self._product_tasks(x, weight),
-            *(*operands, weight.bias, *mode, out, out.stride),
-            scratch_bytes=matmul.SCRATCH_BYTES,
+            *(*operands, *storage.layout, *adapted, weight.bias, *mode, added, out, out.stride),
+            scratch_bytes=storage.scratch_bytes,
         )
         return out
 
-    def _product_tasks(self, x: Activations, weight: Packed) -> int:
+    def _product_tasks(self, x: Activations, weight: CpuMatrix) -> int:
         """Few rows are bound by memory, which likes long streams; many want an even finish."""
-        groups_each = -(-weight.layout[0] // self._threads)
+        groups_each = -(-weight.storage.layout[0] // self._threads)
         return min(max(self._most(x.count) // 8, 1), groups_each, 16) * self._threads
 
-    def _operand(self, x: Activations, weight: Packed) -> Activations:
+    def _operand(self, x: Activations, weight: CpuMatrix) -> Activations:
         """The activations in the form that this weight multiplies."""
         if weight.spec.bits:
             x = self.whole(x)
-            blocks, words = weight.layout[1], dots.activation_words(weight.spec.bits)
+            blocks, words = weight.storage.layout[1], dots.activation_words(weight.spec.bits)
             out = self._new(x.count, blocks * words)
-            self._by_rows(quantized.round_rows, out, x, x.stride, x.width, weight.data, words)
+            self._by_rows(
+                quantized.round_rows, out, x, x.stride, x.width, weight.storage.pointer, words
+            )
             return out
-        if weight.layout[1] > x.width:  # bfloat16 goes by pairs, and a copy's next column is zero
+        if (
+            weight.storage.layout[1] > x.width
+        ):  # bfloat16 goes by pairs, and a copy's next column is zero
             return self._copy(x)
         return self.whole(x)
 

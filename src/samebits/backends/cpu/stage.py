@@ -98,6 +98,9 @@ class CpuStage:
                 results.append(floats.reshape(-1, x.stride))
         return tuple(results)
 
+    def forget_recordings(self) -> None:
+        self._recordings.clear()
+
     def _recording_for(self, rows: int, wanted: int, rank: int) -> Recording:
         """Without adapters the rank is 0, and no call is spent on them."""
         if (rows, wanted, rank) not in self._recordings:

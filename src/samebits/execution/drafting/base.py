@@ -1,6 +1,7 @@
 """What the engine asks of a drafter, and what drafters with a model share."""
 
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from ...backends.draws import Draw
 from ...backends.ops import Tensor
@@ -9,6 +10,8 @@ from ...scheduling.sequence import Sequence, Span
 from ..flight import Flight
 from ..runner import Runner
 from ..sampler import Sampler
+
+NO_OFFER = Offer(0)
 
 
 class Proposal(NamedTuple):
@@ -26,15 +29,31 @@ class Proposal(NamedTuple):
     def wants_more(self) -> bool:
         return len(self.drafts) < self.span.drafts
 
+    def last_row(self, depth: int, first_wanted: int = 0) -> Flight:
+        """Its newest token alone, in the target's own cache and states. What that writes there is
+        scratch, which verification overwrites.
+        """
+        flight = self.flight
+        start = flight.start + len(flight.tokens) - 1
+        return Flight(
+            tokens=flight.tokens[-1:],
+            start=start,
+            tables=flight.tables,
+            adapter=flight.adapter,
+            locate=flight.locate,
+            depths=[depth],
+            first_wanted=first_wanted,
+            state_in=flight.states_out.get(start, flight.state_in),
+            states_out=flight.states_out,
+        )
+
     def add(self, token: int) -> None:
         self.flight.tokens.append(token)
         self.flight.depths.append(self.span.seq.rule.max_loops)
 
 
 class Drafter(Protocol):
-    cost: float  # of one draft, as a share of a decode step
-
-    def offer(self, seq: Sequence, most: int) -> Offer:
+    def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
         """What it could draft for a decoding sequence. Asked before slots are granted."""
 
     def draft(self, proposals: list[Proposal]) -> None:
@@ -45,10 +64,37 @@ class Drafter(Protocol):
         return None
 
 
-def sample_drafts(runner: Runner, proposals: list[Proposal], hidden: Tensor, vocab: int) -> None:
+class FirstOf(Drafter):
+    """For each sequence, the first of its drafters that has an offer."""
+
+    def __init__(self, drafters: list[Drafter]) -> None:
+        self.drafters = drafters
+        self._chosen = WeakKeyDictionary[Sequence, Drafter]()
+
+    def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
+        for drafter in self.drafters:
+            if (offer := drafter.offer(seq, sampler, most)).tokens:
+                self._chosen[seq] = drafter
+                return offer
+        return NO_OFFER
+
+    def draft(self, proposals: list[Proposal]) -> None:
+        for drafter in self.drafters:
+            if own := [x for x in proposals if self._chosen[x.span.seq] is drafter]:
+                drafter.draft(own)
+
+    def forget_all(self) -> None:
+        for drafter in self.drafters:
+            drafter.forget_all()
+
+
+def sample_drafts(
+    runner: Runner, proposals: list[Proposal], hidden: Tensor, vocab: int, adapted: bool = False
+) -> None:
     """Add one draft to each. The noise is the target's own, so like models pick alike."""
     draws = [_within(x.sampler.draw(x.span.seq, x.drafts), vocab) for x in proposals]
-    tokens = runner.backend.sample(runner.logits(hidden), vocab, draws)
+    logits = runner.logits(hidden, [x.flight.adapter for x in proposals] if adapted else ())
+    tokens = runner.backend.sample(logits, vocab, draws)
     for proposal, token in zip(proposals, tokens, strict=True):
         proposal.add(max(token, 0))  # where the drafter fails, any guess will do
 

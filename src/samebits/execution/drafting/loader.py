@@ -1,34 +1,34 @@
-"""Sets up the drafter that `speculative_config` asks for."""
+"""Sets up the drafters that `speculative_config` asks for."""
 
+from ...backends.base import Backend, for_training
 from ...config import SpeculativeConfig
-from ...scheduling.cache.states import StateGroup
 from ...util import checks
 from ..runner import Runner
-from .base import Drafter
-from .model import ModelDrafter
-from .ngram import NgramDrafter
+from .base import Drafter, FirstOf
+from .forced import ForcedDrafter
+from .ngram import LONGEST_MATCH, NgramDrafter, PredictionDrafter
 from .shallow import SelfDrafter
 
 
-def check_drafter(options: SpeculativeConfig, loops: int) -> None:
+def check_drafter(options: SpeculativeConfig, loops: int, backend: Backend) -> None:
     """What can be refused before any weights are read."""
+    if options.method == "quantized":
+        for_training(backend, 'the method "quantized"')
     if options.method == "self":
         if loops == 1:
             raise ValueError('the method "self" needs a looped model with at least two loops')
         checks.integer("draft_loops", options.draft_loops or 1, 1, loops - 1)
 
 
-def create_drafter(
-    options: SpeculativeConfig,
-    target: Runner,
-    draft: Runner | None,
-    draft_states: StateGroup | None,
-) -> Drafter:
-    """`draft` runs the draft model, if the method has one."""
-    if options.method == "ngram":
-        shortest = options.prompt_lookup_min or min(2, options.prompt_lookup_max or 2)
-        return NgramDrafter(shortest, options.prompt_lookup_max or max(16, shortest))
+def create_drafter(options: SpeculativeConfig, target: Runner, own: Drafter | None) -> FirstOf:
+    """`own` is that of a method that has weights of its own. A request's prediction comes first."""
+    if own:
+        return FirstOf([PredictionDrafter(), own])
+    if options.method == "prediction":
+        return FirstOf([PredictionDrafter()])
     if options.method == "self":
-        return SelfDrafter(target, options.draft_loops or target.loops // 2)
-    assert draft
-    return ModelDrafter(draft, target, draft_states, options)
+        loops = options.draft_loops or target.loops // 2
+        return FirstOf([PredictionDrafter(), SelfDrafter(target, loops)])
+    shortest = options.prompt_lookup_min or min(2, options.prompt_lookup_max or 2)
+    longest = options.prompt_lookup_max or max(LONGEST_MATCH, shortest)
+    return FirstOf([PredictionDrafter(), ForcedDrafter(), NgramDrafter(shortest, longest)])

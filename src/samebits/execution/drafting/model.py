@@ -9,6 +9,7 @@ from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
 from ..flight import Flight
 from ..runner import Runner
+from ..sampler import Sampler
 from .base import Proposal, sample_drafts
 
 CATCH_UP = 128  # positions in one pass
@@ -22,17 +23,17 @@ class ModelDrafter:
         # Then it makes one such pass a step, and no drafts for a sequence until it has caught up.
         self._gradually = options.adaptive
         self._near = options.num_speculative_tokens + 1 if states else 2  # what one step can leave
-        self.cost = runner.trace.token_cost / target.trace.token_cost
+        self._cost = runner.trace.token_cost / target.trace.token_cost
         self._vocab = min(target.vocab, runner.vocab)
         self._block_size = runner.config.block_size
         self._holds: dict[int, bytes] = {}  # the prefix key of each block that is full here
 
-    def offer(self, seq: Sequence, most: int) -> Offer:
+    def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
         most = max(min(most, self._runner.model.max_len - len(seq.tokens)), 0)
         self._skip_held_blocks(seq)
         if self._states:
             self._go_back_to_a_state(seq, self._states)
-        return Offer(most, backlog=seq.computed - seq.draft_computed)
+        return Offer(most, backlog=seq.computed - seq.draft_computed, cost=self._cost)
 
     def draft(self, proposals: list[Proposal]) -> None:
         self._runner.clear()  # an interrupted step may have left rows behind

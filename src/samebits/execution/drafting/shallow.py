@@ -5,40 +5,31 @@ from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
 from ..flight import Flight
 from ..runner import Runner
+from ..sampler import Sampler
 from .base import Drafter, Proposal, sample_drafts
 
 
 class SelfDrafter(Drafter):
     def __init__(self, target: Runner, loops: int) -> None:
         self._runner = target.shallow(loops)
-        self.cost = loops / target.loops
+        self._cost = loops / target.loops
 
-    def offer(self, seq: Sequence, most: int) -> Offer:
+    def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
         """Nothing for a token that might exit within the drafting loops."""
-        rule = seq.rule
-        return Offer(0 if rule.exits_early or rule.max_loops <= self._runner.loops else most)
+        may_exit = seq.rule.exits_early or seq.rule.max_loops <= self._runner.loops
+        return Offer(0 if may_exit else most, cost=self._cost)
 
     def draft(self, proposals: list[Proposal]) -> None:
         runner, vocab = self._runner, self._runner.vocab
         runner.clear()  # an interrupted step may have left rows behind
         states: dict[Flight, list[list[Tensor]]] = {proposal.flight: [] for proposal in proposals}
         while proposals:  # the last draft makes no other, but goes as deep as the rows before it
-            _, hidden = runner.run([self._last_row(proposal) for proposal in proposals])
+            flights = [x.last_row(runner.loops, 0 if x.wants_more else 1) for x in proposals]
+            _, hidden = runner.run(flights)
             for row, proposal in enumerate(proposals):
                 states[proposal.flight].append([part[[row]] for part in runner.landed_state])
             if proposals := [proposal for proposal in proposals if proposal.wants_more]:
-                sample_drafts(runner, proposals, hidden, vocab)
+                sample_drafts(runner, proposals, hidden, vocab, adapted=True)
         for flight, rows in states.items():
             flight.loop = runner.loops
             flight.state = [runner.backend.concat(part) for part in zip(*rows, strict=True)]
-
-    def _last_row(self, proposal: Proposal) -> Flight:
-        flight = proposal.flight
-        return Flight(
-            tokens=flight.tokens[-1:],
-            start=flight.start + len(flight.tokens) - 1,
-            tables=flight.tables,
-            adapter=flight.adapter,
-            depths=[self._runner.loops],
-            first_wanted=0 if proposal.wants_more else 1,
-        )

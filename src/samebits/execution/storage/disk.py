@@ -13,13 +13,15 @@ import numpy as np
 from ...backends.ops import Array
 from ...scheduling.cache.kinds import SLID_OUT
 from ...scheduling.cache.tables import BlockTables
-from ...scheduling.sequence import Sequence, Span
+from ...scheduling.sequence import ScoredBlock, Sequence, Span
 from ..runner import Runner
 from .directory import Directory
+from .scores import KeptScores
 from .snapshots import SnapshotStore
 from .writer import Writer
 
 STATE = -1  # the part of a block's entries that is the recurrent state at its end
+SCORES = -2  # and the one that has its scores. With each of the best tokens it is 1 lower.
 # A read that is slower is given up, and its positions are computed.
 GRACE_SECONDS, SLOWEST_BYTES_A_SECOND = 2.0, 20e6
 
@@ -39,10 +41,16 @@ class DiskTier:
     """A block has an entry for each cache, which is a part, and may have one for a state."""
 
     def __init__(
-        self, directory: Directory, runner: Runner, tables: BlockTables, snapshots: SnapshotStore
+        self,
+        directory: Directory,
+        runner: Runner,
+        tables: BlockTables,
+        snapshots: SnapshotStore,
+        scores: KeptScores,
     ) -> None:
         self.directory, self._runner, self._tables = directory, runner, tables
         self._snapshots, self._size = snapshots, tables.block_size
+        self._scores = scores
         self.identity = ""  # of all that decides the contents of a block, but for its key
         self.hits = 0  # positions that only the disk had
         self.writer = Writer(directory)
@@ -78,6 +86,9 @@ class DiskTier:
                 name, block = self._name(seq, index, part), seq.tables[group.window][index]
                 if block != SLID_OUT and self.writer.wants(name):
                     entries[name] = cache.read([block])
+            for top, contents in seq.scored[index : index + 1]:
+                if self.writer.wants(name := self._name(seq, index, SCORES - top)):
+                    entries[name] = contents
         self._offered[seq] = whole
         if states := self._tables.states:
             entries |= self._states(seq, states.lasting(seq, whole * self._size))
@@ -103,6 +114,7 @@ class DiskTier:
         self._looked_up.add(seq)
         if self._snapshots.length(seq):
             return
+        self._read_scores(seq)
         least, most = self._tables.find_prefix(seq).cached // self._size, self._tables.reusable(seq)
         keys = [seq.key(index, self._size) for index in range(most)]
         stored = self._longest(self.identity, keys, least, with_state=False)
@@ -114,6 +126,19 @@ class DiskTier:
             deadline = time.monotonic() + GRACE_SECONDS + size / SLOWEST_BYTES_A_SECOND
             future = self._reader.submit(self._read, self.identity, keys[:stored], least)
             self._reads[seq] = _Read(future, deadline)
+
+    def _read_scores(self, seq: Sequence) -> None:
+        """They are small, and decide how many blocks are worth reading."""
+        index, top, names = self._tables.scores, seq.scored_top or 0, list[str]()
+        while (count := index.gather(seq)) < index.keepable(seq):
+            contents = np.empty((), self._scores.dtype(top))
+            name = self._name(seq, count, SCORES - top)
+            if not self.directory.read(name, contents.reshape(-1).view("u1").data):
+                break
+            index.add(seq, ScoredBlock(top, contents))
+            names.append(name)
+        if names:
+            self.writer.touch(lambda: names)
 
     def _await(self, seq: Sequence, may_block: bool) -> None:
         future, deadline = self._reads[seq]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..sequence import Sequence, Span
 from .kinds import SLID_OUT, FullGroup, Hit, Window, WindowGroup
 from .pool import BlockPool
+from .scores import ScoreIndex
 from .states import StateGroup
 
 
@@ -42,6 +43,7 @@ class BlockTables:
             else FullGroup(count, block_size)
             for window, count in num_blocks.items()
         ]
+        self.scores = ScoreIndex(max(num_blocks.values()), block_size)
 
     @property
     def free(self) -> int:
@@ -113,6 +115,7 @@ class BlockTables:
     def forget_all(self) -> None:
         for pool in self._pools():
             pool.forget_all()
+        self.scores.forget_all()
 
     def estimate_prefix(self, seq: Sequence) -> int:
         """About `find_prefix(seq).cached`, at the cost of what has changed since the last look.
@@ -147,16 +150,18 @@ class BlockTables:
         }
         return Prefix(cached, start, hits, junction)
 
-    def await_state(self, seq: Sequence, start: int, others: Iterable[Sequence]) -> bool:
-        """Whether one of the others is between `start` and the point where `seq` parts from it.
-        That one will then save its state there, which cannot be hit before it has landed.
+    def await_prefix(self, seq: Sequence, start: int, others: Iterable[Sequence]) -> bool:
+        """Whether one of the others is between `start` and the point where `seq` parts from it,
+        and will leave a state or scores there. Neither can be hit before it has landed.
         """
-        if not self.states:
+        if not self.states and seq.scored_top is None:
             return False
         for other in others:
-            if other.decoding or other.computed < start:
+            gives_scores = self.scores.will_serve(other, seq)
+            if other.decoding or other.computed < start or not (self.states or gives_scores):
                 continue
-            if (junction := self._shared_positions(seq, other)) > other.computed:
+            most = self._before_last(seq) if gives_scores else self.reusable(seq)
+            if (junction := self._shared_positions(seq, other, most)) > other.computed:
                 other.junctions.add(junction)
                 return True
         return False
@@ -226,9 +231,14 @@ class BlockTables:
         return misled
 
     def reusable(self, seq: Sequence) -> int:
-        """How many blocks may come from the cache: none with a position whose row is wanted."""
-        limit = len(seq.tokens) - 1 if seq.first_wanted is None else seq.first_wanted
-        return min(limit, seq.cacheable) // self.block_size
+        """How many blocks may come from the cache. Where rows are wanted, their scores must too."""
+        if seq.first_wanted is None:
+            return self._before_last(seq)
+        known = max(seq.first_wanted // self.block_size, self.scores.gather(seq))
+        return min(known, self._before_last(seq))
+
+    def _before_last(self, seq: Sequence) -> int:
+        return min(len(seq.tokens) - 1, seq.cacheable) // self.block_size
 
     def _pools(self) -> list[BlockPool]:
         return [x.pool for x in self.groups] + [x.pool for x in self.state_groups]
@@ -247,10 +257,10 @@ class BlockTables:
     def _resumable(self, seq: Sequence, position: int) -> int:
         return self.states.last_saved(seq, position) if self.states else position
 
-    def _shared_positions(self, seq: Sequence, other: Sequence) -> int:
-        """In whole blocks that `seq` could take from the other."""
+    def _shared_positions(self, seq: Sequence, other: Sequence, most: int) -> int:
+        """In at most so many whole blocks, which `seq` could take from the other."""
         size = self.block_size
-        blocks = range(min(self.reusable(seq), min(len(other.tokens), other.cacheable) // size))
+        blocks = range(min(most, min(len(other.tokens), other.cacheable) // size))
         return size * bisect.bisect(
             blocks, False, key=lambda i: seq.key(i, size) != other.key(i, size)
         )

@@ -99,7 +99,10 @@ class Generating(Api):
             checks.integer("min_tokens", self.body.min_tokens or 0, 0, 0)
             max_tokens = 1
         params = self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **settled)
-        return self.intake.check_params(params, scores_only)
+        checked = self.intake.check_params(params, scores_only)
+        if prediction := self.body.prediction:
+            return replace(checked, predictions=(self.intake.predicted_tokens(prediction.text),))
+        return checked
 
     def add(self, request: CheckedRequest) -> None:
         self.requests.append(request)

@@ -1,7 +1,7 @@
 """The fields that completions and chat share."""
 
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import Interval, MaxLen
 from pydantic import Field, create_model
@@ -45,6 +45,27 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = None
 
 
+class TextPart(Body):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(Body):
+    """Text that the answer is expected to repeat much of."""
+
+    type: Literal["content"] = "content"
+    content: Annotated[
+        str | Annotated[list[TextPart], Field(fail_fast=True)],
+        must_be("a string or a list of text parts"),
+    ]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
+
+
 class Generation(Sampling):  # type: ignore[misc]
     model: str | None = None
     stream: bool | None = None
@@ -54,6 +75,7 @@ class Generation(Sampling):  # type: ignore[misc]
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    prediction: Prediction | None = None
     user: str | None = None
 
     def sampling(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:

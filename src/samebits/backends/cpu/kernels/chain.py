@@ -17,6 +17,7 @@ from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from ..runtime.jit import helper
 from ..runtime.simd import Ptr
+from .packing import UNIT, UNIT_DEPTH, Unpacker
 
 ROWS = 6  # the most rows in one call
 PANELS = 4  # vectors of columns in one call
@@ -48,7 +49,7 @@ def chain(
     Of the 64 outputs, only the first `columns` are sure to be computed.
     With `resume` the chains continue from what `out` holds. Meanwhile ahead[p][k * ahead_step] is
     prefetched. bfloat16 panels interleave two values of k, since a shift and a mask then widen a
-    whole cache line; their depth is even.
+    whole cache line; their depth is even. Packed panels are blocks, which are unpacked on the way.
     """
     stored, size = panels.dtype.stored, types.int64
     # A constant step gets a copy of its own, which has registers enough for six rows.
@@ -114,19 +115,49 @@ def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
     x, x_stride, rows, panels, needed, step, depth, out, out_stride, resume, *prefetching = args
     ahead, ahead_step = prefetching
     needed_panels = b.udiv(b.add(needed, g.I64(LANES - 1)), g.I64(LANES))
-    pair = 2 if stored == "bfloat16" else 1
+    pair = 2 if stored in ("bfloat16", "packed") else 1
 
     prefetch = Prefetcher(b, ahead, b.mul(ahead_step, g.I64(pair)))
 
     starts = b.bitcast(cgutils.alloca_once_value(b, panels), panels.type.element.as_pointer())
 
-    def weights(start: Value, k: Value, half: int) -> Value:
-        pointer = at(b, start, k, step)
+    def weights(pointer: Value, half: int) -> Value:
         if pair == 1:
             return g.widen(context, b, pointer, stored)
         both = g.read(b, pointer, g.WORDS)
         bits = b.and_(both, g.words(-65536)) if half else b.shl(both, g.words(16))
         return b.bitcast(bits, g.FLOATS)
+
+    def add_line(sums: dict[tuple[int, int], Value], lines: list[Value], k: Value) -> None:
+        """One value of k, or a pair, from a cache line of each panel."""
+        for _ in lines:
+            prefetch()
+        for half in range(pair):
+            loaded = [weights(line, half) for line in lines]
+            for row in range(len(sums) // len(lines)):
+                value = g.splat(b, b.load(at(b, at(b, at(b, x, row, x_stride), k), half)))
+                for panel, weight in enumerate(loaded):
+                    total = sums[row, panel]
+                    b.store(g.fma(b, value, weight, b.load(total)), total)
+            # Without this LLVM loads both halves first, and spills the sums.
+            b.fence("acq_rel", "singlethread")
+
+    def add_plain(sums: dict[tuple[int, int], Value], own: list[Value]) -> None:
+        with cgutils.for_range_slice(b, g.I64(0), depth, g.I64(pair)) as (k, _):
+            add_line(sums, [at(b, start, k, step) for start in own], k)
+
+    def add_packed(sums: dict[tuple[int, int], Value], own: list[Value]) -> None:
+        """Through memory, where a patch is one store and no register is held."""
+        unpackers = [Unpacker(context, b, block) for block in own]
+        units = [cgutils.alloca_once(b, g.I16, UNIT) for _ in own]
+        with cgutils.for_range(b, b.udiv(depth, g.I64(UNIT_DEPTH))) as loop:
+            for unpacker, unit in zip(unpackers, units, strict=True):
+                unit.align = 64
+                unpacker.unpack(loop.index, unit)
+            b.fence("acq_rel", "singlethread")
+            for line in range(2):
+                k = b.add(b.mul(loop.index, g.I64(UNIT_DEPTH)), g.I64(pair * line))
+                add_line(sums, [at(b, unit, line, UNIT // 2) for unit in units], k)
 
     def tile(count: int, first: Value, width: int) -> None:
         columns, own_out = range(width), at(b, out, first, LANES)
@@ -140,18 +171,7 @@ def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
         with b.if_then(resume):
             for key, place in places.items():
                 b.store(g.read(b, place, g.FLOATS), sums[key])
-        with cgutils.for_range_slice(b, g.I64(0), depth, g.I64(pair)) as (k, _):
-            for _ in columns:
-                prefetch()
-            for half in range(pair):
-                loaded = {panel: weights(own[panel], k, half) for panel in columns}
-                for row in range(count):
-                    value = g.splat(b, b.load(at(b, at(b, at(b, x, row, x_stride), k), half)))
-                    for panel in columns:
-                        total = sums[row, panel]
-                        b.store(g.fma(b, value, loaded[panel], b.load(total)), total)
-                # Without this LLVM loads both halves first, and spills the sums.
-                b.fence("acq_rel", "singlethread")
+        (add_packed if stored == "packed" else add_plain)(sums, own)
         for key, place in places.items():
             g.write(b, place, b.load(sums[key]))
 

@@ -1,4 +1,4 @@
-"""A mixture of experts: routing, grouping by expert, each expert's products, and their sum.
+"""A mixture of experts: routing, grouping by expert, and the sum of the experts' products.
 
 A pick is one row's choice of one expert. Picks are sorted by expert, so that an expert's rows lie
 together and its weights are read once. A product is the usual chain, and a row adds its picks in
@@ -24,7 +24,6 @@ from ..runtime.simd import (
     store,
 )
 from ..runtime.threads import share
-from . import chain, dots, matmul, quantized
 from .pointwise import times_sigmoid
 
 
@@ -126,95 +125,6 @@ def sort_picks(
         for pick in range(row * stride, row * stride + top_k):
             places[pick] += starts[ids[pick]]
             sources[places[pick]] = row
-
-
-def linear(
-    task: int,
-    tasks: int,
-    scratch: Ptr,
-    experts: int,
-    starts: Ptr,
-    x: Ptr,
-    x_stride: int,
-    weight: Ptr,
-    groups: int,
-    depth: int,
-    pair: int,
-    bias: Ptr,
-    mode: int,
-    constants: Ptr,
-    out: Ptr,
-    stride: int,
-) -> None:
-    each = groups // experts
-    start, stop = share(task, tasks, each * _count_tiles(starts, experts, chain.ROWS))
-    for expert in range(experts):
-        top, rows = starts[expert], starts[expert + 1] - starts[expert]
-        items = each * ((rows + chain.ROWS - 1) // chain.ROWS)
-        if max(start, 0) < min(stop, items):
-            to = out + top * stride
-            matmul.multiply(
-                (max(start, 0), min(stop, items)),
-                (x + top * x_stride, x_stride, rows),
-                (weight, groups, depth),
-                (expert * each, each, _next_chosen(starts, experts, expert) * each),
-                (to, 0, bias, mode, constants, to, to, stride),
-                scratch,
-            )
-        start, stop = start - items, stop - items
-
-
-def quantized_linear(
-    task: int,
-    tasks: int,
-    scratch: Ptr,
-    experts: int,
-    starts: Ptr,
-    x: Ptr,
-    x_stride: int,
-    weight: Ptr,
-    groups: int,
-    blocks: int,
-    size: int,
-    bias: Ptr,
-    mode: int,
-    constants: Ptr,
-    out: Ptr,
-    stride: int,
-) -> None:
-    each = groups // experts
-    start, stop = share(task, tasks, each * _count_tiles(starts, experts, dots.ROWS))
-    for expert in range(experts):
-        top, rows = starts[expert], starts[expert + 1] - starts[expert]
-        items = each * ((rows + dots.ROWS - 1) // dots.ROWS)
-        if max(start, 0) < min(stop, items):
-            to = out + top * stride
-            quantized.multiply(
-                (max(start, 0), min(stop, items)),
-                (x + top * x_stride, x_stride, rows),
-                (weight, groups, blocks, size),
-                (expert * each, each, _next_chosen(starts, experts, expert) * each),
-                (to, 0, bias, mode, constants, to, to, stride),
-                scratch,
-            )
-        start, stop = start - items, stop - items
-
-
-@helper
-def _count_tiles(starts: Ptr, experts: int, tile_rows: int) -> int:
-    tiles = 0
-    for expert in range(experts):
-        tiles += (starts[expert + 1] - starts[expert] + tile_rows - 1) // tile_rows
-    return tiles
-
-
-@helper
-def _next_chosen(starts: Ptr, experts: int, expert: int) -> int:
-    """The last one is followed by itself."""
-    for later in range(expert + 1, experts):
-        if starts[later + 1] > starts[later]:
-            return later
-    return expert
 
 
 def combine(

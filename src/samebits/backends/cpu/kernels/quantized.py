@@ -4,14 +4,13 @@ A weight is stored as [panel, group, block of 32 inputs, bytes]; `dots.py` descr
 bytes, and `matmul.py` the order of the outputs.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ...ops import Array, MatrixSpec
 from ..runtime.jit import helper, section
-from ..runtime.memory import round_up
+from ..runtime.memory import Arena, round_up
 from ..runtime.program import run_once
 from ..runtime.simd import (
     Ptr,
@@ -31,34 +30,43 @@ from ..runtime.simd import (
 from ..runtime.threads import Threads, share
 from .chain import PANELS, streams
 from .dots import BLOCK, ROWS, SCALE_BYTES, block_bytes, dots, round_block
-from .matmul import SCRATCH_BYTES, Ending, count_groups, finish, strip
+from .products import Ending, count_groups, finish, linear_kernel, strip
 
 AHEAD = 1024  # bytes between a lone tile's loads and its prefetches
 ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer
 
 
-def shape(spec: MatrixSpec) -> tuple[int, int, int, int]:
-    assert spec.bits
-    return PANELS, count_groups(spec), round_up(spec.inputs, BLOCK) // BLOCK, block_bytes(spec.bits)
+class QuantizedWeights:
+    def __init__(self, spec: MatrixSpec, arena: Arena) -> None:
+        self.data = self.pointer = arena.take(
+            self.shape(spec), np.int8 if spec.bits == 8 else np.uint8
+        )
+        _, groups, blocks, size = self.data.shape
+        self.layout, self.bits = (groups, blocks, size), spec.bits
+        self.linear, self.embed, self.scratch_bytes = linear, embed, 4 * ROWS * 64
 
+    @staticmethod
+    def shape(spec: MatrixSpec) -> tuple[int, ...]:
+        assert spec.bits
+        return (
+            PANELS,
+            count_groups(spec),
+            round_up(spec.inputs, BLOCK) // BLOCK,
+            block_bytes(spec.bits),
+        )
 
-def pack(
-    threads: Threads, spec: MatrixSpec, data: Array, places: Array, pieces: Iterable[Array]
-) -> None:
-    """As `matmul.pack`."""
-    padding = -spec.inputs % BLOCK
-    for piece in pieces:
-        source = np.ascontiguousarray(np.pad(piece, ((0, 0), (0, padding))) if padding else piece)
+    def write(self, threads: Threads, columns: Array, rows: Array) -> None:
+        padding = -rows.shape[1] % BLOCK
+        source = np.ascontiguousarray(np.pad(rows, ((0, 0), (0, padding))) if padding else rows)
         arguments: Any = (
             source,
             len(source),
-            places,
-            data.view(np.uint8),
-            *data.shape[1:],
-            spec.bits,
+            columns,
+            self.data.view(np.uint8),
+            *self.layout,
+            self.bits,
         )
-        run_once(threads, _quantize, threads.count, *arguments, scratch_bytes=SCRATCH_BYTES)
-        places = places[len(piece) :]
+        run_once(threads, _quantize, threads.count, *arguments, scratch_bytes=256)
 
 
 def _quantize(
@@ -148,34 +156,6 @@ def round_rows(
             round_block(block, out + (row * stride + k // BLOCK * words), weight)
 
 
-def linear(
-    task: int,
-    tasks: int,
-    scratch: Ptr,
-    rows: int,
-    x: Ptr,
-    x_stride: int,
-    weight: Ptr,
-    groups: int,
-    blocks: int,
-    size: int,
-    lowered: Ptr,
-    lowered_stride: int,
-    bias: Ptr,
-    mode: int,
-    constants: Ptr,
-    residual: Ptr,
-    out: Ptr,
-    stride: int,
-) -> None:
-    if rows == 0:
-        return
-    items = share(task, tasks, groups * ((rows + ROWS - 1) // ROWS))
-    weights = (weight, groups, blocks, size)
-    ending = (lowered, lowered_stride, bias, mode, constants, residual, out, stride)
-    multiply(items, (x, x_stride, rows), weights, (0, groups, groups), ending, scratch)
-
-
 @section
 def multiply(
     items: tuple[int, int],
@@ -211,6 +191,9 @@ def multiply(
                 pace,
             )
             finish(scratch, top, bottom, first_group, group, ending)
+
+
+linear = linear_kernel(multiply, ROWS)
 
 
 def embed(

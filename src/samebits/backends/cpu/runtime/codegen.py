@@ -1,5 +1,6 @@
 """The LLVM types and instruction sequences that the vector intrinsics are made of."""
 
+from collections import abc
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -23,11 +24,14 @@ class VecType(types.Type):
 
 
 class PointerType(types.CPointer):
-    """A bare pointer. Numba has no 16-bit floats, so `stored` says what the integers mean."""
+    """A bare pointer. Where Numba lacks the type, `stored` says what its integers mean: it is a
+    16-bit float, or a format of bytes.
+    """
 
     def __init__(self, stored: str) -> None:
         self.stored = stored
-        super().__init__(types.uint16 if stored.endswith("float16") else getattr(types, stored))
+        is_half = stored in ("float16", "bfloat16")
+        super().__init__(types.uint16 if is_half else getattr(types, stored, types.uint8))
         self.name = f"{stored}_pointer"
 
     @property
@@ -56,6 +60,10 @@ def floats(value: float) -> Value:
 
 def words(value: int) -> Value:
     return ir.Constant(WORDS, [value] * LANES)
+
+
+def every(kind: Any, value: int) -> Value:
+    return ir.Constant(kind, [value] * kind.count)
 
 
 def lanes(first: int, count: int) -> Value:
@@ -95,6 +103,33 @@ def write(b: Builder, pointer: Value, value: Value) -> None:
 def prefetch(b: Builder, pointer: Value) -> None:
     address = b.bitcast(pointer, I8.as_pointer())
     call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+def pick(b: Builder, x: Value, y: Value, indices: abc.Iterable[int]) -> Value:
+    """Lanes of x and y, which are numbered end to end."""
+    chosen = list(indices)
+    return b.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
+
+
+def look_up(context: Any, b: Builder, table: Value, codes: Value) -> Value:
+    """The entry in a table of 16 bytes for each of 16, 32 or 64 codes from 0 to 15."""
+    count = codes.type.count
+    if count > (32 if has_feature(context, "avx2") else 16):
+        halves = (pick(b, codes, codes, range(i, i + count // 2)) for i in (0, count // 2))
+        low, high = (look_up(context, b, table, half) for half in halves)
+        return pick(b, low, high, range(count))
+    if count == 32:
+        return call(b, "llvm.x86.avx2.pshuf.b", codes.type, pick(b, table, table, range(32)), codes)
+    if has_feature(context, "ssse3"):
+        return call(b, "llvm.x86.ssse3.pshuf.b.128", codes.type, table, codes)
+    if has_feature(context, "neon"):
+        return call(b, "llvm.aarch64.neon.tbl1.v16i8", codes.type, table, codes)
+    found = codes
+    for lane in map(I32, range(count)):
+        found = b.insert_element(
+            found, b.extract_element(table, b.extract_element(codes, lane)), lane
+        )
+    return found
 
 
 def widen(context: Any, b: Builder, pointer: Value, stored: str) -> Value:

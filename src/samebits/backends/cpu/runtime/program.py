@@ -23,7 +23,14 @@ class Input(NamedTuple):
     times: int = 1  # multiplies an int
 
 
-Argument: TypeAlias = int | float | Array | Input
+class Formatted(NamedTuple):
+    """Bytes. A kernel is compiled for the format that they are in."""
+
+    data: Array
+    format: str
+
+
+Argument: TypeAlias = int | float | Array | Input | Formatted
 
 
 class Program:
@@ -43,15 +50,17 @@ class Program:
         for argument in arguments:
             if isinstance(argument, float):
                 argument = np.array([argument], np.float32)
+            if isinstance(argument, np.ndarray):
+                argument = Formatted(argument, argument.dtype.type.__name__)
             if isinstance(argument, Input):
                 word = len(self._words) + len(words)
                 self._inputs.append((word, argument.number, argument.offset, argument.times))
                 kinds.append(argument.kind)
                 words.append(0)
-            elif isinstance(argument, np.ndarray):
-                self._arrays.append(argument)
-                kinds.append(argument.dtype.type.__name__)
-                words.append(argument.ctypes.data)
+            elif isinstance(argument, Formatted):
+                self._arrays.append(argument.data)
+                kinds.append(argument.format)
+                words.append(argument.data.ctypes.data)
             else:
                 kinds.append("int")
                 words.append(argument)

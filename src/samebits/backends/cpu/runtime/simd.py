@@ -58,12 +58,18 @@ def _cast_to(stored: str) -> Any:
     return cast
 
 
-as_float32, as_uint16, as_int32, as_int64 = map(_cast_to, ("float32", "uint16", "int32", "int64"))
+as_float32, as_bfloat16 = _cast_to("float32"), _cast_to("bfloat16")
+as_uint16, as_int32, as_int64 = _cast_to("uint16"), _cast_to("int32"), _cast_to("int64")
 
 
 @intrinsic
 def cast_like(typing: Any, pointer: Any, model: Any) -> Any:
     return model(pointer, model), plain(lambda b, x, y: b.bitcast(x, y.type))
+
+
+@intrinsic
+def is_bfloat16(typing: Any, pointer: Any) -> Any:
+    return types.boolean(pointer), plain(lambda b, _: ir.IntType(1)(pointer.stored == "bfloat16"))
 
 
 @intrinsic

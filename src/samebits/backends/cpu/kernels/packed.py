@@ -1,0 +1,252 @@
+"""Packed bfloat16 weights: their storage, their products and lookups of their rows.
+
+A strip is a block for each run along K. `packing.py` describes a block.
+"""
+
+import numpy as np
+
+from ...ops import BFLOAT16, Array, MatrixSpec
+from ..runtime.jit import helper, section
+from ..runtime.memory import GROUP, Arena, allocate
+from ..runtime.program import Formatted, run_once
+from ..runtime.simd import Ptr, as_bfloat16, as_int32, as_uint16, load, splat, store
+from ..runtime.threads import Threads, share
+from .chain import PANELS, ROWS, chain, streams
+from .matmul import FEW, RUN, SUMS
+from .packing import (
+    FIRST_PATCH,
+    HEADER_BYTES,
+    OTHER_PATCHES,
+    UNIT,
+    UNIT_BYTES,
+    UNIT_DEPTH,
+    pack_unit,
+    unpack,
+)
+from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
+
+K_BYTES = UNIT_BYTES // UNIT_DEPTH  # for each value of k
+BLOCK_BYTES = HEADER_BYTES + RUN * K_BYTES
+MOST_PATCHES = 1 / 200  # of the weights. More would cost more time than the packing saves.
+
+
+class PackedWeights:
+    def __init__(self, spec: MatrixSpec, arena: Arena) -> None:
+        self.data = arena.take(self.shape(spec), np.uint8)
+        _, groups, size = self.data.shape
+        self.pointer, self.layout = Formatted(self.data, "packed"), (groups, spec.inputs, size)
+        self.linear, self.embed = linear, embed
+        self.scratch_bytes = 4 * SUMS + 2 * GROUP * spec.inputs
+        self._patches = np.empty(PANELS * groups, object)  # what each strip's headers point into
+        self._patch_counts = np.zeros(PANELS * groups, np.int64)
+
+    @staticmethod
+    def suits(spec: MatrixSpec) -> bool:
+        return spec.dtype == BFLOAT16 and spec.inputs % UNIT_DEPTH == 0
+
+    @staticmethod
+    def shape(spec: MatrixSpec) -> tuple[int, ...]:
+        blocks = -(-spec.inputs // RUN)
+        return PANELS, count_groups(spec), blocks * HEADER_BYTES + spec.inputs * K_BYTES
+
+    @property
+    def packs_well(self) -> bool:
+        weights = 16 * self.layout[1] * len(self._patches)
+        return bool(self._patch_counts.sum() <= MOST_PATCHES * weights)
+
+    def write(self, threads: Threads, columns: Array, rows: Array) -> None:
+        groups, depth, size = self.layout
+        strips, which = np.unique(strip(columns, groups), return_inverse=True)
+        sources = np.full((len(strips), 16), -1)
+        sources[which, columns % 16] = np.arange(len(rows))
+        blocks = -(-depth // RUN)
+        counts = np.empty((len(strips), blocks), np.int64)
+        room = allocate((len(strips), 16 * depth + blocks), np.int32)  # only what is used is taken
+        given = (np.ascontiguousarray(rows).view(np.int32), len(strips), strips, sources)
+        arguments = (*given, self.pointer, depth, size, room, counts)
+        run_once(threads, _pack, threads.count, *arguments, scratch_bytes=2 * 16 * RUN)
+
+        lengths = counts.sum(1)
+        patches = np.concatenate([own[:n] for own, n in zip(room, lengths, strict=True)])
+        starts = counts.cumsum().reshape(counts.shape) - counts
+        headers = strips[:, None] * size + np.arange(blocks) * BLOCK_BYTES
+        addresses = self.data.ravel().view(np.int64)
+        addresses[(headers + OTHER_PATCHES) // 8] = patches.ctypes.data + 4 * (starts + 1)
+        self._patch_counts[strips] = lengths - blocks
+        for index in strips:
+            self._patches[index] = patches
+
+    def unpack_into(self, threads: Threads, plain: Array) -> None:
+        groups, depth, size = self.layout
+        run_once(threads, _unpack, threads.count, self.pointer, PANELS * groups, depth, size, plain)
+
+
+def _pack(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    pairs: Ptr,
+    count: int,
+    strips: Ptr,
+    sources: Ptr,
+    weight: Ptr,
+    depth: int,
+    size: int,
+    patches: Ptr,
+    counts: Ptr,
+) -> None:
+    """`sources` has the row of `pairs` for each column of these strips, or -1 if it stays."""
+    blocks, plain = (depth + RUN - 1) // RUN, as_int32(scratch)
+    start, stop = share(task, tasks, count)
+    for index in range(start, stop):
+        rows, own = sources + 16 * index, patches + index * (16 * depth + blocks)
+        for block in range(blocks):
+            target = weight + (strips[index] * size + block * BLOCK_BYTES)
+            length = min(RUN, depth - block * RUN)
+            for column in range(16):
+                if rows[column] < 0:
+                    unpack(target, length, plain)
+                    break
+            for column in range(16):
+                if rows[column] >= 0:
+                    source = pairs + (rows[column] * depth + block * RUN) // 2
+                    for pair in range(length // 2):
+                        plain[16 * pair + column] = source[pair]
+            counts[index * blocks + block] = _pack_block(as_uint16(plain), 16 * length, target, own)
+            own = own + counts[index * blocks + block]
+
+
+@helper
+def _pack_block(plain: Ptr, count: int, block: Ptr, patches: Ptr) -> int:
+    """The table has the eight highest sizes, or seven and 0. Returns the length of the patches."""
+    highest = np.uint16(0)
+    for i in range(count):
+        highest = max(highest, np.uint16(plain[i] & np.uint16(0x7F00)))
+    base, lead = max(int(highest >> 8) - 7, 0), np.int16(0)  # by which 0 is commoner than `base`
+    for i in range(count):
+        bits = np.uint16(plain[i] & np.uint16(0x7F00))
+        lead = np.int16(
+            lead + np.int16(bits == np.uint16(0)) - np.int16(bits == np.uint16(base << 8))
+        )
+    lowest = 0 if lead > 0 else base
+    for code in range(16):
+        block[code] = (base + code % 8 if code % 8 else lowest) | code // 8 << 7
+
+    length = 0
+    for unit in range(count // UNIT):
+        if pack_unit(plain + unit * UNIT, base, lowest, block + (HEADER_BYTES + unit * UNIT_BYTES)):
+            for i in range(unit * UNIT, (unit + 1) * UNIT):
+                size = plain[i] >> 8 & 0x7F
+                if size <= base and size != lowest:
+                    patches[length] = (UNIT + i) << 16 | plain[i]
+                    length += 1
+    patches[length] = 0
+    as_int32(block + FIRST_PATCH)[0] = patches[0]
+    return length + 1
+
+
+def _unpack(
+    task: int, tasks: int, scratch: Ptr, weight: Ptr, strips: int, depth: int, size: int, out: Ptr
+) -> None:
+    start, stop = share(task, tasks, strips)
+    for index in range(start, stop):
+        _unpack_strip(weight + index * size, depth, out + index * 16 * depth)
+
+
+@helper
+def _unpack_strip(source: Ptr, depth: int, out: Ptr) -> None:
+    for k in range(0, depth, RUN):
+        unpack(source + k // RUN * BLOCK_BYTES, min(RUN, depth - k), out + 16 * k)
+
+
+@section
+def multiply(
+    items: tuple[int, int],
+    inputs: Inputs,
+    weights: Layout,
+    chosen: Chosen,
+    ending: Ending,
+    scratch: Ptr,
+) -> None:
+    """As `matmul.multiply`. A few tiles each unpack as they go; for many it is done once."""
+    (start, stop), (x, x_stride, rows), (weight, groups, depth, size) = items, inputs, weights
+    first_group, count, following = chosen
+    tiles, gap = (rows + ROWS - 1) // ROWS, groups * size
+    pace = (K_BYTES + tiles - 1) // tiles
+    run, plain = RUN if tiles <= FEW else depth, as_bfloat16(scratch + SUMS)
+    for group in range(start // tiles, (stop + tiles - 1) // tiles):
+        for k in range(0, depth, run):
+            w = weight + ((first_group + group) * size + k // RUN * BLOCK_BYTES)
+            length, next_run = min(run, depth - k), w + (BLOCK_BYTES if tiles <= FEW else size)
+            if group == count - 1 and k + length == depth:
+                next_run = weight + following * size
+            if tiles > FEW:
+                for panel in range(PANELS):
+                    _unpack_strip(w + panel * gap, depth, plain + panel * 16 * depth)
+            for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
+                ahead = streams(next_run + min(tile * pace, K_BYTES - pace) * length, gap)
+                top, bottom = share(tile, tiles, rows)
+                part, height = x + (top * x_stride + k), bottom - top
+                sums = scratch + top * GROUP if run < depth else scratch
+                if tiles > FEW:
+                    unpacked = streams(plain, 16 * depth)
+                    chain(
+                        part,
+                        x_stride,
+                        height,
+                        unpacked,
+                        GROUP,
+                        16,
+                        length,
+                        sums,
+                        GROUP,
+                        False,
+                        ahead,
+                        pace,
+                    )
+                else:
+                    chain(
+                        part,
+                        x_stride,
+                        height,
+                        streams(w, gap),
+                        GROUP,
+                        16,
+                        length,
+                        sums,
+                        GROUP,
+                        k > 0,
+                        ahead,
+                        pace,
+                    )
+                if k + length == depth:
+                    finish(sums, top, bottom, first_group, group, ending)
+
+
+linear = linear_kernel(multiply, ROWS)
+
+
+def embed(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    tokens: Ptr,
+    weight: Ptr,
+    groups: int,
+    depth: int,
+    size: int,
+    scale: Ptr,
+    out: Ptr,
+    stride: int,
+) -> None:
+    start, stop = share(task, tasks, rows)
+    plain, gathered, held = as_int32(scratch), as_int32(scratch + 8 * depth), -1
+    for row in range(start, stop):
+        if strip(tokens[row], groups) != held:
+            held = strip(tokens[row], groups)
+            _unpack_strip(weight + held * size, depth, as_uint16(plain))
+        for pair in range(depth // 2):
+            gathered[pair] = plain[16 * pair + tokens[row] % 16]
+        for k in range(0, depth, 16):
+            store(out + (row * stride + k), load(as_bfloat16(gathered) + k) * splat(scale[0]))

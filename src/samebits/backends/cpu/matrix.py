@@ -1,0 +1,109 @@
+"""A weight in the CPU's memory, in whichever storage suits it."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from ..ops import Array, MatrixSpec
+from .kernels.matmul import PlainWeights
+from .kernels.packed import PackedWeights
+from .kernels.products import columns, count_groups
+from .kernels.quantized import QuantizedWeights
+from .runtime.memory import GROUP, Arena, give_back, row_stride
+from .runtime.program import Argument, run_once
+from .runtime.threads import Threads
+
+PIECE = 1 << 21  # elements that are written at once
+
+
+class Storage(Protocol):
+    data: Array
+    layout: tuple[int, int, int]  # the groups, the depth, and the size of a strip
+    scratch_bytes: int
+
+    @property
+    def pointer(self) -> Argument: ...
+
+    @property
+    def linear(self) -> Callable[..., None]: ...
+
+    @property
+    def embed(self) -> Callable[..., None]: ...
+
+    def write(self, threads: Threads, columns: Array, rows: Array) -> None:
+        """Put each row in its stored column."""
+
+
+class CpuMatrix:
+    def __init__(self, spec: MatrixSpec, index: int, arena: Arena) -> None:
+        """`index` is its place among its back end's matrices."""
+        self.spec, self.index, self._arena = spec, index, arena
+        self.storage: Storage = _storage_for(spec)(spec, arena)
+        self.bias = np.zeros(count_groups(spec) * GROUP, np.float32)
+        self.copies: list[CpuMatrix] = []
+
+    @staticmethod
+    def bytes_for(spec: MatrixSpec) -> int:
+        storage = _storage_for(spec)
+        return math.prod(storage.shape(spec)) * (
+            spec.dtype.itemsize if storage is PlainWeights else 1
+        )
+
+    def write(self, threads: Threads, rows: Array, pieces: Iterable[Array]) -> None:
+        places, most = columns(self.spec)[rows], self._rows_at_once
+        for piece in pieces:
+            for start in range(0, len(piece), most):
+                part = piece[start : start + most]
+                for matrix in (self, *self.copies):
+                    matrix._write(threads, places[: len(part)], part)
+                places = places[len(part) :]
+
+    def quantized_copy(self, threads: Threads, bits: int) -> "CpuMatrix":
+        copy = CpuMatrix(replace(self.spec, bits=bits), self.index, self._arena)
+        copy.bias, places, most = self.bias, columns(self.spec), self._rows_at_once
+        for start in range(0, len(places), most):
+            own = places[start : start + most]
+            copy._write(threads, own, self._read(threads, own))
+        self.copies.append(copy)
+        return copy
+
+    def discard(self) -> None:
+        for matrix in (self, *self.copies):
+            give_back(matrix.storage.data)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(PIECE // self.spec.inputs // GROUP, 1) * GROUP
+
+    def _read(self, threads: Threads, places: Array) -> Array:
+        storage, stride = self.storage, row_stride(self.spec.inputs)
+        rows = np.empty((len(places), stride), np.float32)
+        arguments = (len(rows), places.astype(np.int32), storage.pointer, *storage.layout, 1.0)
+        scratch_bytes = storage.scratch_bytes + 4 * stride
+        run_once(
+            threads,
+            storage.embed,
+            threads.count,
+            *arguments,
+            rows,
+            stride,
+            scratch_bytes=scratch_bytes,
+        )
+        return rows[:, : self.spec.inputs]
+
+    def _write(self, threads: Threads, places: Array, rows: Array) -> None:
+        """One that turns out not to pack well is plain from then on."""
+        self.storage.write(threads, places, rows)
+        if isinstance(packed := self.storage, PackedWeights) and not packed.packs_well:
+            self.storage = PlainWeights(self.spec, self._arena)
+            packed.unpack_into(threads, self.storage.data)
+            give_back(packed.data)
+
+
+def _storage_for(spec: MatrixSpec) -> type[QuantizedWeights | PackedWeights | PlainWeights]:
+    if spec.bits:
+        return QuantizedWeights
+    return PackedWeights if PackedWeights.suits(spec) else PlainWeights

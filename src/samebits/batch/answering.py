@@ -1,0 +1,70 @@
+"""Answers a batch's requests with the server's own handler, without a socket."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..server.api.common import Api, Served
+from ..server.errors import EXPECTED, checking_request, explain
+from ..server.handler import APIS, Handler
+from ..server.service import Service
+from ..worker.client import EngineDied
+from .lines import Entry, Result
+
+WINDOW = 512  # requests between the oldest that is unwritten and the newest that has been read
+WINDOW_SIZE = 64 << 20  # and their characters
+
+
+def start_handler(service: Service) -> Handler:
+    """Within the event loop."""
+    # With one thread, requests are checked in the file's order, and draw their seeds in it.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    service.engine.listen(on_death=lambda: None)  # open requests fail, which ends the run
+    return Handler(service.served, service.engine)
+
+
+async def in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[Result]:
+    """Each entry's result, with a window of later ones already started."""
+    window: deque[asyncio.Task[Result]] = deque()
+    held = 0
+
+    async def oldest() -> Result:
+        result = await window.popleft()
+        if result.status != 500:
+            return result
+        # A step fails all that are in it. Only what fails alone is to blame.
+        await asyncio.gather(*window, return_exceptions=True)
+        return await answer(handler, result.entry)
+
+    for entry in entries:
+        window.append(asyncio.create_task(answer(handler, entry)))
+        window[-1].add_done_callback(lambda x: x.cancelled() or x.exception())  # one is reported
+        held += entry.size
+        while len(window) >= WINDOW or held > WINDOW_SIZE:
+            yield (result := await oldest())
+            held -= result.entry.size
+    while window:
+        yield await oldest()
+
+
+async def answer(handler: Handler, entry: Entry) -> Result:
+    if entry.problem:
+        return Result(entry)
+    api = APIS[entry.url]
+
+    def build(served: Served, body: Any) -> Api:
+        return entry.adjust(api(served, body)) if entry.adjust else api(served, body)
+
+    try:
+        with checking_request():
+            body = api.body_type.model_validate(entry.body)
+        with contextlib.ExitStack() as cleanup:
+            return Result(entry, 200, await handler.whole(build, body, cleanup))
+    except EngineDied as cause:
+        raise OSError(f"{cause}; the same command resumes at line {entry.line}") from None
+    except EXPECTED as cause:
+        error = explain(cause)
+        return Result(entry, error.status, error.body(entry.url))

@@ -1,0 +1,59 @@
+"""Drafts what a grammar forces, or all but forces."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ...scheduling.draft_lengths import Offer
+from ...scheduling.sequence import Sequence
+from ..grammars.masks import Mask
+from ..sampler import Sampler
+from .base import NO_OFFER, Drafter, Proposal
+
+FEW_WORDS = 256  # of a mask that are not 0. With more, the text is taken to be free.
+RECENT = 256  # tokens of the output in which habits are looked for
+FORCED, GUESSED = 0.99, 0.75  # the confidence
+
+
+class ForcedDrafter(Drafter):
+    """Between a schema's values, only white space and the cuts between tokens are left open.
+    For those it takes what the output has chosen before.
+    """
+
+    def __init__(self) -> None:
+        self._drafts = WeakKeyDictionary[Sequence, list[int]]()
+
+    def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
+        if not sampler.grammar:
+            return NO_OFFER
+        drafts = self._drafts[seq] = []
+        recent = seq.tokens[max(seq.prompt_len, len(seq.tokens) - RECENT) :].tolist()
+        confidence = FORCED
+        while len(drafts) < most and (state := sampler.grammar.state(drafts)):
+            mask = state.mask
+            words = np.flatnonzero(mask)
+            if state.failure or len(words) > FEW_WORDS or (mask & state.grammar.compiler.eos).any():
+                break
+            if len(words) == 1 and (bits := int(mask[words[0]]) % 2**32).bit_count() == 1:
+                drafts.append(32 * int(words[0]) + bits.bit_length() - 1)
+            elif (token := _by_habit(recent + drafts, mask)) is not None:
+                drafts.append(token)
+                confidence = GUESSED
+            else:
+                break
+        return Offer(len(drafts), confidence)
+
+    def draft(self, proposals: list[Proposal]) -> None:
+        for proposal in proposals:
+            for token in self._drafts[proposal.span.seq][: proposal.span.drafts]:
+                proposal.add(token)
+
+
+def _by_habit(recent: list[int], mask: Mask) -> int | None:
+    """The allowed token that last followed the newest one, or else the last that is allowed."""
+    tokens = np.array(recent, np.int64)
+    places = np.flatnonzero(mask[tokens >> 5] >> (tokens & 31) & 1)
+    if not len(places):
+        return None
+    alike = places[tokens[places - 1] == tokens[-1]]
+    return recent[(alike if len(alike) else places)[-1]]
