@@ -15,6 +15,7 @@ from common import (
     SAMEBITS,
     SMALL,
     alternate,
+    count_weights,
     gguf,
     json_of,
     quantization,
@@ -50,7 +51,7 @@ def contestants(peers, model, threads):
 
 def ceilings(model, precision, arithmetic, reading):
     """Tokens a second at the float32 multiply-add limit, and steps a second at the memory limit."""
-    weights = weight_bytes(model) / 2
+    weights = count_weights(model)
     config = Checkpoint(model).config
     head = config["vocab_size"] * config["hidden_size"]
     return {

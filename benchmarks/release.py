@@ -1,4 +1,4 @@
-"""This tree against an earlier commit: prefill, single decode and the first compile."""
+"""This tree against an earlier commit: loading, memory, prefill, decode and the first compile."""
 
 import argparse
 import contextlib
@@ -12,33 +12,42 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from common import HERE, SAMEBITS, SMALL, alternate, output_of, ratio, seconds_of
+from common import HERE, LARGE, SAMEBITS, SMALL, alternate, output_of, ratio, seconds_of
 
 # It uses only the public interface, and measures once for each line that it is sent.
-WORKER = f"""
-import json, statistics, sys, time
+WORKER = """
+import json, re, statistics, sys, time
 from samebits import LLM, SamplingParams
-engine = LLM({SMALL!r}, max_num_batched_tokens=512, enable_prefix_caching=False).engine
+model, options, prompt, context, steps = json.loads(sys.argv[1])
+began = time.perf_counter()
+engine = LLM(model, max_num_batched_tokens=512, enable_prefix_caching=False, **options).engine
+loading = time.perf_counter() - began
 params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
 
-def step_seconds(length, steps):
-    engine.add_request("a", {{"prompt_token_ids": list(range(length))}}, params)
+def step_seconds(streams, length, skipped, steps):
+    for name in range(streams):
+        engine.add_request(str(name), {"prompt_token_ids": list(range(name, name + length))}, params)
     seconds = []
-    for _ in range(steps):
+    for _ in range(skipped + steps):
         began = time.perf_counter()
         engine.step()
         seconds.append(time.perf_counter() - began)
-    engine.abort_request("a")
-    return statistics.median(seconds)
+    engine.abort_request(list(map(str, range(streams))))
+    return statistics.median(seconds[skipped:])
 
 for _ in sys.stdin:
-    rates = {{"prefill": 512 / step_seconds(512, 1), "single decode": 1 / step_seconds(128, 31)}}
-    print(json.dumps(rates), flush=True)
+    rates = {"prefill": prompt / step_seconds(1, prompt, 0, 1)}
+    for streams in (1, 4, 16):
+        length = min(context, 64 * context // streams**2)
+        rates[f"decode {streams}"] = streams / step_seconds(streams, length, 1, steps)
+    resident = int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
+    print(json.dumps(rates | {"resident MB": resident / 977, "seconds to load": loading}), flush=True)
 """
-TURNS = 8  # of each pair of workers. Turns of about a second meet the same noise.
+SIZES = {SMALL: (512, 64, 21), LARGE: (128, 4, 5)}  # the prompt, the context, and decode steps
+TURNS = 3  # of each pair of workers. Short turns meet the same noise.
 
 
-def speeds(sources):
+def speeds(sources, model, quantization):
     def ask(worker):
         print(file=worker.stdin, flush=True)
         return json.loads(worker.stdout.readline())
@@ -48,7 +57,10 @@ def speeds(sources):
         for side, source in sources.items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             environment = os.environ | {"PYTHONPATH": str(source)}
-            worker = subprocess.Popen([sys.executable, "-c", WORKER], env=environment, **pipes)
+            given = json.dumps([model, {"quantization": quantization}, *SIZES[model]])
+            worker = subprocess.Popen(
+                [sys.executable, "-c", WORKER, given], env=environment, **pipes
+            )
             contestants[side] = partial(ask, stack.enter_context(worker))
             contestants[side]()  # loads the kernels
         return alternate(contestants, TURNS)
@@ -74,6 +86,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--model", choices=SIZES, default=SMALL)
+    parser.add_argument("--quantization")
+    parser.add_argument("--compile", action="store_true", help="also time the first compile")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(
@@ -81,10 +96,14 @@ def main():
         )
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         sources = {"now": HERE.parent / "src", "then": Path(folder, "src")}
-        rounds = [speeds(sources) for _ in range(arguments.rounds)]
+        rounds = [
+            speeds(sources, arguments.model, arguments.quantization)
+            for _ in range(arguments.rounds)
+        ]
         report({side: [run for runs in rounds for run in runs[side]] for side in sources})
-        compiles = {side: partial(first_token, source) for side, source in sources.items()}
-        report(alternate(compiles, arguments.rounds))
+        if arguments.compile:
+            compiles = {side: partial(first_token, source) for side, source in sources.items()}
+            report(alternate(compiles, arguments.rounds))
 
 
 if __name__ == "__main__":

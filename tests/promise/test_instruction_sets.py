@@ -35,11 +35,12 @@ WIDE_TILES = f"""
 from samebits.backends.cpu.kernels import dots
 from samebits.backends.cpu.runtime import codegen
 real, asked = codegen.has_feature, set()
-codegen.has_feature = lambda context, x: asked.add(x) or "avx512" in x or real(context, x)
+wide = {{"avx512f", "avx512bw"}}
+codegen.has_feature = lambda context, x: asked.add(x) or x in wide or real(context, x)
 del dots.PAIRS_OF_SHORTS[16], dots.PAIRS_OF_BYTES[16]
-dots._Emitter._pin = lambda self, x: x
+codegen.pin = lambda context, b, x: x
 {SCRIPT}
-assert {{"avx512f", "avx512bw"}} <= asked
+assert wide <= asked
 """
 
 

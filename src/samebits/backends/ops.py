@@ -14,6 +14,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from .blocks import OWN_FORMATS, BlockFormat
+
 Array: TypeAlias = NDArray[Any]
 # Rows of activations on the device. Rows are read and assigned by index, as in NumPy;
 # columns may be padded, so they are the back end's own business.
@@ -47,9 +49,14 @@ class MatrixSpec:
     dtype: np.dtype[Any]
     experts: int = 1  # so many such weights, one after another
     bits: int | None = None  # to quantise to
+    stored: BlockFormat | None = None  # if it comes quantised
     activation: Activation | None = None
     gated: bool = False  # the first half of the outputs is activated, and multiplies the second
     float32_out: bool = False  # for logits, which 16-bit activations would round into ties
+
+    @property
+    def format(self) -> BlockFormat | None:
+        return OWN_FORMATS[self.bits] if self.bits else self.stored
 
     @property
     def width(self) -> int:

@@ -16,7 +16,7 @@ from ..scheduling.sequence import Span, Tile
 from .drafting.base import Drafter, Proposal
 from .encoder import ImageEncoder, locate
 from .flight import NEVER, Flight
-from .runner import Runner
+from .runner import Runner, index_of
 from .sampler import Sampler
 from .storage.scores import KeptScores
 
@@ -174,7 +174,7 @@ class Executor:
         for start in range(0, len(tasks), HEAD_ROWS):
             some = tasks[start : start + HEAD_ROWS]
             adapters = [task.result.span.seq.adapter for task in some]
-            yield some, self.runner.logits(hidden[[task.row for task in some]], adapters)
+            yield some, self.runner.logits(hidden[index_of([task.row for task in some])], adapters)
 
     def _score_prompts(self, tasks: list[_Scoring], logits: Tensor) -> None:
         tops = [task.top for task in tasks]

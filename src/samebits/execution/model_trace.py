@@ -36,6 +36,7 @@ class ModelTrace:
         self.loops = config.num_loops or model.default_loops
         self.prelude = trace_stage(model.prelude)
         from_host = model.initial_state(np.zeros(1, np.int32), noise=False)
+        self.starts_on_host = bool(from_host)
         state = (*(TensorShape(part.shape[1]) for part in from_host), *self.prelude.outputs)
         self.core = trace_stage(model.core, *state)
         self.coda = trace_stage(model.coda, *state, earlier=self.core)

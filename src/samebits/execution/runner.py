@@ -116,8 +116,10 @@ class Runner:
 
     def _begin(self, flights: list[Flight]) -> list[Tensor]:
         parts = [Part(flight, flight.rows, self._prelude_kv_layer) for flight in flights]
-        positions = np.array([flight.start + row for flight in flights for row in flight.rows])
-        from_host = self.model.initial_state(positions, self.config.initial_state == "noise")
+        from_host: tuple[Array, ...] = ()
+        if self.trace.starts_on_host:
+            positions = np.array([flight.start + row for flight in flights for row in flight.rows])
+            from_host = self.model.initial_state(positions, self.config.initial_state == "noise")
         batch = make_batch(self.trace.prelude.columns, parts)
         embedded, offset = self._prelude(batch), 0
         for flight in flights:
@@ -130,7 +132,7 @@ class Runner:
         flying = [flight for flight in self.flights if flight.active]
         parts = [Part(flight, flight.active, self._core_kv_layer[flight.loop]) for flight in flying]
         batch = make_batch(self.trace.core.columns, parts)
-        rows = np.array([flight.offset + row for flight in flying for row in flight.active])
+        rows = index_of([flight.offset + row for flight in flying for row in flight.active])
         [x] = self._core(batch, *(tensor[rows] for tensor in self._state))
         self._state[0][rows] = x
         for flight in flying:
@@ -193,7 +195,7 @@ class Runner:
         return landing
 
     def _land(self, landing: list[Flight]) -> Tensor:
-        landed_rows = [flight.offset + row for flight in landing for row in flight.rows]
+        landed_rows = index_of([flight.offset + row for flight in landing for row in flight.rows])
         self.landed_state = [tensor[landed_rows] for tensor in self._state]
         hidden = self._run_coda(landing)
         landed = set(landing)
@@ -226,3 +228,10 @@ class Runner:
         self.flights, offset = flights, 0
         for flight in flights:
             flight.offset, offset = offset, offset + len(flight.tokens)
+
+
+def index_of(rows: list[int]) -> slice | list[int]:
+    """For rows that are neighbours, a slice, which copies nothing."""
+    if rows and rows == list(range(rows[0], rows[-1] + 1)):
+        return slice(rows[0], rows[-1] + 1)
+    return rows

@@ -1,5 +1,6 @@
 """The `Backend` of the CPU."""
 
+import itertools
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from .cache import CpuCache
 from .kernels import lora, products, sampling
 from .matrix import CpuMatrix
 from .runtime.memory import HUGE_PAGE, Arena, allocate, give_back, row_stride
-from .runtime.program import Argument, run_once
+from .runtime.program import Input, Program
 from .runtime.threads import Threads
 from .runtime.workspace import Workspace
 from .stage import CpuStage
@@ -33,6 +34,7 @@ class CpuBackend:
         self._arena = Arena()
         self._intermediates = Workspace()  # stages run one at a time, so they share it
         self._stages = WeakSet[CpuStage]()
+        self._programs: dict[tuple[Callable[..., None], int], Program] = {}  # by kernel and rows
         self._matrices = 0
 
     def implements(self, operation: str) -> bool:
@@ -146,13 +148,16 @@ class CpuBackend:
         self._threads.close()
 
     def _by_rows(
-        self, kernel: Callable[..., None], logits: Array, vocab: int, *arguments: Argument
+        self, kernel: Callable[..., None], logits: Array, vocab: int, *arguments: int | Array
     ) -> None:
         rows, stride = logits.shape
-        everything = (rows, logits, stride, vocab, *arguments)
-        run_once(
-            self._threads, kernel, rows, *everything, scratch_bytes=sampling.scratch_bytes(vocab)
-        )
+        given = (rows, logits, stride, vocab, *arguments)
+        if (key := (kernel, rows)) not in self._programs:
+            kinds = ("int" if isinstance(x, int) else x.dtype.name for x in given)
+            program = Program(self._threads)
+            program.call(kernel, rows, *itertools.starmap(Input, enumerate(kinds)))
+            self._programs[key] = program
+        self._programs[key].run(given, sampling.scratch_bytes(vocab))
 
 
 def _packed(draws: abc.Sequence[Draw], vocab: int) -> tuple[Array, ...]:

@@ -104,6 +104,6 @@ class CpuMatrix:
 
 
 def _storage_for(spec: MatrixSpec) -> type[QuantizedWeights | PackedWeights | PlainWeights]:
-    if spec.bits:
+    if spec.format:
         return QuantizedWeights
     return PackedWeights if PackedWeights.suits(spec) else PlainWeights

@@ -272,7 +272,10 @@ class Recorder:
         residual: Activations | None = None,
     ) -> Activations:
         out, storage = self._new(x.count, weight.spec.width), weight.storage
-        operands = (x.count, weight.spec.experts, starts, x, x.stride, storage.pointer)
+        pointer = storage.pointer
+        if isinstance(storage, quantized.QuantizedWeights):
+            pointer = storage.multiplied
+        operands = (x.count, weight.spec.experts, starts, x, x.stride, pointer)
         adapted = (lowered, lowered.stride) if lowered else (NO_FLOATS, 0)
         added = self.whole(residual) if residual else out
         mode = products.mode_of(weight.spec, has_residual=residual is not None)
@@ -291,9 +294,9 @@ class Recorder:
 
     def _operand(self, x: Activations, weight: CpuMatrix) -> Activations:
         """The activations in the form that this weight multiplies."""
-        if weight.spec.bits:
+        if isinstance(weight.storage, quantized.QuantizedWeights):
             x = self.whole(x)
-            blocks, words = weight.storage.layout[1], dots.activation_words(weight.spec.bits)
+            blocks, words = weight.storage.layout[1], dots.activation_words(weight.storage.format)
             out = self._new(x.count, blocks * words)
             self._by_rows(
                 quantized.round_rows, out, x, x.stride, x.width, weight.storage.pointer, words

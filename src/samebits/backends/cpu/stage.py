@@ -1,6 +1,7 @@
 """Records a stage as kernel calls, once for each power-of-two row count, and replays them."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -78,23 +79,24 @@ class CpuStage:
     def __call__(self, batch: Batch | None, *inputs: Array) -> tuple[Array, ...]:
         if batch is None:
             batch = Batch(np.array([0, len(inputs[0])], np.int32), {})
-        counts = {ROW_COUNT: batch.rows, WANTED_COUNT: batch.wanted}
+        rows, wanted = batch.rows, batch.wanted
         adapters, rank = batch.adapters or NO_ADAPTERS
-        recording = self._recording_for(_bucket(batch.rows), _bucket(batch.wanted), rank)
-        intermediates = self._intermediates.take(recording.intermediate_floats)
+        recording = self._recording_for(_bucket(rows), _bucket(wanted), rank)
+        self._intermediates.take(recording.intermediate_floats)
         own = self.results.take(recording.result_floats)
         columns = [batch.columns[column] for column in self._trace.columns]
-        arrays = [intermediates, own, batch.starts, adapters, *columns, *inputs]
+        memory = (self._intermediates.address, self.results.address)
+        given: list[Any] = [rows, wanted, *memory, batch.starts, adapters, *columns, *inputs]
         context = int(batch.columns[POSITIONS].max()) if recording.scratch_per_position else 0
-        recording.program.run([*counts.values(), *arrays], context * recording.scratch_per_position)
+        recording.program.run(given, context * recording.scratch_per_position)
 
         results = []
         for x in recording.results:
             if isinstance(x.memory, Input):  # a stage with no layers hands back its input
-                results.append(arrays[x.memory.number - INTERMEDIATES.number])
+                results.append(given[x.memory.number])
             else:
                 start = recording.result_offsets[x.memory]
-                floats = own[start : start + counts[x.count] * x.stride]
+                floats = own[start : start + given[x.count.number] * x.stride]
                 results.append(floats.reshape(-1, x.stride))
         return tuple(results)
 

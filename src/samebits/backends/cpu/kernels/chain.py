@@ -17,7 +17,8 @@ from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from ..runtime.jit import helper
 from ..runtime.simd import Ptr
-from .packing import UNIT, UNIT_DEPTH, Unpacker
+
+Sums = list[list[Value]]  # by row and panel
 
 ROWS = 6  # the most rows in one call
 PANELS = 4  # vectors of columns in one call
@@ -49,7 +50,7 @@ def chain(
     Of the 64 outputs, only the first `columns` are sure to be computed.
     With `resume` the chains continue from what `out` holds. Meanwhile ahead[p][k * ahead_step] is
     prefetched. bfloat16 panels interleave two values of k, since a shift and a mask then widen a
-    whole cache line; their depth is even. Packed panels are blocks, which are unpacked on the way.
+    whole cache line; their depth is even.
     """
     stored, size = panels.dtype.stored, types.int64
     # A constant step gets a copy of its own, which has registers enough for six rows.
@@ -57,7 +58,7 @@ def chain(
     name = f"chain_{stored}_{getattr(pitch, 'literal_value', 'any')}"
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        call_outlined(b, name, args, lambda b, *a: _emit(context, b, stored, *a))
+        call_outlined(b, name, args, lambda b, *a: Chain(context, b, stored, a).emit())
 
     parameters = (x, size, size, panels, size, pitch, size, out, size, types.boolean, ahead, size)
     return types.void(*parameters), emit
@@ -99,6 +100,7 @@ class Prefetcher:
 
     def __init__(self, b: Builder, starts: Value, pace: Value) -> None:
         self._b, self._pace = b, pace
+        self._gap = b.sub(*(b.ptrtoint(b.extract_value(starts, i), g.I64) for i in (1, 0)))
         self._next = [
             cgutils.alloca_once_value(b, b.extract_value(starts, i)) for i in range(PANELS)
         ]
@@ -110,77 +112,90 @@ class Prefetcher:
         for slot, pointer in zip(self._next, [*others, b.gep(first, [self._pace])], strict=True):
             b.store(pointer, slot)
 
+    def two(self) -> None:
+        """As two calls, in fewer registers. The streams must be evenly spaced."""
+        b, (first, _, third, _) = self._b, self._next
+        now = b.load(first)
+        g.prefetch(b, now)
+        g.prefetch(b, b.gep(b.bitcast(now, g.I8.as_pointer()), [self._gap]))
+        b.store(b.load(third), first)
+        b.store(b.gep(now, [self._pace]), third)
 
-def _emit(context: Any, b: Builder, stored: str, *args: Value) -> None:
-    x, x_stride, rows, panels, needed, step, depth, out, out_stride, resume, *prefetching = args
-    ahead, ahead_step = prefetching
-    needed_panels = b.udiv(b.add(needed, g.I64(LANES - 1)), g.I64(LANES))
-    pair = 2 if stored in ("bfloat16", "packed") else 1
 
-    prefetch = Prefetcher(b, ahead, b.mul(ahead_step, g.I64(pair)))
+class Chain:
+    """Emits the body of `chain`."""
 
-    starts = b.bitcast(cgutils.alloca_once_value(b, panels), panels.type.element.as_pointer())
+    def __init__(self, context: Any, b: Builder, stored: str, args: abc.Sequence[Value]) -> None:
+        self.context, self.b, self.stored = context, b, stored
+        self.x, self.x_stride, self.rows, self.panels, self.columns, self.step = args[:6]
+        self.depth, self.out, self.out_stride, self.resume, ahead, ahead_step = args[6:]
+        self.pair = 2 if stored == "bfloat16" else 1
+        self.prefetch = Prefetcher(b, ahead, b.mul(ahead_step, g.I64(self.pair)))
 
-    def weights(pointer: Value, half: int) -> Value:
-        if pair == 1:
-            return g.widen(context, b, pointer, stored)
-        both = g.read(b, pointer, g.WORDS)
-        bits = b.and_(both, g.words(-65536)) if half else b.shl(both, g.words(16))
-        return b.bitcast(bits, g.FLOATS)
-
-    def add_line(sums: dict[tuple[int, int], Value], lines: list[Value], k: Value) -> None:
-        """One value of k, or a pair, from a cache line of each panel."""
-        for _ in lines:
-            prefetch()
-        for half in range(pair):
-            loaded = [weights(line, half) for line in lines]
-            for row in range(len(sums) // len(lines)):
-                value = g.splat(b, b.load(at(b, at(b, at(b, x, row, x_stride), k), half)))
-                for panel, weight in enumerate(loaded):
-                    total = sums[row, panel]
-                    b.store(g.fma(b, value, weight, b.load(total)), total)
-            # Without this LLVM loads both halves first, and spills the sums.
-            b.fence("acq_rel", "singlethread")
-
-    def add_plain(sums: dict[tuple[int, int], Value], own: list[Value]) -> None:
-        with cgutils.for_range_slice(b, g.I64(0), depth, g.I64(pair)) as (k, _):
-            add_line(sums, [at(b, start, k, step) for start in own], k)
-
-    def add_packed(sums: dict[tuple[int, int], Value], own: list[Value]) -> None:
-        """Through memory, where a patch is one store and no register is held."""
-        unpackers = [Unpacker(context, b, block) for block in own]
-        units = [cgutils.alloca_once(b, g.I16, UNIT) for _ in own]
-        with cgutils.for_range(b, b.udiv(depth, g.I64(UNIT_DEPTH))) as loop:
-            for unpacker, unit in zip(unpackers, units, strict=True):
-                unit.align = 64
-                unpacker.unpack(loop.index, unit)
-            b.fence("acq_rel", "singlethread")
-            for line in range(2):
-                k = b.add(b.mul(loop.index, g.I64(UNIT_DEPTH)), g.I64(pair * line))
-                add_line(sums, [at(b, unit, line, UNIT // 2) for unit in units], k)
-
-    def tile(count: int, first: Value, width: int) -> None:
-        columns, own_out = range(width), at(b, out, first, LANES)
-        own = [b.load(at(b, at(b, starts, first), panel)) for panel in columns]
-        places = {
-            (row, panel): at(b, at(b, own_out, row, out_stride), panel * LANES)
-            for row in range(count)
-            for panel in columns
-        }
-        sums = {key: cgutils.alloca_once_value(b, g.floats(0.0)) for key in places}
-        with b.if_then(resume):
-            for key, place in places.items():
-                b.store(g.read(b, place, g.FLOATS), sums[key])
-        (add_packed if stored == "packed" else add_plain)(sums, own)
-        for key, place in places.items():
-            g.write(b, place, b.load(sums[key]))
-
-    def passes(count: int) -> None:
+    def emit(self) -> None:
+        b = self.b
+        needed_panels = b.udiv(b.add(self.columns, g.I64(LANES - 1)), g.I64(LANES))
         # Sums take at most 24 of AVX-512's 32 registers, and 12 of AVX2's 16. Several panels need
         # more for their weights.
-        vectors = 24 if g.has_feature(context, "avx512f") else 4
-        width = next((w for w in (4, 2) if count * w <= vectors), 1)
-        with cgutils.for_range_slice(b, g.I64(0), needed_panels, g.I64(width)) as (first, _):
-            tile(count, first, width)
+        vectors = 24 if g.has_feature(self.context, "avx512f") else 4
 
-    for_each_count(b, rows, ROWS, passes)
+        def passes(count: int) -> None:
+            width = next((w for w in (4, 2) if count * w <= vectors), 1)
+            with cgutils.for_range_slice(b, g.I64(0), needed_panels, g.I64(width)) as (first, _):
+                self._tile(count, first, width)
+
+        for_each_count(b, self.rows, ROWS, passes)
+
+    def add_all(self, sums: Sums, first: Value, width: int) -> None:
+        """Every term, for so many panels from the first."""
+        b, starts = self.b, self.some_of(self.panels, first, width)
+        with cgutils.for_range_slice(b, g.I64(0), self.depth, g.I64(self.pair)) as (k, _):
+            for _ in starts:
+                self.prefetch()
+            for half in range(self.pair):
+                self.add(sums, dict(enumerate(at(b, x, k, self.step) for x in starts)), k, half)
+                g.keep_order(b)
+
+    def add(self, sums: Sums, lines: dict[int, Value], k: Value, half: int) -> None:
+        """The terms at k + half. A panel's line of weights is a vector, or a pointer to it."""
+        b, weights = self.b, {panel: self._widen(line, half) for panel, line in lines.items()}
+        for row, own in enumerate(sums):
+            value = g.splat(b, b.load(at(b, at(b, at(b, self.x, row, self.x_stride), k), half)))
+            for panel, weight in weights.items():
+                b.store(self.fma(value, weight, b.load(own[panel])), own[panel])
+
+    def fma(self, value: Value, weight: Value, total: Value) -> Value:
+        return g.fma(self.b, value, weight, total)
+
+    def some_of(self, pointers: Value, first: Value, count: int) -> list[Value]:
+        b = self.b
+        table = b.bitcast(
+            cgutils.alloca_once_value(b, pointers), pointers.type.element.as_pointer()
+        )
+        return [b.load(at(b, at(b, table, first), i)) for i in range(count)]
+
+    def _tile(self, count: int, first: Value, width: int) -> None:
+        b, out = self.b, at(self.b, self.out, first, LANES)
+        sums = [
+            [cgutils.alloca_once_value(b, g.floats(0.0)) for _ in range(width)]
+            for _ in range(count)
+        ]
+        places = [
+            (total, at(b, at(b, out, row, self.out_stride), panel * LANES))
+            for row, own in enumerate(sums)
+            for panel, total in enumerate(own)
+        ]
+        with b.if_then(self.resume):
+            for total, place in places:
+                b.store(g.read(b, place, g.FLOATS), total)
+        self.add_all(sums, first, width)
+        for total, place in places:
+            g.write(b, place, b.load(total))
+
+    def _widen(self, line: Value, half: int) -> Value:
+        b = self.b
+        if self.pair == 1:
+            return g.widen(self.context, b, line, self.stored)
+        both = line if line.type == g.WORDS else g.read(b, line, g.WORDS)
+        bits = b.and_(both, g.words(-65536)) if half else b.shl(both, g.words(16))
+        return b.bitcast(bits, g.FLOATS)

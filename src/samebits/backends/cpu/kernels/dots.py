@@ -1,15 +1,13 @@
-"""The inner loop of quantised products.
+"""The inner loop of quantised products. `layouts.py` describes the weights.
 
 K is cut into blocks of 32. A block's dot product is taken in integers, so it is exact in any
 order and with any instructions. Each output is then one chain of multiply-adds over the blocks.
 
-A weight block, for a panel of 16 outputs, is 16 bfloat16 scales and then
-- in 8 bits, [k / 2, output, 2] signed bytes, which meet 16-bit activations;
-- in 4 bits, [k / 8, output, 4] bytes, which meet 8-bit activations. A byte holds the value at k
-  in its low half and the one at k + 4 in its high half, each plus 8.
-An activation block is its 32 integers, a float32 scale, and an int32 that cancels the plus 8.
+Codes of 8 bits meet activations of 16, and shorter codes those of 8. A block of activations is its
+integers, and then the words that `Tail` names.
 """
 
+from enum import IntEnum
 from typing import Any
 
 from llvmlite import ir
@@ -17,29 +15,49 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ...blocks import BLOCK, BlockFormat
 from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from ..runtime.memory import GROUP
 from .chain import Prefetcher, at, call_outlined, for_each_count
+from .layouts import FORMATS, BlockReader, span_type, zero_of
 
-Place = tuple[Value, Value]  # a weight block, and the first of a register's outputs in it
+Sums = dict[tuple[int, int], Value]  # by row and register
 
-BLOCK = 32
 ROWS = 4  # the most rows in one call
-SCALE_BYTES = 2 * LANES
-# A kernel learns the precision from the type of its pointer to the weights.
-BITS = {"int8": 8, "uint8": 4}
+FUSED = "_fused"  # after a format's name: with the instructions that multiply and add in one
 # Multiply lanes, and add each pair of neighbours. By the lanes of 32 bits that a register has.
 PAIRS_OF_SHORTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 
 
-def block_bytes(bits: int) -> int:
-    return SCALE_BYTES + LANES * BLOCK * bits // 8
+class Tail(IntEnum):
+    SCALE = 0
+    SUM = 1  # of the rounded activations, as a float and negated, which meets the offsets
+    ZEROS = 2  # for each group, the integer that cancels its codes' zero
 
 
-def activation_words(bits: int) -> int:
-    return 2 * bits + 2
+def integer_words(form: BlockFormat) -> int:
+    return 16 if form.bits == 8 else 8
+
+
+def activation_words(form: BlockFormat) -> int:
+    return integer_words(form) + Tail.ZEROS + (BLOCK // form.group if zero_of(form) else 0)
+
+
+def lanes_of(context: Any) -> int:
+    """Outputs in one of the CPU's own registers."""
+    return 16 if g.has_feature(context, "avx512bw") else 8 if g.has_feature(context, "avx2") else 4
+
+
+def fused_instruction(context: Any, form: BlockFormat) -> str | None:
+    """VNNI's or Arm's, which adds a word's products to a sum of 32 bits."""
+    lanes = lanes_of(context)
+    if lanes > 4 and g.has_feature(context, "avx512vnni" if lanes == 16 else "avxvnni"):
+        return f"llvm.x86.avx512.{'vpdpwssd' if form.bits == 8 else 'vpdpbusd'}.{32 * lanes}"
+    if form.bits < 8 and g.has_feature(context, "dotprod"):
+        return "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return None
 
 
 @intrinsic
@@ -58,19 +76,20 @@ def dots(
     """out[row, 64] = x[row] @ four panels of weights, `gap` bytes apart. For each cache line that
     it reads, it prefetches from one of `ahead`, which then moves on by `pace` bytes.
     """
-    bits, size = BITS[weights.stored], types.int64
+    size, name = types.int64, weights.stored
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        call_outlined(b, f"dots_{bits}", args, lambda b, *a: _Emitter(context, b, bits).emit(*a))
+        call_outlined(b, f"dots_{name}", args, lambda b, *a: _Dots(context, b, name).emit(*a))
 
     return types.void(x, size, size, weights, size, size, out, ahead, size), emit
 
 
 @intrinsic
 def round_block(typing: Any, x: Any, out: Any, weights: Any) -> Any:
-    """Write 32 floats as the activation block that suits these weights."""
-    bits = BITS[weights.stored]
-    limit = float(2 ** (2 * bits - 1) - 1)
+    """Write 32 floats as the block of activations that suits these weights."""
+    form = FORMATS[weights.stored]
+    words = integer_words(form)
+    limit = float(2 ** (words - 1) - 1)
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
         halves = [g.read(b, at(b, args[0], i), g.FLOATS) for i in (0, LANES)]
@@ -84,99 +103,129 @@ def round_block(typing: Any, x: Any, out: Any, weights: Any) -> Any:
         shifted = (b.fadd(b.fmul(half, factor), g.floats(12582912.0)) for half in halves)
         whole = [b.sub(b.bitcast(half, g.WORDS), g.words(0x4B400000)) for half in shifted]
         for i, half in enumerate(whole):
-            narrow = b.trunc(half, ir.VectorType(ir.IntType(2 * bits), LANES))
-            g.write(b, at(b, args[1], i * bits), narrow)
-        g.write(b, at(b, args[1], 2 * bits), b.fdiv(top, g.F32(limit)))
-        if bits == 4:
-            total = g.call(b, "llvm.vector.reduce.add.v16i32", g.I32, b.add(*whole))
-            g.write(b, at(b, args[1], 2 * bits + 1), b.mul(total, g.I32(-8)))
+            narrow = b.trunc(half, ir.VectorType(ir.IntType(words), LANES))
+            g.write(b, at(b, args[1], i * words // 2), narrow)
+
+        tail, scale = at(b, args[1], words), b.fdiv(top, g.F32(limit))
+        g.write(b, at(b, tail, Tail.SCALE), scale)
+        each = [
+            g.call(b, "llvm.vector.reduce.add.v16i32", g.I32, x) for x in (*whole, b.add(*whole))
+        ]
+        if form.offsets:
+            g.write(b, at(b, tail, Tail.SUM), b.fneg(b.fmul(b.sitofp(each[2], g.F32), scale)))
+        if zero := zero_of(form):
+            for group, total in enumerate(each[2:] if form.group == BLOCK else each[:2]):
+                g.write(b, at(b, tail, Tail.ZEROS + group), b.mul(total, g.I32(-zero)))
 
     return types.void(x, out, weights), emit
 
 
-class _Emitter:
+@intrinsic
+def read_block(typing: Any, strip: Any, block: Any, column: Any, out: Any) -> Any:
+    """Write one output's 32 weights as floats."""
+    form = FORMATS[strip.stored]
+
+    def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
+        reader = BlockReader(context, b, form, args[0], args[1], args[2], lanes=4)
+        each = BLOCK // integer_words(form)
+        for word in range(integer_words(form)):
+            codes = reader.word(word)
+            levels = g.pick(b, codes, codes, range(each))
+            levels = b.sub(levels, g.every(levels.type, zero_of(form)))
+            scales = reader.scales(word * each // form.group)
+            values = b.sitofp(levels, ir.VectorType(g.F32, each))
+            values = b.fmul(g.pick(b, scales, scales, [0] * each), values)
+            if form.offsets:
+                values = b.fsub(values, g.pick(b, reader.offsets(), scales, [0] * each))
+            g.write(b, at(b, args[3], word * each), values)
+
+    return types.void(strip, types.int64, types.int64, out), emit
+
+
+class _Dots:
     """Works in the CPU's own registers, each of which holds `lanes` outputs."""
 
-    def __init__(self, context: Any, b: Builder, bits: int) -> None:
-        self.b, self.bits = b, bits
-        wide = g.has_feature(context, "avx512bw")
-        self.lanes = 16 if wide else 8 if g.has_feature(context, "avx2") else 4
-        self.accumulators = 16 if wide or g.has_feature(context, "neon") else 8
+    def __init__(self, context: Any, b: Builder, name: str) -> None:
+        self.context, self.b, self.form = context, b, FORMATS[name.removesuffix(FUSED)]
+        self.fused = fused_instruction(context, self.form) if name.endswith(FUSED) else None
+        self.lanes, self.words = lanes_of(context), integer_words(self.form)
+        self.accumulators = 16 if self.lanes == 16 or g.has_feature(context, "neon") else 8
 
     def emit(self, *args: Value) -> None:
         x, x_stride, rows, weights, gap, blocks, out, ahead, pace = args
-        b, prefetch = self.b, Prefetcher(self.b, ahead, pace)
+        b, form, self.prefetch = self.b, self.form, Prefetcher(self.b, ahead, pace)
+
+        def reader(block: Value, column: Value) -> BlockReader:
+            strip = at(b, weights, b.udiv(column, g.I64(LANES)), gap)
+            first = b.urem(column, g.I64(LANES))
+            return BlockReader(self.context, b, form, strip, block, first, self.lanes)
 
         def tile(count: int) -> None:
             width = min(self.lanes << (self.accumulators // count).bit_length() - 1, GROUP)
             for i in range(0, count * GROUP, LANES):
                 g.write(b, at(b, out, i), g.floats(0.0))
             with cgutils.for_range(b, blocks) as block:
-                w = at(b, weights, block.index, block_bytes(self.bits))
-                first = at(b, x, block.index, activation_words(self.bits))
+                first = at(b, x, block.index, activation_words(form))
                 xs = [at(b, first, row, x_stride) for row in range(count)]
-                for _ in range(2):  # the scales
-                    prefetch()
-                with cgutils.for_range_slice(b, g.I64(0), g.I64(GROUP), g.I64(width)) as (i, _):
-                    columns = [b.add(i, g.I64(j)) for j in range(0, width, self.lanes)]
-                    places = [
-                        (at(b, w, b.lshr(x, g.I64(4)), gap), b.and_(x, g.I64(LANES - 1)))
-                        for x in columns
-                    ]
-                    sums = self._multiply(xs, places, prefetch)
-                    self._scale(sums, xs, places, at(b, out, i))
+                with cgutils.for_range(b, g.I64(GROUP // width)) as part:
+                    i = b.mul(part.index, g.I64(width))
+                    columns = (b.or_(i, g.I64(j)) for j in range(0, width, self.lanes))
+                    self._add_block(xs, [reader(block.index, x) for x in columns], at(b, out, i))
 
         for_each_count(b, rows, ROWS, tile)
 
-    def _multiply(
-        self, xs: list[Value], places: list[Place], prefetch: Prefetcher
-    ) -> dict[tuple[int, int], Value]:
-        """One block's integer sums, by row and column."""
-        b, sums = self.b, dict[tuple[int, int], Value]()
-        each = 2 if self.bits == 8 else 4  # bytes of one output that are read together
-        for word in range(2 * self.bits):
-            step, high = divmod(word, each // 2)
-            offset = SCALE_BYTES + step * each * LANES
-            # Spread the prefetches, one for each 64 bytes.
-            done = 2 * self.lanes * len(places)
-            for _ in range((word + 1) * done // 64 - word * done // 64):
-                prefetch()
-            loaded = [self._weights(at(b, at(b, w, offset), i, each), high) for w, i in places]
+    def _add_block(self, xs: list[Value], readers: list[BlockReader], out: Value) -> None:
+        b, form, groups = self.b, self.form, BLOCK // self.form.group
+        each = self.words // groups
+        for group in range(groups):
+            sums = self._multiply(xs, readers, range(group * each, (group + 1) * each))
+            for i, reader in enumerate(readers):
+                scales = reader.scales(group)
+                offsets = reader.offsets() if form.offsets and group == 0 else None
+                for row, x in enumerate(xs):
+                    total, place = sums[row, i], at(b, out, row * GROUP + i * self.lanes)
+                    if zero_of(form):
+                        total = b.add(total, self._tail(x, Tail.ZEROS + group, g.I32))
+                    scale = b.fmul(scales, self._tail(x, Tail.SCALE, g.F32))
+                    value = self._fma(
+                        b.sitofp(total, scale.type), scale, g.read(b, place, scale.type)
+                    )
+                    if offsets:
+                        value = self._fma(offsets, self._tail(x, Tail.SUM, g.F32), value)
+                    g.write(b, place, value)
+
+    def _multiply(self, xs: list[Value], readers: list[BlockReader], words: range) -> Sums:
+        """Integer sums of 32 bits. Short codes are summed in 16 for as long as they must fit."""
+        b, sums, short = self.b, Sums(), Sums()
+        in_short = 2**15 // (2 * 127 * len(self.form.levels))
+        for nth, word in enumerate(words, 1):
+            self._prefetch_for(word, self.lanes * len(readers))
+            loaded = [reader.word(word) for reader in readers]
             for row, x in enumerate(xs):
-                value = self._splat(g.read(b, at(b, x, word), g.I32))
-                for i, weight in enumerate(loaded):
-                    product = self._pairs(weight, b.bitcast(value, weight.type))
-                    # Sixteen products of 4 by 8 bits still fit in 16 bits.
-                    sums[row, i] = self._pin(b.add(sums[row, i], product) if word else product)
+                value = g.splat(b, g.read(b, at(b, x, word), g.I32), self.lanes)
+                for i, codes in enumerate(loaded):
+                    operands = codes, b.bitcast(value, codes.type)
+                    if self.fused:
+                        before = sums.get((row, i), g.every(value.type, 0))
+                        sums[row, i] = g.call(b, self.fused, value.type, before, *operands)
+                    else:
+                        self._add(short if in_short else sums, (row, i), self._pairs(*operands))
+            if short and (nth % in_short == 0 or nth == len(words)):
+                for key, total in short.items():
+                    self._add(sums, key, self._pairs(total, g.every(total.type, 1)))
+                short.clear()
         return sums
 
-    def _scale(
-        self,
-        sums: dict[tuple[int, int], Value],
-        xs: list[Value],
-        places: list[Place],
-        out: Value,
-    ) -> None:
-        b, floats, words = self.b, self._of(g.F32), self._of(g.I32)
-        for i, (w, column) in enumerate(places):
-            scales = b.zext(g.read(b, at(b, w, column, 2), self._of(g.I16)), words)
-            scales = b.bitcast(b.shl(scales, _all(words, 16)), floats)
-            for row, x in enumerate(xs):
-                total, tail = sums[row, i], at(b, x, 2 * self.bits)
-                if self.bits == 4:
-                    offset = self._splat(g.read(b, at(b, tail, 1), g.I32))
-                    total = b.add(self._pairs(total, _all(total.type, 1)), offset)
-                place = at(b, out, row * GROUP + i * self.lanes)
-                scale = b.fmul(scales, self._splat(g.read(b, tail, g.F32)))
-                terms = b.sitofp(total, floats), scale, g.read(b, place, floats)
-                g.write(b, place, g.call(b, f"llvm.fma.v{self.lanes}f32", floats, *terms))
+    def _prefetch_for(self, word: int, outputs: int) -> None:
+        """Spreads a block's prefetches over its words."""
+        lines = -(-span_type(self.form).itemsize * BLOCK * outputs // (self.form.span * LANES * 64))
+        for _ in range((word + 1) * lines // self.words - word * lines // self.words):
+            self.prefetch()
 
-    def _weights(self, pointer: Value, high: int) -> Value:
-        b, shorts, octets = self.b, self._of(g.I16, 2), self._of(g.I8, 4)
-        if self.bits == 8:
-            return b.sext(g.read(b, pointer, self._of(g.I8, 2)), shorts)
-        moved = b.lshr(g.read(b, pointer, shorts), _all(shorts, 4 * high))
-        return b.bitcast(b.and_(moved, _all(shorts, 0x0F0F)), octets)
+    def _add(self, sums: Sums, key: tuple[int, int], term: Value) -> None:
+        sums[key] = g.pin(
+            self.context, self.b, self.b.add(sums[key], term) if key in sums else term
+        )
 
     def _pairs(self, x: Value, y: Value) -> Value:
         b, count, bits = self.b, x.type.count, x.type.element.width
@@ -184,21 +233,10 @@ class _Emitter:
         if name := (PAIRS_OF_BYTES if bits == 8 else PAIRS_OF_SHORTS).get(self.lanes):
             return g.call(b, name, ir.VectorType(twice, count // 2), x, y)
         product = b.mul(*(b.sext(z, ir.VectorType(twice, count)) for z in (x, y)))
-        picks = (ir.VectorType(g.I32, count // 2)(list(range(i, count, 2))) for i in (0, 1))
-        return b.add(*(b.shuffle_vector(product, product, pick) for pick in picks))
+        return b.add(*(g.pick(b, product, product, range(i, count, 2)) for i in (0, 1)))
 
-    def _pin(self, x: Value) -> Value:
-        """Keep LLVM from regrouping the sums, which would spill them."""
-        if self.lanes == 4:
-            return x
-        return self.b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], side_effect=True)
+    def _fma(self, x: Value, y: Value, z: Value) -> Value:
+        return g.call(self.b, f"llvm.fma.v{self.lanes}f32", x.type, x, y, z)
 
-    def _splat(self, scalar: Value) -> Value:
-        return g.splat(self.b, scalar, self.lanes)
-
-    def _of(self, element: Any, times: int = 1) -> Any:
-        return ir.VectorType(element, self.lanes * times)
-
-
-def _all(kind: Any, value: int) -> Value:
-    return ir.Constant(kind, [value] * kind.count)
+    def _tail(self, x: Value, word: int, kind: Any) -> Value:
+        return g.splat(self.b, g.read(self.b, at(self.b, x, self.words + word), kind), self.lanes)

@@ -21,12 +21,14 @@ from .packing import (
     UNIT_BYTES,
     UNIT_DEPTH,
     pack_unit,
+    packed_chain,
     unpack,
 )
 from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
 
 K_BYTES = UNIT_BYTES // UNIT_DEPTH  # for each value of k
 BLOCK_BYTES = HEADER_BYTES + RUN * K_BYTES
+PADDING = 2 * UNIT  # between unpacked strips, or they would compete for the same cache sets
 MOST_PATCHES = 1 / 200  # of the weights. More would cost more time than the packing saves.
 
 
@@ -36,7 +38,7 @@ class PackedWeights:
         _, groups, size = self.data.shape
         self.pointer, self.layout = Formatted(self.data, "packed"), (groups, spec.inputs, size)
         self.linear, self.embed = linear, embed
-        self.scratch_bytes = 4 * SUMS + 2 * GROUP * spec.inputs
+        self.scratch_bytes = 4 * SUMS + 2 * PANELS * (16 * spec.inputs + PADDING)
         self._patches = np.empty(PANELS * groups, object)  # what each strip's headers point into
         self._patch_counts = np.zeros(PANELS * groups, np.int64)
 
@@ -168,28 +170,27 @@ def multiply(
     ending: Ending,
     scratch: Ptr,
 ) -> None:
-    """As `matmul.multiply`. A few tiles each unpack as they go; for many it is done once."""
+    """As `matmul.multiply`. The first tile unpacks, and keeps that for any others."""
     (start, stop), (x, x_stride, rows), (weight, groups, depth, size) = items, inputs, weights
     first_group, count, following = chosen
     tiles, gap = (rows + ROWS - 1) // ROWS, groups * size
     pace = (K_BYTES + tiles - 1) // tiles
     run, plain = RUN if tiles <= FEW else depth, as_bfloat16(scratch + SUMS)
+    pitch = 16 * min(run, depth) + PADDING
     for group in range(start // tiles, (stop + tiles - 1) // tiles):
+        first_tile = max(start - group * tiles, 0)  # of several, each has at least three rows
         for k in range(0, depth, run):
             w = weight + ((first_group + group) * size + k // RUN * BLOCK_BYTES)
             length, next_run = min(run, depth - k), w + (BLOCK_BYTES if tiles <= FEW else size)
             if group == count - 1 and k + length == depth:
                 next_run = weight + following * size
-            if tiles > FEW:
-                for panel in range(PANELS):
-                    _unpack_strip(w + panel * gap, depth, plain + panel * 16 * depth)
-            for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
-                ahead = streams(next_run + min(tile * pace, K_BYTES - pace) * length, gap)
+            for tile in range(first_tile, min(stop - group * tiles, tiles)):
+                ahead = next_run + min(tile * pace, K_BYTES - pace) * length
                 top, bottom = share(tile, tiles, rows)
                 part, height = x + (top * x_stride + k), bottom - top
                 sums = scratch + top * GROUP if run < depth else scratch
-                if tiles > FEW:
-                    unpacked = streams(plain, 16 * depth)
+                if tile > first_tile:
+                    unpacked = streams(plain, pitch)
                     chain(
                         part,
                         x_stride,
@@ -200,25 +201,21 @@ def multiply(
                         length,
                         sums,
                         GROUP,
-                        False,
-                        ahead,
+                        k > 0,
+                        streams(ahead, gap),
                         pace,
                     )
                 else:
-                    chain(
-                        part,
-                        x_stride,
-                        height,
-                        streams(w, gap),
-                        GROUP,
-                        16,
-                        length,
-                        sums,
-                        GROUP,
-                        k > 0,
-                        ahead,
-                        pace,
-                    )
+                    for i in range(0, length, RUN):
+                        blocks = streams(w + i // RUN * BLOCK_BYTES, gap)
+                        packed_chain(
+                            (part + i, x_stride, height),
+                            (blocks, streams(plain + 16 * i, pitch)),
+                            16 if tiles > 1 else 0,
+                            min(RUN, length - i),
+                            (sums, k + i > 0),
+                            (streams(ahead + i * pace, gap), pace),
+                        )
                 if k + length == depth:
                     finish(sums, top, bottom, first_group, group, ending)
 

@@ -9,6 +9,7 @@ A weight whose high byte is not in the table has a patch: (64 + its index in the
 bits. Patches come in order, and 0 ends them. So zeroed memory is a block of zeros.
 """
 
+import itertools
 from typing import Any
 
 from llvmlite import ir
@@ -18,6 +19,8 @@ from numba.extending import intrinsic
 
 from ..runtime import codegen as g
 from ..runtime.codegen import Builder, Value
+from ..runtime.memory import GROUP
+from .chain import Chain, Sums, at, call_outlined
 
 UNIT, UNIT_DEPTH, UNIT_BYTES = 64, 4, 96  # its weights, its values of k, and its size
 # After the table, a header has the first patch and the address of the others.
@@ -28,49 +31,143 @@ ORDER = [*range(8), *range(16, 24), *range(8, 16), *range(24, 32)]
 
 
 class Unpacker:
-    """Goes through a block's units in order."""
+    """Goes through a block's lines in order."""
 
     def __init__(self, context: Any, b: Builder, block: Value) -> None:
         self._context, self._b, self._block = context, b, block
-        patch = g.read(b, self._at(FIRST_PATCH), g.I32)
+        self._unit = cgutils.alloca_once_value(b, self._at(HEADER_BYTES))
+        self._patch, self._due = cgutils.alloca_once(b, g.I32), cgutils.alloca_once(b, g.I64)
+        self._await(g.read(b, self._at(FIRST_PATCH), g.I32))
         others = g.read(b, self._at(OTHER_PATCHES), g.I32.as_pointer())
-        self._patch, self._others = (cgutils.alloca_once_value(b, x) for x in (patch, others))
+        self._others = cgutils.alloca_once_value(b, others)
         g.prefetch(b, b.gep(others, [g.I64(16)]))
 
-    def unpack(self, index: Value, out: Value) -> None:
-        """Write a unit's two lines."""
-        b, out = self._b, self._b.bitcast(out, g.I16.as_pointer())
-        unit = b.gep(self._at(HEADER_BYTES), [b.mul(index, g.I64(UNIT_BYTES))])
-        table = g.read(b, self._block, TABLE)
+    def line(self, k: Value, half: int, room: Value, keep: bool) -> Value:
+        """The first or second of the unit at `k`. It is also written to `room`, if it is to be
+        kept or needs a patch.
+        """
+        b, unit = self._b, self._b.load(self._unit)
         codes = g.read(b, b.gep(unit, [g.I64(UNIT)]), BYTES)
-        for line in range(2):
-            own = b.and_(b.lshr(codes, g.every(BYTES, 4 * line)), g.every(BYTES, 15))
-            lows = g.read(b, b.gep(unit, [g.I64(32 * line)]), BYTES)
-            highs = g.look_up(self._context, b, table, own)
-            both = g.pick(b, lows, highs, (i + half for i in ORDER for half in (0, 32)))
-            g.write(b, b.gep(out, [g.I64(32 * line)]), both)
-        self._apply_patches(b.trunc(b.add(index, g.I64(1)), g.I32), out)
+        codes = b.and_(b.lshr(codes, g.every(BYTES, 4 * half)), g.every(BYTES, 15))
+        highs = g.look_up(self._context, b, g.read(b, self._block, TABLE), codes)
+        lows = g.read(b, b.gep(unit, [g.I64(32 * half)]), BYTES)
+        both = b.bitcast(g.pick(b, lows, highs, (i + x for i in ORDER for x in (0, 32))), g.WORDS)
+        line = cgutils.alloca_once_value(b, both)
+        if keep:
+            g.write(b, room, both)
+        with b.if_then(b.icmp_signed("==", b.load(self._due), k), likely=False):
+            g.write(b, room, both)
+            self._apply_patches(k, half, b.bitcast(room, g.I16.as_pointer()))
+            b.store(g.read(b, room, g.WORDS), line)
+        if half:
+            b.store(b.gep(unit, [g.I64(UNIT_BYTES)]), self._unit)
+        return b.load(line)
 
-    def _apply_patches(self, number: Value, out: Value) -> None:
+    def _apply_patches(self, k: Value, half: int, line: Value) -> None:
         b = self._b
-        apply, done = b.append_basic_block(), b.append_basic_block()
-
-        def branch() -> None:
-            is_due = b.icmp_unsigned("==", b.lshr(b.load(self._patch), g.I32(22)), number)
-            b.cbranch(is_due, apply, done).set_weights([1, 100])
-
-        branch()
-        b.position_at_end(apply)
+        check, apply, done = (b.append_basic_block() for _ in range(3))
+        b.branch(check)
+        b.position_at_end(check)
         patch, others = b.load(self._patch), b.load(self._others)
-        within = b.and_(b.lshr(patch, g.I32(16)), g.I32(UNIT - 1))
-        b.store(b.trunc(patch, g.I16), b.gep(out, [within]))
-        b.store(b.load(others), self._patch)
+        within = b.sub(b.and_(b.lshr(patch, g.I32(16)), g.I32(UNIT - 1)), g.I32(32 * half))
+        is_in_unit = b.icmp_signed("==", b.load(self._due), k)
+        b.cbranch(b.and_(is_in_unit, b.icmp_unsigned("<", within, g.I32(32))), apply, done)
+        b.position_at_end(apply)
+        b.store(b.trunc(patch, g.I16), b.gep(line, [within]))
+        self._await(b.load(others))
         b.store(b.gep(others, [g.I64(1)]), self._others)
-        branch()
+        b.branch(check)
         b.position_at_end(done)
+
+    def _await(self, patch: Value) -> None:
+        b = self._b
+        unit = b.sub(b.zext(b.lshr(patch, g.I32(22)), g.I64), g.I64(1))
+        b.store(patch, self._patch)
+        b.store(b.mul(unit, g.I64(UNIT_DEPTH)), self._due)
 
     def _at(self, offset: int) -> Value:
         return self._b.gep(self._block, [g.I64(offset)])
+
+
+class _PackedChain(Chain):
+    def add_all(self, sums: Sums, first: Value, width: int) -> None:
+        b = self.b
+        blocks, rooms = (
+            self.some_of(b.extract_value(self.panels, i), first, width) for i in (0, 1)
+        )
+        unpackers = [Unpacker(self.context, b, block) for block in blocks]
+        if len(sums) > 2:
+            self._add_from_memory(sums, unpackers, rooms)
+            return
+        with cgutils.for_range_slice(b, g.I64(0), self.depth, g.I64(UNIT_DEPTH)) as (k, _):
+            for _ in unpackers:
+                self.prefetch.two()
+            for nth, panel in itertools.product(range(2), range(width)):
+                line = unpackers[panel].line(k, nth, rooms[0], keep=False)
+                for half in range(2):
+                    self.add(sums, {panel: line}, b.add(k, g.I64(2 * nth)), half)
+
+    def fma(self, value: Value, weight: Value, total: Value) -> Value:
+        return g.pin(self.context, self.b, super().fma(value, weight, total))
+
+    def _add_from_memory(self, sums: Sums, unpackers: list[Unpacker], rooms: list[Value]) -> None:
+        """Many sums leave no registers for a line, so each unit is unpacked a turn early."""
+        b = self.b
+        current = [cgutils.alloca_once_value(b, room) for room in rooms]
+        coming = [cgutils.alloca_once_value(b, at(b, room, UNIT)) for room in rooms]
+
+        def lines(units: list[Value], nth: int) -> list[Value]:
+            return [at(b, b.load(unit), 32 * nth) for unit in units]
+
+        def unpack(k: Value, nth: int, units: list[Value]) -> None:
+            for unpacker, room in zip(unpackers, lines(units, nth), strict=True):
+                unpacker.line(k, nth, room, keep=True)
+                g.keep_order(b)
+
+        for nth in range(2):
+            unpack(g.I64(0), nth, current)
+        with cgutils.for_range_slice(b, g.I64(0), self.depth, g.I64(UNIT_DEPTH)) as (k, _):
+            for _ in unpackers:
+                self.prefetch.two()
+            for nth in range(2):
+                unpack(b.add(k, g.I64(UNIT_DEPTH)), nth, coming)
+                for half in range(2):
+                    self.add(
+                        sums, dict(enumerate(lines(current, nth))), b.add(k, g.I64(2 * nth)), half
+                    )
+                    g.keep_order(b)
+            for now, later in zip(current, coming, strict=True):
+                after = at(b, b.load(now), self.step, 2 * UNIT_DEPTH)
+                b.store(b.load(later), now)
+                b.store(after, later)
+
+
+@intrinsic
+def packed_chain(
+    typing: Any, inputs: Any, panels: Any, step: Any, depth: Any, sums: Any, ahead: Any
+) -> Any:
+    """As `chain`, on four blocks. `panels` is those, and the plain panels that three or more rows
+    unpack them into. These need room for one more unit, or with a `step` of 0 for only two.
+    """
+
+    def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
+        given, kept, coming = (cgutils.unpack_tuple(b, args[i]) for i in (0, 4, 5))
+        flat = [
+            *given,
+            args[1],
+            g.I64(GROUP),
+            args[2],
+            args[3],
+            kept[0],
+            g.I64(GROUP),
+            kept[1],
+            *coming,
+        ]
+        call_outlined(
+            b, "packed_chain", flat, lambda b, *a: _PackedChain(context, b, "bfloat16", a).emit()
+        )
+
+    return types.void(inputs, panels, types.int64, types.int64, sums, ahead), emit
 
 
 @intrinsic
@@ -78,9 +175,11 @@ def unpack(typing: Any, block: Any, depth: Any, out: Any) -> Any:
     """Write a block of so many values of k as a plain strip has it."""
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        unpacker, lines = Unpacker(context, b, args[0]), b.bitcast(args[2], g.I16.as_pointer())
-        with cgutils.for_range(b, b.udiv(args[1], g.I64(UNIT_DEPTH))) as unit:
-            unpacker.unpack(unit.index, b.gep(lines, [b.mul(unit.index, g.I64(UNIT))]))
+        unpacker, plain = Unpacker(context, b, args[0]), b.bitcast(args[2], g.I16.as_pointer())
+        with cgutils.for_range_slice(b, g.I64(0), args[1], g.I64(UNIT_DEPTH)) as (k, _):
+            for half in range(2):
+                room = b.gep(plain, [b.add(b.mul(k, g.I64(16)), g.I64(32 * half))])
+                unpacker.line(k, half, room, keep=True)
 
     return types.void(block, types.int64, out), emit
 

@@ -1,135 +1,110 @@
-"""Weight packing, matrix products and embedding lookups for weights of 8 or 4 bits.
+"""Weights in blocks of integers: their storage, their products and lookups of their rows."""
 
-A weight is stored as [panel, group, block of 32 inputs, bytes]; `dots.py` describes the
-bytes, and `matmul.py` the order of the outputs.
-"""
-
-from typing import Any
+import functools
+import logging
 
 import numpy as np
+from numba.core.registry import cpu_target
 
+from ...blocks import BLOCK, BlockFormat, Blocks
 from ...ops import Array, MatrixSpec
-from ..runtime.jit import helper, section
-from ..runtime.memory import Arena, round_up
-from ..runtime.program import run_once
+from ..runtime.jit import section
+from ..runtime.memory import GROUP, Arena, round_up
+from ..runtime.program import Formatted, run_once
 from ..runtime.simd import (
     Ptr,
-    Vec,
-    as_int32,
-    as_uint16,
     first,
-    fma,
-    lane_max,
-    lane_sum,
     load,
-    maximum,
-    minimum,
     splat,
     store,
 )
 from ..runtime.threads import Threads, share
 from .chain import PANELS, streams
-from .dots import BLOCK, ROWS, SCALE_BYTES, block_bytes, dots, round_block
-from .products import Ending, count_groups, finish, linear_kernel, strip
+from .dots import (
+    FUSED,
+    ROWS,
+    activation_words,
+    dots,
+    fused_instruction,
+    integer_words,
+    read_block,
+    round_block,
+)
+from .layouts import name_of, span_type, write_rows
+from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
+from .rounding import quantize
+
+log = logging.getLogger(__name__)
 
 AHEAD = 1024  # bytes between a lone tile's loads and its prefetches
-ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer
 
 
 class QuantizedWeights:
     def __init__(self, spec: MatrixSpec, arena: Arena) -> None:
-        self.data = self.pointer = arena.take(
-            self.shape(spec), np.int8 if spec.bits == 8 else np.uint8
-        )
-        _, groups, blocks, size = self.data.shape
-        self.layout, self.bits = (groups, blocks, size), spec.bits
-        self.linear, self.embed, self.scratch_bytes = linear, embed, 4 * ROWS * 64
+        assert spec.format
+        self.format, self.data = spec.format, arena.take(self.shape(spec), np.uint8)
+        _, groups, size = self.data.shape
+        self.layout = groups, round_up(spec.inputs, self.format.span) // BLOCK, size
+        self.pointer = Formatted(self.data, name_of(self.format))
+        self.linear, self.embed, self.scratch_bytes = linear, embed, 4 * ROWS * GROUP
 
     @staticmethod
     def shape(spec: MatrixSpec) -> tuple[int, ...]:
-        assert spec.bits
-        return (
-            PANELS,
-            count_groups(spec),
-            round_up(spec.inputs, BLOCK) // BLOCK,
-            block_bytes(spec.bits),
-        )
+        assert spec.format
+        spans = -(-spec.inputs // spec.format.span)
+        return PANELS, count_groups(spec), spans * span_type(spec.format).itemsize
 
-    def write(self, threads: Threads, columns: Array, rows: Array) -> None:
-        padding = -rows.shape[1] % BLOCK
-        source = np.ascontiguousarray(np.pad(rows, ((0, 0), (0, padding))) if padding else rows)
-        arguments: Any = (
-            source,
-            len(source),
-            columns,
-            self.data.view(np.uint8),
-            *self.layout,
-            self.bits,
-        )
-        run_once(threads, _quantize, threads.count, *arguments, scratch_bytes=256)
+    @property
+    def multiplied(self) -> Formatted:
+        """For `linear`, which uses the fastest instructions that can be trusted."""
+        suffix = FUSED if _fused_sums_agree(self.format) else ""
+        return self.pointer._replace(format=self.pointer.format + suffix)
+
+    def write(self, threads: Threads, columns: Array, rows: Array | Blocks) -> None:
+        groups, _, size = self.layout
+        if isinstance(rows, Blocks):
+            spans = self.data.reshape(-1, size).view(span_type(self.format))
+            write_rows(spans, strip(columns, groups), columns % 16, rows)
+        else:
+            quantize(threads, rows, columns, self.data, self.format.bits)
 
 
-def _quantize(
+@functools.cache
+def _fused_sums_agree(form: BlockFormat) -> bool:
+    """Few machines can test these instructions, so each one that has them does it for itself."""
+    if not fused_instruction(cpu_target.target_context, form):
+        return False
+    random, blocks = np.random.default_rng(0), 2 * form.span // BLOCK
+    weights = random.integers(0, 256, (PANELS, 2 * span_type(form).itemsize), np.uint8)
+    x = random.integers(-127, 128, (ROWS, blocks, 4 * activation_words(form)), np.int8).view(
+        np.float32
+    )
+    x[..., integer_words(form) :] = 1
+    for name in filter(form.has, ("scales", "offsets")):
+        weights.view(span_type(form))[name] = 1
+    sums, threads = np.zeros((2, ROWS, ROWS * GROUP), np.float32), Threads(1)
+    for out, suffix in zip(sums, ("", FUSED), strict=True):
+        pointer = Formatted(weights, name_of(form) + suffix)
+        run_once(threads, _probe, 1, x, x[0].size, pointer, weights.shape[1], blocks, out)
+    if not (agree := sums[0].tobytes() == sums[1].tobytes()):
+        log.warning("This CPU's dot-product instructions give other sums, so they are not used")
+    return agree
+
+
+def _probe(
     task: int,
     tasks: int,
     scratch: Ptr,
-    source: Ptr,
-    rows: int,
-    places: Ptr,
-    out: Ptr,
-    groups: int,
+    x: Ptr,
+    stride: int,
+    weight: Ptr,
+    gap: int,
     blocks: int,
-    size: int,
-    bits: int,
+    out: Ptr,
 ) -> None:
-    start, stop = share(task, tasks, rows)
-    most = np.float32(1 << (bits - 1))
-    for top_row in range(start, stop, 32):  # rows that share cache lines are done together
-        for block in range(blocks):
-            for row in range(top_row, min(top_row + 32, stop)):
-                x = source + (row * blocks + block) * BLOCK
-                left, right, column = load(x), load(x + 16), places[row] % 16
-                target = out + (strip(places[row], groups) * blocks + block) * size
-                scratch[0] = _best_scale(left, right, most, 0 if bits == 8 else 4)
-                # Round the scale to bfloat16 first, so that the integers allow for it.
-                as_uint16(target)[column] = top = (as_int32(scratch)[0] + 0x8000) >> 16
-                as_int32(scratch)[0] = top << 16
-                factor = np.float32(1) / scratch[0] if scratch[0] != 0 else np.float32(0)
-                store(scratch, _levels(left, factor, most) + splat(ROUNDER))
-                store(scratch + 16, _levels(right, factor, most) + splat(ROUNDER))
-                levels, target = as_int32(scratch), target + SCALE_BYTES
-                for i in range(16):
-                    if bits == 8:
-                        target[(i * 16 + column) * 2] = levels[2 * i]
-                        target[(i * 16 + column) * 2 + 1] = levels[2 * i + 1]
-                    else:
-                        low, high = levels[i + (i & 12)] + 8, levels[i + (i & 12) + 4] + 8
-                        target[((i >> 2) * 16 + column) * 4 + (i & 3)] = low | high << 4
-
-
-@helper
-def _levels(x: Vec, factor: float, most: float) -> Vec:
-    """The nearest integers from -most to most - 1."""
-    within = minimum(maximum(x * splat(factor), splat(-most)), splat(most - 1))
-    return within + splat(ROUNDER) - splat(ROUNDER)
-
-
-@helper
-def _best_scale(left: Vec, right: Vec, most: float, reach: int) -> float:
-    """Put the largest weight near the level -most, wherever the squared error is least."""
-    high = lane_max(maximum(left, right))
-    low = -lane_max(splat(0.0) - minimum(left, right))
-    extreme = high if high > -low else low
-    # The second term is zero, unless a weight is not finite; then the scale must show it.
-    best, best_fit = -extreme / most + lane_sum((left + right) * splat(0.0)), np.float32(0)
-    for i in range(2 * reach + 1):
-        shift = i if i <= reach else reach - i
-        factor = -(most + np.float32(shift) * np.float32(0.25)) / extreme
-        a, b = _levels(left, factor, most), _levels(right, factor, most)
-        overlap, norm = lane_sum(fma(left, a, right * b)), lane_sum(fma(a, a, b * b))
-        if overlap * overlap > best_fit * norm * np.float32(1.00001):  # a tie is no gain
-            best, best_fit = overlap / norm, overlap * overlap / norm
-    return best
+    for rows in range(1, ROWS + 1):
+        own = out + (rows - 1) * ROWS * GROUP
+        dots(x, stride, rows, weight, gap, blocks, own, streams(weight, gap), 0)
 
 
 def round_rows(
@@ -159,16 +134,16 @@ def round_rows(
 @section
 def multiply(
     items: tuple[int, int],
-    inputs: tuple[Ptr, int, int],
-    weights: tuple[Ptr, int, int, int],
-    chosen: tuple[int, int, int],
+    inputs: Inputs,
+    weights: Layout,
+    chosen: Chosen,
     ending: Ending,
     scratch: Ptr,
 ) -> None:
     """As `matmul.multiply`."""
-    (start, stop), (x, x_stride, rows), (weight, groups, blocks, size) = items, inputs, weights
+    (start, stop), (x, x_stride, rows), (weight, groups, blocks, length) = items, inputs, weights
     first_group, count, following = chosen
-    tiles, length = (rows + ROWS - 1) // ROWS, blocks * size
+    tiles = (rows + ROWS - 1) // ROWS
     pace, gap = (64 + tiles - 1) // tiles, groups * length
     for group in range(start // tiles, (stop + tiles - 1) // tiles):
         w = weight + (first_group + group) * length
@@ -210,13 +185,10 @@ def embed(
     out: Ptr,
     stride: int,
 ) -> None:
-    """Read rows back out of an 8-bit weight."""
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
-        first_block, column = strip(tokens[row], groups) * blocks, tokens[row] % 16
+        source, target = weight + strip(tokens[row], groups) * size, out + row * stride
         for block in range(blocks):
-            source = weight + (first_block + block) * size
-            as_int32(scratch)[0] = as_uint16(source)[column] << 16
-            for k in range(BLOCK):
-                level = source[SCALE_BYTES + (k // 2 * 16 + column) * 2 + k % 2]
-                out[row * stride + block * BLOCK + k] = np.float32(level) * scratch[0] * scale[0]
+            read_block(source, block, tokens[row] % 16, target + block * BLOCK)
+        for k in range(0, blocks * BLOCK, 16):
+            store(target + k, load(target + k) * splat(scale[0]))

@@ -100,6 +100,23 @@ def write(b: Builder, pointer: Value, value: Value) -> None:
     b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
+def keep_order(b: Builder) -> None:
+    """No load moves past this. LLVM would take them early, and spill sums to make room."""
+    b.fence("acq_rel", "singlethread")
+
+
+def pin(context: Any, b: Builder, x: Value) -> Value:
+    """It is computed here and as written. LLVM would put sums off or regroup them, and spill."""
+    if not has_feature(context, "avx2"):
+        return x
+    count = x.type.count
+    if x.type.get_abi_size(context.target_data) <= (64 if has_feature(context, "avx512f") else 32):
+        return b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], side_effect=True)
+    halves = (pick(b, x, x, range(i, i + count // 2)) for i in (0, count // 2))
+    low, high = (pin(context, b, half) for half in halves)
+    return pick(b, low, high, range(count))
+
+
 def prefetch(b: Builder, pointer: Value) -> None:
     address = b.bitcast(pointer, I8.as_pointer())
     call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
@@ -132,15 +149,22 @@ def look_up(context: Any, b: Builder, table: Value, codes: Value) -> Value:
     return found
 
 
-def widen(context: Any, b: Builder, pointer: Value, stored: str) -> Value:
-    """Load sixteen numbers as float32, which is exact."""
+def widen(context: Any, b: Builder, pointer: Value, stored: str, count: int = LANES) -> Value:
+    """Load so many numbers as float32, which is exact."""
+    if count < LANES:  # LLVM loads only those that are kept
+        whole = widen(context, b, pointer, stored)
+        return pick(b, whole, whole, range(count))
     if stored == "float32":
         return read(b, pointer, FLOATS)
-    if stored == "float16" and _converts_halves(context):
-        return b.fpext(read(b, pointer, HALVES), FLOATS)
-    bits = b.zext(read(b, pointer, SHORTS), WORDS)
     if stored == "bfloat16":
-        return b.bitcast(b.shl(bits, words(16)), FLOATS)
+        return b.bitcast(b.shl(b.zext(read(b, pointer, SHORTS), WORDS), words(16)), FLOATS)
+    return from_halves(context, b, read(b, pointer, SHORTS))
+
+
+def from_halves(context: Any, b: Builder, halves: Value) -> Value:
+    if _converts_halves(context):
+        return b.fpext(b.bitcast(halves, HALVES), FLOATS)
+    bits = b.zext(halves, WORDS)
     size = b.shl(b.and_(bits, words(0x7FFF)), words(13))
     finite = b.bitcast(b.fmul(b.bitcast(size, FLOATS), floats(2.0**112)), WORDS)
     special = b.icmp_signed(">=", size, words(0x7C00 << 13))

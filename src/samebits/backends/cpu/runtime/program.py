@@ -74,10 +74,11 @@ class Program:
             table = np.array(self._inputs, np.int64).reshape(-1, 4)
             self._where, self._which, self._offsets, self._times = table.T.copy()
             self._calls = np.array(self._words + [0] * CALL_WORDS, np.int64)
+            self._address = self._calls.ctypes.data
         if inputs:
             values = np.array([x if isinstance(x, int) else x.ctypes.data for x in inputs])
             self._calls[self._where] = values[self._which] * self._times + self._offsets
-        self.threads.run(self._calls.ctypes.data, self._scratch_bytes + extra_scratch_bytes)
+        self.threads.run(self._address, self._scratch_bytes + extra_scratch_bytes)
 
 
 def run_once(

@@ -24,11 +24,13 @@ class Workspace:
 
     def clear(self) -> None:
         self._memory: Array = np.empty(0, np.float32)
+        self.address = 0
 
     def take(self, floats: int) -> Array:
         """At least so many floats. What a large run took goes back once a smaller one follows."""
         if not floats <= len(self._memory) <= max(floats, KEPT_FLOATS):
             self._memory = allocate((floats,), np.float32)
+            self.address = self._memory.ctypes.data
         return self._memory
 
 
