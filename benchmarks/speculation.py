@@ -4,6 +4,7 @@ The engines take turns every few tokens on the same prompts, so drift hits them 
 """
 
 import argparse
+import contextlib
 import json
 import time
 from collections import Counter
@@ -11,11 +12,12 @@ from unittest import mock
 
 from common import HERE, LARGE, SMALL
 
-from samebits import LLM, SamplingParams
+from samebits import LLM, SamplingParams, StructuredOutputsParams
 from samebits.chat.turn import ChatTurn
 from samebits.execution.drafting.base import Proposal
 
 TURN = 8  # tokens for each stream
+CASES = ["editing", "chat", "sampled", "json", "failing", "spoiled", "16", "spoiled 16"]
 
 
 def race(engines, prompts, tokens):
@@ -52,13 +54,25 @@ def race(engines, prompts, tokens):
     return totals
 
 
+def schema_of(names):
+    """Strings, then a number, then a flag."""
+    kinds = ["string"] * (len(names) - 2) + ["integer", "boolean"]
+    properties = {name: {"type": kind} for name, kind in zip(names, kinds, strict=True)}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": names,
+        "additionalProperties": False,
+    }
+
+
 def report(case, races):
     sums = {name: sum((x[name] for x in races), Counter()) for name in races[0]}
     rates = {name: x["tokens"] / x["seconds"] for name, x in sums.items()}
     for name, x in sums.items():
         speed = f"{rates[name]:6.1f} tokens/s {rates[name] / rates['none']:5.2f}x"
         print(
-            f"{case:<12}{name:<13}{speed}  {x['accepted']} of {x['drafted']} drafts kept",
+            f"{case:<20}{name:<13}{speed}  {x['accepted']} of {x['drafted']} drafts kept",
             flush=True,
         )
 
@@ -68,21 +82,19 @@ def main():
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--draft", default=SMALL)
     parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument(
-        "--cases", nargs="+", default=["editing", "chat", "failing", "spoiled", "16"]
-    )
+    parser.add_argument("--cases", nargs="+", default=CASES)
+    parser.add_argument("--methods", nargs="+", default=["default", "quantized", "draft_model"])
     given = parser.parse_args()
-    configs = {
-        "none": None,
-        "ngram": {"method": "ngram", "num_speculative_tokens": 8},
-        "draft_model": {"model": given.draft, "num_speculative_tokens": 4},
-    }
+    configs = {name: {"method": name} for name in ("none", "quantized")}
+    configs |= {"default": None, "draft_model": {"model": given.draft}}
     engines = {
-        name: LLM(given.model, speculative_config=config, max_model_len=1024, num_blocks=256)
-        for name, config in configs.items()
+        name: LLM(given.model, speculative_config=configs[name], max_model_len=1024, num_blocks=256)
+        for name in ("none", *given.methods)
     }
 
-    def prompt(ask, file=None, **fields):
+    def prompt(ask, file=None, schema=None, **fields):
+        if schema:
+            fields["structured_outputs"] = StructuredOutputsParams(json=schema_of(schema))
         text = f"{ask}\n\n{(HERE / 'prompts' / file).read_text()}" if file else ask
         turn = ChatTurn(messages=[{"role": "user", "content": text}])
         chat = engines["none"].engine.intake.check_chat(turn, None)
@@ -90,20 +102,29 @@ def main():
 
     cases = json.loads((HERE / "prompts/speculation.json").read_text())
     cases = {case: [prompt(**x) for x in entries] for case, entries in cases.items()}
+    cases["sampled"] = [(tokens, {"temperature": 1}) for tokens, _ in cases["chat"]]
     race(engines, [prompt("Say something long about the sea, the sky and the wind. " * 4)], 16)
     for case in given.cases:
         if case in cases:
             report(case, [race(engines, [one], given.tokens) for one in cases[case]])
-        elif case == "spoiled":  # the worst case: each drafter is confident, and always wrong
-            with mock.patch.object(
-                Proposal, "add", lambda own, token, add=Proposal.add: add(own, token ^ 1)
-            ):
+            continue
+        with contextlib.ExitStack() as stack:
+            if is_spoiled := "spoiled" in case:  # each drafter is confident, and always wrong
+                add = Proposal.add
+                stack.enter_context(
+                    mock.patch.object(
+                        Proposal, "add", lambda own, token, add=add: add(own, token ^ 1)
+                    )
+                )
+            if "16" not in case:
                 report(case, [race(engines, cases["editing"][:1], 2 * given.tokens)])
-        else:
-            many = [
-                (cases["chat"][i % 4][0], {"temperature": 0.7, "ignore_eos": True})
-                for i in range(int(case))
-            ]
+                continue
+            asks = (
+                [prompt("Repeat for ever: red green blue. Red green blue.")] * 4
+                if is_spoiled
+                else cases["chat"]
+            )
+            many = [(asks[i % 4][0], {"temperature": 0.7, "ignore_eos": True}) for i in range(16)]
             report(f"{case} streams", [race(engines, many, given.tokens // 2)])
 
 

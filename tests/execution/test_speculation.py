@@ -268,7 +268,10 @@ def test_a_quantised_copy_drafts_without_a_prefill(folders, family):
 @pytest.mark.parametrize("change", ["an update", "an adapter", "a sleep"])
 def test_the_quantised_copy_follows(change, folders, tiny, tmp_path):
     """It must draft just as that of a fresh engine, or nearly as well as without the adapter."""
-    llm, params = LLM(tiny, speculative_config=drafting("quantized", 1)), greedy(99)
+    llm, params = (
+        LLM(tiny, speculative_config=drafting("quantized", 1)),
+        greedy(99, temperature=1, seed=0),
+    )
     _, drafted, accepted = speculate(llm, PROMPT, params)
     if change == "an update":
         llm.update_weights(load_file(folders["stranger"] / "model.safetensors"))

@@ -18,6 +18,7 @@ PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
 AFTER_DRAFTING = 0.92  # what is left of the record after a step with drafts
 AFTER_PAUSE = 0.99  # and after a step without any, so that drafting is tried again
 MARGIN = 1.1  # a draft must be expected to pay for itself this many times
+LEAST_GAIN = 0.2  # in tokens. Less is within the error of the costs.
 HORIZON = 64  # the tokens that a sequence is expected to go on for, at the least
 
 
@@ -65,6 +66,7 @@ class DraftLengths:
             (chance**depth, seq)
             for seq, chance in chances.items()
             for depth in range(1, offers[seq].tokens + 1)
+            if chance**depth >= LEAST_GAIN
         ]
         gains.sort(key=lambda x: -x[0])
         return self._worthwhile(gains, offers, decoding, prefilling)
@@ -113,8 +115,8 @@ class DraftLengths:
             depth = lengths.get(seq, 0) + 1
             offer = offers[seq]
             backlog = offer.backlog / _outlook(seq) if depth == 1 else 0
-            new_pass = floor if depth > passes else 0
-            extra += offer.cost * (new_pass + rate * (row + backlog))
+            drafting = floor if depth > passes else rate * row  # a pass hides its first row
+            extra += offer.cost * (drafting + rate * backlog)
             if gain * seconds >= MARGIN * extra * tokens:
                 work, rows = work + row, rows + 1
                 tokens, seconds = tokens + gain, seconds + extra

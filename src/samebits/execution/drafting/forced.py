@@ -12,7 +12,8 @@ from .base import NO_OFFER, Drafter, Proposal
 
 FEW_WORDS = 256  # of a mask that are not 0. With more, the text is taken to be free.
 RECENT = 256  # tokens of the output in which habits are looked for
-FORCED, GUESSED = 0.99, 0.75  # the confidence
+GUESSES_IN_A_ROW = 2
+ALL_FORCED, SOME_FORCED, NONE_FORCED = 0.99, 0.93, 0.4  # the confidence
 
 
 class ForcedDrafter(Drafter):
@@ -28,7 +29,7 @@ class ForcedDrafter(Drafter):
             return NO_OFFER
         drafts = self._drafts[seq] = []
         recent = seq.tokens[max(seq.prompt_len, len(seq.tokens) - RECENT) :].tolist()
-        confidence = FORCED
+        forced, guesses_left = 0, GUESSES_IN_A_ROW
         while len(drafts) < most and (state := sampler.grammar.state(drafts)):
             mask = state.mask
             words = np.flatnonzero(mask)
@@ -36,12 +37,15 @@ class ForcedDrafter(Drafter):
                 break
             if len(words) == 1 and (bits := int(mask[words[0]]) % 2**32).bit_count() == 1:
                 drafts.append(32 * int(words[0]) + bits.bit_length() - 1)
-            elif (token := _by_habit(recent + drafts, mask)) is not None:
+                forced, guesses_left = forced + 1, GUESSES_IN_A_ROW
+            elif guesses_left and (token := _by_habit(recent + drafts, mask)) is not None:
                 drafts.append(token)
-                confidence = GUESSED
+                guesses_left -= 1
             else:
                 break
-        return Offer(len(drafts), confidence)
+        if forced == len(drafts):
+            return Offer(forced, ALL_FORCED)
+        return Offer(len(drafts), SOME_FORCED if forced else NONE_FORCED)
 
     def draft(self, proposals: list[Proposal]) -> None:
         for proposal in proposals:
@@ -50,9 +54,9 @@ class ForcedDrafter(Drafter):
 
 
 def _by_habit(recent: list[int], mask: Mask) -> int | None:
-    """The allowed token that last followed the newest one, or else the last that is allowed."""
+    """The allowed token that last followed the newest one, or else the last other one."""
     tokens = np.array(recent, np.int64)
-    places = np.flatnonzero(mask[tokens >> 5] >> (tokens & 31) & 1)
+    places = np.flatnonzero((mask[tokens >> 5] >> (tokens & 31) & 1) * (tokens != tokens[-1:]))
     if not len(places):
         return None
     alike = places[tokens[places - 1] == tokens[-1]]

@@ -9,6 +9,8 @@ from .forced import ForcedDrafter
 from .ngram import LONGEST_MATCH, NgramDrafter, PredictionDrafter
 from .shallow import SelfDrafter
 
+SURE_MATCH = 8
+
 
 def check_drafter(options: SpeculativeConfig, loops: int, backend: Backend) -> None:
     """What can be refused before any weights are read."""
@@ -22,6 +24,8 @@ def check_drafter(options: SpeculativeConfig, loops: int, backend: Backend) -> N
 
 def create_drafter(options: SpeculativeConfig, target: Runner, own: Drafter | None) -> FirstOf:
     """`own` is that of a method that has weights of its own. A request's prediction comes first."""
+    if own and options.method == "quantized":  # a long match is as good, and costs nothing
+        return FirstOf([PredictionDrafter(), NgramDrafter(SURE_MATCH, LONGEST_MATCH), own])
     if own:
         return FirstOf([PredictionDrafter(), own])
     if options.method == "prediction":
