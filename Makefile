@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 
-.PHONY: setup run serve test quick test-random fuzz faults lint gpu-check
+.PHONY: setup run serve test quick test-random fuzz faults lint arm-check gpu-check
 
 setup: .venv/installed
 
@@ -47,6 +47,21 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs micromamba, and Debian's qemu-user and libc6-arm64-cross. QEMU shows the host's CPU in
+# /proc, so Numba is told which one it has.
+ARM := build/arm
+arm-check: export NUMBA_CPU_NAME := neoverse-n1
+arm-check: export NUMBA_CPU_FEATURES := +neon,+dotprod
+arm-check: $(ARM)/installed
+	PYTHONPATH=src:tests:$(ARM)/packages qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
+		$(ARM)/bin/python3.11 tests/arm.py
+
+$(ARM)/installed: pyproject.toml | .venv/installed
+	micromamba create -y -p $(CURDIR)/$(ARM) -c conda-forge --platform linux-aarch64 python=3.11 libstdcxx
+	$(BIN)/pip install --upgrade --target $(ARM)/packages --python-version 3.11 --only-binary :all: \
+		$(foreach libc,2014 _2_27 _2_28,--platform manylinux$(libc)_aarch64) .
+	touch $@
 
 # Runs from the source tree, on the packages that $(PYTHON) already has. Most of the time goes
 # to compiling, so each test file has a process. REHEARSE=1 puts the interpreter in a GPU's place.

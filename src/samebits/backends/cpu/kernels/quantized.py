@@ -57,7 +57,7 @@ class QuantizedWeights:
     @property
     def multiplied(self) -> Formatted:
         """For `linear`, which uses the fastest instructions that can be trusted."""
-        suffix = FUSED if _fused_sums_agree(self.format) else ""
+        suffix = FUSED if fused_sums_agree(self.format) else ""
         return self.pointer._replace(format=self.pointer.format + suffix)
 
     def write(self, threads: Threads, columns: Array, rows: Array | Blocks) -> None:
@@ -70,7 +70,7 @@ class QuantizedWeights:
 
 
 @functools.cache
-def _fused_sums_agree(form: BlockFormat) -> bool:
+def fused_sums_agree(form: BlockFormat) -> bool:
     """Few machines can test these instructions, so each one that has them does it for itself."""
     if not fused_instruction(cpu_target.target_context, form):
         return False

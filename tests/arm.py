@@ -1,0 +1,32 @@
+"""Checks Arm's bits against the goldens. `make arm-check` runs it under QEMU."""
+
+import platform
+import sys
+
+from support.goldens import cases_of, compute, recorded
+
+from samebits.backends.blocks import OWN_FORMATS
+from samebits.backends.cpu.kernels.quantized import fused_sums_agree
+
+CASES = [
+    ("llama", "bfloat16, plain, auto cache"),
+    ("llama", "bfloat16, int4, auto cache"),
+    ("qwen3", "float16, plain, float32 cache"),
+    ("gpt_oss", "bfloat16, int8, auto cache"),
+    ("qwen3_next", "float32, plain, float32 cache"),
+]
+
+if __name__ == "__main__":
+    assert platform.machine() == "aarch64"
+    assert fused_sums_agree(OWN_FORMATS[4]), "the dot-product instruction is not in use"
+    wrong = []
+    for family, name in CASES:
+        if compute(family, cases_of(family)[name]) != recorded(family)[name]:
+            wrong.append((family, name))
+        print(
+            family,
+            name,
+            "DIFFERS" if (family, name) in wrong else "has the golden bits",
+            flush=True,
+        )
+    sys.exit(bool(wrong))
