@@ -60,7 +60,7 @@ arm-check: $(ARM)/installed
 $(ARM)/installed: pyproject.toml | .venv/installed
 	micromamba create -y -p $(CURDIR)/$(ARM) -c conda-forge --platform linux-aarch64 python=3.11 libstdcxx
 	$(BIN)/pip install --upgrade --target $(ARM)/packages --python-version 3.11 --only-binary :all: \
-		$(foreach libc,2014 _2_27 _2_28,--platform manylinux$(libc)_aarch64) .
+		$(foreach libc,2014 _2_27 _2_28 _2_31 _2_34,--platform manylinux$(libc)_aarch64) .
 	touch $@
 
 # Runs from the source tree, on the packages that $(PYTHON) already has. Most of the time goes

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 from support.checkpoints import edit_json
+from support.gguf_files import converted, rewrite
 
 from samebits import LLM
 
@@ -86,3 +87,25 @@ def test_a_tokenizer_or_a_draft_model_from_the_hub(tiny, cache):
     LLM(tiny, speculative_config=draft, download_dir=cache)
     assert [x.parts[-4] for x in cache.rglob("*.safetensors")] == ["models--org--draft"]
     assert (cache / f"models--org--words/snapshots/{COMMIT}/tokenizer.json").exists()
+
+
+def test_only_the_named_gguf_file_is_downloaded(copy, cache, tmp_path, monkeypatch):
+    original = converted("llama", tmp_path)
+    (copy / "Q4_0").mkdir()
+    rewrite(original, copy / "Q4_0" / "tiny-Q4_0.gguf", lambda name: "Q4_0", split_max_tensors=20)
+    expected = LLM(rewrite(original, copy / "tiny.Q8_0.gguf", lambda name: "Q8_0")).fingerprint
+    for name in ("tiny-UD-Q8_0.gguf", "mmproj-Q8_0.gguf", "tiny-BF16.gguf"):
+        (copy / name).touch()
+
+    def downloaded():
+        return sorted(x.name for x in cache.glob(f"*/snapshots/{COMMIT}/**/*") if x.is_file())
+
+    for name in ("org/model:q8_0", "org/model/tiny.Q8_0.gguf"):
+        assert LLM(name, download_dir=cache).fingerprint == expected
+    assert downloaded() == ["tiny.Q8_0.gguf"]
+    LLM("org/model:Q4_0", download_dir=cache)
+    assert downloaded()[:2] == [f"tiny-Q4_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    with pytest.raises(ValueError, match=r"no GGUF file of the type F16.*tiny-BF16\.gguf"):
+        LLM("org/model:F16", download_dir=cache)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert LLM("org/model:Q8_0", download_dir=cache).fingerprint == expected

@@ -9,7 +9,7 @@ import numpy as np
 
 from .batch import Batch, CacheGroup
 from .draws import Draw, Score
-from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Tensor, Vector
+from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Piece, Tensor, Vector
 from .shapes import StageTrace
 
 
@@ -63,7 +63,7 @@ class Backend(Protocol):
 
     def matrix_bytes(self, spec: MatrixSpec) -> int: ...
 
-    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Matrix:
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> Matrix:
         """Take a weight as successive runs of its rows, so that it is never held twice."""
 
     def vector(self, values: Array) -> Vector: ...
@@ -101,7 +101,7 @@ class Backend(Protocol):
 class TrainingBackend(Backend, Protocol):
     """One that also has what a trainer needs. Its stages follow whatever it writes."""
 
-    def write_rows(self, matrix: Matrix, rows: Array, pieces: Iterable[Array]) -> None:
+    def write_rows(self, matrix: Matrix, rows: Array, pieces: Iterable[Piece]) -> None:
         """Replace these rows of a weight, as `matrix` would have taken them."""
 
     def write_bias(self, matrix: Matrix, bias: Array) -> None: ...

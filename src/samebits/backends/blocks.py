@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 32  # inputs that share an offset, and whose activations share a scale
-LONGEST_SPAN = 256
 FACTORS = ("scales", "scale_steps", "offsets", "offset_steps")
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -50,6 +49,9 @@ OWN_FORMATS = {
     8: BlockFormat(bits=8, scale_type="bfloat16"),
     4: BlockFormat(bits=4, zero=8, scale_type="bfloat16"),
 }
+
+
+MXFP4 = BlockFormat(bits=4, table="float4", scale_type="bfloat16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,11 @@ class Blocks:
 
     def _product(self, factor: str, steps: str, inputs: int) -> NDArray[np.float32]:
         return self._spread(factor, inputs).astype(np.float32) * self._spread(steps, inputs)
+
+
+def mxfp4_scales(exponents: NDArray[np.uint8]) -> NDArray[Any]:
+    """They are halved, since the levels are doubled."""
+    return np.ldexp(np.float32(1), exponents.astype(np.int32) - 128).astype(ml_dtypes.bfloat16)
 
 
 def join(pieces: abc.Sequence[Blocks]) -> Blocks:

@@ -7,20 +7,21 @@ A spec has a field only for what acts inside a kernel's sum, or saves a pass ove
 wiring is a family's own code.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .blocks import OWN_FORMATS, BlockFormat
+from .blocks import OWN_FORMATS, BlockFormat, Blocks
 
 Array: TypeAlias = NDArray[Any]
 # Rows of activations on the device. Rows are read and assigned by index, as in NumPy;
 # columns may be padded, so they are the back end's own business.
 Tensor: TypeAlias = Any
 Vector: TypeAlias = Any  # float32 weights, in whatever form the back end likes
+Piece: TypeAlias = Array | Blocks  # some rows of a weight
 Constant: TypeAlias = float | Vector
 Pointwise: TypeAlias = Literal["add", "multiply", "sigmoid_gate", "silu_gate", "scale", "softcap"]
 
@@ -50,6 +51,8 @@ class MatrixSpec:
     experts: int = 1  # so many such weights, one after another
     bits: int | None = None  # to quantise to
     stored: BlockFormat | None = None  # if it comes quantised
+    # With `stored`: the input for each of its columns, unless they are in order.
+    input_order: Array | None = field(default=None, compare=False)
     activation: Activation | None = None
     gated: bool = False  # the first half of the outputs is activated, and multiplies the second
     float32_out: bool = False  # for logits, which 16-bit activations would round into ties

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -140,9 +141,10 @@ class ChatTemplate:
 
 def _find(files: Files, config: dict[str, Any]) -> dict[str, str]:
     """The templates by name. As in transformers, any Jinja file displaces all those in JSON."""
-    default = files.folder / "chat_template.jinja"
-    paths = {"default": default} if default.exists() else {}
-    paths |= {x.stem: x for x in sorted(files.folder.glob("additional_chat_templates/*.jinja"))}
+    names = {"default": "chat_template.jinja"} if files.has("chat_template.jinja") else {}
+    others = (x for x in files.ending_in(".jinja") if x.startswith("additional_chat_templates/"))
+    names |= {Path(name).stem: name for name in others}
+    paths = dict(zip(names, files.fetch(*names.values()), strict=True)) if names else {}
     sources = {name: read_text(path) for name, path in paths.items()}
     if empty := [paths[name] for name, source in sources.items() if not source.strip()]:
         raise ValueError(f"{empty[0]} is empty")

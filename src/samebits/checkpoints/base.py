@@ -10,6 +10,8 @@ import numpy as np
 from ..backends.ops import Array
 from .files import Files
 from .generation import read_generation_config
+from .matrices import StoredMatrix
+from .multimodal import text_config
 from .settings import override
 
 Shape = tuple[int, ...]
@@ -36,6 +38,9 @@ class Tensors(Protocol):
     def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
         """A run of its rows. `row` is their shape, which is some of the last of its axes."""
 
+    def matrix(self, name: str) -> StoredMatrix | None:
+        """The tensor, if it is stored as a matrix's rows and not as transformers has it."""
+
 
 class NoConfig(ValueError):
     pass
@@ -53,6 +58,13 @@ class Checkpoint(Files):
         generation_config: str = "auto",
     ) -> None:
         super().__init__(model, revision, download_dir)
+        self._settle(overrides, generation_config)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(text_config(self.config).get("quantization_config"))
+
+    def _settle(self, overrides: dict[str, Any] | None, generation_config: str) -> None:
         if not self.has("config.json"):
             raise NoConfig(f"{self.name} has no config.json")
         self.adapter: Files | None = None  # if the model was named by an adapter of it

@@ -96,3 +96,9 @@ class Ledger:
 
 def start_hash(kind: Kind) -> Any:
     return xxhash.xxh3_128(f"{kind.dtype.name} {kind.shape}".encode())
+
+
+def hash_of(values: Array) -> str:
+    digest = start_hash(Kind(values.shape, values.dtype))
+    digest.update(values.view(np.uint8).data)
+    return digest.hexdigest()

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..backends.ops import BFLOAT16, Array
 from .base import Shape, Tensors
+from .matrices import StoredMatrix
 
 DTYPES: dict[str, Any] = {
     "bfloat16": BFLOAT16,
@@ -29,6 +30,9 @@ class ConvertedTensors:
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
         self._tensors.dtype(name, shape)
         return self._dtype
+
+    def matrix(self, name: str) -> StoredMatrix | None:
+        return self._tensors.matrix(name)
 
     def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
         stored = self._tensors.read(name, shape, start, stop, row)

@@ -32,6 +32,9 @@ class DummyTensors:
         picks = exact.random_shorts(zlib.crc32(name.encode()), (stop - start) * size, start * size)
         return table.take(picks).reshape(-1, *row)
 
+    def matrix(self, name: str) -> None:
+        return None
+
     def _table(self, mean: float, spread: float) -> Array:
         if (mean, spread) not in self._tables:
             values = (mean + spread * exact.normal_quantiles()).astype(np.float32)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..util import checks
-from ..util.files import read_json
+from ..util.files import read_json, read_text
 
 SMALL_FILES = [
     "model.safetensors.index.json",
@@ -35,6 +35,7 @@ class Files:
         model: str | os.PathLike[str],
         revision: str | None = None,
         download_dir: str | None = None,
+        at_once: list[str] = SMALL_FILES,
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             checks.refuse("model", "a Hub id or a folder", model)
@@ -47,10 +48,23 @@ class Files:
         if self.on_hub:
             from . import hub  # slow to import, and folders do not need it
 
-            self.folder = hub.download(self.name, SMALL_FILES, revision, download_dir)
+            self.folder = hub.download(self.name, at_once, revision, download_dir)
             self._remote = hub.list_files(self.name, self.folder.name, download_dir)
         elif revision is not None:
             raise ValueError(f"revision applies to Hub models, but {self.name} is a folder")
+
+    @property
+    def path(self) -> Path:
+        """What opens it again, unless it is on the Hub."""
+        return self.folder
+
+    def ending_in(self, suffix: str) -> list[str]:
+        local = (
+            str(path.relative_to(self.folder))
+            for x in ("*", "*/*")
+            for path in self.folder.glob(x + suffix)
+        )
+        return sorted({*local, *(name for name in self._remote if name.endswith(suffix))})
 
     def has(self, name: str) -> bool:
         return name in self._remote or (self.folder / name).exists()
@@ -64,6 +78,9 @@ class Files:
             # A snapshot's folder is named for its commit, which keeps all files to one revision.
             hub.download(self.name, missing, self.folder.name, self._download_dir, progress=True)
         return [self.folder / name for name in names]
+
+    def text(self, name: str) -> str:
+        return read_text(*self.fetch(name))
 
     def json(self, name: str, required: bool = False) -> dict[str, Any]:
         return read_json(self.fetch(name)[0]) if required or self.has(name) else {}

@@ -11,7 +11,9 @@ from .base import Checkpoint, Tensors
 from .bindings import Ledger
 from .converted import ConvertedTensors
 from .dummy import DummyTensors
+from .gguf.checkpoint import GgufCheckpoint
 from .multimodal import is_multimodal, is_of_text_model, text_config
+from .quantized.tensors import QuantizedTensors, check_quantization
 from .settings import Settings
 from .stored import StoredTensors
 from .weights import DryWeights, QuantizedCopy, Weights
@@ -37,15 +39,25 @@ class Loader(Generic[M]):
         self.checkpoint, self._family, self._backend = checkpoint, family, backend
         self.bits, self._dtype, self._text_only = BITS[quantization], dtype, text_only
         self._config = Settings(text_config(checkpoint.config))
-        if self._config.get("quantization_config"):
-            self._config.refuse("quantization_config", "; use a copy with weights of 16 bits")
-        weights = DryWeights(self._tensors("dummy"), backend, self.bits)
+        check_quantization(self._config)
+        if checkpoint.is_quantized and quantization:
+            raise ValueError(
+                f"{checkpoint.name} is quantised already, and quantization={quantization!r} would "
+                "round it again; leave that option out"
+            )
+        if checkpoint.is_quantized and not backend.implements("linear with quantised weights"):
+            raise ValueError(
+                f'the {backend.name} back end lacks quantised weights; device="cpu" has them'
+            )
+        is_gguf = isinstance(checkpoint, GgufCheckpoint)
+        self.is_fixed = is_gguf or checkpoint.is_quantized  # its tensors are not a trainer's
+        weights = DryWeights(self._tensors("auto" if is_gguf else "dummy"), backend, self.bits)
         self.dry_model = self.build(weights)
         self.bytes = weights.bytes
 
     def load(self, load_format: str) -> tuple[M, Ledger]:
         tensors = self._tensors(load_format)
-        size = self._check(tensors)
+        size = self.bytes = self._check(tensors)
         with tqdm(
             desc="Loading", total=size, unit="B", unit_scale=True, leave=False, disable=None
         ) as bar:
@@ -66,16 +78,20 @@ class Loader(Generic[M]):
         tensors: Tensors
         if load_format == "dummy":
             tensors = DummyTensors(self.checkpoint.config)
+        elif isinstance(self.checkpoint, GgufCheckpoint):
+            tensors = self.checkpoint.tensors()
         else:
-            tensors = StoredTensors(
-                self.checkpoint, self.checkpoint.config.get("transformers_weights")
-            )
+            named = self.checkpoint.config.get("transformers_weights")
+            tensors = stored = StoredTensors(self.checkpoint, named)
+            if self.checkpoint.is_quantized:
+                tensors = QuantizedTensors(stored, self._config.section("quantization_config"))
         return tensors if self._dtype == "auto" else ConvertedTensors(tensors, self._dtype)
 
     def _check(self, tensors: Tensors) -> int:
         """Returns the bytes that the weights will take."""
         weights = DryWeights(tensors, self._backend, self.bits)
         self.build(weights)
+        self._report_widening(weights)
         self._check_memory(weights.bytes, f"the weights of {self.checkpoint.name}")
         unused = weights.unused()
         if self._text_only and is_multimodal(self.checkpoint.config):
@@ -85,6 +101,19 @@ class Loader(Generic[M]):
             shown = ", ".join(unused[:4])
             log.warning("config.json has no place for %d stored tensors: %s", len(unused), shown)
         return weights.bytes
+
+    def _report_widening(self, weights: DryWeights) -> None:
+        if widened := [(spec, stored) for spec, stored in weights.quantized() if not spec.stored]:
+            log.warning(
+                "No kernel keeps %s as it is stored here, so %d matrices are widened: they take "
+                "%.0f MB in place of %.0f MB%s",
+                ", ".join(sorted({str(stored.quantized_as) for _, stored in widened})),
+                len(widened),
+                sum(self._backend.matrix_bytes(spec) for spec, _ in widened) / 1e6,
+                sum(len(stored) * stored.row_bytes for _, stored in widened) / 1e6,
+                '. dtype="bfloat16" would round them to under half of that'
+                * (self._dtype == "auto"),
+            )
 
     def _check_memory(self, size: int, what: str) -> None:
         if size > (free := self._backend.free_memory()):

@@ -14,6 +14,7 @@ from . import pytorch, safetensors
 from .base import Entry, Shape
 from .bindings import COMPUTED
 from .files import Files
+from .matrices import StoredMatrix
 from .names import usual_names
 
 log = logging.getLogger(__name__)
@@ -36,34 +37,37 @@ class StoredTensors:
                 if index.get(name, file) == file:
                     entries[name] = entry
         usual = usual_names(entries.keys() | index.keys())
-        self._entries = {usual[name]: entry for name, entry in entries.items()}
+        self.entries = {usual[name]: entry for name, entry in entries.items()}
         self._index = {usual[name]: file for name, file in index.items()}
 
     def names(self) -> Set[str]:
-        return self._entries.keys()
+        return self.entries.keys()
 
     def items(self) -> Iterator[tuple[str, Array]]:
         """Each tensor of floats, whole."""
-        for name, (_, _, dtype, shape) in self._entries.items():
+        for name, (_, _, dtype, shape) in self.entries.items():
             if not name.endswith(COMPUTED) and (shape or dtype in DTYPES):
                 self.dtype(name, shape)
                 yield name, self.read(name, shape, 0, 1, shape)[0]
 
     def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
-        if name in self._index and name not in self._entries:
+        if name in self._index and name not in self.entries:
             raise ValueError(f"the index puts {name} in {self._index[name]}, which lacks it")
-        if name not in self._entries:
+        if name not in self.entries:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
-        _, _, dtype, stored = self._entries[name]
+        _, _, dtype, stored = self.entries[name]
         if dtype not in DTYPES:
             raise ValueError(f"the tensor {name} is {dtype}; supported: {', '.join(DTYPES)}")
         if stored != shape:
             raise ValueError(f"the tensor {name} has shape {stored}; config.json implies {shape}")
         return np.dtype(np.float32 if dtype == "F64" else DTYPES[dtype])
 
+    def matrix(self, name: str) -> StoredMatrix | None:
+        return None
+
     def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
         # Read, not mapped: mapped pages would double the peak memory.
-        entry, size = self._entries[name], math.prod(row)
+        entry, size = self.entries[name], math.prod(row)
         dtype = np.dtype(DTYPES[entry.dtype])
         offset = entry.offset + start * size * dtype.itemsize
         values = np.fromfile(entry.path, dtype, (stop - start) * size, offset=offset)

@@ -12,7 +12,7 @@ from ..backends.base import TrainingBackend
 from ..backends.ops import BFLOAT16, Array, Matrix, Vector
 from ..util import checks
 from .base import Checkpoint
-from .bindings import Binding, Kind, Ledger, start_hash
+from .bindings import Binding, Ledger
 from .files import Files
 from .stored import StoredTensors
 from .weights import Replay
@@ -52,12 +52,6 @@ def stage(ledger: Ledger, given: Any) -> dict[str, Array]:
     if not staged:
         raise ValueError("the update has none of the model's tensors")
     return staged
-
-
-def hash_of(values: Array) -> str:
-    digest = start_hash(Kind(values.shape, values.dtype))
-    digest.update(values.view(np.uint8).data)
-    return digest.hexdigest()
 
 
 def to_array(name: str, tensor: Any, dtype: np.dtype[Any]) -> Array:

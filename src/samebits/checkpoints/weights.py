@@ -6,21 +6,20 @@ to `floats` only what NumPy and PyTorch write alike, and leaves the rest to `exp
 
 import copy
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from ..backends.base import Backend, for_training
-from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Vector
+from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Piece, Vector
 from ..util import exact
 from .base import Shape, Tensors
-from .bindings import Binding, Kind, Ledger, Source, Stack, as_it_is, start_hash
+from .bindings import Binding, Kind, Ledger, Source, Stack, as_it_is, hash_of, start_hash
+from .matrices import Gathered, StoredMatrix, concatenate
+from .reading import is_stacked, matrix_rows, read, stored_matrix
 
 log = logging.getLogger(__name__)
-
-PIECE = 1 << 20  # elements read at once
 
 
 class Weights:
@@ -64,8 +63,9 @@ class Weights:
     def floats(self, name: str, *shape: int) -> Array:
         """A small tensor. An update writes into this very array, so a family may keep views."""
         source = self._source(name, shape)
-        values = np.concatenate(list(self._pieces(source))).astype(np.float32, copy=False)
-        return self.ledger.floats.setdefault(source.name, values)
+        values = np.concatenate(list(read(self._tensors, source)))
+        self.ledger.hashes[source.name] = hash_of(values)
+        return self.ledger.floats.setdefault(source.name, values.astype(np.float32, copy=False))
 
     def exp(self, values: Array) -> Array:
         return exact.exp(values)
@@ -199,7 +199,7 @@ class Weights:
     ) -> Source:
         """Checks that the tensor is there."""
         source = Source(name=self._prefix + name, shape=shape, arrange=arrange, stack=stack)
-        stored = stack if stack and _is_stacked(self._tensors, source) else source
+        stored = stack if stack and is_stacked(self._tensors, source) else source
         self.ledger.kinds[source.name] = Kind(shape, self._tensors.dtype(stored.name, stored.shape))
         return source
 
@@ -208,6 +208,11 @@ class Weights:
     ) -> Matrix:
         shapes = [source.arranged_shape for source in sources]
         dtypes = {self.ledger.kinds[source.name].dtype for source in sources}
+        stored = [stored_matrix(self._tensors, source) for source in sources]
+        if known := list(filter(None, stored)):
+            whole = Gathered(known)
+            if whole.format and len(known) == len(stored) and not others["bits"]:
+                others |= {"stored": whole.format, "input_order": whole.input_order}
         spec = MatrixSpec(
             outputs=sum(rows for rows, _ in shapes) // experts,
             inputs=shapes[0][1],
@@ -221,48 +226,20 @@ class Weights:
 
     def _matrix(self, binding: Binding) -> Matrix:
         spec = binding.spec
-        pieces = (
-            piece.astype(spec.dtype, copy=False)
-            for source in binding.sources
-            for piece in self._rows_of(source)
-        )
+        pieces = (piece for source in binding.sources for piece in self._rows_of(source, spec))
         ordered = pieces if binding.order is None else _reordered(pieces, binding.order)
         matrix = self._backend.matrix(spec, ordered, binding.bias)
         self._progress(self._backend.matrix_bytes(spec))
         return matrix
 
-    def _rows_of(self, source: Source) -> Iterable[Array]:
-        if source.arrange is as_it_is:
-            return self._pieces(source)
-        return [source.arrange(np.concatenate(list(self._pieces(source))))]
-
-    def _pieces(self, source: Source) -> Iterator[Array]:
+    def _rows_of(self, source: Source, spec: MatrixSpec) -> Iterator[Piece]:
         digest = start_hash(self.ledger.kinds[source.name])
-        for piece in read(self._tensors, source):
-            digest.update(piece.view(np.uint8).data)
-            yield piece
+        yield from matrix_rows(self._tensors, source, spec, digest)
         self.ledger.hashes[source.name] = digest.hexdigest()
 
 
-def read(tensors: Tensors, source: Source) -> Iterator[Array]:
-    """Runs of a tensor's rows."""
-    name, shape, start, stop = source.name, source.shape, 0, source.shape[0]
-    if (stack := source.stack) and _is_stacked(tensors, source):
-        name, shape = stack.name, stack.shape
-        start = stack.expert * shape[1] + stack.rows.start
-        stop += start
-    rows = max(PIECE // math.prod(source.shape[1:]) // 64, 1) * 64
-    for top in range(start, stop, rows):
-        yield tensors.read(name, shape, top, min(top + rows, stop), source.shape[1:])
-
-
-def _is_stacked(tensors: Tensors, source: Source) -> bool:
-    assert source.stack
-    return source.stack.name in tensors.names() or not tensors.names()
-
-
-def _reordered(pieces: Iterable[Array], order: Array) -> Iterator[Array]:
-    weight = np.concatenate(list(pieces))
+def _reordered(pieces: Iterable[Piece], order: Array) -> Iterator[Piece]:
+    weight = concatenate(list(pieces))
     yield from (weight[order[start : start + 256]] for start in range(0, len(order), 256))
 
 
@@ -276,6 +253,13 @@ class DryWeights(Weights):
     @property
     def bytes(self) -> int:
         return sum(self._backend.matrix_bytes(x.spec) for x, _ in self.ledger.matrices)
+
+    def quantized(self) -> Iterator[tuple[MatrixSpec, StoredMatrix]]:
+        """Each matrix that comes quantised, with what is stored of it."""
+        for binding, _ in self.ledger.matrices:
+            known = list(filter(None, (stored_matrix(self._tensors, x) for x in binding.sources)))
+            if known and (whole := Gathered(known)).quantized_as:
+                yield binding.spec, whole
 
     def unused(self) -> list[str]:
         ledger = self.ledger
@@ -325,6 +309,6 @@ class QuantizedCopy(Replay):
 
     def _matrix(self, binding: Binding) -> Matrix:
         matrix, bits = next(self._matrices), binding.spec.bits
-        if bits is None or bits == matrix.spec.bits:
+        if bits is None or (matrix.spec.format and matrix.spec.format.bits <= bits + 1):
             return matrix
         return self._copier.quantized_copy(matrix, bits)

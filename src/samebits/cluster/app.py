@@ -66,7 +66,7 @@ class ClusterPlan:
         if files.on_hub:  # a replica that starts next week must load the same commit
             self._model, config = model, replace(config, revision=files.folder.name)
         else:
-            self._model = os.path.abspath(files.folder)
+            self._model = os.path.abspath(files.path)
         names = server.served_model_name or [model]
         self._server = replace(server, served_model_name=names, api_key=server.keys())
         self.config, self._cluster, self._weights = config, cluster, loader.bytes

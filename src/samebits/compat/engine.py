@@ -186,18 +186,22 @@ _ADVICE = (
         "tokenizer_revision": "give the tokenizer as a folder",
         "override_generation_config": "give a folder as generation_config",
         "kv_transfer_config": "use `samebits serve --prefill-replicas`",
-        "quantization": "those round a 16-bit checkpoint as it loads",
+        "quantization": "those round 16-bit weights as they load; quantised ones need no option",
         "kv_cache_dtype": "auto is float16",
         "mamba_ssm_cache_dtype": "recurrent states are always float32",
-        "load_format": "auto reads safetensors",
+        "load_format": "auto reads safetensors and GGUF",
     }
 )
 
 _SAME_AS_DEFAULT = {
     "max_model_len": ("-1", "auto"),
-    "quantization": ("none", "null", ""),
+    "quantization": (
+        *("none", "null", ""),
+        # These only say what the checkpoint itself does.
+        *("gguf", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "mxfp4"),
+    ),
     "kv_cache_dtype": ("float16",),
-    "load_format": ("hf", "safetensors", "fastsafetensors", "runai_streamer"),
+    "load_format": ("hf", "gguf", "safetensors", "fastsafetensors", "runai_streamer"),
 }
 _SPECULATION_KEYS = {
     "spec_method": "method",

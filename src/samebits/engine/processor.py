@@ -10,6 +10,7 @@ from ..chat.template import ChatTemplate
 from ..checkpoints import lora
 from ..checkpoints.base import Checkpoint, NoConfig
 from ..checkpoints.files import Files
+from ..checkpoints.opening import open_files
 from ..config import EngineConfig
 from ..media.tilers import read_tiler
 from ..text.tokenizer import Tokenizer
@@ -23,7 +24,7 @@ def open_checkpoint(model: str | os.PathLike[str], config: EngineConfig) -> Chec
     """A folder that holds only an adapter opens as its base model."""
     options = config.download_dir, config.hf_overrides, config.generation_config
     try:
-        return Checkpoint(model, config.revision, *options)
+        return open_files(model, config.revision, *options)
     except NoConfig:
         files = Files(model, config.revision, config.download_dir)
         if not files.has(lora.CONFIG):
@@ -31,7 +32,7 @@ def open_checkpoint(model: str | os.PathLike[str], config: EngineConfig) -> Chec
     settings = files.json(lora.CONFIG)
     base = checks.text(f"{BASE} in {lora.CONFIG}", settings.get(BASE))
     revision = None if os.path.isdir(base) else settings.get("revision")
-    checkpoint = Checkpoint(base, revision, *options)
+    checkpoint = open_files(base, revision, *options)
     checkpoint.adapter = files
     return checkpoint
 

@@ -9,6 +9,7 @@ from ..checkpoints.base import Checkpoint
 from ..checkpoints.generation import sampling_defaults
 from ..checkpoints.loader import Loader
 from ..checkpoints.multimodal import text_config
+from ..checkpoints.opening import open_files
 from ..checkpoints.pooling import read_modules
 from ..checkpoints.settings import Settings
 from ..config import EngineConfig
@@ -59,7 +60,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     """All that can be refused is refused before any weights are read."""
     processor = Processor(checkpoint, config)
     defaults = sampling_defaults(checkpoint.generation_config)
-    backend = create_backend(config)
+    backend = create_backend(config, checkpoint.is_quantized)
     target = open_model(checkpoint, backend, config, sees=processor.tiler is not None)
     longest = longest_sequence(checkpoint, target.dry_model, config)
     config = _settle_loops(target.dry_model, config)
@@ -160,7 +161,7 @@ def open_model(
 def _open_draft_model(
     name: str, tokenizer: Tokenizer, backend: Backend, config: EngineConfig
 ) -> Loader[Model]:
-    checkpoint = Checkpoint(name, download_dir=config.download_dir)
+    checkpoint = open_files(name, download_dir=config.download_dir)
     own = Tokenizer(checkpoint)
     borrows = config.tokenizer and not own.present
     if not borrows and own.vocabulary() != tokenizer.vocabulary():

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..backends.base import Backend, for_training
 from ..backends.ops import Array
-from ..checkpoints.bindings import Ledger
+from ..checkpoints.bindings import Ledger, hash_of, start_hash
 from ..checkpoints.loader import Loader
-from ..checkpoints.updates import Rewriting, hash_of, stage
-from ..checkpoints.weights import read
+from ..checkpoints.reading import matrix_rows
+from ..checkpoints.updates import Rewriting, stage
 from ..layers.model import Model
 from ..util.errors import RequestError
 
@@ -34,9 +32,17 @@ class LiveWeights:
     def cache_identity(self) -> str:
         return self._cache_identity_of(self.ledger.hashes)
 
+    def require_trainable(self) -> None:
+        for_training(self.backend, "weight updates")
+        if self.loader.is_fixed:
+            raise ValueError(
+                f"{self.loader.checkpoint.name} is a GGUF or quantised checkpoint, whose weights "
+                "cannot be updated or trained; load the original, or give an adapter"
+            )
+
     def stage(self, given: Any) -> dict[str, Array]:
         """All that can go wrong with an update goes wrong here, while the weights are whole."""
-        for_training(self.backend, "weight updates")
+        self.require_trainable()
         return stage(self.ledger, given)
 
     def write(self, staged: dict[str, Array]) -> None:
@@ -56,12 +62,12 @@ class LiveWeights:
         for binding, matrix in self.ledger.matrices:
             for source, rows in binding.places():
                 if source.name in lost:
-                    values = np.concatenate(list(read(self.ledger.tensors, source)))
-                    if hash_of(values) != self.ledger.hashes[source.name]:
+                    digest = start_hash(self.ledger.kinds[source.name])
+                    pieces = matrix_rows(self.ledger.tensors, source, binding.spec, digest)
+                    backend.write_rows(matrix, rows, pieces)
+                    if digest.hexdigest() != self.ledger.hashes[source.name]:
                         raise RequestError(
                             f"sleep(level=2) discarded {source.name}, and the checkpoint has other "
                             "values for it; update the weights"
                         )
-                    arranged = source.arrange(values).astype(binding.spec.dtype, copy=False)
-                    backend.write_rows(matrix, rows, [arranged])
         self.discarded = set()

@@ -81,7 +81,11 @@ def read_convolution(
 
 def read_decay(weights: Weights, heads: int) -> dict[str, Vector]:
     """Those fields of `Recurrence`, under transformers' usual names."""
+    if weights.has("rates"):  # a GGUF file holds these themselves
+        rates = weights.floats("rates", heads)
+    else:
+        rates = -weights.exp(weights.floats("A_log", heads))
     return {
-        "rates": weights.vector(-weights.exp(weights.floats("A_log", heads))),
+        "rates": weights.vector(rates),
         "step_bias": weights.vector(weights.floats("dt_bias", heads)),
     }

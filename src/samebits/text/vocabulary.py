@@ -7,7 +7,6 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from ..checkpoints.files import Files
-from ..util.files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def assemble(files: Files, config: dict[str, Any]) -> tuple[Any, str]:
     try:
         if files.has("tokenizer.json"):
             where = "tokenizer.json"
-            source = read_text(*files.fetch(where))
+            source = files.text(where)
             library = tokenizers.Tokenizer.from_str(source)
         elif files.has("merges.txt") and _class_of(config) in ("Qwen2Tokenizer", "GPT2Tokenizer"):
             where = "vocab.json with merges.txt"
@@ -100,7 +99,7 @@ def _from_merges(files: Files, config: dict[str, Any]) -> Any:
 
 
 def _from_word_pieces(files: Files, config: dict[str, Any]) -> Any:
-    pieces = read_text(*files.fetch("vocab.txt")).removesuffix("\n").split("\n")
+    pieces = files.text("vocab.txt").removesuffix("\n").split("\n")
     bert = tokenizers.BertWordPieceTokenizer(
         {piece: index for index, piece in enumerate(pieces)},
         handle_chinese_chars=config.get("tokenize_chinese_chars", True),

@@ -3,11 +3,10 @@
 import numpy as np
 import torch
 
-from ..checkpoints.bindings import Ledger, Source
+from ..checkpoints.bindings import Ledger, Source, hash_of
 from ..checkpoints.lora import FACTOR, Factors, check_settings
+from ..checkpoints.reading import read
 from ..checkpoints.settings import Settings
-from ..checkpoints.updates import hash_of
-from ..checkpoints.weights import read
 
 
 def tensors_of(module: torch.nn.Module, ledger: Ledger) -> dict[str, torch.Tensor]:

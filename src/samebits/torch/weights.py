@@ -61,6 +61,7 @@ class TrainedWeights(Replay):
     """A family's constructor runs on this, and so derives each vector and bias in PyTorch."""
 
     def __init__(self, live: LiveWeights, module: torch.nn.Module) -> None:
+        live.require_trainable()
         super().__init__(ledger := live.ledger, live.backend, live.loader.bits)
         self._trained, self._paddings = tensors_of(module, ledger), paddings_of(module)
         adapter = adapter_of(module)

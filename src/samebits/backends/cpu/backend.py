@@ -12,7 +12,7 @@ from ...util import host
 from ..base import CacheSpec
 from ..batch import CacheGroup
 from ..draws import Draw, Score, pack_draws
-from ..ops import Array, LowRank, MatrixSpec
+from ..ops import Array, LowRank, MatrixSpec, Piece
 from ..shapes import StageTrace
 from .cache import CpuCache
 from .kernels import lora, products, sampling
@@ -49,7 +49,7 @@ class CpuBackend:
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return CpuMatrix.bytes_for(spec)
 
-    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> CpuMatrix:
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> CpuMatrix:
         matrix = CpuMatrix(spec, self._matrices, self._arena)
         self._matrices += 1
         self.write_rows(matrix, np.arange(spec.experts * spec.outputs), pieces)
@@ -57,7 +57,7 @@ class CpuBackend:
             self.write_bias(matrix, bias)
         return matrix
 
-    def write_rows(self, matrix: CpuMatrix, rows: Array, pieces: Iterable[Array]) -> None:
+    def write_rows(self, matrix: CpuMatrix, rows: Array, pieces: Iterable[Piece]) -> None:
         storage = matrix.storage
         matrix.write(self._threads, rows, pieces)
         if matrix.storage is not storage:

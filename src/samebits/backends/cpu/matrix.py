@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from ..ops import Array, MatrixSpec
+from ..blocks import Blocks
+from ..ops import Array, MatrixSpec, Piece
 from .kernels.matmul import PlainWeights
 from .kernels.packed import PackedWeights
 from .kernels.products import columns, count_groups
@@ -33,7 +34,7 @@ class Storage(Protocol):
     @property
     def embed(self) -> Callable[..., None]: ...
 
-    def write(self, threads: Threads, columns: Array, rows: Array) -> None:
+    def write(self, threads: Threads, columns: Array, rows: Any) -> None:
         """Put each row in its stored column."""
 
 
@@ -52,17 +53,22 @@ class CpuMatrix:
             spec.dtype.itemsize if storage is PlainWeights else 1
         )
 
-    def write(self, threads: Threads, rows: Array, pieces: Iterable[Array]) -> None:
+    def write(self, threads: Threads, rows: Array, pieces: Iterable[Piece]) -> None:
         places, most = columns(self.spec)[rows], self._rows_at_once
         for piece in pieces:
             for start in range(0, len(piece), most):
                 part = piece[start : start + most]
-                for matrix in (self, *self.copies):
-                    matrix._write(threads, places[: len(part)], part)
+                self._write(threads, places[: len(part)], part)
+                for copy in self.copies:
+                    copy._write(
+                        threads,
+                        places[: len(part)],
+                        part.widen() if isinstance(part, Blocks) else part,
+                    )
                 places = places[len(part) :]
 
     def quantized_copy(self, threads: Threads, bits: int) -> "CpuMatrix":
-        copy = CpuMatrix(replace(self.spec, bits=bits), self.index, self._arena)
+        copy = CpuMatrix(replace(self.spec, bits=bits, stored=None), self.index, self._arena)
         copy.bias, places, most = self.bias, columns(self.spec), self._rows_at_once
         for start in range(0, len(places), most):
             own = places[start : start + most]
@@ -94,7 +100,7 @@ class CpuMatrix:
         )
         return rows[:, : self.spec.inputs]
 
-    def _write(self, threads: Threads, places: Array, rows: Array) -> None:
+    def _write(self, threads: Threads, places: Array, rows: Piece) -> None:
         """One that turns out not to pack well is plain from then on."""
         self.storage.write(threads, places, rows)
         if isinstance(packed := self.storage, PackedWeights) and not packed.packs_well:

@@ -294,8 +294,15 @@ class Recorder:
 
     def _operand(self, x: Activations, weight: CpuMatrix) -> Activations:
         """The activations in the form that this weight multiplies."""
+        if (order := weight.spec.input_order) is not None:
+            given, x = x, self._new(x.count, x.width)
+            self._by_rows(
+                rowwise.pick_columns, x, given, given.stride, order.astype(np.int32), x.width
+            )
         if isinstance(weight.storage, quantized.QuantizedWeights):
             x = self.whole(x)
+            if weight.storage.format.table == "float8":  # which meets them as they are
+                return x
             blocks, words = weight.storage.layout[1], dots.activation_words(weight.storage.format)
             out = self._new(x.count, blocks * words)
             self._by_rows(

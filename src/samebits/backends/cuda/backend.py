@@ -11,7 +11,7 @@ import triton
 from ..base import CacheSpec
 from ..batch import CacheGroup
 from ..draws import Draw, Score
-from ..ops import BFLOAT16, Array, MatrixSpec
+from ..ops import BFLOAT16, Array, MatrixSpec, Piece
 from ..shapes import StageTrace
 from .cache import CudaCache
 from .kernels import sampling, scoring
@@ -58,7 +58,7 @@ class CudaBackend:
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return spec.outputs * spec.inputs * self._weight_type(spec.dtype).itemsize
 
-    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Weight:
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> Weight:
         dtype, place = self._weight_type(spec.dtype), self._device.place
         self._dtype = self._dtype or dtype
         data = self._device.empty(spec.outputs, spec.inputs, dtype=dtype)
@@ -68,6 +68,7 @@ class CudaBackend:
             rows = rows % (spec.outputs // 2) * 2 + rows // (spec.outputs // 2)
         targets, start = torch.from_numpy(rows).to(place), 0
         for piece in pieces:
+            assert isinstance(piece, np.ndarray)
             data.index_copy_(0, targets[start : start + len(piece)], self._move(piece).to(dtype))
             start += len(piece)
         biases = None if bias is None else self.vector(bias[np.argsort(rows)])

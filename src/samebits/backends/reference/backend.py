@@ -9,7 +9,8 @@ import torch
 from ...util import host
 from ..base import CacheSpec, Stage
 from ..batch import Batch, CacheGroup
-from ..ops import Array, MatrixSpec
+from ..blocks import Blocks
+from ..ops import Array, MatrixSpec, Piece
 from ..shapes import StageTrace
 from .ops import ReferenceCache, ReferenceOps, Weight
 
@@ -29,9 +30,12 @@ class ReferenceBackend:
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return spec.experts * spec.outputs * spec.inputs * 8
 
-    def matrix(self, spec: MatrixSpec, pieces: Iterable[Array], bias: Array | None) -> Weight:
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> Weight:
         biases = np.zeros(spec.experts * spec.outputs) if bias is None else bias
-        return Weight(spec, self.upload(np.concatenate(list(pieces))), self.vector(biases))
+        values = np.concatenate([x.widen() if isinstance(x, Blocks) else x for x in pieces])
+        if spec.input_order is not None:
+            values = values[:, np.argsort(spec.input_order)]
+        return Weight(spec, self.upload(values), self.vector(biases))
 
     def vector(self, values: Array) -> torch.Tensor:
         return self.upload(values)

@@ -4,7 +4,8 @@ K is cut into blocks of 32. A block's dot product is taken in integers, so it is
 order and with any instructions. Each output is then one chain of multiply-adds over the blocks.
 
 Codes of 8 bits meet activations of 16, and shorter codes those of 8. A block of activations is its
-integers, and then the words that `Tail` names.
+integers, and then the words that `Tail` names. Floats of 8 bits are no integers, and are widened
+into the usual chain.
 """
 
 from enum import IntEnum
@@ -42,6 +43,8 @@ def integer_words(form: BlockFormat) -> int:
 
 
 def activation_words(form: BlockFormat) -> int:
+    if form.table == "float8":
+        return BLOCK
     return integer_words(form) + Tail.ZEROS + (BLOCK // form.group if zero_of(form) else 0)
 
 
@@ -53,6 +56,8 @@ def lanes_of(context: Any) -> int:
 def fused_instruction(context: Any, form: BlockFormat) -> str | None:
     """VNNI's or Arm's, which adds a word's products to a sum of 32 bits."""
     lanes = lanes_of(context)
+    if form.table == "float8":
+        return None
     if lanes > 4 and g.has_feature(context, "avx512vnni" if lanes == 16 else "avxvnni"):
         return f"llvm.x86.avx512.{'vpdpwssd' if form.bits == 8 else 'vpdpbusd'}.{32 * lanes}"
     if form.bits < 8 and g.has_feature(context, "dotprod"):
@@ -79,7 +84,8 @@ def dots(
     size, name = types.int64, weights.stored
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        call_outlined(b, f"dots_{name}", args, lambda b, *a: _Dots(context, b, name).emit(*a))
+        kind = _Float8Dots if FORMATS[name.removesuffix(FUSED)].table == "float8" else _Dots
+        call_outlined(b, f"dots_{name}", args, lambda b, *a: kind(context, b, name).emit(*a))
 
     return types.void(x, size, size, weights, size, size, out, ahead, size), emit
 
@@ -126,7 +132,15 @@ def read_block(typing: Any, strip: Any, block: Any, column: Any, out: Any) -> An
     form = FORMATS[strip.stored]
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        reader = BlockReader(context, b, form, args[0], args[1], args[2], lanes=4)
+        reader = BlockReader(context, b, form, args[0], args[1], args[2], lanes=LANES)
+        if form.table == "float8":
+            for k in range(BLOCK):
+                g.write(
+                    b,
+                    at(b, args[3], k),
+                    b.extract_element(reader.floats(k, reader.scales(0)), g.I32(0)),
+                )
+            return
         each = BLOCK // integer_words(form)
         for word in range(integer_words(form)):
             codes = reader.word(word)
@@ -240,3 +254,28 @@ class _Dots:
 
     def _tail(self, x: Value, word: int, kind: Any) -> Value:
         return g.splat(self.b, g.read(self.b, at(self.b, x, self.words + word), kind), self.lanes)
+
+
+class _Float8Dots(_Dots):
+    def __init__(self, context: Any, b: Builder, name: str) -> None:
+        super().__init__(context, b, name)
+        self.accumulators, self.lanes = self.accumulators * self.lanes // LANES, LANES
+        self.words = BLOCK
+
+    def _add_block(self, xs: list[Value], readers: list[BlockReader], out: Value) -> None:
+        b, scales = self.b, [reader.scales(0) for reader in readers]
+        places = {
+            (row, i): at(b, out, row * GROUP + i * LANES)
+            for row in range(len(xs))
+            for i in range(len(readers))
+        }
+        sums = {key: g.read(b, place, g.FLOATS) for key, place in places.items()}
+        for k in range(BLOCK):
+            self._prefetch_for(k, LANES * len(readers))
+            for i, reader in enumerate(readers):
+                weights = reader.floats(k, scales[i])
+                for row, x in enumerate(xs):
+                    total = g.fma(b, g.splat(b, b.load(at(b, x, k))), weights, sums[row, i])
+                    sums[row, i] = g.pin(self.context, b, total)
+        for key, place in places.items():
+            g.write(b, place, sums[key])

@@ -3,7 +3,7 @@
 A strip is a run of spans. A span is its scales and any offsets, and then a block for each 32
 inputs: any steps, and the codes. Each of those has the 16 outputs side by side.
 
-- Codes of 8 bits are [k / 2, output, 2].
+- Codes of 8 bits are [k / 2, output, 2], or if they are floats [k, output].
 - Others are [k / 8, output, 4] bytes, each with the low 4 bits of the code at k in its low half and
   those at k + 4 in its high half. Any higher bits follow as [output, 4] bytes, in which the codes
   at k, k + 4, k + 8 and so on have their turn from the lowest bit up.
@@ -39,9 +39,12 @@ def span_type(form: BlockFormat) -> np.dtype[Any]:
         for x in ("scale_steps", "offset_steps")
         if form.has(x)
     ]
-    block.append(
-        ("codes", "u2", (16, LANES)) if form.bits == 8 else ("codes", "u4", (form.bits, LANES))
-    )
+    if form.table == "float8":
+        block.append(("codes", "u1", (BLOCK, LANES)))
+    elif form.bits == 8:
+        block.append(("codes", "u2", (BLOCK // 2, LANES)))
+    else:
+        block.append(("codes", "u4", (form.bits, LANES)))
     floats: list[Any] = [(x, form.scale_type, LANES) for x in ("scales", "offsets") if form.has(x)]
     return np.dtype([*floats, ("blocks", block, (form.span // BLOCK,))])
 
@@ -67,7 +70,7 @@ def write_rows(spans: Array, strips: Array, lanes: Array, rows: Blocks) -> None:
 def _words(rows: Blocks) -> Array:
     bits, codes = rows.format.bits, np.ascontiguousarray(rows.codes)
     if bits == 8:
-        return codes.view(np.uint16)
+        return codes if rows.format.table else codes.view(np.uint16)
     words = codes.view(np.uint32).reshape(-1, 8)
     packed = np.zeros((len(words), bits), np.uint32)
     packed[:, :4] = words[:, ::2] & 0x0F0F0F0F | (words[:, 1::2] & 0x0F0F0F0F) << 4
@@ -114,6 +117,13 @@ class BlockReader:
             table = ir.VectorType(g.I8, 16)([x + zero_of(self._form) for x in FLOAT4_DOUBLED])
             return g.look_up(self._context, b, table, codes)
         return codes
+
+    def floats(self, k: int, scales: Value) -> Value:
+        """The weights at k, from floats of 8 bits. Their bits fit a float16 of a 256th the size."""
+        b = self._b
+        moved = b.shl(b.sext(self._read("codes", k, g.I8, 1), g.SHORTS), g.every(g.SHORTS, 7))
+        halves = b.and_(moved, g.every(g.SHORTS, ~0x4000))
+        return b.fmul(g.from_halves(self._context, b, halves), b.fmul(scales, g.floats(256.0)))
 
     def scales(self, group: int) -> Value:
         return self._factor("scales", "scale_steps", group)

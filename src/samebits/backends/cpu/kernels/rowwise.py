@@ -83,3 +83,21 @@ def copy_rows(
         source = x + (indices[row] if has_indices else row) * x_stride
         for i in range(0, width, 16):
             store(out + (row * stride + i), first(load(source + i), width - i, 0.0))
+
+
+def pick_columns(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    x: Ptr,
+    x_stride: int,
+    columns: Ptr,
+    width: int,
+    out: Ptr,
+    stride: int,
+) -> None:
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        for i in range(width):
+            out[row * stride + i] = x[row * x_stride + columns[i]]

@@ -1,0 +1,1 @@
+"""GGUF files, presented under transformers' names, so that no family knows of them."""

@@ -1,0 +1,102 @@
+"""A GGUF file as a checkpoint. It shows its metadata as the JSON files that transformers has."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..base import Checkpoint
+from ..files import Files
+from ..settings import Settings
+from .config import Described, config_of
+from .finding import parts_of
+from .header import Header, read_header
+from .tensors import GgufTensors
+from .tokenizer import Vocabulary
+from .types import FLOATS
+
+SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(
+        self,
+        name: str,
+        files: Files,
+        file: str,
+        overrides: dict[str, Any] | None,
+        generation_config: str,
+    ) -> None:
+        paths = files.fetch(*parts_of(file))
+        self.name, self.folder, self.on_hub, self._path = name, files.folder, files.on_hub, paths[0]
+        header = _read_parts(paths)
+        self._file, vocabulary = Described(name, header), Vocabulary(name, header.metadata)
+        self._shown = _small_files(self._file, vocabulary, header.metadata)
+        self._tokenizer: str | ValueError | None = None
+        try:
+            self._tokenizer = json.dumps(vocabulary.tokenizer()) if vocabulary.present else None
+        except ValueError as error:  # it matters only if no other tokenizer is named
+            self._tokenizer = error
+        self._settle(overrides, generation_config)
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(info.type not in FLOATS for info in self._file.tensors.values())
+
+    def tensors(self) -> GgufTensors:
+        return GgufTensors(self._file, Settings(self._shown["config.json"], file=self.name))
+
+    def has(self, name: str) -> bool:
+        return name in self._shown or (name == "tokenizer.json" and self._tokenizer is not None)
+
+    def ending_in(self, suffix: str) -> list[str]:
+        return []
+
+    def text(self, name: str) -> str:
+        if isinstance(self._tokenizer, ValueError):
+            raise self._tokenizer
+        assert name == "tokenizer.json" and self._tokenizer
+        return self._tokenizer
+
+    def json(self, name: str, required: bool = False) -> dict[str, Any]:
+        return self._shown.get(name, {})
+
+    def json_list(self, name: str) -> list[Any]:
+        return self._shown[name]
+
+
+def _read_parts(paths: list[Path]) -> Header:
+    headers = list(map(read_header, paths))
+    metadata, tensors = headers[0].metadata, {k: x for h in headers for k, x in h.tensors.items()}
+    if (count := metadata.get("split.count") or 1) != len(paths):
+        raise ValueError(
+            f"{paths[0]} is one of {count} parts, whose names must end as -00001-of-{count:05}.gguf"
+        )
+    if (listed := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise ValueError(f"the parts of {paths[0]} hold {len(tensors)} tensors, and not {listed}")
+    return Header(metadata, tensors)
+
+
+def _small_files(
+    file: Described, vocabulary: Vocabulary, metadata: dict[str, Any]
+) -> dict[str, Any]:
+    sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+    files: dict[str, Any] = {
+        "config.json": config_of(file) | {"eos_token_id": vocabulary.end_ids()},
+        "generation_config.json": {name: x for name, x in sampling.items() if x is not None},
+        "tokenizer_config.json": vocabulary.config(),
+    }
+    if mode := POOLING_MODES.get(file.own.size("pooling_type", 0, least=0)):
+        files["modules.json"] = [{"type": "Pooling", "path": "pooling"}, {"type": "Normalize"}]
+        files["pooling/config.json"] = {"pooling_mode": mode}
+    return files

@@ -1,0 +1,309 @@
+"""The config.json that a GGUF file's metadata stands for."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from ..settings import Settings
+from .header import Header, TensorInfo
+from .types import GgufMatrix
+
+Config: TypeAlias = dict[str, Any]
+
+KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "is_causal": "attention.causal",
+    "sliding_window": "attention.sliding_window",
+    "rope_theta": "rope.freq_base",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "num_loops": "num_loops",
+    "skip_loop_final_norm": "skip_loop_final_norm",
+}
+ROPE_KEYS = {
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+class Described:
+    """A header, with its architecture's own keys and what most families make of them."""
+
+    def __init__(self, name: str, header: Header) -> None:
+        self.name, self.tensors = name, header.tensors
+        self.architecture = str(header.metadata.get("general.architecture"))
+        prefix = f"{self.architecture}."
+        own = {
+            k.removeprefix(prefix): x for k, x in header.metadata.items() if k.startswith(prefix)
+        }
+        self.own = Settings(own, prefix, name)
+
+    @property
+    def layers(self) -> int:
+        """The last blocks may only predict further tokens, for a drafter."""
+        count = self.own.size("block_count") - self.own.size("nextn_predict_layers", 0, least=0)
+        if count > len(self.tensors):
+            raise ValueError(f"{self.name} has {len(self.tensors)} tensors, for {count} layers")
+        return count
+
+    def tensor(self, name: str) -> TensorInfo:
+        if name not in self.tensors:
+            raise ValueError(f"{self.name} lacks the tensor {name}")
+        return self.tensors[name]
+
+    def has(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.tensors)
+
+    def each_has(self, ending: str) -> list[bool]:
+        return [f"blk.{layer}.{ending}" in self.tensors for layer in range(self.layers)]
+
+    def numbers(self, name: str) -> list[float]:
+        matrix = GgufMatrix(name, self.tensor(name))
+        return matrix.floats().ravel().tolist()
+
+    def renamed(self, keys: dict[str, str]) -> Config:
+        """Where a key has a value for each layer, this takes the largest."""
+        found = {name: self.own.get(key) for name, key in keys.items()}
+        return {
+            name: max(x) if isinstance(x, list) else x
+            for name, x in found.items()
+            if x not in (None, [])
+        }
+
+    def usual(self) -> Config:
+        config = self.renamed(KEYS) | {
+            "num_hidden_layers": self.layers,
+            "vocab_size": self.tensor("token_embd.weight").shape[0],
+            "tie_word_embeddings": "output.weight" not in self.tensors,
+            "attention_bias": self.has("attn_output.bias"),
+            "mlp_bias": self.has("ffn_down.bias"),
+            "rope_scaling": self._rope_scaling(),
+        }
+        config["sliding_window"] = config.get("sliding_window") or None
+        if isinstance(slides := self.own.get("attention.sliding_window_pattern"), list):
+            config["layer_types"] = [SLIDING if x else FULL for x in slides]
+        return config
+
+    def rotated_share(self, head_dim: int) -> float:
+        """Half a dimension more, so that rounding down gives the count back."""
+        rotated = self.own.size("rope.dimension_count", head_dim)
+        return 1.0 if rotated == head_dim else (rotated + 0.5) / head_dim
+
+    @property
+    def head_dim(self) -> int:
+        usual = self.own.size("embedding_length") // self.own.size("attention.head_count")
+        return self.own.size("attention.key_length", usual)
+
+    def _rope_scaling(self) -> Config | None:
+        if "rope_factors_long.weight" in self.tensors:
+            factors = {
+                f"{x}_factor": self.numbers(f"rope_factors_{x}.weight") for x in ("short", "long")
+            }
+            keys = ROPE_KEYS | {"attention_factor": "rope.scaling.attn_factor"}
+            return {"rope_type": "longrope"} | factors | self.renamed(keys)
+        if "rope_freqs.weight" in self.tensors:  # Llama 3's, as a divisor of each frequency
+            divisors = self.numbers("rope_freqs.weight")
+            return {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}
+        kind = self.own.get("rope.scaling.type", "none")
+        return None if kind == "none" else {"rope_type": kind} | self.renamed(ROPE_KEYS)
+
+
+def _llama(file: Described) -> Config:
+    kind = "mixtral" if file.own.get("expert_count") else "llama"
+    return {"model_type": kind, "partial_rotary_factor": file.rotated_share(file.head_dim)}
+
+
+def _smollm3(file: Described) -> Config:
+    return {"no_rope_layers": file.own.get("attention.rope_pattern")}
+
+
+def _qwen3_moe(file: Described) -> Config:
+    return {"norm_topk_prob": True}
+
+
+def _gated_delta(file: Described) -> Config:
+    own, heads = file.own, file.own.size("ssm.time_step_rank")
+    recurs = file.each_has("ssm_a")
+    return _qwen3_moe(file) | {
+        "layer_types": ["linear_attention" if x else FULL for x in recurs],
+        "partial_rotary_factor": file.rotated_share(file.head_dim),
+        "num_experts": own.get("expert_count", 0),
+        "linear_conv_kernel_dim": own.size("ssm.conv_kernel"),
+        "linear_key_head_dim": own.size("ssm.state_size"),
+        "linear_value_head_dim": own.size("ssm.inner_size") // heads,
+        "linear_num_key_heads": own.divisor("ssm.group_count", heads),
+        "linear_num_value_heads": heads,
+    }
+
+
+def _gemma(file: Described) -> Config:
+    """No file has the scale of scores. As in llama.cpp, only the 27B models' is unusual."""
+    own, is_third = file.own, file.architecture == "gemma3"
+    is_27b = file.layers == (62 if is_third else 46)
+    width = own.size("embedding_length") // own.size("attention.head_count")
+    config: Config = {"query_pre_attn_scalar": width if is_27b else file.head_dim}
+    if is_third:
+        config["rope_local_base_freq"] = own.get("rope.freq_base_swa")
+        if not own.get("attention.sliding_window"):
+            config["sliding_window_pattern"] = 1
+    return config
+
+
+def _gemma4(file: Described) -> Config:
+    own = file.own
+    slides = own.one_each("attention.sliding_window_pattern", file.layers)
+    kv_heads, inner = own.get("attention.head_count_kv"), own.get("feed_forward_length")
+    kv_heads = dict(zip(slides, kv_heads, strict=False)) if isinstance(kv_heads, list) else {}
+    divisors = file.numbers("rope_freqs.weight")
+    full = {"rope_type": "proportional", "rope_theta": own.number("rope.freq_base")}
+    full["partial_rotary_factor"] = divisors.count(1) / len(divisors)
+    has_keys, has_values = file.each_has("attn_k.weight"), file.each_has("attn_v.weight")
+    return {
+        "head_dim": own.size("attention.key_length_swa"),
+        "global_head_dim": own.size("attention.key_length"),
+        "num_key_value_heads": kv_heads.get(True, own.get("attention.head_count_kv")),
+        "num_global_key_value_heads": kv_heads.get(False),
+        "attention_k_eq_v": has_keys != has_values,
+        "num_kv_shared_layers": own.get("attention.shared_kv_layers"),
+        "intermediate_size": inner[0] if isinstance(inner, list) else inner,
+        "use_double_wide_mlp": isinstance(inner, list) and len(set(inner)) > 1,
+        "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": file.tensors.get(
+            "per_layer_token_embd.weight", file.tensor("token_embd.weight")
+        ).shape[0],
+        "enable_moe_block": file.has("ffn_gate_inp.weight"),
+        "top_k_experts": own.get("expert_used_count"),
+        "rope_scaling": None,
+        "rope_parameters": {
+            FULL: full,
+            SLIDING: {"rope_theta": own.get("rope.freq_base_swa", 1e4)},
+        },
+    }
+
+
+def _phi3(file: Described) -> Config:
+    trained = file.own.get("rope.scaling.original_context_length")
+    share = file.rotated_share(file.head_dim)
+    return {"partial_rotary_factor": share, "original_max_position_embeddings": trained}
+
+
+def _olmo(file: Described) -> Config:
+    return {"model_type": "olmo3" if file.own.get("attention.sliding_window") else "olmo2"}
+
+
+def _gpt2(file: Described) -> Config:
+    keys = {"n_positions": "context_length", "n_embd": "embedding_length"}
+    keys |= {"n_head": "attention.head_count", "layer_norm_epsilon": "attention.layer_norm_epsilon"}
+    inner = file.tensor("blk.0.ffn_up.weight").shape[0]
+    return file.renamed(keys) | {"n_layer": file.layers, "n_inner": inner}
+
+
+def _gpt_oss(file: Described) -> Config:
+    scaling = file.usual()["rope_scaling"]
+    return {"rope_scaling": scaling and {"truncate": False} | scaling}  # older files do not say
+
+
+def _granite(file: Described) -> Config:
+    own, has_experts = file.own, bool(file.own.get("expert_count"))
+    keys = {
+        "attention_multiplier": "attention.scale",
+        "embedding_multiplier": "embedding_scale",
+        "residual_multiplier": "residual_scale",
+        "logits_scaling": "logit_scale",
+        "mamba_d_conv": "ssm.conv_kernel",
+        "mamba_d_state": "ssm.state_size",
+        "mamba_n_groups": "ssm.group_count",
+        "mamba_n_heads": "ssm.time_step_rank",
+    }
+    shared = "blk.0.ffn_up_shexp.weight" if has_experts else "blk.0.ffn_up.weight"
+    return file.renamed(keys) | {
+        "layer_types": ["mamba" if x else "attention" for x in file.each_has("ssm_a")],
+        "position_embedding_type": "rope" if own.flag("rope.scaling.finetuned", True) else "nope",
+        "num_local_experts": own.get("expert_count", 0),
+        "shared_intermediate_size": file.tensor(shared).shape[0],
+        "mamba_expand": own.size("ssm.inner_size", 1) // own.size("embedding_length"),
+        "mamba_conv_bias": file.has("ssm_conv1d.bias"),
+    }
+
+
+def _lfm2(file: Described) -> Config:
+    keys = {"norm_eps": "attention.layer_norm_rms_epsilon", "conv_L_cache": "shortconv.l_cache"}
+    keys |= {
+        "num_dense_layers": "leading_dense_block_count",
+        "routed_scaling_factor": "expert_weights_scale",
+    }
+    return file.renamed(keys) | {
+        "layer_types": ["conv" if x else FULL for x in file.each_has("shortconv.conv.weight")],
+        "block_auto_adjust_ff_dim": False,
+        "use_expert_bias": file.has("exp_probs_b.bias"),
+    }
+
+
+def _bert(file: Described) -> Config:
+    """RoBERTa's positions have been cut to BERT's."""
+    config = file.renamed({"layer_norm_eps": "attention.layer_norm_epsilon"})
+    config["type_vocab_size"] = math.prod(file.tensor("token_types.weight").shape[:-1])
+    config["max_position_embeddings"] = file.tensor("position_embd.weight").shape[0]
+    config["architectures"] = ["BertModel"]
+    if "cls.output.weight" in file.tensors:
+        count = math.prod(file.tensor("cls.output.weight").shape[:-1])
+        labels = file.own.get("classifier.output_labels", [f"LABEL_{i}" for i in range(count)])
+        config["id2label"] = {str(i): label for i, label in enumerate(labels)}
+        config["architectures"] = ["BertForSequenceClassification"]
+    return config
+
+
+def _usual(file: Described) -> Config:
+    return {}
+
+
+# The model_type of each architecture, and what it needs beyond the usual keys.
+ARCHITECTURES: dict[str, tuple[str, Callable[[Described], Config]]] = {
+    "llama": ("llama", _llama),
+    "smollm3": ("smollm3", _smollm3),
+    "nanbeige": ("nanbeige", _usual),
+    "qwen2": ("qwen2", _usual),
+    "qwen3": ("qwen3", _usual),
+    "qwen3moe": ("qwen3_moe", _qwen3_moe),
+    "qwen3next": ("qwen3_next", _gated_delta),
+    "qwen35": ("qwen3_5_text", _gated_delta),
+    "qwen35moe": ("qwen3_5_moe_text", _gated_delta),
+    "gemma2": ("gemma2", _gemma),
+    "gemma3": ("gemma3_text", _gemma),
+    "gemma4": ("gemma4_text", _gemma4),
+    "phi3": ("phi3", _phi3),
+    "olmo2": ("olmo2", _olmo),
+    "gpt2": ("gpt2", _gpt2),
+    "gpt-oss": ("gpt_oss", _gpt_oss),
+    "granite": ("granitemoehybrid", _granite),
+    "granitemoe": ("granitemoehybrid", _granite),
+    "granitehybrid": ("granitemoehybrid", _granite),
+    "lfm2": ("lfm2", _lfm2),
+    "lfm2moe": ("lfm2_moe", _lfm2),
+    "bert": ("bert", _bert),
+}
+
+
+def config_of(file: Described) -> Config:
+    if file.architecture not in ARCHITECTURES:
+        raise ValueError(
+            f"{file.name} has the architecture {file.architecture:.100}; supported: "
+            f"{', '.join(ARCHITECTURES)}"
+        )
+    model_type, own = ARCHITECTURES[file.architecture]
+    return {"model_type": model_type} | file.usual() | own(file)

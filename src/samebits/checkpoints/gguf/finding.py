@@ -1,0 +1,57 @@
+"""Finds a GGUF file and its parts, in a folder or on the Hub."""
+
+import os
+import re
+from pathlib import Path
+
+from ..files import Files
+
+MAGIC = b"GGUF"
+PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+
+
+def find_named_file(
+    model: object, revision: str | None, download_dir: str | None
+) -> tuple[Files, str] | None:
+    """For a path, `repo:QUANT` or `repo/name.gguf`. A folder may stand for the repository."""
+    if not isinstance(model, str | os.PathLike) or (path := Path(model).expanduser()).is_dir():
+        return None
+    if path.is_file():
+        with path.open("rb") as file:
+            is_gguf = path.suffix == ".gguf" or file.read(len(MAGIC)) == MAGIC
+        return (Files(path.parent, revision), path.name) if is_gguf else None
+    name = os.fspath(model)
+    match = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)[/:](.+\.gguf)", name)
+    if match and not Path(match[1]).is_dir():
+        return Files(match[1], revision, download_dir, at_once=[]), match[2]
+    if name.endswith(".gguf"):
+        raise ValueError(f"the file {name} does not exist")
+    if match := re.fullmatch(r"(.+):([\w.-]+)", name):
+        files = Files(match[1], revision, download_dir, at_once=[])
+        return files, choose_file(files, match[2])
+    return None
+
+
+def choose_file(files: Files, quantization: str | None = None) -> str:
+    """The first part of the one model there, or of the one of that type."""
+    names = {parts_of(x)[0] for x in files.ending_in(".gguf") if "mmproj" not in x.lower()}
+    ending = rf"(^|[-./]){re.escape(quantization)}\.gguf$" if quantization else ""
+    found = sorted(x for x in names if re.search(ending, PART.sub("", x), re.IGNORECASE))
+    # A type's name ends those of its variants, such as UD-Q4_K_M.
+    if len(usual := [x for x in found if f"-UD-{quantization}".upper() not in x.upper()]) == 1:
+        found = usual
+    if len(found) == 1:
+        return found[0]
+    wanted = f"GGUF file of the type {quantization}" if quantization else "GGUF file"
+    listed = ", ".join(found or sorted(names)) or "none at all"
+    raise ValueError(
+        f"{files.name} has {'more than one' if found else 'no'} {wanted}; name one as "
+        f"{files.name}:TYPE or {files.name}/FILE. It has: {listed}"
+    )
+
+
+def parts_of(name: str) -> list[str]:
+    if not (match := PART.search(name)):
+        return [name]
+    count = max(int(match[2]), 1)
+    return [PART.sub(f"-{part:05}-of-{match[2]}", name) for part in range(1, count + 1)]

@@ -1,0 +1,76 @@
+"""A GGUF file's tensors, under transformers' names."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Set
+from typing import Any
+
+import numpy as np
+
+from ...backends.ops import Array
+from ..base import Shape
+from ..matrices import StoredMatrix
+from ..settings import Settings
+from .config import Described
+from .names import usual_name
+from .types import GgufMatrix
+from .undoing import Layer, undo
+
+IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+SMALL = re.compile(r"(norm|conv|conv1d)\.weight$|\.bias$|^ssm_[ad]$")  # though they may have axes
+
+
+class GgufTensors:
+    def __init__(self, file: Described, config: Settings) -> None:
+        self._file, self._tensors = file.name, dict[str, Array | StoredMatrix]()
+        for index, layer in _by_layer(file).items():
+            try:
+                undo(layer, config)
+            except (AttributeError, IndexError, KeyError, ValueError) as error:
+                raise ValueError(
+                    f"in {file.name}, layer {index}'s tensors do not fit the metadata: {error!r}"
+                ) from None
+            for name, tensor in layer.items():
+                if not (usual := usual_name(config.get("model_type"), name, index)):
+                    raise ValueError(f"{file.name} has the tensor {name}, which is not implemented")
+                count = config.size("num_local_experts") if "{expert}" in usual else 1
+                each = len(tensor) // count
+                for expert in range(min(count, len(tensor))):
+                    own = tensor[expert * each : (expert + 1) * each] if count > 1 else tensor
+                    self._tensors[usual.format(expert=expert)] = own
+
+    def names(self) -> Set[str]:
+        return self._tensors.keys()
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
+        if (tensor := self._tensors.get(name)) is None:
+            raise ValueError(f"{self._file} lacks the tensor for {name}")
+        if math.prod(tensor.shape) != math.prod(shape):
+            raise ValueError(
+                f"in {self._file}, the tensor for {name} has shape {tensor.shape}; its metadata "
+                f"implies {shape}"
+            )
+        return tensor.dtype
+
+    def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
+        tensor = self._tensors[name]
+        if isinstance(tensor, StoredMatrix):
+            return tensor.floats(start, stop)
+        return tensor.reshape(-1, *row)[start:stop]
+
+    def matrix(self, name: str) -> StoredMatrix | None:
+        tensor = self._tensors.get(name)
+        return tensor if isinstance(tensor, StoredMatrix) else None
+
+
+def _by_layer(file: Described) -> dict[int | None, Layer]:
+    layers, count = defaultdict[int | None, Layer](dict), file.layers
+    for name, info in file.tensors.items():
+        match = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)
+        index, own = (int(match[1]), match[2]) if match else (None, name)
+        if name not in IN_THE_CONFIG and (index or 0) < count:
+            matrix = GgufMatrix(name, info)
+            is_small = len(info.shape) == 1 or SMALL.search(own)
+            layers[index][own] = matrix.floats().reshape(info.shape) if is_small else matrix
+    return layers

@@ -1,0 +1,1 @@
+"""Quantised safetensors: GPTQ, AWQ, compressed-tensors, FP8 and MXFP4."""

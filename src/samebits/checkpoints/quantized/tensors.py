@@ -1,0 +1,126 @@
+"""Shows each quantised module of a checkpoint as one weight."""
+
+import logging
+import math
+import re
+from collections.abc import Set
+from typing import Any
+
+import numpy as np
+
+from ...backends.ops import Array
+from ..base import Shape
+from ..matrices import StoredMatrix
+from ..settings import Settings
+from ..stored import StoredTensors
+from .modules import Awq, Gptq, Mxfp4, Parts, Scaled
+
+log = logging.getLogger(__name__)
+
+METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4")
+LAYOUTS = {  # that are read, by method
+    "gptq": ("gptq", "gptq_v2"),
+    "awq": ("gemm",),
+    "compressed-tensors": (
+        "pack-quantized",
+        "int-quantized",
+        "float-quantized",
+        "naive-quantized",
+        "mixed-precision",
+    ),
+}
+MARKS = re.compile(r"(.*\.)(?:qweight|weight_scale|weight_scale_inv)|(.*_proj)_blocks")
+# For rounding activations and the cache, which are kept wider here.
+OF_ACTIVATIONS = re.compile(
+    r"\.((input|output|[kvq]|kv)_(scale|zero_point)|activation_scale|input_scale_ub)$"
+)
+
+
+def check_quantization(config: Settings) -> None:
+    """What can be refused before any weights are fetched."""
+    if not (own := config.section("quantization_config")).values:
+        return
+    if (method := own.get("quant_method")) not in METHODS:
+        own.refuse("quant_method", f"; these are: {', '.join(METHODS)}")
+    for settings in (own, *_groups(own)):
+        for key in ("checkpoint_format", "format", "version"):
+            layout = str(settings.get(key, "")).lower().removeprefix("awqlinearversion.")
+            is_about_it = key != "version" or method == "awq"
+            if layout and is_about_it and layout not in LAYOUTS.get(method, (layout,)):
+                settings.refuse(key, f"; these are: {', '.join(LAYOUTS[method])}")
+    own.forbid("transform_config", "is_marlin_format", "rotation", "adapter")
+    own.section("sparsity_config").require(format="dense")
+    if method == "awq":
+        own.require(bits=4)
+
+
+class QuantizedTensors:
+    def __init__(self, stored: StoredTensors, settings: Settings) -> None:
+        self._stored, self._settings = stored, settings
+        self._matrices: dict[str, StoredMatrix] = {}
+        hidden = set(filter(OF_ACTIVATIONS.search, stored.names()))
+        rounds = any(group.get("input_activations") for group in _groups(settings))
+        if hidden or rounds or settings.get("activation_scheme"):
+            log.info("The checkpoint's scheme for activations is not used; only its weights' is")
+        for match in filter(None, map(MARKS.fullmatch, stored.names())):
+            parts = Parts(match[1] or match[2], stored.entries)
+            try:
+                self._matrices[match[2] or f"{match[1]}weight"] = self._open(
+                    parts, is_stack=bool(match[2])
+                )
+            except (ArithmeticError, IndexError, KeyError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"the tensors of {parts.module.rstrip('.')} are not as "
+                    f"{settings.get('quant_method')} stores them: {error}"
+                ) from None
+            hidden |= parts.used
+            if "qweight" in parts and "bias" in parts and not parts["bias"].any():
+                hidden.add(f"{parts.module}bias")  # AutoGPTQ gave every module one
+        self._names = stored.names() - hidden | self._matrices.keys()
+
+    def names(self) -> Set[str]:
+        return self._names
+
+    def dtype(self, name: str, shape: Shape) -> np.dtype[Any]:
+        if not (matrix := self._matrices.get(name)):
+            return self._stored.dtype(name, shape)
+        if math.prod(matrix.shape) != math.prod(shape):
+            raise ValueError(
+                f"the tensor {name} has shape {matrix.shape}; config.json implies {shape}"
+            )
+        return matrix.dtype
+
+    def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
+        if matrix := self._matrices.get(name):
+            return matrix.floats(start, stop)
+        return self._stored.read(name, shape, start, stop, row)
+
+    def matrix(self, name: str) -> StoredMatrix | None:
+        return self._matrices.get(name)
+
+    def _open(self, parts: Parts, is_stack: bool) -> StoredMatrix:
+        settings, method = self._settings, self._settings.get("quant_method")
+        if is_stack:
+            experts, stack = parts.entry("_scales").shape[0], Mxfp4(parts)
+            if not parts.module.endswith("gate_up_proj"):
+                return stack
+            return stack[np.arange(len(stack)).reshape(experts, -1, 2).swapaxes(1, 2).ravel()]
+        group_size = settings.size("group_size", -1, least=-1)
+        if method == "gptq":
+            layout = settings.get("checkpoint_format", settings.get("format"))
+            return Gptq(parts, group_size, is_first_version=layout != "gptq_v2")
+        if method == "awq":
+            return Awq(parts, group_size)
+        weights = [group.section("weights") for group in _groups(settings)]
+        named = [
+            settings.sizes("weight_block_size"),
+            *(x.sizes("block_structure") for x in weights),
+        ]
+        named += [[1, x.size("group_size", -1, least=-1)] for x in weights]
+        return Scaled(parts, method, [(x[0], x[1]) for x in named if len(x) == 2 and min(x) > 0])
+
+
+def _groups(settings: Settings) -> list[Settings]:
+    """compressed-tensors has a scheme for each group of modules."""
+    groups = settings.section("config_groups")
+    return [groups.section(name) for name, x in groups.values.items() if isinstance(x, dict)]

@@ -1,0 +1,84 @@
+"""A GGUF file's tokenizer and template, against those of the model that it was made of."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support.checkpoints import REAL
+from support.gguf_files import converted, rewrite
+from support.serving import HI
+
+from samebits import LLM
+from samebits.chat.template import ChatTemplate
+from samebits.checkpoints.files import Files
+from samebits.checkpoints.opening import open_files
+from samebits.text.tokenizer import Tokenizer
+
+TEXTS = [
+    "It's 12345 o'clock, and THEY'RE   late.\n\n\tSo?\r\n",
+    "Привет, мир! 你好，世界。こんにちは 안녕하세요",
+    "مرحبا بالعالم नमस्ते दुनिया สวัสดี 🦙🚀 Ⅷ ½",
+    " <|im_start|>user\nnaïve café<|im_end|> ",
+]
+
+
+def metadata_of(files, pre):
+    """As llama.cpp's converter lists a byte-level vocabulary."""
+    own = Tokenizer(files)
+    tokens = [own.library.id_to_token(i) for i in range(own.size)]
+    listed = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": [*tokens, "[PAD]"],
+        "token_type": [3 if i in own.special else 1 for i in range(own.size)] + [5],
+        "merges": [
+            x if isinstance(x, str) else " ".join(x)
+            for x in json.loads(own.source)["model"]["merges"]
+        ],
+        "eos_token_id": tokens.index(own.named.get("eos_token", "<|endoftext|>")),
+    }
+    metadata = {f"tokenizer.ggml.{key}": x for key, x in listed.items()}
+    return metadata | {"tokenizer.chat_template": own.config.get("chat_template")}
+
+
+def opened(tmp_path, metadata):
+    return open_files(
+        rewrite(converted("llama", tmp_path), tmp_path / "own.gguf", metadata=metadata)
+    )
+
+
+@pytest.mark.parametrize(("model", "pre"), [(REAL, "smollm"), ("openai-community/gpt2", "gpt-2")])
+def test_ids_text_and_chat_are_those_of_the_original(model, pre, tmp_path):
+    original = Files(model)
+    files = opened(tmp_path, metadata_of(original, pre))
+    found, expected = Tokenizer(files), Tokenizer(original)
+    assert (found.size, found.special) == (expected.size, expected.special)
+    for text in TEXTS:
+        assert found.encode(text) == expected.encode(text)
+        assert b"".join(map(found.token_bytes, found.encode(text))).decode() == text
+    if model == REAL:
+        assert ChatTemplate(files, found).render(HI) == ChatTemplate(original, expected).render(HI)
+        assert files.config["eos_token_id"] == [0, 2]
+
+
+def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):
+    pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3, "▁ab": -4}
+    tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *pieces]
+    listed = {"model": "llama", "tokens": tokens, "bos_token_id": 1, "eos_token_id": 2}
+    listed |= {
+        "token_type": [2, 3, 3, 6, 6] + [1] * 8,
+        "scores": [0.0] * 5 + [*map(float, pieces.values())],
+    }
+    tokenizer = Tokenizer(opened(tmp_path, {f"tokenizer.ggml.{k}": x for k, x in listed.items()}))
+    ids = tokenizer.encode("abc abé</s>")
+    assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>", "</s>"]
+    assert tokenizer.decode(ids[1:-1]) == "abc abé"
+
+
+def test_a_pre_tokenizer_that_was_not_checked_asks_for_the_original(tiny, tmp_path):
+    path = Path(opened(tmp_path, metadata_of(Files(REAL), "viking")).name)
+    with pytest.raises(ValueError, match=r"pre-tokenizer viking.* in the option tokenizer"):
+        LLM(path)
+    assert LLM(path, tokenizer=tiny).get_tokenizer().encode("a") == LLM(
+        tiny
+    ).get_tokenizer().encode("a")

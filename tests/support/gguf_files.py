@@ -1,0 +1,142 @@
+"""Tiny checkpoints of each family, the GGUF files that llama.cpp's converter made of them, and ways
+to rewrite those. To make the files again:
+
+    PYTHONPATH=tests:LLAMA_CPP:LLAMA_CPP/gguf-py python -m support.gguf_files
+"""
+
+import copy
+import json
+import lzma
+import tempfile
+import zlib
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from .checkpoints import BF16, DATA, TINY
+from .families import BASE, CONFIGS, MROPE, YARN
+from .pooling import ENCODERS
+
+FOLDER = DATA / "gguf"
+# Every product's depth is whole blocks of 32.
+SIZES = {"vocab_size": 48, "hidden_size": 32, "head_dim": 16, "intermediate_size": 64}
+SIZES |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96, "n_embd": 32}
+SIZES |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16, "shared_intermediate_size": 96}
+SIZES |= {"num_experts": 4, "num_local_experts": 4, "global_head_dim": 32, "n_inner": 128}
+SIZES |= {"query_pre_attn_scalar": 16, "vocab_size_per_layer_input": 48}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4, "factor": 8.0}
+LONG = {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [1.5, 3, 9]}
+LLAMA, GRANITE = BASE | {"model_type": "llama"}, CONFIGS["granite_hybrid"] | {"mamba_d_head": 16}
+ORIGINALS = {
+    "llama": LLAMA | {"attention_bias": True, "mlp_bias": True, "rope_scaling": YARN},
+    "llama3": LLAMA | {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}},
+    "qwen2": BASE | {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": BASE | {"model_type": "qwen3"},
+    **{
+        name: CONFIGS[name]
+        for name in ("mixtral", "smollm3", "olmo2", "olmo3", "gpt_oss", "lfm2_moe")
+    },
+    **{name: CONFIGS[name] for name in ("qwen3_5_moe", "gemma2")},
+    **{name: CONFIGS[name] | {"mlp_only_layers": []} for name in ("qwen3_moe", "qwen3_next")},
+    "qwen3_5": CONFIGS["qwen3_5"] | {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1]}},
+    "gemma3": CONFIGS["gemma3"] | {"num_hidden_layers": 6, "sliding_window_pattern": 6},
+    "gemma4": CONFIGS["gemma4"] | {"hidden_size_per_layer_input": 32},
+    "gemma4_experts": CONFIGS["gemma4_experts"],
+    "phi3": CONFIGS["phi3"] | {"rope_scaling": LONG},
+    "gpt2": CONFIGS["gpt2"] | {"n_ctx": 512},
+    "granite_hybrid": GRANITE,
+    "granite_dense": GRANITE
+    | {
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "layer_types": ["attention"] * 3,
+        "position_embedding_type": "rope",
+    },
+    "lfm2": CONFIGS["lfm2"] | {"block_multiple_of": 32},
+    "bert": ENCODERS["bert"],
+    "nanbeige": LLAMA,
+}
+# No file can say otherwise than the released models do.
+ORIGINALS["gpt_oss"] = ORIGINALS["gpt_oss"] | {"swiglu_limit": 7.0}
+ORIGINALS["lfm2_moe"] = ORIGINALS["lfm2_moe"] | {"routed_scaling_factor": 1.0}
+ORIGINALS["qwen3_moe"] = ORIGINALS["qwen3_moe"] | {"norm_topk_prob": True}
+FUSED = ("qwen2", "qwen3_5_moe")  # converted with --fuse-qkv and --fuse-gate-up-exps
+
+
+def save_original(folder, name):
+    """Its weights take few values, so that the files shrink well."""
+    import transformers
+
+    config = {key: SIZES.get(key, x) if x else x for key, x in ORIGINALS[name].items()}
+    if name.startswith("granite"):
+        del config["head_dim"]
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    auto = transformers.AutoModel if name == "bert" else transformers.AutoModelForCausalLM
+    auto.from_config(config).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for key, tensor in tensors.items():
+        levels = np.random.default_rng(zlib.crc32(key.encode())).integers(-3, 4, tensor.shape)
+        is_scale = tensor.ndim == 1 and not key.endswith("bias")
+        tensors[key] = (levels / 8 + 0.75 * is_scale).astype(BF16)
+    save_file(tensors, folder / "model.safetensors")
+    written = json.loads((folder / "config.json").read_text())
+    if name == "nanbeige":
+        written |= {"model_type": name, "architectures": ["NanbeigeForCausalLM"], "num_loops": 2}
+    if name.startswith("granite"):  # as its released configs have them
+        written["layer_types"] = ORIGINALS[name]["layer_types"]
+    if name == "gemma3":
+        written["_sliding_window_pattern"] = 6
+    (folder / "config.json").write_text(json.dumps(written))
+    return folder
+
+
+def converted(name, folder):
+    path = folder / f"{name}.gguf"
+    path.write_bytes(lzma.decompress((FOLDER / f"{name}.gguf.xz").read_bytes()))
+    return path
+
+
+def rewrite(source, target, kind_of=lambda name: None, metadata=None, **options):
+    """With the gguf package alone. `kind_of` gives a matrix's new type, or None to keep its own."""
+    reader = gguf.GGUFReader(source)
+    given = {key: x.contents() for key, x in reader.fields.items() if not key.startswith("GGUF.")}
+    given |= metadata or {}
+    writer = gguf.GGUFWriter(target, given.pop("general.architecture"), **options)
+    for key, value in given.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        kind, data = tensor.tensor_type, tensor.data
+        if kind.name != "F32" and (wanted := kind_of(tensor.name)):
+            values, kind = gguf.dequantize(data, kind), gguf.GGMLQuantizationType[wanted]
+            data = gguf.quantize(values, kind)
+        writer.add_tensor(tensor.name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def _convert(name, folder):
+    import conversion
+
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    (folder / "tokenizer.json").write_bytes((TINY / "ouro" / "tokenizer.json").read_bytes())
+    family = conversion.get_model_class(architecture)
+    family.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+    family.no_mtp = True
+    fusing = dict.fromkeys(("fuse_qkv", "fuse_gate_up_exps"), name in FUSED)
+    family(
+        folder, gguf.LlamaFileType.MOSTLY_BF16, folder / "out.gguf", model_name=name, **fusing
+    ).write()
+    (FOLDER / f"{name}.gguf.xz").write_bytes(lzma.compress((folder / "out.gguf").read_bytes()))
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name in ORIGINALS:
+        with tempfile.TemporaryDirectory() as temporary:
+            _convert(name, save_original(Path(temporary), name))
