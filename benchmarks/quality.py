@@ -4,11 +4,13 @@ import argparse
 import tempfile
 from array import array
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from common import GGUF_TYPES, HERE, SMALL, gguf, output_of, quantization
 
 from samebits import LLM
+from samebits.checkpoints.gguf.types import COMPACT
 from samebits.execution.flight import Flight
 
 LENGTH = 256
@@ -36,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", help="the Python of the environment that has llama.cpp")
     parser.add_argument("--model", default=SMALL)
+    parser.add_argument("--files", nargs="+", default=[], help="GGUF files of that model")
     given = parser.parse_args()
     text = "\n".join(path.read_text() for path in sorted((HERE / "prompts").glob("*.txt")))
     with LLM(given.model) as llm:
@@ -44,20 +47,31 @@ def main():
     exact = log_softmax(logits_of(given.model, rows, kv_cache_dtype="float32"))
     following = np.arange(rows.size - 1), rows.flat[1:]
 
-    def report(name, logits):
+    def report(name, logits, exact=exact):
         error = exact - log_softmax(logits)
         kl, own = (np.exp(exact) * error).sum(axis=1).mean(), abs(error[following])
-        print(f"{name:<18}KL {kl:.2e}   logprob error: mean {own.mean():.1e}, most {own.max():.1e}")
+        print(f"{name:<44}KL {kl:.2e}   logprob error: mean {own.mean():.1e}, most {own.max():.1e}")
 
     print(f"{rows.size} tokens")
     with tempfile.TemporaryDirectory() as folder:
         np.save(source := Path(folder, "tokens.npy"), rows)
-        for precision, kind in GGUF_TYPES.items():
+
+        def of_the_peer(file):
+            output_of(given.peers, HERE / "peers/logits.py", file, source, Path(folder, "out.npy"))
+            return np.load(Path(folder, "out.npy"))
+
+        for precision, kind in {} if given.files else GGUF_TYPES.items():
             ours = logits_of(given.model, rows, quantization=quantization(precision))
             report(f"samebits {precision}", ours)
-            file, target = gguf(given.peers, given.model, precision), Path(folder, "logits.npy")
-            output_of(given.peers, HERE / "peers/logits.py", file, source, target)
-            report(f"llama.cpp {kind.upper()}", np.load(target))
+            report(
+                f"llama.cpp {kind.upper()}", of_the_peer(gguf(given.peers, given.model, precision))
+            )
+        for file in map(Path, given.files):
+            with mock.patch.dict(COMPACT, clear=True):  # then the gguf package widens every type
+                widened = log_softmax(logits_of(file, rows, kv_cache_dtype="float32"))
+            report(f"samebits {file.name}", ours := logits_of(file, rows))
+            report("  samebits from the widened weights", ours, widened)
+            report("  llama.cpp from the widened weights", of_the_peer(file), widened)
 
 
 if __name__ == "__main__":

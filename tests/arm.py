@@ -3,6 +3,7 @@
 import platform
 import sys
 
+from support.formats import VARIED, product_digest, recorded_products
 from support.goldens import cases_of, compute, recorded
 
 from samebits.backends.blocks import OWN_FORMATS
@@ -19,14 +20,11 @@ CASES = [
 if __name__ == "__main__":
     assert platform.machine() == "aarch64"
     assert fused_sums_agree(OWN_FORMATS[4]), "the dot-product instruction is not in use"
-    wrong = []
+    agreeing = {name: product_digest(name) == recorded_products()[name] for name in VARIED}
     for family, name in CASES:
-        if compute(family, cases_of(family)[name]) != recorded(family)[name]:
-            wrong.append((family, name))
-        print(
-            family,
-            name,
-            "DIFFERS" if (family, name) in wrong else "has the golden bits",
-            flush=True,
+        agreeing[f"{family}, {name}"] = (
+            compute(family, cases_of(family)[name]) == recorded(family)[name]
         )
-    sys.exit(bool(wrong))
+    for name, agrees in agreeing.items():
+        print(f"{name}: {'the golden bits' if agrees else 'OTHER BITS'}")
+    sys.exit(0 if all(agreeing.values()) else 1)

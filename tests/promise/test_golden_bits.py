@@ -3,6 +3,7 @@
 import pytest
 from support.checkpoints import TINY
 from support.driving import greedy, run
+from support.formats import FORMATS, product_digest, recorded_products
 from support.goldens import FAMILIES, FOLDER, TEXT, cases_of, compute, digest, recorded, short_hash
 from support.training import write_adapter
 
@@ -81,3 +82,9 @@ def test_the_bits_of_an_adapter_and_of_processed_logprobs(tmp_path):
     with LLM(TINY / "ouro", logprobs_mode="processed_logprobs") as llm:
         output = run(llm, TEXT[:50], greedy(temperature=0.7, top_p=0.9, seed=0), lora_request=lora)
     assert digest(output) == "d2e483b3143a8680 63b07cefdeba6d74"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_bits_of_each_quantised_format(name):
+    assert product_digest(name) == recorded_products()[name]

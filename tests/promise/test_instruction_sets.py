@@ -2,11 +2,13 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.formats import VARIED, recorded_products
 from support.goldens import recorded
 
 CASES = [
@@ -23,7 +25,9 @@ CASES = [
 SCRIPT = f"""
 import json
 from support.goldens import cases_of, compute
-print(json.dumps([compute(family, cases_of(family)[name]) for family, name in {CASES}]))
+from support.formats import product_digest
+found = [compute(family, cases_of(family)[name]) for family, name in {CASES}]
+print(json.dumps([*found, *map(product_digest, {VARIED})]))
 """
 TARGETS = {
     "baseline": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
@@ -58,4 +62,65 @@ def test_other_instruction_sets_give_the_golden_bits(tmp_path, target):
         cwd=Path(__file__).parents[1],
         env=os.environ | TARGETS[target] | {"SAMEBITS_CACHE_DIR": str(tmp_path)},
     )
-    assert json.loads(printed) == [recorded(family)[name] for family, name in CASES]
+    goldens = [recorded(family)[name] for family, name in CASES]
+    assert json.loads(printed) == [*goldens, *map(recorded_products().get, VARIED)]
+
+
+# VNNI's instruction, in others that any AVX2 has.
+EMULATED = """
+from samebits.backends.cpu.kernels import dots, quantized
+from samebits.backends.cpu.runtime import codegen as g
+from support.formats import FORMATS, product_digest
+real = g.call
+def call(b, name, returns, *arguments):
+    if name != "fused":
+        return real(b, name, returns, *arguments)
+    total, *operands = arguments
+    wide = g.ir.VectorType(g.I32, operands[0].type.count)
+    products = b.mul(b.zext(operands[0], wide), b.sext(operands[1], wide))
+    for i in range(TERMS):
+        total = b.add(total, g.pick(b, products, products, range(i, wide.count, 4)))
+    return total
+g.call, dots.fused_instruction = call, lambda context, form: "fused"
+quantized.fused_instruction = dots.fused_instruction
+print(quantized.fused_sums_agree(FORMATS["Q4_1"]), product_digest("Q4_1"))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("terms", "trusted"), [(4, True), (3, False)])
+def test_a_fused_instruction_is_used_only_if_its_sums_agree(tmp_path, terms, trusted):
+    result = subprocess.run(
+        [sys.executable, "-c", EMULATED.replace("TERMS", str(terms))],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"SAMEBITS_CACHE_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.split() == [str(trusted), recorded_products()["Q4_1"]]
+    assert ("are not used" in result.stderr) != trusted
+
+
+# It is compiled, and cannot be run.
+ASSEMBLED = """
+from samebits.backends.blocks import OWN_FORMATS
+from samebits.backends.cpu.kernels import dots, layouts, quantized
+from samebits.backends.cpu.runtime.jit import compiled
+for form in OWN_FORMATS.values():
+    weights = layouts.name_of(form) + dots.FUSED
+    kinds = ("int", "int", "float32", "float32", "int", weights, "int", "int", "float32")
+    print(compiled(quantized._probe, kinds)._library.get_asm_str())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
+@pytest.mark.parametrize(
+    ("cpu", "features"),
+    [("alderlake", "+avxvnni"), ("icelake-server", "+avx512f,+avx512bw,+avx512vnni")],
+)
+def test_vnni_is_compiled_where_a_cpu_has_it(tmp_path, cpu, features):
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": f"+avx2,+fma,+f16c,{features}"}
+    environment = os.environ | target | {"SAMEBITS_CACHE_DIR": str(tmp_path)}
+    code = subprocess.check_output([sys.executable, "-c", ASSEMBLED], env=environment, text=True)
+    assert "vpdpbusd" in code and "vpdpwssd" in code

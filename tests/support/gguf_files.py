@@ -60,7 +60,7 @@ ORIGINALS = {
 }
 # No file can say otherwise than the released models do.
 ORIGINALS["gpt_oss"] = ORIGINALS["gpt_oss"] | {"swiglu_limit": 7.0}
-ORIGINALS["lfm2_moe"] = ORIGINALS["lfm2_moe"] | {"routed_scaling_factor": 1.0}
+ORIGINALS["lfm2_moe"] = ORIGINALS["lfm2_moe"] | {"routed_scaling_factor": 1.0, "rms_norm_eps": 1e-3}
 ORIGINALS["qwen3_moe"] = ORIGINALS["qwen3_moe"] | {"norm_topk_prob": True}
 FUSED = ("qwen2", "qwen3_5_moe")  # converted with --fuse-qkv and --fuse-gate-up-exps
 

@@ -1,0 +1,46 @@
+"""A product in each format of quantised weights, and the digest of its bits."""
+
+import hashlib
+import json
+
+import numpy as np
+
+from samebits.backends.blocks import FACTORS, BlockFormat, Blocks, common_format
+from samebits.backends.ops import MatrixSpec
+from samebits.checkpoints.gguf.types import COMPACT
+
+from .checkpoints import DATA
+from .ops import cpu_bench
+
+ROWS, OUTPUTS, INPUTS = 7, 70, 512
+FORMATS = {name: kind.format for name, kind in COMPACT.items()}
+FORMATS |= {
+    "Q4_K with Q6_K": common_format([FORMATS["Q4_K"], FORMATS["Q6_K"]]),
+    "AWQ": BlockFormat(bits=4, zero=8, span=32, offsets=True, offset_steps=True),
+    "FP8": BlockFormat(bits=8, table="float8", scale_type="bfloat16", span=64),
+}
+# Between them, these have each part of the kernels.
+VARIED = ("Q4_K with Q6_K", "MXFP4", "FP8")
+
+
+def recorded_products():
+    """Lines are added to that file, and never changed."""
+    return json.loads((DATA / "products.json").read_text())
+
+
+def product_digest(name):
+    form, random, bench = FORMATS[name], np.random.default_rng(0), cpu_bench()
+    codes = random.integers(0, 2**form.bits, (OUTPUTS, INPUTS), np.uint8)
+    factors = {}
+    for factor in filter(form.has, FACTORS):
+        whole = random.integers(-128, 128, (OUTPUTS, INPUTS // form.shared_by(factor)), np.int8)
+        factors[factor] = whole if "steps" in factor else (whole / 1001).astype(form.scale_type)
+    blocks = Blocks(format=form, codes=codes & 0xF7 if name == "FP8" else codes, **factors)
+    spec = MatrixSpec(outputs=OUTPUTS, inputs=INPUTS, dtype=np.dtype("f"), stored=form)
+    matrix = bench.backend.matrix(spec, [blocks], None)
+    x = random.integers(-(10**6), 10**6, (ROWS, INPUTS)) / 10**6
+    stage = bench.stage(lambda ops, x: ops.linear(x, matrix), INPUTS)
+    found = np.vstack([stage(x), stage(x[:1]), stage(x[:2])])
+    exact = x @ blocks.widen().T
+    assert abs(found[:ROWS] - exact).max() < 0.02 * abs(exact).max()
+    return hashlib.sha256(found.tobytes()).hexdigest()[:16]
