@@ -34,6 +34,7 @@ def scoring(rounds):
         outputs = engines[caching].generate(prompts, params, use_tqdm=False)
         scores[caching] = [list(output.prompt_logprobs) for output in outputs]
 
+    score(True)  # loads the kernels
     runs = alternate({caching: partial(seconds_of, score, caching) for caching in engines}, rounds)
     assert scores[True] == scores[False]
     print(

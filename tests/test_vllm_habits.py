@@ -45,7 +45,7 @@ def test_vllms_values_are_translated():
             {
                 "tensor_parallel_size": 2,
                 "tokenizer_mode": "mistral",
-                "quantization": "awq",
+                "quantization": "bitsandbytes",
                 "kv_cache_dtype": "fp8",
                 "override_generation_config": {"temperature": 0.5},
                 "structured_outputs_config": {"disable_any_whitespace": True},

@@ -1,5 +1,6 @@
 """Every engine option, once. `LLM`'s keywords and the command line are derived from this."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -52,9 +53,6 @@ class SpeculativeConfig:
             raise ValueError("speculative_config needs a model, or another method than draft_model")
         if _exceeds(self.prompt_lookup_min, self.prompt_lookup_max):
             raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
-
-
-DEFAULT_SPECULATION, NO_SPECULATION = (SpeculativeConfig(method=x) for x in ("ngram", "none"))
 
 
 @also_takes(POOLER)
@@ -222,7 +220,9 @@ class EngineConfig:
         """The one in force."""
         if given := self.speculative_config:
             return None if given.method == "none" else given
-        return DEFAULT_SPECULATION if self.paced and self.kv_layout != "shared" else None
+        if self.paced and self.kv_layout != "shared":
+            return _default_speculation()
+        return None
 
     @property
     def most_seqs(self) -> int:
@@ -249,6 +249,12 @@ class EngineConfig:
     def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
         """It also takes those of vLLM's options that make no difference here."""
         return cls(**ENGINE.sift(options, annotations(cls)))
+
+
+@functools.cache
+def _default_speculation() -> SpeculativeConfig:
+    """Not a constant, since checking one takes imports that `--help` should not wait for."""
+    return SpeculativeConfig(method="ngram")
 
 
 def _speculation_from(keys: Any) -> SpeculativeConfig:

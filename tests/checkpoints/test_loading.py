@@ -84,7 +84,7 @@ def test_damage_is_named(copy, damage, message):
             "unknown architecture.*BloomForCausalLM",
         ),
         ({"hidden_act": "relu2"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "unknown architecture"),
         ({"rope_scaling": {"type": "su", "factor": 2}}, "rope_scaling.type .*su"),
         ({"rope_parameters": {"rope_type": "axial"}}, "axial"),

@@ -161,7 +161,7 @@ def test_a_bad_command_line_is_explained(line, message):
 
 
 def test_all_that_is_refused_is_named_at_once():
-    flags = ["-tp", 2, "--enable-prompt-embeds", "-q", "awq", "--uds", "x"]
+    flags = ["-tp", 2, "--enable-prompt-embeds", "-q", "bitsandbytes", "--uds", "x"]
     result = samebits("serve", "m", "--enforce-eager", *flags)
     lines = result.stderr.removeprefix("error: ").splitlines()
     named = ["--tensor-parallel-size", "--enable-prompt-embeds", "--quantization", "--uds"]

@@ -112,7 +112,8 @@ def test_every_way_of_turning_top_k_off(llm):
         {"logit_bias": {7: 4, 8: 3.5}, "repetition_penalty": 1.3},
     ],
 )
-def test_penalties_and_biases_pick_what_the_formula_picks(llm, monkeypatch, options):
+def test_penalties_and_biases_pick_what_the_formula_picks(tiny, monkeypatch, options):
+    llm = LLM(tiny, speculative_config={"method": "none"})
     runner, seen = llm.engine._executor.runner, []
     logits = runner.logits
     monkeypatch.setattr(runner, "logits", lambda x, _: seen.append(logits(x).copy()) or seen[-1])

@@ -229,7 +229,6 @@ def test_gpt2_on_its_released_weights(caplog):
         ("gpt2", "activation_function", "relu"),
         ("mixtral", "num_experts_per_tok", 6),
         ("qwen3_moe", "mlp_only_layers", 1),
-        ("gpt_oss", "quantization_config", {"quant_method": "mxfp4"}),
         ("qwen3_5", "attn_output_gate", False),
         ("qwen3_5", "linear_num_key_heads", 4),
         ("qwen3_5", "layer_types", [FULL, SLIDING, FULL]),

@@ -97,7 +97,8 @@ def test_drafts_cross_the_windows_edge(folder, folders, drafter):
 
 
 def test_a_snapshot_holds_only_the_window_and_moves_to_another_engine(folder):
-    prefill, decode = (open_llm(folder).engine for _ in range(2))
+    plain = {"speculative_config": {"method": "none"}}
+    prefill, decode = (open_llm(folder, **plain).engine for _ in range(2))
     params = greedy(n=2, temperature=1, seed=0, logprobs=None)
     checked = prefill.intake.check(ids(PROMPT), params)
     prefill.submit([request := prefill.build("a", checked, ResumeState(prefill_only=True))])

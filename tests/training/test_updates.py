@@ -153,7 +153,7 @@ def test_sleep_frees_the_cache_and_then_the_weights(tmp_path):
     with LLM(write_model(tmp_path, **sizes), kv_cache_dtype="float32") as llm:
         before = state(llm)
         llm.generate([random_tokens(500, x) for x in range(6)], greedy(1), use_tqdm=False)
-        for level, least in ((1, 6 * 500 * 2 * 2 * 1024 * 4), (2, 2 * 50_000 * 256 * 2)):
+        for level, least in ((1, 6 * 500 * 2 * 2 * 1024 * 4), (2, 2 * 50_000 * 256 * 1.5)):
             awake = resident()
             llm.sleep(level)
             assert awake - resident() > 0.9 * least

@@ -10,7 +10,7 @@ from ray import serve
 from ..backends.cpu.backend import CpuBackend
 from ..compat.server import SERVER
 from ..compat.vocabulary import annotations
-from ..config import NO_SPECULATION, EngineConfig
+from ..config import EngineConfig, SpeculativeConfig
 from ..engine.processor import Processor, open_checkpoint, portable
 from ..engine.startup import longest_sequence, open_model
 from ..server.options import ServerOptions
@@ -90,7 +90,7 @@ class ClusterPlan:
 
         pools = {"decode": pool("decode", cluster.replicas, config)}
         if cluster.prefill_replicas:
-            plain = replace(config, speculative_config=NO_SPECULATION)
+            plain = replace(config, speculative_config=SpeculativeConfig(method="none"))
             pools["prefill"] = pool("prefill", cluster.prefill_replicas, plain)
         threshold = cluster.prefill_threshold or PREFILL_THRESHOLD
         return serve.deployment(

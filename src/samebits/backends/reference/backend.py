@@ -53,7 +53,8 @@ class ReferenceBackend:
         states: torch.Tensor | None = None,
     ) -> Stage:
         def run(batch: Batch | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            return trace.function(ReferenceOps(trace, caches, states, batch), *inputs)
+            copies = (x.clone() for x in inputs)  # gradients need them, and the runner reuses them
+            return trace.function(ReferenceOps(trace, caches, states, batch), *copies)
 
         return run
 

@@ -259,7 +259,7 @@ class _Dots:
 class _Float8Dots(_Dots):
     def __init__(self, context: Any, b: Builder, name: str) -> None:
         super().__init__(context, b, name)
-        self.accumulators, self.lanes = self.accumulators * self.lanes // LANES, LANES
+        self.accumulators, self.lanes = max(self.accumulators * self.lanes // LANES, ROWS), LANES
         self.words = BLOCK
 
     def _add_block(self, xs: list[Value], readers: list[BlockReader], out: Value) -> None:
