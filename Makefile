@@ -63,15 +63,35 @@ $(ARM)/installed: pyproject.toml | .venv/installed
 		$(foreach libc,2014 _2_27 _2_28 _2_31 _2_34,--platform manylinux$(libc)_aarch64) .
 	touch $@
 
-# Runs from the source tree, on the packages that $(PYTHON) already has. Most of the time goes
-# to compiling, so each test file has a process. REHEARSE=1 puts the interpreter in a GPU's place.
-gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export TRITON_INTERPRET := $(or $(REHEARSE),0)
-gpu-check: export HF_HUB_OFFLINE := 1
-gpu-check:
+# Runs from the source tree, on the packages that $(PYTHON) already has. The most basic part comes
+# first, and each can be run alone. REHEARSE=1 puts the interpreter in a GPU's place.
+GPU_PARTS := gpu-operations gpu-models gpu-promise gpu-speed
+.PHONY: $(GPU_PARTS) gpu-found
+gpu-check: $(GPU_PARTS)
+gpu-%: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-%: export TRITON_INTERPRET := $(or $(REHEARSE),0)
+gpu-%: export HF_HUB_OFFLINE := 1
+
+# Most of the time goes to compiling, so each core takes its own few tests.
+LIMITED := timeout 470
+CUDA_TESTS := tests/backends/cuda
+on_all_cores = $(PYTHON) -m pytest --collect-only $(1) | grep :: | \
+	$(LIMITED) xargs -d '\n' -n $(2) -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
+
+gpu-found:
 	$(PYTHON) -c "from samebits.backends.cuda.runtime.probe import obstacle; raise SystemExit(obstacle())"
-	ls tests/ops/test_*.py tests/backends/cuda/test_*.py | xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
-	$(PYTHON) benchmarks/gpu.py
+
+gpu-operations: gpu-found
+	$(call on_all_cores,tests/ops $(CUDA_TESTS)/test_kernels.py $(CUDA_TESTS)/test_engine.py -k cuda,24)
+
+gpu-models: gpu-found
+	$(call on_all_cores,$(CUDA_TESTS)/test_models.py $(CUDA_TESTS)/test_kinds.py,6)
+
+gpu-promise: gpu-found
+	$(call on_all_cores,$(CUDA_TESTS)/test_schedules.py,3)
+
+gpu-speed: gpu-found
+	$(LIMITED) $(PYTHON) benchmarks/gpu.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

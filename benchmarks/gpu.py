@@ -20,6 +20,7 @@ import triton.testing
 from samebits import LLM, SamplingParams
 from samebits.backends.cuda.backend import open_device
 from samebits.backends.cuda.kernels import matmul
+from samebits.backends.cuda.matrix import CudaMatrix
 from samebits.backends.cuda.runtime import probe
 from samebits.backends.cuda.runtime.device import Device
 from samebits.backends.ops import BFLOAT16, MatrixSpec
@@ -113,10 +114,11 @@ def compare_matmuls(device: Device, dtype: torch.dtype, shape: Shape, load: Load
     for name, (outputs, inputs) in shape.matrices.items():
         data = (torch.randn(outputs, inputs, device=device.place) / inputs**0.5).to(dtype)
         spec = MatrixSpec(outputs=len(data), inputs=data.shape[1], dtype=BFLOAT16)
-        weight = matmul.Weight(spec, data, None)
+        weight = CudaMatrix(device, spec, dtype, index=0)
+        weight.stored.data.copy_(data)
         for rows in (1, load.sequences, load.prefill):
             x = torch.randn(rows, inputs, device=device.place).to(dtype)
-            own = partial(matmul.linear, device, x, weight, None, dtype)
+            own = partial(matmul.linear, device, x, weight)
             other = partial(torch.nn.functional.linear, x, data)
             with device.active():
                 torch.testing.assert_close(own(), other(), rtol=0.05, atol=0.05)

@@ -294,10 +294,6 @@ REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
         'convert="{convert}" leaves out the head that runner="generate" needs',
     ),
     (
-        lambda c: c.quantization and c.device == "cuda",
-        'quantization has no CUDA kernels; leave it out, or use device="cpu"',
-    ),
-    (
         lambda c: (
             c.speculation and c.speculation.method == "quantized" and c.quantization == "int4"
         ),

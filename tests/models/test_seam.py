@@ -20,7 +20,6 @@ from support.families import CONFIGS
 from transformers import AutoModelForCausalLM
 
 from samebits import LLM, models
-from samebits.backends.cpu.backend import CpuBackend
 from samebits.backends.cpu.ops import Recorder
 from samebits.backends.reference.backend import ReferenceBackend
 from samebits.checkpoints.base import Checkpoint
@@ -111,13 +110,6 @@ def test_every_cache_group_is_swapped_and_shared(uneven):
     alone = LLM(uneven, load_format="dummy")
     for output in outputs.values():
         assert answer(output) == answer(run(alone, output.prompt_token_ids, greedy()))
-
-
-def test_a_back_end_that_lacks_an_operation_refuses_the_model_by_name(copy, monkeypatch):
-    (copy / "model.safetensors").unlink()  # before any weights are read
-    monkeypatch.setattr(CpuBackend, "implements", lambda _, operation: operation != "columns")
-    with pytest.raises(ValueError, match="operation columns, which the cpu back end lacks"):
-        LLM(copy)
 
 
 def test_the_last_layer_computes_only_the_wanted_rows_past_its_cache(tiny):

@@ -21,6 +21,7 @@ SHAPES = {
         "rotary": 6,
         "norms": "qkv",
     },
+    "very wide": {"heads": 1, "kv_heads": 1, "dim": 130, "window": 40},
     "a soft cap": {"heads": 2, "kv_heads": 1, "dim": 6, "softcap": 0.7, "window": 20},
     "sinks": {"heads": 6, "kv_heads": 2, "dim": 6, "sinks": True, "window": 3},
 }

@@ -20,7 +20,6 @@ RULES = {
 def mixture_of(
     bench, count, top_k, hidden=100, inner=77, activation="silu", bias=False, scales=False, **others
 ):
-    bench.require("experts")
     renormalise, sigmoids = others.pop("renormalise", True), others.pop("sigmoids", False)
 
     def matrix(outputs, inputs, **spec):

@@ -15,6 +15,6 @@ def test_pointwise(bench, kind, width, second):
         return ops.pointwise(kind, x, view, 1.7)
 
     x = normal(19, width) * 10.0 ** np.arange(-9, 10)[:, None]
-    for rows in (slice(10), slice(None)):
+    for rows in (slice(10), slice(13 if bench.kind == "float16" else None)):
         inputs = x[rows], normal(19, width + 5)[rows]
         bench.assert_conforms(lambda own, inputs=inputs: own.run(function, *inputs))

@@ -27,14 +27,14 @@ def sample(backend, logits, given):
     return backend.sample(backend.upload(logits), logits.shape[1], given)
 
 
-def by_racing(logits, draw):
-    """Filter a sorted list, and race all that is left in float64."""
+def scramble(x):
+    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+    return x ^ x >> 16
 
-    def scramble(x):
-        x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
-        x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-        return x ^ x >> 16
 
+def by_sorting(logits, draw):
+    """The tokens in order, and their weights once they have been filtered, in float64."""
     z = logits.astype(float)
     for token, penalty, shift in [] if draw.edits is None else draw.edits:
         z[token] = (z[token] / penalty if z[token] > 0 else z[token] * penalty) + shift
@@ -44,11 +44,16 @@ def by_racing(logits, draw):
         ] = -np.inf
     order = np.argsort(-z, kind="stable")
     if not draw.temperature:
-        return order[0]
+        return order[:1], np.ones(1)
     weights = np.exp((z[order] - z.max()) / draw.temperature)
     weights[weights < draw.min_p] = 0
     weights[draw.top_k or len(z) :] = 0
     weights[1:][np.cumsum(weights)[:-1] >= draw.top_p * weights.sum()] = 0
+    return order, weights
+
+
+def by_racing(logits, draw):
+    order, weights = by_sorting(logits, draw)
     low, high = np.uint32(draw.key % 2**32), np.uint32(draw.key >> 32)
     noise = scramble(scramble(order.astype(np.uint32) + low) ^ high)
     return order[np.argmax(weights / -np.log1p(-(noise + 0.5) / 2**32))]
@@ -72,6 +77,20 @@ def by_racing(logits, draw):
 def test_sample(backend, vocab, settings):
     logits, given = random_logits(6, vocab), draws(6, **settings)
     assert sample(backend, logits, given) == list(map(by_racing, logits, given))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 3, "top_k": 7}, {"top_p": 0.8, "min_p": 0.01}, {"temperature": 0.5}],
+    ids=str,
+)
+def test_processed_logits_are_those_of_what_can_be_drawn(backend, settings):
+    allowed = np.random.default_rng(0).integers(-(2**31), 2**31, 10, np.int32)
+    logits, given = random_logits(2, 301), draws(2, allowed=allowed, **settings)
+    found = backend.download(backend.process(backend.upload(logits), 301, given), 301)
+    for processed, row, draw in zip(found, logits, given, strict=True):
+        order, weights = by_sorting(row, draw)
+        assert np.exp(processed[order] - processed.max()) == pytest.approx(weights, 1e-5, 0)
 
 
 def test_edits_apply_in_order_and_masks_after_them_and_neither_lasts(backend):

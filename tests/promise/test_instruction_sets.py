@@ -55,7 +55,7 @@ def test_other_instruction_sets_give_the_golden_bits(tmp_path, target):
     features = Path("/proc/cpuinfo").read_text()
     if "avx2" not in features:
         pytest.skip("needs an x86-64 CPU that can run every target")
-    if not TARGETS[target] and "avx512bw" in features:
+    if target == ("avx512 tiles" if "avx512bw" in features else "avx2"):
         pytest.skip("every other test runs these tiles here")
     printed = subprocess.check_output(
         [sys.executable, "-c", SCRIPT if TARGETS[target] else WIDE_TILES],

@@ -61,20 +61,24 @@ def granted(steps, request_id):
     return sum(step.grants.get(request_id, 0) for step in steps)
 
 
+def fill_with_nan(backend, states, slots, width):
+    states[list(slots)] = backend.upload(np.full((len(slots), width), np.nan))
+
+
 def poison_new_blocks(llm):
     """Fill each block and state with NaN as it is allocated, so that reading a stale one shows."""
     runner, tables = llm.engine._executor.runner, llm.engine._scheduler.tables
     caches = runner.caches
 
-    def poisoning_state(allocate, states):
-        states[slot := allocate()] = np.nan
+    def poisoning_state(allocate, own):
+        fill_with_nan(own.backend, own.states, [slot := allocate()], own.trace.state_size)
         return slot
 
     if group := tables.states:
-        group.pool.allocate = partial(poisoning_state, group.pool.allocate, runner.states)
+        group.pool.allocate = partial(poisoning_state, group.pool.allocate, runner)
     if group := tables.draft_states:
-        states = llm.engine._executor.drafter.drafters[-1]._runner.states
-        group.pool.allocate = partial(poisoning_state, group.pool.allocate, states)
+        drafting = llm.engine._executor.drafter.drafters[-1]._runner
+        group.pool.allocate = partial(poisoning_state, group.pool.allocate, drafting)
 
     def poisoning(allocate, window):
         block = allocate()

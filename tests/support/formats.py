@@ -28,14 +28,19 @@ def recorded_products():
     return json.loads((DATA / "products.json").read_text())
 
 
-def product_digest(name):
-    form, random, bench = FORMATS[name], np.random.default_rng(0), cpu_bench()
-    codes = random.integers(0, 2**form.bits, (OUTPUTS, INPUTS), np.uint8)
+def random_blocks(name, random, outputs=OUTPUTS, inputs=INPUTS):
+    form = FORMATS[name]
+    codes = random.integers(0, 2**form.bits, (outputs, inputs), np.uint8)
     factors = {}
     for factor in filter(form.has, FACTORS):
-        whole = random.integers(-128, 128, (OUTPUTS, INPUTS // form.shared_by(factor)), np.int8)
+        whole = random.integers(-128, 128, (outputs, inputs // form.shared_by(factor)), np.int8)
         factors[factor] = whole if "steps" in factor else (whole / 1001).astype(form.scale_type)
-    blocks = Blocks(format=form, codes=codes & 0xF7 if name == "FP8" else codes, **factors)
+    return Blocks(format=form, codes=codes & 0xF7 if name == "FP8" else codes, **factors)
+
+
+def product_digest(name):
+    form, random, bench = FORMATS[name], np.random.default_rng(0), cpu_bench()
+    blocks = random_blocks(name, random)
     spec = MatrixSpec(outputs=OUTPUTS, inputs=INPUTS, dtype=np.dtype("f"), stored=form)
     matrix = bench.backend.matrix(spec, [blocks], None)
     x = random.integers(-(10**6), 10**6, (ROWS, INPUTS)) / 10**6

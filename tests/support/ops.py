@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
 from samebits.backends.base import CacheSpec
-from samebits.backends.batch import Batch
+from samebits.backends.batch import Batch, RowAdapters
 from samebits.backends.ops import Attention, MatrixSpec, Norm
 from samebits.backends.shapes import TensorShape, trace_stage
 from samebits.layers.rope import Rope
+
+from .driving import fill_with_nan
 
 KV_LAYERS, SLOTS, STATES = 4, 512, 6
 # The largest error, as a share of the largest value, by the type of activations.
@@ -29,7 +30,7 @@ class Bench:
 
     def __init__(self, backend, kind="float32", cache="float32", block_size=4, blocks=None):
         """`kind` is the type of activations, and by default of weights."""
-        self.backend, self.kind, self.caches = backend, kind, {}
+        self.backend, self.kind, self.caches, self.error = backend, kind, {}, ERRORS[kind]
         self.cache_dtype, self.block_size = np.dtype(cache), block_size
         self.blocks = blocks or SLOTS // block_size
         self.matrix(np.zeros((1, 1)))  # on a GPU, the first weight settles the type of activations
@@ -88,22 +89,18 @@ class Bench:
             self.caches[group] = cache
         return self.caches[group]
 
-    def require(self, *operations):
-        if lacking := [x for x in operations if not self.backend.implements(x)]:
-            pytest.skip(f"{self.backend.name} refuses {lacking}")
-
     def stage(self, function, *widths):
         """Gives a function of the inputs, and optionally spans and wanted rows."""
         trace = trace_stage(lambda ops, *x: (function(ops, *x),), *map(TensorShape, widths))
-        self.require(*trace.operations)
         caches, states = {group: self.cache(group) for group in trace.kv_layers}, None
         if trace.state_size:
             states = self.backend.empty(STATES, trace.state_size)
-            states[:] = np.nan
+            fill_with_nan(self.backend, states, range(STATES), trace.state_size)
         stage = self.backend.stage(trace, caches, states)
 
-        def call(*inputs, spans=None, wanted=()):
+        def call(*inputs, spans=None, wanted=(), adapters=()):
             batch = batch_of(trace.columns, spans or [Span(range(len(inputs[0])))], wanted)
+            batch = batch._replace(adapters=RowAdapters.of(adapters))
             [result] = stage(batch, *map(self.upload, inputs))
             return self.backend.download(result, trace.outputs[0].width)
 
@@ -127,7 +124,7 @@ class Bench:
         """`compute` takes a bench. Returns what it gave on this one."""
         found, expected = compute(self), compute(self.reference())
         assert found.shape == expected.shape
-        assert abs(found - expected).max() <= max(ERRORS[self.kind], error) * abs(expected).max()
+        assert abs(found - expected).max() <= max(self.error, error) * abs(expected).max()
         return found
 
 

@@ -319,9 +319,8 @@ def check_example(data, scenario, scale, folders, trace):
     assert llm.fingerprint == lone.fingerprint
     for name, one in served.requests.items():
         if output := served.outputs[name]:
-            assert answer(output) == answer(
-                run(lone, one["prompt"], one["params"], lora_request=loras[one["adapter"]])
-            )
+            alone = run(lone, one["prompt"], one["params"], lora_request=loras[one["adapter"]])
+            assert answer(output) == answer(alone), "the schedule changed an answer"
 
 
 def scenarios(scale):

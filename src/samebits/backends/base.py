@@ -3,7 +3,7 @@
 from collections import abc
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -51,13 +51,12 @@ class Stage(Protocol):
 
 
 class Backend(Protocol):
+    """Where an argument is `Any`, it is something that this back end has made."""
+
     name: str
     identity: str  # whatever about the back end can change an answer
     cache_dtype: np.dtype[Any]  # what kv_cache_dtype="auto" means
     cache_share: float  # of free memory, that the cache takes by default
-
-    def implements(self, operation: str) -> bool:
-        """As a trace names it: "attend", or a variant such as "attend with sinks"."""
 
     def free_memory(self) -> int: ...
 
@@ -66,7 +65,19 @@ class Backend(Protocol):
     def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> Matrix:
         """Take a weight as successive runs of its rows, so that it is never held twice."""
 
+    def quantized_copy(self, matrix: Any, bits: int) -> Matrix:
+        """Whatever writes, adapts or discards the matrix does the same to the copy."""
+
     def vector(self, values: Array) -> Vector: ...
+
+    def write_rows(self, matrix: Any, rows: Array, pieces: Iterable[Piece]) -> None:
+        """Replace these rows of a weight, as `matrix` would have taken them. Stages follow."""
+
+    def write_bias(self, matrix: Any, bias: Array) -> None: ...
+
+    def write_vector(self, vector: Vector, values: Array) -> None: ...
+
+    def adapter(self, terms: Iterable[LowRank]) -> Adapter: ...
 
     def cache(self, spec: CacheSpec, num_blocks: int) -> Cache: ...
 
@@ -94,33 +105,13 @@ class Backend(Protocol):
         self, logits: Tensor, vocab: int, tokens: abc.Sequence[int], top: int
     ) -> list[Score]: ...
 
-    def close(self) -> None: ...
-
-
-@runtime_checkable
-class TrainingBackend(Backend, Protocol):
-    """One that also has what a trainer needs. Its stages follow whatever it writes."""
-
-    def write_rows(self, matrix: Matrix, rows: Array, pieces: Iterable[Piece]) -> None:
-        """Replace these rows of a weight, as `matrix` would have taken them."""
-
-    def write_bias(self, matrix: Matrix, bias: Array) -> None: ...
-
-    def write_vector(self, vector: Vector, values: Array) -> None: ...
-
-    def quantized_copy(self, matrix: Matrix, bits: int) -> Matrix:
-        """Whatever writes, adapts or discards the matrix does the same to the copy."""
-
-    def discard(self, holders: Iterable[Matrix | Cache | Tensor]) -> None:
-        """Free their memory, and all working memory. Each must be written before it is read."""
-
-    def adapter(self, terms: Iterable[LowRank]) -> Adapter: ...
-
     def process(self, logits: Tensor, vocab: int, draws: abc.Sequence[Draw]) -> Tensor:
         """The logits of the distributions that `sample` draws from. What it cannot draw is -inf."""
 
+    def discard(self, holders: Iterable[Any]) -> None:
+        """Free matrices, caches or lasting rows, and all working memory.
 
-def for_training(backend: Backend, feature: str) -> TrainingBackend:
-    if not isinstance(backend, TrainingBackend):
-        raise ValueError(f'the {backend.name} back end lacks {feature}; device="cpu" has it')
-    return backend
+        Each must be written before it is read.
+        """
+
+    def close(self) -> None: ...

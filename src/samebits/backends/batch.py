@@ -65,6 +65,7 @@ def rotations(rope: Rotary) -> Column:
 class RowAdapters(NamedTuple):
     ids: Array  # int64, for each row; 0 is none
     rank: int  # the highest of theirs
+    owners: abc.Sequence[Adapter | None] = ()  # which keep those ids good
 
     @classmethod
     def of(
@@ -74,7 +75,8 @@ class RowAdapters(NamedTuple):
         if not any(adapters):
             return None
         ids = np.array([adapter.id if adapter else 0 for adapter in adapters], np.int64)
-        return cls(ids.repeat(rows), max(adapter.rank for adapter in adapters if adapter))
+        rank = max(adapter.rank for adapter in adapters if adapter)
+        return cls(ids.repeat(rows), rank, adapters)
 
 
 class Batch(NamedTuple):

@@ -43,7 +43,6 @@ class StageTrace:
     function: StageFunction
     inputs: tuple[TensorShape, ...]
     outputs: tuple[TensorShape, ...] = ()
-    operations: set[str] = field(default_factory=set)
     columns: list[Column] = field(default_factory=list)
     kv_layers: Counter[CacheGroup] = field(default_factory=Counter)  # how many each group has
     kv_index: dict[Attention, int] = field(default_factory=dict)  # counted from the stage's first
@@ -56,6 +55,11 @@ class StageTrace:
     expert_costs: Counter[float] = field(default_factory=Counter)
     # Multiply-adds in attention for each position that a row sees, by window.
     position_costs: Counter[int | None] = field(default_factory=Counter)
+
+    @property
+    def computes(self) -> bool:
+        """Whether it surely launches something."""
+        return bool(self.columns or self.row_cost)
 
 
 def trace_stage(
@@ -78,23 +82,18 @@ class ShapeOps:
         self._trace, self._earlier_kv_index = trace, earlier_kv_index
 
     def embed(self, table: Matrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> TensorShape:
-        self._needs("embed", Column(*ids))
-        self._variants("embed", {ids.name: ids != BY_TOKEN})
+        self._needs(Column(*ids))
         return TensorShape(table.spec.inputs)
 
     def linear(
         self, x: TensorShape, weight: Matrix, residual: TensorShape | None = None
     ) -> TensorShape:
-        self._needs("linear")
         out = self._product("linear", x, weight.spec)
         _expect("the residual of linear", residual or out, out)
         self._trace.row_cost += weight.spec.outputs * weight.spec.inputs
         return out
 
     def norm(self, x: TensorShape, norm: Norm, residual: TensorShape | None = None) -> TensorShape:
-        self._needs("norm")
-        self._variants("norm", {"centring": norm.centred, "a bias": norm.bias is not None})
-        self._variants("norm", {"groups": norm.groups > 1})
         if norm.width % norm.groups or (norm.centred and norm.groups > 1):
             raise TypeError("the groups of a norm must divide its width, and cannot be centred")
         out = TensorShape(norm.width, x.wanted)
@@ -109,7 +108,6 @@ class ShapeOps:
         y: TensorShape | None = None,
         constant: Constant = 1.0,
     ) -> TensorShape:
-        self._needs("pointwise")
         expected = None if kind in ("scale", "softcap") else x
         if expected and y and y.width == 1:
             expected = TensorShape(1, x.wanted)
@@ -124,8 +122,6 @@ class ShapeOps:
         residual: TensorShape | None = None,
     ) -> TensorShape:
         up, down = mixture.up.spec, mixture.down.spec
-        self._needs("experts")
-        self._variants("experts", {"sigmoids": mixture.sigmoid_bias is not None})
         _expect("the logits of experts", logits, TensorShape(up.experts, x.wanted))
         out = self._product("experts", self._product("experts", x, up), down)
         _expect("the residual of experts", residual or out, out)
@@ -135,7 +131,6 @@ class ShapeOps:
         return out
 
     def columns(self, x: TensorShape, start: int, stop: int) -> TensorShape:
-        self._needs("columns")
         if not 0 <= start < stop <= x.width:
             raise TypeError(f"columns {start} to {stop} are not within a width of {x.width}")
         return TensorShape(stop - start, x.wanted)
@@ -145,8 +140,7 @@ class ShapeOps:
     ) -> TensorShape:
         trace, group = self._trace, CacheGroup.of(layer)
         angles = [rotations(layer.rope)] if layer.rope else []
-        self._needs("attend", POSITIONS, *angles, *Paging.of(group))
-        self._variants("attend", _variants_of(layer))
+        self._needs(POSITIONS, *angles, *Paging.of(group))
         out = TensorShape(layer.heads * layer.head_dim)
         cached = None if layer.shares else TensorShape(layer.kv_heads * layer.head_dim)
         _expect("the query of attend", q, out)
@@ -166,7 +160,7 @@ class ShapeOps:
         return out
 
     def convolve(self, x: TensorShape, layer: Convolution) -> TensorShape:
-        self._keeps_state("convolve", layer)
+        self._keeps_state(layer)
         _expect("the input of convolve", x, TensorShape(layer.width))
         self._trace.row_cost += layer.taps * layer.width
         return x
@@ -180,7 +174,7 @@ class ShapeOps:
         shares: TensorShape | None,
         layer: Recurrence,
     ) -> TensorShape:
-        self._keeps_state("scan", layer)
+        self._keeps_state(layer)
         keys, each_head = TensorShape(layer.key_heads * layer.key_dim), TensorShape(layer.heads)
         _expect("the query of scan", q, keys)
         _expect("the key of scan", k, keys)
@@ -191,12 +185,12 @@ class ShapeOps:
         return v
 
     def take(self, x: TensorShape) -> TensorShape:
-        self._needs("take", WANTED)
+        self._needs(WANTED)
         _expect("the input of take", x, TensorShape(x.width))
         return TensorShape(x.width, wanted=True)
 
-    def _keeps_state(self, operation: str, layer: Convolution | Recurrence) -> None:
-        self._needs(operation, STATE_IN, STATE_OUT)
+    def _keeps_state(self, layer: Convolution | Recurrence) -> None:
+        self._needs(STATE_IN, STATE_OUT)
         if layer in self._trace.state_offsets:
             raise TypeError("a stage runs one recurrent layer twice")
         self._trace.state_offsets[layer] = self._trace.state_size
@@ -204,30 +198,10 @@ class ShapeOps:
 
     def _product(self, operation: str, x: TensorShape, spec: MatrixSpec) -> TensorShape:
         _expect(f"the input of {operation}", x, TensorShape(spec.inputs, x.wanted))
-        name = spec.activation if isinstance(spec.activation, str) else "clamped SwiGLU"
-        self._variants(operation, {name: spec.activation is not None})
         return TensorShape(spec.width, x.wanted)
 
-    def _variants(self, operation: str, used: dict[str, bool]) -> None:
-        self._trace.operations.update(f"{operation} with {name}" for name in used if used[name])
-
-    def _needs(self, operation: str, *columns: Column) -> None:
-        self._trace.operations.add(operation)
+    def _needs(self, *columns: Column) -> None:
         self._trace.columns += [column for column in columns if column not in self._trace.columns]
-
-
-def _variants_of(layer: Attention) -> dict[str, bool]:
-    return {
-        "no RoPE": layer.rope is None,
-        "partial RoPE": layer.rope is not None and layer.rope.dim < layer.head_dim,
-        "one head norm": (layer.q_norm is None) != (layer.k_norm is None),
-        "a value norm": layer.v_norm is not None,
-        "both directions": not layer.causal,
-        "a window": layer.window is not None,
-        "a soft cap": layer.softcap is not None,
-        "sinks": layer.sinks is not None,
-        "shared keys and values": layer.shares is not None,
-    }
 
 
 def _check_heads(layer: Attention) -> None:

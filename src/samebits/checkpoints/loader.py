@@ -45,10 +45,6 @@ class Loader(Generic[M]):
                 f"{checkpoint.name} is quantised already, and quantization={quantization!r} would "
                 "round it again; leave that option out"
             )
-        if checkpoint.is_quantized and not backend.implements("linear with quantised weights"):
-            raise ValueError(
-                f'the {backend.name} back end lacks quantised weights; device="cpu" has them'
-            )
         is_gguf = isinstance(checkpoint, GgufCheckpoint)
         self.is_fixed = is_gguf or checkpoint.is_quantized  # its tensors are not a trainer's
         weights = DryWeights(self._tensors("auto" if is_gguf else "dummy"), backend, self.bits)

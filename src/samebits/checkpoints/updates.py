@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.base import TrainingBackend
+from ..backends.base import Backend
 from ..backends.ops import BFLOAT16, Array, Matrix, Vector
 from ..util import checks
 from .base import Checkpoint
@@ -102,10 +102,8 @@ def _is_finite(values: Array) -> bool:
 class Rewriting(Replay):
     """A constructor that runs on this writes the staged tensors into the loaded model."""
 
-    _backend: TrainingBackend
-
     def __init__(
-        self, loaded: Ledger, backend: TrainingBackend, bits: int | None, staged: dict[str, Array]
+        self, loaded: Ledger, backend: Backend, bits: int | None, staged: dict[str, Array]
     ) -> None:
         super().__init__(loaded, backend, bits)
         self._staged = staged

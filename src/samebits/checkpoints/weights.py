@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from ..backends.base import Backend, for_training
+from ..backends.base import Backend
 from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Piece, Vector
 from ..util import exact
 from .base import Shape, Tensors
@@ -297,10 +297,6 @@ class QuantizedCopy(Replay):
     quantised copies, which follow every update.
     """
 
-    def __init__(self, loaded: Ledger, backend: Backend, bits: int) -> None:
-        super().__init__(loaded, backend, bits)
-        self._copier = for_training(backend, 'the method "quantized"')
-
     def floats(self, name: str, *shape: int) -> Array:
         return self._loaded.floats[self._prefix + name]
 
@@ -311,4 +307,4 @@ class QuantizedCopy(Replay):
         matrix, bits = next(self._matrices), binding.spec.bits
         if bits is None or (matrix.spec.format and matrix.spec.format.bits <= bits + 1):
             return matrix
-        return self._copier.quantized_copy(matrix, bits)
+        return self._backend.quantized_copy(matrix, bits)

@@ -19,7 +19,7 @@ def choose_device(config: EngineConfig, nodes: list[Node]) -> EngineConfig:
         return config
     usable = any(node.get("GPU") for node in nodes) and importlib.util.find_spec("triton")
     # The GPUs may be on other nodes, so each replica probes its own.
-    cuda = usable and auto_takes_gpu(config, find_obstacle=lambda: None)
+    cuda = usable and auto_takes_gpu(obstacle=None)
     return replace(config, device="cuda" if cuda else "cpu")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from ..backends.base import Backend, for_training
+from ..backends.base import Backend
 from ..backends.ops import Adapter
 from ..checkpoints.bindings import Ledger
 from ..checkpoints.files import Files
@@ -39,12 +39,11 @@ class Adapters:
         return self.load(read_adapter(path))
 
     def load(self, factors: Mapping[str, Factors]) -> LoadedAdapter:
-        backend = for_training(self._backend, "adapters")
         terms, digest = bind_adapter(self._ledger, factors)
         rank = max(len(term.down) for term in terms)
         checks.integer("the adapter's rank (max_lora_rank)", rank, 1, self._config.max_lora_rank)
         if (adapter := self.by_digest.get(digest)) is None:
-            adapter = self.by_digest[digest] = backend.adapter(terms)
+            adapter = self.by_digest[digest] = self._backend.adapter(terms)
             self._recent.append(adapter)
         return LoadedAdapter(digest, adapter)
 

@@ -60,7 +60,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     """All that can be refused is refused before any weights are read."""
     processor = Processor(checkpoint, config)
     defaults = sampling_defaults(checkpoint.generation_config)
-    backend = create_backend(config, checkpoint.is_quantized)
+    backend = create_backend(config)
     target = open_model(checkpoint, backend, config, sees=processor.tiler is not None)
     longest = longest_sequence(checkpoint, target.dry_model, config)
     config = _settle_loops(target.dry_model, config)
@@ -79,7 +79,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     if speculation and not target.dry_model.unembedding:
         raise ValueError("speculative_config needs a model that generates, and this one only pools")
     if speculation:
-        check_drafter(speculation, trace.loops, backend)
+        check_drafter(speculation, trace.loops)
     if speculation and speculation.model:
         draft = _open_draft_model(speculation.model, processor.tokenizer, backend, config)
         # It computes positions long after the target, so it keeps them all, windows or not.
@@ -153,9 +153,7 @@ def open_model(
 ) -> Loader[Model]:
     """Reads config.json and no weights."""
     assembly = Assembly.of(Settings(checkpoint.config), config, sees)
-    loader = Loader(checkpoint, assembly, backend, config.quantization, config.dtype, not sees)
-    ModelTrace(loader.dry_model, config).require(backend)
-    return loader
+    return Loader(checkpoint, assembly, backend, config.quantization, config.dtype, not sees)
 
 
 def _open_draft_model(

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ..backends.base import for_training
 from ..checkpoints.updates import tensors_in
 from ..execution.runner import Runner
 from ..util import checks
@@ -55,7 +54,6 @@ class UpdatableEngine(Engine):
         """Free the cache, and at level 2 the weights too."""
         checks.integer("level", level, 1, 2)
         with self.turn():
-            backend = for_training(self.weights.backend, "sleep")
             self._finish_requests()
             with HeldInterrupts():
                 self.reset_prefix_cache()
@@ -63,7 +61,7 @@ class UpdatableEngine(Engine):
                     drafter.forget_all()
                 for runner in self._runners:
                     states = [] if runner.states is None else [runner.states]
-                    backend.discard([*runner.caches.values(), *states])
+                    runner.backend.discard([*runner.caches.values(), *states])
                 if level == 2:
                     self.weights.discard()
                 self.asleep = set(PARTS)

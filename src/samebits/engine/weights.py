@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..backends.base import Backend, for_training
+from ..backends.base import Backend
 from ..backends.ops import Array
 from ..checkpoints.bindings import Ledger, hash_of, start_hash
 from ..checkpoints.loader import Loader
@@ -33,7 +33,6 @@ class LiveWeights:
         return self._cache_identity_of(self.ledger.hashes)
 
     def require_trainable(self) -> None:
-        for_training(self.backend, "weight updates")
         if self.loader.is_fixed:
             raise ValueError(
                 f"{self.loader.checkpoint.name} is a GGUF or quantised checkpoint, whose weights "
@@ -46,25 +45,24 @@ class LiveWeights:
         return stage(self.ledger, given)
 
     def write(self, staged: dict[str, Array]) -> None:
-        backend = for_training(self.backend, "weight updates")
-        self.loader.build(Rewriting(self.ledger, backend, self.loader.bits, staged))
+        self.loader.build(Rewriting(self.ledger, self.backend, self.loader.bits, staged))
         self.ledger.hashes |= {name: hash_of(values) for name, values in staged.items()}
         self.discarded -= staged.keys()
 
     def discard(self) -> None:
         matrices = self.ledger.matrices
         self.discarded = {source.name for binding, _ in matrices for source in binding.sources}
-        for_training(self.backend, "sleep").discard(matrix for _, matrix in matrices)
+        self.backend.discard(matrix for _, matrix in matrices)
 
     def restore(self) -> None:
         """Read what was discarded from the checkpoint, which must still hold those very values."""
-        backend, lost = for_training(self.backend, "sleep"), set(self.discarded)
+        lost = set(self.discarded)
         for binding, matrix in self.ledger.matrices:
             for source, rows in binding.places():
                 if source.name in lost:
                     digest = start_hash(self.ledger.kinds[source.name])
                     pieces = matrix_rows(self.ledger.tensors, source, binding.spec, digest)
-                    backend.write_rows(matrix, rows, pieces)
+                    self.backend.write_rows(matrix, rows, pieces)
                     if digest.hexdigest() != self.ledger.hashes[source.name]:
                         raise RequestError(
                             f"sleep(level=2) discarded {source.name}, and the checkpoint has other "

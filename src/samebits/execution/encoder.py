@@ -36,7 +36,7 @@ class ImageEncoder:
         self._project = backend.stage(self._trace.project, {})
         self._body: Stage | None = None
         self._blocks = 0  # that the body has
-        self.encoded: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
+        self.encoded: OrderedDict[bytes, Array] = OrderedDict()  # least recently used first
         self._capacity, self._held = capacity, 0
 
         @lru_cache(OPEN_PICTURES)
@@ -52,7 +52,7 @@ class ImageEncoder:
         x = self._run_body(patches, coordinates, adapter)
         squares = backend.download(x, tower.hidden).reshape(tile.length, -1)
         [rows] = self._project(adapted_rows([adapter] * tile.length), backend.upload(squares))
-        self.encoded[tile.digest] = backend.concat([rows])  # a copy, to outlast the next call
+        self.encoded[tile.digest] = backend.download(rows, self._trace.project.outputs[0].width)
         self._held += tile.length
 
     def overlay_for(self, span: Span) -> list[tuple[int, Tensor]]:
@@ -63,7 +63,7 @@ class ImageEncoder:
             if start < stop:
                 self.encoded.move_to_end(tile.digest)
                 rows = self.encoded[tile.digest][start - tile.start : stop - tile.start]
-                overlay.append((start - span.start, rows))
+                overlay.append((start - span.start, self._backend.upload(rows)))
         return overlay
 
     def evict(self, seqs: Iterable[Sequence]) -> None:

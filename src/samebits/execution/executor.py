@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..backends.base import for_training
 from ..backends.draws import Draw, Score
 from ..backends.ops import Array, Tensor
 from ..scheduling.cache.scores import ScoreIndex
@@ -75,11 +74,9 @@ class Executor:
         self.other_seconds = 0.0  # that the latest run spent on drafts and images
         self._backend, self._vocab = runner.backend, runner.vocab
         self._pending: dict[Flight, SpanResult] = {}
-        config, self._processing = runner.config, None
+        config = runner.config
         self._scores_processed = config.logprobs_mode == "processed_logprobs"
         self._returns_masks = config.return_sampling_mask
-        if self._scores_processed or self._returns_masks:
-            self._processing = for_training(runner.backend, "processed logprobs and sampling masks")
 
     def run(
         self, work: list[tuple[Span, Sampler | None]], tiles: Iterable[Tile] = ()
@@ -188,8 +185,8 @@ class Executor:
         tokens = self._backend.sample(logits, self._vocab, draws)
         tops = [task.top if token >= 0 else None for task, token in zip(tasks, tokens, strict=True)]
         candidates: list[list[int] | None] = [None] * len(tasks)
-        if self._processing:
-            processed = self._processing.process(logits, self._vocab, draws)
+        if self._scores_processed or self._returns_masks:
+            processed = self._backend.process(logits, self._vocab, draws)
             logits = processed if self._scores_processed else logits
             if self._returns_masks:
                 candidates = self._candidates(processed, draws)

@@ -63,18 +63,6 @@ class ModelTrace:
     def ropes(self) -> set[Rotary]:
         return {layer.rope for stage in self._passes() for layer in stage.kv_index if layer.rope}
 
-    def require(self, backend: Backend) -> None:
-        """Refuse a back end that lacks one of the model's operations."""
-        stages = [self.prelude, self.core, self.coda, self.head, self.exit_logit]
-        if self.tower:
-            stages += [self.tower.body, self.tower.project]
-        used = {name for stage in stages if stage for name in stage.operations}
-        if lacking := sorted(name for name in used if not backend.implements(name)):
-            raise ValueError(
-                f"this model needs the operation {', '.join(lacking)}, which the {backend.name} "
-                'back end lacks; device="cpu" has every operation'
-            )
-
     def cache_specs(self, backend: Backend) -> dict[CacheGroup, CacheSpec]:
         float32 = self._config.kv_cache_dtype == "float32"
         return {

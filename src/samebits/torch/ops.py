@@ -55,8 +55,8 @@ class PolicyOps:
 
     def run(self, name: str, *arguments: Any, **keywords: Any) -> torch.Tensor:
         named: dict[Any, Any] = {**dict(enumerate(arguments)), **keywords}
-        rows = [x for x in named.values() if isinstance(x, torch.Tensor)]
-        others = {key: ROWS if isinstance(x, torch.Tensor) else x for key, x in named.items()}
+        rows = [x for x in named.values() if _is_rows(x)]
+        others = {key: ROWS if _is_rows(x) else x for key, x in named.items()}
         common, batch, parameters = self.common, self.batch, list[torch.Tensor]()
         weights = common.weights
 
@@ -134,3 +134,8 @@ class PolicyOps:
             inputs = [backend.upload(x.detach().numpy()) for x in rows]
             [result] = backend.stage(trace, common.caches, common.states)(self.batch, *inputs)
             return torch.from_numpy(backend.download(result, trace.outputs[0].width))
+
+
+def _is_rows(argument: object) -> bool:
+    """On a GPU, a weight vector is one of PyTorch's tensors too."""
+    return isinstance(argument, torch.Tensor) and argument.ndim == 2

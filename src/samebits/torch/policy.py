@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import xxhash
 
-from ..backends.base import for_training
 from ..llm import LLM
 from ..params import SamplingParams
 from .forward import Forward
@@ -28,7 +27,6 @@ class Policy:
         self, llm: LLM, model: torch.nn.Module | None = None, *, recompute: bool = False
     ) -> None:
         self._engine = engine = llm.engine
-        for_training(engine.weights.backend, "a policy")
         if not engine.info.generates:
             raise ValueError("a policy needs a model that generates, and this one only pools")
         if engine.config.kv_layout == "shared":

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from ..backends.base import for_training
 from ..backends.draws import Draw
 from ..engine.updates import UpdatableEngine
 from ..execution.grammars.masks import to_mask
@@ -24,7 +23,7 @@ class Targets:
             allowed = (to_mask(mask, vocab) if mask else None for mask in self.masks)
             draws = [Draw(0, self.temperature, 0, 1.0, 0.0, allowed=own) for own in allowed]
             with engine.turn():
-                backend = for_training(engine.weights.backend, "a policy")
+                backend = engine.weights.backend
                 processed = backend.process(backend.upload(logits.detach().numpy()), vocab, draws)
                 scores = backend.score(processed, vocab, self.tokens, 0)
             return torch.tensor([score.logprob for score in scores], dtype=torch.float32)

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+from support.formats import FORMATS
 from support.ops import Bench, Span, attend
 from triton.backends.compiler import GPUTarget
 
@@ -23,7 +24,14 @@ from samebits.backends.batch import CacheGroup
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.runtime.device import OPTIONS, Device
 from samebits.backends.draws import EDIT, Draw
-from samebits.backends.ops import MatrixSpec
+from samebits.backends.ops import (
+    ClampedSwiglu,
+    Convolution,
+    LowRank,
+    MatrixSpec,
+    Mixture,
+    Recurrence,
+)
 
 # Processors, and the shared memory of one program: an A100, an A10 and an H100.
 CHIPS = {80: (108, 163 << 10), 86: (72, 99 << 10), 90: (132, 227 << 10)}
@@ -93,12 +101,70 @@ def run_layer(device, kind, rows, heads=16, kv_heads=16, dim=128, block_size=16,
     bench.run(layer, spans=[Span([0] * rows, kv_layer=rows % 2)], wanted=[0])
 
 
+def run_others(device, kind):
+    """What a Llama lacks, in the sizes of released models. Only bfloat16 has every variant."""
+    backend, is_usual = (
+        CudaBackend(device, compute_in_float32=kind == "float32"),
+        kind == "bfloat16",
+    )
+    bench = Bench(backend, kind, "float32" if kind == "float32" else "float16", 16, blocks=1)
+
+    def weight(outputs, inputs=HIDDEN, form=None, **spec):
+        sizes = {"outputs": outputs, "inputs": inputs, "dtype": np.dtype(kind)}
+        return backend.matrix(MatrixSpec(**sizes, stored=FORMATS.get(form), **spec), [], None)
+
+    def ones(count):
+        return backend.vector(np.ones(count))
+
+    adapted = weight(HIDDEN, form="Q4_K", activation="gelu")
+    factors = np.ones((2, 16, HIDDEN), np.float32)
+    adapter = backend.adapter([LowRank(adapted, np.arange(HIDDEN), factors[0], factors[1].T)])
+    bench.run(lambda ops, x: ops.linear(x, adapted), np.zeros((1, HIDDEN)), adapters=[adapter])
+
+    clamped = {"activation": ClampedSwiglu(1.7, 7), "gated": True}
+    up, down = weight(64, form="MXFP4", experts=128, **clamped), weight(HIDDEN, 32, experts=128)
+    sigmoids = {} if is_usual else {"sigmoid_bias": ones(128), "scales": ones(128)}
+    mixture = Mixture(up=up, down=down, top_k=8, renormalise=True, **sigmoids)
+    convolution = Convolution(weight=ones(8), bias=ones(8), width=HIDDEN, taps=4, silu=True)
+    recurrence = Recurrence(
+        heads=16,
+        key_heads=16,
+        key_dim=128,
+        value_dim=128,
+        rates=ones(16),
+        step_bias=ones(16),
+        skips=None if is_usual else ones(16),
+        delta_rule=is_usual,
+    )
+
+    def layer(ops, x):
+        x, steps = ops.convolve(x, convolution), ops.columns(x, 0, 16)
+        x = ops.scan(x, x, x, steps, steps if is_usual else None, recurrence)
+        x = ops.experts(x, ops.columns(x, 0, 128), mixture, x)
+        return ops.pointwise("softcap", ops.pointwise("silu_gate", x, x))
+
+    bench.run(layer, np.zeros((1, HIDDEN)))
+    if not is_usual:
+        return
+    for form, rows in (("Q4_K with Q6_K", 2048), ("FP8", 1)):
+        table = weight(HIDDEN, form=form, activation="gelu_tanh")
+        bench.run(lambda ops, w=table: ops.linear(ops.embed(w), w), spans=[Span([0] * rows)])
+    centred = bench.norm(np.ones(HIDDEN), 1e-5, np.ones(HIDDEN), centred=True)
+    bench.run(lambda ops, x: ops.norm(x, centred), np.zeros((1, HIDDEN)))
+    for wide in (
+        bench.attention(8, 1, 512, norms="qkv", rotary=128),
+        bench.attention(8, 4, 256, softcap=50.0, sinks=True, window=128),
+    ):
+        qkv = np.zeros((1, (wide.heads + 2 * wide.kv_heads) * wide.head_dim))
+        bench.run(lambda ops, x, own=wide: attend(ops, x, own), qkv)
+
+
 def run_sampling(device, rows):
     backend = CudaBackend(device, compute_in_float32=False)
     logits = backend.upload(np.zeros((rows, VOCAB)))
     draw = Draw(0, 1, 0, 1, 0, np.zeros(1, EDIT), np.zeros(VOCAB // 32, np.int32))
     backend.sample(logits, VOCAB, [draw] * rows)
-    backend.score(logits, VOCAB, [0] * rows, top=rows)
+    backend.score(backend.process(logits, VOCAB, [draw] * rows), VOCAB, [0] * rows, top=rows)
 
 
 def spilled_bytes(binary):
@@ -117,6 +183,7 @@ def describe(device, kind, binary, named):
         "kind": kind,
         "kernel": binary.name,
         "tile": [named.get("ROWS"), named.get("COLUMNS")],
+        "quantized": named.get("FORMAT") is not None,
         "spilled": spilled_bytes(binary),
         "spare_shared": device.shared_bytes - binary.metadata.shared,
         "fusion": binary.metadata.enable_fp_fusion,
@@ -129,20 +196,23 @@ def describe(device, kind, binary, named):
 def compile_all(capability):
     device = Compiler(capability)
 
-    def report(kind):
+    def report(kind, model):
         for binary, named in device.binaries.values():
-            print(json.dumps(describe(device, kind, binary, named)), flush=True)
+            print(json.dumps(describe(device, kind, binary, named) | {"model": model}), flush=True)
         device.binaries.clear()
 
     run_layer(device, "bfloat16", 1, block_size=2)
     run_layer(device, "bfloat16", 2048)
-    report("bfloat16")
+    report("bfloat16", "Llama")
     for kind, dim in (("float16", 96), ("float32", 32)):  # float32 attention is slow to compile
         run_layer(device, kind, 1, heads=12, kv_heads=4, dim=dim, extras=True)
-        report(kind)
+        report(kind, "Llama")
+    for kind in ("bfloat16", "float16", "float32"):
+        run_others(device, kind)
+        report(kind, "other")
     run_sampling(device, 1)
     run_sampling(device, 16)
-    report("logits")
+    report("logits", "any")
 
 
 if __name__ == "__main__":

@@ -77,14 +77,6 @@ def test_auto_takes_a_gpu_and_says_in_one_line_that_it_is_untested(machine, capl
     assert record.levelno == logging.WARNING and "untested on hardware" in record.message
 
 
-def test_quantization_is_refused_on_cuda_and_makes_auto_take_the_cpu(tiny, machine, caplog):
-    machine()
-    with pytest.raises(ValueError, match="quantization has no CUDA kernels"):
-        LLM(tiny, device="cuda", quantization="int8")
-    assert not wants_cuda(EngineConfig(quantization="int8"))
-    assert "Using the CPU" in caplog.text
-
-
 def test_the_fingerprint_tells_devices_apart(tiny, monkeypatch):
     def fingerprint(device, **options):
         return LLM(tiny, device=device, **options).fingerprint
@@ -112,9 +104,10 @@ def test_a_decode_step_is_graphs_and_one_transfer_each_way(tiny):
     """Three sequences replay what four recorded."""
     llm = LLM(tiny, device="cuda", max_num_batched_tokens=64)
     seen = watch(backend_of(llm))
-    for i, count in enumerate([2, 3, 3, 3]):
+    for i, count in enumerate([3, 4, 4, 4]):
         llm.engine.add_request(str(i), ids(random_tokens(3, i)), greedy(count, logprobs=None))
-    llm.engine.step(), llm.engine.step()
+    for _ in range(3):
+        llm.engine.step()
     seen.clear()
     assert len(drain(llm.engine)[0]) == 3
     assert seen == {"sent": 1, "replays": 4, "sample_row": 1, "received": 1}
@@ -152,7 +145,8 @@ def test_the_cache_is_sized_from_the_share_of_memory(tiny):
 def test_closing_frees_the_weights_and_the_cache(tiny):
     llm = LLM(tiny, device="cuda", kv_cache_memory_bytes=64 << 20)
     runner, reserved = llm.engine._executor.runner, torch.cuda.memory_reserved()
+    held = [*(cache.data for cache in runner.caches.values()), runner.model.embedding.stored.data]
     llm.close()
-    for tensor in (*(cache.data for cache in runner.caches.values()), runner.model.embedding.data):
+    for tensor in held:
         assert tensor.untyped_storage().nbytes() == 0
     assert not NATIVE or torch.cuda.memory_reserved() <= reserved - (60 << 20)

@@ -41,14 +41,17 @@ def test_float16_activations_saturate():
 
 
 @pytest.mark.parametrize("kind", ["float32", *NARROW])
-def test_a_prompt_row_and_a_decode_row_agree_whoever_folds_the_splits(kind):
+@pytest.mark.parametrize("sinks", [False, True])
+def test_a_prompt_row_and_a_decode_row_agree_whoever_folds_the_splits(kind, sinks):
     cuts = [0, 1, 30, 63, 64, 65, 128, 129, 130, 131, 132]
     pieces = [[(0, range(a, b))] for a, b in pairwise(cuts)] + [[(1, range(70))]]
     bench = cuda_bench(kind, processors=1)
-    together = attend_in_steps(bench, bench.attention(3, 1, 24), MIXED_STEPS)
+    together = attend_in_steps(bench, bench.attention(3, 1, 24, sinks=sinks), MIXED_STEPS)
     bench = cuda_bench(kind, processors=2, block_size=32)
     seen = watch(bench.backend)
-    assert (attend_in_steps(bench, bench.attention(3, 1, 24), pieces) == together).all()
+    assert (
+        attend_in_steps(bench, bench.attention(3, 1, 24, sinks=sinks), pieces) == together
+    ).all()
     assert seen["fold_splits"] > 0 and seen["replays"] > 0
 
 
@@ -56,9 +59,9 @@ def test_a_replay_with_fewer_rows_writes_only_their_slots():
     bench = cuda_bench("float16")
     seen, layer = watch(bench.backend), bench.attention(2, GROUP.kv_heads, GROUP.head_dim)
     run = bench.stage(lambda ops, x: attend(ops, x, layer), 144)
-    for block, rows in [(5, 4), (9, 3)]:
+    for block, rows in [(5, 4), (5, 4), (9, 3)]:
         assert np.isfinite(run(normal(rows, 144), spans=[Span(range(rows), [block], 1)])).all()
-    assert (seen["captures"], seen["replays"]) == (1, 1)
+    assert (seen["captures"], seen["replays"]) == (1, 2)
     contents = bench.cache(GROUP).read(range(128))
     written = np.argwhere(np.isfinite(contents).any(axis=(2, 4))).tolist()
     assert written == [[5, 1, slot] for slot in range(4)] + [[9, 1, slot] for slot in range(3)]
@@ -69,11 +72,11 @@ def test_the_graph_unused_for_longest_makes_room(monkeypatch):
     bench = cuda_bench("float32")
     seen, weight, captures = watch(bench.backend), bench.matrix(2 * np.eye(16)), []
     double = bench.stage(lambda ops, x: ops.linear(x, weight), 16)
-    for step, rows in enumerate([1, 2, 1, 4, 1, 2, 600, 600]):
+    for step, rows in enumerate([1, 1, 2, 2, 1, 4, 1, 2, 2, 600, 600]):
         x = normal(rows, 16, seed=step)
         assert (double(x) == 2 * x).all()
         captures.append(seen["captures"])
-    assert captures == [1, 2, 2, 3, 3, 4, 4, 4]
+    assert captures == [0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3]
 
 
 def test_snapshots_restore_to_other_blocks():

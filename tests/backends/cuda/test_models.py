@@ -78,29 +78,6 @@ def test_windows_follow_transformers_and_keep_their_bits(folders):
     assert answer(run(chunked, prompt, greedy(1))) == answer(run(whole, prompt, greedy(1)))
 
 
-@pytest.mark.parametrize(
-    ("family", "operation"),
-    [
-        ("gemma2", "attend with a soft cap"),
-        ("gemma4", "attend with shared keys and values"),
-        ("phi3", "attend with partial RoPE"),
-        ("smollm3", "attend with no RoPE"),
-        ("gpt2", "norm with centring"),
-        ("mixtral", "experts"),
-        ("gpt_oss", "attend with sinks"),
-    ],
-)
-def test_an_operation_with_no_kernel_is_refused_by_name(folders, family, operation):
-    with pytest.raises(ValueError, match=f"{operation}.*which the cuda back end lacks"):
-        cuda(folders[family])
-
-
-def test_olmo_needs_no_other_kernels(folders):
-    folder, prompt = folders["olmo3"], random_tokens(12)
-    llm = cuda(folder, kv_cache_dtype="float32", max_num_batched_tokens=64)
-    assert_continues(llm, prompt, *generate_with_transformers(folder, prompt, 1), 1e-3)
-
-
 @pytest.mark.parametrize("family", ORDINARY if NATIVE else ["llama"])
 @pytest.mark.parametrize(
     ("stored", "cached", "error"), [(np.float32, "float32", 1e-4), (np.float16, "auto", 3e-2)]

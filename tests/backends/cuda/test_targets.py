@@ -40,7 +40,6 @@ def test_every_binary_fits_shared_memory_and_hardly_spills(binaries):
 def test_only_a_float32_product_fuses_a_multiply_and_an_add(binaries):
     assert not any(x["fusion"] for x in binaries)
     fused = {(x["kind"], x["kernel"]) for x in binaries if x["fused"]}
-    # Logits have only one binary a kernel, and its logarithm is built of fused steps.
     assert {x for x in fused if x[0] != "logits"} == {
         ("float32", "multiply"),
         ("float32", "attend_to_splits"),
@@ -52,8 +51,9 @@ def test_every_tile_sums_with_the_same_tensor_core_instruction(binaries):
     assert {tuple(x["tile"]) for x in products} == {tile[:2] for tile in matmul.TILES}
     [instruction] = products[0]["products"]
     assert "f32.bf16.bf16" in instruction
-    for x in products:
-        assert (x["products"], x["k_widths"]) == ([instruction], products[0]["k_widths"])
+    assert all(x["products"] == [instruction] for x in products)
+    for quantized in (False, True):  # the width decides the order of K within an instruction
+        assert len({tuple(x["k_widths"]) for x in products if x["quantized"] == quantized}) == 1
 
 
 def test_float32_is_never_rounded_for_a_tensor_core(binaries):
@@ -62,5 +62,5 @@ def test_float32_is_never_rounded_for_a_tensor_core(binaries):
 
 def test_one_attention_binary_serves_every_batch_and_block_size(binaries):
     """It was launched for one row with blocks of 2, and for 2,048 rows with blocks of 16."""
-    names = [x["kernel"] for x in binaries if x["kind"] == "bfloat16"]
+    names = [x["kernel"] for x in binaries if (x["kind"], x["model"]) == ("bfloat16", "Llama")]
     assert [names.count(x) for x in ("normalise", "rotate", "attend_to_splits")] == [1, 1, 1]

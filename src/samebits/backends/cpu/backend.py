@@ -37,9 +37,6 @@ class CpuBackend:
         self._programs: dict[tuple[Callable[..., None], int], Program] = {}  # by kernel and rows
         self._matrices = 0
 
-    def implements(self, operation: str) -> bool:
-        return True
-
     def free_memory(self) -> int:
         return host.free_memory()
 

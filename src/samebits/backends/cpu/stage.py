@@ -80,7 +80,7 @@ class CpuStage:
         if batch is None:
             batch = Batch(np.array([0, len(inputs[0])], np.int32), {})
         rows, wanted = batch.rows, batch.wanted
-        adapters, rank = batch.adapters or NO_ADAPTERS
+        adapters, rank, _ = batch.adapters or NO_ADAPTERS
         recording = self._recording_for(_bucket(rows), _bucket(wanted), rank)
         self._intermediates.take(recording.intermediate_floats)
         own = self.results.take(recording.result_floats)

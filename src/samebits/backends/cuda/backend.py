@@ -3,6 +3,7 @@
 from collections import abc
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,16 +12,18 @@ import triton
 from ..base import CacheSpec
 from ..batch import CacheGroup
 from ..draws import Draw, Score
-from ..ops import BFLOAT16, Array, MatrixSpec, Piece
+from ..ops import BFLOAT16, Array, LowRank, MatrixSpec, Piece
 from ..shapes import StageTrace
 from .cache import CudaCache
-from .kernels import sampling, scoring
-from .kernels.matmul import Weight
-from .ops import OPERATIONS
+from .kernels import lora, sampling, scoring
+from .matrix import CudaMatrix
 from .runtime.device import Device
 from .runtime.gpu import Gpu
+from .runtime.memory import LastingRows
 from .runtime.queue import TYPES, LazyTensor, Queue
 from .stage import CudaStage
+
+Holder = CudaMatrix | CudaCache | LastingRows
 
 
 def open_device(memory_share: float) -> Device:
@@ -43,58 +46,81 @@ class CudaBackend:
     cache_share = 1.0  # `free_memory` already keeps to gpu_memory_utilization
 
     def __init__(self, device: Device, *, compute_in_float32: bool) -> None:
-        self.identity = f"cuda {device.architecture} triton {triton.__version__}"
+        bits = 32 if compute_in_float32 else 16
+        self.identity = f"cuda {device.architecture} triton {triton.__version__} in {bits} bits"
         self._device, self._queue = device, Queue(device)
         self._float32 = compute_in_float32
         self._dtype: torch.dtype | None = torch.float32 if compute_in_float32 else None
-        self._owned: list[torch.Tensor] = []  # the matrices and the caches
-
-    def implements(self, operation: str) -> bool:
-        return operation in OPERATIONS
+        self._holders, self._stages = WeakSet[Holder](), WeakSet[CudaStage]()
+        self._matrices = 0
 
     def free_memory(self) -> int:
         return self._device.free_memory()
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
-        return spec.outputs * spec.inputs * self._weight_type(spec.dtype).itemsize
+        return CudaMatrix.bytes_for(spec, self._weight_type(spec.dtype))
 
-    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> Weight:
-        dtype, place = self._weight_type(spec.dtype), self._device.place
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> CudaMatrix:
+        dtype = self._weight_type(spec.dtype)
         self._dtype = self._dtype or dtype
-        data = self._device.empty(spec.outputs, spec.inputs, dtype=dtype)
-        self._owned.append(data)
-        rows = np.arange(spec.outputs)
-        if spec.gated:
-            rows = rows % (spec.outputs // 2) * 2 + rows // (spec.outputs // 2)
-        targets, start = torch.from_numpy(rows).to(place), 0
-        for piece in pieces:
-            assert isinstance(piece, np.ndarray)
-            data.index_copy_(0, targets[start : start + len(piece)], self._move(piece).to(dtype))
-            start += len(piece)
-        biases = None if bias is None else self.vector(bias[np.argsort(rows)])
-        self._device.wait()
-        return Weight(spec, data, biases)
+        matrix = CudaMatrix(self._device, spec, dtype, self._matrices)
+        self._matrices += 1
+        self._holders.add(matrix)
+        self.write_rows(matrix, np.arange(spec.experts * spec.outputs), pieces)
+        if bias is not None:
+            self.write_bias(matrix, bias)
+        return matrix
+
+    def write_rows(self, matrix: CudaMatrix, rows: Array, pieces: Iterable[Piece]) -> None:
+        with self._queue.at_once():
+            matrix.write(rows, pieces)
+
+    def write_bias(self, matrix: CudaMatrix, bias: Array) -> None:
+        with self._queue.at_once():
+            matrix.write_bias(bias)
+
+    def quantized_copy(self, matrix: CudaMatrix, bits: int) -> CudaMatrix:
+        with self._queue.at_once():
+            return matrix.quantized_copy(bits)
 
     def vector(self, values: Array) -> torch.Tensor:
-        return self._move(np.array(values, np.float32))
+        vector = self._device.empty(len(values), dtype=torch.float32)
+        self.write_vector(vector, values)
+        return vector
+
+    def write_vector(self, vector: torch.Tensor, values: Array) -> None:
+        with self._queue.at_once():
+            vector.copy_(self._device.move(np.asarray(values, np.float32)))
+
+    def adapter(self, terms: Iterable[LowRank]) -> lora.CudaAdapter:
+        with self._queue.at_once():
+            return lora.CudaAdapter(self._device, self._matrices, terms)
 
     def cache(self, spec: CacheSpec, num_blocks: int) -> CudaCache:
-        cache = CudaCache(self._queue, spec, num_blocks)
-        self._owned.append(cache.data)
+        self._holders.add(cache := CudaCache(self._queue, spec, num_blocks))
         return cache
 
-    def empty(self, rows: int, width: int) -> torch.Tensor:
-        self._owned.append(self._device.empty(rows, width, dtype=torch.float32))
-        return self._owned[-1]
+    def empty(self, rows: int, width: int) -> LastingRows:
+        self._holders.add(lasting := LastingRows(self._queue, rows, width))
+        return lasting
+
+    def discard(self, holders: Iterable[Holder]) -> None:
+        self._queue.deferred.clear()  # what an interrupted step has left
+        for stage in self._stages:
+            stage.graphs.clear()
+        for holder in holders:
+            holder.free()
+        self._device.release()
 
     def stage(
         self,
         trace: StageTrace,
         caches: Mapping[CacheGroup, CudaCache],
-        states: torch.Tensor | None = None,
+        states: LastingRows | None = None,
     ) -> CudaStage:
         self._dtype = self._dtype or self._weight_type(BFLOAT16)
-        return CudaStage(self._queue, trace, caches, self._dtype)
+        self._stages.add(stage := CudaStage(self._queue, trace, caches, states, self._dtype))
+        return stage
 
     def upload(self, rows: Array) -> LazyTensor:
         values = np.array(rows, np.float32)
@@ -115,6 +141,9 @@ class CudaBackend:
     def sample(self, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]) -> list[int]:
         return sampling.sample(self._queue, logits, vocab, draws)
 
+    def process(self, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]) -> LazyTensor:
+        return sampling.process(self._queue, logits, vocab, draws)
+
     def score(
         self, logits: LazyTensor, vocab: int, tokens: abc.Sequence[int], top: int
     ) -> list[Score]:
@@ -122,10 +151,7 @@ class CudaBackend:
 
     def close(self) -> None:
         """Frees memory at once. Left to PyTorch, it would stay this process's until it ends."""
-        self._queue.deferred.clear()
-        while self._owned:
-            self._owned.pop().untyped_storage().resize_(0)
-        self._device.release()
+        self.discard(list(self._holders))
 
     def _weight_type(self, stored: np.dtype[Any]) -> torch.dtype:
         # The interpreter's bfloat16 arithmetic is wrong.
@@ -136,9 +162,3 @@ class CudaBackend:
             return TYPES[stored]
         usual = torch.bfloat16 if has_bfloat16 and stored != np.float16 else torch.float16
         return self._dtype or usual
-
-    def _move(self, values: Array) -> torch.Tensor:
-        own = np.require(values, requirements=["C", "W"])
-        if own.dtype == BFLOAT16:
-            return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16).to(self._device.place)
-        return torch.from_numpy(own).to(self._device.place)

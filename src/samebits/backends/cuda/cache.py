@@ -10,20 +10,27 @@ import triton.language as tl
 from ..base import CacheSpec
 from ..ops import Array
 from .runtime.jit import kernel, power_of_two
+from .runtime.memory import Memory
 from .runtime.queue import TYPES, Queue
 
 
 class CudaCache:
     """`data` is [block, KV layer, head, slot, dim], with the key heads before the value heads."""
 
-    @torch.inference_mode(False)
     def __init__(self, queue: Queue, spec: CacheSpec, num_blocks: int) -> None:
         self.spec, self._queue = spec, queue
         shape = (num_blocks, spec.kv_layers, 2 * spec.kv_heads, spec.block_size, spec.head_dim)
-        self.data = queue.device.empty(*shape, dtype=TYPES[spec.dtype])
+        self._memory = Memory(queue.device, *shape, dtype=TYPES[spec.dtype])
         # Given to kernels at run time, so that every block size runs the same binary.
         self.geometry = (spec.kv_layers, spec.block_size.bit_length() - 1)
         self._copies: list[tuple[int, ...]] = []
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self._memory.data
+
+    def free(self) -> None:
+        self._memory.free()
 
     @torch.inference_mode(False)
     def read(self, blocks: abc.Sequence[int]) -> Array:

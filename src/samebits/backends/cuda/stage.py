@@ -1,17 +1,19 @@
-"""Runs a stage as kernels, and replays them as a graph for each padded capacity."""
+"""Runs a stage as kernels, and replays them as a graph for each padded capacity that recurs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from ..batch import Batch, CacheGroup
 from ..shapes import StageTrace
 from .cache import CudaCache
-from .ops import Launcher
+from .ops import Activations, Launcher
 from .runtime.device import Replay
 from .runtime.layout import Capacity, Layout, padded_rows
+from .runtime.memory import LastingRows
 from .runtime.queue import LazyTensor, Queue
 
 GRAPH_ROWS = 512  # with more, kernels run long enough to hide their launches
@@ -32,25 +34,34 @@ class Buffers:
                 target[: len(source)].copy_(source)
 
 
+class Graph(NamedTuple):
+    buffers: Buffers
+    replay: Replay
+    outputs: tuple[torch.Tensor, ...]
+
+
 class CudaStage:
     def __init__(
         self,
         queue: Queue,
         trace: StageTrace,
         caches: Mapping[CacheGroup, CudaCache],
+        states: LastingRows | None,
         dtype: torch.dtype,
     ) -> None:
-        self._queue, self._trace, self._caches, self._dtype = queue, trace, caches, dtype
-        self._layout = Layout(trace.columns)
-        self._graphs: dict[Capacity, tuple[Buffers, Replay, tuple[torch.Tensor, ...]]] = {}
+        self._queue, self._trace, self._layout = queue, trace, Layout(trace)
+        self._caches, self._states, self._dtype = caches, states, dtype
+        # By capacity and input types, least recently used first. None has been run only once.
+        self.graphs: dict[tuple[object, ...], Graph | None] = {}
 
     def __call__(self, batch: Batch | None, *inputs: LazyTensor) -> tuple[LazyTensor, ...]:
         rows, wanted = (batch.rows, batch.wanted) if batch else (len(inputs[0]), 0)
         counts = [wanted if shape.wanted else rows for shape in self._trace.outputs]
         results = tuple(LazyTensor(self._queue, count) for count in counts)
-        if batch and self._trace.columns:
+        if batch and (self._trace.columns or batch.adapters):
             capacity, words = self._layout.pack(batch)
             self._queue.add(partial(self._run, capacity, inputs, results), words)
+            self._queue.hold(batch.adapters)  # the words have only their addresses
         else:
             self._queue.add(partial(self._run, Capacity(padded_rows(rows)), inputs, results))
         if not any(counts):
@@ -64,34 +75,38 @@ class CudaStage:
         results: tuple[LazyTensor, ...],
         words: torch.Tensor | None = None,
     ) -> None:
-        device, given = self._queue.device, [x.data for x in inputs]
-        if capacity in self._graphs:
-            buffers, replay, outputs = self._graphs[capacity] = self._graphs.pop(capacity)
-            buffers.fill(words, given)
-            replay()
-        else:
-            buffers = Buffers(
-                device.empty(self._layout.count_words(capacity), dtype=torch.int32),
-                [device.empty(capacity.rows, x.shape[1], dtype=self._dtype) for x in given],
-            )
-            buffers.fill(words, given)
-            # This compiles and loads the kernels too, which cannot be done while capturing.
-            outputs = self._launch(capacity, buffers)
-            # Without layers, a stage launches nothing, and a graph may not be empty.
-            if capacity.rows <= GRAPH_ROWS and self._trace.operations:
-                captured = device.capture(partial(self._launch, capacity, buffers))
-                self._graphs[capacity] = (buffers, *captured)
-                if len(self._graphs) > MOST_GRAPHS:
-                    del self._graphs[next(iter(self._graphs))]  # the one unused for longest
+        given = [x.data for x in inputs]
+        key = (capacity, *(x.dtype for x in given))
+        has_run, graph = key in self.graphs, self.graphs.pop(key, None)
+        buffers = graph.buffers if graph else self._new_buffers(capacity, given)
+        buffers.fill(words, given)
+        # The first run compiles kernels and takes lasting memory, which a capture could not.
+        if has_run and not graph:
+            captured = self._queue.device.capture(partial(self._launch, capacity, buffers))
+            graph = Graph(buffers, *captured)
+        if graph:
+            graph.replay()
+        outputs = graph.outputs if graph else self._launch(capacity, buffers)
+        if capacity.rows <= GRAPH_ROWS and self._trace.computes:  # a graph may not be empty
+            self.graphs[key] = graph
+            if len(self.graphs) > MOST_GRAPHS:
+                del self.graphs[next(iter(self.graphs))]
         for result, output in zip(results, outputs, strict=True):
             result.data = output[: len(result)].clone()  # any graph's replay may overwrite it
+
+    def _new_buffers(self, capacity: Capacity, given: list[torch.Tensor]) -> Buffers:
+        empty = self._queue.device.empty
+        words = empty(self._layout.count_words(capacity), dtype=torch.int32)
+        return Buffers(words, [empty(capacity.rows, x.shape[1], dtype=x.dtype) for x in given])
 
     def _launch(self, capacity: Capacity, buffers: Buffers) -> tuple[torch.Tensor, ...]:
         ops = Launcher(
             device=self._queue.device,
             trace=self._trace,
             caches=self._caches,
+            states=self._states,
             dtype=self._dtype,
             batch=self._layout.unpack(capacity, buffers.words),
         )
-        return tuple(map(ops.whole, self._trace.function(ops, *buffers.inputs)))
+        outputs = self._trace.function(ops, *map(Activations, buffers.inputs))
+        return tuple(ops.whole(x, x.data.dtype) for x in outputs)

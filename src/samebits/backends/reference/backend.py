@@ -21,9 +21,6 @@ class ReferenceBackend:
     name = "reference"
     cache_dtype = np.dtype(np.float16)
 
-    def implements(self, operation: str) -> bool:
-        return True
-
     def free_memory(self) -> int:
         return host.free_memory()
 

@@ -1,6 +1,5 @@
 """Sets up the drafters that `speculative_config` asks for."""
 
-from ...backends.base import Backend, for_training
 from ...config import SpeculativeConfig
 from ...util import checks
 from ..runner import Runner
@@ -12,10 +11,8 @@ from .shallow import SelfDrafter
 SURE_MATCH = 8
 
 
-def check_drafter(options: SpeculativeConfig, loops: int, backend: Backend) -> None:
+def check_drafter(options: SpeculativeConfig, loops: int) -> None:
     """What can be refused before any weights are read."""
-    if options.method == "quantized":
-        for_training(backend, 'the method "quantized"')
     if options.method == "self":
         if loops == 1:
             raise ValueError('the method "self" needs a looped model with at least two loops')

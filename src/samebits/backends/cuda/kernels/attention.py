@@ -15,10 +15,12 @@ from ...ops import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
 from ..runtime.jit import ceil_div, kernel, power_of_two, put
-from ..runtime.layout import TILE_ROWS, TILES, DeviceBatch
+from ..runtime.layout import LAST_POSITIONS, TILE_ROWS, TILES, DeviceBatch
+from .functions import softcap
 
 # The peak of a split with no scores. It is finite, so that subtracting it makes no NaN.
 NO_PEAK = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)  # for powers of 2 in place of e
 # A stored split is its mixed values, its peak and its total, padded to stay aligned.
 EXTRA = tl.constexpr(4)
 SPLITS = {torch.float16: 64, torch.float32: 32}  # positions; more would not stay in registers
@@ -36,30 +38,34 @@ def attend(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     rows, heads, dim = queries.shape
-    length, capacity = SPLITS[queries.dtype], batch.capacity
+    lanes, capacity = power_of_two(dim, 16), batch.capacity
+    # Wider heads go fewer at a time, both in positions and in queries.
+    length, run = (max(x * 128 // max(lanes, 128), 16) for x in (SPLITS[queries.dtype], TILE_ROWS))
+    last_seen = batch.columns[POSITIONS if layer.causal else LAST_POSITIONS]
     splits = capacity.context // length
     workers = min(2 * device.processors // (capacity.tiles * cache.spec.kv_heads), splits)
     partial_size = rows * heads * splits * (dim + EXTRA.value)
     apart = workers > 1 and 4 * partial_size <= MOST_PARTIAL_BYTES
     partials = device.empty(partial_size if apart else 1, dtype=torch.float32)
     out = device.empty(rows, heads * dim, dtype=dtype)
-    sizes = {"HEADS": heads, "DIM": dim, "LANES": power_of_two(dim, 16), "SPLIT": length}
+    sizes = {"HEADS": heads, "DIM": dim, "LANES": lanes, "SPLIT": length}
     sizes["WINDOW"] = layer.window or 0
     device.launch(
         attend_to_splits,
-        (capacity.tiles, heads, workers if apart else 1),
-        *(queries, cache.data, batch.columns[TILES], *batch.paging(layer)),
+        (capacity.tiles, heads * TILE_ROWS // run, workers if apart else 1),
+        *(queries, cache.data, layer.sinks, batch.columns[TILES], last_seen, *batch.paging(layer)),
         *(out, partials, splits, kv_index, *cache.geometry),
         KV_HEADS=cache.spec.kv_heads,
-        QUERIES=TILE_ROWS,
-        SCALE=layer.scale / 0.6931471805599453,  # for powers of 2 in place of e
+        QUERIES=run,
+        SCALE=float(layer.scale),
+        CAP=float(layer.softcap or 0),
         num_warps=8 if dim > (128 if device.architecture == "sm_90" else 64) else 4,
         maxnreg=255,  # unasked, ptxas may settle for 32 registers and spill everything else
         **sizes,
     )
     if apart:
         grid = (ceil_div(rows * heads, FOLDED_TOGETHER),)
-        arguments = (partials, batch.columns[POSITIONS], out, splits, rows)
+        arguments = (partials, layer.sinks, last_seen, out, splits, rows)
         device.launch(fold_splits, grid, *arguments, QUERIES=FOLDED_TOGETHER, **sizes)
     return out
 
@@ -68,6 +74,15 @@ def attend(
 def first_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     """A WINDOW of 0 is none."""
     return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+
+
+@triton.jit
+def before_any_split(sinks: tl.tensor, head: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """The peak, the total and the mixed values that a fold starts from."""
+    peak, total = tl.full(head.shape, NO_PEAK, tl.float32), tl.full(head.shape, 0, tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + head) * LOG2_E, total + 1.0
+    return peak, total, tl.full((head.shape[0], LANES), 0, tl.float32)
 
 
 @triton.jit
@@ -89,8 +104,9 @@ def fold(
 def attend_to_splits(
     queries: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
-    positions: tl.tensor,
+    last_seen: tl.tensor,
     kv_layers: tl.tensor,
     tables: tl.tensor,
     blocks: tl.tensor,
@@ -107,30 +123,31 @@ def attend_to_splits(
     SPLIT: tl.constexpr,
     QUERIES: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
     """A tile's queries for one KV head are numbered row by row; a program takes a run of them."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, workers = tiles + 2 * tl.program_id(0), tl.num_programs(2)
     first, count = tl.load(tile), tl.load(tile + 1) * GROUP
-    kv_head, start = tl.program_id(1) // GROUP, tl.program_id(1) % GROUP * QUERIES
+    runs = tl.num_programs(1) // KV_HEADS
+    kv_head, start = tl.program_id(1) // runs, tl.program_id(1) % runs * QUERIES
     if start >= count:
         return
     number, lane = start + tl.arange(0, QUERIES), tl.arange(0, LANES)[None, :]
     row, real, inside = first + number // GROUP, number < count, lane < DIM
-    query = row.to(tl.int64) * HEADS + kv_head * GROUP + number % GROUP
+    head = kv_head * GROUP + number % GROUP
+    query = row.to(tl.int64) * HEADS + head
     at, real_lane = query[:, None] * DIM + lane, real[:, None] & inside
     q = tl.load(queries + at, real_lane, 0.0)
-    position = tl.load(positions + row, real, -1)
+    position = tl.load(last_seen + row, real, -1)
     own_first = first_seen(position, WINDOW)
     last = tl.max(position, 0)
     earliest = tl.min(tl.where(real, own_first, last), 0)
     table, kv_layer = blocks + tl.load(tables + first), tl.load(kv_layers + first) + kv_index
     to_values, slot_mask = (KV_HEADS << slot_bits) * DIM, (1 << slot_bits) - 1
 
-    peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
-    total = tl.full((QUERIES,), 0, tl.float32)
-    mixed = tl.full((QUERIES, LANES), 0, tl.float32)
+    peak, total, mixed = before_any_split(sinks, head, LANES)
     split = earliest // SPLIT + tl.program_id(2)
     while split * SPLIT <= last:
         seen = split * SPLIT + tl.arange(0, SPLIT)
@@ -141,7 +158,8 @@ def attend_to_splits(
         keys, readable = cache + place[:, None] * DIM + lane, written[:, None] & inside
         k, v = tl.load(keys, readable, 0.0), tl.load(keys + to_values, readable, 0.0)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = softcap(scores * SCALE, CAP) * LOG2_E if CAP > 0 else scores * (SCALE * LOG2_E)
         # A weight of 0 would not hide a later row's NaN either. It moves from value to score.
         finite = tl.abs(v.to(tl.float32)) < float("inf")
         v = tl.where(finite, v, 0.0)
@@ -167,7 +185,8 @@ def attend_to_splits(
 @kernel
 def fold_splits(
     partials: tl.tensor,
-    positions: tl.tensor,
+    sinks: tl.tensor,
+    last_seen: tl.tensor,
     out: tl.tensor,
     splits: tl.int32,
     rows: tl.int32,
@@ -180,11 +199,9 @@ def fold_splits(
 ) -> None:
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     lane = tl.arange(0, LANES)[None, :]
-    position = tl.load(positions + query // HEADS, query < rows * HEADS, -1)
+    position = tl.load(last_seen + query // HEADS, query < rows * HEADS, -1)
     last = tl.max(position, 0)
-    peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
-    total = tl.full((QUERIES,), 0, tl.float32)
-    mixed = tl.full((QUERIES, LANES), 0, tl.float32)
+    peak, total, mixed = before_any_split(sinks, query % HEADS, LANES)
     own_start = first_seen(position, WINDOW) // SPLIT
     start = tl.min(tl.where(position >= 0, own_start, tl.max(own_start, 0)), 0)
     while start * SPLIT <= last:

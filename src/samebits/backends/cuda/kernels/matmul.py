@@ -5,22 +5,26 @@ the outputs, and none has under 64 rows: Triton would give a shorter one another
 tensor-core instructions, which nothing obliges to round alike.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
-from ...ops import MatrixSpec
+from ...ops import ClampedSwiglu
+from ..matrix import CudaMatrix
 from ..runtime.device import Device
 from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from .functions import clamp, gelu, gelu_tanh, sigmoid, silu
+from .stored import STEP, Stored, read_weights
 
 
-@dataclass(frozen=True)
-class Weight:
-    spec: MatrixSpec
-    data: torch.Tensor  # [outputs, inputs]; if gated, the rows of the two halves alternate
-    bias: torch.Tensor | None  # float32, in the same order
+class Picks(NamedTuple):
+    """Each expert's share of the rows. A pick's number is its row times top_k, plus its rank."""
+
+    numbers: torch.Tensor  # [expert, row], of which each expert has the first `counts`
+    counts: torch.Tensor
+    top_k: int
 
 
 class Tile(NamedTuple):
@@ -33,16 +37,20 @@ class Tile(NamedTuple):
 # Largest first. The narrow ones spread a few rows' weights over the whole chip.
 TILES = [Tile(128, 128, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 4), Tile(64, 16, 4, 6)]
 FLOAT32_TILE = Tile(64, 64, 4, 2)
-STEP, FLOAT32_STEP = 128, 32
+# Quantised weights are widened in registers, which leaves no room for the widest tiles.
+QUANTIZED_TILES = TILES[1:]
+FLOAT32_STEP = 32
 
 
-def choose_tile(device: Device, rows: int, outputs: int, dtype: torch.dtype) -> Tile:
+def choose_tile(
+    device: Device, rows: int, outputs: int, dtype: torch.dtype, is_quantized: bool
+) -> Tile:
     """The largest tile that fits in shared memory and leaves few processors idle."""
     if device.interpreted:
         return Tile(64, min(power_of_two(outputs, 16), 512), 4, 1)  # its time goes by programs
     if dtype == torch.float32:
         return FLOAT32_TILE
-    for tile in TILES:
+    for tile in QUANTIZED_TILES if is_quantized else TILES:
         room = device.shared_bytes // ((tile.rows + tile.columns) * STEP * dtype.itemsize)
         programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns)
         if room >= 2 and tile.rows < 2 * max(rows, 64) and programs >= 0.9 * device.processors:
@@ -53,21 +61,37 @@ def choose_tile(device: Device, rows: int, outputs: int, dtype: torch.dtype) -> 
 def linear(
     device: Device,
     x: torch.Tensor,
-    weight: Weight,
-    residual: torch.Tensor | None,
-    dtype: torch.dtype,
+    weight: CudaMatrix,
+    *,
+    adapted: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    picks: Picks | None = None,
 ) -> torch.Tensor:
-    rows, (outputs, inputs) = len(x), weight.data.shape
-    out = device.empty(rows, weight.spec.width, dtype=dtype)
-    tile = choose_tile(device, rows, outputs, x.dtype)
+    """`adapted` is added to the sums. With `picks`, the result has a row for each pick, and `x` for
+    each pick or for each row that made them.
+    """
+    spec = weight.spec
+    rows = picks.numbers.shape[1] if picks else len(x)
+    count = rows * picks.top_k if picks else rows
+    out = device.empty(count, spec.width, dtype=torch.float32 if spec.float32_out else x.dtype)
+    rows_each, outputs = ceil_div(count, spec.experts), spec.outputs * min(spec.experts, count)
+    tile = choose_tile(device, rows_each, outputs, x.dtype, spec.format is not None)
+    activation = spec.activation
+    clamping = activation if isinstance(activation, ClampedSwiglu) else ClampedSwiglu(0.0, 0.0)
     device.launch(
         multiply,
-        (ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)),
-        *(x, weight.data, weight.bias, residual, out, rows),
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        ACTIVATION=weight.spec.activation,
-        GATED=weight.spec.gated,
+        (ceil_div(rows, tile.rows), ceil_div(spec.outputs, tile.columns), spec.experts),
+        *(x, weight.stored, adapted, weight.bias, residual, out),
+        *(picks[:2] if picks else (None, None)),
+        *(rows, count // len(x)),
+        OUTPUTS=spec.outputs,
+        INPUTS=spec.inputs,
+        DEPTH=weight.depth,
+        FORMAT=spec.format,
+        ACTIVATION="clamped" if clamping.limit else activation,
+        ALPHA=float(clamping.alpha),
+        LIMIT=float(clamping.limit),
+        GATED=spec.gated,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         K_STEP=FLOAT32_STEP if x.dtype == torch.float32 else STEP,
@@ -77,49 +101,85 @@ def linear(
     return out
 
 
+@triton.jit
+def activate(
+    x: tl.tensor, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x = silu(x)
+    elif ACTIVATION == "gelu":
+        x = gelu(x)
+    elif ACTIVATION == "gelu_tanh":
+        x = gelu_tanh(x)
+    elif ACTIVATION == "clamped":
+        x = tl.where(x > LIMIT, LIMIT, x)
+        x *= sigmoid(ALPHA * x)
+    return x
+
+
 @kernel
 def multiply(
     x: tl.tensor,
-    weight: tl.tensor,
+    weight: Stored,
+    adapted: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
     rows: tl.int32,
+    sharers: tl.int32,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     K_STEP: tl.constexpr,
 ) -> None:
+    """`sharers` picks share a row of `x`."""
+    expert, count = tl.program_id(2).to(tl.int64), rows
+    if picks is not None:
+        count = tl.load(counts + expert)
+    if tl.program_id(0) * ROWS >= count:
+        return
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    k = tl.arange(0, K_STEP)
-    real_row, real_column = row < rows, column < OUTPUTS
-    left, right = x + row * INPUTS + k[None, :], weight + column * INPUTS + k[:, None]
+    real_row, source = row < count, row
+    if picks is not None:
+        row = tl.load(picks + expert * rows + row, real_row, 0).to(tl.int64)
+        source = row // sharers
+    output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    stored_row, is_stored = (expert * OUTPUTS + output)[:, None], (output < OUTPUTS)[:, None]
+    k = tl.arange(0, K_STEP)[None, :]
+    left = x + source * INPUTS + k
     sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
     for start in range(0, INPUTS, K_STEP):
         if INPUTS % K_STEP == 0:
             a = tl.load(left + start, real_row, 0.0)
-            b = tl.load(right + start, real_column, 0.0)
         else:
-            a = tl.load(left + start, real_row & (k[None, :] < INPUTS - start), 0.0)
-            b = tl.load(right + start, real_column & (k[:, None] < INPUTS - start), 0.0)
-        sums = tl.dot(a, b.to(a.dtype), sums, input_precision="ieee")
+            a = tl.load(left + start, real_row & (k < INPUTS - start), 0.0)
+        b = read_weights(weight, stored_row, is_stored, start, DEPTH, K_STEP, FORMAT)
+        sums = tl.dot(a, tl.trans(b.to(a.dtype)), sums, input_precision="ieee")
+
+    column = output[None, :]
+    at, real = row * OUTPUTS + column, real_row & (column < OUTPUTS)
+    if adapted is not None:
+        sums += tl.load(adapted + at, real, 0.0)
     if bias is not None:
-        sums += tl.load(bias + column, real_column, 0.0)
+        sums += tl.load(bias + expert * OUTPUTS + column, column < OUTPUTS, 0.0)
     if GATED:
         values, multipliers = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
+        if ACTIVATION == "clamped":
+            multipliers = clamp(multipliers, -LIMIT, LIMIT) + 1.0
+        values = activate(values, ACTIVATION, ALPHA, LIMIT) * multipliers
         pair = (tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
         at, real = row * (OUTPUTS // 2) + pair, real_row & (pair < OUTPUTS // 2)
     else:
-        values = sums
-        at, real = row * OUTPUTS + column, real_row & real_column
-    if ACTIVATION == "silu":
-        values = tl.div_rn(values, 1.0 + tl.exp(-values))
-    if GATED:
-        values *= multipliers
+        values = activate(sums, ACTIVATION, ALPHA, LIMIT)
     if residual is not None:
         values += tl.load(residual + at, real, 0.0).to(tl.float32)
     put(out + at, values, real)

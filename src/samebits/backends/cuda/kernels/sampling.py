@@ -38,10 +38,7 @@ EDIT_LANES, MASK_LANES = 256, 1024
 def sample(queue: Queue, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]) -> list[int]:
     device = queue.device
     if any(draw.edits is not None or draw.allowed is not None for draw in draws):
-        unfiltered = logits  # scores come from these
-        logits = LazyTensor.made_by(queue, len(draws), lambda: unfiltered.data.clone())
-        _edit(queue, logits, draws)
-        _mask(queue, logits, vocab, draws)
+        logits = _filtered_copy(queue, logits, vocab, draws)
 
     def work(integers: torch.Tensor, reals: torch.Tensor) -> torch.Tensor:
         tokens = device.empty(len(draws), dtype=torch.int32)
@@ -50,6 +47,26 @@ def sample(queue: Queue, logits: LazyTensor, vocab: int, draws: abc.Sequence[Dra
         return tokens
 
     return queue.fetch(work, *pack_draws(draws, vocab)).tolist()
+
+
+def process(queue: Queue, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]) -> LazyTensor:
+    processed = _filtered_copy(queue, logits, vocab, draws)
+
+    def work(integers: torch.Tensor, reals: torch.Tensor) -> None:
+        options = row_options(vocab, processed.data.shape[1])
+        queue.device.launch(process_row, (len(draws),), processed.data, integers, reals, **options)
+
+    queue.add(work, *pack_draws(draws, vocab))
+    return processed
+
+
+def _filtered_copy(
+    queue: Queue, logits: LazyTensor, vocab: int, draws: abc.Sequence[Draw]
+) -> LazyTensor:
+    copy = LazyTensor.made_by(queue, len(draws), lambda: logits.data.clone())
+    _edit(queue, copy, draws)
+    _mask(queue, copy, vocab, draws)
+    return copy
 
 
 def _edit(queue: Queue, logits: LazyTensor, draws: abc.Sequence[Draw]) -> None:
@@ -240,3 +257,43 @@ def sample_row(
     winner = tl.where(peak == float("-inf"), NO_CHOICE, winner)
     not_finite = (peak == float("inf")) | has_nan(logits, VOCAB, LANES)
     tl.store(tokens + row, tl.where(not_finite, NOT_FINITE, winner))
+
+
+@kernel
+def process_row(
+    logits: tl.tensor,
+    integers: tl.tensor,
+    reals: tl.tensor,
+    VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """In place. A greedy row stays as it is, and at a temperature of 1 no bit moves."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * STRIDE
+    reals += row * REALS
+    best = best_below(logits, tl.full((), HIGHEST, tl.int64), VOCAB, LANES)
+    peak, temperature = read(logits, token_of(best), VOCAB)[0], tl.load(reals + TEMPERATURE)
+    if (temperature == 0) | (tl.abs(peak) == float("inf")):
+        return
+    top_k, top_p = tl.load(integers + row * INTEGERS + TOP_K).to(tl.int32), tl.load(reals + TOP_P)
+    floor = tl.full((), LOWEST, tl.int64)
+    if top_k > 0:
+        floor = floor_of_best(logits, top_k, VOCAB, LANES)
+    if top_p < 1:
+        nucleus = top_p.to(tl.float64) * mass_from(logits, reals, peak, floor, VOCAB, LANES)
+        # Bisect for the lowest sort key whose betters leave the nucleus short.
+        high = best
+        while floor < high:
+            middle = floor + (high - floor) // 2
+            is_inside = mass_from(logits, reals, peak, middle + 1, VOCAB, LANES) < nucleus
+            floor, high = tl.where(is_inside, floor, middle + 1), tl.where(is_inside, middle, high)
+    truncates = (top_k > 0) | (top_p < 1) | (tl.load(reals + MIN_P) > 0)
+    tl.debug_barrier()  # every thread has read what the others now overwrite
+    for start in range(0, VOCAB, LANES):
+        token = start + tl.arange(0, LANES)
+        is_dropped = truncates & (weigh(logits, token, reals, peak, floor, VOCAB) == 0)
+        value = tl.load(logits + token, token < VOCAB, 0.0)
+        value = tl.where(temperature == 1, value, tl.div_rn(value - peak, temperature))
+        value = tl.where(is_dropped & (value == value), float("-inf"), value)
+        tl.store(logits + token, value, token < VOCAB)

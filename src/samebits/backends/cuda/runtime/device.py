@@ -5,7 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
+
+from ...ops import BFLOAT16, Array
 
 # Left to itself, the compiler may fuse a multiply and an add in one kernel and not in another.
 OPTIONS = {"enable_fp_fusion": False}
@@ -23,8 +26,16 @@ class Device(ABC):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
         kernel[grid](*arguments, **named, **OPTIONS)
 
+    @torch.inference_mode(False)  # what is made in it could never be written outside it
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def move(self, values: Array) -> torch.Tensor:
+        """At once, and not through a queue. It may share the array's memory."""
+        own = np.require(values, requirements=["C", "W"])
+        if own.dtype == BFLOAT16:
+            return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16).to(self.place)
+        return torch.from_numpy(own).to(self.place)
 
     def pinned(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         """Host memory that the GPU reads and writes directly."""

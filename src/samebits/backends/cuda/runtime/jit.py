@@ -8,12 +8,17 @@ import triton.language as tl
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but with one binary for all values of the integer arguments.
+    """`triton.jit`, but with one binary for all values of the integer arguments, and for all views:
+    those pointers that come with a stride, as `x` does with `x_stride`.
 
     Triton would compile another for 1 and for multiples of 16, and might order its sums anew.
     """
-    integers = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
-    return triton.jit(function, do_not_specialize=integers)
+    kinds = function.__annotations__
+    return triton.jit(
+        function,
+        do_not_specialize=[name for name in kinds if kinds[name] is tl.int32],
+        do_not_specialize_on_alignment=[name for name in kinds if f"{name}_stride" in kinds],
+    )
 
 
 def power_of_two(count: int, least: int = 1) -> int:

@@ -7,14 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...batch import POSITIONS, Batch, CacheGroup, Column, Paging
+from ...batch import POSITIONS, STATE_IN, STATE_OUT, WANTED, Batch, CacheGroup, Column, Paging
 from ...ops import Array, Attention
+from ...shapes import StageTrace
 from .jit import ceil_div, power_of_two
 from .queue import ALIGNMENT
 
 TILE_ROWS = 64  # the most rows of one span that attention takes as a tile
-# The first row and the row count of each tile. A padded one has no rows.
-TILES = Column("tiles", length="tiles", width=2)
+# The first row and the row count of each tile, and of each span. A padded one has no rows.
+TILES, SPANS = (Column(name, length="tiles", width=2) for name in ("tiles", "spans"))
+# Of each row's span.
+FIRST_ROWS, LAST_POSITIONS = Column("first_rows"), Column("last_positions")
+# The id of each row's adapter, in two words.
+ADAPTERS, WANTED_ADAPTERS = Column("adapters", width=2), Column("adapters", None, "wanted", 2)
+PADDED_WITH_MINUS_ONE = {POSITIONS, LAST_POSITIONS, STATE_IN, STATE_OUT}
 
 
 class Capacity(NamedTuple):
@@ -25,48 +31,47 @@ class Capacity(NamedTuple):
     tiles: int = 0
     context: int = 0
     blocks: int = 0
+    rank: int = 0  # of adapters
 
 
 class DeviceBatch(NamedTuple):
-    """A padded row has position -1, and neither caches nor attends."""
+    """A padded row has position -1, and neither caches, attends nor keeps a state."""
 
     capacity: Capacity
     columns: dict[Column, torch.Tensor]
 
     def paging(self, layer: Attention) -> list[torch.Tensor]:
-        """The rows' positions, KV layers and tables, and the blocks."""
-        return [self.columns[x] for x in (POSITIONS, *Paging.of(CacheGroup.of(layer)))]
+        """The rows' KV layers and tables, and the blocks."""
+        return [self.columns[x] for x in Paging.of(CacheGroup.of(layer))]
 
 
 class Layout:
     """Where a stage's columns lie among the words."""
 
-    def __init__(self, columns: list[Column]) -> None:
-        self._attends = POSITIONS in columns
-        everything = [*columns, TILES] if self._attends else columns
+    def __init__(self, trace: StageTrace) -> None:
+        self._derived = [TILES] if trace.kv_index or trace.state_offsets else []
+        if trace.state_offsets:
+            self._derived += [SPANS, FIRST_ROWS]
+        if not all(layer.causal for layer in trace.kv_index):
+            self._derived.append(LAST_POSITIONS)
         # Blocks go last, so that the words can stop short of their capacity.
-        self._columns = sorted(everything, key=lambda column: column.length == "blocks")
+        self._blocks = [column for column in trace.columns if column.length == "blocks"]
+        self._others = [x for x in (*trace.columns, *self._derived) if x not in self._blocks]
         self._places = functools.lru_cache(1024)(self._find_places)
 
     def pack(self, batch: Batch) -> tuple[Capacity, Array]:
-        rows, values = padded_rows(batch.rows), batch.columns
-        capacity = Capacity(rows, wanted=min(power_of_two(batch.wanted, 64), rows))
-        if self._attends:
-            values = values | {TILES: _tiles_of(batch)}
-            blocks = max(len(values[x]) for x in self._columns if x.length == "blocks")
-            capacity = capacity._replace(
-                tiles=min(power_of_two(len(values[TILES])), rows),
-                context=power_of_two(int(values[POSITIONS].max()) + 1, 2048),
-                blocks=power_of_two(blocks, 16384),
-            )
-        places, last = self._places(capacity), self._columns[-1]
-        end = (
-            places[last].start + len(values[last]) if last.length == "blocks" else places[last].stop
-        )
+        values = batch.columns | {column: _derive(column, batch) for column in self._derived}
+        if batch.adapters:
+            ids = batch.adapters.ids
+            values |= {ADAPTERS: ids, WANTED_ADAPTERS: ids[values.get(WANTED, [])]}
+        capacity = self._capacity(batch, values)
+        places, end = self._places(capacity), self.count_words(capacity)
+        if self._blocks:
+            end = places[self._blocks[-1]].start + len(values[self._blocks[-1]])
         words = np.zeros(end, np.int32)
-        if self._attends:
-            words[places[POSITIONS]] = -1
         for column, place in places.items():
+            if column in PADDED_WITH_MINUS_ONE:
+                words[place] = -1
             own = values[column].ravel().view(np.int32)
             words[place.start : place.start + len(own)] = own
         return capacity, words
@@ -79,9 +84,22 @@ class Layout:
         columns = {x: words[place].view(getattr(torch, x.dtype)) for x, place in places.items()}
         return DeviceBatch(capacity, columns)
 
+    def _capacity(self, batch: Batch, values: dict[Column, Array]) -> Capacity:
+        rows = padded_rows(batch.rows)
+        sizes = {"wanted": min(power_of_two(batch.wanted, 64), rows)}
+        if TILES in values:
+            sizes["tiles"] = min(power_of_two(len(values[TILES])), rows)
+        if self._blocks:
+            sizes["context"] = power_of_two(int(values[POSITIONS].max()) + 1, 2048)
+            sizes["blocks"] = power_of_two(max(len(values[x]) for x in self._blocks), 16384)
+        if batch.adapters:
+            sizes["rank"] = power_of_two(batch.adapters.rank, 16)
+        return Capacity(rows, **sizes)
+
     def _find_places(self, capacity: Capacity) -> dict[Column, slice]:
+        adapters = [ADAPTERS, WANTED_ADAPTERS] if capacity.rank else []
         places, start = {}, 0
-        for column in self._columns:
+        for column in (*self._others, *adapters, *self._blocks):
             size = getattr(capacity, column.length) * column.width
             places[column] = slice(start, start + size)
             start += size + -size % (ALIGNMENT // 4)
@@ -92,7 +110,14 @@ def padded_rows(count: int) -> int:
     return power_of_two(count) if count <= 64 else ceil_div(count, 64) * 64
 
 
-def _tiles_of(batch: Batch) -> Array:
+def _derive(column: Column, batch: Batch) -> Array:
+    starts, counts = batch.starts[:-1], np.diff(batch.starts)
+    if column == SPANS:
+        return np.column_stack([starts, counts])
+    if column == FIRST_ROWS:
+        return starts.repeat(counts)
+    if column == LAST_POSITIONS:
+        return batch.columns[POSITIONS][starts + counts - 1].repeat(counts)
     tiles = [
         (first, min(stop - first, TILE_ROWS))
         for start, stop in pairwise(batch.starts.tolist())

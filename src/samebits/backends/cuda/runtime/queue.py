@@ -1,7 +1,8 @@
 """Holds work back until the host needs a result, so that a step's inputs travel together."""
 
 from collections import abc, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +28,15 @@ class Queue:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.deferred: deque[Deferred] = deque()
+        self._held: list[object] = []
 
     def add(self, work: Callable[..., Any], *arrays: Any) -> None:
         """The arrays are read when the queue runs."""
         self.deferred.append(Deferred(work, arrays))
+
+    def hold(self, owner: object) -> None:
+        """Keep it alive until the work so far has run."""
+        self._held.append(owner)
 
     def fetch(self, work: Callable[..., torch.Tensor], *arrays: Array) -> Array:
         """Run everything, `work` last, and bring its result to the host."""
@@ -42,13 +48,20 @@ class Queue:
     def run(self) -> None:
         # A step ends with a run, so the work that an error drops is all of the step that failed.
         deferred, self.deferred = self.deferred, deque()
+        with self.at_once():
+            sent = iter(self._send([np.asarray(x) for item in deferred for x in item.arrays]))
+            while deferred:
+                item = deferred.popleft()  # and with it the tensors that only it needed
+                item.work(*[next(sent) for _ in item.arrays])
+        self._held.clear()
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work that has run by the end of the block."""
         # What is made in a caller's inference mode could never be written outside it.
         with self.device.active(), torch.inference_mode(False):
             try:
-                sent = iter(self._send([np.asarray(x) for item in deferred for x in item.arrays]))
-                while deferred:
-                    item = deferred.popleft()  # and with it the tensors that only it needed
-                    item.work(*[next(sent) for _ in item.arrays])
+                yield
             finally:
                 self.device.wait()
 
@@ -104,8 +117,11 @@ class LazyTensor:
 
     def __setitem__(self, index: abc.Sequence[int] | Array | slice, rows: "LazyTensor") -> None:
         def assign(at: torch.Tensor | None = None) -> None:
-            new = rows.data
-            self.data = new if at is None else self.data.index_copy(0, at, new.to(self.data.dtype))
+            if at is None:
+                self.data = rows.data
+            else:  # only operations may round
+                dtype = torch.promote_types(self.data.dtype, rows.data.dtype)
+                self.data = self.data.to(dtype).index_copy(0, at, rows.data.to(dtype))
 
         chosen = self._resolve(index)
         self._queue.add(assign, *(() if chosen is None else (chosen,)))

@@ -1,0 +1,203 @@
+"""Convolution and recurrence. A state is the same float32 in a slot as between two rows."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...batch import STATE_IN, STATE_OUT
+from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Convolution, Recurrence, padded_for_state
+from ..runtime.device import Device
+from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.layout import FIRST_ROWS, SPANS, DeviceBatch
+from .functions import clamp, sigmoid, silu, softplus
+from .rowwise import inverse_root
+
+ROWS, LANES = 16, 128  # in one program of a convolution
+
+
+class Slots(NamedTuple):
+    states: torch.Tensor  # from the layer's part of the first slot on
+    size: int
+    sources: torch.Tensor  # for each row
+    targets: torch.Tensor
+
+    @classmethod
+    def of(cls, states: torch.Tensor, offset: int, batch: DeviceBatch) -> "Slots":
+        columns = batch.columns
+        return cls(states[:, offset:], states.shape[1], columns[STATE_IN], columns[STATE_OUT])
+
+
+def convolve(
+    device: Device, batch: DeviceBatch, slots: Slots, layer: Convolution, x: torch.Tensor
+) -> torch.Tensor:
+    out = device.empty(*x.shape, dtype=x.dtype)
+    device.launch(
+        convolve_rows,
+        (ceil_div(len(x), ROWS), ceil_div(layer.width, LANES)),
+        *(*slots, batch.columns[FIRST_ROWS], x, x.stride(0), layer.weight, layer.bias, out, len(x)),
+        WIDTH=layer.width,
+        PADDED=padded_for_state(layer.width),
+        TAPS=layer.taps,
+        SILU=layer.silu,
+        ROWS=ROWS,
+        LANES=LANES,
+    )
+    return out
+
+
+def scan(
+    device: Device,
+    batch: DeviceBatch,
+    slots: Slots,
+    layer: Recurrence,
+    *inputs: torch.Tensor,
+) -> torch.Tensor:
+    """The inputs are the queries, keys, values, steps and shares."""
+    out = device.empty(len(inputs[0]), layer.heads * layer.value_dim, dtype=inputs[0].dtype)
+    heads, columns = 1, STATE_COLUMNS
+    if device.interpreted:  # its time goes by programs
+        heads, columns = power_of_two(layer.heads), power_of_two(layer.value_dim)
+    device.launch(
+        scan_spans,
+        (batch.capacity.tiles, ceil_div(layer.heads, heads), ceil_div(layer.value_dim, columns)),
+        *(*slots, batch.columns[SPANS]),
+        *(argument for x in inputs for argument in (x, x.stride(0))),
+        *(layer.rates, layer.step_bias, layer.skips, *map(float, layer.step_limits), out),
+        HEADS=layer.heads,
+        SHARERS=layer.heads // layer.key_heads,
+        KEY_DIM=layer.key_dim,
+        VALUE_DIM=layer.value_dim,
+        PADDED=padded_for_state(layer.value_dim),
+        DELTA_RULE=layer.delta_rule,
+        EPS=UNIT_LENGTH_EPS,
+        TOGETHER=heads,
+        KEY_LANES=power_of_two(layer.key_dim),
+        COLUMNS=columns,
+    )
+    return out
+
+
+@kernel
+def convolve_rows(
+    states: tl.tensor,
+    slot_size: tl.int32,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    first_rows: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.int32,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    TAPS: tl.constexpr,
+    SILU: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Rows go side by side: what lies before a row's span is in the state that it starts from."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    lane = (tl.program_id(1) * LANES + tl.arange(0, LANES))[None, :]
+    real = (row < rows) & (lane < WIDTH)
+    first = tl.load(first_rows + row, row < rows, 0)
+    source = tl.load(sources + row, row < rows, -1).to(tl.int64)
+    target = tl.load(targets + row, row < rows, -1).to(tl.int64)
+    sums = tl.full((ROWS, LANES), 0, tl.float32)
+    for tap in tl.static_range(TAPS):
+        seen = row - (TAPS - 1 - tap)
+        in_span = tl.load(x + seen * x_stride + lane, real & (seen >= first), 0.0).to(tl.float32)
+        kept = states + source * slot_size + (seen - first + TAPS - 1) * PADDED + lane
+        earlier = tl.load(kept, real & (seen < first) & (source >= 0), 0.0)
+        values = tl.where(seen >= first, in_span, earlier)
+        sums += values * tl.load(weight + tap * WIDTH + lane, lane < WIDTH, 0.0)
+        if tap > 0:
+            fresh = states + target * slot_size + (tap - 1) * PADDED + lane
+            tl.store(fresh, values, real & (target >= 0))
+    sums += tl.load(bias + lane, lane < WIDTH, 0.0)
+    put(out + row * WIDTH + lane, silu(sums) if SILU else sums, real)
+
+
+@triton.jit
+def _over_keys(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x, 1)[:, None, :]
+
+
+@kernel
+def scan_spans(
+    states: tl.tensor,
+    slot_size: tl.int32,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    spans: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.int32,
+    k: tl.tensor,
+    k_stride: tl.int32,
+    v: tl.tensor,
+    v_stride: tl.int32,
+    steps: tl.tensor,
+    steps_stride: tl.int32,
+    shares: tl.tensor,
+    shares_stride: tl.int32,
+    rates: tl.tensor,
+    step_bias: tl.tensor,
+    skips: tl.tensor,
+    least_step: tl.float32,
+    most_step: tl.float32,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    SHARERS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    DELTA_RULE: tl.constexpr,
+    EPS: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    KEY_LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program takes some columns of some heads' states, [head, key, value], through a span."""
+    row = tl.load(spans + 2 * tl.program_id(0)).to(tl.int64)
+    stop = row + tl.load(spans + 2 * tl.program_id(0) + 1)
+    if row == stop:
+        return
+    head = (tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER))[:, None, None]
+    key_lane = tl.arange(0, KEY_LANES)[None, :, None]
+    column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
+    real_head = head < HEADS
+    real_key, real_value = real_head & (key_lane < KEY_DIM), real_head & (column < VALUE_DIM)
+    of_key, of_value = head // SHARERS * KEY_DIM + key_lane, head * VALUE_DIM + column
+    own, real = states + (head * KEY_DIM + key_lane) * PADDED + column, real_key & real_value
+    rate, bias = tl.load(rates + head, real_head, 0.0), tl.load(step_bias + head, real_head, 0.0)
+
+    source = tl.load(sources + row).to(tl.int64)
+    state = tl.full((TOGETHER, KEY_LANES, COLUMNS), 0, tl.float32)
+    if source >= 0:
+        state = tl.load(own + source * slot_size, real, 0.0)
+    while row < stop:
+        query = tl.load(q + row * q_stride + of_key, real_key, 0.0).to(tl.float32)
+        key = tl.load(k + row * k_stride + of_key, real_key, 0.0).to(tl.float32)
+        value = tl.load(v + row * v_stride + of_value, real_value, 0.0).to(tl.float32)
+        step = tl.load(steps + row * steps_stride + head, real_head, 0.0).to(tl.float32)
+        step = clamp(softplus(step + bias), least_step, most_step)
+        state *= tl.exp(step * rate)
+        if DELTA_RULE:
+            query *= inverse_root(_over_keys(query * query) + EPS) * KEY_DIM**-0.5
+            key *= inverse_root(_over_keys(key * key) + EPS)
+            share = tl.load(shares + row * shares_stride + head, real_head, 0.0).to(tl.float32)
+            update = (value - _over_keys(state * key)) * sigmoid(share)
+        else:
+            update = value * step
+        state += key * update
+        mixed = _over_keys(state * query)
+        if skips is not None:
+            mixed += value * tl.load(skips + head, real_head, 0.0)
+        put(out + row * (HEADS * VALUE_DIM) + of_value, mixed, real_value)
+        target = tl.load(targets + row).to(tl.int64)
+        if target >= 0:
+            tl.store(own + target * slot_size, state, real)
+        row += 1
