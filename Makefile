@@ -3,7 +3,11 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 
-.PHONY: setup run serve test quick test-random fuzz faults lint arm-check gpu-check
+# Most of what is installed is never imported, so bytecode is made on first use, and then kept.
+INSTALL := $(BIN)/pip install --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup run serve test quick test-random fuzz faults lint install-check arm-check gpu-check
 
 setup: .venv/installed
 
@@ -21,9 +25,7 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 # Ray runs only in network namespaces. A user namespace lets anybody make and leave those.
 UNSHARE := unshare --user --map-root-user --net
 
-# Tests start hundreds of processes, which would each parse the source where bytecode is not kept.
 test: .venv/installed-dev
-	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster
 	$(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE)) $(BIN)/pytest tests/cluster
 
@@ -47,6 +49,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+install-check: .venv/installed
+	$(BIN)/python tests/installs.py
 
 # Needs micromamba, and Debian's qemu-user and libc6-arm64-cross. QEMU shows the host's CPU in
 # /proc, so Numba is told which one it has.
@@ -75,7 +80,8 @@ gpu-%: export HF_HUB_OFFLINE := 1
 # Most of the time goes to compiling, so each core takes its own few tests.
 LIMITED := timeout 470
 CUDA_TESTS := tests/backends/cuda
-on_all_cores = $(PYTHON) -m pytest --collect-only $(1) | grep :: | \
+on_all_cores = found=$$($(PYTHON) -m pytest --collect-only $(1)) || { echo "$$found"; exit 1; }; \
+	printf '%s\n' "$$found" | grep :: | \
 	$(LIMITED) xargs -d '\n' -n $(2) -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
 
 gpu-found:
@@ -95,9 +101,9 @@ gpu-speed: gpu-found
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --editable ".[dev]"
+	$(INSTALL) ".[dev]"
 	touch $@

@@ -15,7 +15,7 @@ from pathlib import Path
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.checkpoints.base import Checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.startup import open_model
+from samebits.engine.opening import open_model
 
 HERE = Path(__file__).parent
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))

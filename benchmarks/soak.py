@@ -1,12 +1,15 @@
 """Abuses a loopback server that has a small pool and every feature on, for a bounded time.
 
-Every completed answer is compared with the same request alone, on a server with none of them. A
-hostile client sends what is costly or past a limit, while bystanders time the pauses in their streams.
+Every completed answer is compared with the same request alone, on a server with none of them and the
+weights that the answer names. A trainer goes back and forth between two sets of weights, a hostile
+client sends what is costly or past a limit, and bystanders time the pauses in their streams.
 """
 
 import argparse
+import base64
 import contextlib
 import http.client
+import io
 import itertools
 import json
 import random
@@ -16,7 +19,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -24,19 +27,27 @@ from urllib.parse import urlsplit
 from common import SMALL, memory_of, serving
 from families import COMMON, checkpoint
 from hostile import PAST_A_LIMIT, costly
+from PIL import Image
+from safetensors.numpy import save_file
 
+from samebits import LLM
 from samebits.tools.verify.findings import QUESTIONS, story
-from samebits.util.latency import shorten_pauses
+from samebits.tools.verify.workload import write_adapter
+from samebits.util.process import shorten_pauses
 
 CLIENTS = 12
 PATIENCE = 120  # seconds of silence that count as a hang
 LONGEST_PAUSE, SLOWEST_REFUSAL = 1, 2  # seconds
+UPDATE_EVERY = 20  # seconds
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE, TILE_SECONDS = '{"do_image_splitting": false}', 4
 HEADROOM = 1 << 30  # the memory that each of a server's processes may add to what it started with
-MODEL_FLAGS = ["--max-model-len", 384, "--quantization", "int8"]
+MODEL_FLAGS = ["--max-model-len", 384, "--quantization", "int8", "--enable-updates"]
 FEATURES = [
     *("--num-blocks", 64, "--block-size", 8, "--max-num-seqs", 6, "--max-num-queued-reqs", 16),
     *("--scheduling-policy", "priority", "--preemption-mode", "swap", "--swap-space", 0.01),
     *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}'),
+    *("--kv-cache-dir-bytes", 200 << 20, "--encoder-cache-size", 128),
 ]
 # On random weights, with SMALL's tokenizer.
 HYBRID = COMMON | {
@@ -68,23 +79,46 @@ WRONG = [None, -1, 1e308, 10**30, "", "\ud800", [], [[]], {}, {"a": None}, True]
 BYSTANDERS = [{}, {"structured_outputs": {"regex": "([a-z]+ ){200}"}}]
 
 
-def make_requests():
+def make_requests(sees):
     pick = random.Random(0).choice
-    for seed in range(60):
+    for seed in range(40):
         text = story(pick([0, 0, 8, 25]), seed % 3) + pick(QUESTIONS)
         body = {"seed": seed, "max_tokens": pick([1, 8, 24, 48])} | pick(EXTRAS)
+        if seed % 3 == 0:
+            body["model"] = "adapter"
         if seed % 2:
             yield "/v1/completions", body | {"prompt": text, "logprobs": 1, "echo": seed % 8 == 1}
-        else:
-            if seed % 8 == 0:
-                body, text = (
-                    {"tools": [TOOL], "tool_choice": "required", "seed": seed, "max_tokens": 24},
-                    "Rome?",
-                )
-            yield (
-                "/v1/chat/completions",
-                body | {"messages": [{"role": "user", "content": text}], "logprobs": True},
-            )
+            continue
+        if seed % 8 == 2:
+            body.pop("n", None)
+            yield "/v1/responses", body | {"input": text, "top_logprobs": 1}
+            continue
+        if seed % 8 == 0:
+            body = {"tools": [TOOL], "tool_choice": "required", "seed": seed, "max_tokens": 24}
+            text = "Rome?"
+        if seed % 8 == 4 and sees:
+            text = [image_part(pick(["red", "blue"])), {"type": "text", "text": pick(QUESTIONS)}]
+        messages = [{"role": "user", "content": text}]
+        yield "/v1/chat/completions", body | {"messages": messages, "logprobs": True}
+
+
+def image_part(colour):
+    Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def write_training(model, scratch):
+    """An adapter, and two updates of the small tensors, of which the first changes nothing."""
+    with LLM(model) as llm:
+        ledger = llm.engine.weights.ledger
+        write_adapter(ledger, scratch / "adapter")
+    updates = {scratch / "first": 1.0, scratch / "second": 0.95}
+    for folder, factor in updates.items():
+        folder.mkdir()
+        tensors = {name: factor * x for name, x in ledger.floats.items()}
+        save_file(tensors, folder / "model.safetensors")
+    return list(updates)
 
 
 def send(url, path, body=None):
@@ -106,21 +140,25 @@ def merge(old, new):
 
 
 def read_answer(response, pause=0.0):
-    """Each choice, without what the promise leaves out: ids and where chunks end."""
-    choices = {}
+    """The fingerprint, and each choice without what the promise leaves out: where chunks end."""
+    fingerprint, choices = None, {}
     for line in response:
         time.sleep(pause)
-        if (text := line.removeprefix(b"data:").strip()) and text != b"[DONE]":
+        if (text := line.removeprefix(b"data:").strip()).startswith(b"{"):
             reply = json.loads(text)
-            assert "choices" in reply, reply
-            for choice in reply["choices"]:
+            reply = reply.get("response", reply)
+            assert not reply.get("error"), reply
+            fingerprint = reply.get("system_fingerprint", fingerprint)
+            if "output" in reply:  # the last event of a response has it all
+                choices = reply["output"]
+            for choice in reply.get("choices", ()):
                 choice.pop("seed", None)
                 for call in (choice.get("delta") or choice.get("message") or {}).pop(
                     "tool_calls", []
                 ):
                     choice["calls"] = choice.get("calls", "") + "".join(call["function"].values())
                 choices[choice["index"]] = merge(choices.get(choice["index"]), choice)
-    return choices
+    return fingerprint, choices
 
 
 def judge(response, manner, expected, index):
@@ -128,7 +166,7 @@ def judge(response, manner, expected, index):
         found = read_answer(response, 0.1 * (manner == "slow"))
     except TimeoutError:
         return f"FAULT: request {index} fell silent"
-    return manner if found == expected else f"FAULT: request {index} got another answer"
+    return manner if found in expected else f"FAULT: request {index} got another answer"
 
 
 def client(url, requests, expected, seed, deadline):
@@ -157,6 +195,20 @@ def client(url, requests, expected, seed, deadline):
         connection.close()
         seen[manner] += 1
     return seen
+
+
+def update(url, folder):
+    response = send(url, "/update_weights", {"weight_dir": str(folder)}).getresponse()
+    return "update" if response.status == 200 else f"FAULT: {response.read(200)}"
+
+
+def trainer(url, updates, deadline):
+    seen = Counter()
+    for folder in itertools.cycle(reversed(updates)):
+        time.sleep(UPDATE_EVERY)
+        if time.monotonic() > deadline:
+            return seen
+        seen[update(url, folder)] += 1
 
 
 def metrics(url):
@@ -228,15 +280,16 @@ def check_limits(url):
             yield f"the limit on {name} does not hold"
 
 
-def soak(url, server, requests, expected, seconds):
+def soak(url, server, requests, expected, updates, seconds):
     """What the clients saw, the bystanders' pauses, and the memory in each tenth of the time."""
     shorten_pauses()  # or the bystanders would time this process's own
     deadline, sizes = time.monotonic() + seconds, []
-    with ThreadPoolExecutor(CLIENTS + 1 + len(BYSTANDERS)) as pool:
+    with ThreadPoolExecutor(CLIENTS + 2 + len(BYSTANDERS)) as pool:
         clients = [
             pool.submit(client, url, requests, expected, i, deadline) for i in range(CLIENTS)
         ]
         clients.append(pool.submit(hostile_client, url, deadline))
+        clients.append(pool.submit(trainer, url, updates, deadline))
         bystanders = [pool.submit(bystander, url, extra, deadline) for extra in BYSTANDERS]
         for _ in range(10):
             samples = []
@@ -248,29 +301,44 @@ def soak(url, server, requests, expected, seconds):
     return seen, [max(x.result()) for x in bystanders], sizes
 
 
-def main():
+def answers_alone(url, requests, updates):
+    """For each request, whole and streamed: its answer under each set of weights."""
+    expected = defaultdict(list)
+    for folder in updates:
+        update(url, folder)
+        for (index, (path, body)), stream in itertools.product(enumerate(requests), (False, True)):
+            response = send(url, path, body | {"stream": stream}).getresponse()
+            expected[index, stream].append(read_answer(response))
+    return expected
+
+
+def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument("--hybrid", action="store_true", help="serve a small Qwen3.5 shape")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--model", default=SMALL)
+    kind.add_argument("--hybrid", action="store_true", help="serve a small Qwen3.5 shape")
+    kind.add_argument("--images", action="store_true", help=f"serve {SEEING}")
     parser.add_argument("--seconds", type=int, default=600)
-    given, requests = parser.parse_args(), list(make_requests())
-    model = [checkpoint("hybrid", HYBRID), "--tokenizer", SMALL] if given.hybrid else [given.model]
-    with serving(*model, *MODEL_FLAGS, "--no-enable-prefix-caching") as (url, server, _):
+    given = parser.parse_args()
+    model, longest_pause = [given.model], LONGEST_PAUSE
+    if given.hybrid:
+        model = [checkpoint("hybrid", HYBRID), "--tokenizer", SMALL]
+    elif given.images:
+        model, longest_pause = [SEEING, "--mm-processor-kwargs", ONE_TILE], TILE_SECONDS
+    requests, updates = list(make_requests(given.images)), write_training(model[0], scratch)
+    model += [*MODEL_FLAGS, "--lora-modules", f"adapter={scratch / 'adapter'}"]
+    with serving(*model, "--no-enable-prefix-caching") as (url, server, _):
+        expected = answers_alone(url, requests, updates)
         cap_memory(server.pid)
         faults = list(check_limits(url))
-        expected = {
-            (index, stream): read_answer(send(url, path, body | {"stream": stream}).getresponse())
-            for index, (path, body) in enumerate(requests)
-            for stream in (False, True)
-        }
-    trace = tempfile.NamedTemporaryFile()  # noqa: SIM115
-    flags = [*MODEL_FLAGS, *FEATURES, "--trace-file", trace.name]
-    with serving(*model, *flags) as (url, server, log):
-        seen, pauses, sizes = soak(url, server, requests, expected, given.seconds)
+    files = ["--trace-file", scratch / "trace", "--kv-cache-dir", scratch]
+    with serving(*model, *FEATURES, *files) as (url, server, log):
+        seen, pauses, sizes = soak(url, server, requests, expected, updates, given.seconds)
         time.sleep(2)
         final = metrics(url)
         faults += ["the log has a traceback"] * ("Traceback" in log.read_text())
     acted = ("num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens")
+    acted += ("disk_cache_hits", *["encoded_tiles"] * given.images)
     held = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "swap_bytes")
     print(dict(seen), {name: final[f"{name}_total"] for name in acted}, f"MiB: {sizes}", sep="\n")
     print("longest pauses, without and with a grammar:", *(f"{x:.2f} s" for x in pauses))
@@ -278,9 +346,10 @@ def main():
     faults += [f"no {name}" for name in acted if not final[f"{name}_total"]]
     faults += [f"{name} is {final[name]} at rest" for name in held if final[name]]
     faults += ["memory grew in the second half"] * (sizes[-1] > 1.05 * max(sizes[:5]))
-    faults += ["a bystander's stream paused"] * (max(pauses) > LONGEST_PAUSE)
+    faults += ["a bystander's stream paused"] * (max(pauses) > longest_pause)
     sys.exit("\n".join(faults) or print("No fault."))
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

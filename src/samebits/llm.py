@@ -1,12 +1,10 @@
 """The blocking batch interface."""
 
-import contextlib
 import itertools
 import os
 from collections import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Self, TypedDict, Unpack
 
 from tqdm import tqdm
@@ -15,17 +13,18 @@ from .chat.public_tokenizer import PublicTokenizer
 from .chat.turn import ChatTurn, ReplyRules
 from .compat.requests import CHAT, GENERATE, POOL
 from .config import EngineConfig
+from .engine.batches import Batch, batch_of
 from .engine.checked import Checked, CheckedParams, CheckedRequest
 from .engine.core import AnyRequest, Engine
 from .engine.intake import CheckedChat, Intake
-from .engine.processor import open_checkpoint
+from .engine.opening import open_checkpoint
 from .engine.startup import load
-from .engine.transcript import Transcript
+from .engine.transcript import with_messages
 from .engine.updates import UpdatableEngine
 from .outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, with_lists
 from .params import LoRARequest, PoolingParams, PoolingTask, SamplingParams
 from .util import checks
-from .util.errors import EngineError
+from .util.errors import EngineError, naming
 
 Prompt = str | list[int] | Mapping[str, Any]
 Conversation = abc.Sequence[Mapping[str, Any]]
@@ -69,7 +68,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. Nothing runs unless the whole batch is valid."""
         GENERATE.sift(vllm_keywords, {})
-        batch = _Batch(_batch_of(prompts), sampling_params, priority, lora_request)
+        batch = Batch(batch_of(prompts), sampling_params, priority, lora_request)
         checked = batch.check(self.engine, Intake.check, self.engine.intake.check_params)
         return list(map(with_lists, self._run(checked, use_tqdm)))
 
@@ -117,10 +116,12 @@ class LLM:
             chats.append(intake.check_chat(turn, params, priority))
             return replace(chats[-1].request, kept_tokens=frozenset())
 
-        conversations = _Batch(batch, sampling_params, priority, lora_request)
+        conversations = Batch(batch, sampling_params, priority, lora_request)
         checked = conversations.check(self.engine, check, self.engine.intake.check_params)
         outputs = map(with_lists, self._run(checked, use_tqdm))
-        return [self._with_messages(*pair) for pair in zip(outputs, chats, strict=True)]
+        return [
+            with_messages(self.engine.intake, *pair) for pair in zip(outputs, chats, strict=True)
+        ]
 
     def embed(
         self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
@@ -139,7 +140,7 @@ class LLM:
     ) -> list[PoolingRequestOutput]:
         """`outputs.data` has a row of logits for each token that the model's head reads."""
         task = self.engine.intake.pooling.tasks[-1]
-        outputs = self._pool(_batch_of(prompts), pooling_params, task, raw=True, **options)
+        outputs = self._pool(batch_of(prompts), pooling_params, task, raw=True, **options)
         rows = (x.outputs.data.reshape(-1, x.outputs.data.shape[-1]) for x in outputs)
         return [
             replace(x, outputs=PoolingOutput(own)) for x, own in zip(outputs, rows, strict=True)
@@ -154,7 +155,7 @@ class LLM:
         **options: Unpack[PoolingOptions],
     ) -> list[PoolingRequestOutput]:
         """Any pooling task; by default, the model's own. Each has `outputs.data`."""
-        return self._pool(_batch_of(prompts), pooling_params, pooling_task, **options)
+        return self._pool(batch_of(prompts), pooling_params, pooling_task, **options)
 
     def score(
         self,
@@ -227,20 +228,6 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _with_messages(self, output: RequestOutput, chat: CheckedChat) -> RequestOutput:
-        """A choice's own text has no special tokens, and the parser needs some."""
-        choices, request, intake = [], chat.request, self.engine.intake
-        for choice in output.outputs:
-            transcript, last = (
-                Transcript(request, intake.info, intake.tokenizer),
-                len(choice.token_ids),
-            )
-            pieces = [transcript.add(x, nth == last) for nth, x in enumerate(choice.token_ids, 1)]
-            reply = chat.reply(choice.index)
-            reply.feed("".join(pieces), choice.finish_reason)
-            choices.append(replace(choice, message=reply.message()))
-        return replace(output, outputs=choices)
-
     def _pool(
         self,
         batch: list[Any],
@@ -263,7 +250,7 @@ class LLM:
         def check(intake: Intake, prompt: Any, own: PoolingParams, priority: int) -> Checked:
             return intake.pooling.check(prompt, own, priority)
 
-        prompts = _Batch(batch, params, priority, lora_request)
+        prompts = Batch(batch, params, priority, lora_request)
         checked = prompts.check(self.engine, check, check_params)
         return self._run_pooling(checked, use_tqdm)
 
@@ -280,7 +267,7 @@ class LLM:
         ids = (one for one in self._ids if not self.engine.has_request(one))
         requests: list[AnyRequest] = []
         for index, one in enumerate(checked):
-            with _naming_prompt(index, len(checked)):
+            with naming("prompt", index, len(checked)):
                 requests.append(self.engine.build(next(ids), one))
         pending, outputs = {request.id for request in requests}, {}
         try:
@@ -296,45 +283,6 @@ class LLM:
         return [outputs[request.id] for request in requests]
 
 
-def _batch_of(prompts: Any) -> list[Any]:
-    batch = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-    return [batch] if batch and isinstance(batch[0], Integral) else batch
-
-
-class _Batch:
-    """Prompts, each with its own parameters, priority and adapter. It keeps those loaded."""
-
-    def __init__(self, prompts: list[Any], params: Any, priority: Any, lora_request: Any) -> None:
-        count, self._prompts = len(prompts), prompts
-        self._params = _one_each("sampling_params", params, count)
-        self._priorities = _one_each("priority", 0 if priority is None else priority, count)
-        self._loras = _one_each("lora_request", lora_request, count)
-        self._intakes: dict[Any, tuple[Intake, object]] = {}  # by the adapter's path
-
-    def check(
-        self, engine: Engine, check: Callable[..., Checked], check_params: Callable[[Any], Any]
-    ) -> list[Checked]:
-        requests = []
-        checked: dict[int, Any] = {}  # once for all the prompts that share them
-        each = zip(self._prompts, self._params, self._priorities, self._loras, strict=True)
-        for index, (prompt, own, priority, lora) in enumerate(each):
-            with _naming_prompt(index, len(self._prompts)):
-                if id(own) not in checked:
-                    checked[id(own)] = check_params(own)
-                if (path := getattr(lora, "lora_path", id(lora))) not in self._intakes:
-                    self._intakes[path] = engine.intake_for(lora)
-                requests.append(check(self._intakes[path][0], prompt, checked[id(own)], priority))
-        return requests
-
-
-@contextlib.contextmanager
-def _naming_prompt(index: int, count: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"prompt {index}: {error}" if count > 1 else error) from None
-
-
 def _adjusted(params: Any, truncate_prompt_tokens: int | None, raw: bool = False) -> PoolingParams:
     """`raw` turns the activation off, unless the parameters ask for it."""
     if not isinstance(params, PoolingParams | None):
@@ -345,11 +293,3 @@ def _adjusted(params: Any, truncate_prompt_tokens: int | None, raw: bool = False
     if raw and adjusted.use_activation is None:
         adjusted.use_activation = False
     return adjusted
-
-
-def _one_each(name: str, value: Any, count: int) -> list[Any]:
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-        return [value] * count
-    if len(values := list(value)) != count:
-        raise ValueError(f"{name} has {len(values)} entries for {count} prompts")
-    return values

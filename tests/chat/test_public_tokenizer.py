@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 from samebits.chat.public_tokenizer import PublicTokenizer
 from samebits.config import EngineConfig
-from samebits.engine.processor import Processor, open_checkpoint
+from samebits.engine.opening import open_checkpoint
+from samebits.engine.processor import Processor
 
 TEXT = "Hello, 天气 <|im_end|> isn't it ?\n"
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Well, "}]

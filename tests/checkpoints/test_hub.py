@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,6 +12,7 @@ from support.checkpoints import edit_json
 from support.gguf_files import converted, rewrite
 
 from samebits import LLM
+from samebits.checkpoints.files import Files
 
 COMMIT = "a" * 40
 
@@ -79,6 +81,16 @@ def test_download_dir_gets_what_is_read_and_nothing_else(copy, cache, monkeypatc
     assert {x.name for x in cache.glob(f"*/snapshots/{COMMIT}/*")} == needed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert LLM("org/model", download_dir=cache).fingerprint == expected
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_download_shows_one_bar_and_only_on_a_terminal(cache, is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_PROGRESS_BARS", None)
+    Files("org/model", download_dir=cache).fetch("model.safetensors")
+    drawn = capsys.readouterr().err
+    titles = {frame.partition(":")[0] for frame in drawn.split("\r") if frame.strip()}
+    assert titles == ({"Downloading"} if is_terminal else set()) and "\n" not in drawn
 
 
 def test_a_tokenizer_or_a_draft_model_from_the_hub(tiny, cache):

@@ -14,25 +14,39 @@ from support.serving import Server
 
 from samebits.checkpoints.base import Checkpoint
 from samebits.cli import verify
+from samebits.engine import Engine
 from samebits.execution.runner import Runner
 from samebits.execution.storage.snapshots import SnapshotStore
 from samebits.tools.verify.findings import Answer, compare
 from samebits.tools.verify.local import verify_model
 
 
-@pytest.mark.parametrize("family", ["llama", "ouro"])
-def test_every_schedule_acts_and_matches(folders, family):
-    result = samebits("verify", folders[family])
-    assert result.returncode == 0 and result.stdout.count("8 of 8") == 7, result.stdout
-    assert not re.search(r"\b0 (partial|shared|cached|preemptions|swaps|drafts,)", result.stdout)
+def test_every_schedule_acts_and_matches(tiny):
+    result = samebits("verify", tiny)
+    assert result.returncode == 0 and result.stdout.count("11 of 11") == 9, result.stdout
+    assert not re.search(r"\b0 (?!drafts kept)", result.stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["ouro", "qwen3_5_vl"])
+def test_loops_states_and_images_are_checked_with_everything_else(folders, family):
+    *others, together = verify_model(str(folders[family]), {}, None)
+    assert not [x.problem for x in (*others, together) if x.problem]
+    assert ("images preempted" in together.evidence) == (family == "qwen3_5_vl")
+
+
+def test_a_cache_that_outlives_an_update_is_caught(tiny, monkeypatch):
+    monkeypatch.setattr(Engine, "reset_prefix_cache", lambda _: None)
+    findings = verify_model(str(tiny), {"max_model_len": 64}, None)
+    assert next(x.check for x in findings if x.differences) == "updated"
 
 
 def test_the_pool_is_outgrown_with_a_real_tokenizer_too(tmp_path):
     """Its prompts are a fifth as long as a byte tokenizer's."""
     write_model(tmp_path, vocab_size=49152)
     shutil.copy(Checkpoint(REAL).folder / "tokenizer.json", tmp_path)
-    acted = {x.check: x.acted for x in verify_model(str(tmp_path), {}, None)}
-    assert re.fullmatch(r"[1-9]\d* preemptions", acted["preempted"])
+    acted = next(x.acted for x in verify_model(str(tmp_path), {}, None) if x.check == "preempted")
+    assert re.fullmatch(r"[1-9]\d* preemptions", acted)
 
 
 def test_one_wrong_bit_in_batches_is_caught(tiny, monkeypatch):
@@ -42,8 +56,10 @@ def test_one_wrong_bit_in_batches_is_caught(tiny, monkeypatch):
         return exact(self, np.nextafter(hidden, np.float32(9)) if len(hidden) > 1 else hidden)
 
     monkeypatch.setattr(Runner, "logits", inexact)
-    findings = {x.check: x.differences for x in verify_model(str(tiny), {}, None)}
-    assert not findings["chunked"] and "had the logprobs" in findings["batched"][0]
+    findings = verify_model(str(tiny), {}, None)
+    chunked, batched = next(findings), next(findings)
+    assert not [x for x in chunked.differences if x.split(":")[0][-1] in "01"]  # those unscored
+    assert "had the logprobs" in next(x for x in batched.differences if x.startswith("short"))
 
 
 def test_a_samebits_server_passes(tmp_path):

@@ -144,6 +144,32 @@ def test_killing_a_replica_under_eight_streams_changes_nothing(server, alone, po
     assert total(server, "disk_cache_hits_total") > before
 
 
+def test_a_responses_stream_outlives_its_replica(server, alone, pool):
+    form = {"structured_outputs": {"regex": "(a|é|€){300}"}}
+    own = {"seed": 1, "max_tokens": 400, "top_logprobs": 1, "return_token_ids": True} | form
+
+    def read(where, events):
+        asked = where.client.responses.create(model="m", input="Go.", stream=True, extra_body=own)
+        for event in asked:
+            events.append(event)
+        assert [x.sequence_number for x in events] == list(range(len(events)))
+        text = "".join(x.delta for x in events if x.type == "response.output_text.delta")
+        kinds = [x.type for x in events if not x.type.endswith(("delta", "in_progress"))]
+        return kinds, text, events[-1].response.output, events[-1].response.token_ids
+
+    pids, events = {name: int(x["pid"]) for name, x in replicas(server).items()}, []
+    resumed = by_replica(server, "resumed_requests_total")
+    with frozen(pids.values()) as creep_until:
+        reading = pool.submit(read, server, events)
+        creep_until(lambda: any(x.type == "response.output_text.delta" for x in events))
+        running = by_replica(server, "num_requests_running")
+        victim, survivor = sorted(running, key=running.get, reverse=True)
+        os.kill(pids[victim], signal.SIGKILL)
+    assert reading.result() == read(alone, [])
+    assert by_replica(server, "resumed_requests_total")[survivor] == resumed[survivor] + 1
+    wait_for(lambda: len(replicas(server).keys() - {victim}) == 2, 300)
+
+
 def test_an_engine_that_hangs_is_ended_and_its_streams_go_on(server, alone, pool):
     before = replicas(server)
     assert "no progress" not in server.log  # earlier tests gave no false alarm

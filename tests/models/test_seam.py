@@ -24,7 +24,7 @@ from samebits.backends.cpu.ops import Recorder
 from samebits.backends.reference.backend import ReferenceBackend
 from samebits.checkpoints.base import Checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.startup import open_model
+from samebits.engine.opening import open_model
 from samebits.execution.flight import Flight
 from samebits.execution.runner import Runner
 from samebits.layers.attention import SelfAttention, attention_spec

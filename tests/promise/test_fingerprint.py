@@ -13,7 +13,7 @@ from samebits import LLM
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.checkpoints.base import Checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.startup import open_model
+from samebits.engine.opening import open_model
 from samebits.version import NUMERICS
 
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import pickle
+import runpy
 import shutil
 
 import pytest
@@ -49,6 +50,12 @@ def test_pickles_open_and_their_request_gets_the_same_output():
         while llm.engine.has_unfinished_requests():
             [output] = llm.engine.step()
         assert output == old["output"] and llm.engine.last_step.grants == old["step"].grants
+
+
+def test_a_program_prints_what_it_did(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["program.py", str(TINY / "ouro")])
+    runpy.run_path(STORED / "program.py")
+    assert capsys.readouterr().out == (STORED / "program.txt").read_text()
 
 
 def test_a_trace_is_still_drawn(tmp_path):

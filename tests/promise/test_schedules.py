@@ -9,6 +9,7 @@ from support.families import CONFIGS
 from support.images import VISION
 from support.schedules import (
     ADAPTED,
+    MIXED,
     SEEING,
     STEMS,
     Scale,
@@ -17,6 +18,7 @@ from support.schedules import (
     check_example,
     hybrid_scenarios,
     image_scenarios,
+    mixed_scenarios,
     request,
     scenarios,
     small_scenarios,
@@ -82,3 +84,9 @@ def test_nor_that_to_a_prompt_with_images(family, name, folders, tmp_path):
 @pytest.mark.parametrize("name", adapter_scenarios())
 def test_nor_that_of_an_adapter(name, folders, tmp_path):
     check(adapter_scenarios()[name], ADAPTED, folders, tmp_path, examples=6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", mixed_scenarios())
+def test_nor_any_mixture_of_features(name, folders, tmp_path):
+    check(mixed_scenarios()[name], MIXED, folders, tmp_path, examples=6)

@@ -16,7 +16,7 @@ from samebits.config import PoolerConfig
 from .driving import answer, assert_nothing_leaked, ids, poison_new_blocks, random_tokens, run
 from .families import HAS_WINDOW, HYBRIDS, WINDOW
 from .images import VISION, picture, seeing
-from .training import write_adapter
+from .training import write_adapter, write_trained
 
 STEMS = [random_tokens(300, seed) for seed in range(2)]
 LOOPS = {"nanbeige": 2, "ouro": 4, "huginn": 6}
@@ -39,10 +39,13 @@ class Scale:
     methods: tuple = (None, "none", "ngram", "draft_model", "self", "quantized")
     most_requests: int = 5
     adapters: tuple = (None,)  # their ranks
+    interludes: tuple = (None,)  # what may come just before a request
 
 
 SEEING = Scale(longest=128, max_tokens=(12, 1, 6), methods=(None, "ngram"), most_requests=4)
 ADAPTED = Scale(families=("ouro", "llama", "huginn", "qwen3_5", "gemma4"), adapters=(None, 3, 18))
+MIXED = replace(SEEING, adapters=(None, 3), interludes=(None, None, "update", "forget"))
+MIXED = replace(MIXED, methods=Scale.methods)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +60,7 @@ class Scenario:
     drafts: dict | None = None  # a "model" is a family, or "own"
 
 
-def request(prompt, priority=0, aborts_after=None, adapter=None, **params):
+def request(prompt, priority=0, aborts_after=None, adapter=None, after=None, **params):
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 20}
     return {
         "prompt": prompt if isinstance(prompt, dict) else ids(prompt),
@@ -65,6 +68,7 @@ def request(prompt, priority=0, aborts_after=None, adapter=None, **params):
         "priority": priority,
         "aborts_after": aborts_after,
         "adapter": adapter,
+        "after": after,
     }
 
 
@@ -130,7 +134,7 @@ def speculations(draw, family, scale):
         "none": {},
         "quantized": {},
         "ngram": {"prompt_lookup_min": st.just(1)},
-        "draft_model": {"model": some("own", "stranger", "lfm2")},
+        "draft_model": {"model": some("own", *() if family in VISION else ("stranger", "lfm2"))},
         "self": {"draft_loops": st.integers(1, LOOPS.get(family, 2) - 1)},
     }
     lengths = {"num_speculative_tokens": some(3, 1, 7), "adaptive": some(False, False, True)}
@@ -177,17 +181,19 @@ def requests(draw, family, scale):
         "delay": draw(some(0, 0, 1, 3, 8, 20)),
         "aborts_after": draw(some(None, None, None, None, 1, 4, 12)),
         "adapter": draw(some(*scale.adapters)),
+        "after": draw(some(*scale.interludes)),
     }
 
 
 class Run:
     """Serves one example's requests, and counts what the engine had to do."""
 
-    def __init__(self, llm, loras):
-        self.loras = loras
+    def __init__(self, llm, loras, versions):
+        """`versions` gives the folders of the weights, of which each update takes the next."""
+        self.loras, self.versions, self.weights = loras, versions, next(versions)
         self.engine, self.seen, self.step = llm.engine, Counter(), 0
         self.block_size = llm.engine.config.block_size
-        self.requests, self.arrived, self.outputs = {}, {}, {}
+        self.requests, self.arrived, self.outputs, self.owed = {}, {}, {}, {}
 
     def open_with(self, scenario):
         for one in scenario.opening:
@@ -210,8 +216,16 @@ class Run:
             self.advance()
 
     def add(self, one):
+        if one["after"] == "update":
+            self.seen["update beside running requests"] += self.engine.has_unfinished_requests()
+            self.weights = next(self.versions)
+            self.engine.update_weights(self.weights)
+        elif one["after"] == "forget":  # as a restart would
+            if self.engine.disk:
+                self.engine.disk.writer.flush()
+            self.engine.reset_prefix_cache()
         name = str(len(self.requests))
-        self.requests[name], self.arrived[name] = one, self.step
+        self.requests[name], self.arrived[name], self.owed[name] = one, self.step, self.weights
         self.engine.add_request(
             name, one["prompt"], one["params"], one["priority"], self.loras[one["adapter"]]
         )
@@ -243,6 +257,7 @@ class Run:
             "chunk": step.grants.keys() - fresh.keys() and not in_flight,
             "mixed batch": len(set(step.grants.values())) > 1,
             "hit": any(output.num_cached_tokens for output in fresh.values()),
+            "hit on disk": self.engine.stats().disk_hits,
             "scores from the cache": any(
                 x.num_cached_tokens and x.prompt_logprobs for x in sampled.values()
             ),
@@ -297,7 +312,9 @@ def check_example(data, scenario, scale, folders, trace):
             drafts = drafts | {"model": folders[family if name == "own" else name]}
         schedule["speculative_config"] = drafts
     if schedule["enable_prefix_caching"]:  # examples share it, and so find what others have left
-        schedule["kv_cache_dir"] = data.draw(some(None, None, trace.parent / "kv"))
+        schedule["kv_cache_dir"] = trace.parent / "kv"
+        if "hit on disk" not in scenario.events and data.draw(some(True, True, False)):
+            del schedule["kv_cache_dir"]
     trace.unlink(missing_ok=True)
     schedule["trace_file"] = data.draw(some(None, trace))
     workload = data.draw(
@@ -308,19 +325,25 @@ def check_example(data, scenario, scale, folders, trace):
         for rank in scale.adapters
     }
 
+    def versions():
+        while True:
+            yield folders[family]
+            yield write_trained(trace.parent / f"trained {family}", folders[family])
+
     with LLM(folders[family], **options, **schedule) as llm:
         poison_new_blocks(llm)
-        served = Run(llm, loras)
+        served = Run(llm, loras, versions())
         served.open_with(scenario)
         served.finish_with(workload)
         assert_nothing_leaked(llm)
     assert not schedule["trace_file"] or '"spans"' in trace.read_text()
-    lone = lone_engine(folders[family], **options)
-    assert llm.fingerprint == lone.fingerprint
+    assert llm.fingerprint == lone_engine(served.weights, **options).fingerprint
     for name, one in served.requests.items():
         if output := served.outputs[name]:
+            lone = lone_engine(served.owed[name], **options)
             alone = run(lone, one["prompt"], one["params"], lora_request=loras[one["adapter"]])
             assert answer(output) == answer(alone), "the schedule changed an answer"
+            assert output.fingerprint == alone.fingerprint
 
 
 def scenarios(scale):
@@ -576,6 +599,65 @@ def image_scenarios(family):
         ),
     }
     return {name: replace(x, families=(family,)) for name, x in found.items()}
+
+
+def mixed_scenarios():
+    """Several features in one request."""
+    long, hybrids = STEMS[0][:40], ("qwen3_5", "granite_hybrid", "lfm2")
+    roomy = scenarios(MIXED)["mixed batches"].schedule
+    caching = roomy | {"enable_prefix_caching": True, "block_size": 4}
+    displacing = {"scheduling_policy": "priority", "max_num_seqs": 1, "max_num_batched_tokens": 7}
+    forced = {"allowed_token_ids": [70], "adapter": 3}
+    found = {
+        "a hybrid with an adapter, the disk tier and speculation": Scenario(
+            families=hybrids,
+            events=("hit on disk", "draft kept", "draft rejected"),
+            opening=(
+                request(long, adapter=3, max_tokens=1),
+                request([*long, 70, 71, 70, 71], after="forget", **forced),
+            ),
+            schedule=caching,
+            drafts=_drafts("ngram", prompt_lookup_min=1),
+        ),
+        "an update between requests": Scenario(
+            families=(*hybrids, "llama", "ouro", "gemma4_experts"),
+            events=("update beside running requests", "hit", "draft kept"),
+            opening=(
+                request(long, **forced),
+                request([*long, 7], after="update", **forced),
+                request([*long, 8], **forced),
+            ),
+            schedule=caching,
+            drafts=_drafts("quantized"),
+        ),
+        "the first weights again, from the disk": Scenario(
+            families=(*hybrids, "gemma3"),
+            events=("hit on disk",),
+            opening=(
+                request(long),
+                request([*long, 7], after="update"),
+                request(STEMS[1][:9], after="update"),
+                request([*long, 8], after="forget"),
+            ),
+            schedule=caching,
+        ),
+    }
+    for family in VISION:
+        look = seeing(family, "See", PICTURES[0], "What is in this?")
+        found[f"an adapted image is preempted in {family}"] = Scenario(
+            families=(family,),
+            events=("chunk ends in an image", "preemption in mid-prefill"),
+            opening=(request(look, 2, adapter=3), request(long, -1)),
+            gap=2,
+            schedule=caching | displacing | {"encoder_cache_size": 0},
+        )
+        found[f"an update between images in {family}"] = Scenario(
+            families=(family,),
+            events=("update beside running requests",),
+            opening=(request(look), request(look, after="update")),
+            schedule=caching | {"encoder_cache_size": 1000},
+        )
+    return found
 
 
 def _drafts(method, **own):

@@ -1,6 +1,7 @@
 """Trainers' modules, adapters and rollouts."""
 
 import json
+import shutil
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from safetensors.numpy import save_file
 
 from samebits import LoRARequest, SamplingParams
 
-from .checkpoints import read_tensors
+from .checkpoints import edit_tensors, read_tensors
 from .driving import chosen_logprobs, random_tokens
 
 PROMPTS = [random_tokens(5, seed=1), random_tokens(9), random_tokens(70)]  # two begin alike
@@ -46,6 +47,15 @@ def write_adapter(folder, model, seed=0, rank=3, modules=("_proj", "Wqkv", "mlp.
     config |= {"base_model_name_or_path": str(model)} | settings
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return LoRARequest("adapter", 1, folder)
+
+
+def write_trained(folder, model):
+    """A copy of a model in which every tensor is a little different."""
+    if not folder.exists():
+        shutil.copytree(model, folder, copy_function=shutil.copyfile)
+        changed = {name: (x * 0.875).astype(x.dtype) for name, x in read_tensors(model).items()}
+        edit_tensors(folder, changed)
+    return folder
 
 
 class Rollouts:

@@ -14,7 +14,7 @@ from samebits import LLM
 from samebits.backends.reference.backend import ReferenceBackend
 from samebits.checkpoints.base import Checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.startup import open_model
+from samebits.engine.opening import open_model
 from samebits.execution.flight import Flight
 from samebits.execution.runner import Runner
 from samebits.torch import Policy, forward, meanings

@@ -57,6 +57,7 @@ class Backend(Protocol):
     identity: str  # whatever about the back end can change an answer
     cache_dtype: np.dtype[Any]  # what kv_cache_dtype="auto" means
     cache_share: float  # of free memory, that the cache takes by default
+    allocates_lazily: bool  # a cache takes its memory only as it is written
 
     def free_memory(self) -> int: ...
 

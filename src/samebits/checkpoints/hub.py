@@ -1,11 +1,15 @@
 """Downloads a model's files from the Hub."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm import tqdm
+
+log = logging.getLogger(__name__)
 
 LOG_IN = (
     "A gated or private model needs a token: ask for access on its page, and then log in with "
@@ -13,16 +17,33 @@ LOG_IN = (
 )
 
 
-class _NoBar(tqdm):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+def _one_bar(title: str | None) -> type[Any]:
+    """The client draws three bars. Only that of the bytes written stays, and only with a title."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **given: Any) -> None:
+            is_shown = title and "total_fmt" in given.pop("bar_format", "")
+            own = {"desc": title, "leave": False, "disable": None if is_shown else True}
+            super().__init__(*arguments, **given | own)
+
+        def set_description(self, *_: Any) -> None:
+            self.close()  # the client renames it when all is done
+
+        def set_postfix_str(self, *_: Any, **__: Any) -> None:
+            """That would show the rate twice."""
+
+    return Bar
 
 
 def download(
     model: str, names: list[str], revision: str | None, cache: str | None, *, progress: bool = False
 ) -> Path:
     """The snapshot's folder, which is named for its commit."""
-    bar = tqdm if progress else _NoBar
+    if progress:
+        log.info(
+            "Downloading %s of %s", names[0] if len(names) == 1 else f"{len(names)} files", model
+        )
+    bar = _one_bar("Downloading" if progress and not are_progress_bars_disabled() else None)
     try:
         folder = huggingface_hub.snapshot_download(
             model, revision=revision, cache_dir=cache, allow_patterns=names, tqdm_class=bar

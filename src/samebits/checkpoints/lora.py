@@ -66,7 +66,7 @@ def read_adapter(files: Files) -> dict[str, Factors]:
 
 def bind_adapter(ledger: Ledger, adapter: Mapping[str, Factors]) -> tuple[list[LowRank], bytes]:
     """Its terms, and a digest of them: of its numbers and their places, and of no name or path."""
-    places, terms = _linear_modules(ledger), {}
+    places, terms = linear_modules(ledger), {}
     for module, (down, up, scale) in adapter.items():
         if (name := ledger.find(f"{module}.weight")) is None:
             continue
@@ -90,7 +90,7 @@ def bind_adapter(ledger: Ledger, adapter: Mapping[str, Factors]) -> tuple[list[L
     return [terms[name] for name in sorted(terms)], digest.digest()
 
 
-def _linear_modules(ledger: Ledger) -> dict[str, list[tuple[Matrix, Array]]]:
+def linear_modules(ledger: Ledger) -> dict[str, list[tuple[Matrix, Array]]]:
     """The matrices and rows of each weight. Experts are not modules of their own."""
     places: dict[str, list[tuple[Matrix, Array]]] = {}
     for binding, matrix in ledger.matrices:

@@ -1,12 +1,12 @@
 """The `samebits` command. A file for each subcommand, and three for their flags."""
 
 import io
-import logging
 import os
 import sys
 
 from cyclopts import App
 
+from ..util.process import log_to_stderr
 from ..version import VERSION
 from .audit import audit
 from .bench import bench
@@ -29,9 +29,7 @@ for command in (generate, chat, serve, run_batch, audit, verify, bench, timeline
 
 
 def main() -> None:
-    logger = logging.getLogger("samebits")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
+    log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

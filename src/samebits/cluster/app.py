@@ -11,8 +11,8 @@ from ..backends.cpu.backend import CpuBackend
 from ..compat.server import SERVER
 from ..compat.vocabulary import annotations
 from ..config import EngineConfig, SpeculativeConfig
-from ..engine.processor import Processor, open_checkpoint, portable
-from ..engine.startup import longest_sequence, open_model
+from ..engine.opening import longest_sequence, open_checkpoint, open_model, portable
+from ..engine.processor import Processor
 from ..server.options import ServerOptions
 from ..util import checks, host
 from ..util.fields import from_text

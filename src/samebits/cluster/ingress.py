@@ -11,11 +11,13 @@ from starlette.types import ASGIApp
 
 from ..config import EngineConfig
 from ..engine.checked import ModelInfo
-from ..engine.processor import Processor, open_checkpoint
+from ..engine.opening import open_checkpoint
+from ..engine.processor import Processor
 from ..server.api.common import Served
 from ..server.app import create_app
 from ..server.errors import ApiError
 from ..server.options import ServerOptions
+from ..util.process import log_to_stderr
 from ..worker.messages import Command
 from .messages import Version
 from .pool import Pool
@@ -78,7 +80,7 @@ class Ingress:
         threshold: int,
         handles: dict[str, DeploymentHandle[Any]],
     ) -> None:
-        logging.getLogger("samebits").addHandler(logging.StreamHandler())
+        log_to_stderr()
         processor = Processor(open_checkpoint(model, config), config)
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()

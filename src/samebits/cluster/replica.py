@@ -14,9 +14,10 @@ from ray import serve
 from ray.exceptions import RayError
 
 from ..config import EngineConfig
-from ..engine.processor import open_checkpoint
+from ..engine.opening import open_checkpoint
 from ..execution.storage.snapshots import Snapshot
 from ..util.errors import EngineError, RequestError
+from ..util.process import log_to_stderr
 from ..worker.client import DEAD, EngineClient
 from ..worker.messages import Command, Delta, Outcome, Ready, join
 from .messages import Assignment, SnapshotRef, Update, Version
@@ -34,8 +35,7 @@ class Replica:
     async def __init__(  # type: ignore[misc]
         self, model: str, config: EngineConfig, name: str, weights: int
     ) -> None:
-        logging.getLogger("samebits").addHandler(logging.StreamHandler())
-        logging.getLogger("samebits").setLevel(logging.INFO)
+        log_to_stderr()
         context, own = ray.get_runtime_context(), serve.get_replica_context()
         [node] = [x for x in ray.nodes() if x["NodeID"] == context.get_node_id()]
         cores = context.get_assigned_resources().get("CPU", 0)

@@ -1,5 +1,6 @@
 """The engine: start-up, intake and the step."""
 
-from .core import Engine, StepRecord
+from .core import Engine
+from .records import StepRecord
 
 __all__ = ["Engine", "StepRecord"]

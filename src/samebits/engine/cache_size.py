@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ..backends.base import Backend
 from ..config import MOST_PACED_TOKENS, EngineConfig
+from ..execution.runner import Runner
 from ..scheduling.cache.kinds import Window, most_held
-from ..scheduling.cache.states import SHORTEST_INTERVAL, SLOTS_PER_SEQUENCE
+from ..scheduling.cache.states import SHORTEST_INTERVAL, SLOTS_PER_SEQUENCE, StateGroup
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +58,19 @@ def size_cache(
         log.warning("max_model_len is lowered from %d to %d, which the cache holds", longest, held)
         longest = held
     tokens, size = num_blocks[windows[0]] * config.block_size, _bytes(num_blocks, block_bytes)
-    log.info("The cache holds %d tokens (%.2f GiB)", tokens, size / 2**30)
+    taken = ", which it takes only as it fills" if backend.allocates_lazily else ""
+    log.info("The cache holds %d tokens (%.2f GiB%s)", tokens, size / 2**30, taken)
     if num_slots:
         _announce_states(config, num_slots, slot_bytes)
     return CacheSize(num_blocks, num_slots, longest)
+
+
+def state_group(runner: Runner, num_slots: int) -> StateGroup | None:
+    trace, block_size = runner.trace, runner.config.block_size
+    if not trace.state_size:
+        return None
+    state_tokens = block_size * trace.state_bytes / trace.block_bytes(runner.backend).total()
+    return StateGroup(num_slots, block_size, state_tokens)
 
 
 def _blocks_for_one(config: EngineConfig, window: Window, longest: int) -> int:

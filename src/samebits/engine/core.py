@@ -6,7 +6,6 @@ import threading
 import time
 from collections import abc
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,10 +20,9 @@ from ..execution.storage.disk import DiskTier
 from ..execution.storage.snapshots import SnapshotStore
 from ..outputs import PoolingRequestOutput, RequestOutput
 from ..params import LoRARequest, PoolingParams, SamplingParams
-from ..scheduling.costs import StepCosts
-from ..scheduling.draft_lengths import DraftLengths, Offer
-from ..scheduling.pacing import Pacer
-from ..scheduling.plan import Limits, Plan
+from ..scheduling.draft_lengths import Offer
+from ..scheduling.plan import Plan
+from ..scheduling.planner import Planner
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, Span
 from ..util import checks
@@ -33,6 +31,7 @@ from ..util.interrupts import HeldInterrupts
 from .checked import Checked, CheckedPooling, ModelInfo
 from .intake import Intake
 from .pooling.request import PoolingRequest
+from .records import Stats, StepRecord, record_step
 from .request import Choice, Request, ResumeState
 from .startup import Loaded
 from .trace import TraceWriter
@@ -41,33 +40,6 @@ log = logging.getLogger(__name__)
 
 AnyRequest: TypeAlias = Request | PoolingRequest
 AnyOutput: TypeAlias = RequestOutput | PoolingRequestOutput
-
-
-@dataclass(frozen=True)
-class StepRecord:
-    """What one step did. Tokens are counted by request id, over all of a request's choices."""
-
-    grants: dict[str, int] = field(default_factory=dict)
-    lookahead: dict[str, int] = field(default_factory=dict)
-    preempted: list[str] = field(default_factory=list)
-    drafted: int = 0
-    accepted: int = 0
-    free_blocks: int = 0
-    seconds: float = 0.0
-    _: KW_ONLY
-    drafting_sequences: int = field(default=0, repr=False)
-    swapped_sequences: int = field(default=0, repr=False)  # preempted ones whose cache was saved
-    encoded_tiles: int = field(default=0, repr=False)
-
-
-@dataclass(kw_only=True)
-class Stats:
-    running: int  # sequences
-    waiting: int
-    cache_usage: float  # from 0 to 1
-    swap_bytes: int
-    disk_hits: int  # tokens, since the start
-    disk_bytes: int
 
 
 class Engine:
@@ -80,7 +52,7 @@ class Engine:
         self.config = config = loaded.config
         self.intake, self.weights, self.adapters = loaded.intake, loaded.weights, loaded.adapters
         self.asleep: set[str] = set()  # the parts that must be woken before a step
-        assert config.num_blocks and config.max_model_len
+        assert config.num_blocks
         runner, info = loaded.runner, self.info
         self.grammars = GrammarCompiler(self.intake.tokenizer, info.vocab, info.eos_ids)
         self._masks = MaskPrefetcher()
@@ -96,16 +68,10 @@ class Engine:
                 loaded.directory, runner, loaded.tables, self._snapshots, self._executor.kept_scores
             )
             self.disk.identity = self.weights.cache_identity()
-        self._costs = StepCosts(runner.trace.relative_costs())
-        self._pacer = Pacer(self._scheduler, self._costs) if config.paced else None
-        self._budget = config.max_num_batched_tokens or max(2048, config.max_model_len)
         self._requests: dict[str, AnyRequest] = {}  # until their last output has been returned
         self._choices: dict[Sequence, Choice | PoolingRequest] = {}
-        self._lengths = None
-        if (options := config.speculation) and loaded.drafter:
-            offer = partial(_offer, loaded.drafter, self._choices)
-            most, adaptive = options.num_speculative_tokens, options.adaptive
-            self._lengths = DraftLengths(most, adaptive, offer, self._costs)
+        offer = partial(_offer, loaded.drafter, self._choices) if loaded.drafter else None
+        self._planner = Planner(self._scheduler, runner.trace.relative_costs(), offer)
         self._uncollected: dict[str, AnyRequest] = {}  # those with output that nobody has had
         self._flying: list[Span] = []  # in the step that is under way, or has failed
         self._trace = TraceWriter(config.trace_file, config) if config.trace_file else None
@@ -277,7 +243,7 @@ class Engine:
                 if encoder := self._executor.encoder:
                     encoder.forget_all()
                 # They hold weights and caches.
-                del self._executor, self._lengths, self._snapshots, self.weights, self.adapters
+                del self._executor, self._planner, self._snapshots, self.weights, self.adapters
 
     def _enter(self, request: AnyRequest) -> None:
         if request.checked.priority != request.leader.priority and not self._warned:
@@ -310,13 +276,12 @@ class Engine:
         began = time.perf_counter()
         try:
             with HeldInterrupts():
-                drafts = self._draft_lengths(held)
-                plan = self._scheduler.schedule(self._limits(drafts), drafts, held)
+                plan = self._planner.plan(held, self._executor.runner.rows_in_flight)
             self._flying = [seq.span for seq in self._scheduler.running if seq.span]
             work = [(span, self._choices[span.seq].sampler) for span in plan.spans]
             results = self._executor.run(work, plan.tiles.values())
             with HeldInterrupts():
-                self._measure(self._flying, time.perf_counter() - began)
+                self._measure(time.perf_counter() - began)
                 if self._trace:
                     self._trace.step(began, plan, results)
                 accepted = sum(map(self._commit, results))
@@ -329,31 +294,19 @@ class Engine:
                 self._scheduler.roll_back()
             raise
 
-    def _draft_lengths(self, held: set[Sequence]) -> dict[Sequence, int]:
-        if not self._lengths:
-            return {}
-        running = self._scheduler.running
-        prefilling = not all(seq.decoding for seq in running) or self._scheduler.next_waiting(1)
-        decoding = [seq for seq in running if seq.decoding and not seq.span and seq not in held]
-        return self._lengths.choose(decoding, bool(prefilling))
-
-    def _limits(self, drafts: dict[Sequence, int]) -> Limits:
-        if self._pacer:
-            return self._pacer.limits(drafts)
-        budget = self._budget - self._executor.runner.rows_in_flight
-        return Limits(budget, self.config.long_prefill_token_threshold)
-
-    def _measure(self, flying: list[Span], seconds: float) -> None:
+    def _measure(self, seconds: float) -> None:
         runner = self._executor.runner
-        if flying and runner.passes:
-            # With early exit a step may be fewer passes than a token needs.
+        if self._flying and runner.passes:
             seconds -= self._executor.other_seconds
-            seconds *= max(runner.loops / runner.passes, 1)
-            prefilled = not all(span.seq.decoding for span in flying)
-            work, rows = sum(map(self._costs.work_of, flying)), sum(span.rows for span in flying)
-            self._costs.record(work, rows, seconds, prefilled)
-            if self._lengths and not prefilled:
-                self._lengths.measure(work, rows, seconds)
+            # With early exit a step may be fewer passes than a token needs.
+            self._planner.measure(self._flying, seconds * max(runner.loops / runner.passes, 1))
+
+    def _record(
+        self, plan: Plan, results: list[SpanResult], accepted: int, seconds: float
+    ) -> StepRecord:
+        swapped = sum(self._snapshots.length(seq) > 0 for seq in plan.preempted)
+        free_blocks = self._scheduler.tables.groups[0].pool.free
+        return record_step(plan, results, accepted, swapped, free_blocks, seconds)
 
     def _commit(self, result: SpanResult) -> int:
         """Returns how many drafts became output."""
@@ -365,8 +318,8 @@ class Engine:
         if self.disk:
             self.disk.write_behind(result.span)
         self._scheduler.commit(result.span, kept)
-        if self._lengths and result.drafts:
-            self._lengths.record_acceptance(seq, len(result.drafts), result.accepted)
+        if result.drafts:
+            self._planner.record_acceptance(seq, len(result.drafts), result.accepted)
         if isinstance(choice, PoolingRequest):
             if choice.done:
                 self._uncollected[choice.id] = choice
@@ -404,29 +357,6 @@ class Engine:
             if output.finished:
                 del self._requests[output.request_id]
         return outputs
-
-    def _record(
-        self, plan: Plan, results: list[SpanResult], accepted: int, seconds: float
-    ) -> StepRecord:
-        grants: dict[str, int] = {}
-        lookahead: dict[str, int] = {}
-        for span in plan.spans:
-            name = span.seq.request_id
-            grants[name] = grants.get(name, 0) + span.rows
-            lookahead[name] = lookahead.get(name, 0) + span.lookahead
-        drafts = [len(result.drafts) for result in results if result.drafts]
-        return StepRecord(
-            grants=grants,
-            lookahead=lookahead,
-            preempted=list(dict.fromkeys(seq.request_id for seq in plan.preempted)),
-            drafted=sum(drafts),
-            accepted=accepted,
-            free_blocks=self._scheduler.tables.groups[0].pool.free,
-            seconds=seconds,
-            drafting_sequences=len(drafts),
-            swapped_sequences=sum(self._snapshots.length(seq) > 0 for seq in plan.preempted),
-            encoded_tiles=len(plan.tiles),
-        )
 
     def _require_open(self) -> None:
         if self._closed:

@@ -1,6 +1,5 @@
 """Gives a prompt's images their places among its tokens."""
 
-import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from ..media.tilers import Tiler
 from ..scheduling.cache.keys import key_root
 from ..scheduling.sequence import Tile
 from ..text.tokenizer import Tokenizer
-from ..util.errors import too_long
+from ..util.errors import naming, too_long
 from .checked import CheckedPrompt
 
 
@@ -54,7 +53,7 @@ class ImageIntake:
             )
         opened, pixels, tokens = [], 0, 0
         for index, given in enumerate(images):
-            with _naming(index):
+            with naming("image", index):
                 opened.append(image := UndecodedImage(given))
                 pixels += image.size[0] * image.size[1]
                 tokens += sum(
@@ -66,7 +65,7 @@ class ImageIntake:
                 raise too_long(self._max_model_len, f"at least {tokens} in its images alone")
         pictures: list[Picture] = []
         while opened:  # each one's pixels go before the next is decoded
-            with _naming(len(pictures)):
+            with naming("image", len(pictures)):
                 pictures.append(opened.pop(0).decode())
         return pictures
 
@@ -133,11 +132,3 @@ def _expand(
         expanded += expansion
         taken = place + 1
     return expanded + tokens[taken:], starts
-
-
-@contextlib.contextmanager
-def _naming(index: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"image {index}: {error}") from None

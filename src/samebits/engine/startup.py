@@ -1,40 +1,33 @@
 """Start-up: checks the options against the model, loads it, and sizes the cache."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..backends.base import Backend
 from ..checkpoints.base import Checkpoint
 from ..checkpoints.generation import sampling_defaults
-from ..checkpoints.loader import Loader
 from ..checkpoints.multimodal import text_config
-from ..checkpoints.opening import open_files
-from ..checkpoints.pooling import read_modules
-from ..checkpoints.settings import Settings
 from ..config import EngineConfig
 from ..execution.drafting.base import Drafter
-from ..execution.drafting.loader import check_drafter, create_drafter
-from ..execution.drafting.model import ModelDrafter
-from ..execution.drafting.quantized import QuantizedDrafter
 from ..execution.encoder import ImageEncoder
 from ..execution.model_trace import ModelTrace
 from ..execution.runner import Runner
 from ..execution.storage.directory import Directory
 from ..layers.model import Model
-from ..models.assembly import Assembly
-from ..scheduling.cache.states import StateGroup
 from ..scheduling.cache.tables import BlockTables
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from .adapters import Adapters
-from .cache_size import size_cache
+from .cache_size import size_cache, state_group
 from .checked import ModelInfo
 from .devices import create_backend
 from .fingerprint import take_cache_identity, take_fingerprint
 from .intake import Intake
+from .opening import longest_sequence, open_model
 from .pooling.info import settle_pooling
 from .processor import Processor
+from .speculation import Speculation
 from .weights import LiveWeights
 
 log = logging.getLogger(__name__)
@@ -71,26 +64,12 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     )
     pooling = settle_pooling(checkpoint, target.dry_model, config)
     trace = ModelTrace(target.dry_model, config)
-    block_bytes, slot_bytes = trace.block_bytes(backend), trace.state_bytes
-
-    speculation, draft = config.speculation, None
-    if speculation and not target.dry_model.unembedding and not config.speculative_config:
-        speculation = None
-    if speculation and not target.dry_model.unembedding:
-        raise ValueError("speculative_config needs a model that generates, and this one only pools")
-    if speculation:
-        check_drafter(speculation, trace.loops)
-    if speculation and speculation.model:
-        draft = _open_draft_model(speculation.model, processor.tokenizer, backend, config)
-        # It computes positions long after the target, so it keeps them all, windows or not.
-        draft_trace = ModelTrace(draft.dry_model, _for_draft(config))
-        block_bytes[None] += draft_trace.block_bytes(backend).total()
-        slot_bytes += draft_trace.state_bytes
+    speculation = Speculation(target, trace, processor.tokenizer, backend, config)
+    block_bytes = trace.block_bytes(backend) + Counter({None: speculation.block_bytes})
+    slot_bytes = trace.state_bytes + speculation.state_bytes
 
     model, ledger = target.load(config.load_format)
-    draft_model = draft.load(config.load_format)[0] if draft else None
-    is_copied = speculation and speculation.method == "quantized"
-    copied = target.quantized_copy(ledger) if is_copied else None
+    speculation.load(ledger)
     num_blocks, num_slots, longest = size_cache(config, block_bytes, slot_bytes, longest, backend)
     config = replace(
         config,
@@ -99,11 +78,9 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         kv_cache_memory_bytes=None,
         long_prefill_token_threshold=min(config.long_prefill_token_threshold, longest),
     )
-    runner, draft_runner = Runner(model, backend, config, num_blocks, num_slots), None
-    if draft_model:
-        draft_blocks = dict.fromkeys(draft_trace.windows, num_blocks[None])
-        draft_runner = Runner(draft_model, backend, _for_draft(config), draft_blocks, num_slots)
-    states, draft_states = (_state_group(x, num_slots) for x in (runner, draft_runner))
+    runner = Runner(model, backend, config, num_blocks, num_slots)
+    drafter, draft_runner, draft_states = speculation.start(runner, num_blocks, num_slots)
+    states = state_group(runner, num_slots)
     tables = BlockTables(num_blocks, config.block_size, config.longest_chunk, states, draft_states)
 
     fingerprint_of = partial(take_fingerprint, checkpoint, processor, runner)
@@ -121,13 +98,6 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         pooling=pooling,
         defaults=defaults,
     )
-    drafter: Drafter | None = None
-    if copied:
-        drafter = QuantizedDrafter(runner.with_model(copied[0]), size=copied[1])
-    if speculation and draft_runner:
-        drafter = ModelDrafter(draft_runner, runner, draft_states, speculation)
-    if speculation:
-        drafter = create_drafter(speculation, runner, drafter)
     encoder = None
     if model.tower and processor.tiler:
         encoder = ImageEncoder(
@@ -146,43 +116,6 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         encoder=encoder,
         directory=directory,
     )
-
-
-def open_model(
-    checkpoint: Checkpoint, backend: Backend, config: EngineConfig, sees: bool = False
-) -> Loader[Model]:
-    """Reads config.json and no weights."""
-    assembly = Assembly.of(Settings(checkpoint.config), config, sees)
-    return Loader(checkpoint, assembly, backend, config.quantization, config.dtype, not sees)
-
-
-def _open_draft_model(
-    name: str, tokenizer: Tokenizer, backend: Backend, config: EngineConfig
-) -> Loader[Model]:
-    checkpoint = open_files(name, download_dir=config.download_dir)
-    own = Tokenizer(checkpoint)
-    borrows = config.tokenizer and not own.present
-    if not borrows and own.vocabulary() != tokenizer.vocabulary():
-        raise ValueError(
-            f"the draft model {name} has another tokenizer than the target, so its token ids mean "
-            "other text"
-        )
-    loader = open_model(checkpoint, backend, _for_draft(config))
-    if not loader.dry_model.unembedding:
-        raise ValueError(f"the draft model {name} has no head to generate with")
-    return loader
-
-
-def _state_group(runner: Runner | None, num_slots: int) -> StateGroup | None:
-    if not runner or not runner.trace.state_size:
-        return None
-    trace, block_size = runner.trace, runner.config.block_size
-    state_tokens = block_size * trace.state_bytes / trace.block_bytes(runner.backend).total()
-    return StateGroup(num_slots, block_size, state_tokens)
-
-
-def _for_draft(config: EngineConfig) -> EngineConfig:
-    return replace(config, num_loops=None)
 
 
 def _settle_loops(model: Model, config: EngineConfig) -> EngineConfig:
@@ -211,14 +144,6 @@ def _settle_for_encoder(config: EngineConfig, longest: int) -> EngineConfig:
         max_num_batched_tokens=max(budget or ENCODER_BUDGET, longest, config.max_num_seqs or 0),
         kv_cache_dtype="float32",  # it has only the layer that is under way
     )
-
-
-def longest_sequence(checkpoint: Checkpoint, model: Model, config: EngineConfig) -> int:
-    if config.max_model_len and config.max_model_len > model.max_len:
-        limit = f"at most {model.max_len}, the model's context length"
-        checks.refuse("max_model_len", limit, config.max_model_len)
-    trained = None if model.unembedding else read_modules(checkpoint).max_length
-    return config.max_model_len or min(trained or model.max_len, model.max_len)
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> frozenset[int]:

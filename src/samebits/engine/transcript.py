@@ -1,8 +1,12 @@
 """A choice's text and the reason it ends, which follow from its request and its tokens alone."""
 
+from dataclasses import replace
+
+from ..outputs import RequestOutput
 from ..text.stream import TextStream
 from ..text.tokenizer import Tokenizer
 from .checked import CheckedRequest, ModelInfo
+from .intake import CheckedChat, Intake
 
 
 class Transcript:
@@ -31,3 +35,16 @@ class Transcript:
         elif self._count >= self._most:
             self.finish_reason = "length"
         return text + self._stream.flush() if self.finish_reason else text
+
+
+def with_messages(intake: Intake, output: RequestOutput, chat: CheckedChat) -> RequestOutput:
+    """Parses each choice. Its own text has no special tokens, and the parser needs some."""
+    choices = []
+    for choice in output.outputs:
+        transcript = Transcript(chat.request, intake.info, intake.tokenizer)
+        last = len(choice.token_ids)
+        pieces = [transcript.add(x, nth == last) for nth, x in enumerate(choice.token_ids, 1)]
+        reply = chat.reply(choice.index)
+        reply.feed("".join(pieces), choice.finish_reason)
+        choices.append(replace(choice, message=reply.message()))
+    return replace(output, outputs=choices)

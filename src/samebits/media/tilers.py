@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -27,7 +27,8 @@ class Layout(NamedTuple):
 class Tiler(ABC):
     placeholder: str
     options: tuple[str, ...]  # the settings that it reads, besides the common ones
-    usual: dict[str, Any]
+    usual: ClassVar[dict[str, Any]]
+    one_tile: ClassVar[dict[str, Any]] = {}  # the settings under which an image is not cut
     patch: int  # pixels along a side
     merge: int  # patches along a token's side
     frames = 1  # the encoder takes a still image as so many of a video
@@ -73,7 +74,8 @@ class Idefics3Tiler(Tiler):
 
     placeholder = "<image>"
     options = ("size", "max_image_size", "do_image_splitting")
-    usual = {  # noqa: RUF012 (never changed)
+    one_tile: ClassVar = {"do_image_splitting": False}
+    usual: ClassVar = {
         "resample": Image.Resampling.LANCZOS.value,
         "image_mean": 0.5,
         "image_std": 0.5,
@@ -138,7 +140,7 @@ class QwenTiler(Tiler):
 
     placeholder = "<|image_pad|>"
     options = ("size", "min_pixels", "max_pixels")
-    usual = {  # noqa: RUF012 (never changed)
+    usual: ClassVar = {
         "resample": Image.Resampling.BICUBIC.value,
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],

@@ -8,7 +8,7 @@ import socket
 import uvicorn
 
 from ..config import EngineConfig
-from ..util.latency import shorten_pauses
+from ..util.process import shorten_pauses
 from ..worker.client import DEAD
 from .app import create_app
 from .options import ServerOptions

@@ -3,7 +3,8 @@
 from typing import Self
 
 from ..config import EngineConfig
-from ..engine.processor import Processor, open_checkpoint
+from ..engine.opening import open_checkpoint
+from ..engine.processor import Processor
 from ..worker.client import EngineClient
 from .api.common import Served
 from .options import ServerOptions

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..engine.checked import ModelInfo
 from ..util import checks
+from ..util.errors import naming
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +30,8 @@ def check_sequences(
             )
     scored = []
     for index, own in enumerate(zip(sequences, *columns, strict=True)):
-        try:
+        with naming("sequence", index):
             scored.append(_check(info, *map(_plain, own)))
-        except ValueError as error:
-            raise ValueError(f"sequence {index}: {error}") from None
     return scored
 
 

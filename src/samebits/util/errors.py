@@ -1,5 +1,8 @@
 """Whose fault it is that a request failed. Both cross processes, and both are told to a client."""
 
+import contextlib
+from collections.abc import Iterator
+
 TOO_LONG = "This model's maximum context length is"  # clients recognise an overflow by these words
 
 
@@ -19,3 +22,12 @@ def too_long(max_model_len: int, length: str) -> ValueError:
     return ValueError(
         f"{TOO_LONG} {max_model_len} tokens (max_model_len), but the prompt has {length}"
     )
+
+
+@contextlib.contextmanager
+def naming(noun: str, index: int, among: int | None = None) -> Iterator[None]:
+    """Says which of several things a ValueError is about. The only one needs no name."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(error if among == 1 else f"{noun} {index}: {error}") from None

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ..backends.ops import Array
 from ..config import EngineConfig
 from ..engine.checked import Checked, ModelInfo
-from ..engine.core import Stats
+from ..engine.records import Stats
 from ..engine.request import ResumeState
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import Logprobs

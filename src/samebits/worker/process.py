@@ -14,13 +14,14 @@ from tqdm import tqdm
 
 from ..checkpoints.base import Checkpoint
 from ..config import EngineConfig
-from ..engine.core import AnyOutput, AnyRequest, Engine, StepRecord
+from ..engine.core import AnyOutput, AnyRequest, Engine
+from ..engine.records import StepRecord
 from ..engine.startup import load
 from ..engine.updates import UpdatableEngine
 from ..execution.grammars.sandbox import Cancelled
 from ..params import PoolingParams, SamplingParams
 from ..util.errors import Aborted, EngineError, RequestError
-from ..util.latency import shorten_pauses
+from ..util.process import log_to_stderr, shorten_pauses
 from .job import Job, job_and_prompt, request_id
 from .messages import Abort, Acceptance, Command, Delta, Outcome, Ready, Report, Submit
 from .watchdog import Pulse
@@ -38,8 +39,7 @@ class _Built(NamedTuple):
 def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: Pulse) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the server drains, and then closes the pipe
         signal.signal(number, signal.SIG_IGN)
-    logging.getLogger("samebits").addHandler(logging.StreamHandler())
-    logging.getLogger("samebits").setLevel(logging.INFO)
+    log_to_stderr()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
     listener = Listener(pipe)
     try:

@@ -28,6 +28,7 @@ class CpuBackend:
     name = identity = "cpu"
     cache_dtype: np.dtype[Any] = np.dtype(np.float16)
     cache_share = 0.5
+    allocates_lazily = True
 
     def __init__(self, threads: int) -> None:
         self._threads = Threads(threads)

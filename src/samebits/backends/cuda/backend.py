@@ -44,6 +44,7 @@ class CudaBackend:
     name = "cuda"
     cache_dtype: np.dtype[Any] = np.dtype(np.float16)
     cache_share = 1.0  # `free_memory` already keeps to gpu_memory_utilization
+    allocates_lazily = False
 
     def __init__(self, device: Device, *, compute_in_float32: bool) -> None:
         bits = 32 if compute_in_float32 else 16

@@ -11,7 +11,7 @@ from ...params import PoolingParams, PoolingTask
 from ...text.pairs import Frame, truncate
 from ...text.tokenizer import Tokenizer
 from ...util import checks
-from ...util.errors import too_long
+from ...util.errors import naming, too_long
 from ..checked import CheckedPooling, CheckedPrompt, ModelInfo
 from ..prompts import Prompt, PromptReader, refuse_to_cut_images
 from .vectors import cosine
@@ -110,11 +110,9 @@ class PoolingIntake:
         requests: list[CheckedPooling] = []
         for index, own in enumerate(inputs):
             for texts in (texts for texts in own if texts not in places):
-                try:
+                with naming("pair", index):
                     places[texts] = len(requests)
                     requests.append(self._check_texts(list(texts), params, priority, cache_salt))
-                except ValueError as error:
-                    raise ValueError(f"pair {index}: {error}") from None
         return CheckedScoring(requests, [tuple(places[texts] for texts in own) for own in inputs])
 
     def _check_texts(

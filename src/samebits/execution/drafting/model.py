@@ -10,12 +10,12 @@ from ...scheduling.sequence import Sequence
 from ..flight import Flight
 from ..runner import Runner
 from ..sampler import Sampler
-from .base import Proposal, sample_drafts
+from .base import Drafter, Proposal, sample_drafts
 
 CATCH_UP = 128  # positions in one pass
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     def __init__(
         self, runner: Runner, target: Runner, states: StateGroup | None, options: SpeculativeConfig
     ) -> None:

@@ -25,7 +25,7 @@ from .chain import Chain, Sums, at, call_outlined
 UNIT, UNIT_DEPTH, UNIT_BYTES = 64, 4, 96  # its weights, its values of k, and its size
 # After the table, a header has the first patch and the address of the others.
 FIRST_PATCH, OTHER_PATCHES, HEADER_BYTES = 16, 24, 32
-TABLE, BYTES, LINE = ir.VectorType(g.I8, 16), ir.VectorType(g.I8, 32), ir.VectorType(g.I16, 32)
+TABLE, BYTES = ir.VectorType(g.I8, 16), ir.VectorType(g.I8, 32)
 # The order of a line's bytes, in which x86 and Arm both interleave two vectors quickest.
 ORDER = [*range(8), *range(16, 24), *range(8, 16), *range(24, 32)]
 

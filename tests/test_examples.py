@@ -1,0 +1,26 @@
+"""The scripts in `examples/`. Each asserts its own part of the promise."""
+
+import json
+import runpy
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def printed_by(name, capsys, *arguments):
+    runpy.run_path(EXAMPLES / name)["main"](*arguments)
+    return capsys.readouterr().out
+
+
+def test_an_evaluation(capsys):
+    assert printed_by("evaluate.py", capsys).startswith("3 of 3 right")
+
+
+def test_an_rl_step(tiny, capsys):
+    *_, before, _, after = printed_by("rl_step.py", capsys, tiny).split()
+    assert before != after
+
+
+def test_an_agent(capsys):
+    _, call, result, answer = map(json.loads, printed_by("agent.py", capsys).splitlines())
+    assert call["tool_calls"][0]["id"] == result["tool_call_id"] and answer["content"]
