@@ -1,6 +1,6 @@
 """An agent's episode: a tool call, its result and an answer. It repeats, call id and all.
 
-python examples/agent.py [MODEL]
+python examples/agent.py [MODEL]    # the default one is quick, and too small to answer well
 """
 
 import json
@@ -8,7 +8,7 @@ import sys
 
 from samebits import LLM, SamplingParams
 
-FORECASTS = {"Oslo": "snow", "Rome": "sun"}
+FORECASTS = {"Oslo": "It is snowing.", "Rome": "It is sunny."}
 CITY = {
     "properties": {"city": {"enum": list(FORECASTS)}},
     "required": ["city"],

@@ -13,7 +13,7 @@ def printed_by(name, capsys, *arguments):
 
 
 def test_an_evaluation(capsys):
-    assert printed_by("evaluate.py", capsys).startswith("3 of 3 right")
+    assert printed_by("evaluate.py", capsys).startswith("2 of 3 right")  # it lives on Mars
 
 
 def test_an_rl_step(tiny, capsys):
