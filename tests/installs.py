@@ -73,7 +73,7 @@ def check(case, sources, scratch):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         Path(scratch, "pins").write_text(TORCH)
-        url = f"git+{ROOT.as_uri()}"
+        url = f"git+file://localhost{ROOT}"  # an older pip needs a host
         build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, url]
         subprocess.run(build, check=True)
         sources = {"wheel": next(Path(scratch).glob("*.whl")).as_uri(), "git": url}
