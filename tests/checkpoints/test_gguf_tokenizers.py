@@ -79,6 +79,5 @@ def test_a_pre_tokenizer_that_was_not_checked_asks_for_the_original(tiny, tmp_pa
     path = Path(opened(tmp_path, metadata_of(Files(REAL), "viking")).name)
     with pytest.raises(ValueError, match=r"pre-tokenizer viking.* in the option tokenizer"):
         LLM(path)
-    assert LLM(path, tokenizer=tiny).get_tokenizer().encode("a") == LLM(
-        tiny
-    ).get_tokenizer().encode("a")
+    llm = LLM(path, tokenizer=tiny, speculative_config={"model": str(path)})
+    assert llm.get_tokenizer().encode("a") == LLM(tiny).get_tokenizer().encode("a")

@@ -68,8 +68,12 @@ def samples(server):
 
 
 def by_replica(server, name, role="decode"):
-    found = (x for x in samples(server) if x.name.partition(":")[2] == name)
-    return {x.labels["replica"]: x.value for x in found if x.labels["role"] == role}
+    """Summed over any other labels."""
+    sums = {}
+    for x in samples(server):
+        if x.name.partition(":")[2] == name and x.labels["role"] == role:
+            sums[x.labels["replica"]] = sums.get(x.labels["replica"], 0) + x.value
+    return sums
 
 
 def total(server, name, role="decode"):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..backends.base import Backend
+from ..checkpoints.base import Checkpoint
 from ..checkpoints.bindings import Ledger
 from ..checkpoints.loader import Loader
 from ..checkpoints.opening import open_files
@@ -101,9 +102,7 @@ def _open_draft_model(
     name: str, tokenizer: Tokenizer, backend: Backend, config: EngineConfig
 ) -> Loader[Model]:
     checkpoint = open_files(name, download_dir=config.download_dir)
-    own = Tokenizer(checkpoint)
-    borrows = config.tokenizer and not own.present
-    if not borrows and own.vocabulary() != tokenizer.vocabulary():
+    if not _shares_tokens(checkpoint, tokenizer, borrows=bool(config.tokenizer)):
         raise ValueError(
             f"the draft model {name} has another tokenizer than the target, so its token ids mean "
             "other text"
@@ -112,6 +111,17 @@ def _open_draft_model(
     if not loader.dry_model.unembedding:
         raise ValueError(f"the draft model {name} has no head to generate with")
     return loader
+
+
+def _shares_tokens(draft: Checkpoint, tokenizer: Tokenizer, borrows: bool) -> bool:
+    """The option `tokenizer` also stands for a draft model's that is missing or cannot be read."""
+    try:
+        own = Tokenizer(draft)
+    except ValueError:
+        if borrows:
+            return True
+        raise
+    return (borrows and not own.present) or own.vocabulary() == tokenizer.vocabulary()
 
 
 def _for_draft(config: EngineConfig) -> EngineConfig:
