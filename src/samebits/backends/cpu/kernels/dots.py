@@ -207,6 +207,7 @@ class _Dots:
                     if offsets:
                         value = self._fma(offsets, self._tail(x, Tail.SUM, g.F32), value)
                     g.write(b, place, value)
+                g.keep_order(b)  # or LLVM keeps all of `out` in registers, and spills them
 
     def _multiply(self, xs: list[Value], readers: list[BlockReader], words: range) -> Sums:
         """Integer sums of 32 bits. Short codes are summed in 16 for as long as they must fit."""
