@@ -188,6 +188,16 @@ def test_a_hybrid_drafter_resumes_from_its_own_saved_states(open_llm, check, fam
     assert rows[0] == check(second, greedy(), family).num_cached_tokens == 96
 
 
+def test_a_hybrid_drafts_for_a_model_whose_gate_decides_depths(folders):
+    drafts = {"model": folders["lfm2"], "adaptive": False}
+    llm, params = LLM(folders["ouro"], block_size=2, speculative_config=drafts), greedy(20)
+    params.exit_threshold = 0.6
+    output, steps = serve(llm, PROMPT[:5], params)
+    assert sum(step.drafted for step in steps) and len(set(output.outputs[0].exit_loops)) > 1
+    assert answer(output) == answer(run(lone_engine(folders["ouro"]), PROMPT[:5], params))
+    assert_nothing_leaked(llm)
+
+
 def test_drafts_leave_saved_states_their_slots(open_llm, check):
     llm = open_llm("ngram", kv_cache_memory_bytes=2 * 6 * STATE_BYTES)
     run(llm, PROMPT, greedy(2))

@@ -102,7 +102,7 @@ class StateGroup:
     def reserve_saves(self, seq: Sequence, slots: Slots, stop: int, most: int) -> None:
         """At most so many fresh slots, for the states worth saving on the way to `stop`."""
         size, start = self.block_size, slots.position
-        if (last := self._boundary(min(stop, seq.cacheable))) <= start:
+        if (last := self._boundary(min(stop, _keyed(seq)))) <= start:
             return
         boundaries = range(last, self._boundary(start), -size)
         ranked = sorted(boundaries, key=lambda position: position % self.interval == 0)
@@ -116,7 +116,7 @@ class StateGroup:
     def commit(self, seq: Sequence, slots: Slots, position: int) -> None:
         """Adopt the fresh state at `position`, save those before it, and free all the others."""
         for passed in sorted(slots.fresh):
-            if passed <= min(position, seq.cacheable) and passed % self.block_size == 0:
+            if passed <= min(position, _keyed(seq)) and passed % self.block_size == 0:
                 self._save(seq, slots, passed)
         if slots.current is not None:
             self.pool.release([slots.current])
@@ -176,3 +176,8 @@ class StateGroup:
 
     def _key(self, seq: Sequence, position: int) -> bytes:
         return seq.key(position // self.block_size - 1, self.block_size)
+
+
+def _keyed(seq: Sequence) -> int:
+    """The positions that can be saved. A drafter runs ahead of the target's exit gate."""
+    return min(seq.cacheable, len(seq.depths))
