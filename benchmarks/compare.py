@@ -29,15 +29,17 @@ from samebits.util import host
 
 CASES = {"prefill": 512, "decode 1": 1, "decode 4": 4, "decode 16": 16}
 CONTEXTS = {SMALL: 128, LARGE: 16}
+DEFAULTS = "samebits, no options"
 DOCS = HERE.parent / "docs"
 COLOURS = {"samebits": "#2166ac", "llama.cpp": "#e08214", "OpenVINO": "#999999"}
 
 
 def contestants(peers, model, threads):
     context, repeats, found = CONTEXTS.get(model, 16), 3 if model == SMALL else 1, {}
+    sizes = ["--context", context, "--threads", threads, "--repeats", repeats, "--json"]
+    found[DEFAULTS] = partial(json_of, *SAMEBITS, "bench", model, *sizes)
     for precision in GGUF_TYPES:
-        own = ["--context", context, "--threads", threads, "--repeats", repeats, "--json"]
-        own += ["--no-enable-prefix-caching"]
+        own = [*sizes, "--no-enable-prefix-caching"]
         own += ["--max-num-batched-tokens", 512]  # as the peers have it
         own += ["--quantization", precision] if quantization(precision) else []
         found[f"samebits {precision}"] = partial(json_of, *SAMEBITS, "bench", model, *own)
@@ -79,6 +81,7 @@ def table(model, runs, machine):
     def versus(ours, theirs, case):
         return f"**{ratio(*([x[case] for x in runs[name]] for name in (ours, theirs))):.2f}×**"
 
+    row(DEFAULTS, partial(figure, DEFAULTS, ceilings(model, "16-bit", *machine)))
     for precision, kind in GGUF_TYPES.items():
         names = [name for name in runs if name.endswith(precision)]
         best = ceilings(model, precision, *machine)
@@ -97,6 +100,8 @@ def chart(results, path):
         row[0].set_ylabel(f"{model.split('/')[-1]}\ntokens a second")
         for axes, case in zip(row, CASES, strict=True):
             for name, rounds in runs.items():
+                if name == DEFAULTS:
+                    continue
                 (engine, precision), rates = name.split(), [x[case] for x in rounds]
                 place = list(GGUF_TYPES).index(precision) + 0.27 * list(COLOURS).index(engine)
                 legend[engine] = axes.bar(

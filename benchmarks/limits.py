@@ -11,7 +11,7 @@ from samebits.backends.cpu.runtime.simd import as_float32, fma, lane_sum, load, 
 
 
 @numba.njit(nogil=True)
-def multiply_add(count, x):
+def multiply_add_6(count, x):
     """Six independent chains of sixteen lanes, all in registers."""
     by = splat(x)
     a, b, c, d, e, f = splat(1), splat(2), splat(3), splat(4), splat(5), splat(6)
@@ -19,6 +19,20 @@ def multiply_add(count, x):
         a, b, c = fma(by, by, a), fma(by, by, b), fma(by, by, c)
         d, e, f = fma(by, by, d), fma(by, by, e), fma(by, by, f)
     return lane_sum(a + b + c + d + e + f)
+
+
+@numba.njit(nogil=True)
+def multiply_add_12(count, x):
+    """AVX-512 needs more chains to keep its units busy, and has the registers."""
+    by = splat(x)
+    a, b, c, d, e, f = splat(1), splat(2), splat(3), splat(4), splat(5), splat(6)
+    g, h, i, j, k, m = splat(7), splat(8), splat(9), splat(10), splat(11), splat(12)
+    for _ in range(count // 2):
+        a, b, c = fma(by, by, a), fma(by, by, b), fma(by, by, c)
+        d, e, f = fma(by, by, d), fma(by, by, e), fma(by, by, f)
+        g, h, i = fma(by, by, g), fma(by, by, h), fma(by, by, i)
+        j, k, m = fma(by, by, j), fma(by, by, k), fma(by, by, m)
+    return lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
 
 
 @numba.njit(nogil=True)
@@ -47,6 +61,8 @@ def measure(threads):
                 times.append(time.perf_counter() - began)
         return min(times)
 
-    arithmetic = threads * 96 * 2e7 / fastest(lambda _: multiply_add(int(2e7), np.float32(0.5)))
+    loops, half = (multiply_add_6, multiply_add_12), np.float32(0.5)
+    seconds = min(fastest(lambda _, loop=loop: loop(int(2e7), half)) for loop in loops)
+    arithmetic = threads * 96 * 2e7 / seconds
     reading = min(fastest(lambda x, n=n: read(x.ctypes.data, len(x), n)) for n in (1, 2, 4, 8))
     return arithmetic, data.nbytes / reading

@@ -47,7 +47,7 @@ SIZES = {SMALL: (512, 64, 21), LARGE: (128, 4, 5)}  # the prompt, the context, a
 TURNS = 3  # of each pair of workers. Short turns meet the same noise.
 
 
-def speeds(sources, model, quantization):
+def speeds(sources, model, options):
     def ask(worker):
         print(file=worker.stdin, flush=True)
         return json.loads(worker.stdout.readline())
@@ -57,7 +57,7 @@ def speeds(sources, model, quantization):
         for side, source in sources.items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             environment = os.environ | {"PYTHONPATH": str(source)}
-            given = json.dumps([model, {"quantization": quantization}, *SIZES[model]])
+            given = json.dumps([model, options[side], *SIZES[model]])
             worker = subprocess.Popen(
                 [sys.executable, "-c", WORKER, given], env=environment, **pipes
             )
@@ -88,6 +88,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--model", choices=SIZES, default=SMALL)
     parser.add_argument("--quantization")
+    parser.add_argument("--plain", action="store_true", help="this tree does not pack its weights")
     parser.add_argument("--compile", action="store_true", help="also time the first compile")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -96,10 +97,9 @@ def main():
         )
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         sources = {"now": HERE.parent / "src", "then": Path(folder, "src")}
-        rounds = [
-            speeds(sources, arguments.model, arguments.quantization)
-            for _ in range(arguments.rounds)
-        ]
+        shared = {"quantization": arguments.quantization}
+        options = {"now": shared | {"pack_weights": not arguments.plain}, "then": shared}
+        rounds = [speeds(sources, arguments.model, options) for _ in range(arguments.rounds)]
         report({side: [run for runs in rounds for run in runs[side]] for side in sources})
         if arguments.compile:
             compiles = {side: partial(first_token, source) for side, source in sources.items()}

@@ -5,6 +5,7 @@ cannot fail to make its events happen. Random requests join as soon as those hav
 """
 
 import functools
+import tempfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -119,6 +120,7 @@ def schedules(draw, scale, fixed):
         "target_step_ms": pick("target_step_ms", None, 0.01) if chunking and not budget else None,
         "watermark": pick("watermark", 0, 0, 0.2),
         "threads": pick("threads", 1, 2, 3),
+        "pack_weights": pick("pack_weights", True, True, False),
         "scheduling_policy": pick("scheduling_policy", "priority", "priority", "fcfs"),
         "preemption_mode": pick("preemption_mode", "recompute", "swap"),
         "swap_space": pick("swap_space", 1, 1, 5e-5),
@@ -311,8 +313,12 @@ def check_example(data, scenario, scale, folders, trace):
         if name := drafts.get("model"):
             drafts = drafts | {"model": folders[family if name == "own" else name]}
         schedule["speculative_config"] = drafts
-    if schedule["enable_prefix_caching"]:  # examples share it, and so find what others have left
-        schedule["kv_cache_dir"] = trace.parent / "kv"
+    if schedule["enable_prefix_caching"]:
+        # Examples find what others have left, unless that could spare the opening its events.
+        shares = set(scenario.events) <= {"hit", "hit on disk", "draft kept", "draft rejected"}
+        schedule["kv_cache_dir"] = (
+            trace.parent / "kv" if shares else tempfile.mkdtemp(dir=trace.parent)
+        )
         if "hit on disk" not in scenario.events and data.draw(some(True, True, False)):
             del schedule["kv_cache_dir"]
     trace.unlink(missing_ok=True)

@@ -53,7 +53,8 @@ class ClusterPlan:
         checkpoint = open_checkpoint(model, config)
         processor = Processor(checkpoint, config)  # checks the tokenizer and the template
         config = portable(config)
-        loader = open_model(checkpoint, CpuBackend(1), config, sees=processor.tiler is not None)
+        backend = CpuBackend(1, config.pack_weights)
+        loader = open_model(checkpoint, backend, config, sees=processor.tiler is not None)
         # Left unset, it would follow each replica's memory, and their answers could differ.
         longest = longest_sequence(checkpoint, loader.dry_model, config)
         threshold = min(config.long_prefill_token_threshold, longest)

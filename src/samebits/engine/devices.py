@@ -20,7 +20,7 @@ def create_backend(config: EngineConfig) -> Backend:
 
     cores = host.usable_cores()
     log.info("Using %d threads; %d cores are usable", config.threads or cores, cores)
-    return CpuBackend(config.threads or cores)
+    return CpuBackend(config.threads or cores, config.pack_weights)
 
 
 def wants_cuda(config: EngineConfig) -> bool:

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from support.checkpoints import BF16
+from support.checkpoints import BF16, REAL
+from support.driving import answer, greedy, run
 from support.ops import Span, cpu_bench, normal
 
+from samebits import LLM
 from samebits.backends.cpu.kernels.packed import PackedWeights
 
 OUTPUTS, INPUTS = 150, 1100
@@ -85,3 +87,15 @@ def test_a_stage_follows_an_update_of_some_rows(name, packs):
     plain = bench.matrix(weight, dtype=np.float32)
     assert stage(x).tobytes() == bench.run(lambda ops, x: ops.linear(x, plain), x).tobytes()
     assert stage(x).tobytes() != before.tobytes()
+
+
+def test_the_option_turns_it_off_and_changes_no_answer():
+    outputs, packed = [], []
+    for packs in (True, False):
+        with LLM(REAL, pack_weights=packs) as llm:
+            head = llm.engine._executor.runner.model.unembedding
+            packed.append(isinstance(head.storage, PackedWeights))
+            outputs.append(run(llm, [5, 6, 7], greedy(4)))
+    assert packed == [True, False]
+    assert answer(outputs[0]) == answer(outputs[1])
+    assert outputs[0].fingerprint == outputs[1].fingerprint

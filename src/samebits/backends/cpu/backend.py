@@ -30,8 +30,8 @@ class CpuBackend:
     cache_share = 0.5
     allocates_lazily = True
 
-    def __init__(self, threads: int) -> None:
-        self._threads = Threads(threads)
+    def __init__(self, threads: int, packs: bool = True) -> None:
+        self._threads, self._packs = Threads(threads), packs
         self._arena = Arena()
         self._intermediates = Workspace()  # stages run one at a time, so they share it
         self._stages = WeakSet[CpuStage]()
@@ -45,10 +45,10 @@ class CpuBackend:
         return self._threads.tasks_done
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
-        return CpuMatrix.bytes_for(spec)
+        return CpuMatrix.bytes_for(spec, self._packs)
 
     def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> CpuMatrix:
-        matrix = CpuMatrix(spec, self._matrices, self._arena)
+        matrix = CpuMatrix(spec, self._matrices, self._arena, self._packs)
         self._matrices += 1
         self.write_rows(matrix, np.arange(spec.experts * spec.outputs), pieces)
         if bias is not None:

@@ -39,16 +39,16 @@ class Storage(Protocol):
 
 
 class CpuMatrix:
-    def __init__(self, spec: MatrixSpec, index: int, arena: Arena) -> None:
+    def __init__(self, spec: MatrixSpec, index: int, arena: Arena, packs: bool = False) -> None:
         """`index` is its place among its back end's matrices."""
         self.spec, self.index, self._arena = spec, index, arena
-        self.storage: Storage = _storage_for(spec)(spec, arena)
+        self.storage: Storage = _storage_for(spec, packs)(spec, arena)
         self.bias = np.zeros(count_groups(spec) * GROUP, np.float32)
         self.copies: list[CpuMatrix] = []
 
     @staticmethod
-    def bytes_for(spec: MatrixSpec) -> int:
-        storage = _storage_for(spec)
+    def bytes_for(spec: MatrixSpec, packs: bool) -> int:
+        storage = _storage_for(spec, packs)
         return math.prod(storage.shape(spec)) * (
             spec.dtype.itemsize if storage is PlainWeights else 1
         )
@@ -109,7 +109,9 @@ class CpuMatrix:
             give_back(packed.data)
 
 
-def _storage_for(spec: MatrixSpec) -> type[QuantizedWeights | PackedWeights | PlainWeights]:
+def _storage_for(
+    spec: MatrixSpec, packs: bool
+) -> type[QuantizedWeights | PackedWeights | PlainWeights]:
     if spec.format:
         return QuantizedWeights
-    return PackedWeights if PackedWeights.suits(spec) else PlainWeights
+    return PackedWeights if packs and PackedWeights.suits(spec) else PlainWeights
