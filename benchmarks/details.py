@@ -1,6 +1,7 @@
 """What the main table does not show, on the 135M model. Name the parts to run, or none for all."""
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -37,10 +38,12 @@ from samebits.scheduling.sequence import Sequence
 from samebits.tools.bench import decode_rate, prefill_rate, random_prompt
 
 PRECISIONS = ("16-bit", "int8", "int4")
+NO_DRAFTS = {"method": "none"}
 
 
 def long_context(peers):
     flags = ["--prompt-tokens", 4096, "--context", 4096, "--batch", 1, "--repeats", 1, "--json"]
+    flags += ["--speculative-config", json.dumps(NO_DRAFTS)]
     file, threads = gguf(peers, SMALL, "16-bit"), len(os.sched_getaffinity(0))
     ways = {
         "samebits": partial(json_of, *SAMEBITS, "bench", SMALL, *flags),
@@ -64,7 +67,7 @@ def chunks(_):
 
 def cliffs(_):
     for precision in PRECISIONS:
-        with LLM(SMALL, quantization=quantization(precision)) as llm:
+        with LLM(SMALL, quantization=quantization(precision), speculative_config=NO_DRAFTS) as llm:
             runs = alternate({n: partial(decode_rate, llm, n, 2, 3) for n in range(1, 33)}, 9)
         worst = min(range(2, 33), key=lambda n: ratio(runs[n], runs[n - 1]))
         print(precision, *(f"{statistics.median(x):.0f}" for x in runs.values()))

@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from unittest import mock
 
 import pytest
 from support.checkpoints import edit_json, write_parrot
@@ -8,6 +9,7 @@ from support.commands import COMMAND, samebits
 from support.driving import greedy, run
 
 from samebits import LLM
+from samebits.tools.bench import decode_rate
 
 
 def test_generate_applies_the_template_unless_raw(llm, tiny):
@@ -51,6 +53,14 @@ def test_bench_reports_each_rate(tiny):
     rates = json.loads(samebits("bench", tiny, "--prompt-tokens", 100, "--json").stdout)
     assert list(rates) == ["prefill", "decode 1", "decode 4", "decode 16"]
     assert min(rates.values()) > 0
+
+
+@pytest.mark.parametrize(("method", "temperature"), [("none", 0), ("ngram", 1)])
+def test_bench_gives_a_drafter_no_greedy_loop_to_guess(tiny, method, temperature):
+    llm = LLM(tiny, speculative_config={"method": method})
+    with mock.patch.object(llm.engine, "add_request", wraps=llm.engine.add_request) as add:
+        assert decode_rate(llm, 2, 8, 5) > 0
+    assert [call.args[2].temperature for call in add.call_args_list] == [temperature] * 2
 
 
 @pytest.mark.parametrize(

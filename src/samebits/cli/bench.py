@@ -27,6 +27,8 @@ def engine_speed(
 ) -> None:
     """Measure prefill and decode through the whole engine, in tokens a second.
 
+    Prompts are random tokens. Decoding is greedy, or sampled if the engine speculates.
+
     Parameters
     ----------
     prompt_tokens

@@ -32,7 +32,9 @@ def prefill_rate(llm: LLM, length: int) -> float:
 
 def decode_rate(llm: LLM, size: int, context: int, steps: int) -> float:
     engine, lengths = llm.engine, dict.fromkeys(map(str, range(size)), 0)
-    params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
+    speculates = engine.config.speculation is not None
+    # A greedy answer to a random prompt goes in circles, which would flatter any drafter.
+    params = SamplingParams(max_tokens=None, temperature=1 if speculates else 0, ignore_eos=True)
     for request_id in lengths:
         engine.add_request(request_id, random_prompt(llm, context), params)
     seconds: list[float] = []
@@ -51,7 +53,9 @@ def decode_rate(llm: LLM, size: int, context: int, steps: int) -> float:
             seconds.append(elapsed)
             tokens += sum(lengths.values()) - before
     engine.abort_request(lengths)
-    return tokens / steps / statistics.median(seconds)
+    if tokens > size * steps:  # the steps that gained drafts also took longer
+        return tokens / sum(seconds)
+    return size / statistics.median(seconds)
 
 
 def measure_server(
