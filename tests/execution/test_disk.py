@@ -157,6 +157,39 @@ def test_a_late_read_is_computed(tiny, tmp_path, monkeypatch):
     over.set()
 
 
+def test_a_request_that_is_overtaken_during_its_read_keeps_the_hit(tiny, tmp_path, monkeypatch):
+    prompts = {"patient": PROMPT, "urgent": PROMPT[::-1]}
+    for prompt in prompts.values():
+        cached(tiny, tmp_path, prompt)
+    may_read, read = threading.Event(), directory.Directory.read
+    monkeypatch.setattr(directory.Directory, "read", lambda *x: may_read.wait() and read(*x))
+    options = {"scheduling_policy": "priority", "preemption_mode": "swap", "max_num_seqs": 3}
+    with LLM(tiny, kv_cache_dir=tmp_path, block_size=4, **options) as llm:
+        engine, outputs = llm.engine, {}
+
+        def step():
+            outputs.update({output.request_id: output for output in engine.step()})
+
+        engine.add_request("running", ids([5]), PARAMS, priority=1)
+        step()
+        for name, priority in (("patient", 2), ("urgent", 1)):
+            engine.add_request(name, ids(prompts[name]), PARAMS, priority=priority)
+            step()
+        may_read.set()
+        while "patient" not in outputs:
+            wait_for(lambda: all(x.future.done() for x in engine.disk._reads.values()))
+            step()
+        engine.add_request("preempting", ids([6]), PARAMS, priority=0)
+        step()
+        assert engine.stats().swap_bytes > 0
+        while engine.has_unfinished_requests():
+            step()
+        assert engine.stats().swap_bytes == 0
+    for name, prompt in prompts.items():
+        assert outputs[name].num_cached_tokens == 68
+        assert answer(outputs[name]) == answer(run(lone_engine(tiny), prompt, PARAMS))
+
+
 def test_options_that_cannot_work(tiny, tmp_path):
     with pytest.raises(ValueError, match="kv_cache_dir cannot be used"):
         LLM(tiny, kv_cache_dir=tiny / "config.json")

@@ -74,7 +74,7 @@ class DiskTier:
             if seq in self._reads:
                 return set(line[place:])
             if self._snapshots.length(seq):
-                return {other for other in line[place:] if other not in self._looked_up}
+                return {x for x in line[place:] if x not in self._looked_up or x in self._reads}
         return set()
 
     def write_behind(self, span: Span) -> None:

@@ -72,7 +72,8 @@ class SnapshotStore:
             )
 
     def put(self, seq: Sequence, snapshot: Snapshot) -> None:
-        """The sequence will start from it when it is admitted."""
+        """The sequence will start from it, and no earlier one, when it is admitted."""
+        self.drop(seq)
         self.snapshots[seq] = snapshot
         self.bytes += snapshot.bytes
 
