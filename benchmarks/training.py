@@ -100,7 +100,7 @@ def step():
 
 
 def adapter():
-    llm = LLM(MODEL)
+    llm = LLM(MODEL, speculative_config={"method": "none"})
 
     def decode(streams, lora):
         params = SamplingParams(temperature=0, max_tokens=65, ignore_eos=True)
