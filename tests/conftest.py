@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 from support.checkpoints import LOOPED, REAL, TINY, write_model
 from support.families import CONFIGS, save_family
 from support.goldens import HIDDEN, INNER
@@ -17,6 +18,9 @@ settings.register_profile(
 )
 settings.register_profile("random", derandomize=False, print_blob=True, **UNHURRIED)
 settings.load_profile("fixed")
+# Hypothesis also draws the literals of whichever source modules are loaded. A test's examples would
+# then depend on the tests that its process happened to run before it.
+providers.is_local_module_file = lambda path: False
 
 
 class Folders(dict):
