@@ -50,7 +50,7 @@ def restart(model, folder):
 
 def decode(model, folder):
     """One engine, with the tier on and off in turn: two engines differ by more than it costs."""
-    with LLM(model, kv_cache_dir=folder) as llm:
+    with LLM(model, kv_cache_dir=folder, speculative_config={"method": "none"}) as llm:
         disk = llm.engine.disk
         for streams, rounds in ((1, 21), (16, 11)):
             ratios = []
