@@ -90,7 +90,7 @@ def test_each_forgery_is_named(batch, tiny, tmp_path):
     for finding in (
         'line 1, custom_id "text": choice 3, token 17: after',
         "\"ids\": choice 0, token 50: the result has '' (id 1000000000), and the model gives",
-        '"scored": choice 0 has another logprobs.token_logprobs.7 ',
+        '"scored": choice 0 differs from the model\'s in logprobs.token_logprobs.7',
         '"chat": choice 0, token 9: after',
         '"responses": choice 0, token ',
         '"messages": it has no result',

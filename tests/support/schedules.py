@@ -358,7 +358,8 @@ def scenarios(scale):
     tokens = {"max_tokens": scale.max_tokens[0]}
     roomy = {"max_num_batched_tokens": scale.longest, "threshold": 0, "spare_blocks": 100}
     roomy |= {"max_num_seqs": 8, "prefill_schedule_interval": 1, "partials": (None, None)}
-    urgent = {"scheduling_policy": "priority", "max_num_seqs": 1}
+    # A throttled prefill could come after drafts have finished the request that it should displace.
+    urgent = {"scheduling_policy": "priority", "max_num_seqs": 1, "prefill_schedule_interval": 1}
     slow_then_urgent = (request(long, 2, **tokens), request(other, -1, **tokens))
     smallest = min(filter(None, scale.budgets))
     return {

@@ -78,7 +78,7 @@ class Claim:
             if finding := self._wrong_token(index, own):
                 return f"choice {index}, {finding}"
             if (path := difference(claimed, own)) is not None:
-                return f"choice {index} has another {'.'.join(map(str, path))} than the model gives"
+                return f"choice {index} differs from the model's in {'.'.join(map(str, path))}"
         if self.tokens is not None and self.tokens != (count := _count_tokens(body)):
             return f"it counts {self.tokens} tokens, where the model makes {count}"
         return None
