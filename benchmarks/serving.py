@@ -51,7 +51,7 @@ def over_http(endpoint):
 
 
 def in_process(llm):
-    params = SamplingParams(max_tokens=96, temperature=0, ignore_eos=True)
+    params = SamplingParams(max_tokens=96, temperature=1, ignore_eos=True)
     llm.generate([{"prompt_token_ids": prompt(32)} for _ in range(16)], params, use_tqdm=False)
 
 

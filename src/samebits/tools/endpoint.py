@@ -42,7 +42,8 @@ class Endpoint:
         return self._json("POST", path, {"model": self.model} | body)
 
     def complete(self, prompt: Any, max_tokens: int, timing: Timing | None = None) -> Timing:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        # A greedy answer to a random prompt goes in circles, which would flatter any drafter.
+        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 1}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         timing = timing or Timing()
         timing.sent = time.perf_counter()
