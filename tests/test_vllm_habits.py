@@ -30,11 +30,9 @@ def test_vllms_values_are_translated():
     import torch
 
     given = {"dtype": torch.bfloat16, "max_model_len": -1, "max_num_batched_tokens": "2K"}
-    given |= {"revision": "v1", "tokenizer_revision": "v1"}
+    given |= {"revision": "v1", "tokenizer_revision": ""}
     expected = EngineConfig(dtype="bfloat16", max_num_batched_tokens=2048, revision="v1")
     assert EngineConfig.from_options(given) == expected
-    with pytest.raises(ValueError, match="tokenizer_revision is not supported"):
-        EngineConfig.from_options(given | {"tokenizer": "another/one"})
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,8 @@ class EngineConfig:
     """Where Hub files are kept. Default: the Hub client's cache."""
     tokenizer: str | None = None
     """A Hub id or a folder to take the tokenizer and chat template from. Default: the model's."""
+    tokenizer_revision: str | None = None
+    """Branch, tag or commit of a Hub tokenizer."""
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the checkpoint's."""
     hf_overrides: dict[str, Any] | None = None

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
-from support.checkpoints import edit_json
+from support.checkpoints import edit_json, publish
 from support.gguf_files import converted, rewrite
 
 from samebits import LLM
@@ -99,6 +99,23 @@ def test_a_tokenizer_or_a_draft_model_from_the_hub(tiny, cache):
     LLM(tiny, speculative_config=draft, download_dir=cache)
     assert [x.parts[-4] for x in cache.rglob("*.safetensors")] == ["models--org--draft"]
     assert (cache / f"models--org--words/snapshots/{COMMIT}/tokenizer.json").exists()
+
+
+def test_tokenizer_revision_chooses_a_commit(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    main, old = (LLM(publish(tiny, tmp_path, x, f"{{{{ '{x}' }}}}")) for x in ("main", "old"))
+    assert main.fingerprint != old.fingerprint
+
+    def fingerprint(model, **options):
+        return LLM(model, download_dir=tmp_path, **options).fingerprint
+
+    assert fingerprint(tiny, tokenizer="org/model") == main.fingerprint
+    assert fingerprint(tiny, tokenizer="org/model", tokenizer_revision="old") == old.fingerprint
+    assert fingerprint("org/model", revision="old") == old.fingerprint
+    assert fingerprint("org/model", tokenizer_revision="old") == old.fingerprint
+    assert fingerprint("org/model", revision="old", tokenizer_revision="main") == main.fingerprint
+    with pytest.raises(ValueError, match=r"revision applies to Hub models, but .* is a folder"):
+        fingerprint(tiny, tokenizer_revision="old")
 
 
 def test_only_the_named_gguf_file_is_downloaded(copy, cache, tmp_path, monkeypatch):

@@ -7,13 +7,16 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+from huggingface_hub import constants
+from support.checkpoints import publish
 from support.commands import samebits
 
+from samebits import LLM
 from samebits.cluster.messages import Update
 from samebits.cluster.resources import choose_device, reservation, within_share
 from samebits.cluster.run import cause_of
 from samebits.config import EngineConfig
-from samebits.worker.messages import Delta
+from samebits.worker.messages import Delta, Ready
 
 GIB = 2**30
 
@@ -72,6 +75,35 @@ def test_the_builder_reads_strings_and_settles_one_length(namespace, tiny):
     for cause, mistake in mistakes.items():
         with pytest.raises(ValueError, match=cause):
             build({"model": str(tiny)} | mistake)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+@pytest.mark.parametrize("from_the_hub", ["model", "tokenizer"])
+def test_a_later_replica_loads_the_commit_that_the_cluster_began_with(
+    namespace, tiny, tmp_path, monkeypatch, from_the_hub
+):
+    from samebits.cluster.app import build
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    first = publish(tiny, tmp_path, "main", "{{ 'first' }}")
+    args = {"model": str(tiny), "download_dir": str(tmp_path)} | {from_the_hub: "org/model"}
+    model, config, *_ = build(args)._bound_deployment.init_args
+    publish(tiny, tmp_path, "main", "{{ 'second' }}")
+    later = LLM(model, **vars(config))
+    assert later.fingerprint == LLM(first).fingerprint != LLM(**args).fingerprint
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+def test_an_ingress_with_another_template_than_the_replicas_does_not_start(namespace, copy):
+    from samebits.cluster.ingress import Ingress
+
+    llm, config, decode = LLM(copy), EngineConfig(), mock.Mock()
+    described = Ready(llm.engine.info, config), llm.fingerprint
+    decode.options().remote = mock.AsyncMock(return_value=described)
+    (copy / "chat_template.jinja").write_text("{{ 'edited' }}")
+    starting = Ingress.__init__(mock.Mock(), copy, config, None, 256, {"decode": decode})
+    with pytest.raises(ValueError, match="the ingress has another tokenizer, chat template"):
+        asyncio.run(starting)
 
 
 def test_mistakes_are_named_before_ray_starts(namespace, tmp_path):

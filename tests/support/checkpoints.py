@@ -1,5 +1,6 @@
 """Small checkpoints for tests."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -35,6 +36,16 @@ AWKWARD = {
 def edit_json(path, drop=(), **changes):
     values = (json.loads(path.read_text()) if path.exists() else {}) | changes
     path.write_text(json.dumps({key: x for key, x in values.items() if key not in drop}))
+
+
+def publish(folder, cache, branch, template):
+    """A commit of `org/model` in the Hub client's cache: that folder, with this chat template."""
+    repository, commit = cache / "models--org--model", hashlib.sha1(template.encode()).hexdigest()
+    snapshot = shutil.copytree(folder, repository / "snapshots" / commit)
+    (snapshot / "chat_template.jinja").write_text(template)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs" / branch).write_text(commit)
+    return snapshot
 
 
 def read_tensors(folder):

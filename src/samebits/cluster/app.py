@@ -63,8 +63,10 @@ class ClusterPlan:
             config = replace(
                 config, kv_cache_dir=os.path.abspath(os.path.expanduser(config.kv_cache_dir))
             )
+        # A replica that starts next week must load the same commits.
+        config = replace(config, tokenizer_revision=processor.commit)
         files = checkpoint.adapter or checkpoint
-        if files.on_hub:  # a replica that starts next week must load the same commit
+        if files.on_hub:
             self._model, config = model, replace(config, revision=files.folder.name)
         else:
             self._model = os.path.abspath(files.path)

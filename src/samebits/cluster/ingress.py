@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from ..config import EngineConfig
 from ..engine.checked import ModelInfo
+from ..engine.fingerprint import take_input_identity
 from ..engine.opening import open_checkpoint
 from ..engine.processor import Processor
 from ..server.api.common import Served
@@ -85,6 +86,11 @@ class Ingress:
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()
         ready, fingerprint = await asked
+        if take_input_identity(processor) != ready.info.input_identity:
+            raise ValueError(
+                "the ingress has another tokenizer, chat template or image processing than the "
+                "replicas, since their files have changed or differ between nodes"
+            )
         self._pools = {
             role: Pool(role, handle, ready, fingerprint) for role, handle in handles.items()
         }

@@ -157,7 +157,7 @@ _NEUTRAL = (
     )
     | each(
         ("", {}),
-        """tokenizer_revision model_weights hf_config_path model_class_overrides rope_scaling
+        """model_weights hf_config_path model_class_overrides rope_scaling
         rope_theta override_generation_config quantization_config model_loader_extra_config
         scheduler_cls worker_extension_cls io_processor_plugin additional_config
         reasoning_config watermark_config diffusion_config aux_output_config default_mm_loras
@@ -183,7 +183,6 @@ _ADVICE = (
         "task": "use runner and convert",
         "device_ids": "set CUDA_VISIBLE_DEVICES",
         "cpu_offload_gb": "the weights stay on one device",
-        "tokenizer_revision": "give the tokenizer as a folder",
         "override_generation_config": "give a folder as generation_config",
         "kv_transfer_config": "use `samebits serve --prefill-replicas`",
         "quantization": "those round 16-bit weights as they load; quantised ones need no option",
@@ -201,6 +200,7 @@ _SAME_AS_DEFAULT = {
         *("gguf", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "mxfp4"),
     ),
     "kv_cache_dtype": ("float16",),
+    "tokenizer_revision": ("",),
     "load_format": ("hf", "gguf", "safetensors", "fastsafetensors", "runai_streamer"),
 }
 _SPECULATION_KEYS = {
@@ -224,8 +224,6 @@ def _translate(given: dict[str, Any]) -> dict[str, Any]:
         given[name] = _size(given[name])
     if str(given.get("dtype")).startswith("torch."):
         given["dtype"] = str(given["dtype"]).removeprefix("torch.")
-    if not given.get("tokenizer") and given.get("tokenizer_revision") == given.get("revision"):
-        given.pop("tokenizer_revision", None)
     if given.get("task") in ("embed", "embedding", "classify", "score", "reward"):
         del given["task"]
         _add(given, "runner", "pooling")

@@ -33,6 +33,7 @@ class ModelInfo:
     """What a loaded model allows."""
 
     base_fingerprint: str  # without any adapter
+    input_identity: str  # of its tokenizer, chat template and image settings
     vocab: int
     max_model_len: int
     num_loops: int

@@ -21,12 +21,10 @@ def take_fingerprint(
     checkpoint: Checkpoint, processor: Processor, runner: Runner, tensor_hashes: dict[str, str]
 ) -> str:
     config = runner.config
-    identity = _of_activations(checkpoint, processor, runner, tensor_hashes) | {
+    identity = _of_activations(checkpoint, processor, runner, tensor_hashes) | _of_text(processor)
+    identity |= {
         "llguidance": llguidance.__version__,
         "generation_config": checkpoint.generation_config,
-        "tokenizer": processor.tokenizer.source,
-        "tokenizer_config": processor.tokenizer.config,
-        "chat_templates": processor.template.sources,
         "max_model_len": config.max_model_len,
     }
     # These enter only where they apply, so that other models keep their fingerprints.
@@ -48,6 +46,11 @@ def take_cache_identity(
     return _hash(_of_activations(checkpoint, processor, runner, tensor_hashes) | layout)
 
 
+def take_input_identity(processor: Processor) -> str:
+    """Of what turns a request into tokens and tiles, which another process may do."""
+    return _hash(_of_text(processor) | _of_images(processor))
+
+
 def with_adapter(fingerprint: str, digest: bytes) -> str:
     return f"n{NUMERICS}-{xxhash.xxh3_128_hexdigest(fingerprint.encode() + digest)}"
 
@@ -63,7 +66,7 @@ def _of_activations(
 ) -> dict[str, Any]:
     """These are taken as loaded, so they cover dtype, hf_overrides and their like."""
     config = runner.config
-    identity: dict[str, Any] = {
+    return _of_images(processor) | {
         "backend": runner.backend.identity,
         "tensors": tensor_hashes,
         "config": checkpoint.config,
@@ -73,9 +76,20 @@ def _of_activations(
         "kv_layout": config.kv_layout,
         "initial_state": config.initial_state,
     }
-    if processor.tiler:
-        identity["images"] = {"pillow": PIL.__version__, "tiles": processor.tiler.settings.values}
-    return identity
+
+
+def _of_text(processor: Processor) -> dict[str, Any]:
+    return {
+        "tokenizer": processor.tokenizer.source,
+        "tokenizer_config": processor.tokenizer.config,
+        "chat_templates": processor.template.sources,
+    }
+
+
+def _of_images(processor: Processor) -> dict[str, Any]:
+    if not processor.tiler:
+        return {}
+    return {"images": {"pillow": PIL.__version__, "tiles": processor.tiler.settings.values}}
 
 
 def _hash(identity: dict[str, Any]) -> str:

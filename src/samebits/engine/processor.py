@@ -16,8 +16,12 @@ class Processor:
         files: Files = checkpoint
         if checkpoint.adapter and checkpoint.adapter.has("tokenizer.json"):
             files = checkpoint.adapter
-        if config.tokenizer is not None and config.tokenizer != checkpoint.name:
-            files = Files(config.tokenizer, download_dir=config.download_dir)
+        self.commit: str | None = None  # of a tokenizer that came from the Hub on its own
+        is_elsewhere = config.tokenizer not in (None, checkpoint.name)
+        if is_elsewhere or config.tokenizer_revision not in (None, config.revision):
+            name = files.name if config.tokenizer is None else config.tokenizer
+            files = Files(name, config.tokenizer_revision, config.download_dir)
+            self.commit = files.folder.name if files.on_hub else None
         self.tokenizer = Tokenizer(files)
         if files is not checkpoint and not self.tokenizer.present:
             raise ValueError(f"the tokenizer {files.name} has no tokenizer.json")

@@ -22,7 +22,7 @@ from .adapters import Adapters
 from .cache_size import size_cache, state_group
 from .checked import ModelInfo
 from .devices import create_backend
-from .fingerprint import take_cache_identity, take_fingerprint
+from .fingerprint import take_cache_identity, take_fingerprint, take_input_identity
 from .intake import Intake
 from .opening import longest_sequence, open_model
 from .pooling.info import settle_pooling
@@ -89,6 +89,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
     adapters = Adapters(ledger, backend, config)
     info = ModelInfo(
         base_fingerprint=weights.fingerprint(),
+        input_identity=take_input_identity(processor),
         vocab=runner.vocab,
         max_model_len=longest,
         num_loops=runner.loops,
