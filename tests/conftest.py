@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -21,6 +22,9 @@ settings.load_profile("fixed")
 # Hypothesis also draws the literals of whichever source modules are loaded. A test's examples would
 # then depend on the tests that its process happened to run before it.
 providers.is_local_module_file = lambda path: False
+
+# A script's background job starts with Ctrl-C ignored, and would hand that on to every child.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Folders(dict):
