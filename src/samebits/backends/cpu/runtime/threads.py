@@ -30,7 +30,7 @@ MAX_ARGUMENTS = 22
 CALL_WORDS = 2 + MAX_ARGUMENTS
 
 # Words of the shared state. Tickets count up for ever, so a stale one can never be taken.
-NEXT, LIMIT, CALL, DONE, BUSY, SCRATCH, SCRATCH_BYTES = range(7)
+NEXT, LIMIT, CALL, DONE, BUSY, SCRATCH, SCRATCH_BYTES, CLOSED = range(8)
 SPINS = 256  # polls between offers of the core to other threads
 IDLE_OFFERS = 2000  # offers before an idle worker goes to sleep
 TASKS_PER_TURN = 8
@@ -114,6 +114,8 @@ def _work(state: Ptr, thread: int, calls: int) -> None:
         else:
             polls += 1
             if polls % SPINS == 0:
+                if thread > 0 and _get(state + CLOSED):
+                    return
                 _offer_core()
 
 
@@ -131,11 +133,10 @@ class Threads:
         self._work: Any = compiled(_work, ("int64", "int", "int")).ctypes
         self._address = self._state.ctypes.data_as(self._work.argtypes[0])
         self._wake_locks = [threading.Lock() for _ in range(count - 1)]
-        stopping = threading.Event()
         workers = [
             threading.Thread(
                 target=_serve,
-                args=(self._work, self._address, number, wake_lock, stopping),
+                args=(self._work, self._address, number, wake_lock),
                 name=f"samebits-{number}",
                 daemon=True,
             )
@@ -143,7 +144,7 @@ class Threads:
         ]
         for worker in workers:
             worker.start()
-        self.close = weakref.finalize(self, _stop, workers, self._wake_locks, stopping)
+        self.close = weakref.finalize(self, _stop, workers, self._wake_locks, self._state)
 
     @property
     def tasks_done(self) -> int:
@@ -160,8 +161,8 @@ class Threads:
         self._work(self._address, 0, calls)
 
 
-def _serve(work: Any, state: Any, number: int, wake_lock: Any, stopping: threading.Event) -> None:
-    while not stopping.is_set() and wake_lock.acquire():
+def _serve(work: Any, state: Any, number: int, wake_lock: Any) -> None:
+    while not state[CLOSED] and wake_lock.acquire():
         work(state, number, 0)
 
 
@@ -171,10 +172,8 @@ def _wake(wake_locks: list[Any]) -> None:
             wake_lock.release()
 
 
-def _stop(
-    workers: list[threading.Thread], wake_locks: list[Any], stopping: threading.Event
-) -> None:
-    stopping.set()
+def _stop(workers: list[threading.Thread], wake_locks: list[Any], state: Array) -> None:
+    state[CLOSED] = 1
     _wake(wake_locks)
     for worker in workers:
         with contextlib.suppress(RuntimeError):  # the collector may call this on a worker
