@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run serve test quick test-random fuzz faults lint install-check arm-check gpu-check
+.PHONY: setup run serve test quick test-nightly test-random fuzz faults lint install-check arm-check gpu-check
 
 setup: .venv/installed
 
@@ -18,7 +18,10 @@ serve: .venv/installed
 	$(BIN)/samebits serve $(MODEL)
 
 # The suite checks the CPU, and CUDA in the interpreter. gpu-check is for a GPU.
-test quick test-random fuzz faults: export CUDA_VISIBLE_DEVICES :=
+SUITES := test quick test-nightly test-random fuzz faults
+$(SUITES): export CUDA_VISIBLE_DEVICES :=
+# Each core has a process of its own, which PyTorch's and NumPy's idle threads would spin against.
+$(SUITES): export OMP_NUM_THREADS := 1
 
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
@@ -26,7 +29,7 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 UNSHARE := unshare --user --map-root-user --net
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster
+	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster -m "not nightly"
 	$(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE)) $(BIN)/pytest tests/cluster
 
 # The scheduler, the engine, and the promise: goldens, and each feature against its oracle.
@@ -34,6 +37,9 @@ QUICK := backends/test_shapes.py chat/test_reply.py engine/test_core.py models/t
 	promise/test_golden_bits.py promise/test_schedules.py scheduling test_options.py text
 quick: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,$(QUICK)) -m "not slow" --exitfirst
+
+test-nightly: .venv/installed-dev
+	$(BIN)/pytest $(PARALLEL) -m nightly
 
 test-random: .venv/installed-dev
 	$(BIN)/pytest tests/promise/test_schedules.py tests/text tests/chat --hypothesis-profile random

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import signal
 
@@ -25,6 +26,11 @@ providers.is_local_module_file = lambda path: False
 
 # A script's background job starts with Ctrl-C ignored, and would hand that on to every child.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection walks all of PyTorch and transformers
 
 
 class Folders(dict):

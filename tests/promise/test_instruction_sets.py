@@ -50,7 +50,9 @@ assert wide <= asked
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of features")
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param("baseline", marks=pytest.mark.nightly), "avx2", "avx512 tiles"]
+)
 def test_other_instruction_sets_give_the_golden_bits(tmp_path, target):
     features = Path("/proc/cpuinfo").read_text()
     if "avx2" not in features:

@@ -85,11 +85,11 @@ def test_an_urgent_request_displaces_one_that_then_resumes(server):
 
 def test_a_short_prompt_overtakes_a_long_one(server):
     with ThreadPoolExecutor(1) as pool:
-        long = pool.submit(server.complete, random_tokens(40_000), max_tokens=1)
+        long = pool.submit(server.complete, random_tokens(20_000), max_tokens=1)
         wait_for(lambda: server.metric("num_requests_running") == 1)
         server.complete([7] * 10, max_tokens=1)
         assert not long.done()
-    assert long.result().usage.total_tokens == 40_001
+    assert long.result().usage.total_tokens == 20_001
 
 
 def test_what_the_cache_cannot_hold_is_refused(tiny):
