@@ -27,19 +27,19 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # Ray runs only in network namespaces. A user namespace lets anybody make and leave those.
 UNSHARE := unshare --user --map-root-user --net
+SEALED = $(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE))
 
-test: .venv/installed-dev
-	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster -m "not nightly"
-	$(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE)) $(BIN)/pytest tests/cluster
+test: MARKED := not nightly
+test-nightly: MARKED := nightly
+test test-nightly: .venv/installed-dev
+	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster -m "$(MARKED)"
+	$(SEALED) $(BIN)/pytest tests/cluster -m "$(MARKED)"
 
 # The scheduler, the engine, and the promise: goldens, and each feature against its oracle.
 QUICK := backends/test_shapes.py chat/test_reply.py engine/test_core.py models/test_features.py \
 	promise/test_golden_bits.py promise/test_schedules.py scheduling test_options.py text
 quick: .venv/installed-dev
-	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,$(QUICK)) -m "not slow" --exitfirst
-
-test-nightly: .venv/installed-dev
-	$(BIN)/pytest $(PARALLEL) -m nightly
+	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,$(QUICK)) -m "not slow and not nightly" --exitfirst
 
 test-random: .venv/installed-dev
 	$(BIN)/pytest tests/promise/test_schedules.py tests/text tests/chat --hypothesis-profile random

@@ -10,9 +10,9 @@ TARGETS = ["cpu float32", "cpu float16"]  # the type is the cache's
 TARGETS += ["cuda float32", "cuda float16"] if cuda.INSTALLED else []
 TARGETS += ["cuda bfloat16"] if cuda.NATIVE else []  # the interpreter's arithmetic is wrong in it
 MARKS = {
-    "cuda float32": [pytest.mark.slow],
-    "cuda float16": [pytest.mark.slow, pytest.mark.nightly],
-    "cuda bfloat16": [pytest.mark.slow],
+    "cuda float32": pytest.mark.slow,
+    "cuda float16": pytest.mark.nightly,
+    "cuda bfloat16": pytest.mark.slow,
 }
 PARAMS = [pytest.param(target, marks=MARKS.get(target, ())) for target in TARGETS]
 

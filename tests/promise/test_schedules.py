@@ -55,7 +55,7 @@ def check(scenario, scale, folders, tmp_path, examples):
 
 
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.parametrize("examples", [2, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.nightly)])
 def test_no_schedule_changes_an_answer(name, folders, tmp_path, examples):
     check(SMALL[name], Scale(), folders, tmp_path, examples)
 
@@ -66,7 +66,7 @@ def test_nor_that_of_a_wide_model_on_long_prompts(name, folders, tmp_path):
     check(LARGE[name], WIDE_AND_LONG, folders, tmp_path, examples=8)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize("family", CONFIGS)
 def test_nor_that_of_any_family(family, folders, tmp_path):
     for name in ("chunks", "hits", "displacements", "swaps", "draft_model"):

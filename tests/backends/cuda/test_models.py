@@ -122,7 +122,11 @@ class Case:
         return outputs, steps
 
 
-@pytest.fixture(scope="module", params=["llama", *LOOPED])
+def marked(family):
+    return pytest.param(family, marks=() if family in ("llama", "ouro") else pytest.mark.nightly)
+
+
+@pytest.fixture(scope="module", params=list(map(marked, ["llama", *LOOPED])))
 def case(request, folders):
     return Case(request.param, folders[request.param])
 

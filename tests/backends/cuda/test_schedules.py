@@ -71,7 +71,11 @@ def check(scenario, scale, folders, tmp_path):
     example()
 
 
-@pytest.mark.parametrize("name", CASES)
+def marked(name):
+    return pytest.param(name, marks=() if name in ("chunks", "hits") else pytest.mark.nightly)
+
+
+@pytest.mark.parametrize("name", list(map(marked, CASES)))
 def test_no_schedule_changes_an_answer(name, folders, tmp_path):
     check(*CASES[name], folders, tmp_path)
 
