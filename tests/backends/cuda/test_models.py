@@ -23,6 +23,7 @@ from support.driving import (
     random_tokens,
     run,
 )
+from support.marks import nightly_except
 from support.oracle import Oracle
 from support.reference import generate_with_transformers
 
@@ -122,11 +123,7 @@ class Case:
         return outputs, steps
 
 
-def marked(family):
-    return pytest.param(family, marks=() if family in ("llama", "ouro") else pytest.mark.nightly)
-
-
-@pytest.fixture(scope="module", params=list(map(marked, ["llama", *LOOPED])))
+@pytest.fixture(scope="module", params=nightly_except(["llama", *LOOPED], "llama", "ouro"))
 def case(request, folders):
     return Case(request.param, folders[request.param])
 

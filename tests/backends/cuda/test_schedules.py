@@ -9,6 +9,7 @@ from support import schedules
 from support.checkpoints import write_model
 from support.cuda import NATIVE
 from support.families import CONFIGS, save_family
+from support.marks import nightly_except
 from support.schedules import (
     ADAPTED,
     Scale,
@@ -71,11 +72,7 @@ def check(scenario, scale, folders, tmp_path):
     example()
 
 
-def marked(name):
-    return pytest.param(name, marks=() if name in ("chunks", "hits") else pytest.mark.nightly)
-
-
-@pytest.mark.parametrize("name", list(map(marked, CASES)))
+@pytest.mark.parametrize("name", nightly_except(CASES, "chunks", "hits"))
 def test_no_schedule_changes_an_answer(name, folders, tmp_path):
     check(*CASES[name], folders, tmp_path)
 
