@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of PyTorch and transformers
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 class Folders(dict):
     """A tiny checkpoint of each family, or "wide FAMILY", and a "stranger": another Llama."""
 
