@@ -10,12 +10,20 @@ import shutil
 import pytest
 from support.checkpoints import DATA, TINY, edit_json
 from support.commands import samebits
+from support.goldens import digest
+from support.pinned import (
+    MODELS,
+    MODELS_ON_DISK,
+    ask_through_disk,
+    fixed_library_versions,
+    open_model,
+)
 
 from samebits import LLM
 from samebits.config import EngineConfig
 from samebits.tools.timeline import read_lanes
 
-STORED = DATA / "released" / "0.1.0"
+STORED, SECOND = DATA / "released" / "0.1.0", DATA / "released" / "0.2.0"
 OUTPUT = (STORED / "batch-output.jsonl").read_bytes()
 FINISHED = b"".join(OUTPUT.splitlines(keepends=True)[:6])
 
@@ -34,6 +42,14 @@ FINISHED = b"".join(OUTPUT.splitlines(keepends=True)[:6])
         "samebits.engine:Engine",
         "samebits.engine:StepRecord",
         "samebits.cli:main",
+        *(f"samebits:{name}" for name in ("EngineArgs", "LoRARequest", "PoolingParams")),
+        *(f"samebits:{name}" for name in ("PoolingOutput", "PoolingRequestOutput")),
+        *(f"samebits:{name}" for name in ("TextPrompt", "TokensPrompt")),
+        "samebits.engine_args:EngineArgs",
+        "samebits.inputs:TokensPrompt",
+        "samebits.sampling_params:StructuredOutputsParams",
+        "samebits.torch:Policy",
+        "samebits.trl:GRPOTrainer",
     ],
 )
 def test_public_import_paths(path):
@@ -52,10 +68,42 @@ def test_pickles_open_and_their_request_gets_the_same_output():
         assert output == old["output"] and llm.engine.last_step.grants == old["step"].grants
 
 
-def test_a_program_prints_what_it_did(capsys, monkeypatch):
+def test_pickles_of_the_second_release_open_and_their_requests_get_the_same_outputs():
+    old = pickle.loads((SECOND / "objects.pickle").read_bytes())
+    assert old["config"] == EngineConfig(kv_cache_dir="kv", pooler_config={"pooling_type": "MEAN"})
+    assert (old["args"].model, old["args"].block_size, old["lora"].lora_path) == (
+        "model",
+        4,
+        "folder",
+    )
+    with LLM(TINY / "ouro", return_sampling_mask=True) as llm:
+        [chat] = llm.chat([{"role": "user", "content": "hi"}], old["params"])
+        assert chat == old["chat"] and chat.outputs[0].message == old["chat"].outputs[0].message
+        llm.engine.add_request("a", "hi", old["params"])
+        while llm.engine.has_unfinished_requests():
+            [output] = llm.engine.step()
+        assert output == old["stepped"] and llm.engine.last_step.grants == old["step"].grants
+        assert llm.embed("hi", old["pooling"])[0].outputs == old["embedding"].outputs
+
+
+@pytest.mark.parametrize("release", [STORED, SECOND], ids=lambda path: path.name)
+def test_a_program_prints_what_it_did(release, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["program.py", str(TINY / "ouro")])
-    runpy.run_path(STORED / "program.py")
-    assert capsys.readouterr().out == (STORED / "program.txt").read_text()
+    runpy.run_path(release / "program.py")
+    assert capsys.readouterr().out == (release / "program.txt").read_text()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_fingerprints_keep_their_values(name, tmp_path):
+    with fixed_library_versions(), open_model(name, tmp_path) as llm:
+        assert llm.fingerprint == json.loads((SECOND / "fingerprints.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", MODELS_ON_DISK)
+def test_a_stored_disk_tier_is_still_hit(name, tmp_path):
+    output = ask_through_disk(name, tmp_path, shutil.copytree(SECOND / "disk", tmp_path / "disk"))
+    assert output.num_cached_tokens == 16
+    assert digest(output) == json.loads((SECOND / "disk.json").read_text())[name]
 
 
 def test_a_trace_is_still_drawn(tmp_path):
