@@ -14,8 +14,9 @@ from tokenizers import Tokenizer
 
 from samebits import LLM, StructuredOutputsParams
 from samebits.chat.formats import CALL_FORMATS, HERMES, THINKING, ReplyFormat
+from samebits.chat.habits import effort_variables
 from samebits.chat.reply import Reply
-from samebits.chat.turn import ChatTurn, ReplyRules, effort_variables, prepare_prompt
+from samebits.chat.turn import ChatTurn, ReplyRules, prepare_prompt
 from samebits.execution.grammars.rules import Constraint, Grammar, write_grammar
 
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -219,3 +220,69 @@ def test_a_structured_answer_follows_each_kind_of_reasoning(tagged, name):
     )
     assert {own.message["content"] for own in output.outputs} <= {"up", "down"}
     assert any("reasoning" in own.message for own in output.outputs)
+
+
+def text_for(template, name, messages, tools=TOOLS, **variables):
+    turn = ChatTurn(
+        messages=messages, tools=tools, template=source_of(name), template_variables=variables
+    )
+    return prepare_prompt(turn, template).text
+
+
+def all_of(*patterns):
+    paths = (path for pattern in patterns for path in REAL.glob(f"{pattern}.jinja"))
+    return sorted(path.stem for path in paths if "training" not in path.stem)
+
+
+@pytest.mark.parametrize("name", all_of("gemma4*"))
+def test_gemma_gets_its_turn_after_it_has_both_spoken_and_called(template, name):
+    history = ASKED + exchange("{}")
+    history[2]["content"] = "Let me look."
+    text = text_for(template, name, history)
+    assert text.rfind("<|turn>model\n") > text.rfind("<turn|>") and "Let me look." in text
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "shown"),
+    [
+        *(("qwen3_8", x, "xhigh") for x in ("high", "max")),
+        ("qwen3_8_v2", "minimal", "low"),
+        *(("gptoss", x, y) for x, y in (("none", "low"), ("xhigh", "high"), ("medium", "medium"))),
+        ("mistral_medium_3_5", "low", "high"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(template, name, asked, shown):
+    variables = {"tools": TOOLS, "add_generation_prompt": True, **effort_variables(asked)}
+    expected = template.fill(source_of(name), ASKED, variables | {"reasoning_effort": shown})
+    assert text_for(template, name, ASKED, **effort_variables(asked)) == expected
+
+
+AWKWARD_FUNCTIONS = [
+    {},
+    {"description": None, "parameters": None},
+    {"parameters": {"type": "object"}},
+    {"parameters": {"properties": {"n": {"type": "integer", "enum": [1, 2], "default": 1}}}},
+    {"parameters": {"properties": {"n": {"type": ["integer", "null"]}, "any": True}}},
+    {"parameters": {"anyOf": [{"properties": {"n": {"type": "array"}}}]}},
+]
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*TEMPLATES, *all_of("*hermes*", "qwen3_coder*", "qwen3_8")})
+)
+def test_any_valid_tool_and_any_old_arguments_reach_the_prompt(template, name):
+    for function in AWKWARD_FUNCTIONS:
+        tools = [{"type": "function", "function": {"name": "zap_rows"} | function}]
+        assert "zap_rows" in text_for(template, name, ASKED, tools)
+    for arguments in ('"{}"', "null", "[7]", "7", '"seven"'):
+        assert "Done." in text_for(template, name, ASKED + exchange(arguments))
+
+
+@pytest.mark.parametrize("name", sorted({*TEMPLATES, *all_of("mistral*")}))
+def test_histories_that_do_not_alternate(template, name):
+    greeted = [ASKED[0], {"role": "assistant", "content": "@hello"}, ASKED[1]]
+    text = text_for(
+        template, name, [*greeted, *exchange("{}"), {"role": "user", "content": "@more"}]
+    )
+    places = [text.index(x) for x in ("@hello", "Put it.", "Done.", "@more")]
+    assert places == sorted(places)

@@ -12,20 +12,26 @@ IMAGE_KINDS = ("image_url", "image", "image_pil", "input_image")  # OpenAI's, tr
 NO_IMAGES = "this model, as it is loaded, takes no images (see docs/images.md)"
 
 
-def text_of(content: Any, images: "ImageParts | None" = None) -> str:
+UNSEEN_IMAGE = "[An image that this model cannot see]"
+
+
+def text_of(content: Any, images: "ImageParts | None" = None, is_result: bool = False) -> str:
+    """A tool's result stays in the history, so an image there gets a placeholder, not an error."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         checks.refuse("a message's content", "a string or a list of parts", content)
-    return ("" if images else "\n").join(_text_of_part(part, images) for part in content)
+    return ("" if images else "\n").join(_text_of_part(part, images, is_result) for part in content)
 
 
-def _text_of_part(part: Any, images: "ImageParts | None") -> str:
+def _text_of_part(part: Any, images: "ImageParts | None", is_result: bool) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else part
     if kind not in (*TEXT_KINDS, *IMAGE_KINDS) or not isinstance(part, Mapping):
         checks.refuse("the type of each content part", '"text", "refusal" or "image_url"', kind)
     if kind in TEXT_KINDS:
         return checks.text(f"a content part's {kind}", part.get(kind))
+    if not images and is_result:
+        return UNSEEN_IMAGE
     if not images:
         raise ValueError(f"a message has a part of type {kind}, but {NO_IMAGES}")
     image = next((part[key] for key in (*IMAGE_KINDS, "url") if key in part), None)

@@ -33,6 +33,8 @@ class CallFormat:
     arguments_key: str = "arguments"
     inner_tags: tuple[str, ...] = ()
     takes_tools_as_message: bool = False  # as JSON text, under the system message's key "tools"
+    # A turn's end and the next one's start, if templates may end a prompt between the two.
+    between_turns: tuple[str, str] | None = None
 
 
 HERMES = CallFormat(
@@ -52,6 +54,7 @@ CALL_FORMATS = {  # the first whose sign shows is taken
         start="<|tool_call>",
         end="<tool_call|>",
         inner_tags=(GEMMA_QUOTE,),
+        between_turns=("<turn|>\n", "<|turn>model\n"),
     ),
     "Harmony": CallFormat(
         sign=r"<\|channel\|>",

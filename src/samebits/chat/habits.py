@@ -1,16 +1,23 @@
 """What a template does with tools and with unusual histories. Only rendering can tell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 from .formats import HERMES, CallFormat, call_format_of
 
 Message = dict[str, Any]
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+HARMONY_EFFORTS = ("low", "medium", "high")  # its template writes any word, but models know these
 PROPERTIES = {"text": {"type": "string", "description": "Any"}}
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["text"]}
 FUNCTION = {"name": "probe", "description": "@described", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """Some templates read the effort, and others only whether to think."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 def _say(role: str, content: str = "@") -> Message:
@@ -38,7 +45,9 @@ def _exchange(*ids: str, content: str = "", **others: str) -> list[Message]:
 class Habits:
     """Of one that does not show a plain message, nothing is known, and so nothing is adapted."""
 
-    def __init__(self, source: str, render: Callable[[list[Message], Any], str]) -> None:
+    def __init__(
+        self, source: str, render: Callable[[list[Message], Mapping[str, Any]], str]
+    ) -> None:
         self._source, self._render = source, render
 
     @cached_property
@@ -98,14 +107,41 @@ class Habits:
         return self._shows("@again", [_say("user"), _say("user", "@again")])
 
     @cached_property
+    def takes_user_after_result(self) -> bool:
+        return self._shows("@again", [*_exchange("aaaaaaaaa"), _say("user", "@again")], TOOLS)
+
+    @cached_property
+    def takes_greeting(self) -> bool:
+        """Whether the assistant may speak before the user has."""
+        return self._shows("@greeted", [_say("assistant", "@greeted"), _say("user")])
+
+    def nearest_effort(self, effort: Any) -> Any:
+        """The nearest reasoning effort that the template takes; of two, the higher."""
+        if effort not in EFFORTS or effort in self._efforts:
+            return effort
+        others = [x for x in reversed(self._efforts) if x != "none"] or [effort]
+        return min(others, key=lambda x: abs(EFFORTS.index(x) - EFFORTS.index(effort)))
+
+    @cached_property
+    def _efforts(self) -> tuple[str, ...]:
+        if (form := call_format_of(self._source)) and form.syntax == "harmony":
+            return HARMONY_EFFORTS
+        asked = [_say("user")]
+        return tuple(
+            x
+            for x in EFFORTS
+            if self._text(asked, add_generation_prompt=True, **effort_variables(x))
+        )
+
+    @cached_property
     def _is_unknown(self) -> bool:
         return "@asked" not in self._text([_say("user", "@asked")])
 
     def _shows(self, mark: str, messages: list[Message], tools: Any = None) -> bool:
         return self._is_unknown or mark in self._text(messages, tools)
 
-    def _text(self, messages: list[Message], tools: Any = None) -> str:
+    def _text(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
         try:
-            return self._render(messages, tools)
+            return self._render(messages, {"tools": tools, **variables})
         except ValueError:
             return ""

@@ -38,7 +38,9 @@ def normalise(message: Any, source: str, images: ImageParts | None) -> Message:
         plain["role"] = "system"
     if "content" not in plain and plain["role"] != "assistant":
         raise ValueError(f"a {plain['role']} message has no content")
-    plain["content"] = text_of(plain.get("content", plain.get("refusal", "")), images)
+    plain["content"] = text_of(
+        plain.get("content", plain.get("refusal", "")), images, plain["role"] == "tool"
+    )
     if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
         plain |= dict.fromkeys(REASONING, reasoning)
     if calls := checks.items("tool_calls", plain.pop("tool_calls", [])):
@@ -52,6 +54,7 @@ def adapt(messages: list[Message], tools: list[Any], habits: Habits) -> list[Mes
     if tools and not habits.lists_tools:
         messages = _with_tools(messages, tools, habits)
     messages = list(_adapt_instructions(messages, habits))
+    messages = list(_with_empty_turns(messages, habits))
     repeats = any(a["role"] == b["role"] != "tool" for a, b in itertools.pairwise(messages))
     return _join_repeats(messages) if repeats and not habits.takes_repeated_roles else messages
 
@@ -62,9 +65,12 @@ def _decode_call(call: Any) -> Any:
         checks.refuse("each tool call", "an object with a function", call)
     arguments = call["function"].get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        for _ in range(2):  # some encode them twice
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):  # as a limit leaves it; the model gets to try again
         arguments = {"invalid_json": arguments}
+    if not isinstance(arguments, Mapping):
+        arguments = {} if arguments is None else {"value": arguments}
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
@@ -155,6 +161,19 @@ def _adapt_instructions(messages: list[Message], habits: Habits) -> Iterator[Mes
     for message in others:
         is_refused = message["role"] in roles and not habits.takes_later_system
         yield message | {"role": "user"} if is_refused else message
+
+
+def _with_empty_turns(messages: list[Message], habits: Habits) -> Iterator[Message]:
+    """Where a template demands that user and assistant alternate, the missing turn is empty."""
+    before: str | None = None  # the latest role, but for instructions
+    for message in messages:
+        role = message["role"]
+        if (before, role) == (None, "assistant") and not habits.takes_greeting:
+            yield {"role": "user", "content": ""}
+        elif (before, role) == ("tool", "user") and not habits.takes_user_after_result:
+            yield {"role": "assistant", "content": ""}
+        before = before if role in ("system", "developer") else role
+        yield message
 
 
 def _join_repeats(messages: list[Message]) -> list[Message]:

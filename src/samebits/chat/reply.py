@@ -35,7 +35,8 @@ class Reply:
     def __init__(
         self, form: ReplyFormat, phase: str, functions: Functions | None, identity: bytes
     ) -> None:
-        self._parser = ReplyParser(form, phase, functions.schemas if functions else None)
+        enforced = bool(functions and (functions.required or functions.strict))
+        self._parser = ReplyParser(form, phase, functions.schemas if functions else None, enforced)
         self._one_call = functions is not None and not functions.parallel
         self._identity, self._is_surplus = identity, False
         self.blocks: list[Block] = []

@@ -1,6 +1,8 @@
 """Renders conversations with a checkpoint's own template, in a sandbox."""
 
+import contextlib
 import copy
+import functools
 import json
 from collections.abc import Mapping
 from datetime import datetime
@@ -17,11 +19,14 @@ from ..text.tokenizer import Tokenizer
 from ..util import checks
 from ..util.files import read_text
 from .content import ImageParts
-from .formats import THINKING, Thinking
+from .formats import THINKING, Thinking, call_format_of
 from .habits import Habits
 from .history import adapt, normalise, plain_message
+from .tools import simpler_forms
 
 CUT = "SAMEBITS_CONTINUES_HERE"
+MAX_CACHED_TEMPLATES = 32
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class ChatTemplate:
@@ -30,20 +35,25 @@ class ChatTemplate:
         if override is not None and not override.strip():
             raise ValueError("--chat-template is empty")
         self.sources = {"default": override} if override else _find(files, tokenizer.config)
-        self._compiled: dict[str, jinja2.Template] = {}
+        self.now: datetime | None = None  # a time that stands in for the clock
         self._habits: dict[tuple[Any, ...], Habits] = {}
         if override:  # its mistakes should show at the start, and not in the first chat
-            self._compile(override)
+            _compile(override)
 
     def replaced_by(self, source: str) -> "ChatTemplate":
         """Another template for the same tokenizer."""
         other = copy.copy(self)
         other.sources = {"default": checks.text("chat_template", source)}
+        other._habits = {}  # or every request's template would be kept
         return other
 
     @property
     def present(self) -> bool:
         return "default" in self.sources
+
+    @property
+    def reads_clock(self) -> bool:
+        return any("strftime_now" in source for source in self.sources.values())
 
     @property
     def thinking(self) -> Thinking | None:
@@ -56,10 +66,8 @@ class ChatTemplate:
         source, chosen = self.source(tools), variables.get("tool_call_format")
         own = {"tool_call_format": chosen} if chosen in ("json", "xml") else {}
 
-        def render(messages: list[dict[str, Any]], tools: Any) -> str:
-            return self.fill(
-                source, messages, {"add_generation_prompt": False, "tools": tools, **own}
-            )
+        def render(messages: list[dict[str, Any]], given: Mapping[str, Any]) -> str:
+            return self.fill(source, messages, {"add_generation_prompt": False, **given, **own})
 
         return self._habits.setdefault((source, *own.values()), Habits(source, render))
 
@@ -87,13 +95,32 @@ class ChatTemplate:
         if not isinstance(variables, Mapping | None):
             checks.refuse("chat_template_kwargs", "a dict", variables)
         tools = checks.items("tools", tools or [])
-        conversation = adapt(conversation, tools, self.habits(bool(tools), variables or {}))
+        habits = self.habits(bool(tools), variables or {})
+        conversation = adapt(conversation, tools, habits)
         if images:
             always = not self._takes_strings(source)
             for message in conversation:
                 message["content"] = images.as_parts(message["content"], always)
-        variables = {"add_generation_prompt": True, **(variables or {}), "tools": tools or None}
-        return self.fill(source, conversation, variables)
+        variables = {"add_generation_prompt": True, **(variables or {})}
+        if "reasoning_effort" in variables:
+            variables["reasoning_effort"] = habits.nearest_effort(variables["reasoning_effort"])
+        text = self._fill_with_tools(source, conversation, tools, variables)
+        if variables["add_generation_prompt"] and (form := call_format_of(source)):
+            end, start = form.between_turns or ("", "")
+            return text + start if text.endswith(end) else text
+        return text
+
+    def _fill_with_tools(
+        self, source: str, messages: Any, tools: list[Any], variables: Mapping[str, Any]
+    ) -> str:
+        """Tools that the template fails on are tried in ever simpler forms."""
+        try:
+            return self.fill(source, messages, {**variables, "tools": tools or None})
+        except ValueError:
+            for simpler in simpler_forms(tools):
+                with contextlib.suppress(ValueError):
+                    return self.fill(source, messages, {**variables, "tools": simpler})
+            raise
 
     def fill(self, source: str, messages: Any, variables: Mapping[str, Any]) -> str:
         """Renders as transformers does, with none of the adjustments that API messages need."""
@@ -122,21 +149,21 @@ class ChatTemplate:
             return False
 
     def _run(self, source: str, context: dict[str, Any]) -> str:
-        template = self._compile(source)
+        template, now = _compile(source), self.now or datetime.now()
         try:
-            return template.render(context)
+            return template.render({"strftime_now": lambda form: now.strftime(form)} | context)
         except Exception as error:  # a template is a program, and may fail as programs do
             raise ValueError(f"the chat template failed: {error}") from None
 
-    def _compile(self, source: str) -> jinja2.Template:
-        try:
-            if source not in self._compiled:
-                self._compiled[source] = _environment().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(
-                f"the chat template failed to parse, line {error.lineno}: {error}"
-            ) from None
-        return self._compiled[source]
+
+@functools.lru_cache(MAX_CACHED_TEMPLATES)
+def _compile(source: str) -> jinja2.Template:
+    try:
+        return _environment().from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(
+            f"the chat template failed to parse, line {error.lineno}: {error}"
+        ) from None
 
 
 def _find(files: Files, config: dict[str, Any]) -> dict[str, str]:
@@ -144,6 +171,8 @@ def _find(files: Files, config: dict[str, Any]) -> dict[str, str]:
     names = {"default": "chat_template.jinja"} if files.has("chat_template.jinja") else {}
     others = (x for x in files.ending_in(".jinja") if x.startswith("additional_chat_templates/"))
     names |= {Path(name).stem: name for name in others}
+    if names and files.has(TOOL_TEMPLATE):  # a Hub may serve files without listing them
+        names["tool_use"] = TOOL_TEMPLATE
     paths = dict(zip(names, files.fetch(*names.values()), strict=True)) if names else {}
     sources = {name: read_text(path) for name, path in paths.items()}
     if empty := [paths[name] for name, source in sources.items() if not source.strip()]:
@@ -180,5 +209,4 @@ def _environment() -> ImmutableSandboxedEnvironment:
     )
     environment.filters["tojson"] = to_json  # Jinja's own escapes HTML and sorts keys
     environment.globals["raise_exception"] = fail
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment

@@ -1,7 +1,7 @@
 """Tools, and how to write them and their calls where a template does not."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,37 @@ def strict_names(tools: list[Any]) -> tuple[str, ...]:
         if function.get("strict") is not None
         and checks.flag(f"strict of {function['name']}", function["strict"])
     )
+
+
+def simpler_forms(tools: list[Any]) -> Iterator[list[Any]]:
+    """The same tools for a template that expects optional fields, or that fails on a schema."""
+    functions = [tool.get("function") if isinstance(tool, Mapping) else None for tool in tools]
+    for simplify in (_completed, _with_schema_as_text):
+        if functions and all(isinstance(function, Mapping) for function in functions):
+            yield [{"type": "function", "function": simplify(x)} for x in functions]
+
+
+def _completed(function: Any) -> dict[str, Any]:
+    """The function with a description and a schema of parameters, which may be empty."""
+    given = function.get("parameters")
+    schema = {"type": "object", "properties": {}} | (given if isinstance(given, dict) else {})
+    if isinstance(schema["properties"], dict):
+        schema["properties"] = {k: _completed_parameter(x) for k, x in schema["properties"].items()}
+    return {**function, "description": function.get("description") or "", "parameters": schema}
+
+
+def _completed_parameter(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    default = schema.get("default", "")
+    is_joined_as_text = schema.keys() & {"enum", "oneOf"} and not isinstance(default, str)
+    return {"description": ""} | schema | ({"default": dump(default)} if is_joined_as_text else {})
+
+
+def _with_schema_as_text(function: Any) -> dict[str, Any]:
+    schema = f"Its arguments follow this JSON schema: {dump(function.get('parameters') or {})}"
+    description = f"{function.get('description') or ''}\n{schema}".lstrip()
+    return _completed({**function, "description": description, "parameters": None})
 
 
 def describe_tools(tools: list[Any]) -> str:

@@ -125,8 +125,3 @@ def _callable_functions(
     return Functions(
         schemas=schemas, strict=strict, required=required, parallel=rules.parallel_calls
     )
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """Some templates read the effort, and others only whether to think."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

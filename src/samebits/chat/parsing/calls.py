@@ -6,57 +6,106 @@ from functools import partial
 from typing import Any
 
 from ..formats import CallFormat
+from .json_stream import JsonStream
 from .scanner import Pausing, Scanner, Sink
-from .values import decode, encode, read_calls, typed, types_of
+from .values import OpenString, decode, encode, read_calls
+from .xml_calls import FUNCTION, XmlReader
 
 JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
-NAME = re.compile(r"[^<>\n]+")
 
 
 class CallReader:
-    def __init__(self, scanner: Scanner, form: CallFormat, schemas: Mapping[str, Any]) -> None:
+    def __init__(
+        self, scanner: Scanner, form: CallFormat, schemas: Mapping[str, Any], enforced: bool
+    ) -> None:
         self._text, self._format, self._schemas = scanner, form, schemas
+        self._xml = XmlReader(scanner, form.start, form.end, schemas, enforced)
+        # The tags that may open a call. In XML, models often leave the outer one out.
+        self.openers = [form.start] if schemas and form.start else []
+        if schemas and form.syntax == "xml" and not enforced:
+            self.openers.append(FUNCTION)
 
-    def read(self) -> Pausing[None]:
-        """What turns out to be no call is content, unless a limit has cut it short."""
-        text, form = self._text, self._format
-        text.taken = [form.start]
-        yield from text.skip()
-        if form.syntax in ("python", "gemma"):
-            found = yield from self._whole()
-        elif form.end and (yield from text.accept("<function=")):  # models mix XML and JSON
-            found = yield from self._xml()
-        elif form.syntax == "named json" and not (yield from text.sees("[")):
-            found = yield from self._named_json()
+    def may_follow(self, opener: str) -> Pausing[bool]:
+        """Whether what comes after an opener begins like a call. Nothing is consumed."""
+        names = list(self._schemas)
+        if opener == FUNCTION:
+            starts = [f"{quote}{name}{quote}>" for name in names for quote in ("", '"', "'")]
         else:
-            found = yield from self._json_objects()
+            starts = ["{", "[", FUNCTION, "call:", *names]
+        return (yield from self._text.follows(*starts, at_end=True))
+
+    def read(self, opener: str) -> Pausing[bool]:
+        """Read the calls after an opener. If there are none, nothing is consumed, and the opener is
+        text. What a limit has cut short counts as a call, so that no markup is left as content.
+        """
+        text, form = self._text, self._format
+        text.taken = []
+        if opener == FUNCTION:
+            found = (yield from self.may_follow(opener)) and (yield from self._xml.read())
+        elif form.syntax in ("python", "gemma"):
+            found = yield from self._whole()
+        else:
+            yield from text.skip()
+            if form.end and (yield from text.accept(FUNCTION)):  # models mix XML and JSON
+                found = yield from self._xml.read()
+            elif form.syntax == "named json" and not (yield from text.sees("[")):
+                found = yield from self._named_json()
+            else:
+                found = yield from self._json_objects()
         if found:
             yield from text.skip()
-            return
+            return True
         # Only what follows shows whether it was cut, and that must not depend on when it is asked.
-        if form.end and text.taken[-1] != form.end:
-            yield from text.read(form.end)
-        while not form.end and not text.buffer and not text.ended:
+        is_closed = bool(form.end) and text.taken[-1:] == [form.end]
+        if not is_closed and (yield from self._is_cut_here()):
+            text.take(len(text.buffer))
+            return True
+        text.rewind()
+        return False
+
+    def _is_cut_here(self) -> Pausing[bool]:
+        """Whether a limit has ended the reply here, or within the tag that would come next."""
+        text = self._text
+        while FUNCTION.startswith(text.buffer) and not text.ended:
             yield
-        is_unfinished = text.taken[-1] != form.end if form.end else not text.buffer
-        if not (text.is_cut and is_unfinished):
-            text.emit("content", "".join(text.taken))
+        return text.is_cut and FUNCTION.startswith(text.buffer)
 
     def _whole(self) -> Pausing[bool]:
-        body, _ = yield from self._text.read(self._format.end)
-        for name, arguments in (calls := read_calls(body)):
+        """A tag within a string is data."""
+        text, form, body = self._text, self._format, ""
+        while True:
+            piece, tag = yield from text.read(form.end, form.start)
+            try:
+                calls = read_calls(body := body + piece)
+                break
+            except OpenString:
+                if not tag:
+                    return False
+                body += tag
+        if tag == form.start:
+            text.put_back(tag)
+        for name, arguments in calls:
             self._emit_call(name, arguments)
         return bool(calls)
 
     def _named_json(self) -> Pausing[bool]:
-        head, tag = yield from self._text.read("[ARGS]")
-        if not tag or not (name := head.partition("[CALL_ID]")[0].strip()):
+        text = self._text
+        head, tag = yield from text.read("[ARGS]", self._format.start)
+        if tag != "[ARGS]" or not (name := head.partition("[CALL_ID]")[0].strip(" \n\"'")):
+            text.put_back(tag or "")
             return False
-        self._text.emit("call", name)
-        yield from self._text.skip()
-        if (yield from self._text.sees("{")):
-            yield from self._object(partial(self._text.emit, "arguments"))
+        text.emit("call", name)
+        yield from text.skip()
+        yield from self._arguments()
         return True
+
+    def _arguments(self) -> Pausing[None]:
+        """Pass on the object that comes next, as whole JSON."""
+        text, is_closed = self._text, False
+        arguments = JsonStream(partial(text.emit, "arguments"))
+        if (yield from text.sees("{")):
+            is_closed = yield from self._object(arguments.feed)
+        arguments.finish(is_cut=not is_closed and (yield from self._is_cut_here()))
 
     def _json_objects(self) -> Pausing[bool]:
         text, found = self._text, False
@@ -65,8 +114,9 @@ class CallReader:
         while (yield from text.sees("{")) and (yield from self._json_call()):
             found = True
             yield from text.skip(" \t\r\n,;")
-        if found and self._format.end:
-            yield from text.read(self._format.end)
+        if found and self._format.end:  # a missing end is implied by the next start
+            _, tag = yield from text.read(self._format.end, self._format.start)
+            text.put_back(tag if tag == self._format.start else "")
         elif found and is_list:
             yield from text.accept("]")
         return found
@@ -83,7 +133,7 @@ class CallReader:
             if match and self._may_be_called(match[1]):
                 is_streamed = True
                 self._text.emit("call", match[1])
-                yield from self._object(partial(self._text.emit, "arguments"))
+                yield from self._arguments()
             else:
                 yield from self._object(pieces.append)
 
@@ -108,17 +158,19 @@ class CallReader:
 
     def _object(
         self, sink: Sink, inner: Callable[[], Pausing[None]] | None = None
-    ) -> Pausing[None]:
-        """Pass on the JSON object that comes next. `inner` takes those directly within it."""
+    ) -> Pausing[bool]:
+        """Pass on the JSON object that comes next, and return whether it was closed.
+        `inner` takes the objects directly within it.
+        """
         text, depth, is_quoted = self._text, 0, False
         while True:
             markers = ('"', "\\") if is_quoted else ('"', "{", "}", "<")
             if not (marker := (yield from text.until(sink, *markers))):
-                return
+                return False
             if marker == "<" or (marker == "{" and depth and inner):
                 text.put_back(marker)
                 if not inner or marker == "<":  # the closing tag has come too soon
-                    return
+                    return False
                 yield from inner()
                 continue
             sink(marker)
@@ -129,37 +181,7 @@ class CallReader:
             elif marker == '"':
                 is_quoted = not is_quoted
             elif not (depth := depth + (1 if marker == "{" else -1)):
-                return
-
-    def _xml(self) -> Pausing[bool]:
-        text, separator = self._text, ""
-        function, closed = yield from text.read(">")
-        if not closed or not NAME.fullmatch(function):
-            return False
-        self._emit_call(function, "{")
-        tags = ("<parameter=", "</function>", self._format.end)
-        while (tag := (yield from text.read(*tags))[1]) == "<parameter=":
-            name, _ = yield from text.read(">")
-            text.emit("arguments", f"{separator}{encode(name)}: ")
-            yield from self._xml_value(types_of(self._schemas.get(function), name))
-            separator = ", "
-        if tag:
-            text.emit("arguments", "}")
-        if tag == "</function>":
-            yield from text.read(self._format.end)
-        return True
-
-    def _xml_value(self, types: set[str]) -> Pausing[None]:
-        """Strings are written raw and other values as JSON, so only the schema tells them apart."""
-        text, ends = self._text, ("\n</parameter>", "</parameter>")
-        yield from text.accept("\n")
-        if types == {"string"}:
-            text.emit("arguments", '"')
-            yield from text.until(lambda piece: text.emit("arguments", encode(piece)[1:-1]), *ends)
-            text.emit("arguments", '"')
-        else:
-            raw, _ = yield from text.read(*ends)
-            text.emit("arguments", encode(typed(raw, types)))
+                return True
 
     def _emit_call(self, name: str, arguments: str) -> None:
         self._text.emit("call", name)

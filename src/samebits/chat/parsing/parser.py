@@ -7,15 +7,24 @@ from typing import Any
 
 from ..formats import BODY, CHANNEL, END, ReplyFormat
 from .calls import CallReader
+from .json_stream import JsonStream
 from .scanner import Part, Pausing, Scanner
 
 
 class ReplyParser:
     def __init__(
-        self, form: ReplyFormat, phase: str, schemas: Mapping[str, Any] | None = None
+        self,
+        form: ReplyFormat,
+        phase: str,
+        schemas: Mapping[str, Any] | None = None,
+        enforced: bool = False,
     ) -> None:
-        """`phase` is where the output starts. Without `schemas`, calls are left in the content."""
+        """`phase` is where the output starts. Without `schemas`, calls are left in the content.
+        If a grammar has `enforced` the calls, nothing that it has not seen to is taken for one.
+        """
         self._format, self._schemas, self._text = form, schemas, Scanner()
+        self._calls = CallReader(self._text, form.calls, schemas or {}, enforced)
+        self._enforced = enforced
         self._parsing = self._channels(phase) if form.has_channels else self._tagged(phase)
 
     def feed(self, piece: str, finish_reason: str | None = None) -> list[Part]:
@@ -33,15 +42,51 @@ class ReplyParser:
             yield from text.accept(thinking.start)
             yield from text.accept(thinking.label)
         if phase == "reasoning":
-            yield from text.skip()
-            yield from text.prose("reasoning", thinking.end)
-            yield from text.skip()
-        reader = CallReader(text, calls, self._schemas or {})
+            yield from self._reasoning()
         if self._schemas and not calls.start and (yield from text.opens_with("{")):
-            yield from reader.read()
-        starts = [calls.start] if self._schemas and calls.start else []
-        while (yield from text.prose("content", *starts)):
-            yield from reader.read()
+            yield from self._calls.read("")
+        # A labelled channel may come again after the answer, or only its end.
+        channel = (thinking.start, thinking.end) if thinking.label else ()
+        while True:
+            space, marker = yield from text.prose("content", *self._calls.openers, *channel)
+            if marker is None:
+                return
+            if marker == thinking.start:
+                yield from text.accept(thinking.label)
+                yield from self._reasoning()
+            elif marker != thinking.end and not (yield from self._calls.read(marker)):
+                text.emit("content", space + marker)
+
+    def _reasoning(self) -> Pausing[None]:
+        """It lasts until its end tag, or else until the calls with which the reply ends."""
+        text, end = self._text, self._format.thinking.end
+        openers = () if self._enforced else self._calls.openers
+        yield from text.skip()
+        while True:
+            space, marker = yield from text.prose("reasoning", end, *openers)
+            if marker in (None, end):
+                break
+            assert marker
+            if (yield from self._calls.may_follow(marker)):
+                if not (yield from self._ends_the_reply(end)):
+                    openers = ()  # so the model only thinks of calls
+                elif (yield from self._calls.read(marker)):
+                    break
+            text.emit("reasoning", space + marker)
+        yield from text.skip()
+
+    def _ends_the_reply(self, end: str) -> Pausing[bool]:
+        """Whether the reply ends by itself with no answer after this reasoning. If so, any end tag
+        is removed. Nothing else is consumed.
+        """
+        text = self._text
+        text.taken = []
+        thoughts, _ = yield from text.read(end)
+        if (yield from text.follows(at_end=True)) and not text.is_cut:
+            text.buffer, text.taken = thoughts, []
+            return True
+        text.rewind()
+        return False
 
     def _channels(self, phase: str) -> Pausing[None]:
         text = self._text
@@ -56,6 +101,9 @@ class ReplyParser:
             recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", header)
             kind = "reasoning" if f"{CHANNEL}analysis" in header else "content"
             if recipient and self._schemas:
-                kind = "arguments"
                 text.emit("call", recipient[1])
-            yield from text.until(partial(text.emit, kind), END)
+                arguments = JsonStream(partial(text.emit, "arguments"))
+                is_closed = yield from text.until(arguments.feed, END)
+                arguments.finish(is_cut=not is_closed and text.is_cut)
+            else:
+                yield from text.until(partial(text.emit, kind), END)

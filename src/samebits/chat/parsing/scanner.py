@@ -37,9 +37,27 @@ class Scanner:
         return text
 
     def put_back(self, text: str) -> None:
-        """What was taken last."""
-        self.buffer = text + self.buffer
-        self.taken.pop()
+        """Return what was taken last."""
+        self.rewind(len(self.taken) - bool(text))
+
+    def rewind(self, mark: int = 0) -> None:
+        """Return all that was taken since `taken` had that length."""
+        self.buffer = "".join(self.taken[mark:]) + self.buffer
+        del self.taken[mark:]
+
+    def follows(self, *texts: str, at_end: bool = False) -> Pausing[bool]:
+        """Whether one of these comes next, after any whitespace. Nothing is consumed.
+        `at_end` is the answer if the reply ends there, or if a limit has cut one of them.
+        """
+        while True:
+            ahead = self.buffer.lstrip()
+            if ahead.startswith(texts):
+                return True
+            if ahead and not any(text.startswith(ahead) for text in texts):
+                return False
+            if self.ended:
+                return at_end and (self.is_cut or not ahead)
+            yield
 
     def sees(self, text: str) -> Pausing[bool]:
         """Whether that comes next."""
@@ -87,8 +105,8 @@ class Scanner:
         marker = yield from self.until(pieces.append, *markers)
         return "".join(pieces), marker
 
-    def prose(self, kind: str, *markers: str) -> Pausing[str | None]:
-        """Emit text up to a marker, less the whitespace just before that marker."""
+    def prose(self, kind: str, *markers: str) -> Pausing[tuple[str, str | None]]:
+        """Emit text up to a marker. Returns the whitespace just before it, and the marker."""
         held = ""
 
         def emit(text: str) -> None:
@@ -100,4 +118,4 @@ class Scanner:
 
         if not (marker := (yield from self.until(emit, *markers))):
             self.emit(kind, held)
-        return marker
+        return held, marker

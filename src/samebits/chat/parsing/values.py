@@ -4,24 +4,33 @@ import ast
 import json
 import re
 import warnings
-from collections import deque
 from typing import Any
 
 from ..formats import GEMMA_QUOTE
+from .schemas import KINDS
 
 WORDS = {"True": "true", "False": "false", "None": "null"}
-KINDS: dict[type, set[str]] = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-}
-QUOTE = re.escape(GEMMA_QUOTE)
-STRINGS = rf"{QUOTE}.*?{QUOTE}" + r"""|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-TOKEN = re.compile(rf"""\s*({STRINGS}|[][(){{}},:=]|[^][(){{}},:=\s"'<]+)""", re.DOTALL)
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
+QUOTE = re.escape(GEMMA_QUOTE)
+OPENING_QUOTE = re.compile(f"{QUOTE}|[\"']")
+STRING = re.compile(
+    "|".join(
+        [f"{QUOTE}.*?{QUOTE}", *(rf"{x}(?:\\.|[^\\])*?{x}" for x in ('"""', "'''", '"', "'"))]
+    ),
+    re.DOTALL,
+)
+WORD = re.compile(r"[\w.+-]+")
+FUNCTION = re.compile(r"(?:call:)?([^][(){},\s<]+)\s*(?=[({])")
+# A bare key runs to the colon, or the equals sign, that a value follows.
+BEFORE_A_VALUE = (
+    rf"\s*[:=]\s*(?={QUOTE}|[\"'(\[{{]|(?:-?\d[\w.+-]*|(?i:true|false|null|none))\s*[,)}}])"
+)
+BARE_KEY = re.compile(rf"((?:(?!{QUOTE})[^\n]){{1,256}}?){BEFORE_A_VALUE}")
+AFTER_KEY, SPACE, SEPARATORS = re.compile(r"[:=]"), re.compile(r"\s*"), re.compile(r"[\s,]*")
+
+
+class OpenString(ValueError):
+    """A text ends inside a string, so a tag that seemed to end the text is part of that string."""
 
 
 def decode(text: str) -> Any:
@@ -38,87 +47,97 @@ def encode(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def types_of(schema: Any, parameter: str) -> set[str]:
-    """Those that a function's schema allows a parameter. None are known of one that it lacks."""
-    found, seen = set(), set()
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    nodes = [properties.get(parameter)] if isinstance(properties, dict) else []
-    while nodes:
-        node = nodes.pop()
-        if isinstance(node, str):
-            found.add(node)
-        elif isinstance(node, list):
-            nodes += node
-        elif isinstance(node, dict) and id(node) not in seen:
-            seen.add(id(node))
-            nodes += [node.get(key) for key in ("type", "anyOf", "oneOf", "allOf")]
-            nodes.append(_target(schema, node.get("$ref")))
-            listed = node.get("enum", [node["const"]] if "const" in node else [])
-            for value in listed if isinstance(listed, list) else ():
-                found |= KINDS.get(type(value), {"string"})
-    return found
+def python_literal(text: str) -> Any:
+    """The value of a literal in Python's notation, or the text itself if it is not one."""
+    reader = _Reader(text.strip())
+    try:
+        value = reader.value()
+        encode(value).encode()
+    except (ValueError, SyntaxError, RecursionError):
+        return text
+    return value if reader.is_done else text
 
 
 def typed(raw: str, types: set[str]) -> Any:
     value = decode(WORDS.get(raw, raw))
-    return raw if "string" in types and not types & KINDS.get(type(value), set()) else value
+    if "string" in types:
+        return value if types & KINDS.get(type(value), set()) else raw
+    return python_literal(raw) if types and value is raw else value
 
 
 def read_calls(text: str) -> list[tuple[str, str]]:
-    """Names and JSON arguments, from `[f(a=1), g()]` or `call:f{a:1}`. None if it is malformed."""
-    tokens, at, text = deque[str](), 0, text.strip().removeprefix("call:")
-    while match := TOKEN.match(text, at):
-        tokens.append(match[1])
-        at = match.end()
-    calls = []
+    """Names and JSON arguments, from `[f(a=1), g()]` or `call:f{a:1}`. The list is empty if the
+    text is malformed. Raises `OpenString`.
+    """
+    reader, calls = _Reader(text.strip().removeprefix("[").removesuffix("]")), []
     try:
-        while tokens:
-            if (name := tokens.popleft()) not in "[],":
-                arguments = encode(_members(tokens, CLOSERS[tokens.popleft()]))
-                calls.append((name, arguments.encode().decode()))
-    except (LookupError, ValueError, SyntaxError, RecursionError):
+        while reader.skip(SEPARATORS):
+            name = reader.match(FUNCTION)[1]
+            calls.append((name, encode(reader.members()).encode().decode()))
+    except OpenString:
+        raise
+    except (ValueError, SyntaxError, RecursionError):
         return []
-    return calls if at == len(text) else []
+    return calls
 
 
-def _members(tokens: deque[str], closer: str) -> dict[str, Any]:
-    members = {}
-    while (key := tokens.popleft()) != closer:
-        if key != ",":
-            if tokens.popleft() not in ":=":
-                raise ValueError(key)
-            members[_string(key)] = _value(tokens)
-    return members
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self._text, self._at = text, 0
 
+    @property
+    def is_done(self) -> bool:
+        return self._at == len(self._text)
 
-def _value(tokens: deque[str]) -> Any:
-    if (token := tokens.popleft()) == "{":
-        return _members(tokens, "}")
-    if token not in CLOSERS:
-        return _string(token) if token[0] in "\"'<" else json.loads(WORDS.get(token, token))
-    items = []
-    while tokens[0] != CLOSERS[token]:
-        items.append(_value(tokens))
-        if tokens[0] == ",":
-            tokens.popleft()
-    tokens.popleft()
-    return items
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        if not (match := pattern.match(self._text, self._at)):
+            raise ValueError(f"nothing fits at character {self._at}")
+        self._at = match.end()
+        return match
 
+    def skip(self, pattern: re.Pattern[str] = SPACE) -> str:
+        """Returns the character that then comes, if any does."""
+        self.match(pattern)
+        return self._text[self._at : self._at + 1]
 
-def _string(token: str) -> str:
-    if token.startswith(GEMMA_QUOTE):
-        return token[len(GEMMA_QUOTE) : -len(GEMMA_QUOTE)]
-    if token[0] not in "\"'":
-        return token
-    if (text := decode(token)) is not token:
-        return text
-    with warnings.catch_warnings(action="ignore"):  # of escapes that Python leaves as they are
-        return ast.literal_eval(token.replace("\n", "\\n"))
+    def value(self) -> Any:
+        if (opener := self.skip()) == "{":
+            return self.members()
+        if opener not in CLOSERS:
+            if self._is_at_string():
+                return self._string()
+            return json.loads(WORDS.get(word := self.match(WORD)[0], word))
+        self._at, items = self._at + 1, []
+        while self.skip(SEPARATORS) != CLOSERS[opener]:
+            items.append(self.value())
+        self._at += 1
+        return items
 
+    def members(self) -> dict[str, Any]:
+        closer, members = CLOSERS[self.skip()], {}
+        self._at += 1
+        while self.skip(SEPARATORS) != closer:
+            if self._is_at_string():
+                key = self._string()
+                self.skip()
+                self.match(AFTER_KEY)
+            else:
+                key = self.match(BARE_KEY)[1]
+            members[key] = self.value()
+        self._at += 1
+        return members
 
-def _target(root: Any, reference: Any) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return None
-    for key in reference.split("/")[1:]:
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
+    def _is_at_string(self) -> bool:
+        return bool(OPENING_QUOTE.match(self._text, self._at))
+
+    def _string(self) -> str:
+        match = STRING.match(self._text, self._at)
+        if not match or (len(match[0]) == 2 and self._text.startswith(match[0][0] * 3, self._at)):
+            raise OpenString
+        token, self._at = match[0], match.end()
+        if token.startswith(GEMMA_QUOTE):
+            return token[len(GEMMA_QUOTE) : -len(GEMMA_QUOTE)]
+        if (text := decode(token)) is not token:
+            return text
+        with warnings.catch_warnings(action="ignore"):  # of escapes that Python leaves as they are
+            return ast.literal_eval(token.replace("\n", "\\n"))
