@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer and template, against those of the model that it was made of."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -35,7 +36,9 @@ def metadata_of(files, pre):
             x if isinstance(x, str) else " ".join(x)
             for x in json.loads(own.source)["model"]["merges"]
         ],
-        "eos_token_id": tokens.index(own.named.get("eos_token", "<|endoftext|>")),
+        "eos_token_id": tokens.index(
+            own.named.get("eos_token", "</s>" if "roberta" in pre else "<|endoftext|>")
+        ),
     }
     metadata = {f"tokenizer.ggml.{key}": x for key, x in listed.items()}
     return metadata | {"tokenizer.chat_template": own.config.get("chat_template")}
@@ -59,6 +62,44 @@ def test_ids_text_and_chat_are_those_of_the_original(model, pre, tmp_path):
     if model == REAL:
         assert ChatTemplate(files, found).render(HI) == ChatTemplate(original, expected).render(HI)
         assert files.config["eos_token_id"] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("pre", "same_as"),
+    [
+        ("refact", "smollm"),
+        ("pixtral", "tekken"),
+        ("llama-v3", "llama-bpe"),
+        ("falcon3", "llama-bpe"),
+    ],
+)
+def test_other_names_of_a_pre_tokenizer(pre, same_as, tmp_path):
+    metadata = metadata_of(Files(REAL), pre)
+    found, expected = (
+        Tokenizer(opened(tmp_path, metadata | {"tokenizer.ggml.pre": x})) for x in (pre, same_as)
+    )
+    assert list(map(found.encode, TEXTS)) == list(map(expected.encode, TEXTS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+def test_the_encoders_tokenizers_with_their_pairs(model, tmp_path):
+    expected = Tokenizer(original := Files(model))
+    source = json.loads(expected.source)
+    if source["model"].get("unk_id") is None:
+        metadata = metadata_of(original, "roberta-bpe")
+    else:
+        tokens, scores = map(list, zip(*source["model"]["vocab"], strict=True))
+        listed = {"model": "t5", "tokens": tokens, "scores": scores, "unknown_token_id": 3}
+        listed |= {"token_type": [3, 3, 3, 2] + [1] * (len(tokens) - 4)}
+        listed |= {"add_space_prefix": True, "remove_extra_whitespaces": True}
+        listed["precompiled_charsmap"] = base64.b64decode(
+            source["normalizer"]["precompiled_charsmap"]
+        )
+        metadata = {f"tokenizer.ggml.{key}": x for key, x in listed.items()}
+    found = Tokenizer(opened(tmp_path, metadata))
+    assert list(map(found.encode, TEXTS)) == list(map(expected.encode, TEXTS))
+    assert found.library.encode(*TEXTS[:2]).ids == expected.library.encode(*TEXTS[:2]).ids
 
 
 def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):

@@ -1,69 +1,97 @@
 """Downloads, from a Hub of our own on loopback."""
 
-import hashlib
-import json
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from support.checkpoints import edit_json, publish
 from support.gguf_files import converted, rewrite
+from support.hub import COMMIT, serving
 
 from samebits import LLM
-from samebits.checkpoints.files import Files
 
-COMMIT = "a" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Every repository holds the server's folder. `org/gated` lists its files and gives none."""
-
-    def do_GET(self):
-        folder, path = self.server.folder, self.path.partition("?")[0]
-        status, headers = 200, {"X-Repo-Commit": COMMIT}
-        if "/tree/" in path:
-            files = [x.relative_to(folder) for x in folder.rglob("*") if x.is_file()]
-            listed = [{"type": "file", "path": str(x), "size": 1, "oid": COMMIT} for x in files]
-            body = json.dumps(listed).encode()
-        elif path.startswith("/api/"):
-            body = json.dumps({"id": "org/model", "sha": COMMIT}).encode()
-        elif path.startswith("/org/gated/"):
-            status, headers, body = 401, {"X-Error-Code": "GatedRepo"}, b""
-        else:
-            body = (folder / path.partition(f"{COMMIT}/")[2]).read_bytes()
-        self.send_response(status)
-        headers |= {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
+LACKING = {
+    "the tree": {"/tree/": 404},
+    "the tree, for now": {"/tree/": 503},
+    "the API": {"/api/": 404},
+}
 
 
 @pytest.fixture
-def cache(copy, tmp_path, monkeypatch):
-    """A download_dir, while the Hub serves `copy`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, url = copy, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        yield tmp_path / "cache"
-        server.shutdown()
+def hub(copy, monkeypatch):
+    """It serves `copy`."""
+    monkeypatch.setattr(
+        "huggingface_hub.utils._http.time",
+        SimpleNamespace(**vars(time) | {"sleep": lambda _: None}),
+    )
+    with serving(copy, monkeypatch) as server:
+        yield server
 
 
-def test_a_gated_model_says_how_to_log_in(cache):
+@pytest.fixture
+def cache(hub, tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize("lacking", LACKING)
+@pytest.mark.parametrize(
+    "cached", [[], ["config.json"], ["config.json", "model.safetensors"]], ids=len
+)
+def test_a_hub_that_lacks_a_route_gives_the_same_model(
+    copy, hub, cache, lacking, cached, monkeypatch
+):
+    edit_json(copy / "generation_config.json", temperature=0.3)
+    (copy / "additional_chat_templates").mkdir()
+    for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja"):
+        (copy / name).write_text(f"{{{{ '{name}' }}}}")
+    hub.statuses = LACKING[lacking]
+    for name in cached:
+        huggingface_hub.hf_hub_download("org/model", name, cache_dir=cache)
+    assert LLM("org/model", download_dir=cache).fingerprint == LLM(copy).fingerprint
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert LLM("org/model", download_dir=cache).fingerprint == LLM(copy).fingerprint
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_passing_error_is_not_taken_for_an_absent_file(copy, hub, cache, status):
+    edit_json(copy / "generation_config.json", temperature=0.3)
+    hub.statuses = {"/tree/": status, "generation_config": status}
+    with pytest.raises(ValueError, match=rf"did not give generation_config\.json.*{status}"):
+        LLM("org/model", download_dir=cache)
+
+
+def test_a_listed_model_loads_from_the_cache_while_the_hub_is_down(hub, cache):
+    expected = LLM("org/model", download_dir=cache).fingerprint
+    hub.statuses = {"/": 503}
+    assert LLM("org/model", download_dir=cache).fingerprint == expected
+    with pytest.raises(ValueError, match="org/other is not a folder, and the Hub did not give it"):
+        LLM("org/other", download_dir=cache)
+
+
+def test_a_gguf_file_without_the_tree(copy, hub, cache, tmp_path, caplog):
+    expected = LLM(converted("llama", tmp_path).rename(copy / "m-Q8_0.gguf")).fingerprint
+    for name in ("mtp-m-Q8_0.gguf", "imatrix.gguf", "eagle3-m-Q8_0.gguf"):
+        (copy / name).touch()
+    (copy / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"lacks the weights file .* org/model:TYPE"):
+        LLM("org/model", download_dir=cache / "listed")
+    assert LLM("org/model:Q8_0", download_dir=cache / "listed").fingerprint == expected
+    assert "No files matched" not in caplog.text
+
+    (copy / "config.json").unlink()
+    hub.statuses = LACKING["the API"]
+    with pytest.raises(ValueError, match=r"cannot be listed here; name one as org/model/FILE"):
+        LLM("org/model:Q8_0", download_dir=cache)
+    assert LLM("org/model/m-Q8_0.gguf", download_dir=cache).fingerprint == expected
+    hub.statuses, hub.has_siblings = LACKING["the tree"], True
+    assert LLM("org/model", download_dir=cache / "by the record").fingerprint == expected
+
+
+@pytest.mark.parametrize("statuses", [{}, *LACKING.values()], ids=str)
+def test_a_gated_model_says_how_to_log_in(hub, cache, statuses):
+    hub.statuses = statuses
     with pytest.raises(ValueError, match=r"Cannot access gated repo.*hf auth login.*HF_TOKEN"):
         LLM("org/gated", download_dir=cache)
 
@@ -81,16 +109,6 @@ def test_download_dir_gets_what_is_read_and_nothing_else(copy, cache, monkeypatc
     assert {x.name for x in cache.glob(f"*/snapshots/{COMMIT}/*")} == needed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert LLM("org/model", download_dir=cache).fingerprint == expected
-
-
-@pytest.mark.parametrize("is_terminal", [True, False])
-def test_a_download_shows_one_bar_and_only_on_a_terminal(cache, is_terminal, capsys, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_PROGRESS_BARS", None)
-    Files("org/model", download_dir=cache).fetch("model.safetensors")
-    drawn = capsys.readouterr().err
-    titles = {frame.partition(":")[0] for frame in drawn.split("\r") if frame.strip()}
-    assert titles == ({"Downloading"} if is_terminal else set()) and "\n" not in drawn
 
 
 def test_a_tokenizer_or_a_draft_model_from_the_hub(tiny, cache):

@@ -12,7 +12,7 @@ from support.checkpoints import edit_json, write_model
 from support.driving import answer, chosen_logprobs, greedy, random_tokens, run
 from support.gguf_files import save_original
 from support.ops import Bench, Span
-from support.packers import FOLDER, SIZES, digest, write_packed
+from support.packers import FOLDER, GPTQ_BITS, SIZES, digest, write_packed
 
 from samebits import LLM
 from samebits.backends.cpu.kernels.products import columns
@@ -77,6 +77,33 @@ def test_the_second_version_of_gptq_has_its_zeros_as_they_are(tmp_path):
     stored = load_file(tmp_path / "1" / "model.safetensors")
     scales = stored[f"{module}scales"][stored[f"{module}g_idx"]].T.float().numpy()
     assert (second[f"{module}weight"] == first[f"{module}weight"] + scales).all()
+
+
+# What GPTQModel 2 to 6 subtracts from the words of the second version's zeros, by their bits.
+SUBTRACTED = {
+    2: [0x55555555],
+    3: [0x24924924, 0x92492492, 0x49249249],
+    4: [0x11111111],
+    8: [0x01010101],
+}
+
+
+def test_zeros_that_gptqmodel_lowered_word_by_word(tmp_path):
+    """Random zeros include 0, which borrows from its neighbour."""
+    second = write_packed(tmp_path / "2", "gptq", checkpoint_format="gptq_v2")
+    first = write_packed(tmp_path / "1", "gptq", meta={"quantizer": ["gptqmodel:2.2.0"]})
+    tensors, lowered, random = load_file(second / "model.safetensors"), {}, np.random.default_rng(0)
+    for name in (x for x in tensors if x.endswith("qzeros")):
+        words = random.integers(0, 2**32, tensors[name].shape, np.uint32)
+        constants = np.uint32(SUBTRACTED[GPTQ_BITS[name.split(".")[-2].removesuffix("_proj")]])
+        tensors[name] = torch.from_numpy(words.view(np.int32))
+        lowered[name] = torch.from_numpy(
+            (words - np.resize(constants, words.shape[1])).view(np.int32)
+        )
+    save_file(tensors, second / "model.safetensors")
+    save_file(tensors | lowered, first / "model.safetensors")
+    found, expected = (kernel_weights(LLM(folder)) for folder in (first, second))
+    assert len(expected) == 7 and all((found[name] == x).all() for name, x in expected.items())
 
 
 def test_stacked_modules_in_different_orders_are_widened(tmp_path, caplog):

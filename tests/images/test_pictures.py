@@ -2,7 +2,9 @@
 
 import base64
 import struct
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import numpy as np
@@ -12,6 +14,7 @@ from support.driving import greedy, run
 from support.images import data_url, file_of, picture, seeing
 
 from samebits import LLM
+from samebits.media import pictures
 from samebits.media.pictures import UndecodedImage
 
 PHOTO = picture(24, 16)
@@ -119,3 +122,69 @@ def test_limits_are_checked_before_anything_is_decoded(folders, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
     with LLM(folders["qwen3_5_vl"]) as llm, pytest.raises(ValueError, match="pixels in all"):
         run(llm, seeing("qwen3_5_vl", *images), greedy())
+
+
+BROKEN_EXIF = b"Exif\0\0ZZZZ\0\0\0\x08junk"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("JPEG", {"dpi": (72, 72)}), ("JPEG", {}), ("PNG", {}), ("WEBP", {"lossless": True})],
+)
+def test_broken_exif_costs_nothing(kind, options):
+    sound, broken = (file_of(PHOTO, kind, **options, **x) for x in ({}, {"exif": BROKEN_EXIF}))
+    assert sound != broken and (pixels(broken) == pixels(sound)).all()
+
+
+def chunk(kind, data, checksum=None):
+    return (
+        struct.pack(">I", len(data))
+        + kind
+        + data
+        + struct.pack(">I", checksum or zlib.crc32(kind + data))
+    )
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b" " * 1_600_000)),
+        chunk(b"iCCP", b"name\0\7junk"),
+        chunk(b"pHYs", b"\0"),
+        chunk(b"tEXt", b"a\0b", checksum=1),
+    ],
+    ids=["large XMP", "colour profile", "resolution", "checksum"],
+)
+@pytest.mark.parametrize("at", [33, -12], ids=["before the pixels", "after them"])
+def test_a_pngs_faulty_metadata_costs_neither_the_pixels_nor_the_orientation(fault, at):
+    (exif := Image.Exif())[0x0112] = 6
+    contents = file_of(PHOTO, exif=exif)
+    assert (pixels(contents[:at] + fault + contents[at:]) == np.rot90(np.asarray(PHOTO), -1)).all()
+
+
+def test_a_jpegs_cut_colour_profile_costs_nothing():
+    contents, segment = file_of(PHOTO, "JPEG"), b"\xff\xe2\0\x0eICC_PROFILE\0"
+    assert (pixels(contents[:2] + segment + contents[2:]) == pixels(contents)).all()
+
+
+def test_deep_grey_keeps_its_transparency_and_its_scale():
+    deep = np.arange(24 * 16, dtype=np.uint16).reshape(16, 24) * 150
+    grey = (deep >> 8).astype(np.uint8)
+    assert (pixels(Image.fromarray(deep.astype(np.int32))) == pixels(grey)).all()
+    clear = file_of(Image.fromarray(deep), transparency=0)
+    assert (pixels(clear) == pixels(np.where(deep == 0, np.uint8(255), grey))).all()
+
+
+def test_images_are_decoded_one_at_a_time(monkeypatch):
+    decoding, seen, upright = [], [], pictures._upright_rgb
+
+    def slowly(image):
+        decoding.append(image)
+        time.sleep(0.01)
+        seen.append(len(decoding))
+        return upright(decoding.pop())
+
+    monkeypatch.setattr(pictures, "_upright_rgb", slowly)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda _: UndecodedImage(file_of(PHOTO)).decode(), range(6)))
+    assert seen == [1] * 6

@@ -1,12 +1,13 @@
 """Tiny checkpoints of each family, the GGUF files that llama.cpp's converter made of them, and ways
 to rewrite those. To make the files again:
 
-    PYTHONPATH=tests:LLAMA_CPP:LLAMA_CPP/gguf-py python -m support.gguf_files
+    PYTHONPATH=tests:LLAMA_CPP:LLAMA_CPP/gguf-py python -m support.gguf_files [NAME...]
 """
 
 import copy
 import json
 import lzma
+import sys
 import tempfile
 import zlib
 from pathlib import Path
@@ -54,6 +55,13 @@ ORIGINALS = {
         "layer_types": ["attention"] * 3,
         "position_embedding_type": "rope",
     },
+    "granite_moe": BASE
+    | {
+        "model_type": "granitemoe",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "attention_multiplier": 0.25,
+    },
     "lfm2": CONFIGS["lfm2"] | {"block_multiple_of": 32},
     "bert": ENCODERS["bert"],
     "nanbeige": LLAMA,
@@ -84,7 +92,7 @@ def save_original(folder, name):
     written = json.loads((folder / "config.json").read_text())
     if name == "nanbeige":
         written |= {"model_type": name, "architectures": ["NanbeigeForCausalLM"], "num_loops": 2}
-    if name.startswith("granite"):  # as its released configs have them
+    if name in ("granite_hybrid", "granite_dense"):  # as its released configs have them
         written["layer_types"] = ORIGINALS[name]["layer_types"]
     if name == "gemma3":
         written["_sliding_window_pattern"] = 6
@@ -98,7 +106,15 @@ def converted(name, folder):
     return path
 
 
-def rewrite(source, target, kind_of=lambda name: None, metadata=None, **options):
+def rewrite(
+    source,
+    target,
+    kind_of=lambda name: None,
+    metadata=None,
+    without=lambda name: False,
+    added=None,
+    **options,
+):
     """With the gguf package alone. `kind_of` gives a matrix's new type, or None to keep its own."""
     reader = gguf.GGUFReader(source)
     given = {key: x.contents() for key, x in reader.fields.items() if not key.startswith("GGUF.")}
@@ -107,7 +123,9 @@ def rewrite(source, target, kind_of=lambda name: None, metadata=None, **options)
     for key, value in given.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
+    for name, values in (added or {}).items():
+        writer.add_tensor(name, values)
+    for tensor in (x for x in reader.tensors if not without(x.name)):
         kind, data = tensor.tensor_type, tensor.data
         if kind.name != "F32" and (wanted := kind_of(tensor.name)):
             values, kind = gguf.dequantize(data, kind), gguf.GGMLQuantizationType[wanted]
@@ -137,6 +155,6 @@ def _convert(name, folder):
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for name in ORIGINALS:
+    for name in sys.argv[1:] or ORIGINALS:
         with tempfile.TemporaryDirectory() as temporary:
             _convert(name, save_original(Path(temporary), name))

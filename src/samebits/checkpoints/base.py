@@ -68,5 +68,6 @@ class Checkpoint(Files):
         if not self.has("config.json"):
             raise NoConfig(f"{self.name} has no config.json")
         self.adapter: Files | None = None  # if the model was named by an adapter of it
-        self.config = override(self.json("config.json"), overrides or {})
+        self.overrides = overrides or {}
+        self.config = override(self.json("config.json"), self.overrides)
         self.generation_config = read_generation_config(self, self.config, generation_config)

@@ -2,10 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..util import checks
 from ..util.files import read_json, read_text
+
+if TYPE_CHECKING:
+    from .hub import Repository
 
 SMALL_FILES = [
     "model.safetensors.index.json",
@@ -36,20 +39,21 @@ class Files:
         revision: str | None = None,
         download_dir: str | None = None,
         at_once: list[str] = SMALL_FILES,
+        probe: str = "config.json",
     ) -> None:
+        """`probe` is a file that is probably there, for a Hub that lists none."""
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             checks.refuse("model", "a Hub id or a folder", model)
         self.name, self.folder = os.fspath(model), Path(model).expanduser()
         self.on_hub = not self.folder.is_dir()
-        self._download_dir = download_dir
-        self._remote: set[str] = set()
+        self._repository: Repository | None = None
         if self.folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that holds it")
         if self.on_hub:
             from . import hub  # slow to import, and folders do not need it
 
-            self.folder = hub.download(self.name, at_once, revision, download_dir)
-            self._remote = hub.list_files(self.name, self.folder.name, download_dir)
+            self._repository = hub.Repository(self.name, revision, download_dir, at_once, probe)
+            self.folder = self._repository.folder
         elif revision is not None:
             raise ValueError(f"revision applies to Hub models, but {self.name} is a folder")
 
@@ -64,20 +68,28 @@ class Files:
             for x in ("*", "*/*")
             for path in self.folder.glob(x + suffix)
         )
-        return sorted({*local, *(name for name in self._remote if name.endswith(suffix))})
+        listed = (self._repository and self._repository.listing) or ()
+        return sorted({*local, *(name for name in listed if name.endswith(suffix))})
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `ending_in` knows every file."""
+        return not self._repository or self._repository.listing is not None
 
     def has(self, name: str) -> bool:
-        return name in self._remote or (self.folder / name).exists()
+        return self._repository.has(name) if self._repository else (self.folder / name).exists()
 
     def fetch(self, *names: str) -> list[Path]:
-        if missing := [name for name in names if not (self.folder / name).exists()]:
-            if absent := set(missing) - self._remote:
-                raise ValueError(f"{self.name} lacks the file {min(absent)}")
-            from . import hub
-
-            # A snapshot's folder is named for its commit, which keeps all files to one revision.
-            hub.download(self.name, missing, self.folder.name, self._download_dir, progress=True)
+        if absent := [name for name in names if not self.has(name)]:
+            raise ValueError(f"{self.name} lacks the file {min(absent)}")
+        for name in names:
+            if self._repository and not (self.folder / name).exists():
+                self._repository.download(name)
         return [self.folder / name for name in names]
+
+    def downloaded_bytes(self) -> int:
+        """The size of the repository in the Hub client's cache, partial files included."""
+        return self._repository.downloaded_bytes() if self._repository else 0
 
     def text(self, name: str) -> str:
         return read_text(*self.fetch(name))

@@ -1,25 +1,26 @@
 """generation_config.json, and the sampling defaults that it sets."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
-from ..params import SamplingParams
+from ..params import SamplingParams, with_defaults
 from ..util import checks
 from ..util.files import read_json
 from .files import Files
 
-log = logging.getLogger(__name__)
-
 FILE = "generation_config.json"
 SAME_NAMES = "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty"
 FIELDS = {name: name for name in SAME_NAMES.split()} | {"max_new_tokens": "max_tokens"}
-# What transformers obeys, and neither vLLM nor we do, each with the value that turns it off.
-IGNORED = dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1) | dict.fromkeys(
+STOPPING = {"min_new_tokens": "min_tokens", "stop_strings": "stop"}
+BANS = ("suppress_tokens", "bad_words_ids")
+# What else transformers obeys, each with the highest value that turns it off.
+UNIMPLEMENTED = dict.fromkeys(
+    ("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty", "min_length"), 1
+) | dict.fromkeys(
     """
-    min_length min_new_tokens no_repeat_ngram_size bad_words_ids suppress_tokens sequence_bias
-    begin_suppress_tokens forced_bos_token_id forced_eos_token_id stop_strings penalty_alpha
-    epsilon_cutoff eta_cutoff top_h exponential_decay_length_penalty
+    no_repeat_ngram_size encoder_no_repeat_ngram_size sequence_bias begin_suppress_tokens
+    forced_bos_token_id forced_eos_token_id penalty_alpha epsilon_cutoff eta_cutoff top_h
+    exponential_decay_length_penalty watermarking_config token_healing dola_layers force_words_ids
     """.split(),  # noqa: SIM905
     0,
 )
@@ -31,6 +32,8 @@ def read_generation_config(files: Files, config: dict[str, Any], source: str) ->
         own = files.json(FILE)
     else:  # before that file existed, transformers kept its keys in config.json
         own = {key: config[key] for key in (*FIELDS, "do_sample") if key in config}
+        own |= {key: config[key] for key in (*STOPPING, *BANS) if config.get(key)}
+        own |= {key: config[key] for key in _unimplemented(config)}
     if source == "auto":
         return own
     ends = {key: x for key, x in own.items() if key == "eos_token_id"}
@@ -45,12 +48,31 @@ def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
     """The SamplingParams fields that it sets."""
     given = {key: x for key, x in generation_config.items() if x is not None}
     defaults = {ours: given[key] for key, ours in FIELDS.items() if key in given}
+    defaults |= {ours: given[key] for key, ours in STOPPING.items() if given.get(key)}
     if given.get("do_sample") is False:
         defaults["temperature"] = 0.0
     try:
-        SamplingParams(**defaults)
-    except ValueError as error:
+        SamplingParams(**with_defaults(defaults, {"max_tokens": None}))
+        SamplingParams(**with_defaults(defaults, {}))
+    except (TypeError, ValueError) as error:
         raise ValueError(f"in {FILE}, {error}") from None
-    if ignored := [key for key, off in IGNORED.items() if (given.get(key) or off) != off]:
-        log.warning("%s sets %s, which is ignored here as in vLLM", FILE, ", ".join(ignored))
+    if keys := _unimplemented(given):
+        raise ValueError(
+            f"{FILE} sets {', '.join(keys)}, which would change answers and is not implemented; "
+            'generation_config="vllm" ignores that file\'s sampling settings'
+        )
     return defaults
+
+
+def banned_tokens(generation_config: dict[str, Any], vocab: int) -> tuple[tuple[int, ...], ...]:
+    """The token sequences that no output may hold, whatever a request asks for."""
+    suppressed, words = (
+        checks.items(f"{key} in {FILE}", generation_config.get(key) or []) for key in BANS
+    )
+    name = f"{' and '.join(BANS)} in {FILE}"
+    banned = [checks.token_ids(name, x) for x in (*([token] for token in suppressed), *words)]
+    return tuple(tuple(x) for x in banned if x and max(x) < vocab)
+
+
+def _unimplemented(config: dict[str, Any]) -> list[str]:
+    return [key for key, off in UNIMPLEMENTED.items() if (config.get(key) or off) != off]

@@ -1,68 +1,155 @@
-"""Downloads a model's files from the Hub."""
+"""One commit of a repository on the Hub, and its files in the client's cache.
 
+A mirror may lack any route but that of a file itself. So the names come from the tree's listing, or
+else from the model's record, or else each file is asked for. A file counts as absent only if one of
+those says so, or under HF_HUB_OFFLINE: a passing error must not change what loads.
+"""
+
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled
-from tqdm import tqdm
-
-log = logging.getLogger(__name__)
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 LOG_IN = (
     "A gated or private model needs a token: ask for access on its page, and then log in with "
     "`hf auth login` or set HF_TOKEN."
 )
+GO_OFFLINE = "HF_HUB_OFFLINE=1 uses only what has been downloaded."
 
 
-def _one_bar(title: str | None) -> type[Any]:
-    """The client draws three bars. Only that of the bytes written stays, and only with a title."""
+class Repository:
+    """Constructing it finds the commit, and fetches the files that match `patterns`, if it can.
+    `probe` is a file that the repository probably has.
+    """
 
-    class Bar(tqdm):  # type: ignore[misc]
-        def __init__(self, *arguments: Any, **given: Any) -> None:
-            is_shown = title and "total_fmt" in given.pop("bar_format", "")
-            own = {"desc": title, "leave": False, "disable": None if is_shown else True}
-            super().__init__(*arguments, **given | own)
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, patterns: list[str], probe: str
+    ) -> None:
+        self._name, self._revision, self._cache = name, revision or "main", cache
+        self.listing: set[str] | None = None
+        self._found: dict[str, bool] = {}  # without a listing
+        try:
+            with _quietly():
+                self.folder = Path(
+                    huggingface_hub.snapshot_download(
+                        name, revision=revision, cache_dir=cache, allow_patterns=patterns
+                    )
+                )
+            files = huggingface_hub.get_cached_repo_tree(
+                name, revision=self.commit, cache_dir=cache
+            )
+            self.listing = {file.path for file in files}
+        except errors.HFValidationError:
+            raise ValueError(f"{name} is neither a folder nor a Hub id") from None
+        except errors.CachedRepoTreeNotFoundError as error:  # the snapshot came from the cache
+            if not constants.is_offline_mode():
+                with contextlib.suppress(ValueError):
+                    self._open_without_tree(probe, error)
+        except (errors.GatedRepoError, errors.RevisionNotFoundError) as error:
+            self._refuse(error)
+        except Exception as error:  # the client's errors share no base class with its transport's
+            if constants.is_offline_mode():
+                self._refuse(error)
+            self._open_without_tree(probe, error)
 
-        def set_description(self, *_: Any) -> None:
-            self.close()  # the client renames it when all is done
+    @property
+    def commit(self) -> str:
+        """A snapshot's folder is named for its commit, which keeps all files to one revision."""
+        return self.folder.name
 
-        def set_postfix_str(self, *_: Any, **__: Any) -> None:
-            """That would show the rate twice."""
+    def has(self, file: str) -> bool:
+        if (self.folder / file).exists():
+            return True
+        if self.listing is not None or constants.is_offline_mode():
+            return file in (self.listing or ())
+        if file not in self._found:
+            self._found[file] = self._ask_for(file)
+        return self._found[file]
 
-    return Bar
+    def download(self, file: str) -> None:
+        try:
+            huggingface_hub.hf_hub_download(
+                self._name, file, revision=self.commit, cache_dir=self._cache
+            )
+        except Exception as error:
+            self._refuse(error, file)
 
+    def downloaded_bytes(self) -> int:
+        total = 0
+        for blob in self.folder.parents[1].glob("blobs/*"):
+            with contextlib.suppress(OSError):  # it has just been renamed
+                total += blob.stat().st_blocks * 512
+        return total
 
-def download(
-    model: str, names: list[str], revision: str | None, cache: str | None, *, progress: bool = False
-) -> Path:
-    """The snapshot's folder, which is named for its commit."""
-    if progress:
-        log.info(
-            "Downloading %s of %s", names[0] if len(names) == 1 else f"{len(names)} files", model
-        )
-    bar = _one_bar("Downloading" if progress and not are_progress_bars_disabled() else None)
-    try:
-        folder = huggingface_hub.snapshot_download(
-            model, revision=revision, cache_dir=cache, allow_patterns=names, tqdm_class=bar
-        )
-    except errors.HFValidationError:
-        raise ValueError(f"{model} is neither a folder nor a Hub id") from None
-    except Exception as error:  # the client's errors share no base class with its transport's
-        advice = LOG_IN if isinstance(error, errors.RepositoryNotFoundError) else ""
+    def _open_without_tree(self, probe: str, cause: Exception) -> None:
+        try:
+            record = huggingface_hub.model_info(self._name, revision=self._revision)
+            commit = record.sha
+            self.listing = {x.rfilename for x in record.siblings} if record.siblings else None
+        except Exception:
+            commit = None
+        if not REGEX_COMMIT_HASH.fullmatch(commit := commit or self._commit_of(probe, cause) or ""):
+            self._refuse(cause)
+        cache = Path(self._cache or constants.HF_HUB_CACHE).expanduser().resolve()
+        storage = cache / repo_folder_name(repo_id=self._name, repo_type="model")
+        self.folder, reference = storage / "snapshots" / commit, storage / "refs" / self._revision
+        if commit != self._revision:  # so that the revision is found offline
+            with contextlib.suppress(OSError):
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(commit)
+
+    def _commit_of(self, file: str, cause: Exception) -> str | None:
+        """The Hub names the commit even where it says that a file is not there."""
+        url = huggingface_hub.hf_hub_url(self._name, file, revision=self._revision)
+        try:
+            return huggingface_hub.get_hf_file_metadata(url).commit_hash
+        except errors.RepositoryNotFoundError as error:
+            self._refuse(error)
+        except errors.HfHubHTTPError as error:
+            return error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+        except Exception:
+            self._refuse(cause)
+
+    def _ask_for(self, file: str) -> bool:
+        place: dict[str, Any] = {"revision": self.commit, "cache_dir": self._cache}
+        if huggingface_hub.try_to_load_from_cache(self._name, file, **place) is not None:
+            return False  # the client has noted its absence
+        try:
+            huggingface_hub.hf_hub_download(self._name, file, dry_run=True, **place)
+        except Exception as error:
+            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            is_about_the_file = not isinstance(error, errors.RepositoryNotFoundError)
+            if response is not None and response.status_code == 404 and is_about_the_file:
+                return False
+            self._refuse(error.__cause__ or error, file, GO_OFFLINE)
+        return True
+
+    def _refuse(self, error: BaseException, file: str | None = None, advice: str = "") -> NoReturn:
+        advice = LOG_IN if isinstance(error, errors.RepositoryNotFoundError) else advice
         reason = " ".join(f"{error} {advice}".split())
-        raise ValueError(
-            f"{model} is not a folder, and the Hub did not give it: {reason}"
-        ) from None
-    return Path(folder)
+        what = f"the Hub did not give {file} of {self._name}"
+        if file is None:
+            what = f"{self._name} is not a folder, and the Hub did not give it"
+        raise ValueError(f"{what}: {reason}") from None
 
 
-def list_files(model: str, commit: str, cache: str | None) -> set[str]:
-    """As `download` saw them. Offline, a cache that another tool filled may have no list."""
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Without bars for a few small files, or the client's warning that a repository has none."""
+    logger = logging.getLogger(huggingface_hub.snapshot_download.__module__)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "No files matched" not in record.getMessage()
+
+    logger.addFilter(is_news)
     try:
-        files = huggingface_hub.get_cached_repo_tree(model, revision=commit, cache_dir=cache)
-    except errors.CachedRepoTreeNotFoundError:
-        return set()
-    return {file.path for file in files}
+        with disable_progress_bars():
+            yield
+    finally:
+        logger.removeFilter(is_news)

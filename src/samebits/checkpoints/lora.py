@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 
 from ..backends.ops import Array, LowRank, Matrix
-from .bindings import Ledger
+from .bindings import Ledger, Source, hash_of
 from .files import Files
+from .reading import read
 from .settings import Settings
 from .stored import StoredTensors
 from .updates import to_array
@@ -44,17 +45,22 @@ def check_settings(config: Settings) -> None:
         config.refuse("init_lora_weights", "; convert it to a plain adapter as PEFT saves it")
 
 
-def read_adapter(files: Files) -> dict[str, Factors]:
-    """By module."""
+def read_adapter(files: Files, ledger: Ledger) -> dict[str, Factors]:
+    """The factors, by module. PEFT may save whole tensors too, which must be the base model's."""
     config = Settings(files.json(CONFIG, required=True), file=CONFIG)
     check_settings(config)
     halves: dict[str, dict[str, Array]] = {}
     for name, values in StoredTensors(files, next(filter(files.has, FILES), FILES[0])).items():
         if match := FACTOR.fullmatch(name):
             halves.setdefault(match[1].removeprefix("base_model.model."), {})[match[2]] = values
-        elif not name.endswith(".base_layer.weight"):  # PEFT saves that of an adapted head too
+        elif ".lora_" in name or ".modules_to_save." in name:
             raise ValueError(
                 f"the adapter has the tensor {name}; only linear modules can be adapted"
+            )
+        elif not _is_unchanged(ledger, name, values):
+            raise ValueError(
+                f"the adapter replaces the tensor {name} with other values, which is not "
+                "implemented; merge the adapter into its base model"
             )
     if lone := [module for module, own in halves.items() if len(own) < 2]:
         raise ValueError(f"the adapter has only one of lora_A and lora_B for {lone[0]}")
@@ -98,6 +104,20 @@ def linear_modules(ledger: Ledger) -> dict[str, list[tuple[Matrix, Array]]]:
             for source, rows in binding.places():
                 places.setdefault(source.name, []).append((matrix, rows))
     return places | {other: places[name] for other, name in ledger.tied.items()}
+
+
+def _is_unchanged(ledger: Ledger, given_name: str, values: Array) -> bool:
+    """Whether these are the loaded model's values, in its own type or in the trainer's."""
+    if (name := ledger.find(given_name)) is None:
+        return True
+    kind = ledger.kinds.get(name := ledger.tied.get(name, name))
+    if not kind or kind.shape != values.shape:
+        return False
+    if hash_of(to_array(given_name, values, kind.dtype)) == ledger.hashes[name]:
+        return True
+    base = np.concatenate(list(read(ledger.tensors, Source(name=name, shape=kind.shape))))
+    is_current = ledger.tensors.matrix(name) is not None or hash_of(base) == ledger.hashes[name]
+    return is_current and np.array_equal(to_array(name, base, values.dtype), values)
 
 
 def _scale(config: Settings, module: str, rank: int) -> float:

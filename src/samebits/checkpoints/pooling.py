@@ -1,17 +1,21 @@
 """What a checkpoint says of pooling: its labels, and sentence-transformers' module files."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from ..util import checks
 from .base import Checkpoint
+from .files import Files
 from .settings import Settings
+from .transformer_module import InputForm, read_transformer_module
 
 Rows: TypeAlias = Literal["first", "last", "mean", "all"]
 Activation: TypeAlias = Literal["normalize", "sigmoid", "softmax"] | None
 
 MODES: dict[str, Rows] = {"cls": "first", "lasttoken": "last", "mean": "mean"}
 OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}  # flags, each after "pooling_mode_"
+POOLING_KEYS = "pooling_mode.*|include_prompt|(word_)?embedding_dimension"
 ACTIVATIONS: dict[str, Activation] = {"Identity": None, "Sigmoid": "sigmoid", "Softmax": "softmax"}
 PROBLEMS: dict[str, Activation] = {
     "regression": None,
@@ -32,12 +36,32 @@ class Modules:
     prompt: str = ""  # goes before each text
     score_activation: Activation = "sigmoid"
     obstacle: str | None = None  # what they ask for that is not implemented
+    form: InputForm | None = None  # unless inputs are plain texts with their special tokens
+
+    def identity(self) -> dict[str, Any]:
+        """What the fingerprint covers. `form` enters only where it applies."""
+        fields = asdict(self) | {"obstacle": bool(self.obstacle)}
+        return {name: x for name, x in fields.items() if name != "form" or x}
 
 
 def label_names(config: Settings) -> tuple[str, ...]:
+    if tokens := config.get("classifier_from_token"):
+        listed = checks.items("classifier_from_token", tokens)
+        return tuple(checks.text("each of classifier_from_token", token) for token in listed)
     names = config.section("id2label").values
     count = config.size("num_labels", len(names) or 2)
     return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+
+
+def contrasted_labels(config: Settings) -> tuple[int, int] | None:
+    """The labels "yes" and "no" of a reranker whose one logit is their difference."""
+    if config.get("classifier_from_token"):
+        method = config.get("method", "from_2_way_softmax")
+        checks.one_of("method", method, ("from_2_way_softmax", "no_post_processing"))
+        is_pair = method == "from_2_way_softmax" and len(label_names(config)) == 2
+        return (1, 0) if is_pair else None
+    labels = label_names(config)
+    return (labels.index("yes"), labels.index("no")) if config.flag("reranks") else None
 
 
 def label_activation(config: Settings, modules: Modules) -> Activation:
@@ -57,39 +81,51 @@ def read_modules(checkpoint: Checkpoint) -> Modules:
 
 def _read(checkpoint: Checkpoint) -> Modules:
     name = "config_sentence_transformers.json"
-    own = Settings(checkpoint.json(name), file=name)
+    adapter = checkpoint.adapter
+    has_own = adapter and (adapter.has("modules.json") or adapter.has(name))
+    files: Files = adapter if adapter and has_own else checkpoint
+    own = Settings(files.json(name), file=name)
     modules = Modules(score_activation=_score_activation(own, Settings(checkpoint.config)))
-    if not checkpoint.has("modules.json"):
+    if not files.has("modules.json"):
         return modules
-
-    body = Settings(checkpoint.json("sentence_bert_config.json"), file="sentence_bert_config.json")
-    longest = checkpoint.json("tokenizer_config.json").get("model_max_length")
+    body = read_transformer_module(files)
+    tokenizer = files.json("tokenizer_config.json") or checkpoint.json("tokenizer_config.json")
+    longest = tokenizer.get("model_max_length")
     prompt = own.section("prompts").get(str(own.get("default_prompt_name")), "")
     modules = replace(
         modules,
         normalize=False,
         dimensions=own.optional_size("truncate_dim"),
-        max_length=body.optional_size("max_seq_length")
-        or (longest if type(longest) is int else None),
-        lower_case=body.flag("do_lower_case"),
+        max_length=body.max_length or (longest if type(longest) is int else None),
+        lower_case=body.lower_case,
         prompt=checks.text(f"the default prompt in {name}", prompt),
+        form=None if body.form == InputForm() else body.form,
     )
-    for entry in checkpoint.json_list("modules.json"):
+    for entry in files.json_list("modules.json"):
         module = Settings(entry if isinstance(entry, dict) else {}, file="modules.json")
         match str(module.get("type")).rpartition(".")[2]:
             case "Transformer":
                 module.require(path="")
             case "Pooling":
-                path = f"{module.get('path')}/config.json"
-                pooling = Settings(checkpoint.json(path, required=True), file=path)
-                if prompt:
+                pooling = _settings_of(files, module, required=True)
+                pooling.forbid(*(x for x in pooling.values if not re.fullmatch(POOLING_KEYS, x)))
+                if prompt and not body.form.messages:
                     pooling.require(include_prompt=True)
                 modules = replace(modules, rows=_rows(pooling))
             case "Normalize":
+                names = dict.fromkeys(
+                    ("module_input_name", "module_output_name"), "sentence_embedding"
+                )
+                _settings_of(files, module, required=False).require(**names)
                 modules = replace(modules, normalize=True)
             case _:
                 module.refuse("type")
     return modules
+
+
+def _settings_of(files: Files, module: Settings, required: bool) -> Settings:
+    path = f"{module.get('path')}/config.json"
+    return Settings(files.json(path, required), file=path)
 
 
 def _rows(pooling: Settings) -> Rows:

@@ -1,6 +1,5 @@
 """Tensors from a checkpoint's weights files, whichever way those were saved."""
 
-import logging
 import math
 from collections.abc import Iterator, Set
 from pathlib import Path
@@ -16,8 +15,6 @@ from .bindings import COMPUTED
 from .files import Files
 from .matrices import StoredMatrix
 from .names import usual_names
-
-log = logging.getLogger(__name__)
 
 DTYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 WHOLE = ("model.safetensors", "pytorch_model.bin")  # in order of preference
@@ -83,19 +80,29 @@ def _find_files(checkpoint: Files, named: Any) -> tuple[list[str], dict[str, str
     if not isinstance(index, dict) or not all(isinstance(x, str) for x in index.values()):
         checks.refuse(f"weight_map in {whole}{INDEX}", "an object of file names", index)
     files = sorted(map(_inside, set(index.values())))
-    # Saving whole over shards deletes them, and leaves their index.
-    if not files or (checkpoint.has(whole) and not any(map(checkpoint.has, files))):
+    if not files or (checkpoint.has(whole) and _prefers_whole(checkpoint, whole, files, named)):
         files, index = [whole], {}
-    elif checkpoint.has(whole) and whole not in files:
-        log.warning(
-            "%s has both shards and %s. The shards are used, where transformers would use the "
-            "other; delete the older",
-            checkpoint.name,
-            whole,
-        )
     if missing := [file for file in files if not checkpoint.has(file)]:
-        raise ValueError(f"{checkpoint.name} lacks the weights file {missing[0]}")
+        hint = ""
+        if others := checkpoint.ending_in(".gguf"):
+            hint = f"; for a GGUF file such as {others[0]}, name it as {checkpoint.name}:TYPE"
+        raise ValueError(f"{checkpoint.name} lacks the weights file {missing[0]}{hint}")
     return files, index
+
+
+def _prefers_whole(checkpoint: Files, whole: str, shards: list[str], named: Any) -> bool:
+    """Whether to read the whole file, where there is an index too."""
+    if whole in shards or named:
+        is_stale = named and not any(map(checkpoint.has, shards))
+        return whole not in shards and bool(named == whole or is_stale)
+    # Saving whole over shards deletes them, and leaves their index. A publisher has tried its
+    # files with transformers, which takes the whole one.
+    if checkpoint.on_hub or not any(map(checkpoint.has, shards)):
+        return True
+    raise ValueError(
+        f"{checkpoint.name} has both {whole} and shards, which may be of different saves; delete "
+        f"the older, or set transformers_weights in hf_overrides to {whole} or {whole}{INDEX}"
+    )
 
 
 def _inside(file: str) -> str:

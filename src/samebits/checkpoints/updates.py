@@ -1,6 +1,5 @@
 """New values for a loaded model's tensors: first checked and rounded, and only then written."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,29 +10,17 @@ import numpy as np
 from ..backends.base import Backend
 from ..backends.ops import BFLOAT16, Array, Matrix, Vector
 from ..util import checks
-from .base import Checkpoint
 from .bindings import Binding, Ledger
 from .files import Files
 from .stored import StoredTensors
 from .weights import Replay
 
-log = logging.getLogger(__name__)
 
-# Keys of config.json that differ between saves of one model.
-INCIDENTAL = {"transformers_version", "dtype", "torch_dtype", "use_cache", "_name_or_path"}
-
-
-def tensors_in(folder: str | os.PathLike[str], loaded: Checkpoint) -> Iterator[tuple[str, Array]]:
+def tensors_in(folder: str | os.PathLike[str]) -> Iterator[tuple[str, Array]]:
     if not os.path.isdir(os.path.expanduser(folder)):
         raise ValueError(f"{folder} is not a folder")
     files = Files(folder)
-    config = files.json("config.json")
-    shared = config.keys() & loaded.config.keys() - INCIDENTAL
-    if changed := sorted(key for key in shared if config[key] != loaded.config[key]):
-        log.warning(
-            "An update takes only tensors, and not %s in its config.json", ", ".join(changed)
-        )
-    return StoredTensors(files, config.get("transformers_weights")).items()
+    return StoredTensors(files, files.json("config.json").get("transformers_weights")).items()
 
 
 def stage(ledger: Ledger, given: Any) -> dict[str, Array]:
@@ -42,12 +29,19 @@ def stage(ledger: Ledger, given: Any) -> dict[str, Array]:
         checks.refuse("the weights", "a folder, a dict, or (name, tensor) pairs", given)
     lasts = isinstance(given, Mapping | list | tuple)  # an iterator may fill one buffer again
     staged: dict[str, Array] = {}
+    given_names: dict[str, str] = {}
     for pair in given.items() if isinstance(given, Mapping) else given:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             checks.refuse("each of the weights", "a (name, tensor) pair", pair)
         for name, values in _parts(ledger, checks.text("a tensor's name", pair[0]), pair[1]):
             if name in staged and not np.array_equal(_words(staged[name]), _words(values)):
-                raise ValueError(f"{pair[0]} differs from {name}, which is the same tensor")
+                first = given_names[name]
+                raise ValueError(
+                    f"the update has {first} twice, with other values"
+                    if first == pair[0]
+                    else f"{pair[0]} differs from {first}, which is the same tensor"
+                )
+            given_names.setdefault(name, pair[0])
             staged.setdefault(name, values if lasts else values.copy())
     if not staged:
         raise ValueError("the update has none of the model's tensors")

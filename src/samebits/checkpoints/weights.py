@@ -120,11 +120,11 @@ class Weights:
         shape: Shape,
         arrange: Callable[[Any], Any],
         bias: Array | None = None,
-        activation: Activation | None = None,
+        **ending: Any,
     ) -> Matrix:
-        """A matrix that `arrange` makes of a tensor."""
+        """A matrix that `arrange` makes of a tensor. `ending` has fields of `MatrixSpec`."""
         sources = [self._source(name, shape, arrange)]
-        return self._bind(sources, bias, None, bits=self._bits, activation=activation)
+        return self._bind(sources, bias, None, bits=self._bits, **ending)
 
     def experts(
         self,

@@ -21,3 +21,14 @@ class Classifier:
 def read_labels(weights: Weights, module: str, labels: int, hidden: int) -> Matrix:
     bias = weights.has(f"{module}.bias")
     return weights.linear({module: labels}, hidden, bias=bias, float32_out=True, decides=True)
+
+
+def read_token_classifier(
+    weights: Weights, embedding: Matrix, tied: bool, tokens: list[int]
+) -> Classifier:
+    """A classifier whose logits are those that the language model gives these tokens."""
+    is_tied = tied and not weights.has("lm_head.weight")
+    name = "model.embed_tokens.weight" if is_tied else "lm_head.weight"
+    shape = (embedding.spec.outputs, embedding.spec.inputs)
+    out = weights.unquantised().rearranged(name, shape, lambda x: x[tokens], float32_out=True)
+    return Classifier(out=out)

@@ -37,6 +37,7 @@ class Model(ABC):
     extra_eos: tuple[str, ...] = ()  # tokens that end a turn, though no config says so
 
     causal = True
+    overflows_float16 = False  # whether released weights give activations past 65,504
     looped = False
     default_loops = 1
     exit_gate: Matrix | None = None

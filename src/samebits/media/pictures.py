@@ -5,19 +5,35 @@ import binascii
 import contextlib
 import hashlib
 import io
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..util import checks
+from ..util.cancellation import stop_if_cancelled
+from .metadata import without_metadata
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MOST_PIXELS = 1 << 26  # in an image
 MOST_PIXELS_IN_ALL = 1 << 28  # in a prompt's images
+
+
+# What turns an image upright, by its EXIF orientation.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_one_at_a_time = threading.Lock()  # bounds the pixels that all requests together are decoding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +66,13 @@ class UndecodedImage:
             )
 
     def decode(self) -> Picture:
+        with _one_at_a_time:
+            stop_if_cancelled()
+            return self._decode()
+
+    def _decode(self) -> Picture:
         with _decoding():
-            image = _upright_rgb(self._image)
+            image = _upright_rgb(_open(self._file) if self._file else self._image)
         pixels = image.tobytes()
         digest = hashlib.sha256(b"%d by %d:" % image.size)
         digest.update(pixels)
@@ -79,8 +100,16 @@ def _data_of(url: str) -> bytes:
 
 
 def _open(contents: bytes) -> Image.Image:
+    """Pillow refuses a file for some faults in its metadata, so it gets a second try without."""
     with _decoding():
-        return Image.open(io.BytesIO(contents), formats=FORMATS)
+        try:
+            image = Image.open(
+                io.BytesIO(without_metadata(contents, keep_small=True)), formats=FORMATS
+            )
+        except (OSError, SyntaxError, ValueError):
+            stripped = without_metadata(contents, keep_small=False)
+            image = Image.open(io.BytesIO(stripped), formats=FORMATS)
+        return image
 
 
 def _in_memory(given: Any) -> Image.Image:
@@ -107,10 +136,29 @@ def _decoding() -> Iterator[None]:
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     """What is transparent is shown on white. Of an animation, it is the first frame."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # converting would clip it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image.load()
+    if (turn := _turn_of(image)) is not None:
+        image = image.transpose(turn)
+    if image.mode.startswith("I"):
+        image = _in_eight_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # EXIF that cannot be read says nothing
+        return None
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Deeper grey, which converting would clip. Mode "I" holds 16 bits if it needs more than 8."""
+    values = np.asarray(image)
+    shift = 8 if image.mode != "I" or values.max() > 255 else 0
+    grey = Image.fromarray((values.clip(0, 65535) >> shift).astype(np.uint8))
+    if (transparent := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray((values != transparent).astype(np.uint8) * np.uint8(255)))
+    return grey

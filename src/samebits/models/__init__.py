@@ -13,7 +13,7 @@ from .gemma3 import Gemma3
 from .gemma4 import Gemma4
 from .gpt2 import Gpt2
 from .gpt_oss import GptOss
-from .granite_hybrid import GraniteHybrid
+from .granite_hybrid import Granite, GraniteHybrid, GraniteMoe
 from .huginn import Huginn
 from .idefics3 import Idefics3, Idefics3Tower
 from .lfm2 import Lfm2, Lfm2Moe
@@ -50,6 +50,9 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("Qwen3_5ForConditionalGeneration", "qwen3_5"): Qwen35,
     ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text"): Qwen35Moe,
     ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"): Qwen35Moe,
+    ("GraniteForCausalLM", "granite"): Granite,
+    ("GraniteMoeForCausalLM", "granitemoe"): GraniteMoe,
+    ("GraniteMoeSharedForCausalLM", "granitemoeshared"): GraniteMoe,
     ("GraniteMoeHybridForCausalLM", "granitemoehybrid"): GraniteHybrid,
     ("Lfm2ForCausalLM", "lfm2"): Lfm2,
     ("Lfm2MoeForCausalLM", "lfm2_moe"): Lfm2Moe,
@@ -100,11 +103,26 @@ def find_family(config: Settings) -> Family:
     is_known = not named or KNOWN_HEADS.search(str(named)) or is_bare(config)
     for (architecture, model_type), family in FAMILIES.items():
         if kind == model_type and is_known:
+            _refuse_own_code(config, architecture)
             if re.search("ForCausalLM|ForConditionalGeneration|LMHeadModel", str(named)):
                 log.warning("%s is run as %s, by its model_type", named, architecture)
             return family
     supported = ", ".join(architecture for architecture, _ in FAMILIES)
     raise ValueError(f"unknown architecture {named or kind} in config.json; supported: {supported}")
+
+
+def _refuse_own_code(config: Settings, architecture: str) -> None:
+    """A checkpoint that maps its model to a class of its own may compute anything."""
+    body = KNOWN_HEADS.sub("", architecture).removesuffix("Model")
+    for auto_class, code in config.section("auto_map").values.items():
+        name = str(code).rpartition(".")[2]
+        is_known = KNOWN_HEADS.sub("", name).removesuffix("Model") == body
+        if auto_class.startswith("AutoModel") and not is_known:
+            raise ValueError(
+                f"auto_map in config.json names the checkpoint's own class {name}, and its code is "
+                f"never run. If that class computes what {architecture} does, set architectures "
+                f'to ["{architecture}"] in hf_overrides'
+            )
 
 
 def is_bare(config: Settings) -> bool:

@@ -6,8 +6,9 @@ from ..checkpoints.pooling import label_names
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import Weights
 from ..config import EngineConfig
+from ..layers.classifier import read_token_classifier
 from ..layers.model import Model
-from . import TOWERS, Family, find_family, is_bare
+from . import TOWERS, Family, is_bare
 
 
 @dataclass(frozen=True)
@@ -18,15 +19,12 @@ class Assembly:
     family: Family
     options: EngineConfig
     sees: bool
-
-    @classmethod
-    def of(cls, whole: Settings, options: EngineConfig, sees: bool) -> "Assembly":
-        return cls(whole, find_family(whole), options, sees)
+    label_tokens: list[int]  # if their rows of the language model's head are the classifier
 
     def __call__(self, config: Settings, weights: Weights) -> Model:
         options, named = self.options, str(self.whole.get("architectures"))
         is_classifier = "Classification" in named and options.convert != "embed"
-        classifies = is_classifier or options.convert == "classify"
+        classifies = is_classifier or options.convert == "classify" or bool(self.label_tokens)
         only_pools = options.runner == "pooling" or options.convert == "embed"
         if classifies or only_pools:
             weights.ignore("lm_head", "score", "classifier")
@@ -35,7 +33,10 @@ class Assembly:
             weights.lm_head = "if stored"
 
         model = self.family(config, weights)
-        if classifies:
+        if self.label_tokens:
+            tied, tokens = config.flag("tie_word_embeddings"), self.label_tokens
+            model.classifier = read_token_classifier(weights, model.embedding, tied, tokens)
+        elif classifies:
             labels, per_token = len(label_names(self.whole)), "ForTokenClassification" in named
             model.classifier = model.read_classifier(weights, labels, per_token)
         if self.sees:

@@ -30,6 +30,8 @@ DEFAULTS = {
 
 
 class Gemma2(Decoder):
+    overflows_float16 = True
+
     def __init__(self, config: Settings, weights: Weights) -> None:
         config = config.with_defaults(**DEFAULTS)
         config.forbid("use_bidirectional_attention", "per_layer_config")

@@ -99,6 +99,8 @@ class Gemma4Layer:
 class Gemma4(Model):
     """The layers that share keys and values are its coda, so a prompt's rows mostly skip them."""
 
+    overflows_float16 = True
+
     def __init__(self, config: Settings, weights: Weights) -> None:
         is_unified = "unified" in str(config.get("model_type"))
         config = config.with_defaults(**DEFAULTS | (UNIFIED if is_unified else {}))

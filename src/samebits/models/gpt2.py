@@ -68,4 +68,6 @@ def _conv1d(
 ) -> Matrix:
     """A linear layer whose weight is stored transposed."""
     bias = weights.floats("bias", outputs)
-    return weights.rearranged("weight", (inputs, outputs), lambda x: x.T, bias, activation)
+    return weights.rearranged(
+        "weight", (inputs, outputs), lambda x: x.T, bias, activation=activation
+    )

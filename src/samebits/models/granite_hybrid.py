@@ -1,4 +1,4 @@
-"""Granite 4: Mamba-2 in most layers, a shared MLP beside any experts, and four multipliers."""
+"""Granite. Each kind has four multipliers, and Granite 4's hybrids have Mamba-2 in most layers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -95,19 +95,41 @@ class GraniteHybrid(Llama):
         )
 
     def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        if not config.size("num_local_experts", least=0):
+            return Scaled(self.read_shared_mlp(config, weights), self.residual_scale)
+        has_shared = config.size("shared_intermediate_size", least=0)
+        shared = self.read_shared_mlp(config, weights) if has_shared else None
+        sizes = read_expert_sizes(config, inner="intermediate_size")
+        routed = Experts(
+            router=read_router(weights, "router", sizes),
+            mixture=read_mixture(weights.under("experts"), sizes, "silu", renormalise=True),
+        )
+        mlp = WithSharedExpert(routed=routed, shared=shared) if shared else routed
+        return Scaled(mlp, self.residual_scale)
+
+    def read_shared_mlp(self, config: Settings, weights: Weights) -> Mlp:
         shared = weights.beside("shared_mlp")
         hidden, inner = self.sizes.hidden, config.size("shared_intermediate_size")
-        mlp: Sublayer = Mlp(
+        return Mlp(
             up=shared.linear({"input_linear": 2 * inner}, hidden, activation="silu", gated=True),
             down=shared.linear({"output_linear": hidden}, inner),
         )
-        if config.size("num_local_experts", least=0):
-            sizes = read_expert_sizes(config, inner="intermediate_size")
-            routed = Experts(
-                router=read_router(weights, "router", sizes),
-                mixture=read_mixture(weights.under("experts"), sizes, "silu", renormalise=True),
-            )
-            mlp = WithSharedExpert(routed=routed, shared=mlp)
+
+
+class GraniteMoe(GraniteHybrid):
+    """Every layer attends, and a shared expert is optional."""
+
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        layer_types = ["attention"] * config.size("num_hidden_layers")
+        config = config.with_values(layer_types=layer_types, position_embedding_type="rope")
+        super().__init__(config.with_defaults(shared_intermediate_size=0), weights)
+
+
+class Granite(GraniteMoe):
+    """The dense models, with Llama's MLP."""
+
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        mlp = Mlp.read(weights, self.sizes, self.activation, bias=config.flag("mlp_bias"))
         return Scaled(mlp, self.residual_scale)
 
 

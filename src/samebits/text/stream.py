@@ -6,6 +6,8 @@ from collections import abc
 from ..params import SamplingParams
 from .tokenizer import Tokenizer
 
+MayCut = abc.Callable[[int], bool]  # whether an output may lose so many of its last bytes, and end
+
 
 class TextStream:
     def __init__(
@@ -28,15 +30,21 @@ class TextStream:
             token in tokenizer.special and params.skip_special_tokens for token in prompt
         )
 
-    def push(self, token: int, may_stop: bool) -> str:
+    def skips(self, token: int) -> bool:
+        return token in self._skipped
+
+    def push(self, token: int, may_stop: bool, may_cut: MayCut | None = None) -> str:
+        """The text that this token releases. `may_cut` can overrule a stop string."""
         if token in self._skipped:
             return ""
         data, self._opening = self._tokenizer.token_bytes(token, self._opening), False
         seen, text = len(self._held), self._held + self._decode(data)
         if may_stop and (match := self._find_stop(text, seen)):
-            end, start, self.stopped_by = match
-            self._held = ""
-            return text[: end if self._keep_stop else start]
+            end, start, stop = match
+            cut = end if self._keep_stop else start
+            if not may_cut or may_cut(len(text[cut:].encode()) + len(self._utf8.getstate()[0])):
+                self._held, self.stopped_by = "", stop
+                return text[:cut]
         # An overlap grows by no more than the new text, which bounds the search for it.
         self._overlaps = [
             overlap(text[seen - before :], stop)

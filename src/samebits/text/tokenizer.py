@@ -64,6 +64,12 @@ class Tokenizer:
             self._bytes[token] = self._spell(token, [token])
         return self._bytes[token]
 
+    def byte_token(self, byte: int) -> int | None:
+        """The token that spells this byte alone, if the vocabulary has one."""
+        spellings = [f"<0x{byte:02X}>", *(char for char, own in _BYTE_OF.items() if own == byte)]
+        tokens = sorted(self.ids_of(*spellings))
+        return next((x for x in tokens if self.token_bytes(x) == bytes([byte])), None)
+
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 

@@ -35,7 +35,7 @@ class GgufCheckpoint(Checkpoint):
     ) -> None:
         paths = files.fetch(*parts_of(file))
         self.name, self.folder, self.on_hub, self._path = name, files.folder, files.on_hub, paths[0]
-        header = _read_parts(paths)
+        self._repository, header = None, _read_parts(paths)
         self._file, vocabulary = Described(name, header), Vocabulary(name, header.metadata)
         self._shown = _small_files(self._file, vocabulary, header.metadata)
         self._tokenizer: str | ValueError | None = None
@@ -91,6 +91,7 @@ def _small_files(
     file: Described, vocabulary: Vocabulary, metadata: dict[str, Any]
 ) -> dict[str, Any]:
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+    sampling["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens") or None
     files: dict[str, Any] = {
         "config.json": config_of(file) | {"eos_token_id": vocabulary.end_ids()},
         "generation_config.json": {name: x for name, x in sampling.items() if x is not None},

@@ -39,6 +39,9 @@ ROPE_KEYS = {
     "truncate": "rope.scaling.yarn_truncate",
 }
 SLIDING, FULL = "sliding_attention", "full_attention"
+# Every so many layers attend in full, unless the file gives another period.
+WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "gpt-oss": 2}
+WITHOUT_ROPE_BASE = ("bert", "gpt2", "gemma2")  # no RoPE, or llama.cpp's default is the family's
 
 
 class Described:
@@ -51,7 +54,7 @@ class Described:
         own = {
             k.removeprefix(prefix): x for k, x in header.metadata.items() if k.startswith(prefix)
         }
-        self.own = Settings(own, prefix, name)
+        self.own, self._all = Settings(own, prefix, name), Settings(header.metadata, file=name)
 
     @property
     def layers(self) -> int:
@@ -85,6 +88,15 @@ class Described:
             if x not in (None, [])
         }
 
+    def refuse_unimplemented(self) -> None:
+        """These keys make llama.cpp compute something else, whatever the architecture."""
+        for key in (x for x in self._all.values if x.startswith("prism.hadamard.")):
+            self._all.refuse(key, "; the weights are stored in a Hadamard basis")
+        self.own.forbid("attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.alpha")
+        self.own.forbid("rope.scaling.yarn_log_multiplier")
+        if "rope_factors_long.weight" not in self.tensors:
+            self.own.require(**{"rope.scaling.attn_factor": 1.0})
+
     def usual(self) -> Config:
         config = self.renamed(KEYS) | {
             "num_hidden_layers": self.layers,
@@ -95,7 +107,12 @@ class Described:
             "rope_scaling": self._rope_scaling(),
         }
         config["sliding_window"] = config.get("sliding_window") or None
-        if isinstance(slides := self.own.get("attention.sliding_window_pattern"), list):
+        if self.architecture not in WITHOUT_ROPE_BASE:  # a family's own default may be another
+            config.setdefault("rope_theta", 10000.0)
+        slides = self.own.get("attention.sliding_window_pattern")
+        if type(slides) is int and slides != WINDOW_PERIODS.get(self.architecture, slides):
+            slides = [not slides or (layer + 1) % slides for layer in range(self.layers)]
+        if isinstance(slides, list):
             config["layer_types"] = [SLIDING if x else FULL for x in slides]
         return config
 
@@ -116,11 +133,18 @@ class Described:
             }
             keys = ROPE_KEYS | {"attention_factor": "rope.scaling.attn_factor"}
             return {"rope_type": "longrope"} | factors | self.renamed(keys)
+        # As in llama.cpp, a factor without a type is linear, and has an older name.
+        factor = self.own.get("rope.scaling.factor", self.own.get("rope.scale_linear")) or 1
+        kind = self.own.get("rope.scaling.type", "none" if factor == 1 else "linear")
         if "rope_freqs.weight" in self.tensors:  # Llama 3's, as a divisor of each frequency
-            divisors = self.numbers("rope_freqs.weight")
+            if kind not in ("none", "linear"):
+                self.own.refuse("rope.scaling.type", " beside rope_freqs.weight")
+            scale = self.own.with_values(factor=factor).number("factor") if kind == "linear" else 1
+            divisors = [x * scale for x in self.numbers("rope_freqs.weight")]
             return {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}
-        kind = self.own.get("rope.scaling.type", "none")
-        return None if kind == "none" else {"rope_type": kind} | self.renamed(ROPE_KEYS)
+        if kind == "none":
+            return None
+        return {"rope_type": kind} | self.renamed(ROPE_KEYS) | {"factor": factor}
 
 
 def _llama(file: Described) -> Config:
@@ -130,6 +154,14 @@ def _llama(file: Described) -> Config:
 
 def _smollm3(file: Described) -> Config:
     return {"no_rope_layers": file.own.get("attention.rope_pattern")}
+
+
+def _qwen3(file: Described) -> Config:
+    """A reranker keeps only the rows of "yes" and "no" of its head."""
+    if "cls.output.weight" not in file.tensors:
+        return {}
+    config = _classifier(file, "Qwen3")
+    return config | {"reranks": sorted(config["id2label"].values()) == ["no", "yes"]}
 
 
 def _qwen3_moe(file: Described) -> Config:
@@ -231,11 +263,14 @@ def _granite(file: Described) -> Config:
         "mamba_n_heads": "ssm.time_step_rank",
     }
     shared = "blk.0.ffn_up_shexp.weight" if has_experts else "blk.0.ffn_up.weight"
+    has_shared = shared in file.tensors or not has_experts
+    scale = own.get("attention.scale") or file.head_dim**-0.5
     return file.renamed(keys) | {
+        "attention_multiplier": scale,
         "layer_types": ["mamba" if x else "attention" for x in file.each_has("ssm_a")],
         "position_embedding_type": "rope" if own.flag("rope.scaling.finetuned", True) else "nope",
         "num_local_experts": own.get("expert_count", 0),
-        "shared_intermediate_size": file.tensor(shared).shape[0],
+        "shared_intermediate_size": file.tensor(shared).shape[0] if has_shared else 0,
         "mamba_expand": own.size("ssm.inner_size", 1) // own.size("embedding_length"),
         "mamba_conv_bias": file.has("ssm_conv1d.bias"),
     }
@@ -260,12 +295,16 @@ def _bert(file: Described) -> Config:
     config["type_vocab_size"] = math.prod(file.tensor("token_types.weight").shape[:-1])
     config["max_position_embeddings"] = file.tensor("position_embd.weight").shape[0]
     config["architectures"] = ["BertModel"]
-    if "cls.output.weight" in file.tensors:
-        count = math.prod(file.tensor("cls.output.weight").shape[:-1])
-        labels = file.own.get("classifier.output_labels", [f"LABEL_{i}" for i in range(count)])
-        config["id2label"] = {str(i): label for i, label in enumerate(labels)}
-        config["architectures"] = ["BertForSequenceClassification"]
-    return config
+    return config | (_classifier(file, "Bert") if "cls.output.weight" in file.tensors else {})
+
+
+def _classifier(file: Described, family: str) -> Config:
+    count = math.prod(file.tensor("cls.output.weight").shape[:-1])
+    labels = file.own.get("classifier.output_labels", [f"LABEL_{i}" for i in range(count)])
+    return {
+        "id2label": {str(i): label for i, label in enumerate(labels)},
+        "architectures": [f"{family}ForSequenceClassification"],
+    }
 
 
 def _usual(file: Described) -> Config:
@@ -278,7 +317,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Described], Config]]] = {
     "smollm3": ("smollm3", _smollm3),
     "nanbeige": ("nanbeige", _usual),
     "qwen2": ("qwen2", _usual),
-    "qwen3": ("qwen3", _usual),
+    "qwen3": ("qwen3", _qwen3),
     "qwen3moe": ("qwen3_moe", _qwen3_moe),
     "qwen3next": ("qwen3_next", _gated_delta),
     "qwen35": ("qwen3_5_text", _gated_delta),
@@ -305,5 +344,6 @@ def config_of(file: Described) -> Config:
             f"{file.name} has the architecture {file.architecture:.100}; supported: "
             f"{', '.join(ARCHITECTURES)}"
         )
+    file.refuse_unimplemented()
     model_type, own = ARCHITECTURES[file.architecture]
     return {"model_type": model_type} | file.usual() | own(file)

@@ -10,6 +10,10 @@ MAGIC = b"GGUF"
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 
+# Files that go with a model and are none: image encoders, importance matrices and drafters.
+SIDECAR = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash|eagle3|dspark)-[^/]*$", re.IGNORECASE)
+
+
 def find_named_file(
     model: object, revision: str | None, download_dir: str | None
 ) -> tuple[Files, str] | None:
@@ -23,7 +27,7 @@ def find_named_file(
     name = os.fspath(model)
     match = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)[/:](.+\.gguf)", name)
     if match and not Path(match[1]).is_dir():
-        return Files(match[1], revision, download_dir, at_once=[]), match[2]
+        return Files(match[1], revision, download_dir, at_once=[], probe=match[2]), match[2]
     if name.endswith(".gguf"):
         raise ValueError(f"the file {name} does not exist")
     if match := re.fullmatch(r"(.+):([\w.-]+)", name):
@@ -34,7 +38,7 @@ def find_named_file(
 
 def choose_file(files: Files, quantization: str | None = None) -> str:
     """The first part of the one model there, or of the one of that type."""
-    names = {parts_of(x)[0] for x in files.ending_in(".gguf") if "mmproj" not in x.lower()}
+    names = {parts_of(x)[0] for x in files.ending_in(".gguf") if not SIDECAR.search(x)}
     ending = rf"(^|[-./]){re.escape(quantization)}\.gguf$" if quantization else ""
     found = sorted(x for x in names if re.search(ending, PART.sub("", x), re.IGNORECASE))
     # A type's name ends those of its variants, such as UD-Q4_K_M.
@@ -42,6 +46,10 @@ def choose_file(files: Files, quantization: str | None = None) -> str:
         found = usual
     if len(found) == 1:
         return found[0]
+    if not found and not files.is_listed:
+        raise ValueError(
+            f"the files of {files.name} cannot be listed here; name one as {files.name}/FILE.gguf"
+        )
     wanted = f"GGUF file of the type {quantization}" if quantization else "GGUF file"
     listed = ", ".join(found or sorted(names)) or "none at all"
     raise ValueError(

@@ -1,5 +1,6 @@
 """The tokenizer.json and tokenizer_config.json that a GGUF file's vocabulary stands for."""
 
+import base64
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,16 +52,17 @@ class Splitting(NamedTuple):
 
 
 PRE_TOKENIZERS = {
-    "gpt-2": Splitting(then_as_gpt2=True),
-    "smollm": Splitting(r"\p{N}", then_as_gpt2=True),
+    **dict.fromkeys(("gpt-2", "roberta-bpe"), Splitting(then_as_gpt2=True)),
+    **dict.fromkeys(("smollm", "refact"), Splitting(r"\p{N}", then_as_gpt2=True)),
     **dict.fromkeys(
-        ("llama-bpe", "llama3", "lfm2"), Splitting(_by_letters("{1,3}"), keeps_whole_words=True)
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"),
+        Splitting(_by_letters("{1,3}"), keeps_whole_words=True),
     ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting(_by_letters("{1,3}"))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_by_letters(""), composes=True)),
     "qwen35": Splitting(_by_letters("", r"\p{L}\p{M}"), composes=True),
     "gpt-4o": Splitting(_by_case("{1,3}", f"{CONTRACTIONS}?")),
-    "tekken": Splitting(_by_case(""), keeps_whole_words=True),
+    **dict.fromkeys(("tekken", "pixtral"), Splitting(_by_case(""), keeps_whole_words=True)),
 }
 
 
@@ -99,6 +101,10 @@ class Vocabulary:
             parts, adds_bos = self._sentencepiece(), True
         elif self._model == "bert":
             parts, adds_bos = self._word_pieces(), True
+        elif self._model == "t5":
+            parts, adds_bos = self._unigram() | self._roberta_framing(), False
+        elif self._model == "gpt2" and pre == "roberta-bpe":
+            parts, adds_bos = self._byte_level(PRE_TOKENIZERS[pre]) | self._roberta_framing(), False
         elif self._model == "gpt2" and pre in PRE_TOKENIZERS:
             parts, adds_bos = (
                 self._byte_level(PRE_TOKENIZERS[pre]),
@@ -143,6 +149,30 @@ class Vocabulary:
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": model | {"vocab": ids, "merges": merges},
         }
+
+    def _unigram(self) -> Json:
+        normalizers: list[Json] = []
+        if table := self._own.get("precompiled_charsmap"):
+            encoded = base64.b64encode(bytes(byte & 255 for byte in table)).decode()
+            normalizers.append({"type": "Precompiled", "precompiled_charsmap": encoded})
+        spaces = {"type": "Metaspace", "replacement": SPACE, "split": True}
+        spaces["prepend_scheme"] = "always" if self._own.flag("add_space_prefix") else "never"
+        steps = [{"type": "WhitespaceSplit"}] * self._own.flag("remove_extra_whitespaces")
+        count = max(self._ids().values(), default=-1) + 1
+        vocab = list(zip(self._tokens, self._own.one_each("scores", count), strict=False))
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, spaces]},
+            "decoder": spaces,
+            "model": {"type": "Unigram", "unk_id": self._roles().get("unk"), "vocab": vocab},
+        }
+
+    def _roberta_framing(self) -> Json:
+        """Two separators stand between the texts of a pair."""
+        ids = self._ids()
+        sep, cls = (["</s>", ids.get("</s>")], ["<s>", ids.get("<s>")])
+        flags = {"trim_offsets": False, "add_prefix_space": False}
+        return {"post_processor": {"type": "RobertaProcessing", "sep": sep, "cls": cls} | flags}
 
     def _word_pieces(self) -> Json:
         """The file marks the pieces that begin a word, and not those that go on with one."""

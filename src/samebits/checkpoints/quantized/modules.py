@@ -18,6 +18,7 @@ DTYPES: dict[str, Any] = FLOATS | {"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8
 DTYPES |= {"F8_E4M3": FLOAT8, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs is
 SPANS = (256, 128, 64, 32)
+THREE_BIT_CONSTANTS = [0x24924924, 0x92492492, 0x49249249]  # see `Gptq`
 
 
 class Parts:
@@ -128,13 +129,22 @@ class Grouped(StoredMatrix):
 
 
 class Gptq(Grouped):
-    """Words hold neighbouring inputs. The first version of the format stores each zero less one."""
+    """Words hold neighbouring inputs. The first version of the format stores each zero less one.
 
-    def __init__(self, parts: Parts, group_size: int, is_first_version: bool) -> None:
+    GPTQModel subtracts those ones from whole words, so a zero of 0 borrows from its neighbour. In 3
+    bits it did so before release 7, with constants that are not one for each field.
+    """
+
+    def __init__(
+        self, parts: Parts, group_size: int, is_first_version: bool, gptqmodel: int | None
+    ) -> None:
         groups, outputs = parts.entry("scales").shape
         bits = 8 * parts["qzeros"][0].nbytes // outputs
         inputs = 8 * parts["qweight"][:, 0].nbytes // bits
-        self._zero_shift = int(is_first_version)
+        if bits not in (2, 3, 4, 8):
+            raise ValueError(f"{bits} bits are not implemented")
+        by_word = is_first_version and gptqmodel is not None and (bits != 3 or gptqmodel < 7)
+        self._shifts_words, self._zero_shift = by_word, int(is_first_version and not by_word)
         group_of = (
             np.array(parts["g_idx"]) if "g_idx" in parts else _in_order(inputs, groups, group_size)
         )
@@ -149,7 +159,12 @@ class Gptq(Grouped):
         return self.parts["scales"][:, rows].T
 
     def zeros(self, rows: Array) -> Array:
-        stored = _unpack(self.parts["qzeros"], self._bits, len(self))[:, rows].T
+        words = self.parts["qzeros"].view(f"<u{self.parts['qzeros'].itemsize}")
+        if self._shifts_words:
+            ones = (2 ** (8 * words.itemsize) - 1) // (2**self._bits - 1)
+            constants = THREE_BIT_CONSTANTS if self._bits == 3 else [ones]
+            words = words + np.resize(np.array(constants).astype(words.dtype), words.shape[1])
+        stored = _unpack(words, self._bits, len(self))[:, rows].T
         return _centred(stored + np.uint8(self._zero_shift) & 2**self._bits - 1, self._bits)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...backends.ops import Array
-from ..base import Shape
+from ..base import Checkpoint, Shape
 from ..matrices import StoredMatrix
 from ..settings import Settings
 from ..stored import StoredTensors
@@ -52,6 +52,13 @@ def check_quantization(config: Settings) -> None:
     own.section("sparsity_config").require(format="dense")
     if method == "awq":
         own.require(bits=4)
+
+
+def check_separate_quantization(checkpoint: Checkpoint) -> None:
+    """NVIDIA's checkpoints may declare their scheme only in a file of its own."""
+    if not checkpoint.is_quantized:
+        name = "hf_quant_config.json"
+        Settings(checkpoint.json(name), file=name).section("quantization").forbid("quant_algo")
 
 
 class QuantizedTensors:
@@ -107,8 +114,10 @@ class QuantizedTensors:
             return stack[np.arange(len(stack)).reshape(experts, -1, 2).swapaxes(1, 2).ravel()]
         group_size = settings.size("group_size", -1, least=-1)
         if method == "gptq":
-            layout = settings.get("checkpoint_format", settings.get("format"))
-            return Gptq(parts, group_size, is_first_version=layout != "gptq_v2")
+            is_first_version = (
+                settings.get("checkpoint_format", settings.get("format")) != "gptq_v2"
+            )
+            return Gptq(parts, group_size, is_first_version, _gptqmodel_release(settings))
         if method == "awq":
             return Awq(parts, group_size)
         weights = [group.section("weights") for group in _groups(settings)]
@@ -118,6 +127,12 @@ class QuantizedTensors:
         ]
         named += [[1, x.size("group_size", -1, least=-1)] for x in weights]
         return Scaled(parts, method, [(x[0], x[1]) for x in named if len(x) == 2 and min(x) > 0])
+
+
+def _gptqmodel_release(settings: Settings) -> int | None:
+    """The major version of GPTQModel, if that wrote the checkpoint."""
+    match = re.search(r"gptqmodel:(\d+)", str(settings.section("meta").get("quantizer")))
+    return int(match[1]) if match else None
 
 
 def _groups(settings: Settings) -> list[Settings]:
