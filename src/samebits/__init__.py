@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from .inputs import TextPrompt, TokensPrompt
 from .outputs import CompletionOutput, Logprob, PoolingOutput, PoolingRequestOutput, RequestOutput
 from .params import LoRARequest, PoolingParams
-from .sampling_params import SamplingParams, StructuredOutputsParams
+from .sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ __all__ = [
     "PoolingParams",
     "PoolingRequestOutput",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "TextPrompt",

@@ -92,7 +92,7 @@ class EngineConfig:
     max_logprobs: Annotated[int, Ge(-1)] | None = None
     """Most logprobs for a token; -1 is no limit. Default: 20 in a server, otherwise no limit."""
     max_model_len: PositiveInt | None = None
-    """Most tokens in a prompt plus its output. Default: what the model and the cache allow."""
+    """Most tokens in a sequence. Default: the model's, or what a given cache size holds."""
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` makes seeded weights from config.json alone."""
     quantization: Literal["int8", "int4"] | None = None

@@ -22,7 +22,7 @@ from .engine.startup import load
 from .engine.transcript import with_messages
 from .engine.updates import UpdatableEngine
 from .outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, with_lists
-from .params import LoRARequest, PoolingParams, PoolingTask, SamplingParams
+from .params import LoRARequest, PoolingParams, PoolingTask, SamplingParams, with_defaults
 from .util import checks
 from .util.errors import EngineError, naming
 
@@ -197,7 +197,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of a request that gives none."""
-        return SamplingParams(**self.engine.info.defaults)
+        return SamplingParams(**with_defaults(self.engine.info.defaults, {}))
 
     def reset_prefix_cache(self) -> bool:
         """Returns True, since it cannot fail as vLLM's can."""

@@ -3,8 +3,9 @@
 from collections import abc
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
+
+from .params import LoRARequest
 
 T = TypeVar("T")
 
@@ -56,49 +57,52 @@ class SamplingMask:
     token_ids: abc.Sequence[list[int]]  # for each token, those that it was drawn from
 
 
-@dataclass(frozen=True)
+@dataclass
 class CompletionOutput:
     """One choice, so far. `finish_reason` is None, "stop", "length" or "error"."""
 
     index: int
-    _pieces: abc.Sequence[str] = field(repr=False)  # the text that each token released
+    text: str
     token_ids: abc.Sequence[int]
-    logprobs: abc.Sequence[Logprobs] | None
     cumulative_logprob: float | None
-    finish_reason: str | None
-    stop_reason: int | str | None
-    exit_loops: abc.Sequence[int]
+    logprobs: abc.Sequence[Logprobs] | None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    exit_loops: abc.Sequence[int] = ()
     sampling_mask: SamplingMask | None = None
     # From `LLM.chat`: the reply in OpenAI's form, with any "reasoning" and "tool_calls" parsed.
     message: dict[str, Any] | None = field(default=None, compare=False)
-
-    @cached_property
-    def text(self) -> str:
-        return "".join(self._pieces)
+    lora_request: LoRARequest | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
 
-    def __repr__(self) -> str:
-        shown = {name: x for name, x in vars(self).items() if not name.startswith("_")}
-        listed = (f"{name}={x!r}" for name, x in ({"text": self.text} | shown).items())
-        return f"CompletionOutput({', '.join(listed)})"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of 0.1.0 and 0.2.0 hold the text in pieces."""
+        vars(self).update({"text": "".join(state.pop("_pieces", ()))} | state)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: abc.Sequence[int]
     prompt_logprobs: abc.Sequence[Logprobs | None] | None
-    num_cached_tokens: int
-    seed: int
-    finished: bool
     outputs: list[CompletionOutput]
+    finished: bool
+    metrics: None = None  # as in vLLM's `LLM`, which keeps no timings by default
+    lora_request: LoRARequest | None = field(default=None, compare=False)
+    num_cached_tokens: int = 0
+    seed: int | None = None  # None if the request gave only a noise key
+    noise_key: int | None = None
     fingerprint: str | None = field(default=None, compare=False)  # of its weights and adapter
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In pickles of 0.1.0 and 0.2.0, the seed was the noise key."""
+        vars(self).update({"noise_key": state["seed"]} | state)
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class PoolingOutput:
     data: Any  # a float32 NumPy array: one row, or for a task by token, a row for each
 
@@ -120,7 +124,7 @@ class PoolingOutput:
         return bool(self.data.tolist() == other.data.tolist())
 
 
-@dataclass(frozen=True)
+@dataclass
 class PoolingRequestOutput:
     """It comes once. With an `error`, its data is empty."""
 

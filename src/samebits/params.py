@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from annotated_types import Ge, Interval, MinLen
@@ -16,6 +17,15 @@ from .util.fields import Count, PositiveInt, Share, TokenId, check_fields
 Penalty: TypeAlias = Annotated[float, Interval(ge=-2, le=2)]
 PoolingTask: TypeAlias = Literal["embed", "classify", "token_embed", "token_classify"]
 Bias: TypeAlias = Annotated[float, Interval(ge=-100, le=100)]
+Seed: TypeAlias = Annotated[int, Interval(ge=-(2**63), lt=2**64)]
+
+
+class RequestOutputKind(IntEnum):
+    """What each of a request's outputs holds, when the engine is stepped by hand."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @also_takes(STRUCTURE)
@@ -64,8 +74,8 @@ class SamplingParams:
 
     n: PositiveInt = 1
     """Independent choices for each prompt."""
-    max_tokens: PositiveInt | None = 16
-    """Most tokens in a choice. None runs to max_model_len."""
+    max_tokens: Count | None = 16
+    """Most tokens in a choice. None runs to max_model_len, and 0 only scores the prompt."""
     min_tokens: Count = 0
     """Tokens to generate before anything may stop a choice."""
     temperature: Annotated[float, Ge(0)] = 1.0
@@ -76,8 +86,12 @@ class SamplingParams:
     """Keep the fewest likeliest tokens whose probabilities reach this sum."""
     min_p: Share = 0.0
     """Drop tokens that are less likely than this share of the likeliest."""
-    seed: Annotated[int, Interval(ge=-(2**63), lt=2**64)] | None = None
+    seed: Seed | None = None
     """Without one (or with -1), a fresh seed is drawn and reported."""
+    noise_key: Seed | None = None
+    """The key of the sampling noise. Default: one that follows from the seed and the prompt."""
+    noise_offset: Annotated[int, Interval(ge=0, lt=2**53)] | None = None
+    """The noise position of the first output token. Default: the prompt's length."""
     presence_penalty: Penalty = 0.0
     """Subtracted from the logit of each token already in the output."""
     frequency_penalty: Penalty = 0.0
@@ -114,6 +128,8 @@ class SamplingParams:
     """Looped models: the most loops for a generated token. Default: num_loops."""
     exit_threshold: Share = 1.0
     """Looped models: exit once the gate's cumulative probability reaches this. 1 is off."""
+    output_kind: Annotated[int, Interval(ge=0, le=2)] = 0
+    """What `step` returns, as a `RequestOutputKind`: all so far, what is new, or only the end."""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -172,3 +188,12 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str]
+
+
+def with_defaults(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A request's sampling fields over a checkpoint's. A default `min_tokens` yields to a limit."""
+    fields = defaults | given
+    limit = fields.get("max_tokens", SamplingParams.max_tokens)
+    if "min_tokens" in defaults and "min_tokens" not in given and limit is not None:
+        fields["min_tokens"] = min(fields["min_tokens"], limit)
+    return fields

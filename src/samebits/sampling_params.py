@@ -1,5 +1,5 @@
-"""vLLM's name for `params`."""
+"""vLLM's module of sampling parameters."""
 
-from .params import SamplingParams, StructuredOutputsParams
+from .params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

@@ -1,4 +1,9 @@
 VERSION = "0.2.0"
 
 # The fingerprint names this, and not the release. It moves only when a wrong result is corrected.
-NUMERICS = 2
+NUMERICS = 3
+# The latest numerics version that changed cached keys, values or scores. It names disk entries.
+CACHE_NUMERICS = 2
+
+
+VLLM_VERSION = "0.35.0"  # the release whose names and meanings samebits follows

@@ -16,7 +16,7 @@ REPLICAS, NAMES = list("abcd"), map(str, itertools.count())
 
 def checked(tokens, salt=None):
     return CheckedRequest(
-        tokens=tokens, params=SamplingParams(), rules=None, seed=0, cache_salt=salt
+        tokens=tokens, params=SamplingParams(), rules=None, seed=0, noise_key=0, cache_salt=salt
     )
 
 

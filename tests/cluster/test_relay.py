@@ -36,7 +36,9 @@ class Scripted:
 
 def relayed(decode, prefill=None, n=1):
     async def collect():
-        request = CheckedRequest(tokens=[5] * 8, params=SamplingParams(n=n), rules=None, seed=0)
+        request = CheckedRequest(
+            tokens=[5] * 8, params=SamplingParams(n=n), rules=None, seed=0, noise_key=0
+        )
         batches = await Relay(decode, prefill, 8).submit("job", [request], 0)
         return [delta.token_ids[0] async for batch in batches for delta in batch]
 

@@ -70,3 +70,16 @@ def test_a_failed_step_can_end_just_the_requests_in_it(tiny, llm, monkeypatch):
     assert {(x.finish_reason, x.stop_reason) for x in failed.outputs} == {("error", "the cause")}
     assert answer(drain(small.engine)[0]["outside"]) == answer(run(llm, [5] * 40, greedy()))
     assert_nothing_leaked(small)
+
+
+def test_aborting_all_just_after_a_failed_step_ends_every_request(tiny, monkeypatch):
+    engine = LLM(tiny, max_num_seqs=1).engine
+    for name in "ab":
+        engine.add_request(name, ids([5] * 4), greedy())
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(engine.runner, "_core", lambda *_: 1 / 0)
+        engine.step()
+    assert [x.request_id for x in engine.fail_step(EngineError("a bug"))] == ["a"]
+    [aborted] = engine.abort_all(EngineError("paused"))
+    assert (aborted.request_id, aborted.outputs[0].stop_reason) == ("b", "paused")
+    assert not engine.has_unfinished_requests()

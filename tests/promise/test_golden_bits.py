@@ -54,6 +54,9 @@ SEALS[2] = SEALS[1] | {
 }
 
 
+SEALS[3] = SEALS[2]  # with their seeds given as noise keys
+
+
 def each_case():
     for family in FAMILIES:
         for name in cases_of(family):
@@ -80,7 +83,9 @@ def test_every_golden_is_checked(family):
 def test_the_bits_of_an_adapter_and_of_processed_logprobs(tmp_path):
     lora = write_adapter(tmp_path, TINY / "ouro", rank=18)
     with LLM(TINY / "ouro", logprobs_mode="processed_logprobs") as llm:
-        output = run(llm, TEXT[:50], greedy(temperature=0.7, top_p=0.9, seed=0), lora_request=lora)
+        output = run(
+            llm, TEXT[:50], greedy(temperature=0.7, top_p=0.9, noise_key=0), lora_request=lora
+        )
     assert digest(output) == "d2e483b3143a8680 63b07cefdeba6d74"
 
 

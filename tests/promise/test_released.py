@@ -1,5 +1,6 @@
 """What users stored with an earlier release, and programs that they wrote against it."""
 
+import dataclasses
 import importlib
 import json
 import math
@@ -19,13 +20,19 @@ from support.pinned import (
     open_model,
 )
 
-from samebits import LLM
+from samebits import LLM, SamplingParams
+from samebits.batch.audit import audit
 from samebits.config import EngineConfig
 from samebits.tools.timeline import read_lanes
 
 STORED, SECOND = DATA / "released" / "0.1.0", DATA / "released" / "0.2.0"
 OUTPUT = (STORED / "batch-output.jsonl").read_bytes()
 FINISHED = b"".join(OUTPUT.splitlines(keepends=True)[:6])
+
+
+def upgraded(params):
+    """The changelog's upgrade step for a seeded request."""
+    return dataclasses.replace(params, noise_key=params.seed)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +69,7 @@ def test_pickles_open_and_their_request_gets_the_same_output():
     drafts = {"method": "self", "num_speculative_tokens": 2, "adaptive": False}
     assert old["config"] == EngineConfig(speculative_config=drafts)
     with LLM(TINY / "ouro") as llm:
-        llm.engine.add_request("a", "hi", old["params"])
+        llm.engine.add_request("a", "hi", upgraded(old["params"]))
         while llm.engine.has_unfinished_requests():
             [output] = llm.engine.step()
         assert output == old["output"] and llm.engine.last_step.grants == old["step"].grants
@@ -77,9 +84,9 @@ def test_pickles_of_the_second_release_open_and_their_requests_get_the_same_outp
         "folder",
     )
     with LLM(TINY / "ouro", return_sampling_mask=True) as llm:
-        [chat] = llm.chat([{"role": "user", "content": "hi"}], old["params"])
+        [chat] = llm.chat([{"role": "user", "content": "hi"}], upgraded(old["params"]))
         assert chat == old["chat"] and chat.outputs[0].message == old["chat"].outputs[0].message
-        llm.engine.add_request("a", "hi", old["params"])
+        llm.engine.add_request("a", "hi", upgraded(old["params"]))
         while llm.engine.has_unfinished_requests():
             [output] = llm.engine.step()
         assert output == old["stepped"] and llm.engine.last_step.grants == old["step"].grants
@@ -89,12 +96,15 @@ def test_pickles_of_the_second_release_open_and_their_requests_get_the_same_outp
 @pytest.mark.parametrize("release", [STORED, SECOND], ids=lambda path: path.name)
 def test_a_program_prints_what_it_did(release, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["program.py", str(TINY / "ouro")])
+    for module in ("samebits", "samebits.sampling_params"):
+        monkeypatch.setattr(f"{module}.SamplingParams", lambda **x: upgraded(SamplingParams(**x)))
     runpy.run_path(release / "program.py")
     assert capsys.readouterr().out == (release / "program.txt").read_text()
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_fingerprints_keep_their_values(name, tmp_path):
+def test_fingerprints_change_only_with_the_numerics_version(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("samebits.engine.fingerprint.NUMERICS", 2)
     with fixed_library_versions(), open_model(name, tmp_path) as llm:
         assert llm.fingerprint == json.loads((SECOND / "fingerprints.json").read_text())[name]
 
@@ -120,16 +130,39 @@ def resume(model, target, *flags):
     return samebits("run-batch", model, "-i", STORED / "batch-input.jsonl", "-o", target, *flags)
 
 
-def choices(output):
-    responses = (json.loads(line)["response"] or {"body": {}} for line in output.splitlines())
-    return [response["body"].get("choices") for response in responses]
+def audited(release, output):
+    findings = []
+    counts = audit(
+        str(TINY / "ouro"), EngineConfig(), release / "batch-input.jsonl", output, findings.append
+    )
+    assert not findings
+    return counts["true"], counts["earlier"], counts["errors"]
 
 
-def test_a_batch_resumes_where_its_answers_still_hold(tmp_path):
-    result = resume(TINY / "ouro", tmp_path / "out")
-    assert "checking 3 answers" in result.stderr and "8 results, of which 3" in result.stderr
-    found = (tmp_path / "out").read_bytes()
-    assert found.startswith(FINISHED) and choices(found) == choices(OUTPUT)
+@pytest.mark.parametrize(
+    ("release", "answers", "errors"), [(STORED, 5, 3), (SECOND, 10, 1)], ids=["0.1.0", "0.2.0"]
+)
+def test_a_batch_passes_its_audit_and_resumes(release, answers, errors, tmp_path):
+    assert audited(release, release / "batch-output.jsonl") == (answers, answers, errors)
+    *finished, cut, _ = (release / "batch-output.jsonl").read_bytes().splitlines(keepends=True)
+    (target := tmp_path / "out").write_bytes(b"".join(finished) + cut[:100])
+    result = samebits("run-batch", TINY / "ouro", "-i", release / "batch-input.jsonl", "-o", target)
+    assert f"checking {answers - 2} answers" in result.stderr and result.returncode == 0
+    kept = [line for line in finished if not json.loads(line)["error"]]
+    assert set(kept) < set(target.read_bytes().splitlines(keepends=True))
+    assert audited(release, target) == (answers, answers - 2, errors)
+
+
+def test_a_batch_under_an_engine_seed_goes_on_with_the_answers_that_it_would_have_had(tmp_path):
+    def texts(path):
+        lines = map(json.loads, path.read_text().splitlines())
+        return [line["response"]["body"]["choices"][0]["text"] for line in lines]
+
+    whole, target = SECOND / "engine-seed-output.jsonl", tmp_path / "out"
+    target.write_text("".join(whole.read_text().splitlines(keepends=True)[:3]))
+    command = ["run-batch", TINY / "ouro", "-i", SECOND / "engine-seed-input.jsonl", "-o", target]
+    assert "was begun with another --seed" in samebits(*command, "--seed", 2).stderr
+    assert samebits(*command, "--seed", 1).returncode == 0 and texts(target) == texts(whole)
 
 
 @pytest.mark.slow

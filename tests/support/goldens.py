@@ -3,6 +3,7 @@ it runs against any release:
 
     PYTHONPATH=tests python -m support.goldens FAMILY...
 
+Before numerics version 3 a seed was the noise key, so there `seed` stands for `noise_key`.
 The recorder adds cases. It replaces a digest only with --correct, which needs a new numerics
 version: see docs/contributing.md.
 """
@@ -74,10 +75,10 @@ ONE_OF_EACH = (
 SCORED = {"max_tokens": 10, "ignore_eos": True, "logprobs": 3}
 REQUESTS = {
     "greedy": {"temperature": 0, "prompt_logprobs": 1},
-    "sampled": {"temperature": 0.9, "seed": 5, "n": 2},
+    "sampled": {"temperature": 0.9, "noise_key": 5, "n": 2},
     "filtered": {
         "temperature": 1.3,
-        "seed": 6,
+        "noise_key": 6,
         "top_k": 50,
         "top_p": 0.9,
         "min_p": 0.02,
@@ -153,7 +154,7 @@ def compute(family, case, **schedule):
     prompt = {"prompt_token_ids": [5 + i * i % 251 for i in range(PROMPT_TOKENS)]}
     if family == "smollm2":
         form = StructuredOutputsParams(regex="[A-Z][a-z ]{60}")
-        prompt, requests["grammar"] = TEXT, {"seed": 7, "structured_outputs": form}
+        prompt, requests["grammar"] = TEXT, {"noise_key": 7, "structured_outputs": form}
     with tempfile.TemporaryDirectory() as folder:
         if family in VISION:
             save_vision_files(Path(folder), family)

@@ -61,6 +61,9 @@ class Backend(Protocol):
 
     def free_memory(self) -> int: ...
 
+    def avoid_float16(self) -> None:
+        """Keep activations out of float16, whose range is too small. Call it before `matrix`."""
+
     def matrix_bytes(self, spec: MatrixSpec) -> int: ...
 
     def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> Matrix:

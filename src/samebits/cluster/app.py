@@ -70,8 +70,7 @@ class ClusterPlan:
             self._model, config = model, replace(config, revision=files.folder.name)
         else:
             self._model = os.path.abspath(files.path)
-        names = server.served_model_name or [model]
-        self._server = replace(server, served_model_name=names, api_key=server.keys())
+        self._server = replace(server.named(model), api_key=server.keys())
         self.config, self._cluster, self._weights = config, cluster, loader.bytes
 
     def bind(self) -> serve.Application:

@@ -17,6 +17,7 @@ from ..engine.processor import Processor
 from ..server.api.common import Served
 from ..server.app import create_app
 from ..server.errors import ApiError
+from ..server.handler import Handler
 from ..server.options import ServerOptions
 from ..util.process import log_to_stderr
 from ..worker.messages import Command
@@ -94,14 +95,17 @@ class Ingress:
         self._pools = {
             role: Pool(role, handle, ready, fingerprint) for role, handle in handles.items()
         }
-        served = Served(options.served_model_name, ready.info, processor, config)
+        served = Served(options, ready.info, processor, config)
         self._cluster = Cluster(self._pools, threshold, ready.info)
-        self._app = create_app(served, self._cluster, options)
+        self._handler = Handler(served, self._cluster, options.max_num_queued_reqs)
+        self._app = create_app(self._handler)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     async def drain(self) -> None:
+        timeout = self._handler.served.options.shutdown_timeout
+        self._handler.stop_at(asyncio.get_running_loop().time() + timeout)
         await self._cluster.drain()
 
     async def check_health(self) -> None:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ..config import EngineConfig
 from ..engine.cache_size import working_memory
-from ..engine.devices import auto_takes_gpu
 from ..util import host
 
 Node = Mapping[str, float]  # its resources, by Ray's names
@@ -18,9 +17,8 @@ def choose_device(config: EngineConfig, nodes: list[Node]) -> EngineConfig:
     if config.device != "auto":
         return config
     usable = any(node.get("GPU") for node in nodes) and importlib.util.find_spec("triton")
-    # The GPUs may be on other nodes, so each replica probes its own.
-    cuda = usable and auto_takes_gpu(obstacle=None)
-    return replace(config, device="cuda" if cuda else "cpu")
+    # The GPUs may be on other nodes, so each replica tries its own, and fails if that is faulty.
+    return replace(config, device="cuda" if usable else "cpu")
 
 
 def reservation(config: EngineConfig, engines: int, nodes: list[Node]) -> dict[str, float]:

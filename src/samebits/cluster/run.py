@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config import EngineConfig
 from ..server.options import ServerOptions
-from ..server.run import announce, bind
+from ..server.run import FAREWELL_SECONDS, announce, bind
 from ..util import host
 from .options import ClusterOptions
 
@@ -63,7 +63,9 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         # Serve would stop all deployments at once, and strand requests that are between two.
         with contextlib.suppress(TimeoutError, ray.serve.exceptions.RayServeException):
             draining = ingress.broadcast("drain")
-            draining.results(timeout_s=server.shutdown_timeout, return_exceptions=True)
+            draining.results(
+                timeout_s=server.shutdown_timeout + FAREWELL_SECONDS, return_exceptions=True
+            )
 
 
 def cause_of(report: str) -> str:

@@ -18,8 +18,7 @@ SAMPLING = Vocabulary(
         prompt_logprob_start thinking_token_budget repetition_detection trace_decode_token_ids""",
     )
     | each((False,), "watermarking use_beam_search early_stopping")
-    | each((1,), "best_of length_penalty")
-    | each((0,), "output_kind"),
+    | each((1,), "best_of length_penalty"),
     advice={
         "guided_decoding": "use structured_outputs",
         "logits_processors": "use logit_bias, allowed_token_ids or structured_outputs",

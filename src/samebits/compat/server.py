@@ -11,7 +11,7 @@ _IGNORED = each(
         enable_prompt_tokens_details enable_per_request_metrics enable_server_load_tracking
         enable_request_id_headers enable_tokenizer_info_endpoint enable_offline_docs
         disable_fastapi_docs disable_frontend_multiprocessing enable_ssl_refresh enable_metrics
-        trust_request_chat_template trust_request_mm_kwargs enable_flash_late_interaction
+        trust_request_mm_kwargs enable_flash_late_interaction
         cohere_is_reasoning_model""",
 ) | each(
     VALUE,
@@ -32,7 +32,7 @@ _NEUTRAL = (
     | each(
         ("", {}),
         f"""default_chat_template_kwargs reasoning_effort_map tool_strict_level tool_server uds
-        root_path grpc_port headless_client_handshake_address fingerprint_value {_TLS}""",
+        grpc_port headless_client_handshake_address fingerprint_value {_TLS}""",
     )
     | each(([],), "middleware")
     | each((["*"],), "allowed_methods allowed_headers")
@@ -43,7 +43,7 @@ _NEUTRAL = (
         "ssl_cert_reqs": (0,),
     }
 )
-_ADVICE = each("put a proxy in front of the server", f"{_TLS} uds root_path middleware") | {
+_ADVICE = each("put a proxy in front of the server", f"{_TLS} uds middleware") | {
     "default_chat_template_kwargs": "send chat_template_kwargs in each request",
     "return_tokens_as_token_ids": "send it in each request",
     "enable_force_include_usage": "send stream_options in each request",

@@ -36,7 +36,7 @@ class Adapters:
         """The files are read each time, since a trainer saves new numbers under an old path."""
         if not isinstance(path, Files):
             path = Files(path, download_dir=self._config.download_dir)
-        return self.load(read_adapter(path))
+        return self.load(read_adapter(path, self._ledger))
 
     def load(self, factors: Mapping[str, Factors]) -> LoadedAdapter:
         terms, digest = bind_adapter(self._ledger, factors)

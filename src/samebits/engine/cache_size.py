@@ -19,7 +19,8 @@ SLOTS_AT_REST = 128  # for the states of requests that have ended
 class CacheSize(NamedTuple):
     num_blocks: dict[Window, int]  # the full-attention group's first, if there is one
     num_slots: int  # for recurrent states
-    longest: int
+    max_model_len: int
+    capacity: int  # the longest sequence that fits
 
 
 def working_memory(config: EngineConfig) -> int:
@@ -33,7 +34,11 @@ def size_cache(
     longest: int,
     backend: Backend,
 ) -> CacheSize:
-    """`longest` is lowered to what fits, unless it is the user's own max_model_len."""
+    """The cache for sequences of up to `longest` tokens.
+
+    A cache size in the options lowers an unset max_model_len. Free memory never does, since the
+    fingerprint must not follow the machine: it only lowers the capacity.
+    """
     windows = sorted(block_bytes, key=lambda window: window or 0)
     needed = {window: _blocks_for_one(config, window, longest) for window in windows}
     least = _bytes(needed, block_bytes)
@@ -48,6 +53,7 @@ def size_cache(
     if not config.num_blocks and None in block_bytes:
         _favour_length(config, num_blocks, block_bytes, needed, memory)
 
+    held = longest
     if short := [count for window, count in num_blocks.items() if count < needed[window]]:
         held = min(short) * config.block_size
         if config.max_model_len:
@@ -55,14 +61,18 @@ def size_cache(
                 f"max_model_len is {longest}, but the cache holds only {held} tokens; lower it, "
                 "or raise num_blocks or kv_cache_memory_bytes"
             )
-        log.warning("max_model_len is lowered from %d to %d, which the cache holds", longest, held)
-        longest = held
+        if config.num_blocks or config.kv_cache_memory_bytes:
+            message = "max_model_len is lowered from %d to %d, which the cache holds"
+            log.warning(message, longest, held)
+            longest = held
+        else:
+            log.warning("Free memory holds sequences of %d tokens; longer ones get an error", held)
     tokens, size = num_blocks[windows[0]] * config.block_size, _bytes(num_blocks, block_bytes)
     taken = ", which it takes only as it fills" if backend.allocates_lazily else ""
     log.info("The cache holds %d tokens (%.2f GiB%s)", tokens, size / 2**30, taken)
     if num_slots:
         _announce_states(config, num_slots, slot_bytes)
-    return CacheSize(num_blocks, num_slots, longest)
+    return CacheSize(num_blocks, num_slots, longest, held)
 
 
 def state_group(runner: Runner, num_slots: int) -> StateGroup | None:

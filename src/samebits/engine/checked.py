@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 from ..checkpoints.pooling import Activation, Modules, Rows
 from ..execution.grammars.rules import Constraint
 from ..execution.sampler import TokenRules
-from ..params import SamplingParams
+from ..params import LoRARequest, SamplingParams
 from ..scheduling.sequence import Tile
+from ..util.errors import too_long, too_long_for_memory
 from .fingerprint import with_adapter
 
 
@@ -21,6 +22,7 @@ class PoolingInfo:
     activation: Activation
     use_activation: bool  # by default
     padding: int | None  # a token that a causal classifier passes over at the end
+    contrast: tuple[int, int] | None = None  # two columns, whose difference is the only logit
 
 
 class NamedAdapter(NamedTuple):
@@ -36,12 +38,14 @@ class ModelInfo:
     input_identity: str  # of its tokenizer, chat template and image settings
     vocab: int
     max_model_len: int
+    capacity: int  # the longest sequence that the cache holds; at most max_model_len
     num_loops: int
     has_exit_gate: bool
     eos_ids: frozenset[int]
     generates: bool
     pooling: PoolingInfo
     defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
+    banned: tuple[tuple[int, ...], ...] = ()  # token sequences that the same file forbids
     adapter: bytes | None = None  # the digest of the one that requests get if they name none
     named_adapters: dict[str, NamedAdapter] = field(default_factory=dict)
     updates: tuple[str, ...] = ()  # the folders that would give a fresh load these weights
@@ -53,6 +57,18 @@ class ModelInfo:
     def fingerprint_with(self, adapter: bytes | None) -> str:
         return with_adapter(self.base_fingerprint, adapter) if adapter else self.base_fingerprint
 
+    def check_length(self, prompt_tokens: int, output_tokens: int, advice: str = "") -> None:
+        """Refuse a prompt that leaves no room for so many output tokens."""
+        if not prompt_tokens:
+            raise ValueError("the prompt is empty")
+        length = f"{prompt_tokens}{advice}"
+        if prompt_tokens in (self.max_model_len, self.capacity):
+            length += ", and at least one more is needed for the output"
+        if prompt_tokens + output_tokens > self.max_model_len:
+            raise too_long(self.max_model_len, length)
+        if prompt_tokens + output_tokens > self.capacity:
+            raise too_long_for_memory(self.capacity, f"the prompt has {length}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedPrompt:
@@ -62,6 +78,7 @@ class CheckedPrompt:
     priority: int = 0
     cache_salt: str | None = None
     adapter: bytes | None = None  # its digest
+    lora_request: LoRARequest | None = None  # only reported back
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +89,11 @@ class CheckedParams:
     rules: TokenRules
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
-    scores_only: bool = False  # its one token will be dropped, so the prompt may fill the context
     predictions: "tuple[array[int], ...]" = ()  # of each choice's tokens, or one for them all
+
+    @property
+    def scores_only(self) -> bool:
+        return self.params.max_tokens == 0
 
     def prediction_for(self, choice: int) -> "array[int] | None":
         return self.predictions[choice % len(self.predictions)] if self.predictions else None
@@ -89,7 +109,8 @@ class CheckedParams:
 class CheckedRequest(CheckedParams, CheckedPrompt):
     """From this, any engine with the same fingerprint makes the same answer."""
 
-    seed: int
+    seed: int | None
+    noise_key: int
     kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
     opening_phase: str = "answer"  # only a reply that will be split may begin with reasoning
 
@@ -104,6 +125,7 @@ class CheckedPooling(CheckedPrompt):
     positions: range  # whose rows are read
     rows: Rows
     width: int  # the leading columns that are kept
+    contrast: tuple[int, int] | None = None
     activation: Activation
 
     choices = 1

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import abc
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -59,7 +60,11 @@ class Engine:
         room = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
         self._snapshots = SnapshotStore(runner, info.base_fingerprint, room)
         encoded = loaded.encoder.encoded if loaded.encoder else ()
-        self._scheduler = Scheduler(config, loaded.tables, self._snapshots, encoded)
+        threshold = min(config.long_prefill_token_threshold, info.capacity)
+        limits = replace(
+            config, max_model_len=info.capacity, long_prefill_token_threshold=threshold
+        )
+        self._scheduler = Scheduler(limits, loaded.tables, self._snapshots, encoded)
         self.max_seqs = self._scheduler.max_seqs
         self._executor = Executor(runner, loaded.tables.scores, loaded.drafter, loaded.encoder)
         self.disk = None
@@ -119,7 +124,7 @@ class Engine:
             checks.refuse("lora_request", "a LoRARequest", lora_request)
         self._require_open()
         digest, adapter = self.adapters.read(lora_request.lora_path)
-        return self.intake.with_adapter(digest), adapter
+        return self.intake.with_adapter(digest, lora_request), adapter
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """Drop a request, or several, with no further output. Unknown ids are ignored."""
@@ -164,12 +169,13 @@ class Engine:
             backend = self._executor.runner.backend
             backend.download(backend.upload(np.zeros((1, 1))), 1)  # raises if the device is lost
             ids = {span.seq.request_id for span in self._flying} or set(self._requests)
-            for choice in list(self._choices.values()):
-                if choice.request.id in ids:
-                    choice.fail(error)
-                    self._retire(choice)
-                    self._uncollected[choice.request.id] = choice.request
-            return self._collect(list(self._uncollected))
+            self._flying = []
+            return self._fail(ids, error)
+
+    def abort_all(self, error: EngineError) -> list[AnyOutput]:
+        """End every request with this error, and return their last outputs."""
+        with self._lock, HeldInterrupts():
+            return self._fail(set(self._requests), error)
 
     def build(
         self,
@@ -244,6 +250,14 @@ class Engine:
                     encoder.forget_all()
                 # They hold weights and caches.
                 del self._executor, self._planner, self._snapshots, self.weights, self.adapters
+
+    def _fail(self, ids: set[str], error: EngineError | RequestError) -> list[AnyOutput]:
+        for choice in list(self._choices.values()):
+            if choice.request.id in ids:
+                choice.fail(error)
+                self._retire(choice)
+                self._uncollected[choice.request.id] = choice.request
+        return self._collect(list(self._uncollected))
 
     def _enter(self, request: AnyRequest) -> None:
         if request.checked.priority != request.leader.priority and not self._warned:
@@ -325,7 +339,8 @@ class Engine:
                 self._uncollected[choice.id] = choice
                 self._retire(choice)
         elif choice and result.sampled:
-            request = self._uncollected[seq.request_id] = choice.request
+            if (request := choice.request).has_output:
+                self._uncollected[request.id] = request
             goes_on = kept and seq.max_len > len(seq.tokens)
             if request.prefill_only and seq is request.leader and goes_on:
                 request.snapshot = self._snapshots.take(seq)

@@ -12,10 +12,13 @@ log = logging.getLogger(__name__)
 
 def create_backend(config: EngineConfig) -> Backend:
     if wants_cuda(config):
-        from ..backends.cuda.backend import CudaBackend, open_device  # PyTorch is slow to import
+        from . import gpu_trial  # PyTorch is slow to import
 
-        device = open_device(config.gpu_memory_utilization)
-        return CudaBackend(device, compute_in_float32=config.computes_in_float32)
+        if not (fault := None if probe.interpreting() else gpu_trial.find_fault(config)):
+            return gpu_trial.cuda_backend(config)
+        if config.device == "cuda":
+            raise ValueError(f'the GPU cannot be used: {fault}; device="cpu" avoids it')
+        log.warning("Using the CPU although there is a GPU: %s", fault)
     from ..backends.cpu.backend import CpuBackend  # Numba is slow to import
 
     cores = host.usable_cores()
@@ -30,13 +33,6 @@ def wants_cuda(config: EngineConfig) -> bool:
         return True
     if config.device == "cpu" or probe.interpreting() or not probe.count_gpus():
         return False
-    return auto_takes_gpu(probe.obstacle())
-
-
-def auto_takes_gpu(obstacle: str | None) -> bool:
-    """What device="auto" decides, and says, where there is a GPU."""
-    if obstacle:
+    if obstacle := probe.obstacle():
         log.warning("Using the CPU although there is a GPU: %s", obstacle)
-        return False
-    log.warning('Using the CUDA back end, which is untested on hardware; device="cpu" avoids it')
-    return True
+    return not obstacle

@@ -16,9 +16,8 @@ from ..chat.turn import ChatTurn
 from ..config import EngineConfig
 from ..execution.grammars.rules import constraint_for
 from ..execution.sampler import TokenRules
-from ..params import SamplingParams
+from ..params import LoRARequest, SamplingParams, with_defaults
 from ..util import checks
-from ..util.errors import too_long
 from .checked import CheckedParams, CheckedPrompt, CheckedRequest, ModelInfo
 from .pooling.intake import PoolingIntake
 from .processor import Processor
@@ -44,8 +43,8 @@ class CheckedChat:
     def _identity(self) -> bytes:
         """Of all that tells its answer from others in an episode. A greedy one needs no seed."""
         request = self.request
-        seed = request.seed if request.params.temperature else 0
-        return hashlib.sha256(b"%d/" % seed + array("i", request.tokens).tobytes()).digest()
+        key = request.noise_key if request.params.temperature else 0
+        return hashlib.sha256(b"%d/" % key + array("i", request.tokens).tobytes()).digest()
 
 
 Params = SamplingParams | CheckedParams | None
@@ -57,7 +56,7 @@ class Intake:
         self._max_logprobs = (
             info.vocab if config.max_logprobs in (None, -1) else config.max_logprobs
         )
-        self._seeds = Seeds(config.seed)
+        self.seeds = Seeds(config.seed)
         self.prompts = PromptReader(info, processor, config)
         self.pooling = PoolingIntake(info, self.tokenizer, self.prompts)
 
@@ -69,10 +68,12 @@ class Intake:
         other.pooling = PoolingIntake(info, self.tokenizer, other.prompts)
         return other
 
-    def with_adapter(self, digest: bytes) -> Self:
-        return self.with_info(replace(self.info, adapter=digest))
+    def with_adapter(self, digest: bytes, lora_request: LoRARequest | None = None) -> Self:
+        other = self.with_info(replace(self.info, adapter=digest))
+        other.prompts.lora_request = lora_request
+        return other
 
-    def check_params(self, params: Params, scores_only: bool = False) -> CheckedParams:
+    def check_params(self, params: Params) -> CheckedParams:
         if isinstance(params, CheckedParams):
             return params
         if not self.info.generates:
@@ -83,20 +84,22 @@ class Intake:
         if not isinstance(params, SamplingParams | None):
             checks.refuse("sampling_params", "a SamplingParams", params)
         # A copy, checked afresh: the caller may have edited the original, and may again.
-        params = replace(params) if params else SamplingParams(**self.info.defaults)
+        params = (
+            replace(params) if params else SamplingParams(**with_defaults(self.info.defaults, {}))
+        )
         for name in ("logprobs", "prompt_logprobs"):
             setattr(params, name, self._logprob_count(name, getattr(params, name)))
         own_stops = frozenset(params.stop_token_ids or ())
         ending_ids = own_stops | self.info.eos_ids
         self._check_against_model(params, ending_ids)
+        banned = [*self._spell_bad_words(params), *map(list, self.info.banned)]
         return CheckedParams(
             params=params,
-            rules=TokenRules(params, self.info.vocab, ending_ids, self._spell_bad_words(params)),
+            rules=TokenRules(params, self.info.vocab, ending_ids, banned),
             stop_ids=own_stops if params.ignore_eos else ending_ids,
             constraint=constraint_for(
                 params.structured_outputs, None, self.tokenizer, ReplyFormat()
             ),
-            scores_only=scores_only,
         )
 
     def check(
@@ -104,10 +107,8 @@ class Intake:
     ) -> CheckedRequest:
         checked = self.check_params(params)
         fitted = self._fit(Prompt.of(prompt), checked, priority, add_special_tokens)
-        seed = checked.params.seed
-        return CheckedRequest(
-            **vars(checked), **vars(fitted), seed=self._seeds.draw(fitted) if seed is None else seed
-        )
+        seed, key = self.seeds.noise_for(fitted, checked.params)
+        return CheckedRequest(**vars(checked), **vars(fitted), seed=seed, noise_key=key)
 
     def check_chat(
         self, turn: ChatTurn, params: Params, priority: int = 0, cache_salt: str | None = None
@@ -150,7 +151,7 @@ class Intake:
         self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool
     ) -> CheckedPrompt:
         """One that has been truncated has only tokens."""
-        kept, longest = self._tokens_kept(checked), self.info.max_model_len
+        kept = self._tokens_kept(checked)
         read = self.prompts.read(prompt, priority, add_special_tokens, must_fit=not kept)
         tokens = read.tokens
         if kept and len(tokens) > kept:
@@ -160,12 +161,7 @@ class Intake:
             opening = list(itertools.takewhile(specials.__contains__, tokens[: len(specials)]))
             tokens = (opening + tokens[len(tokens) - kept + len(opening) :])[:kept]
             read = replace(read, text=None, tokens=tokens)
-        if not tokens:
-            raise ValueError("the prompt is empty")
-        if len(tokens) > longest:
-            raise too_long(longest, str(len(tokens)))
-        if len(tokens) == longest and not checked.scores_only:
-            raise too_long(longest, f"{longest}, and at least one more is needed for the output")
+        self.info.check_length(len(tokens), 0 if checked.scores_only else 1)
         return read
 
     def _tokens_kept(self, checked: CheckedParams) -> int | None:

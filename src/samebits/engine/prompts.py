@@ -7,7 +7,9 @@ from typing import Any
 from ..chat.content import NO_IMAGES
 from ..chat.turn import ChatPrompt, ChatTurn, prepare_prompt
 from ..config import EngineConfig
+from ..params import LoRARequest
 from ..util import checks
+from ..util.cancellation import stop_if_cancelled
 from ..util.errors import too_long
 from .checked import CheckedPrompt, ModelInfo
 from .images import ImageIntake
@@ -51,20 +53,22 @@ class Prompt:
 
 class PromptReader:
     def __init__(self, info: ModelInfo, processor: Processor, config: EngineConfig) -> None:
-        self._info, self._tokenizer, self._template = info, processor.tokenizer, processor.template
-        self.adapter, self._images = info.adapter, None
+        self._info, self.tokenizer, self.template = info, processor.tokenizer, processor.template
+        self.adapter, self.images = info.adapter, None
+        self.lora_request: LoRARequest | None = None  # that named the adapter
         if processor.tiler:
-            self._images = ImageIntake(processor.tiler, self._tokenizer, config, info.max_model_len)
+            self.images = ImageIntake(processor.tiler, self.tokenizer, config, info.max_model_len)
 
     def render(self, turn: ChatTurn, cache_salt: str | None = None) -> tuple[Prompt, ChatPrompt]:
-        placeholder = self._images.placeholder if self._images else None
-        chat = prepare_prompt(turn, self._template, placeholder)
+        placeholder = self.images.placeholder if self.images else None
+        chat = prepare_prompt(turn, self.template, placeholder)
         return Prompt(text=chat.text, images=chat.images, cache_salt=cache_salt), chat
 
     def read(
         self, prompt: Prompt, priority: int, add_special_tokens: bool, must_fit: bool
     ) -> CheckedPrompt:
         """The caller judges its exact length."""
+        stop_if_cancelled()
         tokens, salt = prompt.tokens, prompt.cache_salt
         if tokens is None:
             text = checks.text("the prompt", prompt.text)
@@ -75,12 +79,13 @@ class PromptReader:
             priority=checks.integer("priority", priority),
             cache_salt=None if salt is None else checks.text("cache_salt", salt),
             adapter=self.adapter,
+            lora_request=self.lora_request,
         )
         if not prompt.images:
             return checked
-        if not self._images:
+        if not self.images:
             raise ValueError(f"the prompt has an image, but {NO_IMAGES}")
-        tokens, tiles = self._images.place(checked, prompt.images)
+        tokens, tiles = self.images.place(checked, prompt.images)
         tokens = checks.token_ids("the prompt", tokens, self._info.vocab)
         return replace(checked, tokens=tokens, tiles=tiles)
 
@@ -89,12 +94,13 @@ class PromptReader:
         longest = self._info.max_model_len
         most, count = longest if must_fit else max(longest, MOST_TOKENS), 0
         for start in range(0, len(text) - PIECE, PIECE):
-            count += len(self._tokenizer.encode(text[start : start + PIECE], False)) - SEAM
+            stop_if_cancelled()
+            count += len(self.tokenizer.encode(text[start : start + PIECE], False)) - SEAM
             if count > most and must_fit:
                 raise too_long(longest, f"{len(text)} characters, and more than {count} tokens")
             if count > most:
                 raise ValueError(f"the text is longer than the limit of {most} tokens")
-        return self._tokenizer.encode(text, add_special_tokens) if text else []
+        return self.tokenizer.encode(text, add_special_tokens) if text else []
 
 
 def refuse_to_cut_images(prompt: CheckedPrompt, kept: int) -> None:

@@ -12,11 +12,13 @@ from ..execution.grammars.cursor import GrammarCursor, GrammarState
 from ..execution.sampler import Sampler
 from ..execution.storage.snapshots import Snapshot
 from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, SamplingMask, View
+from ..params import RequestOutputKind
 from ..scheduling.cache.keys import key_root, private_root
 from ..scheduling.sequence import ExitRule, Sequence
 from ..text.tokenizer import Tokenizer
-from ..util.errors import EngineError, RequestError
+from ..util.errors import EngineError, RequestError, too_long_for_memory
 from .checked import CheckedRequest, ModelInfo
+from .stops import GrammarStops
 from .transcript import Transcript
 
 
@@ -43,7 +45,7 @@ class Request:
     ) -> None:
         self.id, self.checked, self.tokenizer = request_id, checked, tokenizer
         self.fingerprint: str | None = None  # from its first step on
-        self.prefill_only = resume.prefill_only
+        self.prefill_only, self._has_reported = resume.prefill_only, False
         self.snapshot = resume.snapshot  # on its way into the engine, or out of it
         params, length = checked.params, len(checked.tokens)
         root, cacheable = key_root(checked.cache_salt, checked.adapter), info.max_model_len
@@ -52,12 +54,13 @@ class Request:
             root, cacheable = private_root(), length if params.n > 1 else 0
         rule = ExitRule(params.min_loops, params.max_loops or info.num_loops, params.exit_threshold)
         prompt = array("i", checked.tokens)
+        longest_output = 1 if checked.scores_only else params.max_tokens or info.capacity
         sequences = [
             Sequence(
                 request_id=request_id,
                 tokens=prompt[:],
                 depths=array("i", [info.num_loops]) * length,
-                max_len=min(length + (params.max_tokens or info.max_model_len), info.max_model_len),
+                max_len=min(length + longest_output, info.capacity),
                 rule=rule,
                 priority=checked.priority if config.scheduling_policy == "priority" else 0,
                 key_root=root,
@@ -87,20 +90,30 @@ class Request:
     def finished(self) -> bool:
         return all(choice.done for choice in self.choices)
 
+    @property
+    def has_output(self) -> bool:
+        """Whether a step that gave it a token should return it."""
+        return self.finished or self.checked.params.output_kind != RequestOutputKind.FINAL_ONLY
+
     def take_snapshot(self) -> Snapshot | None:
         snapshot, self.snapshot = self.snapshot, None
         return snapshot
 
     def output(self) -> RequestOutput:
+        is_delta = self.checked.params.output_kind == RequestOutputKind.DELTA
+        scores = None if is_delta and self._has_reported else self.prompt_logprobs
+        self._has_reported = True
         return RequestOutput(
             request_id=self.id,
             prompt=self.checked.text,
             prompt_token_ids=View(self.checked.tokens),
-            prompt_logprobs=None if self.prompt_logprobs is None else View(self.prompt_logprobs),
+            prompt_logprobs=None if scores is None else View(scores),
             num_cached_tokens=self.leader.cached or 0,
             seed=self.checked.seed,
+            noise_key=self.checked.noise_key,
+            lora_request=self.checked.lora_request,
             finished=self.finished,
-            outputs=[choice.output() for choice in self.choices],
+            outputs=[choice.output(is_delta) for choice in self.choices],
             fingerprint=self.fingerprint,
         )
 
@@ -132,11 +145,13 @@ class Choice:
             )
         prediction = checked.prediction_for(index)
         self.sampler = Sampler(
-            checked.params, checked.rules, checked.seed, index, self.cursor, prediction
+            checked.params, checked.rules, checked.noise_key, index, self.cursor, prediction
         )
         self.error: RequestError | EngineError | None = None
         self._transcript = Transcript(checked, info, request.tokenizer)
-        self._pieces: list[str] = []
+        self._stops, self._capacity = GrammarStops(checked, request.tokenizer), info.capacity
+        self._pieces: list[str] = []  # the text that each token released
+        self._text, self._reported = "", 0  # of the latest output, and its count of tokens
         self._logprobs: list[Logprobs] = []
         self._candidates: list[list[int]] = []
         self._cumulative = 0.0
@@ -154,7 +169,7 @@ class Choice:
     def replay(self, pairs: list[tuple[int, int]]) -> None:
         """Adopt tokens that another engine made. Their logprobs are not made again."""
         for token, depth in pairs:
-            self._pieces.append(self._transcript.add(token, self._may_stop(self._state([]), token)))
+            self._transcribe(token, self._state([]))
             self._logprobs.append({})
             self._candidates.append([])
             self.seq.append(token, depth)
@@ -168,13 +183,19 @@ class Choice:
             for score in result.prompt_scores:
                 scored.append(request.logprobs(request.checked.tokens[len(scored)], score))
         kept: list[tuple[int, int]] = []
+        if result.sampled and request.checked.scores_only:
+            self._transcript.finish_reason = "length"
+            return kept
         for sampled in result.sampled:
             state = self._state(result.drafts[: len(kept)])
             if error := _obstacle(state, sampled.token):
                 self.fail(error)
                 break
-            self._add(sampled, self._may_stop(state, sampled.token))
+            self._add(sampled, state)
             kept.append((sampled.token, sampled.depth))
+            is_full = len(self.seq.tokens) + len(kept) >= self._capacity
+            if is_full and not self._transcript.finish_reason:
+                self.fail(too_long_for_memory(self._capacity, "the output goes on past that"))
             if self.done:
                 break
         return kept
@@ -183,20 +204,24 @@ class Choice:
         self.error = error
         self._transcript.finish_reason, self._transcript.stop_reason = "error", str(error)
 
-    def output(self) -> CompletionOutput:
-        start, count = self.seq.prompt_len, self.token_count
-        scored = self.request.checked.params.logprobs is not None
+    def output(self, is_delta: bool) -> CompletionOutput:
+        start, count, checked = self.seq.prompt_len, self.token_count, self.request.checked
+        first = self._reported if is_delta else 0
+        new_text = "".join(self._pieces[self._reported : count])
+        self._text, self._reported = new_text if is_delta else self._text + new_text, count
+        scored = checked.params.logprobs is not None
         is_masked = bool(self._candidates and self._candidates[-1])
         return CompletionOutput(
             index=self.index,
-            _pieces=View(self._pieces, 0, count),
-            token_ids=View(self.seq.tokens, start),
-            logprobs=View(self._logprobs, 0, count) if scored else None,
+            text=self._text,
+            token_ids=View(self.seq.tokens, start + first),
+            logprobs=View(self._logprobs, first, count) if scored else None,
             cumulative_logprob=self._cumulative if scored else None,
             finish_reason=self._transcript.finish_reason,
             stop_reason=self._transcript.stop_reason,
-            exit_loops=View(self.seq.depths, start - 1, start - 1 + count),
-            sampling_mask=SamplingMask(View(self._candidates, 0, count)) if is_masked else None,
+            exit_loops=View(self.seq.depths, start - 1 + first, start - 1 + count),
+            sampling_mask=SamplingMask(View(self._candidates, first, count)) if is_masked else None,
+            lora_request=checked.lora_request,
         )
 
     def text_after(self, count: int) -> str:
@@ -206,20 +231,25 @@ class Choice:
     def _state(self, drafts: list[int]) -> GrammarState | None:
         return self.cursor.state(drafts) if self.cursor else None
 
-    def _may_stop(self, state: GrammarState | None, token: int) -> bool:
-        """A stop token waits until the text that it would leave follows the grammar."""
-        checked = self.request.checked
-        if not state or token not in checked.stop_ids:
-            return True
-        return state.may_stop_at(token, kept=checked.params.include_stop_str_in_output)
+    def _transcribe(self, token: int, state: GrammarState | None) -> None:
+        """Add a token's text. Under a grammar, a stop waits until the text would be complete."""
+        transcript, stops = self._transcript, self._stops
+        if not state:
+            self._pieces.append(transcript.add(token, may_stop=True))
+            return
+        if transcript.shows(token):
+            stops.follow(state, token)
+        self._pieces.append(transcript.add(token, stops.may_stop_at(state, token), stops.may_cut))
+        if transcript.finish_reason:
+            stops.clear()
 
-    def _add(self, sampled: Sampled, may_stop: bool) -> None:
+    def _add(self, sampled: Sampled, state: GrammarState | None) -> None:
         if sampled.candidates:
             self._candidates.append(sampled.candidates)
         if sampled.score:
             self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
             self._cumulative += sampled.score.logprob
-        self._pieces.append(self._transcript.add(sampled.token, may_stop))
+        self._transcribe(sampled.token, state)
 
 
 def _obstacle(state: GrammarState | None, token: int) -> RequestError | EngineError | None:

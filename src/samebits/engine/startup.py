@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ..backends.base import Backend
 from ..checkpoints.base import Checkpoint
-from ..checkpoints.generation import sampling_defaults
-from ..checkpoints.multimodal import text_config
+from ..checkpoints.generation import banned_tokens, sampling_defaults
 from ..config import EngineConfig
 from ..execution.drafting.base import Drafter
 from ..execution.encoder import ImageEncoder
@@ -16,15 +16,13 @@ from ..execution.runner import Runner
 from ..execution.storage.directory import Directory
 from ..layers.model import Model
 from ..scheduling.cache.tables import BlockTables
-from ..text.tokenizer import Tokenizer
-from ..util import checks
 from .adapters import Adapters
 from .cache_size import size_cache, state_group
 from .checked import ModelInfo
 from .devices import create_backend
 from .fingerprint import take_cache_identity, take_fingerprint, take_input_identity
 from .intake import Intake
-from .opening import longest_sequence, open_model
+from .opening import end_tokens, longest_sequence, open_model
 from .pooling.info import settle_pooling
 from .processor import Processor
 from .speculation import Speculation
@@ -49,12 +47,16 @@ class Loaded:
     directory: Directory | None
 
 
-def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
+def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend | None = None) -> Loaded:
     """All that can be refused is refused before any weights are read."""
     processor = Processor(checkpoint, config)
-    defaults = sampling_defaults(checkpoint.generation_config)
-    backend = create_backend(config)
+    backend = backend or create_backend(config)
     target = open_model(checkpoint, backend, config, sees=processor.tiler is not None)
+    if target.dry_model.overflows_float16:
+        backend.avoid_float16()
+    generation_config = checkpoint.generation_config if target.dry_model.unembedding else {}
+    defaults = sampling_defaults(generation_config)
+    banned = banned_tokens(generation_config, target.dry_model.embedding.spec.outputs)
     longest = longest_sequence(checkpoint, target.dry_model, config)
     config = _settle_loops(target.dry_model, config)
     if not target.dry_model.causal:
@@ -70,7 +72,8 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
 
     model, ledger = target.load(config.load_format)
     speculation.load(ledger)
-    num_blocks, num_slots, longest = size_cache(config, block_bytes, slot_bytes, longest, backend)
+    size = size_cache(config, block_bytes, slot_bytes, longest, backend)
+    num_blocks, num_slots, longest, capacity = size
     config = replace(
         config,
         max_model_len=longest,
@@ -92,12 +95,14 @@ def load(checkpoint: Checkpoint, config: EngineConfig) -> Loaded:
         input_identity=take_input_identity(processor),
         vocab=runner.vocab,
         max_model_len=longest,
+        capacity=capacity,
         num_loops=runner.loops,
         has_exit_gate=model.exit_gate is not None,
-        eos_ids=_eos_ids(checkpoint, processor.tokenizer, model),
+        eos_ids=end_tokens(checkpoint, processor.tokenizer, model),
         generates=model.unembedding is not None,
         pooling=pooling,
         defaults=defaults,
+        banned=banned,
     )
     encoder = None
     if model.tower and processor.tiler:
@@ -145,13 +150,3 @@ def _settle_for_encoder(config: EngineConfig, longest: int) -> EngineConfig:
         max_num_batched_tokens=max(budget or ENCODER_BUDGET, longest, config.max_num_seqs or 0),
         kv_cache_dtype="float32",  # it has only the layer that is under way
     )
-
-
-def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> frozenset[int]:
-    """Every end token that any file declares."""
-    found = tokenizer.ids_of(tokenizer.named.get("eos_token", ""), *model.extra_eos)
-    for config in (checkpoint.config, text_config(checkpoint.config), checkpoint.generation_config):
-        if (declared := config.get("eos_token_id")) is not None:
-            listed = declared if isinstance(declared, list) else [declared]
-            found.update(checks.token_ids("eos_token_id", listed))
-    return frozenset(found)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..outputs import RequestOutput
-from ..text.stream import TextStream
+from ..text.stream import MayCut, TextStream
 from ..text.tokenizer import Tokenizer
 from .checked import CheckedRequest, ModelInfo
 from .intake import CheckedChat, Intake
@@ -20,13 +20,16 @@ class Transcript:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
 
-    def add(self, token: int, may_stop: bool) -> str:
+    def shows(self, token: int) -> bool:
+        return not self._stream.skips(token)
+
+    def add(self, token: int, may_stop: bool, may_cut: MayCut | None = None) -> str:
         """The text that this token releases. Unless it `may_stop`, a stop token is text."""
         self._count += 1
         params, text = self._params, ""
         ends = token in self._final_ids or (may_stop and token in self._stop_ids)
         if not ends or params.include_stop_str_in_output:
-            text = self._stream.push(token, may_stop=self._count > params.min_tokens)
+            text = self._stream.push(token, self._count > params.min_tokens, may_cut)
         if self._stream.stopped_by:
             self.finish_reason, self.stop_reason = "stop", self._stream.stopped_by
         elif ends:
@@ -42,9 +45,14 @@ def with_messages(intake: Intake, output: RequestOutput, chat: CheckedChat) -> R
     choices = []
     for choice in output.outputs:
         transcript = Transcript(chat.request, intake.info, intake.tokenizer)
-        last = len(choice.token_ids)
-        pieces = [transcript.add(x, nth == last) for nth, x in enumerate(choice.token_ids, 1)]
+        pieces = [transcript.add(token, False, _never) for token in choice.token_ids[:-1]]
+        may_cut = None if isinstance(choice.stop_reason, str) else _never
+        pieces += [transcript.add(token, True, may_cut) for token in choice.token_ids[-1:]]
         reply = chat.reply(choice.index)
         reply.feed("".join(pieces), choice.finish_reason)
         choices.append(replace(choice, message=reply.message()))
     return replace(output, outputs=choices)
+
+
+def _never(dropped_bytes: int) -> bool:
+    return False

@@ -12,6 +12,7 @@ from ..util.interrupts import HeldInterrupts
 from .adapters import LoadedAdapter
 from .checked import NamedAdapter
 from .core import Engine
+from .same_model import require_same_model
 from .startup import Loaded
 
 PARTS = ("weights", "kv_cache")  # that sleep and wake
@@ -37,18 +38,24 @@ class UpdatableEngine(Engine):
             updates = self.info.updates
             if is_folder := isinstance(weights, str | os.PathLike):
                 folder = os.path.abspath(os.path.expanduser(weights))
-                weights = tensors_in(weights, self.weights.loader.checkpoint)
+                weights = tensors_in(weights)
+                require_same_model(folder, self.weights.loader, self.intake, self.config)
             staged = self.weights.stage(weights)
             if is_folder:
                 is_whole = len(staged) == len(self.weights.ledger.kinds)
                 updates = (folder,) if is_whole else (*(x for x in updates if x != folder), folder)
             self._finish_requests()
             with HeldInterrupts():
-                self.weights.write(staged)
                 self.reset_prefix_cache()
+                identity = self.weights.write(staged)
                 if self.disk:
-                    self.disk.identity = self.weights.cache_identity()
-                self._follow(base_fingerprint=self.weights.fingerprint(), updates=updates)
+                    self.disk.identity = identity.cache_identity
+                self._follow(base_fingerprint=identity.fingerprint, updates=updates)
+
+    def fingerprint_under(self, libraries: dict[str, str]) -> str:
+        """The base fingerprint that these weights would have under other library versions."""
+        with self.turn():
+            return self.weights.fingerprint(libraries)
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache, and at level 2 the weights too."""

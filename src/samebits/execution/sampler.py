@@ -46,20 +46,20 @@ class TokenRules:
 
 
 class Sampler:
-    """Holds no generator: the noise is keyed by seed, choice, position and token."""
+    """Holds no generator: the noise is keyed by noise key, choice, position and token."""
 
     def __init__(
         self,
         params: SamplingParams,
         rules: TokenRules,
-        seed: int,
+        noise_key: int,
         choice: int,
         grammar: GrammarCursor | None = None,
         prediction: "array[int] | None" = None,
     ) -> None:
         self.prediction = prediction  # only drafts come from it
         self.params, self._rules, self.grammar = params, rules, grammar
-        self._stream = f"{seed}/{choice}/".encode()
+        self._stream = f"{noise_key}/{choice}/".encode()
 
     def can_judge(self, drafts: list[int]) -> bool:
         return not self.grammar or self.grammar.state(drafts) is not None
@@ -70,6 +70,8 @@ class Sampler:
         Unless it `can_judge` those, the grammar is left out, and the draw is good only for a guess.
         """
         params, position = self.params, len(seq.tokens) + len(drafts)
+        if params.noise_offset is not None:
+            position += params.noise_offset - seq.prompt_len
         key = hashlib.blake2b(self._stream + b"%d" % position, digest_size=8).digest()
         return Draw(
             key=int.from_bytes(key, "little"),

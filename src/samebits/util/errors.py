@@ -24,6 +24,13 @@ def too_long(max_model_len: int, length: str) -> ValueError:
     )
 
 
+def too_long_for_memory(capacity: int, excess: str) -> RequestError:
+    return RequestError(
+        f"{TOO_LONG} {capacity} tokens with the memory that was free for the cache, but {excess}; "
+        "free some memory, or set kv_cache_memory_bytes"
+    )
+
+
 @contextlib.contextmanager
 def naming(noun: str, index: int, among: int | None = None) -> Iterator[None]:
     """Says which of several things a ValueError is about. The only one needs no name."""

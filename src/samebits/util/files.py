@@ -4,9 +4,16 @@ import contextlib
 import fcntl
 import io
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
+
+
+def cache_folder() -> Path:
+    """Where samebits keeps what it can make again, such as compiled kernels."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("SAMEBITS_CACHE_DIR") or Path(home, "samebits"))
 
 
 def read_text(path: Path) -> str:

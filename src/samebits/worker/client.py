@@ -54,6 +54,11 @@ class EngineClient:
         self._commands = deque[asyncio.Future[Outcome]]()
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
         try:
+            if not self._pulse.wait_for_load(self._pipe.poll):
+                raise EngineDied(
+                    f"the engine has made no progress in loading for {self._pulse.patience:g} s "
+                    f"({watchdog.VARIABLE}), so it has been ended"
+                )
             ready = self._pipe.recv()
         except BaseException as error:
             self.close()
@@ -172,13 +177,16 @@ class EngineClient:
 
     async def command(self, command: Command) -> ModelInfo:
         """Returns the model as it then is."""
+        return (await self.call(command)).info
+
+    async def call(self, command: Command) -> Outcome:
         if not self.alive:
             raise EngineDied(DEAD)
         self._commands.append(pending := asyncio.get_running_loop().create_future())
         self._sender.submit(self._send, command)
         if (outcome := await asyncio.shield(pending)).error:
             raise outcome.error
-        return outcome.info
+        return outcome
 
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""

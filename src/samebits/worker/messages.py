@@ -38,6 +38,7 @@ class Command(NamedTuple):
         "reset_prefix_cache",
         "load_adapter",
         "unload_adapter",
+        "fingerprint_under",
     ]
     arguments: tuple[Any, ...] = ()
 
@@ -52,6 +53,7 @@ class Outcome(NamedTuple):
 
     info: ModelInfo
     error: RequestError | EngineError | None = None
+    value: Any = None  # that the method returned
 
 
 class Ready(NamedTuple):

@@ -213,9 +213,10 @@ class Metrics:
 
     def _log(self, report: Report, now: float) -> None:
         recent, seconds, stats = self._recent, now - self._logged, report.stats
-        read, written = (recent[f"{kind}_tokens"] / seconds for kind in ("prompt", "generation"))
+        # A prompt is counted at its first token, so a long prefill shows only among computed ones.
+        read, written = (recent[f"{kind}_tokens"] / seconds for kind in ("computed", "generation"))
         line = (
-            f"{read:.1f} prompt and {written:.1f} generated tokens/s; {stats.running} running, "
+            f"{read:.1f} computed and {written:.1f} generated tokens/s; {stats.running} running, "
             f"{stats.waiting} waiting; cache {stats.cache_usage:.1%} used"
         )
         if drafted := recent["spec_decode_num_draft_tokens"]:

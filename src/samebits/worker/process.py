@@ -7,6 +7,7 @@ import queue
 import signal
 import threading
 from collections import deque
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from ..util.errors import Aborted, EngineError, RequestError
 from ..util.process import log_to_stderr, shorten_pauses
 from .job import Job, job_and_prompt, request_id
 from .messages import Abort, Acceptance, Command, Delta, Outcome, Ready, Report, Submit
-from .watchdog import Pulse
+from .watchdog import Pulse, loading_progress, tasks_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
     log_to_stderr()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
     listener = Listener(pipe)
+    pulse.follow(partial(loading_progress, checkpoint))
     try:
         loaded = load(checkpoint, config)
         listener.engine = engine = UpdatableEngine(loaded)
@@ -50,7 +52,7 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
         return
     _warm_up(engine)
     shorten_pauses()
-    pulse.follow(loaded.runner.backend)
+    pulse.follow(tasks_of(loaded.runner.backend))
     with contextlib.suppress(BrokenPipeError):
         pipe.send(Ready(engine.info, engine.config))
         Worker(engine, pipe, listener.inbox).run(pulse)
@@ -61,7 +63,7 @@ def _warm_up(engine: Engine) -> None:
     sampling = SamplingParams(max_tokens=3, logprobs=0, ignore_eos=True, seed=0)
     params = sampling if engine.info.generates else PoolingParams()
     disk, engine.disk = engine.disk, None  # a hit would measure nothing
-    for length in (1, min(32, engine.info.max_model_len - 1)):
+    for length in (1, min(32, engine.info.capacity - 1)):
         engine.add_request("warm-up", {"prompt_token_ids": [0] * length}, params)
         while engine.has_unfinished_requests():
             engine.step()
@@ -155,19 +157,20 @@ class Worker:
     def _obey(self, command: Command) -> Outcome:
         engine = self._engine
         try:
+            value = None
             if command.name not in ("abort", "drain"):
-                getattr(engine, command.name)(*command.arguments)
+                value = getattr(engine, command.name)(*command.arguments)
         except (ValueError, OSError) as error:
             return Outcome(engine.info, RequestError(str(error)))
         except Exception as error:
             return Outcome(engine.info, _logged(f"run {command.name}", error))
-        return Outcome(engine.info)
+        return Outcome(engine.info, value=value)
 
     def _handle(self, message: _Built | Abort | Command) -> None:
         if isinstance(message, Command):
             self._commands.append(message)
             if message.name == "abort":  # at once, since an earlier command may wait for them
-                ended = self._engine.fail_step(Aborted("the request was aborted by /pause"))
+                ended = self._engine.abort_all(Aborted("the request was aborted by /pause"))
                 self._pipe.send(self._report(ended, StepRecord()))
         elif isinstance(message, Abort):
             if job := self._jobs.pop(message.job, None):

@@ -10,17 +10,23 @@ import ctypes
 import logging
 import math
 import os
+import resource
 import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.sharedctypes import RawValue
 from typing import Protocol, runtime_checkable
 
+from ..checkpoints.files import Files
+
 log = logging.getLogger(__name__)
 
 VARIABLE = "SAMEBITS_HANG_SECONDS"
 HANG_SECONDS = 300.0
 LOOKS = 20  # at the pulse, within that time
+MIN_LOADING_SECONDS = 15.0  # of patience, since a new process has no pulse until it has imported
+
+Progress = Callable[[], object]  # gives another value whenever the engine has got somewhere
 
 
 @runtime_checkable
@@ -37,6 +43,7 @@ class Pulse:
         self.patience = _patience()
         self._beats = RawValue(ctypes.c_uint64)
         self._resting = False
+        self._progress: Progress | None = None
 
     @property
     def beats(self) -> int:
@@ -54,20 +61,39 @@ class Pulse:
         finally:
             self._resting = False
 
-    def follow(self, backend: object) -> None:
-        """From now on, beat while resting and whenever the back end has finished a task."""
-        tasks_done = backend.tasks_done if isinstance(backend, CountsTasks) else lambda: 0
+    def follow(self, progress: Progress) -> None:
+        """From now on, beat while resting and whenever `progress` changes."""
+        is_first, self._progress = self._progress is None, progress
+        if is_first and self.patience:
+            threading.Thread(target=self._keep_beating, name="pulse", daemon=True).start()
 
-        def keep_beating() -> None:
-            done = tasks_done()
-            while True:
-                time.sleep(min(self.patience / LOOKS, 1))
-                before, done = done, tasks_done()
-                if self._resting or done != before:
-                    self.beat()
+    def wait_for_load(self, is_done: Callable[[float], bool]) -> bool:
+        """Returns False if the pulse stops first. `is_done` waits for at most so many seconds."""
+        interval = max(self.patience, MIN_LOADING_SECONDS) / LOOKS
+        before, missed = self.beats, 0
+        while not is_done(interval):
+            before, missed = self.beats, missed + 1 if self.beats == before else 0
+            if missed > LOOKS and self.patience:
+                return False
+        return True
 
-        if self.patience:
-            threading.Thread(target=keep_beating, name="pulse", daemon=True).start()
+    def _keep_beating(self) -> None:
+        done = None
+        while self._progress:
+            before, done = done, self._progress()
+            if self._resting or done != before:
+                self.beat()
+            time.sleep(min(self.patience / LOOKS, 1))
+
+
+def loading_progress(checkpoint: Files) -> object:
+    """Reading and compiling touch new memory. A download grows, even if another process runs it."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt, usage.ru_majflt, usage.ru_inblock, checkpoint.downloaded_bytes()
+
+
+def tasks_of(backend: object) -> Progress:
+    return backend.tasks_done if isinstance(backend, CountsTasks) else lambda: 0
 
 
 def watch(pulse: Pulse, needed: Callable[[], bool], on_hang: Callable[[], None]) -> None:

@@ -35,6 +35,7 @@ from samebits.backends.ops import (
 
 # Processors, and the shared memory of one program: an A100, an A10 and an H100.
 CHIPS = {80: (108, 163 << 10), 86: (72, 99 << 10), 90: (132, 227 << 10)}
+PASS_ON = ("arith.extf", "tt.broadcast", "tt.expand_dims")  # operations that keep a value
 HIDDEN, INNER, VOCAB = 2048, 5632, 49152  # as in Ouro-1.4B
 
 
@@ -159,6 +160,31 @@ def run_others(device, kind):
         bench.run(lambda ops, x, own=wide: attend(ops, x, own), qkv)
 
 
+def run_narrow(device):
+    """Products whose loop over K has one turn, with each kind of addend."""
+    backend = CudaBackend(device, compute_in_float32=False)
+    bench, spec = (
+        Bench(backend, "bfloat16", "float16"),
+        MatrixSpec(outputs=100, inputs=100, dtype=np.dtype("bfloat16")),
+    )
+    for bias in (None, np.zeros(100)):
+        weight = backend.matrix(spec, [], bias)
+        bench.run(lambda ops, x, own=weight: ops.linear(x, own, x), np.zeros((1, 100)))
+
+
+def sums_into_a_loaded_value(binary):
+    """Whether a product takes as its accumulator anything that was read from memory."""
+    ttir, loaded = binary.asm["ttir"], set()
+    for name, operation, operands in re.findall(r"(%[\w#]+) = ([\w.]+) ([^:\n]*)", ttir):
+        values = re.findall(r"%[\w#]+", operands)
+        if operation == "tt.dot":
+            if values[2] in loaded:
+                return True
+        elif operation == "tt.load" or (operation in PASS_ON and values[0] in loaded):
+            loaded.add(name)
+    return False
+
+
 def run_sampling(device, rows):
     backend = CudaBackend(device, compute_in_float32=False)
     logits = backend.upload(np.zeros((rows, VOCAB)))
@@ -186,6 +212,7 @@ def describe(device, kind, binary, named):
         "quantized": named.get("FORMAT") is not None,
         "spilled": spilled_bytes(binary),
         "spare_shared": device.shared_bytes - binary.metadata.shared,
+        "sums_into_a_loaded_value": sums_into_a_loaded_value(binary),
         "fusion": binary.metadata.enable_fp_fusion,
         "fused": "fma.rn.f32" in ptx,
         "products": sorted({".".join(x) for x in products}),
@@ -210,6 +237,8 @@ def compile_all(capability):
     for kind in ("bfloat16", "float16", "float32"):
         run_others(device, kind)
         report(kind, "other")
+    run_narrow(device)
+    report("bfloat16", "narrow")
     run_sampling(device, 1)
     run_sampling(device, 16)
     report("logits", "any")

@@ -1,7 +1,6 @@
 """Choosing the device, what a decode step asks of it, and its memory."""
 
 import importlib.util
-import logging
 import subprocess
 import sys
 
@@ -69,12 +68,9 @@ def test_a_triton_that_cannot_start_is_named():
     assert probe._stalled_triton().startswith("Triton cannot start")
 
 
-def test_auto_takes_a_gpu_and_says_in_one_line_that_it_is_untested(machine, caplog):
+def test_auto_wants_a_usable_gpu(machine):
     machine()
-    assert not wants_cuda(EngineConfig(device="cpu"))
-    assert wants_cuda(EngineConfig())
-    [record] = caplog.records
-    assert record.levelno == logging.WARNING and "untested on hardware" in record.message
+    assert wants_cuda(EngineConfig()) and not wants_cuda(EngineConfig(device="cpu"))
 
 
 def test_the_fingerprint_tells_devices_apart(tiny, monkeypatch):

@@ -56,6 +56,12 @@ def test_every_tile_sums_with_the_same_tensor_core_instruction(binaries):
         assert len({tuple(x["k_widths"]) for x in products if x["quantized"] == quantized}) == 1
 
 
+def test_no_addend_becomes_a_products_accumulator(binaries):
+    """Which addend comes first depends on the batch, and a tensor core rounds in its own way."""
+    assert any(x["model"] == "narrow" for x in binaries)
+    assert [x for x in binaries if x["sums_into_a_loaded_value"]] == []
+
+
 def test_float32_is_never_rounded_for_a_tensor_core(binaries):
     assert not any(x["products"] for x in binaries if x["kind"] == "float32")
 

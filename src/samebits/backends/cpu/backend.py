@@ -44,6 +44,9 @@ class CpuBackend:
     def tasks_done(self) -> int:
         return self._threads.tasks_done
 
+    def avoid_float16(self) -> None:
+        """Activations are float32 anyway."""
+
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return CpuMatrix.bytes_for(spec, self._packs)
 

@@ -58,6 +58,11 @@ class CudaBackend:
     def free_memory(self) -> int:
         return self._device.free_memory()
 
+    def avoid_float16(self) -> None:
+        if not self._float32:  # the interpreter has no bfloat16
+            self._dtype = torch.float32 if self._device.interpreted else torch.bfloat16
+            self.identity += ", without float16"
+
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return CudaMatrix.bytes_for(spec, self._weight_type(spec.dtype))
 

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from ...checkpoints.base import Checkpoint
 from ...checkpoints.multimodal import text_config
-from ...checkpoints.pooling import Rows, label_activation, label_names, read_modules
+from ...checkpoints.pooling import (
+    Rows,
+    contrasted_labels,
+    label_activation,
+    label_names,
+    read_modules,
+)
 from ...checkpoints.settings import Settings
 from ...config import EngineConfig, PoolerConfig
 from ...layers.model import Model
@@ -40,12 +46,14 @@ def settle_pooling(checkpoint: Checkpoint, model: Model, config: EngineConfig) -
         checks.refuse("pooling_type", expected, options.pooling_type)
     whole = Settings(checkpoint.config)
     labels, padding = label_names(whole), text_config(checkpoint.config).get("pad_token_id")
+    contrast = contrasted_labels(whole)
     return PoolingInfo(
         modules=modules,
         rows=chosen or trained,
         width=len(labels),
-        labels=labels,
-        activation=label_activation(whole, modules),
+        labels=(labels[contrast[0]],) if contrast else labels,
+        contrast=contrast,
+        activation="sigmoid" if contrast else label_activation(whole, modules),
         use_activation=options.use_activation is not False,
         padding=padding if type(padding) is int else None,
     )

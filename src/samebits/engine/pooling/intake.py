@@ -11,9 +11,10 @@ from ...params import PoolingParams, PoolingTask
 from ...text.pairs import Frame, truncate
 from ...text.tokenizer import Tokenizer
 from ...util import checks
-from ...util.errors import naming, too_long
+from ...util.errors import naming
 from ..checked import CheckedPooling, CheckedPrompt, ModelInfo
 from ..prompts import Prompt, PromptReader, refuse_to_cut_images
+from .texts import Encoded, TextEncoder
 from .vectors import cosine
 
 
@@ -34,9 +35,8 @@ class CheckedScoring:
 
 class PoolingIntake:
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, prompts: PromptReader) -> None:
-        self._longest, self.info = info.max_model_len, info.pooling
+        self._model, self._longest, self.info = info, info.max_model_len, info.pooling
         self._tokenizer, self._prompts = tokenizer, prompts
-        self._frames: dict[tuple[int, bool], Frame] = {}
 
     @property
     def tasks(self) -> list[PoolingTask]:
@@ -82,7 +82,8 @@ class PoolingIntake:
         prompt, kept = Prompt.of(given), params.truncate_prompt_tokens
         types: list[int] = []
         if prompt.tokens is None and not prompt.images:
-            tokens, types = self._encode([prompt.text], params, add_special_tokens)
+            encoder = TextEncoder(self.info, self._prompts, params)
+            tokens, types = encoder.encode([prompt.text], add_special_tokens)
             prompt = replace(prompt, tokens=tokens)
         read = self._prompts.read(prompt, priority, add_special_tokens, must_fit=True)
         if kept and len(read.tokens) > kept:
@@ -91,10 +92,27 @@ class PoolingIntake:
             read = replace(read, tokens=tokens)
         return self._request(read, types, params)
 
+    def has_special_tokens(self, tokens: list[int]) -> bool:
+        """Whether token ids have what this model's tokenizer puts around a text, at either end."""
+        form = self.info.modules.form
+        if not self._tokenizer.present or (form and (form.messages or not form.special_tokens)):
+            return True
+        framed, _ = Frame(self._tokenizer, 1, add_special_tokens=True).around([[-1]])
+        ends = [(framed[at], tokens[at]) for at in (0, -1) if framed[at] >= 0]
+        return not ends or any(expected == given for expected, given in ends)
+
     def check_scoring(
-        self, queries: Any, documents: Any, params: Any, priority: int = 0, cache_salt: Any = None
+        self,
+        queries: Any,
+        documents: Any,
+        params: Any,
+        priority: int = 0,
+        cache_salt: Any = None,
+        limits: tuple[int | None, int | None] = (None, None),
     ) -> CheckedScoring:
-        """A classifier reads each pair together. Otherwise the score is the cosine."""
+        """A classifier reads each pair together. Otherwise the score is the cosine.
+        `limits` are the most tokens that are kept of a query, and of a document.
+        """
         queries, documents = _texts("the query", queries), _texts("the documents", documents)
         if len(queries) not in (1, len(documents)):
             raise ValueError(
@@ -104,53 +122,36 @@ class PoolingIntake:
         if len(self.info.labels) > 1:
             raise ValueError(f"a score needs one label, but this model has {len(self.info.labels)}")
         params = self.check_params(params, "classify" if self.info.labels else "embed")
-        pairs = list(zip(queries * (len(documents) // len(queries)), documents, strict=True))
+        encoder = TextEncoder(self.info, self._prompts, params)
+        texts = zip(queries * (len(documents) // len(queries)), documents, strict=True)
+        pairs = [tuple(zip(pair, limits, strict=True)) for pair in texts]
         inputs = [[pair] if self.info.labels else [pair[:1], pair[1:]] for pair in pairs]
-        places: dict[tuple[str, ...], int] = {}
+        places: dict[tuple[tuple[str, int | None], ...], int] = {}
         requests: list[CheckedPooling] = []
         for index, own in enumerate(inputs):
-            for texts in (texts for texts in own if texts not in places):
+            for one in (one for one in own if one not in places):
                 with naming("pair", index):
-                    places[texts] = len(requests)
-                    requests.append(self._check_texts(list(texts), params, priority, cache_salt))
-        return CheckedScoring(requests, [tuple(places[texts] for texts in own) for own in inputs])
+                    places[one] = len(requests)
+                    encoded = encoder.encode([text for text, _ in one], True, [x for _, x in one])
+                    requests.append(self._check_encoded(encoded, params, priority, cache_salt))
+        return CheckedScoring(requests, [tuple(places[one] for one in own) for own in inputs])
 
-    def _check_texts(
-        self, texts: list[str], params: PoolingParams, priority: int, cache_salt: Any
+    def _check_encoded(
+        self, encoded: Encoded, params: PoolingParams, priority: int, cache_salt: Any
     ) -> CheckedPooling:
-        tokens, types = self._encode(texts, params, add_special_tokens=True)
+        tokens, types = encoded
         prompt = Prompt(tokens=tokens, cache_salt=cache_salt)
         request = self._request(self._prompts.read(prompt, priority, False, True), types, params)
         if self.info.labels and params.use_activation:
             return replace(request, activation=self.info.modules.score_activation)
         return request
 
-    def _encode(
-        self, texts: list[Any], params: PoolingParams, add_special_tokens: bool
-    ) -> tuple[list[int], list[int]]:
-        """Truncation takes from the texts, and leaves the special tokens."""
-        modules, kept = self.info.modules, params.truncate_prompt_tokens
-        texts = [checks.text("the prompt", text) for text in texts]
-        texts[0] = modules.prompt + texts[0]
-        if modules.lower_case:
-            texts = [text.lower() for text in texts]
-        encoded = [self._prompts.encode(text, False, must_fit=not kept) for text in texts]
-        if (key := (len(texts), add_special_tokens)) not in self._frames:
-            self._frames[key] = Frame(self._tokenizer, *key)
-        frame = self._frames[key]
-        if kept:
-            room = checks.integer("truncate_prompt_tokens", kept, frame.specials + 1)
-            encoded = truncate(encoded, room - frame.specials, str(params.truncation_side))
-        return frame.around(encoded)
-
     def _request(
         self, prompt: CheckedPrompt, types: list[int], params: PoolingParams
     ) -> CheckedPooling:
-        if not prompt.tokens:
-            raise ValueError("the prompt is empty")
-        if len(prompt.tokens) > self._longest:
-            advice = "truncate_prompt_tokens=-1 would cut it to fit"
-            raise too_long(self._longest, f"{len(prompt.tokens)}; {advice}")
+        is_over = len(prompt.tokens) > self._longest
+        advice = "; truncate_prompt_tokens=-1 would cut it to fit" if is_over else ""
+        self._model.check_length(len(prompt.tokens), 0, advice)
         rows: Rows = "all" if params.task in ("token_embed", "token_classify") else self.info.rows
         return CheckedPooling(
             **vars(prompt),
@@ -158,6 +159,7 @@ class PoolingIntake:
             positions=self._positions(prompt.tokens, rows),
             rows=rows,
             width=params.dimensions or self.info.width,
+            contrast=self.info.contrast,
             activation=self.info.activation if params.use_activation else None,
         )
 

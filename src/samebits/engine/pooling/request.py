@@ -104,5 +104,8 @@ class PoolingRequest:
     def _data(self) -> Array:
         checked, length = self.checked, len(self.checked.tokens)
         rows = [self._sums[length] / length] if checked.rows == "mean" else list(self._rows)
+        if checked.contrast:
+            yes, no = checked.contrast
+            rows = [row[[yes]].astype(np.float64) - row[[no]] for row in rows]
         data = np.array([activate(row, checked.activation) for row in rows], np.float32)
         return data if checked.rows == "all" else data[0]

@@ -41,11 +41,15 @@ class GrammarState:
         mask = compiler.read_mask(self.outlook)
         return mask | compiler.mask_of(self.thinking.start) if self.phase == "open" else mask
 
+    @property
+    def is_complete(self) -> bool:
+        return bool((self.mask & self.grammar.compiler.eos).any())
+
     def may_stop_at(self, token: int, kept: bool) -> bool:
         """Whether the output would be complete, with or without that token in its text."""
         if kept and self.phase != "reasoning":
             return token in self.outlook.completing
-        return bool((self.mask & self.grammar.compiler.eos).any())
+        return self.is_complete
 
     def after(self, token: int) -> "GrammarState":
         if token not in self.following:

@@ -19,9 +19,18 @@ import xxhash
 VERSION = 1  # of the format; each has a folder of its own
 NAME = re.compile("[0-9a-f]{64}")
 CHECKSUM_BYTES = 16
+# Triggers keep the total, so a write costs the same however many entries there are.
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS entries (name TEXT PRIMARY KEY, bytes INTEGER, used INTEGER);
     CREATE INDEX IF NOT EXISTS by_use ON entries (used, bytes);
+    CREATE TABLE IF NOT EXISTS total (bytes INTEGER);
+    CREATE TRIGGER IF NOT EXISTS added BEFORE INSERT ON entries BEGIN
+        UPDATE total SET bytes = bytes + NEW.bytes
+            - (SELECT TOTAL(bytes) FROM entries WHERE name = NEW.name);
+    END;
+    CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON entries BEGIN
+        UPDATE total SET bytes = bytes - OLD.bytes;
+    END;
 """
 LOCK_SECONDS = 10
 
@@ -89,6 +98,7 @@ class Directory:
                     status = (self.folder / name).stat()
                     row = (name, status.st_size, status.st_mtime_ns)
                     index.execute("INSERT INTO entries VALUES (?, ?, ?)", row)
+            index.execute("DELETE FROM total")  # so that it is counted afresh
             self._evict(index)
 
     def rebuild_index(self) -> None:
@@ -97,7 +107,9 @@ class Directory:
         self.tidy()
 
     def _evict(self, index: sqlite3.Connection) -> None:
-        [total] = index.execute("SELECT TOTAL(bytes) FROM entries").fetchone()
+        if not index.execute("SELECT 1 FROM total").fetchone():
+            index.execute("INSERT INTO total SELECT TOTAL(bytes) FROM entries")
+        [total] = index.execute("SELECT bytes FROM total").fetchone()
         while total > self._capacity:
             name, size = index.execute("SELECT name, bytes FROM entries ORDER BY used").fetchone()
             if NAME.fullmatch(str(name)):  # a damaged index could name anything

@@ -17,6 +17,8 @@ from numba.core import serialize
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
+from ....util.files import cache_folder
+
 log = logging.getLogger(__name__)
 
 DIGEST_BYTES = 8
@@ -76,8 +78,7 @@ def _folder() -> Path:
     target: Any = cpu_target.target_context.codegen().magic_tuple()
     tools = (target, numba.__version__, sys.implementation.cache_tag)
     key = _digest(b"".join(sources) + repr(tools).encode()).hex()
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(os.environ.get("SAMEBITS_CACHE_DIR") or Path(home, "samebits"), key)
+    path = cache_folder() / key
     if not os.path.exists(path):
         log.info("Compiling kernels for this CPU; later runs reuse them")
     return path

@@ -156,7 +156,9 @@ def multiply(
     stored_row, is_stored = (expert * OUTPUTS + output)[:, None], (output < OUTPUTS)[:, None]
     k = tl.arange(0, K_STEP)[None, :]
     left = x + source * INPUTS + k
-    sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    # Zeros that the compiler cannot see. In a loop of one turn it would otherwise make the next
+    # addend the accumulator, and which that is depends on whether the batch has an adapter.
+    sums = tl.full((ROWS, COLUMNS), 0, tl.float32) + (rows < 0).to(tl.float32)
     for start in range(0, INPUTS, K_STEP):
         if INPUTS % K_STEP == 0:
             a = tl.load(left + start, real_row, 0.0)

@@ -1,5 +1,6 @@
 """Says in keywords that llguidance has what a keyword that it lacks means."""
 
+import math
 import re
 from typing import Any
 
@@ -91,6 +92,17 @@ def keys_following(names: Any) -> Any:
     if len(rules) == 1 and isinstance(values, list):
         return _only([x for x in values if isinstance(x, str)])
     return None
+
+
+def count_keys(schema: dict[str, Any], names: Any) -> float:
+    """The most keys that an object can have under `schema`, whose `propertyNames` is `names`."""
+    closed = (
+        x
+        for x in (schema, keys_following(names))
+        if isinstance(x, dict) and x.get("additionalProperties") is False
+    )
+    listed = (x.get("properties", {}) for x in closed if not x.get("patternProperties"))
+    return min((len(x) for x in listed if isinstance(x, dict)), default=math.inf)
 
 
 def key_pattern(names: dict[str, Any]) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..validation import as_grammar, json_rule, objection_to
 from .document import Document, required_names, subschemas
-from .equivalents import equivalent, key_pattern, keys_following
+from .equivalents import count_keys, equivalent, key_pattern, keys_following
 from .flatten import LACKING, Flat, Gap, Node
 from .overlap import are_disjoint
 
@@ -113,11 +113,14 @@ class _Fitter:
     def _stand_in(self, keyword: str, node: Node) -> Any:
         if keyword == "oneOf":
             return {"anyOf": node[keyword]}
-        if keyword != "propertyNames":
-            return equivalent(keyword, node)
-        names = node[keyword]
+        names = node.get("propertyNames", True)
         if (target := self._targets.get(id(names))) and len(names) == 1:
             names = self._flat.definitions[target.rpartition("/")[2]]
+        if keyword == "maxProperties":
+            is_implied = type(node[keyword]) is int and count_keys(node, names) <= node[keyword]
+            return is_implied or None
+        if keyword != "propertyNames":
+            return equivalent(keyword, node)
         if isinstance(names, Node) and "format" in names and not key_pattern(names):
             self.gaps.append(Gap("format", names.path, "it is not known for keys"))
         return keys_following(names)

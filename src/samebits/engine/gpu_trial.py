@@ -1,0 +1,103 @@
+"""Tries the CUDA kernels against the CPU's, the first time that a kind of GPU is used."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import statistics
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..backends import cuda
+from ..backends.base import Backend
+from ..backends.cuda.backend import CudaBackend, open_device
+from ..checkpoints.base import Checkpoint
+from ..config import EngineConfig
+from ..params import SamplingParams
+from ..util.files import cache_folder
+from .core import Engine
+from .startup import load
+
+log = logging.getLogger(__name__)
+
+SIZES = {"vocab_size": 128, "hidden_size": 192, "intermediate_size": 64, "head_dim": 32}
+SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+SIZES |= {"max_position_embeddings": 128, "num_experts_per_tok": 2}
+# Between them, these use every operation. A row takes all experts, so rounding cannot reroute it.
+MODELS: list[dict[str, Any]] = [
+    {"model_type": "gpt_oss", "num_local_experts": 2, "sliding_window": 16},
+    {
+        "model_type": "qwen3_next",
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_experts": 2,
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    },
+]
+PROMPT = [i * i % 127 for i in range(40)]
+TOLERANCE = 0.1  # of the mean error, as a share of the logprobs' deviation
+
+
+def cuda_backend(config: EngineConfig) -> CudaBackend:
+    device = open_device(config.gpu_memory_utilization)
+    return CudaBackend(device, compute_in_float32=config.computes_in_float32)
+
+
+def find_fault(config: EngineConfig) -> str | None:
+    """What is wrong with the kernels on this GPU, if anything is. A pass is remembered."""
+    options = EngineConfig(
+        load_format="dummy",
+        kv_cache_dtype=config.kv_cache_dtype,
+        quantization=config.quantization,
+        num_blocks=16,
+        max_num_seqs=1,
+        max_num_batched_tokens=64,
+    )
+    try:
+        if (passed := _record_of(options)).exists():
+            return None
+        log.info("Trying the CUDA kernels against the CPU's; later runs skip this")
+        fault = next(filter(None, (_try(SIZES | model, options) for model in MODELS)), None)
+    except Exception as error:  # from Triton's compiler, the driver or a kernel
+        return f"its kernels fail to run ({type(error).__name__}: {error})"
+    if not fault:
+        with contextlib.suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+    return fault
+
+
+def _record_of(options: EngineConfig) -> Path:
+    sources = sorted(Path(cuda.__file__).parent.rglob("*.py"))
+    digest = hashlib.sha256(f"{cuda_backend(options).identity} {options.quantization}".encode())
+    digest.update(b"".join(path.read_bytes() for path in sources))
+    return cache_folder() / f"gpu-passed-{digest.hexdigest()[:32]}"
+
+
+def _try(model: dict[str, Any], options: EngineConfig) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(model | {"dtype": "bfloat16"}))
+        checkpoint, chunked = Checkpoint(folder), replace(options, max_num_batched_tokens=23)
+        expected = _logprobs(checkpoint, replace(options, device="cpu"), None)
+        found, in_chunks = (_logprobs(checkpoint, x, cuda_backend(x)) for x in (options, chunked))
+    error = statistics.fmean(abs(a - b) for a, b in zip(found, expected, strict=True))
+    if not error <= TOLERANCE * statistics.pstdev(expected):
+        return f"its kernels disagree with the CPU's, by {error:.2g} in a logprob"
+    return None if found == in_chunks else "its answers depend on how a prompt is chunked"
+
+
+def _logprobs(
+    checkpoint: Checkpoint, options: EngineConfig, backend: Backend | None
+) -> list[float]:
+    """Of each prompt token, and then of the best token after them."""
+    with contextlib.closing(Engine(load(checkpoint, options, backend))) as engine:
+        params = SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0)
+        engine.add_request("trial", PROMPT, params)
+        while not (outputs := engine.step()):
+            pass
+    [output] = outputs
+    pairs = zip(PROMPT[1:], output.prompt_logprobs[1:], strict=True)
+    return [*(own[token].logprob for token, own in pairs), output.outputs[0].cumulative_logprob]
