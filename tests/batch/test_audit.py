@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from support.batches import write_lines as write
 from support.commands import samebits
 from support.driving import greedy, run
 from support.schedules import lone_engine
@@ -38,11 +39,6 @@ def batch(tiny, tmp_path_factory):
     write(folder / "in", lines)
     assert not samebits("run-batch", tiny, "-i", folder / "in", "-o", folder / "out").returncode
     return folder
-
-
-def write(path, records, ending="\n"):
-    path.write_text("".join(json.dumps(x) + ending for x in records))
-    return path
 
 
 def results_of(batch):
@@ -90,7 +86,7 @@ def test_each_forgery_is_named(batch, tiny, tmp_path):
     for finding in (
         'line 1, custom_id "text": choice 3, token 17: after',
         "\"ids\": choice 0, token 50: the result has '' (id 1000000000), and the model gives",
-        '"scored": choice 0 differs from the model\'s in logprobs.token_logprobs.7',
+        '"scored": it differs from the model\'s in choices.0.logprobs.token_logprobs.7',
         '"chat": choice 0, token 9: after',
         '"responses": choice 0, token ',
         '"messages": it has no result',

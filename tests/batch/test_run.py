@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import closing
 
 import pytest
 from support.commands import COMMAND, samebits
@@ -11,7 +12,7 @@ from support.serving import HI, wait_for
 
 from samebits import SamplingParams
 from samebits.batch.lines import Result, read_entries
-from samebits.batch.resume import MOST_SAMPLES, skip_finished
+from samebits.batch.output import Output
 from samebits.util.files import open_exclusively
 
 
@@ -60,7 +61,8 @@ def test_bad_lines_are_reported_by_number_and_the_rest_run(llm, tiny, tmp_path, 
 
 def test_a_killed_run_resumes_and_loses_or_repeats_nothing(llm, tiny, tmp_path):
     source, target, count = tmp_path / "in", tmp_path / "out", 700
-    source.write_text("\n".join(request(str(i), prompt="a", seed=i) for i in range(count)))
+    lines = (request(str(i), prompt="a", seed=i, logprobs=0) for i in range(count))
+    source.write_text("\n".join(lines))
     arguments = ["run-batch", tiny, "-i", source, "-o", target, "--max-num-seqs", "2"]
     process = subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL)
     wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") > 3)
@@ -85,10 +87,9 @@ def test_a_result_cut_at_any_byte_is_done_again(tmp_path):
     first, second = (Result(entry).line() for entry in read_entries(source))
     for cut in range(1, len(second)):
         (tmp_path / "out").write_bytes(first + second[:cut])
-        with open_exclusively(tmp_path / "out") as file:
-            progress = skip_finished(file, read_entries(source))
-        [again] = progress.unfinished
-        assert (progress.results, again.line, (tmp_path / "out").read_bytes()) == (1, 2, first)
+        with closing(Output(tmp_path / "out")) as output:
+            assert [entry.line for entry, _ in output.finished(read_entries(source))] == [1]
+        assert (tmp_path / "out").read_bytes() == first
 
 
 @pytest.mark.parametrize("other", ["notes", '{"id": "batch_req_0_0123456789abcdef"}\n', None])
@@ -128,18 +129,6 @@ def test_bytes_that_do_not_decode_cost_only_their_line(tmp_path, encoding, bad):
     first, second, third = read_entries(tmp_path / "in")
     assert (first.body["prompt"], third.body["prompt"]) == ("\ufffd \\xe9", "c")
     assert "not UTF-8" in second.problem
-
-
-def test_the_answers_that_an_upgrade_checks_are_spread_over_the_whole_output(tmp_path):
-    (source := tmp_path / "in").write_text("\n".join(request(str(i)) for i in range(1000)))
-    body = {"system_fingerprint": "old", "choices": []}
-    (tmp_path / "out").write_bytes(
-        b"".join(Result(x, 200, body).line() for x in read_entries(source))
-    )
-    with open_exclusively(tmp_path / "out") as file:
-        samples = skip_finished(file, read_entries(source)).samples
-    assert [entry.line for entry, _ in samples] == list(range(1, 1000, 16))
-    assert len(samples) <= MOST_SAMPLES
 
 
 LINES = [

@@ -37,7 +37,7 @@ async def in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[
             return result
         # A step fails all that are in it. Only what fails alone is to blame.
         await asyncio.gather(*window, return_exceptions=True)
-        return await answer(handler, result.entry)
+        return await answer(handler, result.entry, result.api)
 
     for entry in entries:
         window.append(asyncio.create_task(answer(handler, entry)))
@@ -50,21 +50,36 @@ async def in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[
         yield await oldest()
 
 
-async def answer(handler: Handler, entry: Entry) -> Result:
+def read_body(entry: Entry) -> Any:
+    with checking_request():
+        return APIS[entry.url].body_type.model_validate(entry.body)
+
+
+def check(entry: Entry, served: Served, body: Any) -> Api:
+    """The entry's request, checked and tokenised."""
+    served.intake.template.now = entry.time
+    api = APIS[entry.url](served, body)
+    if entry.adjust:
+        entry.adjust(api)
+    return api
+
+
+async def answer(handler: Handler, entry: Entry, api: Api | None = None) -> Result:
+    """`api` is the request as an earlier try checked it, with the seeds that it drew."""
     if entry.problem:
         return Result(entry)
-    api = APIS[entry.url]
 
     def build(served: Served, body: Any) -> Api:
-        return entry.adjust(api(served, body)) if entry.adjust else api(served, body)
+        nonlocal api
+        api = api or check(entry, served, body)
+        api.id = api.new_id()
+        return api
 
     try:
-        with checking_request():
-            body = api.body_type.model_validate(entry.body)
         with contextlib.ExitStack() as cleanup:
-            return Result(entry, 200, await handler.whole(build, body, cleanup))
+            return Result(entry, 200, await handler.whole(build, read_body(entry), cleanup), api)
     except EngineDied as cause:
         raise OSError(f"{cause}; the same command resumes at line {entry.line}") from None
     except EXPECTED as cause:
         error = explain(cause)
-        return Result(entry, error.status, error.body(entry.url))
+        return Result(entry, error.status, error.body(entry.url), api)

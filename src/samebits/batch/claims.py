@@ -5,15 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.checked import CheckedRequest, ModelInfo
+from ..engine.seeds import noise_key_for
 from ..server.api.common import Api, Generating
 from ..text.tokenizer import Tokenizer
-from .answers import answers_in, difference, to_repeat
+from .comparing import first_difference
 from .lines import Entry, Result
+from .stored import StoredResult, choices_in
 
 # The fields that hold what a model wrote, and those that lead to them, in the order of writing.
 WRITTEN = [
     "message",
-    "blocks",
+    "output",
     "reasoning",
     "thinking",
     "content",
@@ -28,32 +30,51 @@ CONTEXT = 30  # characters that are shown on each side of a difference
 
 
 class Claim:
-    def __init__(self, entry: Entry, body: dict[str, Any], info: ModelInfo) -> None:
-        self._answers = [dict(answer) for answer in answers_in(body)]
-        self._texts = list(map(_written, self._answers))
-        self._ids = [list(map(int, x.get("token_ids") or ())) for x in self._answers]
-        self._fingerprint = body.get("system_fingerprint")
-        self.tokens = _count_tokens(body)
-        repeated = to_repeat(entry, self._answers, info)
-        self._has_drawn = repeated.body.get("seed") != entry.body.get("seed")
-        self.entry = replace(repeated, adjust=self._adjust)
-        self._api: Generating | None = None
+    """A stored answer. `entry` asks for it again, with its noise, and with its tokens as drafts."""
+
+    def __init__(self, entry: Entry, stored: StoredResult, info: ModelInfo) -> None:
+        self.stored, self._choices = stored, stored.choices()
+        self._texts = list(map(_written, self._choices))
+        self._ids = [_integers(x.get("token_ids")) for x in self._choices]
+        self.tokens = _count_tokens(stored.body)
+        # A request that names no model gets whatever name the model then had.
+        self._model_name = entry.body.get("model") or stored.body.get("model")
+        self.entry = replace(under_any_name(entry, info), time=stored.time, adjust=self._adjust)
 
     def judge(self, result: Result) -> str | None:
-        """What is wrong with the claim, if anything is."""
+        """What is wrong with the claim, if anything is, apart from its fingerprint."""
         if result.failed:
             return f"it has an answer, but is refused here: {result.body['error']['message']}"
-        finding = self._first_difference(result.body)
-        if finding and self._fingerprint != result.body["system_fingerprint"]:
-            return f"{finding}. It names another fingerprint: other weights, options or release"
-        return finding
+        if isinstance(result.api, Generating):
+            choices = choices_in(result.body)
+            if len(choices) != len(self._choices):
+                return (
+                    f"it has {len(self._choices)} choices, where the request gives {len(choices)}"
+                )
+            for index, own in enumerate(choices):
+                if finding := self._wrong_token(result.api, index, own):
+                    return f"choice {index}, {finding}"
+        if (path := first_difference(self.stored, result.body)) is None:
+            return None
+        return f"it differs from the model's in {ascii('.'.join(map(str, path)))[1:-1]}"
 
-    def _adjust(self, api: Api) -> Api:
+    def _adjust(self, api: Api) -> None:
+        api.model_name = str(self._model_name)
         if isinstance(api, Generating):
-            self._api, api.body.return_token_ids = api, True
-            if len(self._answers) == len(api.requests) * api.requests[0].choices:
-                api.requests = [self._with_drafts(api, i) for i in range(len(api.requests))]
-        return api
+            count = len(api.requests)
+            if len(self._choices) == count * api.requests[0].choices:
+                api.requests = [self._with_drafts(api, prompt) for prompt in range(count)]
+
+    def _with_noise(self, request: CheckedRequest, claimed_seed: Any) -> CheckedRequest:
+        """Only a seed that was drawn is taken from the result. The key always follows from it."""
+        seed = claimed_seed if request.params.seed is None else request.params.seed
+        if type(seed) is not int:
+            return request
+        if self.stored.has_seeds_as_keys:
+            return replace(request, seed=seed, noise_key=seed)
+        if request.params.noise_key is not None:
+            return request
+        return replace(request, seed=seed, noise_key=noise_key_for(seed, request))
 
     def _with_drafts(self, api: Generating, prompt: int) -> CheckedRequest:
         request = api.requests[prompt]
@@ -61,32 +82,17 @@ class Claim:
         echoed = len(_echoed(api, request))
         claimed = (self._ids[i] or self._texts[i][echoed:] for i in choices)
         request = replace(request, predictions=tuple(map(api.intake.predicted_tokens, claimed)))
-        if self._has_drawn and isinstance(seed := self._answers[choices[0]].get("seed"), int):
-            request = replace(request, seed=seed)
-        if self.tokens is None:
+        request = self._with_noise(request, self._choices[choices[0]].get("seed"))
+        if self.tokens is None or request.scores_only:
             return request
         # Another model could go on for long, and one token too many is proof enough.
         longest = request.params.max_tokens or api.intake.info.max_model_len
         longest = min(longest, max(self.tokens + 1, request.params.min_tokens))
         return replace(request, params=replace(request.params, max_tokens=longest))
 
-    def _first_difference(self, body: dict[str, Any]) -> str | None:
-        answers = answers_in(body)
-        if len(answers) != len(self._answers):
-            return f"it has {len(self._answers)} answers, where the request gives {len(answers)}"
-        for index, (claimed, own) in enumerate(zip(self._answers, answers, strict=True)):
-            if finding := self._wrong_token(index, own):
-                return f"choice {index}, {finding}"
-            if (path := difference(claimed, own)) is not None:
-                return f"choice {index} differs from the model's in {'.'.join(map(str, path))}"
-        if self.tokens is not None and self.tokens != (count := _count_tokens(body)):
-            return f"it counts {self.tokens} tokens, where the model makes {count}"
-        return None
-
-    def _wrong_token(self, index: int, own: dict[str, Any]) -> str | None:
-        if not self._api:
-            return None
-        tokenizer, tokens = self._api.intake.tokenizer, own["token_ids"]
+    def _wrong_token(self, api: Generating, index: int, own: dict[str, Any]) -> str | None:
+        prompt, choice = divmod(index, api.requests[0].choices)
+        tokenizer, tokens = api.intake.tokenizer, api.tokens[prompt, choice]
         if (ids := self._ids[index]) and ids != tokens:
             at = _count_agreeing(ids, tokens)
             return (
@@ -97,13 +103,32 @@ class Claim:
         if claimed == text:
             return None
         agreed = text[: _count_agreeing(claimed, text)]
-        request = self._api.requests[index // self._api.requests[0].choices]
-        at = _token_after(tokenizer, tokens, text[len(_echoed(self._api, request)) : len(agreed)])
+        echoed = len(_echoed(api, api.requests[prompt]))
+        at = _token_after(tokenizer, tokens, text[echoed : len(agreed)])
         has, gives = claimed[len(agreed) :][:CONTEXT], _shown(tokenizer, tokens[at:])
         return (
             f"token {at}: after {agreed[-CONTEXT:]!r} the result has {has!r}, "
             f"and the model gives {gives}"
         )
+
+
+def under_any_name(entry: Entry, info: ModelInfo) -> Entry:
+    """The entry for this model, which may have gone by another name. An adapter's name stays."""
+    is_adapter = entry.body.get("model") in list(info.named_adapters)
+    is_name = isinstance(entry.body.get("model"), str)
+    return (
+        replace(entry, body=entry.body | {"model": None}) if is_name and not is_adapter else entry
+    )
+
+
+def adapter_of(entry: Entry, info: ModelInfo) -> bytes | None:
+    """The digest of the adapter that an entry runs with."""
+    named = info.named_adapters.get(str(entry.body.get("model")))
+    return named.digest if named else info.adapter
+
+
+def _integers(values: Any) -> list[int]:
+    return [x for x in values if type(x) is int] if isinstance(values, list) else []
 
 
 def _count_agreeing(a: abc.Sequence[object], b: abc.Sequence[object]) -> int:
@@ -120,9 +145,9 @@ def _written(part: Any) -> str:
 
 
 def _count_tokens(body: dict[str, Any]) -> int | None:
-    usage = body.get("usage") or {}
+    usage = body["usage"] if isinstance(body.get("usage"), dict) else {}
     count = usage.get("completion_tokens", usage.get("output_tokens"))
-    return None if count is None else max(int(count), 0)
+    return max(count, 0) if type(count) is int else None
 
 
 def _echoed(api: Generating, request: CheckedRequest) -> str:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ UNDECODABLE = "it is not UTF-8 or UTF-16 text, or has a \\x escape; save it as J
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
+    index: int  # among the file's requests
     line: int
     id: str
     size: int  # in characters
@@ -25,7 +27,8 @@ class Entry:
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it cannot be sent at all
-    adjust: Callable[[Api], Api] | None = None  # sees the checked request before it runs
+    time: datetime | None = None  # what the chat template takes for the present
+    adjust: Callable[[Api], None] | None = None  # may edit the checked request before it runs
 
     def result_head(self) -> bytes:
         """How its result begins."""
@@ -40,12 +43,14 @@ class Result:
     entry: Entry
     status: int | None = None  # none if the entry has a problem
     body: dict[str, Any] = field(default_factory=dict)
+    api: Api | None = None  # the checked request, if it got so far
 
     @property
     def failed(self) -> bool:
         return self.status != 200
 
-    def line(self) -> bytes:
+    def line(self, run: dict[str, Any] | None = None) -> bytes:
+        """`run` describes what an answer depends on, besides its request and the model."""
         entry, response, error = self.entry, None, None
         if self.status:
             response = {"status_code": self.status, "request_id": entry.id, "body": self.body}
@@ -53,19 +58,23 @@ class Result:
             message = f"line {entry.line}: {entry.problem or self.body['error']['message']}"
             code = "server_error" if self.status == 500 else "invalid_request"
             error = {"code": code, "message": message, "line": entry.line}
-        record = {
+        record: dict[str, Any] = {
             "id": entry.id,
             "custom_id": entry.custom_id,
             "response": response,
             "error": error,
         }
+        if run and not self.failed:
+            record["run"] = run
         return json.dumps(record).encode() + b"\n"
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
     for index, (number, text) in enumerate(read_records(path, MAX_BODY_BYTES + 1)):
         digest = hashlib.sha256(text.encode()).hexdigest()
-        entry = Entry(line=number, id=f"batch_req_{index}_{digest[:16]}", size=len(text))
+        entry = Entry(
+            index=index, line=number, id=f"batch_req_{index}_{digest[:16]}", size=len(text)
+        )
         try:
             request = _parse(text)
             entry = replace(entry, custom_id=_custom_id(request))

@@ -1,98 +1,115 @@
-"""Finds where an output ends, and whether this engine may continue it.
+"""Checks that this engine would have given the results that an output already holds."""
 
-Results are written in the input's order, and each has an id made from its request. So the
-results themselves say where a run stopped, and whether they belong to this input.
-"""
-
-import json
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import datetime
+from typing import NoReturn
 
-from ..engine.checked import ModelInfo
-from ..engine.fingerprint import numerics_of
-from .answers import answers_in, difference, to_repeat
-from .lines import Entry, Result
+from ..server.api.common import Generating
+from ..server.errors import EXPECTED, checking_request
+from ..server.handler import Handler
+from .answering import check, in_order, read_body
+from .claims import Claim, adapter_of, under_any_name
+from .lines import Entry
+from .stored import StoredResult
 
 log = logging.getLogger(__name__)
 
-MOST_SAMPLES = 64  # finished answers that are computed again after an upgrade
+# Answers of each other fingerprint that are computed again. If one answer in a hundred differs,
+# a sample of this size misses them all less than once in a hundred times.
+MAX_SAMPLES = 512
+
+Finished = Callable[[], Iterator[tuple[Entry, StoredResult]]]
 
 
-@dataclass
-class Progress:
-    results: int = 0
-    errors: int = 0
-    fingerprint: str | None = None  # of the latest answer
-    unfinished: list[Entry] = field(default_factory=list)  # whose result was cut short
-    samples: list[tuple[Entry, Any]] = field(default_factory=list)  # with their answers
-    _sample_every: int = 1
+class EarlierRuns:
+    """What an output holds. `finished` reads it afresh at each call."""
 
-    def add(self, entry: Entry, record: Any) -> None:
-        if record["error"]:
-            self.errors += 1
-        else:
-            body = record["response"]["body"]
-            self.fingerprint = body["system_fingerprint"]
-            self._sample(entry, answers_in(body))
-        self.results += 1
+    def __init__(self, name: str, finished: Finished) -> None:
+        self._name, self._finished = name, finished
+        self.results = self.errors = 0
+        self.time: datetime | None = None  # that the batch took for the present
+        self.model_name: str | None = None  # that requests without one were answered under
+        self._answers = Counter[tuple[str, str]]()  # by `_group`
+        for entry, stored in finished():
+            self.results += 1
+            if stored.failed:
+                self.errors += 1
+                continue
+            self._answers[_group(entry, stored)] += 1
+            self.time = self.time or stored.time
+            if not entry.body.get("model"):
+                self.model_name = self.model_name or stored.body.get("model")
 
-    def _sample(self, entry: Entry, answers: Any) -> None:
-        """Spreads the samples evenly over an output of unknown length."""
-        if (self.results - self.errors) % self._sample_every == 0:
-            self.samples.append((entry, answers))
-        if len(self.samples) > MOST_SAMPLES:
-            self.samples, self._sample_every = self.samples[::2], 2 * self._sample_every
+    def failed_entries(self) -> Iterator[Entry]:
+        """The requests that got an error. Other flags, or another try, may give them an answer."""
+        finished = self._finished() if self.errors else ()
+        return (entry for entry, stored in finished if stored.failed and not entry.problem)
 
+    async def check_answers(self, handler: Handler) -> None:
+        """Another fingerprint may give the same answers, as after an upgrade. A sample decides."""
+        info, seen = handler.served.intake.info, Counter[tuple[str, str]]()
+        claims: dict[int, Claim] = {}
 
-def skip_finished(results: BinaryIO, entries: Iterator[Entry]) -> Progress:
-    """Take the entries that have a result. A result that was cut short is removed."""
-    progress, whole_bytes = Progress(), 0
-    while start := results.read(1):
-        entry = next(entries, None)
-        head = entry.result_head() if entry else b""
-        start += results.readline(max(len(head) - 1, 0))  # no further: the file may be anything
-        if not entry or not head.startswith(start):
-            raise ValueError(
-                f"{results.name} exists, and its line {progress.results + 1} is not a result for "
-                "this input; choose another output file, or remove that one"
+        def samples() -> Iterator[Entry]:
+            for entry, stored in self._answered():
+                if stored.fingerprint == info.fingerprint_with(adapter_of(entry, info)):
+                    continue
+                count = self._answers[group := _group(entry, stored)]
+                if not seen[group]:
+                    message = "%s has results of the fingerprint %r; checking %d answers"
+                    log.info(message, self._name, stored.fingerprint, min(count, MAX_SAMPLES))
+                if seen[group] * MAX_SAMPLES % count < MAX_SAMPLES:  # evenly spread
+                    claims[entry.index] = Claim(entry, stored, info)
+                    yield claims[entry.index].entry
+                seen[group] += 1
+
+        async for result in in_order(handler, samples()):
+            if claims.pop(result.entry.index).judge(result):
+                self._refuse(
+                    "another model, adapter, release or options that change answers: line "
+                    f"{result.entry.line} of the input now gets another"
+                )
+
+    def check_seeds(self, handler: Handler) -> None:
+        """Refuse another engine seed, and keep the stored noise keys from being drawn again."""
+        served, engine_seed = handler.served, handler.served.config.seed
+        served.intake.seeds.restart(engine_seed)  # `check_answers` has drawn some
+        for entry, stored in self._answered():
+            given = (entry.body.get("seed"), entry.body.get("noise_key"))
+            if given[0] not in (None, -1, "-1") or given[1] is not None or not stored.choices():
+                continue
+            if (begun := stored.run.get("engine_seed", engine_seed)) != engine_seed:
+                self._refuse("no --seed" if begun is None else f"--seed {begun!r:.30}")
+            if engine_seed is not None and not self._reserve(handler, entry, stored):
+                self._refuse(f"another --seed, or none (line {entry.line} of the input)")
+
+    def _reserve(self, handler: Handler, entry: Entry, stored: StoredResult) -> bool:
+        served = handler.served
+        # With a key of its own, checking the request draws nothing.
+        keyed = replace(entry, body=entry.body | {"noise_key": 0}, time=stored.time)
+        keyed = under_any_name(keyed, served.intake.info)
+        with contextlib.suppress(*EXPECTED, IndexError), checking_request():
+            api = check(keyed, served, read_body(keyed))
+            assert isinstance(api, Generating)
+            return all(
+                served.intake.seeds.reserve(request, stored.noise_key(prompt * request.choices))
+                for prompt, request in enumerate(api.requests)
             )
-        if not (line := start + results.readline()).endswith(b"\n"):
-            results.truncate(whole_bytes)
-            progress.unfinished.append(entry)
-            break
-        try:
-            progress.add(entry, json.loads(line))
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{results.name} is damaged at line {progress.results + 1}") from None
-        whole_bytes += len(line)
-    return progress
+        return False
 
+    def _answered(self) -> Iterator[tuple[Entry, StoredResult]]:
+        return (pair for pair in self._finished() if not pair[1].failed)
 
-async def check_resumable(
-    name: str,
-    progress: Progress,
-    info: ModelInfo,
-    answer: Callable[[Entry], Awaitable[Result]],
-) -> None:
-    """Fingerprints of different numerics versions cannot be compared, so answers are."""
-    adapted = (info.fingerprint_with(named.digest) for named in info.named_adapters.values())
-    if progress.fingerprint in (None, info.fingerprint, *adapted):
-        return
-    advice = "repeat the first command, or choose another output file"
-    if numerics_of(str(progress.fingerprint)) == numerics_of(info.fingerprint):
+    def _refuse(self, cause: str) -> NoReturn:
         raise ValueError(
-            f"{name} was begun with another model or options that change answers; {advice}"
+            f"{self._name} was begun with {cause}; repeat the first command, or choose another "
+            "output file"
         )
-    log.info("%s was begun by another release; checking %d answers", name, len(progress.samples))
-    for entry, answers in progress.samples:
-        again = await answer(to_repeat(entry, answers, info))
-        pairs = zip(answers, () if again.failed else answers_in(again.body), strict=False)
-        seed = answers[0].get("seed")  # an unseeded request drew one for each prompt
-        same = all(difference(old, new) is None for old, new in pairs if old.get("seed") == seed)
-        if again.failed or not same:
-            raise ValueError(
-                f"{name} was begun with another model, release or options that change answers: "
-                f"line {entry.line} of the input now gets another; {advice}"
-            )
+
+
+def _group(entry: Entry, stored: StoredResult) -> tuple[str, str]:
+    return stored.fingerprint, str(entry.body.get("model"))

@@ -4,25 +4,26 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
-from collections.abc import Iterable
-from functools import partial
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO
 
 from tqdm import tqdm
 
 from ..config import EngineConfig
-from ..server.errors import EXPECTED, checking_request
-from ..server.handler import APIS
+from ..server.api.common import Api
 from ..server.limits import MAX_BODY_BYTES
 from ..server.options import ServerOptions
 from ..server.service import Service
-from ..util.files import open_exclusively
-from .answering import answer, in_order, start_handler
+from .answering import in_order, start_handler
 from .lines import Entry, read_entries
+from .output import Output
 from .records import read_records
-from .resume import Progress, check_resumable, skip_finished
+from .resume import EarlierRuns
+from .stored import describe_run
 
 log = logging.getLogger(__name__)
 
@@ -33,47 +34,51 @@ def run_batch(
     total = None if source.is_fifo() else sum(1 for _ in read_records(source, MAX_BODY_BYTES))
     if total == 0:
         raise ValueError(f"{source} holds no requests")
-    entries = read_entries(source)
-    with open_exclusively(target) as results:
-        progress = skip_finished(results, entries)
-        if progress.results != total:
-            with Service(model, config, options) as service:
-                if config.seed is not None:
-                    _count_prompts(service, source, progress.results)
-                left = itertools.chain(progress.unfinished, entries)
-                asyncio.run(_answer_all(service, left, results, progress, total))
-            os.fsync(results.fileno())
-    log.info(
-        "%s holds %d results, of which %d are errors", target, progress.results, progress.errors
-    )
+    with contextlib.ExitStack() as cleanup:
+        output = cleanup.enter_context(contextlib.closing(Output(target)))
+        if source.is_fifo() and not output.is_empty:  # resuming reads the input several times
+            source = cleanup.enter_context(_copy_of(source))
+        earlier = EarlierRuns(output.name, lambda: output.finished(read_entries(source)))
+        service = cleanup.enter_context(Service(model, config, options))
+        left = itertools.islice(read_entries(source), earlier.results, None)
+        results, errors = asyncio.run(_answer_all(service, earlier, left, output, total))
+    log.info("%s holds %d results, of which %d are errors", target, results, errors)
 
 
-def _count_prompts(service: Service, source: Path, finished: int) -> None:
-    """The engine's seed gives a repeated prompt new seeds, so it must see the finished ones."""
-    if finished and source.is_fifo():
-        raise ValueError(f"with --seed, resuming reads the input twice, but {source} is a pipe")
-    for entry in itertools.islice(read_entries(source), finished):
-        if not entry.problem:
-            with contextlib.suppress(*EXPECTED), checking_request():
-                body = APIS[entry.url].body_type.model_validate(entry.body)
-                service.served.check_name(body.model)
-                APIS[entry.url](service.served, body)
+@contextlib.contextmanager
+def _copy_of(pipe: Path) -> Iterator[Path]:
+    with tempfile.NamedTemporaryFile() as copy, pipe.open("rb") as original:
+        shutil.copyfileobj(original, copy)
+        copy.flush()
+        yield Path(copy.name)
 
 
 async def _answer_all(
-    service: Service,
-    entries: Iterable[Entry],
-    results: BinaryIO,
-    progress: Progress,
-    total: int | None,
-) -> None:
-    handler = start_handler(service)
-    await check_resumable(results.name, progress, service.engine.info, partial(answer, handler))
-    with tqdm(desc="Requests", total=total, initial=progress.results) as bar:
-        async for result in in_order(handler, entries):
-            results.write(result.line())
-            results.flush()
-            progress.results += 1
-            if result.failed:
-                progress.errors += 1
+    service: Service, earlier: EarlierRuns, left: Iterable[Entry], output: Output, total: int | None
+) -> tuple[int, int]:
+    """Returns how many results the output then holds, and how many of them are errors."""
+    handler, served = start_handler(service), service.served
+    await earlier.check_answers(handler)
+    earlier.check_seeds(handler)
+    time = (earlier.time or datetime.now()) if served.intake.template.reads_clock else None
+    run = describe_run(served.config.seed, time)
+
+    def keep_name(api: Api) -> None:
+        api.model_name = api.body.model or earlier.model_name or api.model_name
+
+    def as_before(entries: Iterable[Entry]) -> Iterator[Entry]:
+        return (replace(entry, time=time, adjust=keep_name) for entry in entries)
+
+    results, errors = earlier.results, earlier.errors
+    with tqdm(desc="Requests", total=total, initial=results - errors) as bar:
+        with output.revising() as replace_line:
+            async for result in in_order(handler, as_before(earlier.failed_entries())):
+                replace_line(result.entry.index, result.line(run))
+                errors -= not result.failed
+                bar.update()
+        bar.update(results - bar.n)
+        async for result in in_order(handler, as_before(left)):
+            output.append(result.line(run))
+            results, errors = results + 1, errors + result.failed
             bar.update()
+    return results, errors

@@ -11,7 +11,7 @@ from cyclopts import Parameter, Token
 import samebits
 
 from ..config import EngineConfig
-from ..params import SamplingParams, StructuredOutputsParams
+from ..params import SamplingParams, StructuredOutputsParams, with_defaults
 
 if TYPE_CHECKING:
     from ..llm import LLM
@@ -33,6 +33,9 @@ ModelName: TypeAlias = Annotated[
         "docs/vllm.md says which other flags of vLLM's are accepted."
     ),
 ]
+
+
+ModelNames: TypeAlias = Annotated[tuple[str, ...], Parameter(consume_multiple=True, negative=())]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,7 @@ class GivenParams(SamplingParams):
     """Added to the logits of these tokens, as in '{"198": -5}'."""
     structured_outputs: Annotated[Any, _json_flag(lambda x: StructuredOutputsParams(**x))] = None
     """The output's form, as in '{"choice": ["yes", "no"]}'; or json, regex or json_object."""
+    output_kind: Annotated[int, Parameter(parse=False)] = 0
 
     def __new__(cls, **given: Any) -> Self:
         self = super().__new__(cls)
@@ -96,4 +100,4 @@ def open_llm(model: str, flags: EngineConfig | None, **defaults: Any) -> "LLM":
 def sampling_params(llm: "LLM", flags: GivenParams | None) -> SamplingParams:
     defaults: dict[str, Any] = {"max_tokens": GivenParams.max_tokens}
     defaults |= llm.engine.info.defaults
-    return SamplingParams(**defaults | (vars(flags)["given"] if flags else {}))
+    return SamplingParams(**with_defaults(defaults, vars(flags)["given"] if flags else {}))

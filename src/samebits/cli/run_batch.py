@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ..server.options import ServerOptions
-from .flags import EngineFlags, ModelName, engine_config
+from .flags import EngineFlags, ModelName, ModelNames, engine_config
 
 
 def run_batch(
@@ -15,9 +15,7 @@ def run_batch(
     *,
     input_file: Annotated[Path, Parameter(alias="-i")],
     output_file: Annotated[Path, Parameter(alias="-o")],
-    served_model_name: Annotated[
-        tuple[str, ...], Parameter(consume_multiple=True, negative=())
-    ] = (),
+    served_model_name: ModelNames = (),
     engine: EngineFlags = None,
 ) -> None:
     """Answer a file in OpenAI's batch format. The same command resumes a run that was cut short.
