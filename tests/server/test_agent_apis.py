@@ -317,3 +317,124 @@ def test_images(folders):
                 expected.prompt_token_ids,
                 expected.token_ids,
             )
+
+
+def test_anthropics_tool_runner_keeps_its_conversation(server):
+    @anthropic.beta_tool
+    def look(city: str) -> str:
+        """Looks."""
+        return "Snow"
+
+    def prompt_sizes(**options):
+        body = {"model": "m", "max_tokens": 40, "system": "Be brief.", "messages": user("@call")}
+        runner = server.claude.beta.messages.tool_runner(tools=[look], **body, **options)
+        return [x.usage.input_tokens + x.usage.cache_read_input_tokens for x in runner]
+
+    first, second = prompt_sizes()
+    assert [first, second] == prompt_sizes(thread=False) and first < second
+
+
+def prompt_of(server, path, **body):
+    body = {"return_token_ids": True, "max_tokens": 1} | body
+    status, _, text = server.fetch(path, body, Authorization=f"Bearer {KEY}")
+    if status != 200:
+        return status, json.loads(text)["error"]["message"]
+    tokens = {"tokens": json.loads(text)["prompt_token_ids"]}
+    return json.loads(server.fetch("/detokenize", tokens, Authorization=f"Bearer {KEY}")[2])[
+        "prompt"
+    ]
+
+
+def test_tools_in_input_items_are_offered(server):
+    listed = prompt_of(server, "/v1/responses", input="@call", tools=FLAT_TOOLS)
+    for item in ({"type": "additional_tools", "role": "developer"}, {"type": "tool_search_output"}):
+        items = [item | {"tools": FLAT_TOOLS}, *user("@call")]
+        assert prompt_of(server, "/v1/responses", input=items) == listed
+        named = {"type": "function", "name": "look"}
+        reply = server.client.responses.create(model="m", input=items, tool_choice=named)
+        assert reply.output[-1].name == "look"
+
+
+def test_what_a_client_made_or_ran_is_translated_or_refused(server):
+    outcome = {"stdout": "@listed", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}
+    items = [
+        {
+            "type": "agent_message",
+            "author": "a",
+            "recipient": "b",
+            "content": [{"type": "input_text", "text": "@told"}],
+        },
+        {"type": "web_search_call", "id": "ws", "action": {"query": "@hosted"}},
+        {"type": "shell_call", "call_id": "1", "action": {"commands": ["@ls"]}},
+        {"type": "shell_call_output", "call_id": "1", "output": [outcome]},
+        {
+            "type": "apply_patch_call",
+            "call_id": "2",
+            "operation": {"type": "delete_file", "path": "@file"},
+        },
+        {"type": "apply_patch_call_output", "call_id": "2", "status": "failed"},
+        {
+            "type": "function_call_output",
+            "call_id": "3",
+            "output": [{"type": "input_image", "image_url": "data:,"}],
+        },
+    ]
+    prompt = prompt_of(server, "/v1/responses", input=items)
+    assert all(x in prompt for x in ("@told", "@ls", "@listed", "@file", "failed", "cannot see"))
+    assert "@hosted" not in prompt
+    for path, body, cause in [
+        (
+            "responses",
+            {"input": "a", "tools": [{"type": "local_shell"}]},
+            "'local_shell' is not supported",
+        ),
+        (
+            "responses",
+            {"input": [{"type": "configuration_update"}]},
+            "'configuration_update' is not",
+        ),
+        (
+            "responses",
+            {"input": [{"type": "item_reference", "id": "a"}]},
+            "providerOptions.openai.store",
+        ),
+        ("responses", {"input": user("a") * 16385}, "at most 16384 items"),
+        (
+            "messages",
+            {"messages": user("a"), "tools": [{"type": "bash_20250124", "name": "bash"}]},
+            "'bash_20250124' is not",
+        ),
+    ]:
+        status, message = prompt_of(server, f"/v1/{path}", **body)
+        assert status == 400 and cause in message
+
+
+def test_every_block_that_can_be_text_reaches_the_prompt(server):
+    def text(words):
+        return [{"type": "text", "text": words}]
+
+    document = {"type": "document", "title": "@title", "context": "@context"}
+    blocks = [
+        {"type": "tool_reference", "tool_name": "@zap_rows"},
+        {"type": "search_result", "source": "@source", "title": "@found", "content": text("@hit")},
+        document | {"source": {"type": "content", "content": text("@inner")}},
+        {
+            "type": "document",
+            "source": {"type": "base64", "media_type": "application/pdf", "data": ""},
+        },
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}},
+    ]
+    content = [{"type": "tool_result", "tool_use_id": "1", "content": blocks}]
+    prompt = prompt_of(server, "/v1/messages", messages=user(content))
+    wanted = ["@zap_rows", "@source", "@found", "@hit", "@title", "@context", "@inner"]
+    assert all(x in prompt for x in (*wanted, "cannot read", "cannot see"))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_only_the_billing_line_is_dropped(server, ending):
+    line, kept = "x-anthropic-billing-header: cc_version=1;", "Answer only in French."
+    expected = prompt_of(server, "/v1/messages", system=kept, messages=user("a"))
+    blocks = [{"type": "text", "text": x} for x in (line, kept, line + ending + kept)]
+    for system in (line + ending + kept, blocks[:2], blocks[2:]):
+        assert prompt_of(server, "/v1/messages", system=system, messages=user("a")) == expected
+    assert kept in expected

@@ -2,11 +2,16 @@
 
 import asyncio
 import itertools
+import os
 from types import SimpleNamespace
 
 import pytest
 from support.serving import wait_for
 
+from samebits.checkpoints.base import Checkpoint
+from samebits.config import EngineConfig
+from samebits.worker import watchdog
+from samebits.worker.client import EngineClient, EngineDied
 from samebits.worker.watchdog import LOOKS, VARIABLE, Pulse, watch
 
 
@@ -40,6 +45,31 @@ def test_it_gives_up_only_after_enough_looks_in_a_row_without_a_beat(pulse, excu
 
     asyncio.run(until_it_hangs())
     assert looks == 100 + LOOKS + 1
+
+
+@pytest.mark.parametrize(
+    "hang", ["time.sleep(3600)", "while True: pass"], ids=["asleep", "spinning"]
+)
+def test_a_load_that_hangs_fails(tiny, tmp_path, monkeypatch, hang):
+    code = f"import time, samebits.engine.startup as s\ndef load(*_):\n  {hang}\ns.load = load"
+    (tmp_path / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    monkeypatch.setenv(VARIABLE, "1")
+    monkeypatch.setattr(watchdog, "MIN_LOADING_SECONDS", 4)
+    with pytest.raises(EngineDied, match=f"no progress in loading.*{VARIABLE}"):
+        EngineClient(Checkpoint(tiny), EngineConfig(), "m")
+
+
+def test_a_slow_load_goes_on_while_it_gets_anywhere(pulse, monkeypatch):
+    monkeypatch.setattr(watchdog, "MIN_LOADING_SECONDS", 0)
+    looks = itertools.count()
+
+    def is_done(_):
+        if (look := next(looks)) % LOOKS == 0:
+            pulse.beat()
+        return look == 10 * LOOKS
+
+    assert pulse.wait_for_load(is_done) and not pulse.wait_for_load(lambda _: False)
 
 
 def test_the_pulse_beats_while_tasks_finish_or_the_engine_rests_and_not_otherwise(pulse):

@@ -1,7 +1,7 @@
 """The routes."""
 
 import asyncio
-import time
+import re
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -15,7 +15,7 @@ from ..version import VERSION
 from .admin import Admin
 from .api.bodies import Body
 from .api.chat import Chat, ChatRequest
-from .api.common import Api, Generating, Served
+from .api.common import Api, Generating
 from .api.completions import Completion, CompletionRequest
 from .api.encoding import Json, encode_large
 from .api.events import EventRequest
@@ -35,11 +35,13 @@ from .api.pooling import (
 from .api.responses.events import Responses
 from .api.responses.request import ResponsesRequest
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
-from .api.tokens import Tokens, TokensRequest
+from .api.tokens import Tokens, TokensRequest, render
+from .description import Description
 from .errors import EXPECTED, ApiError, ErrorBody, checking_request, explain
-from .handler import Engines, Handler
+from .handler import Handler
 from .middleware import RequestMiddleware
-from .options import ServerOptions
+
+SEED_HEADER = "X-Samebits-Seed"
 
 
 class Routes:
@@ -47,7 +49,6 @@ class Routes:
 
     def __init__(self, handler: Handler) -> None:
         self._handler, self._served, self._engines = handler, handler.served, handler.engines
-        self._created = int(time.time())
 
     async def completions(self, body: CompletionRequest, request: Request) -> Response:
         return await self._answer(Completion, body, request)
@@ -85,20 +86,9 @@ class Routes:
     async def rerank(self, body: RerankRequest, request: Request) -> Response:
         return await self._whole(Rerank, body, request)
 
-    async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model(name) for name in self._served.names]}
-
-    async def model(self, name: str) -> Json:
-        self._require_engine()
-        self._served.check_name(name)
-        return {
-            "id": name or self._served.names[0],
-            "object": "model",
-            "created": self._created,
-            "owned_by": "samebits",
-            "parent": None if name in ("", *self._served.model_names) else self._served.names[0],
-            "max_model_len": self._served.intake.info.max_model_len,
-        }
+    def render(self, body: ChatRequest) -> Response:
+        with checking_request():
+            return _json(render(self._served, body))
 
     def tokenize(self, body: TokenizeRequest) -> Response:
         with checking_request():
@@ -113,16 +103,17 @@ class Routes:
         return intake.tokenizer.named | {"chat_template": intake.template.sources.get("default")}
 
     async def health(self) -> Response:
-        self._require_engine()
+        self._handler.require_engine()
         return Response()
-
-    async def version(self) -> Json:
-        return {"version": VERSION}
 
     async def metrics(self) -> Response:
         return Response(await self._engines.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _answer(self, api: type[Generating], body: Generation, request: Request) -> Response:
+        if body.seed in (None, -1) and (seed := request.headers.get(SEED_HEADER)):
+            if not re.fullmatch("-?[0-9]{1,20}", seed):
+                raise ApiError(400, f"{SEED_HEADER} must be an integer, got {seed[:40]!r}")
+            body.seed = int(seed)
         if body.stream:
             events = await self._handler.stream(api, body, request.state.cleanup)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -135,19 +126,15 @@ class Routes:
 
     def _count(self, body: EventRequest) -> int:
         with checking_request():
-            return self._served.intake_for(body.model).count_tokens(body.turn())
-
-    def _require_engine(self) -> None:
-        if outage := self._engines.outage:
-            raise ApiError(503, outage)
+            turn = self._served.with_template(body.turn(), body)
+            return self._served.intake_for(body.model).count_tokens(turn)
 
 
-def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGIApp:
-    handler = Handler(served, engines, options.max_num_queued_reqs)
-    routes = Routes(handler)
+def create_app(handler: Handler) -> ASGIApp:
+    routes, options = Routes(handler), handler.served.options
     errors: Any = {"default": {"description": "An error", "model": ErrorBody}}
     streams: Any = {200: {"content": {"text/event-stream": {}}}}
-    app = FastAPI(title="samebits", version=VERSION, redoc_url=None, responses=errors)
+    app = FastAPI(title="samebits", version=VERSION, openapi_url=None, responses=errors)
     app.post("/v1/completions", responses=streams)(routes.completions)
     app.post("/v1/chat/completions", responses=streams)(routes.chat_completions)
     app.post("/v1/responses", responses=streams)(routes.responses)
@@ -162,19 +149,19 @@ def create_app(served: Served, engines: Engines, options: ServerOptions) -> ASGI
         app.post(f"{version}/score")(routes.score)
     for version in ("", "/v1", "/v2"):
         app.post(f"{version}/rerank")(routes.rerank)
-    app.get("/v1/models")(routes.models)
-    app.get("/v1/models/{name:path}")(routes.model)
+    app.post("/v1/chat/completions/render")(routes.render)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/tokenizer_info")(routes.tokenizer_info)
     app.get("/health", response_class=Response)(routes.health)
-    app.get("/version")(routes.version)
+    app.head("/health", include_in_schema=False)(routes.health)
     app.get("/metrics", response_class=PlainTextResponse)(routes.metrics)
+    Description(handler, app).add_routes()
     if options.enable_updates:
         Admin(handler).add_routes(app)
     for kind in (*EXPECTED, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    guarded, origins = RequestMiddleware(app, options.keys()), options.allowed_origins
+    guarded, origins = RequestMiddleware(app, options), options.allowed_origins
     return CORSMiddleware(guarded, origins, ["*"], ["*"]) if origins else guarded
 
 
@@ -184,7 +171,7 @@ def _json(value: Json) -> Response:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return explain(error).response(request.url.path)
-    response = ApiError(error.status_code, error.detail).response(request.url.path)
+        return explain(error).response(request.scope["path"])
+    response = ApiError(error.status_code, error.detail).response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response

@@ -14,11 +14,12 @@ from ..worker.client import EngineDied
 
 KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     500: "server_error",
     503: "server_error",
 }
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+MESSAGES = "/v1/messages"
 ANTHROPIC_KINDS = KINDS | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
@@ -34,23 +35,28 @@ class ErrorBody(BaseModel):
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        details: dict[str, str] | None = None,  # only Anthropic's errors have them
+    ) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status, self.param, self._details = status, param, details
 
     @property
     def message(self) -> str:
         return str(self).encode(errors="replace").decode()  # it may quote a lone surrogate
 
     def body(self, path: str = "") -> dict[str, Any]:
-        """Each API's clients recognise an overflow in their own way."""
-        message, code, is_overflow = self.message, str(self.status), TOO_LONG in self.message
+        message, code = self.message, str(self.status)
+        if TOO_LONG in message:  # some clients recognise an overflow by its code, some by its words
+            message, code = f"prompt is too long: {message}", "context_length_exceeded"
         if path.startswith(MESSAGES):
             kind = ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
-            message = f"prompt is too long: {message}" if is_overflow else message
-            return {"type": "error", "error": {"type": kind, "message": message}}
-        if path.startswith(RESPONSES) and is_overflow:
-            code = "context_length_exceeded"
+            details = {"details": self._details} if self._details else {}
+            return {"type": "error", "error": {"type": kind, "message": message, **details}}
         kind = KINDS.get(self.status, "invalid_request_error")
         detail = ErrorDetail(message=message, type=kind, param=self.param, code=code)
         return ErrorBody(error=detail).model_dump()

@@ -1,14 +1,18 @@
 """Answers requests, for the routes and for batch files alike."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import abc
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from ..engine.checked import Checked, ModelInfo
+from ..util.cancellation import to_cancellable_thread
+from ..util.errors import Aborted
 from ..worker.messages import Command, Delta
 from .api.chat import Chat
 from .api.common import Api, Generating, Served
@@ -19,6 +23,7 @@ from .api.messages.events import Messages
 from .api.pooling import Classify, Embeddings, Pooling, Rerank, Score
 from .api.responses.events import Responses
 from .errors import ApiError, checking_request
+from .streaming import EventStream
 
 MOST_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
 APIS: dict[str, type[Api]] = {
@@ -63,19 +68,58 @@ class Handler:
     def __init__(self, served: Served, engines: Engines, max_queued: int | None = None) -> None:
         self.served, self.engines = served, engines
         self._max_queued, self._queued = max_queued, 0
+        self._stops_at: float | None = None
         self.admitting = asyncio.Event()  # requests wait here during a pause or an update
         self.admitting.set()
+        self._deadlines: set[asyncio.Timeout] = set()  # one for each open request
 
     async def whole(self, api: Callable[[Served, Any], Api], body: Any, cleanup: ExitStack) -> Json:
-        builder, deltas = await self._start(api, body, cleanup)
-        return await asyncio.to_thread(builder.whole, [delta async for delta in deltas])
+        async with self._until_stopped():
+            builder, deltas = await self._start(api, body, cleanup)
+            received = [delta async for delta in deltas]
+        return await asyncio.to_thread(builder.whole, received)
 
     async def stream(
         self, api: type[Generating], body: Generation, cleanup: ExitStack
-    ) -> AsyncIterator[bytes]:
+    ) -> EventStream:
         """A refusal is raised here, before the stream starts."""
-        builder, deltas = await self._start(api, body, cleanup)
-        return builder.stream(deltas)
+        async with self._until_stopped():
+            builder, deltas = await self._start(api, body, cleanup)
+
+        async def until_stopped() -> AsyncIterator[Delta]:
+            while True:
+                async with self._until_stopped():
+                    delta = await anext(deltas, None)
+                if delta is None:
+                    return
+                yield delta
+
+        stream = EventStream(builder, until_stopped(), partial(self.engines.release, builder.id))
+        cleanup.callback(stream.close)
+        return stream
+
+    def require_engine(self) -> None:
+        if outage := self.engines.outage:
+            raise ApiError(503, outage)
+
+    def stop_at(self, when: float) -> None:
+        """End all requests that are still open at that time of the event loop, with a 503."""
+        self._stops_at = when
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(when)
+
+    @contextlib.asynccontextmanager
+    async def _until_stopped(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout_at(self._stops_at) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError:
+            raise Aborted("the server is stopping, and its --shutdown-timeout has passed") from None
 
     async def _start(
         self, api: Callable[[Served, Any], A], body: Any, cleanup: ExitStack
@@ -86,7 +130,7 @@ class Handler:
             raise ApiError(503, f"the server is at its limit of {self._max_queued} open requests")
         self._hold(1, cleanup)
         with checking_request():
-            builder = await asyncio.to_thread(api, self.served, body)
+            builder = await to_cancellable_thread(api, self.served, body)
         half = math.ceil((self._max_queued or 1) / 2)
         self._hold(min(len(builder.requests), MOST_PLACES, half) - 1, cleanup)
         cleanup.callback(self.engines.release, builder.id)

@@ -20,6 +20,8 @@ MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_LENGTH = 256
 MAX_LOGPROBS = 20  # unless max_logprobs is set
+MAX_TRAINER_LOGPROBS = 100  # the same under --enable-updates; TRL asks a teacher for so many
+MAX_UNREAD_BYTES = 16 << 20  # of a stream
 MAX_SCHEMA_BYTES = 2 << 20
 MAX_SCHEMA_NESTING = 128  # for one that comes as text
 

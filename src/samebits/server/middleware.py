@@ -1,16 +1,16 @@
-"""What every HTTP request passes first: the key, the size limits, and a watch for disconnects."""
+"""What every HTTP request passes first: access and size checks, and a watch for disconnects."""
 
 import asyncio
 import contextlib
-import secrets
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .access import Access
 from .errors import EXPECTED, ApiError, checking_request, explain
 from .limits import MAX_BODY_BYTES, check_shape, may_break_limits
+from .options import ServerOptions
 
-OPEN_PATHS = {"/health", "/v1/models", "/metrics", "/version", "/docs", "/openapi.json"}
 LARGE_BODY = 1 << 18
 LARGE_BYTES_A_SECOND = 16 << 20
 
@@ -18,15 +18,17 @@ LARGE_BYTES_A_SECOND = 16 << 20
 class RequestMiddleware:
     """A handler is cancelled when its client leaves, and `state.cleanup` always runs after it."""
 
-    def __init__(self, app: ASGIApp, api_keys: list[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in api_keys]
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app, self._access = app, Access(options)
+        self._prefix = f"/{options.root_path.strip('/')}".rstrip("/")
         self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        scope["path"] = self._route_path(scope["path"])
         try:
-            self._authorise(scope)
+            self._access.check(scope)
             body = await _read_body(scope, receive)
             await self._admit(body)
         except EXPECTED as error:
@@ -46,7 +48,7 @@ class RequestMiddleware:
                 handler.cancel()
 
         with contextlib.ExitStack() as cleanup:
-            scope["state"] = scope.get("state", {}) | {"cleanup": cleanup}
+            scope["state"] = scope.get("state", {}) | {"cleanup": cleanup, "prefix": self._prefix}
             handler = asyncio.ensure_future(self._app(scope, replay.get, sending))
             cleanup.callback(asyncio.create_task(watch()).cancel)
             with contextlib.suppress(asyncio.CancelledError):
@@ -62,15 +64,13 @@ class RequestMiddleware:
             with checking_request():
                 await asyncio.to_thread(check_shape, body)
 
-    def _authorise(self, scope: Scope) -> None:
-        is_open = scope["path"] in OPEN_PATHS or scope["path"].startswith("/v1/models/")
-        if self._keys and not is_open:
-            headers = Headers(scope=scope)
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            given = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-            pairs = ((own.encode("latin-1"), key) for own in given if own for key in self._keys)
-            if not any(secrets.compare_digest(*pair) for pair in pairs):
-                raise ApiError(401, "the API key is missing or wrong")
+    def _route_path(self, path: str) -> str:
+        """The path without a prefix that a proxy has left on it, and without a trailing slash.
+        A redirect would lose a prefix that the server does not know.
+        """
+        if path.startswith(f"{self._prefix}/"):
+            path = path.removeprefix(self._prefix)
+        return path.rstrip("/") or "/"
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes:

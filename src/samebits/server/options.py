@@ -1,8 +1,8 @@
 """The server's own flags."""
 
 import os
-from dataclasses import dataclass, field
-from typing import Annotated
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Self
 
 from annotated_types import Interval
 
@@ -21,6 +21,12 @@ class ServerOptions:
     """Names that requests may use for the model. Default: MODEL."""
     allowed_origins: list[str] = field(default_factory=list)
     """Web origins that may call the server. Default: none."""
+    allowed_hosts: list[str] = field(default_factory=list)
+    """Host names besides localhost that a server on loopback with no key answers to, or "*"."""
+    root_path: str = ""
+    """The path prefix under which a proxy shows the server."""
+    trust_request_chat_template: bool = False
+    """Let a request bring its own chat template, which runs in the server's process."""
     max_num_queued_reqs: PositiveInt = 1024
     """Prompts that may be open, waiting or running. Beyond it the answer is 503."""
     enable_updates: bool = False
@@ -32,6 +38,10 @@ class ServerOptions:
         check_fields(self)
         if "" in self.api_key:
             raise ValueError("api_key must not be empty")
+
+    def named(self, model: str) -> Self:
+        """The same options, with the model's own name if they give it no other."""
+        return replace(self, served_model_name=self.served_model_name or [model])
 
     def keys(self) -> list[str]:
         found = os.environ.get("SAMEBITS_API_KEY") or os.environ.get("VLLM_API_KEY")

@@ -11,26 +11,42 @@ from ..config import EngineConfig
 from ..util.process import shorten_pauses
 from ..worker.client import DEAD
 from .app import create_app
+from .handler import Handler
 from .options import ServerOptions
 from .service import Service
 
 log = logging.getLogger(__name__)
 
 
+FAREWELL_SECONDS = 2  # after the shutdown timeout, for clients to read their errors
+
+
+class _Server(uvicorn.Server):
+    """Ends the requests that outlast the shutdown timeout with an error; uvicorn drops them."""
+
+    def __init__(self, handler: Handler) -> None:
+        config = uvicorn.Config(
+            create_app(handler), log_level="warning", lifespan="off", timeout_keep_alive=75
+        )
+        super().__init__(config)
+        self._handler, self.shutdown_timeout = handler, handler.served.options.shutdown_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._handler.stop_at(asyncio.get_running_loop().time() + self.shutdown_timeout)
+        self.config.timeout_graceful_shutdown = self.shutdown_timeout + FAREWELL_SECONDS
+        await super().shutdown(sockets)
+
+
 def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
     listener = bind(options.host, options.port)  # before loading, so a taken port shows at once
     with Service(model, config, options) as service:
-        app = create_app(service.served, service.engine, options)
-        server = uvicorn.Server(
-            uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75)
-        )
-        server.config.timeout_graceful_shutdown = options.shutdown_timeout
+        server = _Server(Handler(service.served, service.engine, options.max_num_queued_reqs))
         # uvicorn drains on these and then raises them again, by which time they are dealt with.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 
         def on_death() -> None:
-            server.should_exit, server.config.timeout_graceful_shutdown = True, 5
+            server.should_exit, server.shutdown_timeout = True, 3
 
         async def run() -> None:
             service.engine.listen(on_death)

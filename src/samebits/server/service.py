@@ -14,9 +14,9 @@ class Service:
     def __init__(self, model: str, config: EngineConfig, options: ServerOptions) -> None:
         checkpoint = open_checkpoint(model, config)
         processor = Processor(checkpoint, config)
-        names = options.served_model_name or [model]
-        self.engine = EngineClient(checkpoint, config, names[0])
-        self.served = Served(names, self.engine.info, processor, config)
+        options = options.named(model)
+        self.engine = EngineClient(checkpoint, config, options.served_model_name[0])
+        self.served = Served(options, self.engine.info, processor, config)
 
     def __enter__(self) -> Self:
         return self

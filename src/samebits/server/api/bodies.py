@@ -21,13 +21,14 @@ from pydantic import (
 )
 
 from ...engine.prompts import Prompt
+from ...util import checks
 from ...util.fields import TokenId
 from ..limits import MAX_TOKEN_IDS
 
 log = logging.getLogger(__name__)
 
 _NEVER = """
-    audio chat_template disable_additional_properties disable_any_whitespace documents
+    audio disable_additional_properties disable_any_whitespace documents
     ec_transfer_params echo functions guided_whitespace_pattern kv_transfer_params logits_processors
     logprob_token_ids mm_payload prompt_embeds repetition_detection return_prompt_text
     return_token_offsets return_weight_versions structural_tag suffix use_beam_search vllm_xargs
@@ -72,9 +73,11 @@ Prompts = Annotated[
 LogprobCount = Annotated[int, Ge(-1)]  # intake checks it against max_logprobs
 
 
-def each_prompt(given: Any, cache_salt: str | None) -> list[Prompt]:
+def each_prompt(given: Any, cache_salt: str | None, noun: str, limit: int) -> list[Prompt]:
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
-    return [replace(Prompt.of(x), cache_salt=cache_salt) for x in (given if several else [given])]
+    prompts = given if several else [given]
+    checks.integer(f"the number of {noun}", len(prompts), 1, limit)
+    return [replace(Prompt.of(x), cache_salt=cache_salt) for x in prompts]
 
 
 class Tolerant(BaseModel):

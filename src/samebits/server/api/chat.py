@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ...chat.habits import effort_variables
 from ...chat.reply import Reply
-from ...chat.turn import ChatTurn, ReplyRules, effort_variables
+from ...chat.turn import ChatTurn, ReplyRules
 from ...util.fields import Count
 from ...worker.messages import Delta
 from ..limits import MAX_MESSAGES
@@ -21,6 +22,7 @@ PROMPT_FIELDS = ("prompt_token_ids", "prompt_logprobs")  # vLLM's clients look f
 
 class Conversation(Body):
     tools: Objects | None = None
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -97,7 +99,7 @@ class ChatRequest(Generation, Conversation):
 
 class Chat(Conversing, ResponseBuilder):
     body_type = ChatRequest
-    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    id_prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, served: Served, body: ChatRequest) -> None:
         super().__init__(served, body)
@@ -128,7 +130,8 @@ class Chat(Conversing, ResponseBuilder):
         if delta.choice in self._begun:
             return chunks
         self._begun.add(delta.choice)
-        role = {"index": choice["index"], "seed": choice["seed"], "finish_reason": None}
+        role = {key: choice[key] for key in ("index", "seed", "noise_key")}
+        role |= {"finish_reason": None}
         role |= {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         [opening] = super().chunks(role, delta)
         return [opening | _prompt_fields(choice), *chunks]

@@ -1,14 +1,13 @@
 """What APIs share: turning deltas into one response, or into a stream of chunks."""
 
-import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import abc
-from collections.abc import AsyncIterator, Callable
+from collections import abc, defaultdict
 from dataclasses import replace
 from typing import Any
 
+from ...chat.turn import ChatTurn
 from ...config import EngineConfig
 from ...engine.checked import Checked, CheckedParams, CheckedRequest, ModelInfo
 from ...engine.intake import Intake
@@ -17,21 +16,26 @@ from ...outputs import Logprobs
 from ...util import checks
 from ...util.errors import RequestError
 from ...worker.messages import Delta, join
-from ..errors import EXPECTED, ApiError, explain
-from ..limits import MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, MAX_SEQUENCE_TOKENS
+from ..errors import ApiError
+from ..limits import MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, MAX_SEQUENCE_TOKENS, MAX_TRAINER_LOGPROBS
+from ..options import ServerOptions
 from .encoding import Json, encode, encode_large, finite
 from .generation import Generation, StreamOptions
+
+DONE = b"data: [DONE]\n\n"
 
 
 class Served:
     """The model, as far as the server needs it."""
 
     def __init__(
-        self, names: list[str], info: ModelInfo, processor: Processor, config: EngineConfig
+        self, options: ServerOptions, info: ModelInfo, processor: Processor, config: EngineConfig
     ) -> None:
         if config.max_logprobs is None:
-            config = replace(config, max_logprobs=MAX_LOGPROBS)
-        self.config, self.model_names, self.intake = config, names, Intake(info, processor, config)
+            limit = MAX_TRAINER_LOGPROBS if options.enable_updates else MAX_LOGPROBS
+            config = replace(config, max_logprobs=limit)
+        self.options, self.model_names = options, options.served_model_name
+        self.config, self.intake = config, Intake(info, processor, config)
         for name in info.named_adapters:
             self.check_adapter_name(name)
 
@@ -43,6 +47,14 @@ class Served:
         self.check_name(name)
         named = self.intake.info.named_adapters.get(name or "")
         return self.intake.with_adapter(named.digest) if named else self.intake
+
+    def with_template(self, turn: ChatTurn, body: Any) -> ChatTurn:
+        """The turn, under the request's own chat template if it has one."""
+        if not body.chat_template:
+            return turn
+        if not self.options.trust_request_chat_template:
+            raise ValueError("chat_template in a request needs --trust-request-chat-template")
+        return replace(turn, template=body.chat_template)
 
     def check_adapter_name(self, name: str) -> None:
         if name in self.model_names:
@@ -59,7 +71,7 @@ class Api(ABC):
     """For one body. Constructing it checks and tokenises, so do that off the event loop."""
 
     body_type: Any
-    id_prefix: str
+    id_prefix: str  # with its separator
     requests: abc.Sequence[Checked]
 
     def __init__(self, served: Served, body: Any) -> None:
@@ -68,7 +80,10 @@ class Api(ABC):
             body.model or served.names[0],
             self.intake.info.fingerprint,
         )
-        self.id, self.created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+        self.id, self.created = self.new_id(), int(time.time())
+
+    def new_id(self) -> str:
+        return self.id_prefix + uuid.uuid4().hex
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> Json: ...
@@ -89,17 +104,28 @@ class Generating(Api):
         self.requests: list[CheckedRequest] = []
         self.prompt_tokens = self.generated = 0
         self.cached: dict[int, int] = {}  # by prompt
+        self.tokens = defaultdict[tuple[int, int], list[int]](list)  # by prompt and choice
+
+    # A stream's bytes, which may be none, at each of these moments.
+
+    def stream_start(self) -> bytes:
+        return b""
 
     @abstractmethod
-    def stream(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]: ...
+    def stream_delta(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def stream_keep_alive(self) -> bytes: ...
+
+    def stream_end(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def stream_error(self, error: ApiError) -> bytes: ...
 
     def sampling(self, max_tokens: int | None, **settled: Any) -> CheckedParams:
-        """With max_tokens 0, the engine makes one token and it is dropped."""
-        if scores_only := max_tokens == 0:
-            checks.integer("min_tokens", self.body.min_tokens or 0, 0, 0)
-            max_tokens = 1
         params = self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **settled)
-        checked = self.intake.check_params(params, scores_only)
+        checked = self.intake.check_params(params)
         if prediction := self.body.prediction:
             return replace(checked, predictions=(self.intake.predicted_tokens(prediction.text),))
         return checked
@@ -120,18 +146,9 @@ class Generating(Api):
         return self.intake.tokenizer.token_text(token)
 
     def take(self, delta: Delta) -> Delta:
-        """Count a delta's tokens, or drop them."""
-        if self.requests[delta.prompt].scores_only:
-            delta = replace(
-                delta,
-                text="",
-                token_ids=[],
-                logprobs=None if delta.logprobs is None else [],
-                exit_loops=[],
-                finish_reason="length",
-                stop_reason=None,
-            )
+        """Count a delta's tokens."""
         self.generated += len(delta.token_ids)
+        self.tokens[delta.prompt, delta.choice] += delta.token_ids
         self.cached.setdefault(delta.prompt, delta.cached_tokens)
         return delta
 
@@ -154,32 +171,29 @@ class ResponseBuilder(Generating):
         """What streams a piece of a choice."""
         return [self._envelope(self.kinds[1], [choice])]
 
-    async def stream(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
-        try:
-            async for delta in deltas:
-                if delta.prompt_logprobs:
-                    events = await asyncio.to_thread(self._events, delta, encode_large)
-                else:
-                    events = self._events(delta, encode)
-                for event in events:
-                    yield event
-            if self._stream_options.include_usage:
-                yield _event(encode(self._envelope(self.kinds[1], []) | {"usage": self._usage()}))
-        except EXPECTED as error:
-            yield _event(encode(explain(error).body()))
-        yield _event(b"[DONE]")
+    def stream_keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def stream_end(self) -> bytes:
+        if not self._stream_options.include_usage:
+            return DONE
+        return _event(encode(self._envelope(self.kinds[1], []) | {"usage": self._usage()})) + DONE
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return _event(encode(error.body())) + DONE
 
     def whole(self, deltas: list[Delta]) -> Json:
         choices = [self._choice(self.take(delta), streaming=False) for delta in join(deltas)]
         return self._envelope(self.kinds[0], choices) | {"usage": self._usage()}
 
-    def _events(self, delta: Delta, to_bytes: Callable[[Json], bytes]) -> list[bytes]:
+    def stream_delta(self, delta: Delta) -> bytes:
+        to_bytes = encode_large if delta.prompt_logprobs else encode
         choice = self._choice(self.take(delta), streaming=True)
         chunks = self.chunks(choice, delta) if choice else []
         if self._stream_options.include_usage:
             usage = self._usage() if self._stream_options.continuous_usage_stats else None
             chunks = [chunk | {"usage": usage} for chunk in chunks]
-        return [_event(to_bytes(chunk)) for chunk in chunks]
+        return b"".join(_event(to_bytes(chunk)) for chunk in chunks)
 
     def _choice(self, delta: Delta, streaming: bool) -> Json | None:
         if (own := self.describe(delta, streaming)) is None:
@@ -188,6 +202,7 @@ class ResponseBuilder(Generating):
         choice: Json = {
             "index": delta.prompt * request.params.n + delta.choice,
             "seed": request.seed,
+            "noise_key": request.noise_key,
         }
         choice |= {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
         if self.body.return_token_ids:

@@ -20,7 +20,7 @@ class CompletionRequest(Generation):
 
 class Completion(ResponseBuilder):
     body_type = CompletionRequest
-    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    id_prefix, kinds = "cmpl-", ("text_completion", "text_completion")
 
     def __init__(self, served: Served, body: CompletionRequest) -> None:
         super().__init__(served, body)
@@ -33,9 +33,8 @@ class Completion(ResponseBuilder):
             scored = -1 if -1 in (body.logprobs, scored) else max(body.logprobs, scored or 0)
         checked = self.sampling(max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
 
-        prompts = each_prompt(body.prompt, body.cache_salt)
+        prompts = each_prompt(body.prompt, body.cache_salt, "prompts", MAX_PROMPTS)
         sequences = len(prompts) * checked.params.n
-        checks.integer("the number of prompts", len(prompts), 1, MAX_PROMPTS)
         checks.integer("the number of prompts times n", sequences, 1, MAX_SEQUENCES)
         for prompt in prompts:
             self.add(

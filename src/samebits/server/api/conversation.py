@@ -1,8 +1,10 @@
 """What the three chat APIs share: each body gives a turn, and each choice is a reply."""
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from ...chat.turn import ChatTurn
+from ...chat.reply import Reply
 from ...outputs import Logprob, Logprobs
 from .common import Generating, Served
 from .encoding import Json, finite
@@ -12,7 +14,7 @@ from .forms import check_schema_size
 class Conversing(Generating):
     def __init__(self, served: Served, body: Any) -> None:
         super().__init__(served, body)
-        turn: ChatTurn = body.turn()
+        turn = served.with_template(body.turn(), body)
         check_schema_size("tools", turn.tools)
         limits = (*body.token_limits(), self.intake.info.defaults.get("max_tokens"))
         max_tokens = next((limit for limit in limits if limit is not None), None)
@@ -21,7 +23,13 @@ class Conversing(Generating):
         if chat.request.tiles and (body.model_extra or {}).get("mm_processor_kwargs"):
             raise ValueError("mm_processor_kwargs is a flag of the server, and not of a request")
         self.add(chat.request)
-        self.replies = [chat.reply(choice) for choice in range(checked.params.n)]
+        self._chat = chat
+
+    @cached_property
+    def replies(self) -> list[Reply]:
+        """They follow `requests`, whose noise key an audit may have replaced."""
+        chat = replace(self._chat, request=self.requests[0])
+        return [chat.reply(choice) for choice in range(chat.request.choices)]
 
     def position(self, token: int, entries: Logprobs) -> Json:
         def shown(token: int, entry: Logprob) -> Json:

@@ -3,21 +3,19 @@
 A whole response is what the stream's events add up to, so the two cannot differ.
 """
 
-import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from ...chat.reply import Block
+from ...chat.reply import Block, Reply
 from ...chat.turn import ChatTurn
+from ...engine.checked import CheckedRequest
 from ...worker.messages import Delta, join
-from ..errors import EXPECTED, ApiError, explain
+from ..errors import ApiError
 from .common import Served
 from .conversation import Conversing
 from .encoding import Json, encode
 from .generation import Generation
-
-KEEP_ALIVE_SECONDS = 5.0
 
 
 class EventRequest(Generation):
@@ -25,6 +23,7 @@ class EventRequest(Generation):
 
     n: Literal[1] | None = None
     prompt_logprobs: None = None
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     # These cannot change an answer.
     metadata: Any = None
@@ -40,9 +39,16 @@ class EventRequest(Generation):
 class EventApi(Conversing):
     def __init__(self, served: Served, body: EventRequest) -> None:
         super().__init__(served, body)
-        self.request, self.reply = self.requests[0], self.replies[0]
         self.block: Block | None = None  # the one that is open
         self.deltas: list[Delta] = []
+
+    @property
+    def request(self) -> CheckedRequest:
+        return self.requests[0]
+
+    @property
+    def reply(self) -> Reply:
+        return self.replies[0]
 
     @abstractmethod
     def begin(self) -> Iterable[Json]: ...
@@ -75,24 +81,17 @@ class EventApi(Conversing):
             list(self._events(delta))
         return self.response()
 
-    async def stream(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
-        """Clients give up on a silent stream, and a prefill can take minutes."""
-        yield self._written(self.begin())
-        coming = asyncio.ensure_future(anext(deltas, None))
-        try:
-            while True:
-                if not (await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS))[0]:
-                    yield self._written([self.keep_alive()])
-                    continue
-                if (delta := coming.result()) is None:
-                    return
-                coming = asyncio.ensure_future(anext(deltas, None))
-                if written := self._written(self._events(delta)):
-                    yield written
-        except EXPECTED as error:
-            yield self._written([self.fail(explain(error))])
-        finally:
-            coming.cancel()
+    def stream_start(self) -> bytes:
+        return self._written(self.begin())
+
+    def stream_delta(self, delta: Delta) -> bytes:
+        return self._written(self._events(delta))
+
+    def stream_keep_alive(self) -> bytes:
+        return self._written([self.keep_alive()])
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return self._written([self.fail(error)])
 
     @property
     def finished(self) -> Delta | None:
@@ -101,7 +100,8 @@ class EventApi(Conversing):
 
     def extras(self) -> Json:
         """What it takes to have the answer again."""
-        extras = {"seed": self.request.seed, "system_fingerprint": self.fingerprint}
+        extras: Json = {"seed": self.request.seed, "noise_key": self.request.noise_key}
+        extras["system_fingerprint"] = self.fingerprint
         if self.body.return_token_ids and self.finished:
             [whole] = join(self.deltas)
             return extras | {"prompt_token_ids": self.request.tokens, "token_ids": whole.token_ids}

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval, MaxLen
 from pydantic import Field, create_model
 
-from ...params import Bias, SamplingParams
-from ...util.fields import Count
+from ...params import Bias, SamplingParams, with_defaults
 from .. import limits
 from .bodies import Body, TokenIds, must_be
 from .forms import Structured
@@ -24,18 +23,17 @@ BadWord = Annotated[str, MaxLen(limits.MAX_BAD_WORD_LENGTH)]
 
 _sampling_types: dict[str, Any] = {field.name: field.type for field in fields(SamplingParams)} | {
     "n": Annotated[int, Interval(ge=1, le=limits.MAX_CHOICES)],
-    "max_tokens": Count,
     "logit_bias": Annotated[dict[str, Bias], Field(fail_fast=True)],
     "allowed_token_ids": TokenIds,
     "stop_token_ids": TokenIds,
     "stop": Stops,
     "bad_words": Annotated[list[BadWord], Field(max_length=limits.MAX_BAD_WORDS, fail_fast=True)],
 }
-# Every SamplingParams field, unset by default. Each API has its own form of the other two.
+# Every SamplingParams field, unset by default. Each API has its own form of those left out.
 _sampling_fields: dict[str, Any] = {
     name: (kind | None, None)
     for name, kind in _sampling_types.items()
-    if name not in ("logprobs", "structured_outputs")
+    if name not in ("logprobs", "structured_outputs", "output_kind")
 }
 Sampling: Any = create_model("Sampling", __base__=Structured, **_sampling_fields)
 
@@ -80,7 +78,7 @@ class Generation(Sampling):  # type: ignore[misc]
 
     def sampling(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
         given = {name: x for name in _sampling_fields if (x := getattr(self, name)) is not None}
-        given = defaults | given | settled | {"structured_outputs": self.structure()}
+        given = with_defaults(defaults, given | settled | {"structured_outputs": self.structure()})
         if given.get("stop") == "":
             del given["stop"]
         if biases := given.get("logit_bias"):

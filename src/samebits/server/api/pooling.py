@@ -20,8 +20,13 @@ from .common import Api, Served
 from .encoding import Json
 
 Texts = Annotated[str | Strings, must_be("a string or a list of strings")]
-# Each would change the result.
-REFUSED = ("instruction", "max_tokens_per_doc", "max_tokens_per_query", "mm_processor_kwargs")
+
+
+FOREIGN_IDS = (
+    "the token ids lack the special tokens that this model's tokenizer adds, so they are probably "
+    "another tokenizer's. Send text: in LangChain, set check_embedding_ctx_length=False. If they "
+    "are this model's ids, set add_special_tokens to false"
+)
 
 
 def _named(*names: str, **others: Any) -> Any:
@@ -36,10 +41,13 @@ class PoolingBody(Body):
     priority: int | None = None
     cache_salt: str | None = None
     user: str | None = None
+    instruction: Any = None
+    mm_processor_kwargs: Any = None
 
     def params(self, **others: Any) -> PoolingParams:
-        if refused := [name for name in REFUSED if (self.model_extra or {}).get(name)]:
-            raise ValueError(f"{refused[0]} is not supported")
+        for name in ("instruction", "mm_processor_kwargs"):  # each would change the result
+            if getattr(self, name):
+                raise ValueError(f"{name} is not supported")
         return PoolingParams(
             use_activation=self.use_activation,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
@@ -58,7 +66,12 @@ class PoolingRequest(PoolingBody, Conversation):
     task: PoolingTask | None = None
 
 
-class ScoreRequest(PoolingBody):
+class PairsBody(PoolingBody):
+    max_tokens_per_query: Count | None = None  # 0 is no limit
+    max_tokens_per_doc: Count | None = None
+
+
+class ScoreRequest(PairsBody):
     queries: Texts = _named("queries", "text_1", "data_1")
     documents: Texts = _named("documents", "text_2", "data_2", "items")
 
@@ -67,7 +80,7 @@ class Document(Body):
     text: str
 
 
-class RerankRequest(PoolingBody):
+class RerankRequest(PairsBody):
     query: str
     documents: Annotated[
         Annotated[list[str | Document], Field(fail_fast=True)],
@@ -95,7 +108,7 @@ class PoolingApi(Api):
 
 
 class Pooling(PoolingApi):
-    body_type, id_prefix = PoolingRequest, "pool"
+    body_type, id_prefix = PoolingRequest, "pool-"
     task: PoolingTask | None = None
 
     def __init__(self, served: Served, body: PoolingRequest) -> None:
@@ -108,11 +121,11 @@ class Pooling(PoolingApi):
         if add_special_tokens is None:  # a template writes its own
             add_special_tokens = body.messages is None
         if body.messages is None:
-            prompts = each_prompt(body.input, body.cache_salt)
+            prompts = each_prompt(body.input, body.cache_salt, "inputs", MAX_INPUTS)
         else:
-            prompts = [self.intake.prompts.render(body.turn_of(body.messages), body.cache_salt)[0]]
-        checks.integer("the number of inputs", len(prompts), 1, MAX_INPUTS)
-        self.requests, values = [], 0
+            turn = served.with_template(body.turn_of(body.messages), body)
+            prompts = [self.intake.prompts.render(turn, body.cache_salt)[0]]
+        self.prompts, self.requests, values = prompts, [], 0
         for index, prompt in enumerate(prompts):
             try:
                 request = pooling.check(prompt, params, body.priority or 0, add_special_tokens)
@@ -135,14 +148,21 @@ class Pooling(PoolingApi):
 
 
 class Embeddings(Pooling):
-    id_prefix, task = "embd", "embed"
+    id_prefix, task = "embd-", "embed"
+
+    def __init__(self, served: Served, body: PoolingRequest) -> None:
+        super().__init__(served, body)
+        if body.add_special_tokens is not False:
+            for prompt in self.prompts:
+                if prompt.tokens and not self.intake.pooling.has_special_tokens(prompt.tokens):
+                    raise ValueError(FOREIGN_IDS)
 
     def entry(self, data: Array) -> Json:
         return {"object": "embedding", "embedding": self._encoded(data)}
 
 
 class Classify(Pooling):
-    id_prefix, task = "classify", "classify"
+    id_prefix, task = "classify-", "classify"
 
     def entry(self, data: Array) -> Json:
         label = self.intake.pooling.info.labels[data.argmax()]
@@ -151,7 +171,7 @@ class Classify(Pooling):
 
 class Score(PoolingApi):
     body_type: Any = ScoreRequest
-    id_prefix = "score"
+    id_prefix = "score-"
 
     def __init__(self, served: Served, body: ScoreRequest | RerankRequest) -> None:
         super().__init__(served, body)
@@ -159,7 +179,12 @@ class Score(PoolingApi):
         if isinstance(documents, list):
             checks.integer("the number of documents", len(documents), 1, MAX_INPUTS)
         self._scoring = self.intake.pooling.check_scoring(
-            queries, documents, body.params(), body.priority or 0, body.cache_salt
+            queries,
+            documents,
+            body.params(),
+            body.priority or 0,
+            body.cache_salt,
+            (body.max_tokens_per_query, body.max_tokens_per_doc),
         )
         self.requests = self._scoring.requests
 
@@ -172,7 +197,7 @@ class Score(PoolingApi):
 
 
 class Rerank(Score):
-    body_type, id_prefix = RerankRequest, "rerank"
+    body_type, id_prefix = RerankRequest, "rerank-"
 
     def texts(self) -> tuple[Any, Any]:
         return self.body.query, [x if isinstance(x, str) else x.text for x in self.body.documents]

@@ -31,7 +31,7 @@ def tokenize(served: Served, body: TokenizeRequest) -> Json:
         add_special_tokens = body.messages is None
     prompt = Prompt(text=text)
     if body.messages is not None:
-        prompt, _ = intake.prompts.render(body.turn_of(body.messages))
+        prompt, _ = intake.prompts.render(served.with_template(body.turn_of(body.messages), body))
     tokens = intake.prompts.read(prompt, 0, add_special_tokens, must_fit=False).tokens
     reply = {"tokens": tokens, "count": len(tokens), "max_model_len": intake.info.max_model_len}
     if body.return_token_strs:

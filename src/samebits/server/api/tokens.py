@@ -4,13 +4,21 @@ from typing import Any
 
 from pydantic import model_validator
 
+from ...engine.prompts import Prompt
 from ...outputs import Logprobs
 from ...params import SamplingParams
 from ...worker.messages import Delta
-from .bodies import Integers, LogprobCount, each_prompt
+from .bodies import Integers, LogprobCount, Strings, Tolerant
+from .chat import ChatRequest
 from .common import ResponseBuilder, Served
 from .encoding import Json, finite
 from .generation import Generation
+
+
+class Features(Tolerant):
+    """The images of a prompt, as `render` gives them. Clients pass them on unread."""
+
+    images: Strings
 
 
 class TokensRequest(Generation):
@@ -21,7 +29,7 @@ class TokensRequest(Generation):
     logprobs: LogprobCount | None = None
     request_id: str | None = None
     output_kind: int | None = None
-    features: None = None  # images that have been processed elsewhere
+    features: Features | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -33,14 +41,15 @@ class TokensRequest(Generation):
 
 class Tokens(ResponseBuilder):
     body_type = TokensRequest
-    id_prefix, kinds = "generate", ("generation", "generation.chunk")
+    id_prefix, kinds = "generate-", ("generation", "generation.chunk")
 
     def __init__(self, served: Served, body: TokensRequest) -> None:
         super().__init__(served, body)
         default = self.intake.info.defaults.get("max_tokens", SamplingParams.max_tokens)
         max_tokens = body.max_tokens if "max_tokens" in body.model_fields_set else default
         checked = self.sampling(max_tokens, logprobs=body.logprobs)
-        [prompt] = each_prompt(body.token_ids, body.cache_salt)
+        images = body.features.images if body.features else []
+        prompt = Prompt(tokens=body.token_ids, images=images, cache_salt=body.cache_salt)
         self.add(self.intake.check(prompt, checked, body.priority or 0))
 
     def heading(self, kind: str) -> Json:
@@ -61,3 +70,16 @@ class Tokens(ResponseBuilder):
 
         best = sorted(entries, key=lambda x: entries[x].rank)[: self.requests[0].params.logprobs]
         return shown(token) | {"top_logprobs": list(map(shown, best))}
+
+
+def render(served: Served, body: ChatRequest) -> Json:
+    """A chat's prompt, in the form that this API takes."""
+    intake, turn = served.intake_for(body.model), served.with_template(body.turn(), body)
+    prompt, chat = intake.prompts.render(turn)
+    read = intake.prompts.read(prompt, 0, turn.add_special_tokens, must_fit=False)
+    places = dict.fromkeys(tile.image for tile in read.tiles)
+    features = {
+        "images": list(chat.images.values()),
+        "mm_placeholders": {"image": [{"offset": x.start, "length": len(x)} for x in places]},
+    }
+    return {"token_ids": read.tokens, "features": features if chat.images else None}

@@ -20,7 +20,7 @@ DELTAS = {  # the type and the field
 
 class Messages(EventApi):
     body_type = MessagesRequest
-    id_prefix = "msg"
+    id_prefix = "msg_"
 
     def __init__(self, served: Served, body: MessagesRequest) -> None:
         super().__init__(served, body)

@@ -2,54 +2,46 @@
 
 import functools
 import logging
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from ....chat.turn import ChatTurn, ReplyRules, effort_variables
+from ....chat.habits import effort_variables
+from ....chat.turn import ChatTurn, ReplyRules
 from ....params import SamplingParams
 from ....util import checks
 from ....util.fields import Count
+from ...errors import ApiError
 from ...limits import MAX_MESSAGES
 from ..bodies import Tolerant
 from ..encoding import Json
-from ..events import EventRequest, add_to_assistant, function_tool, tool_call
+from ..events import EventRequest, function_tool
 from ..forms import ResponseFormat
 from ..generation import Stops
+from .blocks import Content, Message, add_message
 
 log = logging.getLogger(__name__)
 
-BILLING = "x-anthropic-billing-header"  # it opens a block that varies, and would defeat the cache
-
-
-class Block(Tolerant):
-    """Of any type."""
-
-    type: str
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Any = None
-    is_error: bool | None = None
-    source: Any = None
-
-
-Content = str | Annotated[list[Block], Field(fail_fast=True)]
-
-
-class Message(Tolerant):
-    role: Literal["user", "assistant", "system"]
-    content: Content
+# Tools that Anthropic's servers run. Clients add them unasked, so they are passed over.
+HOSTED_TOOLS = re.compile("web_search|web_fetch|code_execution|advisor|tool_search|mcp_|wait_")
 
 
 class Tool(Tolerant):
+    type: str | None = None
     name: str | None = None
     description: str | None = None
-    input_schema: dict[str, Any] | None = None  # Anthropic's own tools have none, and are left out
+    input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+
+    def as_function(self) -> Json:
+        if self.input_schema is None and self.type not in (None, "custom"):
+            raise ValueError(
+                f"a tool of type {str(self.type)[:100]!r} is not supported; describe it as a "
+                "custom tool, with an input_schema"
+            )
+        name = checks.text("a tool's name", self.name)
+        return function_tool(name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoice(Tolerant):
@@ -84,17 +76,25 @@ class CountRequest(EventRequest):
     output_format: ResponseFormat | None = None  # the older place
     cache_control: Any = None
     context_management: Any = None
+    thread: Any = None
+
+    @field_validator("thread")
+    @classmethod
+    def _refuse_threads(cls, value: Any) -> None:
+        """On this error code, Anthropic's SDK sends the whole conversation by itself."""
+        if value is not None:
+            message = "this server stores nothing; send the whole conversation, without thread"
+            raise ApiError(400, message, "thread", {"error_code": "thread_unsupported_request"})
 
     def turn(self) -> ChatTurn:
         messages: list[Json] = []
         for message in [Message(role="system", content=self.system or []), *self.messages]:
-            _add_message(messages, message)
+            add_message(messages, message)
         last = messages[-1] if messages else {}
-        tools = [tool for tool in self.tools or () if tool.input_schema is not None]
         return ChatTurn(
             messages=messages,
             tools=[
-                function_tool(x.name or "", x.description, x.input_schema, x.strict) for x in tools
+                x.as_function() for x in self.tools or () if not HOSTED_TOOLS.match(x.type or "")
             ],
             template_variables=self._variables() | (self.chat_template_kwargs or {}),
             add_special_tokens=bool(self.add_special_tokens),
@@ -126,51 +126,6 @@ class MessagesRequest(CountRequest):
     def own_form(self) -> tuple[str, Json] | None:
         form = (self.output_config.format if self.output_config else None) or self.output_format
         return ("output_config.format", form.form()) if form and form.type != "text" else None
-
-
-def _add_message(messages: list[Json], message: Message) -> None:
-    blocks = _blocks(message.content)
-    if message.role == "assistant":
-        for block in blocks:
-            _add_answer(messages, block)
-        return
-    for result in (block for block in blocks if block.type == "tool_result"):
-        parts = [_part(inner) for inner in _blocks(result.content or [])]
-        if result.is_error:
-            parts.insert(0, {"type": "text", "text": "Error:"})
-        messages.append({"role": "tool", "tool_call_id": result.tool_use_id, "content": parts})
-    said = [x for x in blocks if x.type != "tool_result" and not (x.text or "").startswith(BILLING)]
-    if said:
-        messages.append({"role": message.role, "content": list(map(_part, said))})
-
-
-def _add_answer(messages: list[Json], block: Block) -> None:
-    """Redacted thinking, and what Anthropic's own tools have left, are passed over."""
-    if block.type == "text" and block.text:
-        add_to_assistant(messages, "content", block.text)
-    elif block.type == "thinking" and block.thinking:
-        add_to_assistant(messages, "reasoning", block.thinking)
-    elif block.type == "tool_use":
-        name = checks.text("the name of a tool_use block", block.name)
-        add_to_assistant(messages, "tool_calls", tool_call(block.id or "", name, block.input))
-
-
-def _blocks(content: Any) -> list[Block]:
-    if isinstance(content, str):
-        return [Block(type="text", text=content)]
-    return list(map(Block.model_validate, checks.items("a block's content", content)))
-
-
-def _part(block: Block) -> Json:
-    source = block.source if isinstance(block.source, dict) else {}
-    if block.type == "text":
-        return {"type": "text", "text": block.text or ""}
-    if block.type == "document" and source.get("type") == "text":
-        return {"type": "text", "text": source.get("data")}
-    if block.type != "image":
-        checks.refuse("the type of each block", '"text", "image" or "tool_result"', block.type)
-    url = source.get("url") or f"data:{source.get('media_type')};base64,{source.get('data')}"
-    return {"type": "image_url", "image_url": url}
 
 
 _warn_once = functools.cache(log.warning)

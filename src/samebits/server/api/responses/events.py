@@ -23,10 +23,11 @@ KINDS = {
 
 class Responses(EventApi):
     body_type = ResponsesRequest
-    id_prefix = "resp"
+    id_prefix = "resp-"  # after "resp_", LangChain would send only a previous_response_id
 
     def __init__(self, served: Served, body: ResponsesRequest) -> None:
         super().__init__(served, body)
+        self._params = self.request.params  # as asked for; an audit may shorten the request's
         self._items: list[Json] = []
         self._numbers = itertools.count()
 
@@ -85,7 +86,7 @@ class Responses(EventApi):
         return event | {"sequence_number": next(self._numbers)}
 
     def response(self) -> Json:
-        body, params = self.body, self.request.params
+        body, params = self.body, self._params
         status = _status(self.finished) if self.finished else "in_progress"
         return {
             "id": self.id,

@@ -1,49 +1,28 @@
 """A Responses body, as a turn."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
-from ....chat.content import text_of
-from ....chat.turn import ChatTurn, ReplyRules, effort_variables
+from ....chat.habits import effort_variables
+from ....chat.turn import ChatTurn, ReplyRules
 from ....util import checks
 from ....util.fields import Count
 from ...limits import MAX_MESSAGES
-from ..bodies import LogprobCount, Objects, Strings, Tolerant, must_be
+from ..bodies import LogprobCount, Strings, Tolerant
 from ..encoding import Json
-from ..events import EventRequest, add_to_assistant, function_tool, tool_call
+from ..events import EventRequest, function_tool
 from ..forms import ResponseFormat
+from .items import STATELESS, Item, Tool, add_item, full_name
 
-Content = Annotated[str | Objects, must_be("a string or a list of parts")]
+# Tools that OpenAI's servers run. Clients add them unasked, so they are passed over.
+HOSTED_TOOLS = re.compile(
+    "web_search.*|file_search|code_interpreter|image_generation|mcp|clock|programmatic_tool_calling"
+)
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class Item(Tolerant):
-    """Of any type. Clients send back their own items with fields missing, or added."""
-
-    type: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content | None = None
-    summary: Objects | None = None
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: Any = None
-    input: Any = None
-    output: Any = None
-
-
-class Tool(Tolerant):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    format: dict[str, Any] | None = None
-    tools: "Annotated[list[Tool], Field(fail_fast=True)] | None" = None
 
 
 class Offered(NamedTuple):
@@ -60,7 +39,7 @@ class Text(Tolerant):
 
 
 class ResponsesRequest(EventRequest):
-    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+    input: Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -82,20 +61,18 @@ class ResponsesRequest(EventRequest):
     @classmethod
     def _refuse_state(cls, value: Any) -> None:
         if value:
-            raise ValueError("this server stores nothing; send the whole history in input")
+            raise ValueError(STATELESS)
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _read_text_as_a_message(cls, value: Any) -> Any:
+        return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
     @cached_property
     def offered(self) -> dict[str, Offered]:
-        """By the name that the model sees. Clients add hosted tools unasked; those are left out."""
-        found = [Offered(tool, None) for tool in self.tools or ()]
-        found += [Offered(inner, x.tool.name) for x in found for inner in x.tool.tools or ()]
-        offered: dict[str, Offered] = {}
-        for own in found:
-            if own.tool.type in ("function", "custom"):
-                if (name := _full_name(own.tool.name, own.namespace)) in offered:
-                    raise ValueError(f"two tools are named {name!r}")
-                offered[name] = own
-        return offered
+        """The tools, by the name that the model sees. An input item may add or replace some."""
+        added = (item.tools for item in self.input if item.adds_tools)
+        return {k: x for tools in (self.tools, *added) for k, x in _offered(tools or []).items()}
 
     def turn(self) -> ChatTurn:
         rules, allowed = self._tool_rules()
@@ -134,43 +111,35 @@ class ResponsesRequest(EventRequest):
         messages: list[Json] = (
             [{"role": "system", "content": self.instructions}] if self.instructions else []
         )
-        if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
         for item in self.input:
-            _add_item(messages, item)
+            add_item(messages, item)
         return messages
 
 
-def _add_item(messages: list[Json], item: Item) -> None:
-    """What hosted tools have left in a history is passed over."""
-    match item.type or "message":
-        case "message" if item.role == "assistant":
-            add_to_assistant(messages, "content", text_of(_content(item.content)))
-        case "message":
-            role = checks.text("a message's role", item.role)
-            messages.append({"role": role, "content": _content(item.content)})
-        case "reasoning":
-            if text := text_of(_content(item.content or item.summary)):
-                add_to_assistant(messages, "reasoning", text)
-        case "function_call" | "custom_tool_call":
-            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-            call = tool_call(item.call_id or "", _full_name(item.name, item.namespace), arguments)
-            add_to_assistant(messages, "tool_calls", call)
-        case "function_call_output" | "custom_tool_call_output":
-            content = _content(item.output)
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-        case "item_reference" | "compaction":
-            raise ValueError(f"this server stores nothing, so it cannot read an {item.type} item")
+def _offered(tools: list[Any]) -> dict[str, Offered]:
+    found = [Offered(Tool.model_validate(tool), None) for tool in checks.items("tools", tools)]
+    found += [Offered(inner, x.tool.name) for x in found for inner in x.tool.tools or ()]
+    offered: dict[str, Offered] = {}
+    for own in found:
+        if own.tool.type in ("function", "custom"):
+            if (name := full_name(own.tool.name, own.namespace)) in offered:
+                raise ValueError(f"two tools are named {name!r}")
+            offered[name] = own
+        elif own.tool.type != "namespace" and not _is_hosted(own.tool):
+            raise ValueError(
+                f"a tool of type {own.tool.type[:100]!r} is not supported; describe it as a "
+                "function or a custom tool"
+            )
+    return offered
 
 
-def _content(content: Any) -> Any:
-    return list(_parts(content)) if isinstance(content, list) else content or ""
-
-
-def _parts(parts: list[Any]) -> Iterator[Any]:
-    for part in parts:
-        is_text = isinstance(part, dict) and str(part.get("type")).endswith("_text")
-        yield {"type": "text", "text": part.get("text") or ""} if is_text else part
+def _is_hosted(tool: Tool) -> bool:
+    if tool.type in ("tool_search", "video_read"):
+        return tool.execution != "client"
+    if tool.type == "shell":
+        place = tool.environment.get("type") if isinstance(tool.environment, dict) else None
+        return str(place).startswith("container")
+    return bool(HOSTED_TOOLS.fullmatch(tool.type))
 
 
 def _as_function(name: str, tool: Tool) -> Json:
@@ -184,9 +153,4 @@ def _as_function(name: str, tool: Tool) -> Json:
 
 
 def _name_in(choice: Json) -> str:
-    return _full_name(choice.get("name"), choice.get("namespace"))
-
-
-def _full_name(name: Any, namespace: Any) -> str:
-    checks.text("a tool's name", name)
-    return f"{namespace}__{name}" if namespace else name
+    return full_name(choice.get("name"), choice.get("namespace"))
