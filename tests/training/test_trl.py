@@ -1,12 +1,17 @@
 """`samebits.trl.GRPOTrainer` on a tiny model."""
 
+from functools import partial
+
 import pytest
 import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
+from support.driving import answer, chosen_logprobs, greedy, run
 from support.reference import open_reference
+from transformers import TrainerCallback
 
+from samebits import LLM, SamplingParams
 from samebits.trl import GRPOTrainer
 
 QUESTIONS = Dataset.from_dict({"prompt": ["a" * length for length in range(1, 33)]})
@@ -16,12 +21,14 @@ def odd_ids(completion_ids, **_):
     return [sum(token % 2 for token in own) / len(own) for own in completion_ids]
 
 
-def trainer(model, folder, kind=GRPOTrainer, peft_config=None, **settings):
+def trainer(model, folder, kind=GRPOTrainer, peft_config=None, rollout_func=None, **settings):
     usual = {"max_steps": 3, "learning_rate": 3e-3, "logging_steps": 1, "max_completion_length": 8}
     usual |= {"per_device_train_batch_size": 8, "num_generations": 4, "temperature": 0.8}
     usual |= {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     args = trl.GRPOConfig(str(folder), **usual | settings)
-    return kind(str(model), odd_ids, args, QUESTIONS, peft_config=peft_config)
+    return kind(
+        str(model), odd_ids, args, QUESTIONS, peft_config=peft_config, rollout_func=rollout_func
+    )
 
 
 def logged(trained, name):
@@ -63,6 +70,75 @@ def test_the_reward_rises_and_a_run_repeats_even_if_it_is_resumed(tiny, tmp_path
         again = trainer(tiny, tmp_path / "again", max_steps=16)
         again.train(checkpoint)
         assert torch.equal(weights(again), weights(whole))
+
+
+LORA = {"peft_config": LoraConfig(target_modules="all-linear")}
+
+
+@pytest.mark.parametrize("settings", [{"vllm_enable_sleep_mode": True}, LORA], ids=["full", "LoRA"])
+def test_the_trainers_llm_is_its_latest_checkpoint(tiny, tmp_path, settings):
+    def state(llm):
+        return answer(run(llm, [5, 6, 7], greedy())), llm.fingerprint
+
+    class Evaluate(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            seen.append(state(trained.llm))
+
+    saving = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-2}
+    trained, seen = trainer(tiny, tmp_path, **saving, **settings), []
+    trained.add_callback(Evaluate())
+    trained.train()
+    options = {"dtype": "bfloat16", "logprobs_mode": "processed_logprobs"}
+    saved = [state(LLM(tmp_path / f"checkpoint-{step}", **options)) for step in (1, 2)]
+    assert seen == saved and state(trained.llm) == saved[1] != saved[0]
+
+
+def through_the_llm(prompts, trained, **fields):
+    """Two turns, with a token of the environment's between them."""
+    params = SamplingParams(max_tokens=3, logprobs=0, **{"temperature": 0.8, "top_p": 0.9} | fields)
+    result = {"prompt_ids": [], "completion_ids": [], "logprobs": [], "env_mask": []}
+    for first in trained.llm.generate(prompts, params, use_tqdm=False):
+        [a] = first.outputs
+        [b] = run(trained.llm, first.prompt_token_ids + a.token_ids + [9], params).outputs
+        scores = [chosen_logprobs(x.logprobs, x.token_ids) for x in (a, b)]
+        result["prompt_ids"].append(first.prompt_token_ids)
+        result["completion_ids"].append([*a.token_ids, 9, *b.token_ids])
+        result["logprobs"].append([*scores[0], 0.0, *scores[1]])
+        result["env_mask"].append([1] * len(a.token_ids) + [0] + [1] * len(b.token_ids))
+    return result
+
+
+def through_the_trainer(prompts, trained):
+    return trained.generate(trained.processing_class(prompts).input_ids, max_tokens=5)
+
+
+@pytest.mark.parametrize("rollout_func", [through_the_llm, through_the_trainer])
+def test_a_rollout_func_repeats_and_is_on_policy_under_top_p(tiny, tmp_path, rollout_func):
+    runs = [
+        trainer(tiny, tmp_path, rollout_func=rollout_func, top_p=0.9, seed=x) for x in (1, 1, 2)
+    ]
+    for trained in runs:
+        trained.train()
+        assert logged(trained, "sampling/sampling_logp_difference/max") == [0] * 3
+    first, again, other = map(weights, runs)
+    assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_a_run_that_is_resumed_within_a_generation_cycle_is_the_same_run(tiny, tmp_path):
+    cycles = {"num_iterations": 2, "max_steps": 4, "save_strategy": "steps", "save_steps": 1}
+    whole, resumed = (trainer(tiny, tmp_path / x, **cycles, **LORA) for x in ("whole", "resumed"))
+    whole.train()
+    resumed.train(str(tmp_path / "whole" / "checkpoint-1"))
+    assert torch.equal(weights(resumed), weights(whole))
+
+
+def test_what_would_make_rollouts_off_policy_is_refused(tiny, tmp_path):
+    with pytest.raises(ValueError, match="with repetition_penalty, rollouts would not come from"):
+        trainer(tiny, tmp_path, repetition_penalty=1.2)
+    with pytest.raises(ValueError, match="with logit_bias and min_tokens"):
+        trainer(tiny, tmp_path, generation_kwargs={"min_tokens": 1, "logit_bias": {5: 1}})
+    with pytest.raises(ValueError, match="a temperature other than the trainer's"):
+        trainer(tiny, tmp_path, rollout_func=partial(through_the_llm, temperature=1)).train()
 
 
 def test_logprobs_entropies_and_gradients_are_like_trls_own(tiny, tmp_path):

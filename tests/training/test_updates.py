@@ -5,7 +5,15 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import BF16, LOOPED, ORDINARY, edit_tensors, read_tensors, write_model
+from support.checkpoints import (
+    BF16,
+    LOOPED,
+    ORDINARY,
+    edit_json,
+    edit_tensors,
+    read_tensors,
+    write_model,
+)
 from support.driving import answer, drain, greedy, ids, random_tokens, run
 from support.families import CONFIGS
 from support.images import VISION, picture, seeing
@@ -184,3 +192,50 @@ def test_a_deep_sleep_never_brings_back_older_weights(llm, folders):
         state(llm)
     llm.update_weights(folders["stranger"])
     assert state(llm) == fresh(folders["stranger"])
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.json", {"rope_theta": 5e5}, "config.json .*rope_theta"),
+        (
+            "config.json",
+            {"rope_scaling": {"type": "linear", "factor": 2.0}},
+            "config.json .*rope_scaling",
+        ),
+        ("config.json", {"rms_norm_eps": 0.1}, "config.json .*rms_norm_eps"),
+        ("config.json", {"hidden_act": "gelu"}, "config.json .*hidden_act"),
+        ("generation_config.json", {"eos_token_id": 9}, "end tokens"),
+        ("generation_config.json", {"temperature": 0.1}, "sampling settings"),
+        ("tokenizer_config.json", {"chat_template": "{{ 1 }}"}, "chat template"),
+        ("added_tokens.json", {"new": 261}, "tokenizer"),
+    ],
+)
+def test_a_folder_that_would_load_as_another_model_is_refused(
+    llm, tiny, tmp_path, file, change, cause
+):
+    before = state(llm)
+    changed_copy(tiny, tmp_path / "new")
+    edit_json(tmp_path / "new" / file, **change)
+    with pytest.raises(ValueError, match=f"takes only tensors, but .* {cause}"):
+        llm.update_weights(tmp_path / "new")
+    assert state(llm) == before
+
+
+@pytest.mark.parametrize("family", [*ORDINARY, *CONFIGS])
+def test_a_config_that_transformers_has_only_rewritten_is_the_same_model(folders, family, tmp_path):
+    model = nudge(open_reference(folders[family]))
+    model.config.use_cache, model.config.attention_dropout = False, 0.1
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    with LLM(folders[family]) as llm:
+        llm.update_weights(tmp_path)
+        assert state(llm)[0] == fresh(tmp_path, tokenizer=folders[family])[0]
+
+
+def test_tied_tensors_that_disagree_are_named_as_they_were_given(folders):
+    tensors = read_tensors(folders["huginn"])
+    embedding = tensors["transformer.wte.weight"]
+    with pytest.raises(ValueError, match=r"transformer\.wte\.weight differs from lm_head\.weight"):
+        LLM(folders["huginn"]).update_weights(
+            {HEAD: embedding * 2, "transformer.wte.weight": embedding}
+        )

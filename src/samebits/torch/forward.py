@@ -55,10 +55,14 @@ class Forward:
         sequences, wanted = self._sequences, self._hidden().index_select(0, self._packing.wanted)
         tokens = list(chain.from_iterable(x.targets for x in sequences))
         masks = list(chain.from_iterable(x.masks for x in sequences))
+        is_processed = self._engine.config.logprobs_mode == "processed_logprobs"
+        banned = [own[0] for own in self._engine.info.banned if is_processed and len(own) == 1]
         pieces = []
         for nth, hidden in enumerate(wanted.split(HEAD_ROWS)):
             own = slice(nth * HEAD_ROWS, (nth + 1) * HEAD_ROWS)
-            targets = Targets(tokens=tokens[own], masks=masks[own], temperature=temperature)
+            targets = Targets(
+                tokens=tokens[own], masks=masks[own], temperature=temperature, banned=banned
+            )
             ops = PolicyOps(self._common, plain_batch(len(hidden), self._common.adapter))
             pieces.append(ops.run_layer(partial(self._read_out, targets, with_entropies), hidden))
         return torch.cat(pieces)

@@ -16,11 +16,16 @@ class Targets:
     tokens: list[int]
     masks: abc.Sequence[abc.Sequence[int]]  # an empty one allows every token
     temperature: float
+    banned: list[int]  # tokens that the checkpoint suppresses. A prompt may still hold them.
 
     def logprobs(self, engine: UpdatableEngine, logits: torch.Tensor) -> torch.Tensor:
         def compute() -> torch.Tensor:
             vocab = logits.shape[1]
-            allowed = (to_mask(mask, vocab) if mask else None for mask in self.masks)
+            usual = ~to_mask(self.banned, vocab) if self.banned else None
+            allowed = (
+                to_mask(mask, vocab) if mask else None if token in self.banned else usual
+                for token, mask in zip(self.tokens, self.masks, strict=True)
+            )
             draws = [Draw(0, self.temperature, 0, 1.0, 0.0, allowed=own) for own in allowed]
             with engine.turn():
                 backend = engine.weights.backend
@@ -43,6 +48,11 @@ class Targets:
         return Operation.apply(lambda: meaning(logits), meaning, logits)
 
     def _distributions(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.banned:
+            suppressed = torch.zeros_like(logits, dtype=torch.bool)
+            suppressed[:, self.banned] = True
+            suppressed[[token in self.banned for token in self.tokens]] = False
+            logits = logits.masked_fill(suppressed, -torch.inf)
         if any(self.masks):
             excluded = torch.tensor([bool(mask) for mask in self.masks])[:, None]
             excluded = excluded.repeat(1, logits.shape[1])

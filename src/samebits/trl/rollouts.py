@@ -1,0 +1,135 @@
+"""Samples a trainer's rollouts from an engine that has the trainer's weights."""
+
+import contextlib
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+
+from ..engine.seeds import SEED_BITS
+from ..params import SamplingParams, StructuredOutputsParams
+from ..torch import Policy
+from .model_files import save_model_files
+from .recording import RecordedSamples, RecordingLLM, require_on_policy
+
+IMAGES = "samebits trains on text only, and a prompt has an image"
+KEEPS_ALL = 2**31 - 1  # as top_k it cuts nothing, but the mask then shows what was allowed
+
+
+class Rollouts:
+    """Stands where TRL has its `VLLMGeneration`."""
+
+    def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
+        args, model = trainer.args, trainer.accelerator.unwrap_model(trainer.model)
+        self._trainer, self._calls = trainer, Counter[tuple[int, int, bool]]()
+        self._params = params = self._on_policy(_sampling_params(trainer))
+        is_truncated = (params.top_k or 0) > 0 or params.top_p < 1 or params.min_p > 0
+        self.return_sampling_mask = is_truncated and params.temperature > 0
+
+        # The model may have been changed since it was loaded, so the engine starts from its config.
+        self._folder = tempfile.TemporaryDirectory()
+        save_model_files(model, trainer.processing_class, self._folder.name)
+        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
+        usual = {"dtype": str(dtype).removeprefix("torch."), "device": "cpu", "seed": args.seed}
+        self.llm = RecordingLLM(
+            self._folder.name,
+            load_format="dummy",
+            logprobs_mode="processed_logprobs",
+            return_sampling_mask=self.return_sampling_mask or trainer.rollout_func is not None,
+            **{**usual, "max_model_len": args.vllm_max_model_length, **options},
+        )
+        if any(len(banned) > 1 for banned in self.llm.engine.info.banned):
+            raise ValueError(
+                "the policy cannot follow bad_words_ids of several tokens; remove them from the "
+                "model's generation_config"
+            )
+        self.policy = Policy(self.llm, model, recompute=args.gradient_checkpointing)
+        self.policy.sync()
+
+    def sync_weights(self) -> None:
+        """Leave the engine ready to generate from the model as it is now."""
+        self.policy.sync()
+        self.llm.wake_up()
+
+    def generate(
+        self,
+        prompts: list[list[int]],
+        images: list[Any] | None,
+        num_generations: int,
+        profiler: AbstractContextManager[Any],
+    ) -> tuple[Any, ...]:
+        """TRL's call. A prompt is already there once for each of its generations."""
+        if any(images or ()):
+            raise ValueError(IMAGES)
+        with profiler:
+            tokens, logprobs, masks = self.sample(prompts, {})
+        if self._trainer.args.vllm_enable_sleep_mode:
+            self.llm.sleep()  # the policy needs the weights
+        nested = [[[logprob] for logprob in own] for own in logprobs]
+        return prompts, tokens, nested, None, masks if self.return_sampling_mask else None
+
+    def sample(
+        self, prompts: list[list[int]], overrides: Mapping[str, Any]
+    ) -> tuple[list[list[int]], list[list[float]], list[Any]]:
+        """Each completion's tokens, their logprobs, and their sampling masks."""
+        shared, seeds = self._on_policy(replace(self._params, **overrides)), self._next_seeds()
+        # Each rollout has a key of its own, whatever its prompt.
+        params = [replace(shared, noise_key=seeds.getrandbits(SEED_BITS)) for _ in prompts]
+        self.sync_weights()  # a reference pass may have left the adapter off
+        outputs = self.llm.generate(prompts, params, use_tqdm=False)
+        choices: list[Any] = [output.outputs[0] for output in outputs]
+        if any(choice.finish_reason == "error" for choice in choices):
+            raise RuntimeError(next(x.stop_reason for x in choices if x.finish_reason == "error"))
+        logprobs = [
+            [own[token].logprob for token, own in zip(x.token_ids, x.logprobs, strict=True)]
+            for x in choices
+        ]
+        masks = [x.sampling_mask and x.sampling_mask.token_ids for x in choices]
+        return [choice.token_ids for choice in choices], logprobs, masks
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[RecordedSamples]:
+        """For a `rollout_func`. Its requests without a seed get one that follows from the step."""
+        self.sync_weights()
+        self.llm.engine.intake.seeds.restart(self._next_seeds().getrandbits(SEED_BITS))
+        self.llm.recorded = RecordedSamples(self._trainer.temperature)
+        try:
+            yield self.llm.recorded
+        finally:
+            self.llm.recorded = None
+
+    def _next_seeds(self) -> Random:
+        """They follow from the step, so neither resuming nor evaluating changes a run."""
+        trainer = self._trainer
+        moment = (trainer.args.seed, trainer.state.global_step, trainer.model.training)
+        self._calls[moment] += 1
+        return Random(f"{moment} {self._calls[moment]}")
+
+    def _on_policy(self, params: SamplingParams) -> SamplingParams:
+        if params.n != 1 or params.seed is not None or params.noise_key is not None:
+            raise ValueError("the trainer sets n, seed and noise_key itself; leave them out")
+        if (params.structured_outputs or params.allowed_token_ids) and (params.top_k or 0) <= 0:
+            params = replace(params, top_k=KEEPS_ALL)
+        require_on_policy(params, self._trainer.temperature)
+        return replace(params, logprobs=0)
+
+
+def _sampling_params(trainer: Any) -> SamplingParams:
+    args = trainer.args
+    given: dict[str, Any] = {
+        "temperature": args.temperature,
+        "top_p": args.top_p,
+        "top_k": args.top_k,
+        "min_p": args.min_p or 0.0,
+        "repetition_penalty": args.repetition_penalty,
+        "max_tokens": args.max_completion_length,
+        "stop_token_ids": trainer.eos_token_ids,
+    } | (args.generation_kwargs or {})
+    if regex := args.vllm_structured_outputs_regex:
+        given["structured_outputs"] = StructuredOutputsParams(regex=regex)
+    return SamplingParams(**given)
