@@ -281,3 +281,12 @@ def test_a_seeded_episode_repeats_across_a_restart_and_beside_load(tmp_path):
         ):
             assert episode(server) == first
         assert server.metric("disk_cache_hits_total") > 400
+
+
+def test_the_index_keeps_its_total_through_writes_rewrites_and_evictions(tmp_path):
+    folder, draws = directory.Directory(str(tmp_path), 2_000), random.Random(0)
+    for _ in range(60):
+        name = f"{draws.randrange(20):064x}"
+        folder.write({name: memoryview(bytes(draws.randrange(100, 300)))})
+        assert folder.bytes == sum(path.stat().st_size for path in entries(tmp_path)) <= 2_000
+    assert 5 < len(entries(tmp_path)) < 20

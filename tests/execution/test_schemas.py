@@ -228,6 +228,14 @@ BEYOND = [  # a keyword, a schema with it, a value that the rest allows, and one
 each_beyond = pytest.mark.parametrize(("keyword", "inner", "good", "bad"), BEYOND)
 
 
+def test_a_maximum_that_the_listed_keys_cannot_exceed_is_accepted():
+    schema = keyed({"enum": ["a", "b"]})
+    grammar = grammar_for(json=schema | {"maxProperties": 2})
+    assert accepts(grammar, '{"a": 1, "b": 2}') and not accepts(grammar, '{"c": 1}')
+    with pytest.raises(ValueError, match="maxProperties"):
+        grammar_for(json=keyed({"enum": ["a", "b", "c"]}) | {"maxProperties": 2})
+
+
 @each_beyond
 def test_a_refusal_names_the_keyword_and_its_path(keyword, inner, good, bad):
     schema = record(fine=STRING, value=inner)

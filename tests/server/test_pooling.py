@@ -145,3 +145,32 @@ def test_the_server_neither_fetches_nor_reads(seer, tmp_path):
         body = {"messages": [{"role": "user", "content": content}]}
         status, _, text = server.fetch("/v1/chat/completions", body)
         assert status == 400 and "must be a data: URL" in text
+
+
+def test_a_rendered_chat_with_images_generates_as_the_chat_does(seer):
+    server, llm = seer
+    messages = [message("Compare", picture(30, 20), picture(9, 40))]
+    [expected] = llm.chat(messages, greedy())
+    rendered = server.json("/v1/chat/completions/render", {"messages": messages})
+    assert rendered["token_ids"] == expected.prompt_token_ids
+    sampling = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+    reply = server.json("/inference/v1/generate", rendered | {"sampling_params": sampling})
+    assert reply["choices"][0]["token_ids"] == expected.outputs[0].token_ids
+
+
+def test_another_tokenizers_ids_are_refused_with_the_way_out(embedder):
+    server, llm = embedder
+    body = {"input": [[9906, 1917]]}  # "Hello world", as LangChain sends it by default
+    status, _, text = server.fetch("/v1/embeddings", body)
+    assert status == 400 and "check_embedding_ctx_length=False" in text
+    [found] = server.json("/v1/embeddings", body | {"add_special_tokens": False})["data"]
+    assert found["embedding"] == llm.embed(body["input"])[0].outputs.embedding
+
+
+def test_a_query_and_its_documents_are_cut_to_their_own_limits(reranker):
+    server, llm = reranker
+    body = {"query": "how many people live there", "documents": ["many people live in the city"]}
+    [found] = server.json("/rerank", body | {"max_tokens_per_query": 2, "max_tokens_per_doc": 3})[
+        "results"
+    ]
+    assert found["relevance_score"] == llm.score("how many", "many people live")[0].outputs.score

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-from types import SimpleNamespace
 
 import pytest
 from support.serving import wait_for
@@ -74,11 +73,11 @@ def test_a_slow_load_goes_on_while_it_gets_anywhere(pulse, monkeypatch):
 
 def test_the_pulse_beats_while_tasks_finish_or_the_engine_rests_and_not_otherwise(pulse):
     counts, asked = itertools.chain(range(4), itertools.repeat(3)), []
-    pulse.follow(SimpleNamespace(tasks_done=lambda: asked.append(1) or next(counts)))
+    pulse.follow(lambda: asked.append(1) or next(counts))
     wait_for(lambda: len(asked) > 10)
-    assert pulse.beats == 3
+    assert pulse.beats == 4
     with pulse.resting():
-        wait_for(lambda: pulse.beats > 3)
+        wait_for(lambda: pulse.beats > 4)
     pulse.patience = 3600  # its thread cannot be ended
 
 

@@ -1,8 +1,11 @@
 """The routes of --enable-updates, against the library."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
+import aiohttp
 import pytest
 from support.checkpoints import write_model
 from support.commands import samebits
@@ -10,6 +13,7 @@ from support.driving import chosen_logprobs, random_tokens
 from support.serving import HI, Server, wait_for
 from support.training import write_adapter
 from trl.generation import vllm_client
+from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
 
 from samebits import LLM, SamplingParams
 
@@ -165,3 +169,14 @@ def test_a_batch_names_adapters_and_resumes(models, tmp_path):
         json.loads(x)["response"]["body"]["choices"][0] for x in out.read_text().splitlines()
     ]
     assert [choice["token_ids"] for choice in choices] == [expected(models[0], lora)[1]] * 2
+
+
+def test_trls_asynchronous_trainer_asks_for_the_sampling_masks(server):
+    async def check():
+        async with aiohttp.ClientSession() as loop.session:
+            await AsyncRolloutLoop._check_sampling_replay(loop)
+
+    config = SimpleNamespace(temperature=0.7)
+    loop = SimpleNamespace(config=config, sampling_replay=True, vllm_server_url=server.url)
+    asyncio.run(check())
+    assert loop.sampling_replay

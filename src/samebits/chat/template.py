@@ -37,6 +37,10 @@ class ChatTemplate:
         self.sources = {"default": override} if override else _find(files, tokenizer.config)
         self.now: datetime | None = None  # a time that stands in for the clock
         self._habits: dict[tuple[Any, ...], Habits] = {}
+        self._forbidden_tokens: list[str] = []
+        if tokenizer.config.get("sanitize_control_tokens"):
+            added = tokenizer.library.get_added_tokens_decoder().values()
+            self._forbidden_tokens = [token.content for token in added]
         if override:  # its mistakes should show at the start, and not in the first chat
             _compile(override)
 
@@ -86,15 +90,14 @@ class ChatTemplate:
         images: ImageParts | None = None,
     ) -> str:
         source = self.source(bool(tools))
-        conversation = [
-            normalise(message, source, images)
-            for message in checks.items("a conversation", messages)
-        ]
+        messages = checks.items("a conversation", messages)
+        conversation = [normalise(message, source, images) for message in messages]
         if not conversation:
             raise ValueError("the conversation has no messages")
         if not isinstance(variables, Mapping | None):
             checks.refuse("chat_template_kwargs", "a dict", variables)
         tools = checks.items("tools", tools or [])
+        self._refuse_control_tokens([list(map(plain_message, messages)), tools])
         habits = self.habits(bool(tools), variables or {})
         conversation = adapt(conversation, tools, habits)
         if images:
@@ -109,6 +112,17 @@ class ChatTemplate:
             end, start = form.between_turns or ("", "")
             return text + start if text.endswith(end) else text
         return text
+
+    def _refuse_control_tokens(self, given: Any) -> None:
+        """Under `sanitize_control_tokens`, no message may spell one of the template's tokens."""
+        if not self._forbidden_tokens:
+            return
+        text = json.dumps(given, ensure_ascii=False, default=lambda _: None)
+        if token := next((x for x in self._forbidden_tokens if x in text), None):
+            raise ValueError(
+                f"the conversation holds the control token {token!r}, and this tokenizer sets "
+                "sanitize_control_tokens; remove the token, or send token ids"
+            )
 
     def _fill_with_tools(
         self, source: str, messages: Any, tools: list[Any], variables: Mapping[str, Any]

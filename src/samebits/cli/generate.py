@@ -75,7 +75,8 @@ def _stream(llm: "LLM", request: "CheckedRequest") -> RequestOutput:
         _print_logprobs(f"choice {choice.index}", choice.logprobs)
     cut = ", cut at the length limit" if output.outputs[0].finish_reason == "length" else ""
     timing = f"{tokens} tokens, the first after {first - began:.2f} s{rate}"
-    print(f"[{timing}, seed {output.seed}{cut}]", file=sys.stderr)
+    noise = f"noise key {output.noise_key}" if output.seed is None else f"seed {output.seed}"
+    print(f"[{timing}, {noise}{cut}]", file=sys.stderr)
     return output
 
 

@@ -69,8 +69,6 @@ def assemble(files: Files, config: dict[str, Any]) -> tuple[Any, str]:
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"in {files.name}, {where} is not a valid tokenizer: {error}") from None
     library.encode_special_tokens = bool(config.get("split_special_tokens"))
-    if config.get("sanitize_control_tokens"):
-        log.warning("sanitize_control_tokens in tokenizer_config.json is ignored")
     return library, library.to_str() if changed or not source else source
 
 

@@ -24,6 +24,9 @@ class ReferenceBackend:
     def free_memory(self) -> int:
         return host.free_memory()
 
+    def avoid_float16(self) -> None:
+        pass
+
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return spec.experts * spec.outputs * spec.inputs * 8
 
