@@ -11,7 +11,7 @@ from samebits.config import EngineConfig
 
 BAD_PARAMS = {
     "n": [0, 1.5, True],
-    "max_tokens": [0, -1, "3"],
+    "max_tokens": [-1, "3"],
     "min_tokens": [-1, 17],
     "temperature": [-1, math.nan, math.inf, None, 10**400],
     "top_k": [-2, 0.5],

@@ -66,7 +66,7 @@ def test_a_listed_model_loads_from_the_cache_while_the_hub_is_down(hub, cache):
     expected = LLM("org/model", download_dir=cache).fingerprint
     hub.statuses = {"/": 503}
     assert LLM("org/model", download_dir=cache).fingerprint == expected
-    with pytest.raises(ValueError, match="org/other is not a folder, and the Hub did not give it"):
+    with pytest.raises(ValueError, match=r"the Hub did not give .*org/other.*503"):
         LLM("org/other", download_dir=cache)
 
 

@@ -76,8 +76,8 @@ def test_a_request_resumes_from_any_point(folders, family):
 
 
 def test_a_stop_string_a_character_and_a_grammar_span_the_cut(llm):
-    form = StructuredOutputsParams(regex="é€[ab]{3}STOP!")
-    params = sampled(structured_outputs=form, stop="STOP", max_tokens=30)
+    form = StructuredOutputsParams(regex="é€[ab]{3}(STOP!)?")
+    params = sampled(structured_outputs=form, stop="STOP", max_tokens=30, logit_bias={2: -100})
     expected = run(llm, PROMPT, params)
     [choice] = expected.outputs
     assert choice.stop_reason == "STOP" and len(choice.token_ids) == 12

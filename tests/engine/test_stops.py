@@ -27,11 +27,11 @@ def test_json_stays_whole(llm, stop):
 
 
 def test_a_stop_that_leaves_a_match_still_acts(llm):
-    form = {"regex": "[ab]{3,50}"}
-    whole = run(llm, "a", constrained(None, form, temperature=9, seed=0, min_tokens=0)).outputs[0]
-    stop = whole.text[0]
-    [choice] = run(llm, "a", constrained(stop, form, temperature=9, seed=0)).outputs
-    assert (choice.text, choice.stop_reason) == (whole.text[: whole.text.index(stop, 3)], stop)
+    form = {"regex": "[ab]{3}(ab){1,20}"}
+    never_ends = {"logit_bias": {2: -100}}
+    [whole] = run(llm, "a", constrained(None, form, **never_ends)).outputs
+    [choice] = run(llm, "a", constrained("a", form, **never_ends)).outputs
+    assert len(whole.text) > 5 and (choice.text, choice.stop_reason) == (whole.text[:5], "a")
 
 
 @pytest.mark.parametrize(

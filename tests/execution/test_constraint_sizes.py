@@ -79,7 +79,7 @@ def test_a_model_fills_an_object_of_a_thousand_optional_properties(llm):
     properties = {name: {"type": "boolean"} for name in labels(1_000)}
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
     form = StructuredOutputsParams(json=schema)
-    params = SamplingParams(n=4, seed=0, max_tokens=400, structured_outputs=form)
+    params = SamplingParams(n=4, noise_key=0, max_tokens=400, structured_outputs=form)
     answers = [json.loads(x.text) for x in run(llm, "hi", params).outputs]
     assert any(answers) and all(map(jsonschema.Draft202012Validator(schema).is_valid, answers))
 

@@ -26,7 +26,9 @@ def assert_embeds_alike(folder):
 
 @pytest.fixture
 def qwen3(tmp_path):
-    return write_model(tmp_path / "qwen3", "qwen3", np.float32, pad_token_id=0)
+    folder = write_model(tmp_path / "qwen3", "qwen3", np.float32, pad_token_id=0)
+    edit_json(folder / "tokenizer_config.json", pad_token="<|endoftext|>")
+    return folder
 
 
 @pytest.mark.parametrize("prompts", [{}, {"prompts": {"a": "Embed."}, "default_prompt_name": "a"}])

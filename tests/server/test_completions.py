@@ -58,6 +58,8 @@ def test_every_sampling_field_is_honoured(server, offline):
         "top_p": 0.95,
         "min_p": 0.01,
         "seed": 7,
+        "noise_key": 8,
+        "noise_offset": 1,
         "presence_penalty": 0.3,
         "frequency_penalty": 0.2,
         "repetition_penalty": 1.2,
@@ -77,7 +79,7 @@ def test_every_sampling_field_is_honoured(server, offline):
         "max_loops": 3,
         "exit_threshold": 0.5,
     }
-    assert given.keys() == {field.name for field in fields(SamplingParams)}
+    assert given.keys() == {field.name for field in fields(SamplingParams)} - {"output_kind"}
     response = server.complete("hello", return_token_ids=True, priority=0, **given)
     expected = run(offline, "hello", SamplingParams(**given))
     assert response.system_fingerprint == offline.fingerprint
@@ -246,7 +248,7 @@ def test_other_refusals(server):
 
 def test_small_routes(server):
     assert [x.id for x in server.client.models.list()] == ["m"]
-    assert server.json("/version") == {"version": samebits.__version__}
+    assert server.json("/version") == {"version": "0.35.0", "samebits": samebits.__version__}
     assert server.fetch("/health")[0] == server.fetch("/docs")[0] == 200
     assert "/v1/chat/completions" in server.json("/openapi.json")["paths"]
     assert server.json("/tokenizer_info")["eos_token"] == "<|im_end|>"

@@ -121,7 +121,9 @@ def rewrite(
     given |= metadata or {}
     writer = gguf.GGUFWriter(target, given.pop("general.architecture"), **options)
     for key, value in given.items():
-        if value is not None:
+        if isinstance(value, bytes):
+            writer.add_array(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in (added or {}).items():
         writer.add_tensor(name, values)

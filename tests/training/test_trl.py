@@ -114,10 +114,11 @@ def through_the_trainer(prompts, trained):
 
 @pytest.mark.parametrize("rollout_func", [through_the_llm, through_the_trainer])
 def test_a_rollout_func_repeats_and_is_on_policy_under_top_p(tiny, tmp_path, rollout_func):
-    runs = [
-        trainer(tiny, tmp_path, rollout_func=rollout_func, top_p=0.9, seed=x) for x in (1, 1, 2)
-    ]
-    for trained in runs:
+    runs = []
+    for seed in (1, 1, 2):
+        runs.append(
+            trained := trainer(tiny, tmp_path, rollout_func=rollout_func, top_p=0.9, seed=seed)
+        )
         trained.train()
         assert logged(trained, "sampling/sampling_logp_difference/max") == [0] * 3
     first, again, other = map(weights, runs)

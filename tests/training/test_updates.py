@@ -114,7 +114,7 @@ def failing():
         ([(HEAD, torch.full((301, 100), torch.nan))], "lm_head.weight has a NaN"),
         ([(HEAD, np.full((301, 100), 1e300))], "too large"),
         ([(HEAD, np.zeros((301, 100), int))], "must be floats"),
-        ([("model.norm.weight", np.zeros(100))], "differs"),
+        ([("model.norm.weight", np.zeros(100))], "model.norm.weight twice"),
         ([HEAD], "pair"),
         (failing(), "the network broke"),
     ],

@@ -123,11 +123,12 @@ class Repository:
         try:
             huggingface_hub.hf_hub_download(self._name, file, dry_run=True, **place)
         except Exception as error:
-            response = getattr(error, "response", getattr(error.__cause__, "response", None))
-            is_about_the_file = not isinstance(error, errors.RepositoryNotFoundError)
+            cause = error if hasattr(error, "response") else error.__cause__ or error
+            response = getattr(cause, "response", None)
+            is_about_the_file = not isinstance(cause, errors.RepositoryNotFoundError)
             if response is not None and response.status_code == 404 and is_about_the_file:
                 return False
-            self._refuse(error.__cause__ or error, file, GO_OFFLINE)
+            self._refuse(cause, file, GO_OFFLINE)
         return True
 
     def _refuse(self, error: BaseException, file: str | None = None, advice: str = "") -> NoReturn:

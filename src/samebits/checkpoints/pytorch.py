@@ -15,6 +15,7 @@ STORAGES = {
     "HalfStorage": ("F16", 2),
     "FloatStorage": ("F32", 4),
     "DoubleStorage": ("F64", 8),
+    "LongStorage": ("I64", 8),
 }
 
 

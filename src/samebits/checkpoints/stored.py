@@ -31,7 +31,8 @@ class StoredTensors:
         for file, path in zip(files, checkpoint.fetch(*files), strict=True):
             reader = safetensors if file.endswith(".safetensors") else pytorch
             for name, entry in reader.read_entries(path).items():
-                if index.get(name, file) == file:
+                is_counter = entry.dtype == "I64" and math.prod(entry.shape) == 1  # a trainer's
+                if index.get(name, file) == file and not is_counter:
                     entries[name] = entry
         usual = usual_names(entries.keys() | index.keys())
         self.entries = {usual[name]: entry for name, entry in entries.items()}

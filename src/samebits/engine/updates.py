@@ -37,6 +37,7 @@ class UpdatableEngine(Engine):
         with self.turn():
             updates = self.info.updates
             if is_folder := isinstance(weights, str | os.PathLike):
+                self.weights.require_trainable()
                 folder = os.path.abspath(os.path.expanduser(weights))
                 weights = tensors_in(weights)
                 require_same_model(folder, self.weights.loader, self.intake, self.config)

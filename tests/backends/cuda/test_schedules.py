@@ -22,8 +22,8 @@ from support.schedules import (
     window_scenarios,
 )
 
-from samebits.backends.cuda import backend
 from samebits.backends.cuda.kernels import attention, matmul
+from samebits.engine import gpu_trial
 
 SMALL = Scale(
     families=("one layer",),
@@ -106,8 +106,9 @@ def test_it_fails_if_a_large_batch_sums_in_another_order(plant, folders, tmp_pat
         device.launch = plant(device.launch)
         return device
 
-    open_device = backend.open_device
-    monkeypatch.setattr(backend, "open_device", open_faulty)
+    open_device = gpu_trial.open_device
+    monkeypatch.setattr(gpu_trial, "open_device", open_faulty)
+    monkeypatch.setattr(gpu_trial, "find_fault", lambda config: None)
     monkeypatch.setattr(schedules, "lone_engine", lone_engine.__wrapped__)
     with pytest.raises(AssertionError, match="the schedule changed an answer"):
         check(EXACT["chunks"], SMALL, folders, tmp_path)

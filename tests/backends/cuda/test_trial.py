@@ -7,7 +7,7 @@ from support.driving import chosen_logprobs, greedy, random_tokens, run
 from support.families import save_family
 
 from samebits import LLM
-from samebits.backends.cuda.ops import CudaOps
+from samebits.backends.cuda.ops import Launcher
 from samebits.config import EngineConfig
 from samebits.engine import devices, gpu_trial
 
@@ -27,15 +27,15 @@ def test_sound_kernels_pass_once(monkeypatch):
 def test_auto_takes_the_cpu_where_a_kernel_is_wrong_and_cuda_is_refused(
     llm, tiny, monkeypatch, caplog
 ):
-    linear = CudaOps.linear
+    linear = Launcher.linear
     monkeypatch.setattr(
-        CudaOps, "linear", lambda ops, x, weight, residual=None: linear(ops, x, weight)
+        Launcher, "linear", lambda ops, x, weight, residual=None: linear(ops, x, weight)
     )
     monkeypatch.setattr(devices, "wants_cuda", lambda config: config.device != "cpu")
     monkeypatch.setattr(devices.probe, "interpreting", lambda: False)
     assert LLM(tiny).fingerprint == llm.fingerprint
     assert "Using the CPU although there is a GPU: its kernels disagree" in caplog.text
-    monkeypatch.setattr(CudaOps, "linear", lambda *_: 1 / 0)
+    monkeypatch.setattr(Launcher, "linear", lambda *_: 1 / 0)
     with pytest.raises(ValueError, match=r'fail to run \(ZeroDivisionError.*device="cpu"'):
         LLM(tiny, device="cuda")
 

@@ -67,7 +67,7 @@ class TextEncoder:
         """Truncation leaves what the template writes after the last text."""
         if self._kept and self._side == "right":  # no later token of a text can be kept
             limits = [min(limit or 2**31, self._kept + SEAM) for limit in limits]
-        if len(texts) == 2 and not self._shows_pairs:
+        if self._form.messages and len(texts) == 2 and not self._shows_pairs:
             raise ValueError("the chat template drops the roles query and document of a pair")
         cut = [self._head(x, limit) if limit else x for x, limit in zip(texts, limits, strict=True)]
         tokens = self._rendered(cut)
