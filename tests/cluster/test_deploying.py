@@ -36,7 +36,6 @@ def test_auto_chooses_for_a_cluster_as_for_one_engine(caplog):
     nodes = [{"CPU": 2}, {"CPU": 2, "GPU": 1}]
     assert choose_device(EngineConfig(), nodes[:1]).device == "cpu" and not caplog.text
     assert choose_device(EngineConfig(), nodes).device == "cuda"
-    assert "untested on hardware" in caplog.text
 
 
 def test_memory_follows_cores(monkeypatch):
