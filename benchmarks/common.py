@@ -13,9 +13,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.opening import open_model
+from samebits.loading.model import open_model
 
 HERE = Path(__file__).parent
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
@@ -67,12 +67,12 @@ def quantization(precision):
 
 def weight_bytes(model, precision="16-bit"):
     config = EngineConfig(quantization=quantization(precision))
-    return open_model(Checkpoint(model), CpuBackend(1), config).bytes
+    return open_model(open_checkpoint(model), CpuBackend(1), config).bytes
 
 
 def count_weights(model):
     config = EngineConfig(dtype="float32")
-    return open_model(Checkpoint(model), CpuBackend(1), config).bytes // 4
+    return open_model(open_checkpoint(model), CpuBackend(1), config).bytes // 4
 
 
 def gguf(python, model, precision):

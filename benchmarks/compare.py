@@ -24,7 +24,7 @@ from common import (
 )
 from matplotlib.figure import Figure
 
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.util import host
 
 CASES = {"prefill": 512, "decode 1": 1, "decode 4": 4, "decode 16": 16}
@@ -54,7 +54,7 @@ def contestants(peers, model, threads):
 def ceilings(model, precision, arithmetic, reading):
     """Tokens a second at the float32 multiply-add limit, and steps a second at the memory limit."""
     weights = count_weights(model)
-    config = Checkpoint(model).config
+    config = open_checkpoint(model).config
     head = config["vocab_size"] * config["hidden_size"]
     return {
         case: (

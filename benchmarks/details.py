@@ -79,7 +79,7 @@ def cliffs(_):
 def overhead(_):
     """Everything in a step but the forward pass and the head."""
     llm, forward = LLM(SMALL), []
-    engine, runner = llm.engine, llm.engine._executor.runner
+    engine, runner = llm.engine, llm.engine.parts.executor.runner
 
     def timed(function, *arguments):
         began, result = time.perf_counter(), function(*arguments)
@@ -176,7 +176,7 @@ def start_up(_):
 def resident(model, precision):
     llm = LLM(model, quantization=quantization(precision))
     llm.generate(random_prompt(llm, 240), SamplingParams(ignore_eos=True), use_tqdm=False)
-    runner, peak = llm.engine._executor.runner, memory_of(field="VmHWM")
+    runner, peak = llm.engine.parts.executor.runner, memory_of(field="VmHWM")
     packed = weight_bytes(model, precision)
     cache = 16 * runner.trace.block_bytes(runner.backend).total()
     sizes = {"weights": packed, "peak": peak, "bound": 1.15 * packed + cache + 300e6}

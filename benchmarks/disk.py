@@ -51,13 +51,13 @@ def restart(model, folder):
 def decode(model, folder):
     """One engine, with the tier on and off in turn: two engines differ by more than it costs."""
     with LLM(model, kv_cache_dir=folder, speculative_config={"method": "none"}) as llm:
-        disk = llm.engine.disk
+        disk = llm.engine.parts.offload.disk
         for streams, rounds in ((1, 21), (16, 11)):
             ratios = []
             for seed in range(rounds):
                 seconds = {}
                 for is_on in (seed % 2 == 0, seed % 2 == 1):
-                    llm.engine.disk = disk if is_on else None
+                    llm.engine.parts.offload.disk = disk if is_on else None
                     prompts = [tokens(2, (seed, streams, x, is_on)) for x in range(streams)]
                     seconds[is_on], _ = timed(llm, prompts, 48)
                     disk.writer.flush()

@@ -17,7 +17,7 @@ from samebits.batch.audit import audit
 from samebits.batch.run import run_batch
 from samebits.config import EngineConfig
 from samebits.server.options import ServerOptions
-from samebits.server.service import Service
+from samebits.worker.service import Service
 
 QUESTIONS = 8
 

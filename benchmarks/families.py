@@ -11,12 +11,12 @@ from safetensors.numpy import save_file
 
 from samebits import LLM
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoints.dummy import DummyTensors
-from samebits.checkpoints.settings import Settings
-from samebits.checkpoints.weights import DryWeights
+from samebits.checkpoints.config.settings import Settings
+from samebits.checkpoints.tensors.dummy import DummyTensors
 from samebits.models import find_family
 from samebits.tools.bench import decode_rate
 from samebits.util import host
+from samebits.weights.reader import DryWeights
 
 CASES, CONTEXT = ("prefill", "decode 1", "decode 4", "decode 16"), 16
 COMMON = {"max_position_embeddings": 32768, "rope_theta": 1e6, "rms_norm_eps": 1e-6}

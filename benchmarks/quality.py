@@ -18,7 +18,7 @@ LENGTH = 256
 
 def logits_of(model, rows, **options):
     with LLM(model, block_size=LENGTH, **options) as llm:
-        runner, parts = llm.engine._executor.runner, []
+        runner, parts = llm.engine.parts.executor.runner, []
         for row in rows.tolist():
             table, depths = array("i", [0]), [runner.loops] * LENGTH
             flight = Flight(

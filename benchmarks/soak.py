@@ -111,7 +111,7 @@ def image_part(colour):
 def write_training(model, scratch):
     """An adapter, and two updates of the small tensors, of which the first changes nothing."""
     with LLM(model) as llm:
-        ledger = llm.engine.weights.ledger
+        ledger = llm.engine.parts.weights.ledger
         write_adapter(ledger, scratch / "adapter")
     updates = {scratch / "first": 1.0, scratch / "second": 0.95}
     for folder, factor in updates.items():

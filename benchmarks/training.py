@@ -44,7 +44,7 @@ def module(dtype=torch.float32):
 
 def update():
     llm, narrow, wide = LLM(MODEL), module(torch.bfloat16), module()
-    folder = llm.engine.weights.loader.checkpoint.folder
+    folder = llm.engine.parts.weights.loader.checkpoint.origin.folder
     compare(
         "Update",
         7,

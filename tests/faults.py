@@ -93,7 +93,7 @@ FAULTS = {
         "tests/scheduling/test_scheduler.py",
     ),
     "a snapshot's last block is not restored": Fault(
-        "execution/storage/snapshots.py",
+        "storage/snapshots.py",
         "[stop - count : stop], saved[-count:]",
         "[stop - count : stop - 1], saved[-count:-1]",
         "tests/execution/test_snapshots.py",

@@ -8,9 +8,9 @@ from support.checkpoints import edit_json
 from support.driving import greedy
 
 from samebits import LLM, EngineArgs, TextPrompt, TokensPrompt
-from samebits.compat.server import SERVER
 from samebits.config import EngineConfig
 from samebits.sampling_params import SamplingParams, StructuredOutputsParams
+from samebits.vllm_options.server import SERVER
 
 HI = [{"role": "user", "content": "hi"}]
 

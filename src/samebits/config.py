@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
 
-from .compat.engine import ENGINE, POOLER, SPECULATION
-from .compat.vocabulary import also_takes, annotations
 from .util import checks
 from .util.fields import Count, PositiveInt, check_fields, decoded
+from .vllm_options.engine import ENGINE, POOLER, SPECULATION
+from .vllm_options.table import also_takes, annotations
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from .compat.engine import ENGINE
-from .compat.server import SHORT_FLAGS
-from .compat.vocabulary import also_takes, annotations
 from .config import EngineConfig
 from .util.fields import from_text
+from .vllm_options.engine import ENGINE
+from .vllm_options.server import SHORT_FLAGS
+from .vllm_options.table import also_takes, annotations
 
 
 @also_takes(ENGINE)

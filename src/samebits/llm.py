@@ -11,20 +11,20 @@ from tqdm import tqdm
 
 from .chat.public_tokenizer import PublicTokenizer
 from .chat.turn import ChatTurn, ReplyRules
-from .compat.requests import CHAT, GENERATE, POOL
 from .config import EngineConfig
-from .engine.batches import Batch, batch_of
-from .engine.checked import Checked, CheckedParams, CheckedRequest
-from .engine.core import AnyRequest, Engine
-from .engine.intake import CheckedChat, Intake
-from .engine.opening import open_checkpoint
-from .engine.startup import load
+from .engine.core import Engine
+from .engine.open_requests import AnyRequest
+from .engine.start import start_engine
 from .engine.transcript import with_messages
-from .engine.updates import UpdatableEngine
+from .intake.checked import Checked, CheckedParams, CheckedRequest
+from .intake.intake import CheckedChat, Intake
+from .intake.per_prompt import PromptList, batch_of
+from .loading.model import find_checkpoint
 from .outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, with_lists
 from .params import LoRARequest, PoolingParams, PoolingTask, SamplingParams, with_defaults
 from .util import checks
 from .util.errors import EngineError, naming
+from .vllm_options.requests import CHAT, GENERATE, POOL
 
 Prompt = str | list[int] | Mapping[str, Any]
 Conversation = abc.Sequence[Mapping[str, Any]]
@@ -49,7 +49,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(options)
-        self.engine = UpdatableEngine(load(open_checkpoint(model, config), config))
+        self.engine = start_engine(find_checkpoint(model, config), config)
         self._ids = map(str, itertools.count())
 
     @property
@@ -68,8 +68,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. Nothing runs unless the whole batch is valid."""
         GENERATE.sift(vllm_keywords, {})
-        batch = Batch(batch_of(prompts), sampling_params, priority, lora_request)
-        checked = batch.check(self.engine, Intake.check, self.engine.intake.check_params)
+        batch = PromptList(batch_of(prompts), sampling_params, priority, lora_request)
+        checked = batch.check(self.engine.intake_for, Intake.check, self.engine.intake.check_params)
         return list(map(with_lists, self._run(checked, use_tqdm)))
 
     def chat(
@@ -116,8 +116,10 @@ class LLM:
             chats.append(intake.check_chat(turn, params, priority))
             return replace(chats[-1].request, kept_tokens=frozenset())
 
-        conversations = Batch(batch, sampling_params, priority, lora_request)
-        checked = conversations.check(self.engine, check, self.engine.intake.check_params)
+        conversations = PromptList(batch, sampling_params, priority, lora_request)
+        checked = conversations.check(
+            self.engine.intake_for, check, self.engine.intake.check_params
+        )
         outputs = map(with_lists, self._run(checked, use_tqdm))
         return [
             with_messages(self.engine.intake, *pair) for pair in zip(outputs, chats, strict=True)
@@ -209,14 +211,14 @@ class LLM:
 
         If anything is wrong with them, the old weights stay whole.
         """
-        self.engine.update_weights(weights)
+        self.engine.updates.update_weights(weights)
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache, and at level 2 the weights too."""
-        self.engine.sleep(level)
+        self.engine.updates.sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        self.engine.wake_up(tags)
+        self.engine.updates.wake_up(tags)
 
     def close(self) -> None:
         """Stop the threads and free the weights and the cache."""
@@ -250,8 +252,8 @@ class LLM:
         def check(intake: Intake, prompt: Any, own: PoolingParams, priority: int) -> Checked:
             return intake.pooling.check(prompt, own, priority)
 
-        prompts = Batch(batch, params, priority, lora_request)
-        checked = prompts.check(self.engine, check, check_params)
+        prompts = PromptList(batch, params, priority, lora_request)
+        checked = prompts.check(self.engine.intake_for, check, check_params)
         return self._run_pooling(checked, use_tqdm)
 
     def _run_pooling(

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from annotated_types import Ge, Interval, MinLen
 
-from .compat.requests import POOLING, SAMPLING, STRUCTURE
-from .compat.vocabulary import also_takes
 from .util import checks
 from .util.fields import Count, PositiveInt, Share, TokenId, check_fields
+from .vllm_options.requests import POOLING, SAMPLING, STRUCTURE
+from .vllm_options.table import also_takes
 
 Penalty: TypeAlias = Annotated[float, Interval(ge=-2, le=2)]
 PoolingTask: TypeAlias = Literal["embed", "classify", "token_embed", "token_classify"]

@@ -12,7 +12,7 @@ from support.serving import HI
 
 from samebits.batch import audit
 from samebits.config import EngineConfig
-from samebits.server.service import Service
+from samebits.worker.service import Service
 
 COUNT = 60
 

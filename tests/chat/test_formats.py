@@ -17,7 +17,7 @@ from samebits.chat.formats import CALL_FORMATS, HERMES, THINKING, ReplyFormat
 from samebits.chat.habits import effort_variables
 from samebits.chat.reply import Reply
 from samebits.chat.turn import ChatTurn, ReplyRules, prepare_prompt
-from samebits.execution.grammars.rules import Constraint, Grammar, write_grammar
+from samebits.grammars.rules import Constraint, Grammar, write_grammar
 
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"
 # These two have the habits of templates that trl lacks.

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 
 from samebits.chat.public_tokenizer import PublicTokenizer
 from samebits.config import EngineConfig
-from samebits.engine.opening import open_checkpoint
-from samebits.engine.processor import Processor
+from samebits.intake.processor import Processor
+from samebits.loading.model import find_checkpoint
 
 TEXT = "Hello, 天气 <|im_end|> isn't it ?\n"
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Well, "}]
@@ -26,7 +26,7 @@ TEMPLATE = (
 
 
 def both(model):
-    processor = Processor(open_checkpoint(model, EngineConfig()), EngineConfig())
+    processor = Processor(find_checkpoint(model, EngineConfig()), EngineConfig())
     ours = PublicTokenizer(processor.tokenizer, processor.template)
     return ours, AutoTokenizer.from_pretrained(model)
 

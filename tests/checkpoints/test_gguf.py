@@ -14,7 +14,7 @@ from samebits import LLM, PoolingParams
 from samebits.backends.ops import MatrixSpec
 from samebits.checkpoints.gguf.header import TensorInfo
 from samebits.checkpoints.gguf.types import COMPACT, GgufMatrix
-from samebits.checkpoints.matrices import Gathered
+from samebits.checkpoints.tensors.matrices import Gathered
 
 PROMPT = np.random.default_rng(0).integers(3, 48, 40).tolist()
 SCORED = greedy(6, prompt_logprobs=0)

@@ -12,7 +12,7 @@ from support.serving import HI
 from samebits import LLM
 from samebits.chat.template import ChatTemplate
 from samebits.checkpoints.files import Files
-from samebits.checkpoints.opening import open_files
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.text.tokenizer import Tokenizer
 
 TEXTS = [
@@ -45,7 +45,7 @@ def metadata_of(files, pre):
 
 
 def opened(tmp_path, metadata):
-    return open_files(
+    return open_checkpoint(
         rewrite(converted("llama", tmp_path), tmp_path / "own.gguf", metadata=metadata)
     )
 
@@ -53,15 +53,17 @@ def opened(tmp_path, metadata):
 @pytest.mark.parametrize(("model", "pre"), [(REAL, "smollm"), ("openai-community/gpt2", "gpt-2")])
 def test_ids_text_and_chat_are_those_of_the_original(model, pre, tmp_path):
     original = Files(model)
-    files = opened(tmp_path, metadata_of(original, pre))
-    found, expected = Tokenizer(files), Tokenizer(original)
+    checkpoint = opened(tmp_path, metadata_of(original, pre))
+    found, expected = Tokenizer(checkpoint.files), Tokenizer(original)
     assert (found.size, found.special) == (expected.size, expected.special)
     for text in TEXTS:
         assert found.encode(text) == expected.encode(text)
         assert b"".join(map(found.token_bytes, found.encode(text))).decode() == text
     if model == REAL:
-        assert ChatTemplate(files, found).render(HI) == ChatTemplate(original, expected).render(HI)
-        assert files.config["eos_token_id"] == [0, 2]
+        assert ChatTemplate(checkpoint.files, found).render(HI) == ChatTemplate(
+            original, expected
+        ).render(HI)
+        assert checkpoint.config["eos_token_id"] == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,8 @@ def test_ids_text_and_chat_are_those_of_the_original(model, pre, tmp_path):
 def test_other_names_of_a_pre_tokenizer(pre, same_as, tmp_path):
     metadata = metadata_of(Files(REAL), pre)
     found, expected = (
-        Tokenizer(opened(tmp_path, metadata | {"tokenizer.ggml.pre": x})) for x in (pre, same_as)
+        Tokenizer(opened(tmp_path, metadata | {"tokenizer.ggml.pre": x}).files)
+        for x in (pre, same_as)
     )
     assert list(map(found.encode, TEXTS)) == list(map(expected.encode, TEXTS))
 
@@ -97,7 +100,7 @@ def test_the_encoders_tokenizers_with_their_pairs(model, tmp_path):
             source["normalizer"]["precompiled_charsmap"]
         )
         metadata = {f"tokenizer.ggml.{key}": x for key, x in listed.items()}
-    found = Tokenizer(opened(tmp_path, metadata))
+    found = Tokenizer(opened(tmp_path, metadata).files)
     assert list(map(found.encode, TEXTS)) == list(map(expected.encode, TEXTS))
     assert found.library.encode(*TEXTS[:2]).ids == expected.library.encode(*TEXTS[:2]).ids
 
@@ -110,7 +113,9 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):
         "token_type": [2, 3, 3, 6, 6] + [1] * 8,
         "scores": [0.0] * 5 + [*map(float, pieces.values())],
     }
-    tokenizer = Tokenizer(opened(tmp_path, {f"tokenizer.ggml.{k}": x for k, x in listed.items()}))
+    tokenizer = Tokenizer(
+        opened(tmp_path, {f"tokenizer.ggml.{k}": x for k, x in listed.items()}).files
+    )
     ids = tokenizer.encode("abc abé</s>")
     assert [tokens[i] for i in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>", "</s>"]
     assert tokenizer.decode(ids[1:-1]) == "abc abé"

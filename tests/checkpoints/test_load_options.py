@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from samebits import LLM, SamplingParams
 from samebits.config import EngineConfig
-from samebits.engine.opening import portable
+from samebits.loading.model import portable
 
 PROMPT = random_tokens(20)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}

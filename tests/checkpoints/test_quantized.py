@@ -22,7 +22,7 @@ PROMPT, SCORED = [token % 48 for token in random_tokens(40)], greedy(4, prompt_l
 
 def kernel_weights(llm):
     """Each quantised tensor, as the kernels read it."""
-    weights, found = llm.engine.weights, {}
+    weights, found = llm.engine.parts.weights, {}
     for binding, matrix in weights.ledger.matrices:
         if binding.spec.stored:
             places = [Span(columns(binding.spec))]

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from samebits import LLM
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.opening import open_model
+from samebits.loading.model import open_model
 
 INDEX = "model.safetensors.index.json"
 
@@ -108,7 +108,7 @@ def test_other_names_for_a_family(tmp_path, family, changes):
 def test_a_config_without_a_context_length(tmp_path, family):
     edit_json(write_model(tmp_path, family) / "config.json", ["max_position_embeddings"])
     expected = AutoModelForCausalLM.from_pretrained(tmp_path).config.max_position_embeddings
-    loader = open_model(Checkpoint(tmp_path), CpuBackend(1), EngineConfig())
+    loader = open_model(open_checkpoint(tmp_path), CpuBackend(1), EngineConfig())
     assert loader.dry_model.max_len == expected
 
 

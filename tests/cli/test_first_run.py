@@ -47,7 +47,7 @@ def resident_bytes(array):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_cache_takes_memory_only_as_it_fills(tiny, caplog):
     with caplog.at_level("INFO"), LLM(tiny, kv_cache_memory_bytes=1 << 30) as llm:
-        [cache] = llm.engine.runner.caches.values()
+        [cache] = llm.engine.parts.executor.runner.caches.kv.values()
         before = resident_bytes(cache.keys)
         llm.generate([5] * 400, SamplingParams(max_tokens=1))
         assert before < resident_bytes(cache.keys) < cache.keys.nbytes // 10

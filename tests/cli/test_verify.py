@@ -12,11 +12,11 @@ from support.checkpoints import REAL, write_model
 from support.commands import samebits
 from support.serving import Server
 
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.files import Files
 from samebits.cli import verify
 from samebits.engine import Engine
 from samebits.execution.runner import Runner
-from samebits.execution.storage.snapshots import SnapshotStore
+from samebits.storage.snapshots import SnapshotStore
 from samebits.tools.verify.findings import Answer, compare
 from samebits.tools.verify.local import verify_model
 
@@ -44,7 +44,7 @@ def test_a_cache_that_outlives_an_update_is_caught(tiny, monkeypatch):
 def test_the_pool_is_outgrown_with_a_real_tokenizer_too(tmp_path):
     """Its prompts are a fifth as long as a byte tokenizer's."""
     write_model(tmp_path, vocab_size=49152)
-    shutil.copy(Checkpoint(REAL).folder / "tokenizer.json", tmp_path)
+    shutil.copy(Files(REAL).folder / "tokenizer.json", tmp_path)
     acted = next(x.acted for x in verify_model(str(tmp_path), {}, None) if x.check == "preempted")
     assert re.fullmatch(r"[1-9]\d* preemptions", acted)
 

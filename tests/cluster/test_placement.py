@@ -9,7 +9,7 @@ from support.driving import greedy, ids, run
 
 from samebits import LLM, SamplingParams
 from samebits.cluster.placement import Placement
-from samebits.engine.checked import CheckedRequest
+from samebits.intake.checked import CheckedRequest
 
 REPLICAS, NAMES = list("abcd"), map(str, itertools.count())
 
@@ -71,6 +71,6 @@ def test_it_remembers_the_keys_that_an_engine_caches(folders):
         send(placement, list(range(5, 18)), ["a"], "x")
         assert (
             placement._seen["a"].keys()
-            == llm.engine._scheduler.tables.groups[0].pool._index.keys()
+            == llm.engine.parts.scheduler.tables.groups[0].pool._index.keys()
             != set()
         )

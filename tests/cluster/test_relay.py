@@ -7,7 +7,7 @@ import pytest
 from samebits import SamplingParams
 from samebits.cluster.messages import SnapshotRef, Update
 from samebits.cluster.relay import NoReplica, Relay, ReplicaLost
-from samebits.engine.checked import CheckedRequest
+from samebits.intake.checked import CheckedRequest
 from samebits.server.errors import ApiError
 from samebits.worker.messages import Delta
 

@@ -24,7 +24,7 @@ PROMPT = random_tokens(30)
 
 def test_an_incomplete_prefill_gives_no_output_and_samples_nothing(tiny, monkeypatch):
     engine = LLM(tiny, max_num_batched_tokens=12).engine
-    backend, sampled = engine._executor.runner.backend, []
+    backend, sampled = engine.parts.executor.runner.backend, []
     sample = backend.sample
     monkeypatch.setattr(backend, "sample", lambda *x: sampled.append(1) or sample(*x))
     engine.add_request("a", ids(PROMPT), greedy(1, prompt_logprobs=1))
@@ -77,7 +77,7 @@ def test_a_cache_salt_separates_prefixes(llm):
 
 def test_prompt_logprobs_survive_hits_chunks_and_preemption(llm, tiny):
     prompt, params = random_tokens(200), greedy(2, prompt_logprobs=3)
-    runner, rows = llm.engine._executor.runner, []
+    runner, rows = llm.engine.parts.executor.runner, []
     logits = runner.logits
     runner.logits = lambda hidden, _: rows.append(len(hidden)) or logits(hidden)
     alone = run(llm, prompt, params)
@@ -124,7 +124,7 @@ def test_a_failed_step_loses_nothing_and_leaves_no_false_hit(llm, tiny, monkeypa
         raise failure
 
     with monkeypatch.context() as patch, pytest.raises(failure):
-        patch.setattr(llm.engine._executor.runner, "_core", fail)
+        patch.setattr(llm.engine.parts.executor.runner, "_core", fail)
         llm.engine.step()
     llm.engine.abort_request("a")
     assert answer(drain(llm.engine)[0]["b"]) == answer(run(LLM(tiny), PROMPT, greedy()))
@@ -132,7 +132,7 @@ def test_a_failed_step_loses_nothing_and_leaves_no_false_hit(llm, tiny, monkeypa
 
 @pytest.mark.parametrize("where", ["allocate", "publish", "release"])
 def test_ctrl_c_in_the_bookkeeping_leaves_the_engine_whole(llm, tiny, monkeypatch, where):
-    pool = llm.engine._scheduler.tables.groups[0].pool
+    pool = llm.engine.parts.scheduler.tables.groups[0].pool
     original = getattr(pool, where)
 
     def interrupted(*arguments):

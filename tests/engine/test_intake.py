@@ -6,7 +6,7 @@ from support.driving import answer, greedy, random_tokens, run
 from tokenizers import Tokenizer, processors
 
 from samebits import LLM, SamplingParams
-from samebits.engine import intake, prompts
+from samebits.intake import intake, prompts
 
 
 def answers(llm, prompts):

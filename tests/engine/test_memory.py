@@ -8,7 +8,7 @@ from support.training import write_trained
 
 from samebits import LLM, PoolingParams
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.engine.cache_size import WORKING_MEMORY
+from samebits.loading.cache_size import WORKING_MEMORY
 
 FACTORS = {"short_factor": [1.0] * 12, "long_factor": [4.0] * 12}
 LONGROPE = {"type": "longrope", "original_max_position_embeddings": 256, **FACTORS}

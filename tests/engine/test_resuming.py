@@ -119,9 +119,12 @@ def test_a_snapshot_waits_for_admission_and_can_be_aborted_there(tiny):
         llm.engine.step()
         submit(llm, sampled(), resume)
         llm.engine.step()
-        assert list(llm.engine.last_step.grants) == ["other"] and llm.engine._snapshots.bytes
+        assert (
+            list(llm.engine.last_step.grants) == ["other"]
+            and llm.engine.parts.offload.snapshots.bytes
+        )
         llm.engine.abort_request("r")
-        assert not llm.engine._snapshots.bytes
+        assert not llm.engine.parts.offload.snapshots.bytes
         submit(llm, sampled(), resume)
         assert granted(drain(llm.engine)[1], "r") == 11
 

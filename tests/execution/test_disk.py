@@ -25,7 +25,7 @@ from support.serving import HI, Server, wait_for
 from support.training import write_adapter
 
 from samebits import LLM
-from samebits.execution.storage import directory, disk
+from samebits.storage import directory, disk
 
 PROMPT, PARAMS = random_tokens(70), greedy(20)
 KINDS = ["llama", "gemma4", "mistral_windowed", "gpt_oss", "qwen3_5", "lfm2", "ouro", "huginn"]
@@ -91,7 +91,7 @@ def test_an_update_changes_what_is_found(folders, tiny, tmp_path):
     with LLM(tiny, kv_cache_dir=tmp_path, block_size=4) as llm:
         for model, hit in ((tiny, 0), (folders["stranger"], 0), (tiny, 68)):
             llm.update_weights(model)
-            llm.engine.disk.writer.flush()
+            llm.engine.parts.offload.disk.writer.flush()
             output = run(llm, PROMPT, PARAMS)
             assert output.num_cached_tokens == hit
             assert answer(output) == answer(run(lone_engine(model), PROMPT, PARAMS))
@@ -177,7 +177,9 @@ def test_a_request_that_is_overtaken_during_its_read_keeps_the_hit(tiny, tmp_pat
             step()
         may_read.set()
         while "patient" not in outputs:
-            wait_for(lambda: all(x.future.done() for x in engine.disk._reads.values()))
+            wait_for(
+                lambda: all(x.future.done() for x in engine.parts.offload.disk._reads.values())
+            )
             step()
         engine.add_request("preempting", ids([6]), PARAMS, priority=0)
         step()

@@ -36,7 +36,7 @@ def test_the_shared_layout_warns_and_needs_one_set_of_kv_layers(caplog):
 
 def test_depths_share_passes_and_exited_rows_are_replaced_at_once():
     llm = LLM(TINY / "ouro", max_num_batched_tokens=256)
-    engine, runner, passes = llm.engine, llm.engine._executor.runner, []
+    engine, runner, passes = llm.engine, llm.engine.parts.executor.runner, []
     for depth in (1, 2, 3, 4):
         engine.add_request(str(depth), ids(PROMPT), greedy(100, max_loops=depth))
     engine.step()
@@ -68,7 +68,7 @@ def test_rows_in_flight_count_against_the_budget_and_outlive_an_abort():
 
 @pytest.mark.parametrize(("table", "first_to_land"), [([0, 1, 3], 2), ([4, 5, 3], 1)])
 def test_a_shallow_span_lands_no_sooner_than_the_span_that_writes_its_prefix(table, first_to_land):
-    runner = LLM(TINY / "huginn", block_size=4).engine._executor.runner
+    runner = LLM(TINY / "huginn", block_size=4).engine.parts.executor.runner
     writer = Flight(
         tokens=PROMPT[:9],
         start=0,

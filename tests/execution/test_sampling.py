@@ -114,7 +114,7 @@ def test_every_way_of_turning_top_k_off(llm):
 )
 def test_penalties_and_biases_pick_what_the_formula_picks(tiny, monkeypatch, options):
     llm = LLM(tiny, speculative_config={"method": "none"})
-    runner, seen = llm.engine._executor.runner, []
+    runner, seen = llm.engine.parts.executor.runner, []
     logits = runner.logits
     monkeypatch.setattr(runner, "logits", lambda x, _: seen.append(logits(x).copy()) or seen[-1])
     tokens = run(llm, PROMPT, greedy(30, **options)).outputs[0].token_ids

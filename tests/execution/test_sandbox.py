@@ -12,10 +12,10 @@ from support.hostile import FORMS, HIDDEN, PREFIX
 from support.serving import is_running, wait_for
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
-from samebits.execution.grammars import compiler
-from samebits.execution.grammars.cursor import GrammarState
-from samebits.execution.grammars.matchers import Compile
-from samebits.execution.grammars.sandbox import Cancelled, GrammarProcess, TooCostly
+from samebits.grammars import compiler
+from samebits.grammars.cursor import GrammarState
+from samebits.grammars.matchers import Compile
+from samebits.grammars.sandbox import Cancelled, GrammarProcess, TooCostly
 
 
 def constrained(**form):

@@ -18,7 +18,7 @@ from support.walking import accepts, functions_for, grammar_for, matcher_for, ra
 
 from samebits import SamplingParams, StructuredOutputsParams
 from samebits.chat.tools import strict_names
-from samebits.execution.grammars.rules import Grammar
+from samebits.grammars.rules import Grammar
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 

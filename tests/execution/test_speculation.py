@@ -45,7 +45,7 @@ def speculate(llm, prompt, params):
 
 def test_lookahead_is_asked_for_at_admission_and_in_decode_only(tiny):
     llm = twin(tiny, max_num_batched_tokens=32, num_blocks=20)
-    engine, tables, asked = llm.engine, llm.engine._scheduler.tables, []
+    engine, tables, asked = llm.engine, llm.engine.parts.scheduler.tables, []
     grow = tables.grow
     tables.grow = lambda seq, positions: asked.append(positions) or grow(seq, positions)
     engine.add_request("r", ids(random_tokens(96)), greedy(50))
@@ -111,7 +111,7 @@ def test_a_draft_model_catches_up_after_hits_and_preemption(tiny, mode):
 
 def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
     llm, rows = twin(tiny, block_size=4, max_num_batched_tokens=16), []
-    runner = llm.engine._executor.drafter.drafters[-1]._runner
+    runner = llm.engine.parts.executor.drafter.drafters[-1]._runner
     original = runner.run
     runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
     run(llm, PROMPT, greedy(1))
@@ -125,7 +125,10 @@ def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
 @pytest.mark.parametrize(("family", "loops"), [("nanbeige", 2), ("ouro", 4), ("huginn", 6)])
 def test_self_drafting_runs_each_loop_of_a_position_once(folders, family, loops):
     llm, rows = LLM(folders[family], speculative_config=drafting("self", 2)), []
-    for runner in (llm.engine._executor.runner, llm.engine._executor.drafter.drafters[-1]._runner):
+    for runner in (
+        llm.engine.parts.executor.runner,
+        llm.engine.parts.executor.drafter.drafters[-1]._runner,
+    ):
         runner._core = lambda batch, *x, core=runner._core: (
             rows.append(batch.rows) or core(batch, *x)
         )
@@ -141,7 +144,7 @@ def test_rejected_positions_never_reach_the_prefix_cache(tiny, tmp_path):
     llm = LLM(tiny, block_size=2, speculative_config=other)
     output, drafted, accepted = speculate(llm, PROMPT, greedy(12))
     assert accepted < drafted
-    assert len(llm.engine._scheduler.tables.groups[0].pool._keys) == (40 + 11) // 2
+    assert len(llm.engine.parts.scheduler.tables.groups[0].pool._keys) == (40 + 11) // 2
     turn = PROMPT + list(output.outputs[0].token_ids)
     again = run(llm, turn, greedy())
     assert again.num_cached_tokens == 50
@@ -256,7 +259,7 @@ def test_the_server_speculates_and_counts_it(copy):
 @pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_moe", "qwen3_5", "lfm2", "ouro"])
 def test_a_quantised_copy_drafts_without_a_prefill(folders, family):
     llm, rows = LLM(folders[family], speculative_config=drafting("quantized")), []
-    runner = llm.engine._executor.drafter.drafters[-1]._runner
+    runner = llm.engine.parts.executor.drafter.drafters[-1]._runner
     original = runner.run
     runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
     params = greedy(60, temperature=1, seed=0)

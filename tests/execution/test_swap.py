@@ -37,6 +37,6 @@ def test_a_full_swap_store_falls_back_to_recompute(spare, recomputed):
 
 def test_an_aborted_victim_frees_its_snapshot():
     llm = displaced(1)
-    assert llm.engine._scheduler.swap.bytes > 0
+    assert llm.engine.parts.scheduler.swap.bytes > 0
     llm.engine.abort_request("slow")
-    assert llm.engine._scheduler.swap.bytes == 0
+    assert llm.engine.parts.scheduler.swap.bytes == 0

@@ -66,7 +66,7 @@ def processed(processor, messages, images, **options):
 
 def test_smolvlms_prompt_ids_and_pixels_are_its_processors(processor):
     with LLM(REAL_VLM) as llm:
-        intake, tiler = llm.engine.intake, llm.engine._executor.encoder._tiler
+        intake, tiler = llm.engine.intake, llm.engine.parts.executor.encoder._tiler
     for first, second in zip(SHAPES[::2], SHAPES[1::2], strict=True):
         images = [picture(*first), picture(*second)]
         messages = [message(images[0], "What is this?"), {"role": "assistant", "content": "Art."}]

@@ -115,7 +115,9 @@ def test_experts_may_be_stored_apart_or_stacked(folders, family, tmp_path):
 @pytest.mark.parametrize("family", HAS_EXPERTS)
 @pytest.mark.parametrize("bits", [8, 4])
 def test_experts_are_quantised_and_routers_are_not(folders, family, bits):
-    layer = LLM(folders[family], quantization=f"int{bits}").engine._executor.runner.model.layers[0]
+    layer = LLM(
+        folders[family], quantization=f"int{bits}"
+    ).engine.parts.executor.runner.model.layers[0]
     experts = getattr(layer, "experts", layer.mlp)
     assert experts.router.spec.bits is None
     assert experts.mixture.up.spec.bits == experts.mixture.down.spec.bits == bits
@@ -185,7 +187,7 @@ def test_gemma_4_may_hold_projections_that_its_sharing_layers_never_run(folders,
 
 
 def test_layers_that_share_keys_and_values_skip_a_prompts_unread_rows(folders):
-    runner = (llm := LLM(folders["gemma4"], max_num_batched_tokens=20)).engine._executor.runner
+    runner = (llm := LLM(folders["gemma4"], max_num_batched_tokens=20)).engine.parts.executor.runner
     coda, rows = runner._coda, []
     runner._coda = lambda batch, *state: rows.append(batch.rows) or coda(batch, *state)
     run(llm, PROMPT, greedy(1)), run(llm, PROMPT, greedy(1, prompt_logprobs=0))

@@ -62,7 +62,7 @@ class Case:
     def expected(self):
         if self.family in CONFIGS:
             return *generate_with_transformers(self.folder, PROMPT, COUNT), [1] * COUNT
-        model = self.llm().engine._executor.runner.model  # Huginn's noise is an input
+        model = self.llm().engine.parts.executor.runner.model  # Huginn's noise is an input
 
         def start(position):
             return model.initial_state(np.array([position]), noise=True)[0][0]

@@ -102,14 +102,14 @@ def test_a_shared_system_prompt(open_llm, check, drafter, together, cached):
 
 def test_a_state_may_be_evicted_while_its_blocks_remain(open_llm, check):
     llm = open_llm(kv_cache_memory_bytes=4 * STATE_BYTES + 60 * BLOCK_BYTES)
-    tables = llm.engine._scheduler.tables
+    tables = llm.engine.parts.scheduler.tables
     assert (tables.states.pool.size, tables.groups[0].pool.size) == (4, 60)
     run(llm, PROMPT, greedy(2))
     assert check(run(llm, PROMPT, greedy(2)), greedy(2)).num_cached_tokens == 64
     for seed in range(1, 5):
         run(llm, random_tokens(77, seed), greedy(2))
     llm.engine.add_request("a", ids(PROMPT), greedy(2))
-    prefix = tables.find_prefix(llm.engine._requests["a"].leader)
+    prefix = tables.find_prefix(llm.engine.requests.by_id["a"].leader)
     assert (prefix.junction, prefix.cached) == (64, 0)
     assert check(drain(llm.engine)[0]["a"], greedy(2)).num_cached_tokens == 0
     assert run(llm, PROMPT, greedy(2)).num_cached_tokens == 64
@@ -151,7 +151,7 @@ def test_a_snapshot_carries_the_state_to_another_engine(open_llm, check):
 @pytest.mark.parametrize("then", ["retry", "fail", "abort"])
 def test_a_step_that_fails_after_its_states_were_written(open_llm, check, failing, then):
     llm, params = open_llm("lfm2", max_num_batched_tokens=40), greedy(30, n=2, **SAMPLED)
-    executor = llm.engine._executor
+    executor = llm.engine.parts.executor
     runner = executor.runner if failing == "target" else executor.drafter.drafters[-1]._runner
     logits, calls = runner.logits, []
 
@@ -181,7 +181,7 @@ def test_a_step_that_fails_after_its_states_were_written(open_llm, check, failin
 def test_a_hybrid_drafter_resumes_from_its_own_saved_states(open_llm, check, family):
     llm, rows = open_llm("qwen3_5", family), []
     first = run(llm, PROMPT, greedy(30))
-    runner = llm.engine._executor.drafter.drafters[-1]._runner
+    runner = llm.engine.parts.executor.drafter.drafters[-1]._runner
     whole = runner.run
     runner.run = lambda flights: rows.append(flights[0].start) or whole(flights)
     second, _ = serve(llm, PROMPT + first.outputs[0].token_ids + [7] * 20, greedy())

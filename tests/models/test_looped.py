@@ -71,7 +71,7 @@ def test_flags_that_released_checkpoints_leave_off_are_refused(tmp_path, family,
 
 def test_huginns_noise_is_a_truncated_normal_keyed_by_position():
     llm = LLM(TINY / "huginn")
-    model, spread = llm.engine._executor.runner.model, 8 * 0.008703882797784892
+    model, spread = llm.engine.parts.executor.runner.model, 8 * 0.008703882797784892
     [noise] = model.initial_state(np.arange(256), noise=True)
     assert noise.std() == pytest.approx(0.9866 * spread, rel=0.02) and abs(noise).max() < 3 * spread
     assert len(np.unique(noise, axis=0)) == 256

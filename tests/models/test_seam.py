@@ -17,19 +17,19 @@ from support.driving import (
     run,
 )
 from support.families import CONFIGS
+from support.reference_backend import ReferenceBackend
 from transformers import AutoModelForCausalLM
 
 from samebits import LLM, models
 from samebits.backends.cpu.ops import Recorder
-from samebits.backends.reference.backend import ReferenceBackend
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.opening import open_model
 from samebits.execution.flight import Flight
 from samebits.execution.runner import Runner
 from samebits.layers.attention import SelfAttention, attention_spec
 from samebits.layers.rope import Rope
 from samebits.layers.sizes import read_sizes
+from samebits.loading.model import open_model
 from samebits.models.llama import Llama
 
 PROMPT = random_tokens(30)
@@ -38,7 +38,7 @@ PROMPT = random_tokens(30)
 def reference_logprobs(folder, load_format="auto", prepare=lambda model: None):
     """The family's own file over the PyTorch operations. Gives the model too."""
     config, backend = EngineConfig(kv_cache_dtype="float32"), ReferenceBackend()
-    model, _ = open_model(Checkpoint(folder), backend, config).load(load_format)
+    model, _ = open_model(open_checkpoint(folder), backend, config).load(load_format)
     prepare(model)
     runner = Runner(model, backend, config, defaultdict(lambda: 2), num_slots=1)
     depths = [runner.loops] * len(PROMPT)
@@ -114,7 +114,7 @@ def test_every_cache_group_is_swapped_and_shared(uneven):
 
 def test_the_last_layer_computes_only_the_wanted_rows_past_its_cache(tiny):
     llm = LLM(tiny, max_num_batched_tokens=64)
-    [layer] = llm.engine._executor.runner.model.layers[-1:]
+    [layer] = llm.engine.parts.executor.runner.model.layers[-1:]
     linear, rows = Recorder.linear, []
 
     def watched(ops, x, weight, residual=None):

@@ -33,7 +33,7 @@ def open_llm(folder, **options):
 
 
 def pools(llm):
-    return {group.window: group.pool for group in llm.engine._scheduler.tables.groups}
+    return {group.window: group.pool for group in llm.engine.parts.scheduler.tables.groups}
 
 
 def alone(folder, prompt, params):
@@ -44,7 +44,7 @@ def alone(folder, prompt, params):
 @pytest.mark.parametrize("chunk", [3, 3 * WINDOW])
 def test_a_windowed_layer_holds_its_window_and_one_chunk(folder, chunk):
     llm = open_llm(folder, max_num_batched_tokens=chunk)
-    pool, executor, held = pools(llm)[WINDOW], llm.engine._executor, []
+    pool, executor, held = pools(llm)[WINDOW], llm.engine.parts.executor, []
     run_step = executor.run
     executor.run = lambda *work: held.append(len(pool.holders)) or run_step(*work)
     llm.engine.add_request("a", ids(PROMPT), greedy(30))
@@ -60,7 +60,7 @@ def test_a_hit_comes_from_blocks_that_have_slid_out(folder):
     llm.engine.add_request("first", ids(PROMPT), greedy(30))
     while not llm.engine.step():
         pass
-    [first] = llm.engine._scheduler.running
+    [first] = llm.engine.parts.scheduler.running
     assert set(first.tables[WINDOW][:6]) == {-1}
     llm.engine.add_request("branch", ids(branch), greedy())
     output = drain(llm.engine)[0]["branch"]
@@ -103,7 +103,7 @@ def test_a_snapshot_holds_only_the_window_and_moves_to_another_engine(folder):
     checked = prefill.intake.check(ids(PROMPT), params)
     prefill.submit([request := prefill.build("a", checked, ResumeState(prefill_only=True))])
     begun = drain(prefill)[0]["a"].outputs
-    groups = prefill._executor.runner.caches
+    groups = prefill.parts.executor.runner.caches.kv
     for group, blocks in zip(groups, request.snapshot.contents, strict=True):
         assert len(blocks) == (2 if group.window else 18)
     history = tuple([(choice.token_ids[0], 1)] for choice in begun)

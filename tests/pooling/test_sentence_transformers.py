@@ -111,7 +111,9 @@ def test_a_language_model_reranks_by_two_of_its_tokens(tmp_path, tied):
 
 def test_a_gguf_reranker_fills_its_template(tiny, tmp_path):
     original = LLM(save_original(tmp_path / "original", "qwen3"))
-    head = original.engine.weights.ledger.tensors.read("lm_head.weight", (48, 32), 7, 9, (32,))
+    head = original.engine.parts.weights.ledger.tensors.read(
+        "lm_head.weight", (48, 32), 7, 9, (32,)
+    )
     metadata = {"qwen3.pooling_type": 4, "qwen3.classifier.output_labels": ["yes", "no"]}
     metadata |= {
         "tokenizer.chat_template.rerank": "a{query}b{document}c",

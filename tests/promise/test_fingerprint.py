@@ -11,9 +11,9 @@ from support.driving import answer, greedy, random_tokens, run
 
 from samebits import LLM
 from samebits.backends.cpu.backend import CpuBackend
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.opening import open_model
+from samebits.loading.model import open_model
 from samebits.version import NUMERICS
 
 
@@ -70,7 +70,9 @@ def test_it_names_the_numerics_version_and_not_the_release(llm, tiny):
 
 def test_each_tensor_has_a_hash_of_its_own(copy):
     def hashes():
-        return open_model(Checkpoint(copy), CpuBackend(1), EngineConfig()).load("auto")[1].hashes
+        return (
+            open_model(open_checkpoint(copy), CpuBackend(1), EngineConfig()).load("auto")[1].hashes
+        )
 
     before, fingerprint, tensors = hashes(), LLM(copy).fingerprint, read_tensors(copy)
     assert before.keys() == tensors.keys()

@@ -7,7 +7,7 @@ from support.driving import answer, greedy, random_tokens, run
 from support.images import picture, seeing
 
 from samebits import LLM, SamplingParams
-from samebits.engine import seeds
+from samebits.intake import seeds
 
 QUESTIONS = [[5, 6, 7, 10 + i] for i in range(32)]
 # So hot that the noise alone decides.

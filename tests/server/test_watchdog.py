@@ -7,7 +7,7 @@ import os
 import pytest
 from support.serving import wait_for
 
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.config import EngineConfig
 from samebits.worker import watchdog
 from samebits.worker.client import EngineClient, EngineDied
@@ -50,13 +50,13 @@ def test_it_gives_up_only_after_enough_looks_in_a_row_without_a_beat(pulse, excu
     "hang", ["time.sleep(3600)", "while True: pass"], ids=["asleep", "spinning"]
 )
 def test_a_load_that_hangs_fails(tiny, tmp_path, monkeypatch, hang):
-    code = f"import time, samebits.engine.startup as s\ndef load(*_):\n  {hang}\ns.load = load"
+    code = f"import time, samebits.engine.start as s\ndef load(*_):\n  {hang}\ns.load = load"
     (tmp_path / "sitecustomize.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
     monkeypatch.setenv(VARIABLE, "1")
     monkeypatch.setattr(watchdog, "MIN_LOADING_SECONDS", 4)
     with pytest.raises(EngineDied, match=f"no progress in loading.*{VARIABLE}"):
-        EngineClient(Checkpoint(tiny), EngineConfig(), "m")
+        EngineClient(open_checkpoint(tiny), EngineConfig(), "m")
 
 
 def test_a_slow_load_goes_on_while_it_gets_anywhere(pulse, monkeypatch):

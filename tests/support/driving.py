@@ -67,17 +67,17 @@ def fill_with_nan(backend, states, slots, width):
 
 def poison_new_blocks(llm):
     """Fill each block and state with NaN as it is allocated, so that reading a stale one shows."""
-    runner, tables = llm.engine._executor.runner, llm.engine._scheduler.tables
-    caches = runner.caches
+    runner, tables = llm.engine.parts.executor.runner, llm.engine.parts.scheduler.tables
+    caches = runner.caches.kv
 
     def poisoning_state(allocate, own):
-        fill_with_nan(own.backend, own.states, [slot := allocate()], own.trace.state_size)
+        fill_with_nan(own.backend, own.caches.states, [slot := allocate()], own.trace.state_size)
         return slot
 
     if group := tables.states:
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, runner)
     if group := tables.draft_states:
-        drafting = llm.engine._executor.drafter.drafters[-1]._runner
+        drafting = llm.engine.parts.executor.drafter.drafters[-1]._runner
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, drafting)
 
     def poisoning(allocate, window):
@@ -92,13 +92,13 @@ def poison_new_blocks(llm):
 
 
 def assert_nothing_leaked(llm):
-    scheduler = llm.engine._scheduler
+    scheduler = llm.engine.parts.scheduler
     assert not scheduler.running and not scheduler.tables.usage
     for group in scheduler.tables.state_groups:
         pool = group.pool
         slots = [*pool._keyless, *pool._evictable, *copy.copy(pool._never_used)]
         assert sorted(slots) == list(range(pool.size)) and not group._provisional
-    assert not llm.engine._requests and not llm.engine._choices
+    assert not llm.engine.requests.by_id and not llm.engine.requests.choices
     if scheduler.swap:
         assert not scheduler.swap.snapshots and scheduler.swap.bytes == 0
 

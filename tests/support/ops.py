@@ -116,7 +116,7 @@ class Bench:
         return uploaded
 
     def reference(self):
-        from samebits.backends.reference.backend import ReferenceBackend
+        from .reference_backend import ReferenceBackend
 
         return Bench(ReferenceBackend(), self.kind, self.cache_dtype, self.block_size)
 

@@ -221,10 +221,10 @@ class Run:
         if one["after"] == "update":
             self.seen["update beside running requests"] += self.engine.has_unfinished_requests()
             self.weights = next(self.versions)
-            self.engine.update_weights(self.weights)
+            self.engine.updates.update_weights(self.weights)
         elif one["after"] == "forget":  # as a restart would
-            if self.engine.disk:
-                self.engine.disk.writer.flush()
+            if self.engine.parts.offload.disk:
+                self.engine.parts.offload.disk.writer.flush()
             self.engine.reset_prefix_cache()
         name = str(len(self.requests))
         self.requests[name], self.arrived[name], self.owed[name] = one, self.step, self.weights
@@ -247,14 +247,14 @@ class Run:
         assert self.step < 20_000, "no progress"
 
     def count(self, step, fresh):
-        in_flight = self.engine._executor.runner.flights
+        in_flight = self.engine.parts.executor.runner.flights
         sampled = {name: x for name, x in fresh.items() if isinstance(x, RequestOutput)}
         choices = [output.outputs[0] for output in sampled.values()]
-        running = self.engine._scheduler.running
-        waiting = [x for x in self.engine._choices if not x.tables]
+        running = self.engine.parts.scheduler.running
+        waiting = [x for x in self.engine.requests.choices if not x.tables]
         in_prefill = [x for x in running if not x.decoding]
         images = [(x.computed, tile.image) for x in running for tile in x.tiles]
-        slid = [x for x in self.engine._scheduler.running if -1 in x.tables.get(WINDOW, ())]
+        slid = [x for x in self.engine.parts.scheduler.running if -1 in x.tables.get(WINDOW, ())]
         happened = {
             "chunk": step.grants.keys() - fresh.keys() and not in_flight,
             "mixed batch": len(set(step.grants.values())) > 1,
@@ -275,7 +275,7 @@ class Run:
             "chunk longer than the window": slid and max(step.grants.values(), default=0) > WINDOW,
             "hit on blocks that slid out": any(
                 hit.cached and other.tables[WINDOW][hit.cached // self.block_size - 1] == -1
-                for hit in self.engine._scheduler.running
+                for hit in self.engine.parts.scheduler.running
                 for other in slid
                 if other.arrival < hit.arrival and other.computed > hit.cached
             ),

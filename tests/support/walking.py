@@ -5,8 +5,8 @@ import numpy as np
 
 from samebits import StructuredOutputsParams
 from samebits.chat.tools import Functions, schemas_of, strict_names
-from samebits.execution.grammars.limits import LIMITS
-from samebits.execution.grammars.rules import Constraint, write_grammar
+from samebits.grammars.limits import LIMITS
+from samebits.grammars.rules import Constraint, write_grammar
 
 END = 256
 

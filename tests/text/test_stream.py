@@ -9,14 +9,14 @@ from tokenizers import Tokenizer as Library
 from tokenizers import decoders, models
 
 from samebits import LLM, SamplingParams
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.files import Files
 from samebits.text.stream import TextStream
 from samebits.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
 def bytewise(tiny):
-    return Tokenizer(Checkpoint(tiny))
+    return Tokenizer(Files(tiny))
 
 
 def pieces(tokenizer, prompt, output, **options):
@@ -92,7 +92,7 @@ def test_sentencepiece_keeps_its_leading_spaces(copy, space):
     library.decoder = decoders.Sequence(space)
     library.add_special_tokens(["<s>"])
     library.save(str(copy / "tokenizer.json"))
-    tokenizer, tokens = Tokenizer(Checkpoint(copy)), [0, 1, 2, 3, 4, 5, 6, 7, 8, 5, 4, 9]
+    tokenizer, tokens = Tokenizer(Files(copy)), [0, 1, 2, 3, 4, 5, 6, 7, 8, 5, 4, 9]
     assert "".join(pieces(tokenizer, tokens[:4], [4])) == " Ada"
     for cut in (1, 2, 4, 5, 6, 8, 9, 10):
         completion = "".join(pieces(tokenizer, tokens[:cut], tokens[cut:]))

@@ -8,15 +8,15 @@ from support.checkpoints import LOOPED, ORDINARY, REAL
 from support.driving import chosen_logprobs, greedy, random_tokens, run
 from support.families import CONFIGS
 from support.reference import open_reference
+from support.reference_backend import ReferenceBackend
 from support.training import PROMPTS, Rollouts, lists, nudge, with_lora
 
 from samebits import LLM
-from samebits.backends.reference.backend import ReferenceBackend
-from samebits.checkpoints.base import Checkpoint
+from samebits.checkpoints.opening import open_checkpoint
 from samebits.config import EngineConfig
-from samebits.engine.opening import open_model
 from samebits.execution.flight import Flight
 from samebits.execution.runner import Runner
+from samebits.loading.model import open_model
 from samebits.torch import Policy, forward, meanings
 
 FAMILIES = [*ORDINARY, *CONFIGS]
@@ -121,7 +121,7 @@ def test_looped_families_replay_their_exits(folders, family, recompute):
 def beside_the_reference(found, folder, rollouts):
     """The engine's own runner in float64, where exited rows leave the batch and share its cache."""
     backend, config = ReferenceBackend(), EngineConfig(kv_cache_dtype="float32")
-    model, ledger = open_model(Checkpoint(folder), backend, config).load("auto")
+    model, ledger = open_model(open_checkpoint(folder), backend, config).load("auto")
     for tensor in [*ledger.vectors, *(weight.data for _, weight in ledger.matrices)]:
         tensor.requires_grad_()
     logprobs = []

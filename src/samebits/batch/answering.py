@@ -8,22 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..server.api.common import Api, Served
+from ..server.api.table import BATCH_APIS
 from ..server.errors import EXPECTED, checking_request, explain
-from ..server.handler import APIS, Handler
-from ..server.service import Service
+from ..server.handler import Handler
+from ..server.options import ServerOptions
 from ..worker.client import EngineDied
+from ..worker.service import Service
 from .lines import Entry, Result
 
 WINDOW = 512  # requests between the oldest that is unwritten and the newest that has been read
 WINDOW_SIZE = 64 << 20  # and their characters
 
 
-def start_handler(service: Service) -> Handler:
-    """Within the event loop."""
+def start_handler(service: Service, options: ServerOptions) -> Handler:
+    """A handler for a batch. Call this within the event loop."""
     # With one thread, requests are checked in the file's order, and draw their seeds in it.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
     service.engine.listen(on_death=lambda: None)  # open requests fail, which ends the run
-    return Handler(service.served, service.engine)
+    return Handler.of(service, options)
 
 
 async def in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[Result]:
@@ -52,13 +54,13 @@ async def in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[
 
 def read_body(entry: Entry) -> Any:
     with checking_request():
-        return APIS[entry.url].body_type.model_validate(entry.body)
+        return BATCH_APIS[entry.url].body_type.model_validate(entry.body)
 
 
 def check(entry: Entry, served: Served, body: Any) -> Api:
     """The entry's request, checked and tokenised."""
     served.intake.template.now = entry.time
-    api = APIS[entry.url](served, body)
+    api = BATCH_APIS[entry.url](served, body)
     if entry.adjust:
         entry.adjust(api)
     return api

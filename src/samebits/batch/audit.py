@@ -18,11 +18,11 @@ from typing import Any
 from tqdm import tqdm
 
 from ..config import EngineConfig, SpeculativeConfig
-from ..engine.fingerprint import with_adapter
+from ..intake.checked import with_adapter
 from ..server.options import ServerOptions
-from ..server.service import Service
 from ..version import NUMERICS
 from ..worker.messages import Command
+from ..worker.service import Service
 from .answering import in_order, start_handler
 from .claims import Claim, adapter_of, under_any_name
 from .lines import Entry, Result, read_entries
@@ -50,8 +50,8 @@ def audit(
         raise ValueError(f"{source} holds no requests")
     if config.kv_layout != "shared":
         config = replace(config, speculative_config=config.speculative_config or DRAFTS)
-    with Service(model, config, ServerOptions()) as service:
-        auditor = _Auditor(service, results, names, report)
+    with Service(model, config, model) as service:
+        auditor = _Auditor(service, model, results, names, report)
         asyncio.run(auditor.run(itertools.chain([first], entries)))
     return auditor.counts
 
@@ -95,6 +95,7 @@ class _Auditor:
     def __init__(
         self,
         service: Service,
+        model: str,
         results: _Results,
         names: abc.Sequence[str],
         report: Callable[[str], None],
@@ -104,13 +105,15 @@ class _Auditor:
         self._names = list(names)  # without any, the first result says what the model was called
         self._claims: dict[int, Claim] = {}  # by the entry's index, while it runs
         self._fingerprints: dict[str, str] = {}  # by the libraries' versions, as JSON
-        self._answered_names = {*names, *service.served.model_names}
+        self._answered_names = {*names, model}
+        self._options = ServerOptions().named(model)
         self._unknown_names: list[Entry] = []  # whose result says that no model has their name
         self.counts = Counter[str]()
 
     async def run(self, entries: Iterator[Entry]) -> None:
         with tqdm(desc="Results", leave=False, disable=None) as bar:
-            async for result in in_order(start_handler(self._service), self._to_repeat(entries)):
+            handler = start_handler(self._service, self._options)
+            async for result in in_order(handler, self._to_repeat(entries)):
                 if claim := self._claims.pop(result.entry.index, None):
                     await self._judge_answer(claim, result)
                 else:

@@ -4,8 +4,8 @@ from collections import abc
 from dataclasses import replace
 from typing import Any
 
-from ..engine.checked import CheckedRequest, ModelInfo
-from ..engine.seeds import noise_key_for
+from ..intake.checked import CheckedRequest, ModelInfo
+from ..intake.seeds import noise_key_for
 from ..server.api.common import Api, Generating
 from ..text.tokenizer import Tokenizer
 from .comparing import first_difference

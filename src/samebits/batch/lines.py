@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..server.api.common import Api
-from ..server.handler import APIS
+from ..server.api.table import BATCH_APIS
 from ..server.limits import MAX_BODY_BYTES, MAX_NESTING, check_shape
 from .records import read_records
 
@@ -112,8 +112,8 @@ def _url(request: dict[str, Any]) -> str:
         raise ValueError("method must be POST")
     path = str(request.get("url")).partition("?")[0].strip("/")
     url = "/v1/" + re.sub("^v[12]/", "", path)  # Azure's have no version
-    if url not in APIS:
-        raise ValueError(f"url must be one of {', '.join(APIS)}")
+    if url not in BATCH_APIS:
+        raise ValueError(f"url must be one of {', '.join(BATCH_APIS)}")
     return url
 
 

@@ -17,7 +17,7 @@ from ..config import EngineConfig
 from ..server.api.common import Api
 from ..server.limits import MAX_BODY_BYTES
 from ..server.options import ServerOptions
-from ..server.service import Service
+from ..worker.service import Service
 from .answering import in_order, start_handler
 from .lines import Entry, read_entries
 from .output import Output
@@ -39,9 +39,10 @@ def run_batch(
         if source.is_fifo() and not output.is_empty:  # resuming reads the input several times
             source = cleanup.enter_context(_copy_of(source))
         earlier = EarlierRuns(output.name, lambda: output.finished(read_entries(source)))
-        service = cleanup.enter_context(Service(model, config, options))
+        service = cleanup.enter_context(Service(model, config, model))
         left = itertools.islice(read_entries(source), earlier.results, None)
-        results, errors = asyncio.run(_answer_all(service, earlier, left, output, total))
+        answering = _answer_all(service, options.named(model), earlier, left, output, total)
+        results, errors = asyncio.run(answering)
     log.info("%s holds %d results, of which %d are errors", target, results, errors)
 
 
@@ -54,10 +55,16 @@ def _copy_of(pipe: Path) -> Iterator[Path]:
 
 
 async def _answer_all(
-    service: Service, earlier: EarlierRuns, left: Iterable[Entry], output: Output, total: int | None
+    service: Service,
+    options: ServerOptions,
+    earlier: EarlierRuns,
+    left: Iterable[Entry],
+    output: Output,
+    total: int | None,
 ) -> tuple[int, int]:
     """Returns how many results the output then holds, and how many of them are errors."""
-    handler, served = start_handler(service), service.served
+    handler = start_handler(service, options)
+    served = handler.served
     await earlier.check_answers(handler)
     earlier.check_seeds(handler)
     time = (earlier.time or datetime.now()) if served.intake.template.reads_clock else None

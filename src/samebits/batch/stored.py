@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 from typing import Any
 
-from ..engine.fingerprint import library_versions
+from ..loading.fingerprint import library_versions
 
 RUN_VERSION = 1  # of a result's `run` object, which 0.1.0 and 0.2.0 did not write
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError)

@@ -14,7 +14,7 @@ from jinja2.ext import Extension
 from jinja2.nodes import Scope
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..checkpoints.files import Files
+from ..checkpoints.files import SmallFiles
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from ..util.files import read_text
@@ -30,7 +30,9 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class ChatTemplate:
-    def __init__(self, files: Files, tokenizer: Tokenizer, override: str | None = None) -> None:
+    def __init__(
+        self, files: SmallFiles, tokenizer: Tokenizer, override: str | None = None
+    ) -> None:
         self._name, self._tokens = files.name, tokenizer.named
         if override is not None and not override.strip():
             raise ValueError("--chat-template is empty")
@@ -180,7 +182,7 @@ def _compile(source: str) -> jinja2.Template:
         ) from None
 
 
-def _find(files: Files, config: dict[str, Any]) -> dict[str, str]:
+def _find(files: SmallFiles, config: dict[str, Any]) -> dict[str, str]:
     """The templates by name. As in transformers, any Jinja file displaces all those in JSON."""
     names = {"default": "chat_template.jinja"} if files.has("chat_template.jinja") else {}
     others = (x for x in files.ending_in(".jinja") if x.startswith("additional_chat_templates/"))

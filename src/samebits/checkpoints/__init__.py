@@ -1,1 +1,1 @@
-"""From a model's files to its weights on a back end."""
+"""What a model's files hold: settings and tensors, in every format that is read."""

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..util import checks
 from ..util.files import read_json, read_text
@@ -30,8 +30,26 @@ SMALL_FILES = [
 ]
 
 
+class SmallFiles(Protocol):
+    """A model's configs, tokenizer and templates, under transformers' file names."""
+
+    name: str
+
+    def has(self, name: str) -> bool: ...
+
+    def ending_in(self, suffix: str) -> list[str]: ...
+
+    def text(self, name: str) -> str: ...
+
+    def json(self, name: str, required: bool = False) -> dict[str, Any]: ...
+
+    def json_list(self, name: str) -> list[Any]: ...
+
+    def fetch(self, *names: str) -> list[Path]: ...
+
+
 class Files:
-    """From the Hub, the usual small files come at once, and the others when they are asked for."""
+    """A folder or a Hub repository. The usual small files download at once, and others on use."""
 
     def __init__(
         self,
@@ -56,11 +74,6 @@ class Files:
             self.folder = self._repository.folder
         elif revision is not None:
             raise ValueError(f"revision applies to Hub models, but {self.name} is a folder")
-
-    @property
-    def path(self) -> Path:
-        """What opens it again, unless it is on the Hub."""
-        return self.folder
 
     def ending_in(self, suffix: str) -> list[str]:
         local = (

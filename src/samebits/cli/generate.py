@@ -10,7 +10,7 @@ from ..params import SamplingParams
 from .flags import EngineFlagsBesideSampling, ModelName, SamplingFlags, open_llm, sampling_params
 
 if TYPE_CHECKING:
-    from ..engine.checked import CheckedRequest
+    from ..intake.checked import CheckedRequest
     from ..llm import LLM
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from cyclopts import App
 
-from ..compat.engine import SPECULATION
-from ..compat.server import SERVER, SHORT_FLAGS
-from ..compat.vocabulary import annotations
 from ..config import SpeculativeConfig
 from ..util import checks
 from ..util.fields import decoded
+from ..vllm_options.engine import SPECULATION
+from ..vllm_options.server import SERVER, SHORT_FLAGS
+from ..vllm_options.table import annotations
 from .config_file import read_config
 
 FLAG = re.compile(r"--?[A-Za-z]")  # so a negative number is a value

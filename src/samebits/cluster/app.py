@@ -8,14 +8,13 @@ import ray
 from ray import serve
 
 from ..backends.cpu.backend import CpuBackend
-from ..compat.server import SERVER
-from ..compat.vocabulary import annotations
 from ..config import EngineConfig, SpeculativeConfig
-from ..engine.opening import longest_sequence, open_checkpoint, open_model, portable
-from ..engine.processor import Processor
+from ..loading.model import find_checkpoint, portable, resolve
 from ..server.options import ServerOptions
 from ..util import checks, host
 from ..util.fields import from_text
+from ..vllm_options.server import SERVER
+from ..vllm_options.table import annotations
 from .ingress import Ingress
 from .options import PREFILL_THRESHOLD, ClusterOptions
 from .replica import Replica
@@ -50,13 +49,11 @@ class ClusterPlan:
     def __init__(
         self, model: str, config: EngineConfig, server: ServerOptions, cluster: ClusterOptions
     ) -> None:
-        checkpoint = open_checkpoint(model, config)
-        processor = Processor(checkpoint, config)  # checks the tokenizer and the template
-        config = portable(config)
+        checkpoint = find_checkpoint(model, config)
         backend = CpuBackend(1, config.pack_weights)
-        loader = open_model(checkpoint, backend, config, sees=processor.tiler is not None)
-        # Left unset, it would follow each replica's memory, and their answers could differ.
-        longest = longest_sequence(checkpoint, loader.dry_model, config)
+        processor, loader, config, longest = resolve(checkpoint, config, backend)
+        config = portable(config)
+        # Left unset, max_model_len would follow each replica's cache, and answers could differ.
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
         if config.kv_cache_dir:  # a replica starts in another folder
@@ -65,11 +62,11 @@ class ClusterPlan:
             )
         # A replica that starts next week must load the same commits.
         config = replace(config, tokenizer_revision=processor.commit)
-        files = checkpoint.adapter or checkpoint
+        files = checkpoint.adapter or checkpoint.origin
         if files.on_hub:
             self._model, config = model, replace(config, revision=files.folder.name)
         else:
-            self._model = os.path.abspath(files.path)
+            self._model = os.path.abspath(files.folder if checkpoint.adapter else checkpoint.path)
         self._server = replace(server.named(model), api_key=server.keys())
         self.config, self._cluster, self._weights = config, cluster, loader.bytes
 

@@ -10,10 +10,10 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ..config import EngineConfig
-from ..engine.checked import ModelInfo
-from ..engine.fingerprint import take_input_identity
-from ..engine.opening import open_checkpoint
-from ..engine.processor import Processor
+from ..intake.checked import ModelInfo
+from ..intake.processor import Processor
+from ..loading.fingerprint import take_input_identity
+from ..loading.model import find_checkpoint
 from ..server.api.common import Served
 from ..server.app import create_app
 from ..server.errors import ApiError
@@ -83,7 +83,7 @@ class Ingress:
         handles: dict[str, DeploymentHandle[Any]],
     ) -> None:
         log_to_stderr()
-        processor = Processor(open_checkpoint(model, config), config)
+        processor = Processor(find_checkpoint(model, config), config)
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()
         ready, fingerprint = await asked

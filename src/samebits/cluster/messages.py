@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..engine.checked import Checked, ModelInfo, NamedAdapter
 from ..engine.request import ResumeState
+from ..intake.checked import Checked, ModelInfo, NamedAdapter
 from ..util.errors import EngineError, RequestError
 from ..worker.messages import Delta
 

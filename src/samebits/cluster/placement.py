@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from ..engine.checked import Checked
+from ..intake.checked import Checked
 from ..scheduling.cache.keys import block_keys, key_root
 from ..scheduling.sequence import tile_digests
 

@@ -13,8 +13,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from typing import Protocol
 
-from ..engine.checked import Checked, ModelInfo
 from ..engine.request import ResumeState
+from ..intake.checked import Checked, ModelInfo
 from ..server.errors import ApiError
 from ..worker.messages import Delta
 from .messages import Assignment, Update, Version

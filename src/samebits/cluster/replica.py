@@ -14,8 +14,8 @@ from ray import serve
 from ray.exceptions import RayError
 
 from ..config import EngineConfig
-from ..engine.opening import open_checkpoint
-from ..execution.storage.snapshots import Snapshot
+from ..loading.model import find_checkpoint
+from ..storage.snapshots import Snapshot
 from ..util.errors import EngineError, RequestError
 from ..util.process import log_to_stderr
 from ..worker.client import DEAD, EngineClient
@@ -45,7 +45,7 @@ class Replica:
             config = replace(
                 config, trace_file=".".join([config.trace_file, *self._labels.values()])
             )
-        self._engine = EngineClient(open_checkpoint(model, config), config, name)
+        self._engine = EngineClient(find_checkpoint(model, config), config, name)
         self._engine.listen(on_death=_exit)
         self._engine.metrics.describe(
             "samebits:replica_info",

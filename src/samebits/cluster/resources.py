@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..config import EngineConfig
-from ..engine.cache_size import working_memory
+from ..loading.cache_size import working_memory
 from ..util import host
 
 Node = Mapping[str, float]  # its resources, by Ray's names

@@ -1,4 +1,4 @@
-"""The engine: start-up, intake and the step."""
+"""The engine, which steps requests. Stored pickles name `Engine` and `StepRecord` here."""
 
 from .core import Engine
 from .records import StepRecord

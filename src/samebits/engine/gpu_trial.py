@@ -13,12 +13,14 @@ from typing import Any
 from ..backends import cuda
 from ..backends.base import Backend
 from ..backends.cuda.backend import CudaBackend, open_device
-from ..checkpoints.base import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.opening import open_checkpoint
 from ..config import EngineConfig
+from ..loading.devices import cpu_backend
+from ..loading.startup import load
 from ..params import SamplingParams
 from ..util.files import cache_folder
 from .core import Engine
-from .startup import load
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +82,8 @@ def _record_of(options: EngineConfig) -> Path:
 def _try(model: dict[str, Any], options: EngineConfig) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model | {"dtype": "bfloat16"}))
-        checkpoint, chunked = Checkpoint(folder), replace(options, max_num_batched_tokens=23)
-        expected = _logprobs(checkpoint, replace(options, device="cpu"), None)
+        checkpoint, chunked = open_checkpoint(folder), replace(options, max_num_batched_tokens=23)
+        expected = _logprobs(checkpoint, options, cpu_backend(options))
         found, in_chunks = (_logprobs(checkpoint, x, cuda_backend(x)) for x in (options, chunked))
     error = statistics.fmean(abs(a - b) for a, b in zip(found, expected, strict=True))
     if not error <= TOLERANCE * statistics.pstdev(expected):
@@ -89,9 +91,7 @@ def _try(model: dict[str, Any], options: EngineConfig) -> str | None:
     return None if found == in_chunks else "its answers depend on how a prompt is chunked"
 
 
-def _logprobs(
-    checkpoint: Checkpoint, options: EngineConfig, backend: Backend | None
-) -> list[float]:
+def _logprobs(checkpoint: Checkpoint, options: EngineConfig, backend: Backend) -> list[float]:
     """Of each prompt token, and then of the best token after them."""
     with contextlib.closing(Engine(load(checkpoint, options, backend))) as engine:
         params = SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0)

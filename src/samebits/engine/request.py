@@ -7,17 +7,18 @@ from ..backends.draws import NO_CHOICE, NOT_FINITE, Score
 from ..backends.ops import Adapter
 from ..config import EngineConfig
 from ..execution.executor import Sampled, SpanResult
-from ..execution.grammars.compiler import CompiledGrammar
-from ..execution.grammars.cursor import GrammarCursor, GrammarState
 from ..execution.sampler import Sampler
-from ..execution.storage.snapshots import Snapshot
+from ..grammars.compiler import CompiledGrammar
+from ..grammars.cursor import GrammarCursor, GrammarState
+from ..intake.checked import CheckedRequest, ModelInfo
 from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, SamplingMask, View
 from ..params import RequestOutputKind
 from ..scheduling.cache.keys import key_root, private_root
 from ..scheduling.sequence import ExitRule, Sequence
+from ..storage.snapshots import Snapshot
 from ..text.tokenizer import Tokenizer
 from ..util.errors import EngineError, RequestError, too_long_for_memory
-from .checked import CheckedRequest, ModelInfo
+from .choices import Taken
 from .stops import GrammarStops
 from .transcript import Transcript
 
@@ -71,7 +72,9 @@ class Request:
             for _ in range(params.n)
         ]
         sequences[0].hash_prompt(config.block_size)
-        self.choices = [Choice(self, i, seq, info, grammar) for i, seq in enumerate(sequences)]
+        self.choices = [
+            GeneratingChoice(self, i, seq, info, grammar) for i, seq in enumerate(sequences)
+        ]
         for choice, pairs in zip(self.choices, resume.history or [[]] * params.n, strict=True):
             choice.replay(pairs)
         if self.finished:
@@ -127,7 +130,7 @@ class Request:
         return entries
 
 
-class Choice:
+class GeneratingChoice:
     def __init__(
         self,
         request: Request,
@@ -176,8 +179,14 @@ class Choice:
         if self.cursor and not self.done:
             self.cursor.catch_up()  # now, so that no step waits for it
 
-    def take(self, result: SpanResult) -> list[tuple[int, int]]:
-        """Add a span's tokens one by one. Returns those kept, each with its depth."""
+    def take(self, result: SpanResult) -> Taken:
+        request, seq, kept = self.request, self.seq, self._keep(result)
+        goes_on = bool(kept) and seq.max_len > len(seq.tokens) + len(kept)
+        hands_over = request.prefill_only and seq is request.leader and goes_on
+        return Taken(kept, bool(result.sampled) and request.has_output, hands_over)
+
+    def _keep(self, result: SpanResult) -> list[tuple[int, int]]:
+        """Add a span's tokens one by one. Returns the kept tokens, each with its depth."""
         request = self.request
         if (scored := request.prompt_logprobs) is not None:
             for score in result.prompt_scores:

@@ -3,11 +3,11 @@
 import contextlib
 from collections import deque
 
-from ..execution.grammars.cursor import GrammarState
-from ..execution.grammars.sandbox import TooCostly
+from ..grammars.cursor import GrammarState
+from ..grammars.sandbox import TooCostly
+from ..intake.checked import CheckedRequest
 from ..text.tokenizer import Tokenizer
 from ..util.errors import EngineError
-from .checked import CheckedRequest
 
 MAX_CHARACTER_BYTES = 4
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from ..intake.checked import CheckedRequest, ModelInfo
+from ..intake.intake import CheckedChat, Intake
 from ..outputs import RequestOutput
 from ..text.stream import MayCut, TextStream
 from ..text.tokenizer import Tokenizer
-from .checked import CheckedRequest, ModelInfo
-from .intake import CheckedChat, Intake
 
 
 class Transcript:

@@ -1,116 +1,112 @@
 """Changes what an engine answers with: its weights, its adapters, and whether it is awake."""
 
 import os
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..checkpoints.updates import tensors_in
-from ..execution.runner import Runner
+from ..intake.checked import NamedAdapter
+from ..loading.adapters import LoadedAdapter
+from ..loading.same_model import require_same_model
 from ..util import checks
 from ..util.interrupts import HeldInterrupts
-from .adapters import LoadedAdapter
-from .checked import NamedAdapter
-from .core import Engine
-from .same_model import require_same_model
-from .startup import Loaded
+from ..weights.updates import tensors_in
 
-PARTS = ("weights", "kv_cache")  # that sleep and wake
+if TYPE_CHECKING:
+    from .core import Engine
+
+SLEEPING_PARTS = ("weights", "kv_cache")
 
 
-class UpdatableEngine(Engine):
-    """An update or a sleep first lets the requests finish. The next step returns their outputs."""
+class Updates:
+    """An engine's weight updates, sleep and adapters.
 
-    def __init__(self, loaded: Loaded) -> None:
-        super().__init__(loaded)
-        self._runners = [x for x in (loaded.runner, loaded.draft_runner) if x]
-        if files := loaded.weights.loader.checkpoint.adapter:
-            self.set_default_adapter(self.adapters.read(files))
-        for name, path in self.config.named_adapters().items():
+    An update or a sleep first lets the requests finish. The next step returns their outputs.
+    """
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine: Engine = weakref.proxy(engine)  # so that a dropped engine is freed at once
+        self.asleep: set[str] = set()  # the parts that must be woken before a step
+        if files := engine.parts.weights.loader.checkpoint.adapter:
+            self.set_default_adapter(engine.parts.adapters.read(files))
+        for name, path in engine.config.named_adapters().items():
             self.load_adapter(name, path)
 
-    @property
-    def runner(self) -> Runner:
-        return self._executor.runner
+    def prepare_step(self) -> None:
+        """Refuse a step during a sleep, and read back any weights that were discarded."""
+        if self.asleep:
+            raise ValueError(
+                f"the engine is asleep ({', '.join(sorted(self.asleep))}); call wake_up"
+            )
+        parts = self._engine.parts
+        if parts.weights.discarded and parts.scheduler.has_work():
+            parts.weights.restore()
 
     def update_weights(self, weights: Any) -> None:
-        with self.turn():
-            updates = self.info.updates
+        engine = self._engine
+        with engine.turn() as parts:
+            parts.weights.require_trainable()
+            folders = engine.info.updates
             if is_folder := isinstance(weights, str | os.PathLike):
-                self.weights.require_trainable()
                 folder = os.path.abspath(os.path.expanduser(weights))
                 weights = tensors_in(weights)
-                require_same_model(folder, self.weights.loader, self.intake, self.config)
-            staged = self.weights.stage(weights)
+                require_same_model(folder, parts.weights.loader, engine.intake, engine.config)
+            staged = parts.weights.stage(weights)
             if is_folder:
-                is_whole = len(staged) == len(self.weights.ledger.kinds)
-                updates = (folder,) if is_whole else (*(x for x in updates if x != folder), folder)
-            self._finish_requests()
+                is_whole = len(staged) == len(parts.weights.ledger.kinds)
+                folders = (folder,) if is_whole else (*(x for x in folders if x != folder), folder)
+            engine.drain()
             with HeldInterrupts():
-                self.reset_prefix_cache()
-                identity = self.weights.write(staged)
-                if self.disk:
-                    self.disk.identity = identity.cache_identity
-                self._follow(base_fingerprint=identity.fingerprint, updates=updates)
+                engine.reset_prefix_cache()
+                identity = parts.weights.write(staged)
+                parts.offload.identify(identity.fingerprint, identity.cache_identity)
+                self._change_info(base_fingerprint=identity.fingerprint, updates=folders)
 
     def fingerprint_under(self, libraries: dict[str, str]) -> str:
         """The base fingerprint that these weights would have under other library versions."""
-        with self.turn():
-            return self.weights.fingerprint(libraries)
+        with self._engine.turn() as parts:
+            return parts.weights.fingerprint(libraries)
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache, and at level 2 the weights too."""
         checks.integer("level", level, 1, 2)
-        with self.turn():
-            self._finish_requests()
+        with self._engine.turn() as parts:
+            self._engine.drain()
             with HeldInterrupts():
-                self.reset_prefix_cache()
-                if drafter := self._executor.drafter:
-                    drafter.forget_all()
-                for runner in self._runners:
-                    states = [] if runner.states is None else [runner.states]
-                    runner.backend.discard([*runner.caches.values(), *states])
+                self._engine.reset_prefix_cache()
+                parts.executor.discard_caches()
                 if level == 2:
-                    self.weights.discard()
-                self.asleep = set(PARTS)
+                    parts.weights.discard()
+                self.asleep = set(SLEEPING_PARTS)
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
-        """Discarded weights that no update brings are read again before the next step."""
-        tags = checks.items("tags", PARTS if tags is None else tags)
+        """Wake the named parts, or all. The next step reads back weights that no update brought."""
+        tags = checks.items("tags", SLEEPING_PARTS if tags is None else tags)
         for tag in tags:
-            checks.one_of("each of tags", tag, PARTS)
-        with self.turn():
+            checks.one_of("each of tags", tag, SLEEPING_PARTS)
+        with self._engine.turn():
             self.asleep.difference_update(tags)
 
     def set_default_adapter(self, loaded: LoadedAdapter | None) -> None:
-        with self.turn():
-            self.adapters.held.pop(None, None)
+        with self._engine.turn() as parts:
+            parts.adapters.held.pop(None, None)
             if loaded:
-                self.adapters.held[None] = loaded.adapter
-            self._follow(adapter=loaded.digest if loaded else None)
+                parts.adapters.held[None] = loaded.adapter
+            self._change_info(adapter=loaded.digest if loaded else None)
 
     def load_adapter(self, name: str, path: str) -> None:
-        """Requests that have begun keep whatever had that name."""
-        with self.turn():
-            digest, self.adapters.held[name] = self.adapters.read(path)
+        """Load an adapter under a name. Running requests keep the adapter that had the name."""
+        with self._engine.turn() as parts:
+            digest, parts.adapters.held[name] = parts.adapters.read(path)
             named = NamedAdapter(os.path.abspath(path) if os.path.isdir(path) else path, digest)
-            self._follow(named_adapters=self.info.named_adapters | {name: named})
+            self._change_info(named_adapters=self._engine.info.named_adapters | {name: named})
 
     def unload_adapter(self, name: str) -> None:
-        with self.turn():
-            self.adapters.held.pop(name, None)
-            kept = {own: x for own, x in self.info.named_adapters.items() if own != name}
-            self._follow(named_adapters=kept)
+        with self._engine.turn() as parts:
+            parts.adapters.held.pop(name, None)
+            named = self._engine.info.named_adapters
+            self._change_info(named_adapters={x: named[x] for x in named if x != name})
 
-    def close(self) -> None:
-        super().close()
-        self._runners = []
-
-    def _finish_requests(self) -> None:
-        """Those that came during a sleep have not begun, and need not."""
-        while self._scheduler.has_work() and not self.asleep:
-            self._advance()
-
-    def _follow(self, **changes: Any) -> None:
-        self.intake = self.intake.with_info(replace(self.info, **changes))
-        self._snapshots.fingerprint = self.info.base_fingerprint
+    def _change_info(self, **changes: Any) -> None:
+        self._engine.intake = self._engine.intake.with_info(replace(self._engine.info, **changes))

@@ -1,7 +1,7 @@
 """Runs spans and reads their tokens, logprobs and pooled rows out of the rows that land."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -11,13 +11,14 @@ import numpy as np
 from ..backends.draws import Draw, Score
 from ..backends.ops import Array, Tensor
 from ..scheduling.cache.scores import ScoreIndex
-from ..scheduling.sequence import Span, Tile
+from ..scheduling.draft_lengths import Offer
+from ..scheduling.sequence import Sequence, Span, Tile
 from .drafting.base import Drafter, Proposal
 from .encoder import ImageEncoder, locate
 from .flight import NEVER, Flight
+from .kept_scores import KeptScores
 from .runner import Runner, index_of
 from .sampler import Sampler
-from .storage.scores import KeptScores
 
 HEAD_ROWS = 64  # rows of logits that exist at once, however long a scored prompt is
 
@@ -71,22 +72,33 @@ class Executor:
     ) -> None:
         self.runner, self.drafter, self.encoder = runner, drafter, encoder
         self.kept_scores = KeptScores(scores, runner)
-        self.other_seconds = 0.0  # that the latest run spent on drafts and images
+        self._side_seconds = 0.0  # time that the latest run spent on drafts and images
+        self._samplers: dict[Sequence, Sampler] = {}
         self._backend, self._vocab = runner.backend, runner.vocab
         self._pending: dict[Flight, SpanResult] = {}
         config = runner.config
         self._scores_processed = config.logprobs_mode == "processed_logprobs"
         self._returns_masks = config.return_sampling_mask
 
-    def run(
-        self, work: list[tuple[Span, Sampler | None]], tiles: Iterable[Tile] = ()
-    ) -> list[SpanResult]:
-        """Start these spans, and return those that land next. They may be earlier ones."""
-        started = {_flight(span): SpanResult(span, sampler) for span, sampler in work}
+    def add(self, seq: Sequence, sampler: Sampler) -> None:
+        """Register a sequence that generates. Any other sequence is pooled."""
+        self._samplers[seq] = sampler
+
+    def release(self, seq: Sequence) -> None:
+        self._samplers.pop(seq, None)
+
+    def offer(self, seq: Sequence, most: int) -> Offer:
+        """What the drafter could add to a sequence, up to `most` tokens."""
+        assert self.drafter
+        return self.drafter.offer(seq, self._samplers[seq], most)
+
+    def run(self, spans: list[Span], tiles: Iterable[Tile] = ()) -> list[SpanResult]:
+        """Start these spans, and return the spans that land next, which may be earlier ones."""
+        started = {_flight(span): SpanResult(span, self._samplers.get(span.seq)) for span in spans}
         began = time.perf_counter()
         self._add_images(started, tiles)
         self._add_drafts(started)
-        self.other_seconds = time.perf_counter() - began
+        self._side_seconds = time.perf_counter() - began
         self._pending |= started
         if not self._pending:
             return []
@@ -95,9 +107,36 @@ class Executor:
         self._read_out(landed, hidden)
         return list(landed.values())
 
+    def full_depth_seconds(self, elapsed: float) -> float | None:
+        """The latest run's time in the model, scaled to all loops. None if it made no pass."""
+        if not self.runner.passes:
+            return None
+        return (elapsed - self._side_seconds) * max(self.runner.loops / self.runner.passes, 1)
+
     def clear(self) -> None:
+        """Drop every span that is in flight."""
         self._pending.clear()
         self.runner.clear()
+
+    def evict_tiles(self, needed_by: Callable[[], Iterable[Sequence]]) -> None:
+        if self.encoder:
+            self.encoder.evict(needed_by())
+
+    def forget_tiles(self) -> None:
+        if self.encoder:
+            self.encoder.forget_all()
+
+    def discard_caches(self) -> None:
+        self.runner.caches.discard()
+        if self.drafter:
+            self.drafter.discard_caches()
+
+    def check_device(self) -> None:
+        """Raise if the device has been lost."""
+        self._backend.download(self._backend.upload(np.zeros((1, 1))), 1)
+
+    def close(self) -> None:
+        self._backend.close()
 
     def _add_images(self, started: dict[Flight, SpanResult], tiles: Iterable[Tile]) -> None:
         if self.encoder:

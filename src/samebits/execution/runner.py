@@ -1,4 +1,7 @@
-"""The only forward loop. Rows at different depths share each pass over the core's weights."""
+"""The engine's forward loop. Rows at different depths share each pass over the core's weights.
+
+`torch/forward.py` has the same loop for a trainer. A change to loops belongs in both.
+"""
 
 import copy
 from collections import abc
@@ -12,6 +15,7 @@ from ..config import EngineConfig
 from ..layers.model import Model
 from ..scheduling.cache.kinds import Window
 from ..util import exact
+from .caches import DeviceCaches
 from .flight import Flight, Part, adapted_rows, make_batch
 from .model_trace import ModelTrace
 
@@ -27,13 +31,7 @@ class Runner:
     ) -> None:
         self.backend, self.config = backend, config
         trace = ModelTrace(model, config)
-        self.caches = {
-            group: backend.cache(spec, num_blocks[group.window])
-            for group, spec in trace.cache_specs(backend).items()
-        }
-        self.states: Tensor = (
-            backend.empty(num_slots, trace.state_size) if trace.state_size else None
-        )
+        self.caches = DeviceCaches(trace, backend, num_blocks, num_slots)
         self._take_model(model, trace)
 
     def _take_model(self, model: Model, trace: ModelTrace) -> None:
@@ -42,11 +40,11 @@ class Runner:
         for rope in trace.ropes:
             rope.fit_length(config.max_model_len or model.max_len)
         self._prelude, self._core, self._coda, self._head = (
-            backend.stage(stage, self.caches, self.states)
+            backend.stage(stage, self.caches.kv, self.caches.states)
             for stage in (trace.prelude, trace.core, trace.coda, trace.head)
         )
         if trace.exit_logit:
-            self._exit_logit = backend.stage(trace.exit_logit, self.caches)
+            self._exit_logit = backend.stage(trace.exit_logit, self.caches.kv)
         self._prelude_kv_layer = dict.fromkeys(trace.groups, 0)
         self._core_kv_layer = [  # by loop
             {group: trace.core_kv_layers(group, loop).start for group in trace.groups}
@@ -95,9 +93,6 @@ class Runner:
             logits = self.logits(hidden, adapters)
             return self.backend.download(logits, self.trace.head.outputs[0].width)
         return self.backend.download(hidden, self.trace.hidden)
-
-    def read_state(self, slot: int | None) -> Array:
-        return self.backend.download(self.states[[slot]], self.trace.state_size)
 
     def clear(self) -> None:
         self.flights, self._state = [], []
@@ -176,7 +171,7 @@ class Runner:
     def _fill_deeper_loops(self, flight: Flight, row: int) -> None:
         """Deeper loops of later tokens read an exited token's last keys and values."""
         index, slot = divmod(flight.start + row, self.config.block_size)
-        for group, cache in self.caches.items():
+        for group, cache in self.caches.kv.items():
             last = self.trace.core_kv_layers(group, flight.loop - 1)
             deepest = self.trace.core_kv_layers(group, self.loops - 1)
             if last:

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..backends.draws import EDIT, Draw
 from ..backends.ops import Array
+from ..grammars.cursor import GrammarCursor, GrammarState
+from ..grammars.masks import Mask, to_mask
 from ..params import SamplingParams
 from ..scheduling.sequence import Sequence
-from .grammars.cursor import GrammarCursor, GrammarState
-from .grammars.masks import Mask, to_mask
 
 
 class TokenRules:

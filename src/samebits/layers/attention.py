@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..backends.ops import Attention, Matrix, Norm, Ops, Tensor
-from ..checkpoints.weights import Weights
+from ..weights.reader import Weights
 from .rope import Rope
 from .sizes import Sizes
 

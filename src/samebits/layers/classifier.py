@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..backends.ops import Matrix, Ops, Tensor
-from ..checkpoints.weights import Weights
+from ..weights.reader import Weights
 
 
 @dataclass(frozen=True, kw_only=True)

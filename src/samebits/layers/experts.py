@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..backends.ops import Activation, Matrix, Mixture, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..util import checks
+from ..weights.reader import Weights
 from .model import Sublayer
 
 

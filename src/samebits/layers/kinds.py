@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..checkpoints.settings import Settings
+from ..checkpoints.config.settings import Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 IS_RECURRENT = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..backends.ops import Activation, Matrix, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
+from ..weights.reader import Weights
 from .sizes import Sizes
 
 ACTIVATIONS: dict[str, Activation] = {  # by transformers' names

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from ..backends.ops import Array, Matrix, Norm, Ops, Tensor
-from ..checkpoints.weights import Weights
+from ..weights.reader import Weights
 from .classifier import Classifier, read_labels
 from .wanted import WantedRows
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.ops import Convolution, Matrix, Norm, Ops, Recurrence, Tensor, Vector
-from ..checkpoints.weights import Weights
+from ..weights.reader import Weights
 
 
 @dataclass(frozen=True, kw_only=True)

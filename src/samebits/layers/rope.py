@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..backends.ops import Array
-from ..checkpoints.settings import Settings
+from ..checkpoints.config.settings import Settings
 from ..util import checks, exact
 from .kinds import FULL, SLIDING
 

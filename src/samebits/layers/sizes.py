@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..checkpoints.settings import Settings
+from ..checkpoints.config.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from ..backends.ops import Array
-from ..checkpoints.base import Checkpoint
-from ..checkpoints.settings import Settings
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.config.settings import Settings
 from ..util import checks
 from .pictures import MOST_PIXELS
 
@@ -196,8 +196,8 @@ def read_tiler(checkpoint: Checkpoint, overrides: dict[str, Any] | None) -> Tile
     kind = TILERS.get(str(checkpoint.config.get("model_type")))
     if not kind:
         return None
-    newer = Settings(checkpoint.json("processor_config.json"), file="processor_config.json")
-    if not (stored := newer.section("image_processor").values or checkpoint.json(FILE)):
+    newer = Settings(checkpoint.files.json("processor_config.json"), file="processor_config.json")
+    if not (stored := newer.section("image_processor").values or checkpoint.files.json(FILE)):
         return None
     for name in overrides or {}:
         checks.one_of("each key of mm_processor_kwargs", name, sorted({*COMMON, *kind.options}))

@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Callable
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.model import Model, Tower
+from ..weights.reader import Weights
 from .bert import Bert, Roberta
 from .gemma2 import Gemma2
 from .gemma3 import Gemma3

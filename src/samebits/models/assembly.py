@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ..checkpoints.pooling import label_names
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.pooling import label_names
+from ..checkpoints.config.settings import Settings
 from ..config import EngineConfig
 from ..layers.classifier import read_token_classifier
 from ..layers.model import Model
+from ..weights.reader import Weights
 from . import TOWERS, Family, is_bare
 
 
@@ -18,7 +18,7 @@ class Assembly:
     whole: Settings  # config.json, of which a family gets the text model's part
     family: Family
     options: EngineConfig
-    sees: bool
+    with_vision: bool
     label_tokens: list[int]  # if their rows of the language model's head are the classifier
 
     def __call__(self, config: Settings, weights: Weights) -> Model:
@@ -39,7 +39,7 @@ class Assembly:
         elif classifies:
             labels, per_token = len(label_names(self.whole)), "ForTokenClassification" in named
             model.classifier = model.read_classifier(weights, labels, per_token)
-        if self.sees:
+        if self.with_vision:
             tower = TOWERS[self.whole.get("model_type")]
             model.tower = tower(self.whole, weights.unquantised(), model.embedding.spec.inputs)
         return model

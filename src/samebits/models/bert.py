@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from ..backends.ops import BY_POSITION, Ids, Norm, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.classifier import Classifier, read_labels
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Model, run_last_layers, run_layers
 from ..layers.sizes import read_sizes
+from ..weights.reader import Weights
 
 DEFAULTS = {
     "vocab_size": 30522,

@@ -3,8 +3,7 @@
 import math
 
 from ..backends.ops import Attention, Norm
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.kinds import read_windows
 from ..layers.mlp import Mlp, read_activation
@@ -12,6 +11,7 @@ from ..layers.model import Decoder, Layer
 from ..layers.rope import read_rope
 from ..layers.sandwich import SandwichLayer
 from ..layers.sizes import read_sizes
+from ..weights.reader import Weights
 
 DEFAULTS = {
     "vocab_size": 256000,

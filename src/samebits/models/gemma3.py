@@ -3,11 +3,11 @@
 import math
 
 from ..backends.ops import Attention
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import attention_spec, read_head_norms
 from ..layers.kinds import FULL, SLIDING, read_layer_types, read_windows
 from ..layers.rope import read_ropes
+from ..weights.reader import Weights
 from .gemma2 import Gemma2
 
 DEFAULTS = {

@@ -9,8 +9,7 @@ from functools import partial
 import numpy as np
 
 from ..backends.ops import Attention, Matrix, Mixture, Norm, Ops, Tensor, Vector
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
 from ..layers.experts import read_expert_sizes, read_mixture, read_router
 from ..layers.kinds import FULL, SLIDING, read_layer_types
@@ -18,6 +17,7 @@ from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Layer, Model, run_last_layers, run_layers
 from ..layers.rope import read_ropes
 from ..layers.sizes import Sizes, read_sizes
+from ..weights.reader import Weights
 
 DEFAULTS = {
     "num_key_value_heads": 4,

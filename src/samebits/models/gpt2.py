@@ -3,13 +3,13 @@
 import math
 
 from ..backends.ops import BY_POSITION, Activation, Matrix, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Decoder, Layer
 from ..layers.prenorm import PreNormLayer
 from ..layers.sizes import Sizes
+from ..weights.reader import Weights
 
 
 class Gpt2(Decoder):

@@ -1,12 +1,12 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases and a clamped SwiGLU."""
 
 from ..backends.ops import Array, ClampedSwiglu, Mixture
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.experts import Experts, read_expert_sizes, read_router
 from ..layers.kinds import read_windows
 from ..layers.model import Sublayer
+from ..weights.reader import Weights
 from .llama import Llama
 
 DEFAULTS = {

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from ..backends.ops import Ops, Recurrence, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes, read_mixture, read_router
 from ..layers.kinds import read_recurrent_layers
 from ..layers.mlp import Mlp
 from ..layers.model import Sublayer
 from ..layers.recurrent import Mamba2, read_convolution, read_decay
+from ..weights.reader import Weights
 from .llama import Llama
 
 DEFAULTS = {

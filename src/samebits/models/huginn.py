@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backends.ops import Array, Norm, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp
 from ..layers.model import Model, run_last_layers, run_layers
 from ..layers.rope import Rope
 from ..layers.sizes import Sizes
 from ..util import exact
+from ..weights.reader import Weights
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,13 @@
 """Idefics3 and SmolVLM: a SigLIP encoder of square tiles, in front of a Llama."""
 
 from ..backends.ops import Array, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Layer, Tower
 from ..layers.prenorm import PreNormLayer
 from ..layers.sizes import read_sizes
+from ..weights.reader import Weights
 from .llama import Llama
 
 # Their configs leave out whatever has transformers' default.

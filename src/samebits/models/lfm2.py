@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.experts import Experts, read_expert_sizes
 from ..layers.kinds import read_recurrent_layers
@@ -15,6 +14,7 @@ from ..layers.prenorm import PreNormLayer
 from ..layers.recurrent import ShortConv, read_convolution
 from ..layers.rope import read_rope
 from ..layers.sizes import read_sizes
+from ..weights.reader import Weights
 
 DEFAULTS = {
     "vocab_size": 65536,

@@ -1,13 +1,13 @@
 """Llama. A family is a layer's equations, its config keys and its tensor names."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Decoder, Layer, Sublayer
 from ..layers.prenorm import PreNormLayer
 from ..layers.rope import Rope, read_rope
 from ..layers.sizes import read_sizes
+from ..weights.reader import Weights
 
 
 class Llama(Decoder):

@@ -1,8 +1,8 @@
 """Mistral: Llama with a sliding window. In Ministral, only some layers have it."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.kinds import read_windows
+from ..weights.reader import Weights
 from .llama import Llama
 
 

@@ -1,9 +1,9 @@
 """Mixtral: Llama with experts in place of the MLP, and perhaps a sliding window."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.experts import Experts, read_expert_sizes
 from ..layers.model import Sublayer
+from ..weights.reader import Weights
 from .llama import Llama
 
 DEFAULTS = {

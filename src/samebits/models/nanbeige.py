@@ -1,8 +1,8 @@
 """Nanbeige: Llama's layers and final norm, run a fixed number of times."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.model import LoopedDecoder
+from ..weights.reader import Weights
 from .llama import Llama
 
 # Research options that the released checkpoint leaves off.

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from ..backends.ops import Norm, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention
 from ..layers.model import Layer, Sublayer
+from ..weights.reader import Weights
 from .llama import Llama
 
 

@@ -1,10 +1,10 @@
 """OLMo 3: OLMo 2 with a window in three layers of four. Only the others' RoPE is scaled."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.kinds import FULL, SLIDING, read_layer_types, read_windows
 from ..layers.rope import Rope, read_ropes
+from ..weights.reader import Weights
 from .olmo2 import Olmo2
 
 

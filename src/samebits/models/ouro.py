@@ -1,10 +1,10 @@
 """Ouro: looped layers with sandwich norms, and a trained gate for exiting early."""
 
 from ..backends.ops import Norm
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.model import Layer, LoopedDecoder
 from ..layers.sandwich import SandwichLayer
+from ..weights.reader import Weights
 from .llama import Llama
 
 

@@ -1,11 +1,11 @@
 """Phi-3 and Phi-4: Llama with stacked projections, and LongRoPE over all or part of each head."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp
 from ..layers.model import Sublayer
 from ..layers.rope import Rope, read_rope
+from ..weights.reader import Weights
 from .llama import Llama
 
 DEFAULTS = {

@@ -1,9 +1,9 @@
 """Qwen2: Llama with biases on the queries, keys and values."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.kinds import read_optional_windows
+from ..weights.reader import Weights
 from .llama import Llama
 
 

@@ -1,9 +1,9 @@
 """Qwen3: Llama with a norm on each query head and each key head."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
 from ..layers.kinds import read_optional_windows
+from ..weights.reader import Weights
 from .llama import Llama
 
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..backends.ops import Matrix, Norm, Recurrence
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
 from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes
 from ..layers.kinds import read_recurrent_layers
@@ -15,6 +14,7 @@ from ..layers.model import Sublayer
 from ..layers.recurrent import GatedDelta, read_convolution, read_decay
 from ..layers.rope import Rope, read_rope
 from ..layers.sizes import Sizes
+from ..weights.reader import Weights
 from .llama import Llama
 
 DEFAULTS = {

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from ..backends.ops import Array, Ops, Tensor
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Layer, Tower
 from ..layers.prenorm import PreNormLayer
 from ..layers.rope import axial_rope
 from ..layers.sizes import read_sizes
+from ..weights.reader import Weights
 
 DEFAULTS = {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "depth": 27}
 EPS = 1e-6

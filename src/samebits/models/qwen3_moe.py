@@ -1,10 +1,10 @@
 """Qwen3-MoE: Qwen3 with experts, in all or some of its layers."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.experts import Experts, has_experts, read_expert_sizes
 from ..layers.kinds import read_optional_windows
 from ..layers.model import Sublayer
+from ..weights.reader import Weights
 from .qwen3 import Qwen3
 
 DEFAULTS = {

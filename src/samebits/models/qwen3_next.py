@@ -3,10 +3,10 @@
 import numpy as np
 
 from ..backends.ops import Array, Matrix, Recurrence
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.experts import has_experts
 from ..layers.model import Sublayer
+from ..weights.reader import Weights
 from .qwen3_5 import MOE_DEFAULTS, Qwen35, read_experts
 
 DEFAULTS = MOE_DEFAULTS | {"vocab_size": 151936, "num_experts": 512, "num_experts_per_tok": 10}

@@ -1,9 +1,9 @@
 """SmolLM3: Llama with no RoPE in every fourth layer."""
 
-from ..checkpoints.settings import Settings
-from ..checkpoints.weights import Weights
+from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.kinds import read_optional_windows
+from ..weights.reader import Weights
 from .llama import Llama
 
 DEFAULTS = {

@@ -52,6 +52,11 @@ class Scheduler:
             choice.arrival = next(self._arrivals)
         self._enqueue(seq)
 
+    def running_and_next(self) -> list[Sequence]:
+        """The running sequences, and the waiting ones that would start next."""
+        heads = (self.waiting.head(), self.waiting.head(with_long=False))
+        return [*self.running, *filter(None, heads)]
+
     def has_work(self) -> bool:
         return bool(self.running) or self.waiting.head() is not None
 

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Query
 from fastapi.responses import PlainTextResponse
 from pydantic import AliasChoices, Field
 
-from ..engine.updates import PARTS
+from ..engine.updates import SLEEPING_PARTS
 from ..worker.messages import Command
 from .api.bodies import Body
 from .api.encoding import Json
@@ -70,7 +70,7 @@ class Admin:
         return await self.is_sleeping()
 
     async def wake_up(self, tags: Annotated[list[str] | None, Query()] = None) -> Json:
-        await self._run(Command("wake_up", (tags or PARTS,)))
+        await self._run(Command("wake_up", (tags or SLEEPING_PARTS,)))
         return await self.is_sleeping()
 
     async def reset_prefix_cache(self) -> Json:
@@ -127,7 +127,7 @@ class Admin:
                 info = await self._handler.engines.command(command)
                 self._served.intake = self._served.intake.with_info(info)
                 if command.name == "sleep":
-                    self._asleep = set(PARTS)
+                    self._asleep = set(SLEEPING_PARTS)
                 elif command.name == "wake_up":
                     self._asleep -= set(*command.arguments)
             finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,28 +15,16 @@ from starlette.types import ASGIApp
 from ..version import VERSION
 from .admin import Admin
 from .api.bodies import Body
-from .api.chat import Chat, ChatRequest
+from .api.chat import ChatRequest
 from .api.common import Api, Generating
-from .api.completions import Completion, CompletionRequest
 from .api.encoding import Json, encode_large
 from .api.events import EventRequest
 from .api.generation import Generation
-from .api.messages.events import Messages
-from .api.messages.request import CountRequest, MessagesRequest
-from .api.pooling import (
-    Classify,
-    Embeddings,
-    Pooling,
-    PoolingRequest,
-    Rerank,
-    RerankRequest,
-    Score,
-    ScoreRequest,
-)
-from .api.responses.events import Responses
+from .api.messages.request import CountRequest
 from .api.responses.request import ResponsesRequest
+from .api.table import MODEL_ROUTES
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
-from .api.tokens import Tokens, TokensRequest, render
+from .api.tokens import render
 from .description import Description
 from .errors import EXPECTED, ApiError, ErrorBody, checking_request, explain
 from .handler import Handler
@@ -50,41 +39,20 @@ class Routes:
     def __init__(self, handler: Handler) -> None:
         self._handler, self._served, self._engines = handler, handler.served, handler.engines
 
-    async def completions(self, body: CompletionRequest, request: Request) -> Response:
-        return await self._answer(Completion, body, request)
+    def endpoint_for(self, api: type[Api]) -> Callable[..., Awaitable[Response]]:
+        async def endpoint(body: Any, request: Request) -> Response:
+            if issubclass(api, Generating):
+                return await self._generate(api, body, request)
+            return await self._whole(api, body, request)
 
-    async def chat_completions(self, body: ChatRequest, request: Request) -> Response:
-        return await self._answer(Chat, body, request)
-
-    async def responses(self, body: ResponsesRequest, request: Request) -> Response:
-        return await self._answer(Responses, body, request)
-
-    async def messages(self, body: MessagesRequest, request: Request) -> Response:
-        return await self._answer(Messages, body, request)
+        endpoint.__annotations__["body"] = api.body_type  # FastAPI validates by this annotation
+        return endpoint
 
     def count_response_tokens(self, body: ResponsesRequest) -> Json:
         return {"object": "response.input_tokens", "input_tokens": self._count(body)}
 
     def count_message_tokens(self, body: CountRequest) -> Json:
         return {"input_tokens": self._count(body)}
-
-    async def generate_tokens(self, body: TokensRequest, request: Request) -> Response:
-        return await self._answer(Tokens, body, request)
-
-    async def embeddings(self, body: PoolingRequest, request: Request) -> Response:
-        return await self._whole(Embeddings, body, request)
-
-    async def pooling(self, body: PoolingRequest, request: Request) -> Response:
-        return await self._whole(Pooling, body, request)
-
-    async def classify(self, body: PoolingRequest, request: Request) -> Response:
-        return await self._whole(Classify, body, request)
-
-    async def score(self, body: ScoreRequest, request: Request) -> Response:
-        return await self._whole(Score, body, request)
-
-    async def rerank(self, body: RerankRequest, request: Request) -> Response:
-        return await self._whole(Rerank, body, request)
 
     def render(self, body: ChatRequest) -> Response:
         with checking_request():
@@ -109,7 +77,9 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(await self._engines.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _answer(self, api: type[Generating], body: Generation, request: Request) -> Response:
+    async def _generate(
+        self, api: type[Generating], body: Generation, request: Request
+    ) -> Response:
         if body.seed in (None, -1) and (seed := request.headers.get(SEED_HEADER)):
             if not re.fullmatch("-?[0-9]{1,20}", seed):
                 raise ApiError(400, f"{SEED_HEADER} must be an integer, got {seed[:40]!r}")
@@ -135,20 +105,12 @@ def create_app(handler: Handler) -> ASGIApp:
     errors: Any = {"default": {"description": "An error", "model": ErrorBody}}
     streams: Any = {200: {"content": {"text/event-stream": {}}}}
     app = FastAPI(title="samebits", version=VERSION, openapi_url=None, responses=errors)
-    app.post("/v1/completions", responses=streams)(routes.completions)
-    app.post("/v1/chat/completions", responses=streams)(routes.chat_completions)
-    app.post("/v1/responses", responses=streams)(routes.responses)
+    for api, paths, _ in MODEL_ROUTES:
+        replies = streams if issubclass(api, Generating) else None
+        for path in paths:
+            app.post(path, name=api.__name__.lower(), responses=replies)(routes.endpoint_for(api))
     app.post("/v1/responses/input_tokens")(routes.count_response_tokens)
-    app.post("/v1/messages", responses=streams)(routes.messages)
     app.post("/v1/messages/count_tokens")(routes.count_message_tokens)
-    app.post("/inference/v1/generate", responses=streams)(routes.generate_tokens)
-    app.post("/v1/embeddings")(routes.embeddings)
-    app.post("/pooling")(routes.pooling)
-    app.post("/classify")(routes.classify)
-    for version in ("", "/v1"):
-        app.post(f"{version}/score")(routes.score)
-    for version in ("", "/v1", "/v2"):
-        app.post(f"{version}/rerank")(routes.rerank)
     app.post("/v1/chat/completions/render")(routes.render)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)

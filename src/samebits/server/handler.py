@@ -8,35 +8,21 @@ from collections import abc
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-from ..engine.checked import Checked, ModelInfo
+from ..intake.checked import Checked, ModelInfo
 from ..util.cancellation import to_cancellable_thread
 from ..util.errors import Aborted
 from ..worker.messages import Command, Delta
-from .api.chat import Chat
+from ..worker.service import Service
 from .api.common import Api, Generating, Served
-from .api.completions import Completion
 from .api.encoding import Json
 from .api.generation import Generation
-from .api.messages.events import Messages
-from .api.pooling import Classify, Embeddings, Pooling, Rerank, Score
-from .api.responses.events import Responses
 from .errors import ApiError, checking_request
+from .options import ServerOptions
 from .streaming import EventStream
 
 MOST_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
-APIS: dict[str, type[Api]] = {
-    "/v1/chat/completions": Chat,
-    "/v1/completions": Completion,
-    "/v1/responses": Responses,
-    "/v1/messages": Messages,
-    "/v1/embeddings": Embeddings,
-    "/v1/pooling": Pooling,
-    "/v1/classify": Classify,
-    "/v1/score": Score,
-    "/v1/rerank": Rerank,
-}
 
 A = TypeVar("A", bound=Api)
 
@@ -72,6 +58,12 @@ class Handler:
         self.admitting = asyncio.Event()  # requests wait here during a pause or an update
         self.admitting.set()
         self._deadlines: set[asyncio.Timeout] = set()  # one for each open request
+
+    @classmethod
+    def of(cls, service: Service, options: ServerOptions, max_queued: int | None = None) -> Self:
+        """A handler in front of one engine process."""
+        served = Served(options, service.engine.info, service.processor, service.config)
+        return cls(served, service.engine, max_queued)
 
     async def whole(self, api: Callable[[Served, Any], Api], body: Any, cleanup: ExitStack) -> Json:
         async with self._until_stopped():

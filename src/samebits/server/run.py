@@ -10,10 +10,10 @@ import uvicorn
 from ..config import EngineConfig
 from ..util.process import shorten_pauses
 from ..worker.client import DEAD
+from ..worker.service import Service
 from .app import create_app
 from .handler import Handler
 from .options import ServerOptions
-from .service import Service
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,9 @@ class _Server(uvicorn.Server):
 
 def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
     listener = bind(options.host, options.port)  # before loading, so a taken port shows at once
-    with Service(model, config, options) as service:
-        server = _Server(Handler(service.served, service.engine, options.max_num_queued_reqs))
+    options = options.named(model)
+    with Service(model, config, options.served_model_name[0]) as service:
+        server = _Server(Handler.of(service, options, options.max_num_queued_reqs))
         # uvicorn drains on these and then raises them again, by which time they are dealt with.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

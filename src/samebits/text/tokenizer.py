@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from ..checkpoints.files import Files
+from ..checkpoints.files import SmallFiles
 from ..util import checks
 from .vocabulary import assemble, content, read_config, special_tokens
 
@@ -22,7 +22,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """If the files hold none, prompts must be token ids and all text is empty."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: SmallFiles) -> None:
         self.config = read_config(files)
         self.library, self.source = assemble(files, self.config)
         self.present = bool(self.source)

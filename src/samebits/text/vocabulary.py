@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from ..checkpoints.files import Files
+from ..checkpoints.files import SmallFiles
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ QWEN_WORDS = (
 FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_config(files: Files) -> dict[str, Any]:
+def read_config(files: SmallFiles) -> dict[str, Any]:
     """special_tokens_map.json wins in the older layout, which has no added_tokens_decoder."""
     older = files.json("special_tokens_map.json")
     config = older | files.json("tokenizer_config.json")
@@ -45,7 +45,7 @@ def special_tokens(library: Any, config: dict[str, Any]) -> tuple[dict[str, Any]
     return named, list(extra or config.get("additional_special_tokens") or [])
 
 
-def assemble(files: Files, config: dict[str, Any]) -> tuple[Any, str]:
+def assemble(files: SmallFiles, config: dict[str, Any]) -> tuple[Any, str]:
     """The tokenizer, and the same as JSON, which is empty if the files hold none."""
     source = ""
     try:
@@ -82,7 +82,7 @@ def _class_of(config: dict[str, Any]) -> str:
     return str(config.get("tokenizer_class")).removesuffix("Fast")
 
 
-def _from_merges(files: Files, config: dict[str, Any]) -> Any:
+def _from_merges(files: SmallFiles, config: dict[str, Any]) -> Any:
     paths = files.fetch("vocab.json", "merges.txt")
     library = tokenizers.Tokenizer(models.BPE.from_file(*map(str, paths)))
     is_qwen, space = _class_of(config) == "Qwen2Tokenizer", bool(config.get("add_prefix_space"))
@@ -96,7 +96,7 @@ def _from_merges(files: Files, config: dict[str, Any]) -> Any:
     return library
 
 
-def _from_word_pieces(files: Files, config: dict[str, Any]) -> Any:
+def _from_word_pieces(files: SmallFiles, config: dict[str, Any]) -> Any:
     pieces = files.text("vocab.txt").removesuffix("\n").split("\n")
     bert = tokenizers.BertWordPieceTokenizer(
         {piece: index for index, piece in enumerate(pieces)},
@@ -107,7 +107,7 @@ def _from_word_pieces(files: Files, config: dict[str, Any]) -> Any:
     return tokenizers.Tokenizer.from_str(bert.to_str())
 
 
-def _add_tokens(library: Any, files: Files, config: dict[str, Any]) -> bool:
+def _add_tokens(library: Any, files: SmallFiles, config: dict[str, Any]) -> bool:
     """Adds those that only the other files list. Returns whether there were any."""
     named, unnamed = special_tokens(library, config)
     special = [*named.values(), *unnamed]

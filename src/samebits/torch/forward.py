@@ -9,7 +9,7 @@ import torch
 
 from ..backends.batch import POSITIONS
 from ..backends.ops import Adapter
-from ..engine.updates import UpdatableEngine
+from ..engine.core import Engine
 from .ops import Pass, PolicyOps
 from .packing import Packing, plain_batch
 from .scores import Targets
@@ -22,15 +22,19 @@ HEAD_ROWS = 512  # rows of logits that are made at once
 class Forward:
     def __init__(
         self,
-        engine: UpdatableEngine,
+        engine: Engine,
         weights: TrainedWeights,
         adapter: Adapter | None,
         sequences: list[Scored],
         recompute: bool,
     ) -> None:
-        self._engine, self._model, self._sequences = engine, engine.runner.model, sequences
-        self._packing = packing = Packing(engine.runner, sequences, adapter)
-        trace, backend = engine.runner.trace, engine.runner.backend
+        self._engine, self._model, self._sequences = (
+            engine,
+            engine.parts.executor.runner.model,
+            sequences,
+        )
+        self._packing = packing = Packing(engine.parts.executor.runner, sequences, adapter)
+        trace, backend = engine.parts.executor.runner.trace, engine.parts.executor.runner.backend
         layers = [*trace.core.kv_index, *trace.coda.kv_index]
         kept = {layer.shares for layer in layers if layer.shares}
         if packing.depths.min() < packing.depths.max():

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from ..checkpoints.bindings import Ledger, Source, hash_of
-from ..checkpoints.lora import FACTOR, Factors, check_settings
-from ..checkpoints.reading import read
-from ..checkpoints.settings import Settings
+from ..checkpoints.config.settings import Settings
+from ..weights.ledger import Ledger, Source, hash_of
+from ..weights.lora import FACTOR, Factors, check_settings
+from ..weights.pieces import read
 
 
 def tensors_of(module: torch.nn.Module, ledger: Ledger) -> dict[str, torch.Tensor]:

@@ -13,7 +13,7 @@ from ..backends.base import Cache
 from ..backends.batch import Batch, CacheGroup
 from ..backends.ops import Adapter, Attention, Tensor
 from ..backends.shapes import StageTrace, TensorShape, trace_stage
-from ..engine.updates import UpdatableEngine
+from ..engine.core import Engine
 from .meanings import SequenceOps
 from .operation import Operation
 from .packing import Packing
@@ -27,7 +27,7 @@ ROWS = object()  # stands for activations among an operation's arguments
 class Pass:
     """What all operations of one forward pass share."""
 
-    engine: UpdatableEngine
+    engine: Engine
     fingerprint: str  # of the base weights, when it began
     weights: TrainedWeights
     packing: Packing
@@ -126,11 +126,11 @@ class PolicyOps:
     def _compute(self, trace: StageTrace, rows: list[torch.Tensor]) -> torch.Tensor:
         common, engine = self.common, self.common.engine
         with engine.turn():
-            if engine.info.base_fingerprint != common.fingerprint or engine.weights.discarded:
+            if engine.info.base_fingerprint != common.fingerprint or engine.parts.weights.discarded:
                 raise RuntimeError(
                     "the engine's weights have changed since this forward pass began"
                 )
-            backend = engine.weights.backend
+            backend = engine.parts.weights.backend
             inputs = [backend.upload(x.detach().numpy()) for x in rows]
             [result] = backend.stage(trace, common.caches, common.states)(self.batch, *inputs)
             return torch.from_numpy(backend.download(result, trace.outputs[0].width))

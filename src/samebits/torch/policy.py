@@ -33,7 +33,7 @@ class Policy:
             raise ValueError('under kv_layout="shared", positions cannot be run side by side')
         if model is None and engine.info.adapter:
             raise ValueError("the engine has an adapter; pass the PEFT model that it belongs to")
-        self.model = module_from(engine.weights.ledger) if model is None else model
+        self.model = module_from(engine.parts.weights.ledger) if model is None else model
         self.recompute = recompute
         self._synced: dict[str, bytes] = {}  # a digest of each tensor that the engine has had
         self._fingerprint = ""  # that the engine had then
@@ -42,18 +42,21 @@ class Policy:
         """The engine takes the tensors that have changed, and the adapter that is active."""
         engine = self._engine
         with engine.turn():
-            if engine.info.base_fingerprint != self._fingerprint or engine.weights.discarded:
+            if engine.info.base_fingerprint != self._fingerprint or engine.parts.weights.discarded:
                 self._synced = {}
-            adapter, tensors = adapter_of(self.model), tensors_of(self.model, engine.weights.ledger)
+            adapter, tensors = (
+                adapter_of(self.model),
+                tensors_of(self.model, engine.parts.weights.ledger),
+            )
             # Version counters would miss what is written through `.data`, as some optimisers do.
             digests = {name: _digest(tensor) for name, tensor in tensors.items()}
             changed = {
                 name: x for name, x in tensors.items() if digests[name] != self._synced.get(name)
             }
-            loaded = engine.adapters.load(adapter) if adapter else None
+            loaded = engine.parts.adapters.load(adapter) if adapter else None
             if changed or not tensors:
-                engine.update_weights(changed)
-            engine.set_default_adapter(loaded)
+                engine.updates.update_weights(changed)
+            engine.updates.set_default_adapter(loaded)
             self._synced, self._fingerprint = digests, engine.info.base_fingerprint
 
     def logprobs(
@@ -89,8 +92,8 @@ class Policy:
         with engine.turn(), torch.autocast("cpu", enabled=False):
             self.sync()
             if scored := [sequence for sequence in sequences if sequence.targets]:
-                weights = TrainedWeights(engine.weights, self.model)
-                adapter = engine.adapters.find(engine.info.adapter)
+                weights = TrainedWeights(engine.parts.weights, self.model)
+                adapter = engine.parts.adapters.find(engine.info.adapter)
                 forward = Forward(engine, weights, adapter, scored, self.recompute)
                 scores = forward.scores(temperature, with_entropies)
         return list(scores.split([len(sequence.targets) for sequence in sequences]))

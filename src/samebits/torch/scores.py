@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from ..backends.draws import Draw
-from ..engine.updates import UpdatableEngine
-from ..execution.grammars.masks import to_mask
+from ..engine.core import Engine
+from ..grammars.masks import to_mask
 from .operation import Operation
 
 
@@ -18,7 +18,7 @@ class Targets:
     temperature: float
     banned: list[int]  # tokens that the checkpoint suppresses. A prompt may still hold them.
 
-    def logprobs(self, engine: UpdatableEngine, logits: torch.Tensor) -> torch.Tensor:
+    def logprobs(self, engine: Engine, logits: torch.Tensor) -> torch.Tensor:
         def compute() -> torch.Tensor:
             vocab = logits.shape[1]
             usual = ~to_mask(self.banned, vocab) if self.banned else None
@@ -28,7 +28,7 @@ class Targets:
             )
             draws = [Draw(0, self.temperature, 0, 1.0, 0.0, allowed=own) for own in allowed]
             with engine.turn():
-                backend = engine.weights.backend
+                backend = engine.parts.weights.backend
                 processed = backend.process(backend.upload(logits.detach().numpy()), vocab, draws)
                 scores = backend.score(processed, vocab, self.tokens, 0)
             return torch.tensor([score.logprob for score in scores], dtype=torch.float32)

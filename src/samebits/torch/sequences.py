@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..engine.checked import ModelInfo
+from ..intake.checked import ModelInfo
 from ..util import checks
 from ..util.errors import naming
 

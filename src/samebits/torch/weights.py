@@ -9,11 +9,11 @@ import torch
 
 from ..backends.ops import Attention, Convolution, Matrix, Mixture, Norm, Recurrence, Vector
 from ..backends.reference.ops import Weight
-from ..checkpoints.bindings import Binding, Ledger, Source
-from ..checkpoints.lora import Factors
-from ..checkpoints.multimodal import is_of_text_model
-from ..checkpoints.weights import Replay
-from ..engine.weights import LiveWeights
+from ..checkpoints.config.multimodal import is_of_text_model
+from ..loading.live_weights import LiveWeights
+from ..weights.ledger import Binding, Ledger, Source
+from ..weights.lora import Factors
+from ..weights.reader import Replay
 from .modules import adapter_of, paddings_of, tensors_of
 from .operation import Product
 

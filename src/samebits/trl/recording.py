@@ -4,7 +4,7 @@ from collections import abc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..engine.checked import Checked, CheckedRequest
+from ..intake.checked import Checked, CheckedRequest
 from ..llm import LLM
 from ..params import SamplingParams
 

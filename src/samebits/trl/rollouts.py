@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..engine.seeds import SEED_BITS
+from ..intake.seeds import SEED_BITS
 from ..params import SamplingParams, StructuredOutputsParams
 from ..torch import Policy
 from .model_files import save_model_files

@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checkpoints.base import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint
 from ..config import EngineConfig
-from ..engine.checked import Checked, ModelInfo
 from ..engine.request import ResumeState
+from ..intake.checked import Checked, ModelInfo
 from ..outputs import Logprobs
 from ..util.errors import EngineError
 from . import process, watchdog

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..engine.core import AnyOutput, AnyRequest
+from ..engine.open_requests import AnyOutput, AnyRequest
 from ..engine.request import Request
 from ..outputs import PoolingRequestOutput, RequestOutput
 from .messages import Delta, PromptScores

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from ..backends.ops import Array
 from ..config import EngineConfig
-from ..engine.checked import Checked, ModelInfo
 from ..engine.records import Stats
 from ..engine.request import ResumeState
-from ..execution.storage.snapshots import Snapshot
+from ..intake.checked import Checked, ModelInfo
 from ..outputs import Logprobs
+from ..storage.snapshots import Snapshot
 from ..util.errors import EngineError, RequestError
 
 

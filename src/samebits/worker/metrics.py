@@ -10,8 +10,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ..config import EngineConfig
-from ..engine.checked import Checked
 from ..engine.request import ResumeState
+from ..intake.checked import Checked
 from .messages import Delta, Report
 
 log = logging.getLogger(__name__)

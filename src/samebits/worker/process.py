@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from ..checkpoints.base import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint
 from ..config import EngineConfig
-from ..engine.core import AnyOutput, AnyRequest, Engine
+from ..engine.core import Engine
+from ..engine.open_requests import AnyOutput, AnyRequest
 from ..engine.records import StepRecord
-from ..engine.startup import load
-from ..engine.updates import UpdatableEngine
-from ..execution.grammars.sandbox import Cancelled
+from ..engine.start import start_engine
+from ..grammars.sandbox import Cancelled
 from ..params import PoolingParams, SamplingParams
 from ..util.errors import Aborted, EngineError, RequestError
 from ..util.process import log_to_stderr, shorten_pauses
@@ -43,16 +43,15 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
     log_to_stderr()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
     listener = Listener(pipe)
-    pulse.follow(partial(loading_progress, checkpoint))
+    pulse.follow(partial(loading_progress, checkpoint.origin))
     try:
-        loaded = load(checkpoint, config)
-        listener.engine = engine = UpdatableEngine(loaded)
+        listener.engine = engine = start_engine(checkpoint, config)
     except ValueError as error:
         pipe.send(error)
         return
     _warm_up(engine)
     shorten_pauses()
-    pulse.follow(tasks_of(loaded.runner.backend))
+    pulse.follow(tasks_of(engine.parts.weights.backend))
     with contextlib.suppress(BrokenPipeError):
         pipe.send(Ready(engine.info, engine.config))
         Worker(engine, pipe, listener.inbox).run(pulse)
@@ -62,16 +61,15 @@ def _warm_up(engine: Engine) -> None:
     """Load the kernels and give pacing its first measurements before anybody is waiting."""
     sampling = SamplingParams(max_tokens=3, logprobs=0, ignore_eos=True, seed=0)
     params = sampling if engine.info.generates else PoolingParams()
-    disk, engine.disk = engine.disk, None  # a hit would measure nothing
-    for length in (1, min(32, engine.info.capacity - 1)):
-        engine.add_request("warm-up", {"prompt_token_ids": [0] * length}, params)
-        while engine.has_unfinished_requests():
-            engine.step()
+    with engine.parts.offload.without_disk():  # a hit would measure nothing
+        for length in (1, min(32, engine.info.capacity - 1)):
+            engine.add_request("warm-up", {"prompt_token_ids": [0] * length}, params)
+            while engine.has_unfinished_requests():
+                engine.step()
     engine.reset_prefix_cache()
-    engine.disk = disk
     if engine.info.generates:
         with contextlib.suppress(RequestError):  # requests that need a grammar will hear why
-            engine.grammars.sandbox().prepare()
+            engine.parts.grammars.compiler.sandbox().prepare()
 
 
 class Listener:
@@ -89,8 +87,8 @@ class Listener:
             with contextlib.suppress(EOFError, OSError):  # the server has gone, however it went
                 while (message := pipe.recv()) is not None:
                     self._handle(message)
-            if hasattr(self, "engine") and self.engine.disk:
-                self.engine.disk.writer.flush()
+            if hasattr(self, "engine"):
+                self.engine.parts.offload.flush()
             os._exit(0)
         except BaseException:
             log.exception("The engine can no longer receive requests")
@@ -130,7 +128,7 @@ class Listener:
 class Worker:
     def __init__(
         self,
-        engine: UpdatableEngine,
+        engine: Engine,
         pipe: Connection,
         inbox: queue.SimpleQueue[_Built | Abort | Command],
     ) -> None:
@@ -152,14 +150,16 @@ class Worker:
                 self._pipe.send(self._obey(self._commands.popleft()))
 
     def _is_busy(self) -> bool:
-        return self._engine.has_unfinished_requests() and not self._engine.asleep
+        return self._engine.has_unfinished_requests() and not self._engine.updates.asleep
 
     def _obey(self, command: Command) -> Outcome:
         engine = self._engine
         try:
             value = None
-            if command.name not in ("abort", "drain"):
-                value = getattr(engine, command.name)(*command.arguments)
+            if command.name == "reset_prefix_cache":
+                engine.reset_prefix_cache()
+            elif command.name not in ("abort", "drain"):
+                value = getattr(engine.updates, command.name)(*command.arguments)
         except (ValueError, OSError) as error:
             return Outcome(engine.info, RequestError(str(error)))
         except Exception as error:
@@ -177,14 +177,14 @@ class Worker:
                 self._engine.abort_request(job.request_ids)
         elif not message.cancelled.is_set():
             job = self._jobs[message.job] = Job(
-                message.job, message.requests, self._engine.max_seqs
+                message.job, message.requests, self._engine.parts.scheduler.max_seqs
             )
             self._engine.submit(job.take_next())
             choices = sum(not x.done for request in message.requests for x in request.choices)
             self._pipe.send(Acceptance(message.job, message.error, choices))
 
     def _step(self) -> Report:
-        if self._engine.asleep:
+        if self._engine.updates.asleep:
             return self._report([], StepRecord())
         try:
             outputs, step = self._engine.step(), self._engine.last_step

@@ -93,7 +93,7 @@ def test_the_option_turns_it_off_and_changes_no_answer():
     outputs, packed = [], []
     for packs in (True, False):
         with LLM(REAL, pack_weights=packs) as llm:
-            head = llm.engine._executor.runner.model.unembedding
+            head = llm.engine.parts.executor.runner.model.unembedding
             packed.append(isinstance(head.storage, PackedWeights))
             outputs.append(run(llm, [5, 6, 7], greedy(4)))
     assert packed == [True, False]

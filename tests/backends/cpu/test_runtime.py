@@ -41,7 +41,7 @@ def test_one_setting_governs_the_threads_and_none_is_pinned(tiny):
 
 
 def test_finished_tasks_are_counted_for_the_watchdog(llm):
-    backend = llm.engine._executor.runner.backend
+    backend = llm.engine.parts.executor.runner.backend
     assert isinstance(backend, CountsTasks)
     before, row, indices = backend.tasks_done(), np.zeros(1, np.float32), np.zeros(1, np.int32)
     run_once(backend._threads, rowwise.copy_rows, 7, 0, False, indices, row, 0, 0, row, 0)

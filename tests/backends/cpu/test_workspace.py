@@ -62,7 +62,7 @@ def test_a_large_step_takes_what_its_rows_need_and_gives_it_back(tmp_path, alloc
     rows, inner = 2048, 8192
     widest, model = rows * inner * 4, write_model(tmp_path, intermediate_size=inner)
     with LLM(model, max_num_batched_tokens=rows, enable_prefix_caching=False) as llm:
-        runner, peaks = llm.engine._executor.runner, []
+        runner, peaks = llm.engine.parts.executor.runner, []
         logits = runner.logits
         runner.logits = lambda *given: (peaks.append(held()), logits(*given))[1]
         for count in (1, 2, 4, 8, 16, rows // 64):

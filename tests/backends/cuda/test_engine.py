@@ -14,7 +14,7 @@ from support.driving import answer, drain, greedy, ids, random_tokens, run
 from samebits import LLM
 from samebits.backends.cuda.runtime import probe
 from samebits.config import EngineConfig
-from samebits.engine.devices import wants_cuda
+from samebits.loading.devices import wants_cuda
 
 
 @pytest.fixture
@@ -140,8 +140,11 @@ def test_the_cache_is_sized_from_the_share_of_memory(tiny):
 
 def test_closing_frees_the_weights_and_the_cache(tiny):
     llm = LLM(tiny, device="cuda", kv_cache_memory_bytes=64 << 20)
-    runner, reserved = llm.engine._executor.runner, torch.cuda.memory_reserved()
-    held = [*(cache.data for cache in runner.caches.values()), runner.model.embedding.stored.data]
+    runner, reserved = llm.engine.parts.executor.runner, torch.cuda.memory_reserved()
+    held = [
+        *(cache.data for cache in runner.caches.kv.values()),
+        runner.model.embedding.stored.data,
+    ]
     llm.close()
     for tensor in held:
         assert tensor.untyped_storage().nbytes() == 0

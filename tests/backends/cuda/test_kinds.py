@@ -89,7 +89,7 @@ def test_a_quantised_copy_drafts(tiny):
 def test_an_update_during_a_sleep_gives_the_bits_of_a_load(folders):
     llm = engine(folders["llama"])
     before = scores(llm)
-    cache = next(iter(llm.engine.runner.caches.values())).data
+    cache = next(iter(llm.engine.parts.executor.runner.caches.kv.values())).data
     llm.sleep(level=2)
     assert cache.untyped_storage().nbytes() == 0
     llm.wake_up()

@@ -9,7 +9,8 @@ from support.families import save_family
 from samebits import LLM
 from samebits.backends.cuda.ops import Launcher
 from samebits.config import EngineConfig
-from samebits.engine import devices, gpu_trial
+from samebits.engine import gpu_trial, start
+from samebits.loading import devices
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,7 @@ def test_auto_takes_the_cpu_where_a_kernel_is_wrong_and_cuda_is_refused(
         Launcher, "linear", lambda ops, x, weight, residual=None: linear(ops, x, weight)
     )
     monkeypatch.setattr(devices, "wants_cuda", lambda config: config.device != "cpu")
-    monkeypatch.setattr(devices.probe, "interpreting", lambda: False)
+    monkeypatch.setattr(start.probe, "interpreting", lambda: False)
     assert LLM(tiny).fingerprint == llm.fingerprint
     assert "Using the CPU although there is a GPU: its kernels disagree" in caplog.text
     monkeypatch.setattr(Launcher, "linear", lambda *_: 1 / 0)

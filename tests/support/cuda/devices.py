@@ -26,4 +26,4 @@ def watch(backend):
 
 
 def backend_of(llm):
-    return llm.engine._executor.runner.backend
+    return llm.engine.parts.executor.runner.backend

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..base import Checkpoint
+from ..checkpoint import Checkpoint, ConfigOptions
+from ..config.settings import Settings
 from ..files import Files
-from ..settings import Settings
 from .config import Described, config_of
 from .finding import parts_of
 from .header import Header, read_header
@@ -25,36 +25,32 @@ POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(
-        self,
-        name: str,
-        files: Files,
-        file: str,
-        overrides: dict[str, Any] | None,
-        generation_config: str,
-    ) -> None:
-        paths = files.fetch(*parts_of(file))
-        self.name, self.folder, self.on_hub, self._path = name, files.folder, files.on_hub, paths[0]
-        self._repository, header = None, _read_parts(paths)
-        self._file, vocabulary = Described(name, header), Vocabulary(name, header.metadata)
-        self._shown = _small_files(self._file, vocabulary, header.metadata)
+    def __init__(self, name: str, origin: Files, file: str, options: ConfigOptions) -> None:
+        paths = origin.fetch(*parts_of(file))
+        header = _read_parts(paths)
+        self._file = Described(name, header)
+        super().__init__(origin, MetadataFiles(name, self._file, header.metadata), options)
+        self.path, self.is_trainable = paths[0], False
+        self.is_quantized = any(info.type not in FLOATS for info in header.tensors.values())
+
+    def tensors(self) -> GgufTensors:
+        return GgufTensors(self._file, Settings(self.files.json("config.json"), file=self.name))
+
+    def dry_tensors(self) -> GgufTensors:
+        return self.tensors()
+
+
+class MetadataFiles:
+    """A GGUF file's metadata, presented as the JSON files of transformers."""
+
+    def __init__(self, name: str, file: Described, metadata: dict[str, Any]) -> None:
+        self.name, vocabulary = name, Vocabulary(name, metadata)
+        self._shown = _small_files(file, vocabulary, metadata)
         self._tokenizer: str | ValueError | None = None
         try:
             self._tokenizer = json.dumps(vocabulary.tokenizer()) if vocabulary.present else None
         except ValueError as error:  # it matters only if no other tokenizer is named
             self._tokenizer = error
-        self._settle(overrides, generation_config)
-
-    @property
-    def path(self) -> Path:
-        return self._path
-
-    @property
-    def is_quantized(self) -> bool:
-        return any(info.type not in FLOATS for info in self._file.tensors.values())
-
-    def tensors(self) -> GgufTensors:
-        return GgufTensors(self._file, Settings(self._shown["config.json"], file=self.name))
 
     def has(self, name: str) -> bool:
         return name in self._shown or (name == "tokenizer.json" and self._tokenizer is not None)
@@ -73,6 +69,9 @@ class GgufCheckpoint(Checkpoint):
 
     def json_list(self, name: str) -> list[Any]:
         return self._shown[name]
+
+    def fetch(self, *names: str) -> list[Path]:
+        raise ValueError(f"{self.name} lacks the file {names[0]}")
 
 
 def _read_parts(paths: list[Path]) -> Header:

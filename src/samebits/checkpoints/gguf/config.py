@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ..settings import Settings
+from ..config.settings import Settings
 from .header import Header, TensorInfo
 from .types import GgufMatrix
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...backends.ops import Array
-from ..base import Shape
-from ..matrices import StoredMatrix
-from ..settings import Settings
+from ..config.settings import Settings
+from ..tensors.base import Shape
+from ..tensors.matrices import StoredMatrix
 from .config import Described
 from .names import usual_name
 from .types import GgufMatrix

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from ...util import checks
-from ..settings import Settings
+from ..config.settings import Settings
 
 Json: TypeAlias = dict[str, Any]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...backends.blocks import MXFP4, BlockFormat, Blocks, mxfp4_scales
 from ...backends.ops import BFLOAT16, Array, Piece
-from ..matrices import StoredMatrix
+from ..tensors.matrices import StoredMatrix
 from .header import TensorInfo
 
 FLOATS = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": BFLOAT16}

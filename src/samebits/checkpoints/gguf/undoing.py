@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...backends.ops import Array
-from ..matrices import Gathered, StoredMatrix
-from ..settings import Settings
+from ..config.settings import Settings
+from ..tensors.matrices import Gathered, StoredMatrix
 
 Layer: TypeAlias = dict[str, Any]  # of matrices, or arrays for the small tensors
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...backends.blocks import BLOCK, FLOAT8, MXFP4, BlockFormat, Blocks, mxfp4_scales
 from ...backends.ops import Array, Piece
-from ..base import Entry
-from ..matrices import StoredMatrix
-from ..stored import DTYPES as FLOATS
+from ..tensors.base import Entry
+from ..tensors.matrices import StoredMatrix
+from ..tensors.stored import DTYPES as FLOATS
 
 DTYPES: dict[str, Any] = FLOATS | {"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1"}
 DTYPES |= {"F8_E4M3": FLOAT8, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu}

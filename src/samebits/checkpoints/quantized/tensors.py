@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ...backends.ops import Array
-from ..base import Checkpoint, Shape
-from ..matrices import StoredMatrix
-from ..settings import Settings
-from ..stored import StoredTensors
+from ..checkpoint import Checkpoint
+from ..config.settings import Settings
+from ..tensors.base import Shape
+from ..tensors.matrices import StoredMatrix
+from ..tensors.stored import StoredTensors
 from .modules import Awq, Gptq, Mxfp4, Parts, Scaled
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,9 @@ def check_separate_quantization(checkpoint: Checkpoint) -> None:
     """NVIDIA's checkpoints may declare their scheme only in a file of its own."""
     if not checkpoint.is_quantized:
         name = "hf_quant_config.json"
-        Settings(checkpoint.json(name), file=name).section("quantization").forbid("quant_algo")
+        Settings(checkpoint.files.json(name), file=name).section("quantization").forbid(
+            "quant_algo"
+        )
 
 
 class QuantizedTensors:

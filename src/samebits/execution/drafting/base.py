@@ -59,8 +59,8 @@ class Drafter(Protocol):
     def draft(self, proposals: list[Proposal]) -> None:
         """Add to each at most the drafts that its span has slots for."""
 
-    def forget_all(self) -> None:
-        """The contents of the caches have been lost."""
+    def discard_caches(self) -> None:
+        """Free any cache that the drafter has of its own."""
         return None
 
 
@@ -83,9 +83,9 @@ class FirstOf(Drafter):
             if own := [x for x in proposals if self._chosen[x.span.seq] is drafter]:
                 drafter.draft(own)
 
-    def forget_all(self) -> None:
+    def discard_caches(self) -> None:
         for drafter in self.drafters:
-            drafter.forget_all()
+            drafter.discard_caches()
 
 
 def sample_drafts(

@@ -4,9 +4,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ...grammars.masks import Mask
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
-from ..grammars.masks import Mask
 from ..sampler import Sampler
 from .base import NO_OFFER, Drafter, Proposal
 

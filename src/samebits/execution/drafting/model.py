@@ -51,7 +51,8 @@ class ModelDrafter(Drafter):
                     self._states.retract(proposal.span.seq.draft_slots)
             proposals = [proposal for proposal in proposals if proposal.wants_more]
 
-    def forget_all(self) -> None:
+    def discard_caches(self) -> None:
+        self._runner.caches.discard()
         self._holds.clear()
 
     def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:

@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from ...engine.prompts import Prompt
+from ...intake.prompts import Prompt
 from ...util import checks
 from ...util.fields import TokenId
 from ..limits import MAX_TOKEN_IDS

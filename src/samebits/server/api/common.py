@@ -9,9 +9,9 @@ from typing import Any
 
 from ...chat.turn import ChatTurn
 from ...config import EngineConfig
-from ...engine.checked import Checked, CheckedParams, CheckedRequest, ModelInfo
-from ...engine.intake import Intake
-from ...engine.processor import Processor
+from ...intake.checked import Checked, CheckedParams, CheckedRequest, ModelInfo
+from ...intake.intake import Intake
+from ...intake.processor import Processor
 from ...outputs import Logprobs
 from ...util import checks
 from ...util.errors import RequestError

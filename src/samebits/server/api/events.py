@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ...chat.reply import Block, Reply
 from ...chat.turn import ChatTurn
-from ...engine.checked import CheckedRequest
+from ...intake.checked import CheckedRequest
 from ...worker.messages import Delta, join
 from ..errors import ApiError
 from .common import Served

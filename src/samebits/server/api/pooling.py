@@ -8,7 +8,7 @@ from annotated_types import Ge
 from pydantic import AliasChoices, Field
 
 from ...backends.ops import Array
-from ...engine.checked import CheckedPooling
+from ...intake.checked import CheckedPooling
 from ...params import PoolingParams, PoolingTask
 from ...util import checks
 from ...util.fields import Count, PositiveInt

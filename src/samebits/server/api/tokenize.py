@@ -1,6 +1,6 @@
 """/tokenize and /detokenize."""
 
-from ...engine.prompts import Prompt
+from ...intake.prompts import Prompt
 from ...util import checks
 from .bodies import Body, TokenIds
 from .chat import Conversation, Messages

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import model_validator
 
-from ...engine.prompts import Prompt
+from ...intake.prompts import Prompt
 from ...outputs import Logprobs
 from ...params import SamplingParams
 from ...worker.messages import Delta

@@ -55,7 +55,7 @@ def verify_model(model: str, options: dict[str, Any], speculation: Any) -> Itera
 def _settle(model: str, options: dict[str, Any]) -> tuple[dict[str, Any], Tiler | None]:
     """All engines get one length, on which some RoPEs depend, and images that fit in it."""
     with LLM(model, **options, **PLAIN) as llm:
-        config, checkpoint = llm.engine.config, llm.engine.weights.loader.checkpoint
+        config, checkpoint = llm.engine.config, llm.engine.parts.weights.loader.checkpoint
         if (longest := min(llm.engine.info.max_model_len, LONGEST)) < SHORTEST:
             raise ValueError(f"verify needs a max_model_len of at least {SHORTEST}")
     options = options | {"max_model_len": longest}
@@ -80,7 +80,7 @@ def _checks(llm: LLM, speculation: Any, sees: bool) -> dict[str, Check]:
         "restarted": Check(hits, ["tokens from disk"], restarts=True),
     }
     together, evidence = small | urgent | chunks | hits, ["tokens from disk", *swaps]
-    if updates := not llm.engine.weights.loader.is_fixed:
+    if updates := llm.engine.parts.weights.loader.checkpoint.is_trainable:
         checks["updated"] = Check(hits, ["answers of other weights"], updates=True)
     if llm.engine.config.kv_layout != "shared":
         drafts = {"speculative_config": speculation}
@@ -96,7 +96,7 @@ def _prompts_of(work: Workload) -> Workload:
 
 def _change_weights_and_back(llm: LLM, work: Workload, alone: dict[str, Answer]) -> int:
     """Returns how many answers began otherwise meanwhile."""
-    vectors = {name: x.copy() for name, x in llm.engine.weights.ledger.floats.items()}
+    vectors = {name: x.copy() for name, x in llm.engine.parts.weights.ledger.floats.items()}
     llm.update_weights({name: x * 0.75 for name, x in vectors.items()})
     others, _ = _serve(llm, _prompts_of(work))
     llm.update_weights(vectors)

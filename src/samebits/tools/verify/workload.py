@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
-from ...checkpoints import lora
-from ...checkpoints.bindings import Ledger
 from ...llm import LLM
 from ...media.tilers import Tiler
 from ...params import LoRARequest, SamplingParams
+from ...weights import lora
+from ...weights.ledger import Ledger
 from .findings import QUESTIONS, SAMPLING, story
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ Workload = dict[str, Ask]
 def make_workload(llm: LLM, tiler: Tiler | None, scratch: Path) -> Workload:
     """In order of arrival. Those in the middle are running when the last ones need their blocks."""
     texts = list(_texts(llm).items())
-    adapter = write_adapter(llm.engine.weights.ledger, scratch / "adapter")
+    adapter = write_adapter(llm.engine.parts.weights.ledger, scratch / "adapter")
     adapted = {ADAPTED + name: ask._replace(adapter=adapter) for name, ask in texts[1:4]}
     images = _images(llm, tiler, adapter) if tiler else {}
     return dict(texts[:4]) | images | adapted | dict(texts[4:])

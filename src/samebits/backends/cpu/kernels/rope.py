@@ -10,7 +10,7 @@ from .rowwise import inverse_rms
 
 QUERY, KEY, VALUE = range(3)
 # The entries of `settings` that follow each part's epsilon, which is -1 if it has no norm.
-SCALE, ROTARY_DIM, PARTS = range(3, 6)
+SCALE, ROTARY_DIM, SLEEPING_PARTS = range(3, 6)
 
 
 def head_settings(layer: Attention) -> list[Array]:
@@ -58,7 +58,7 @@ def rotate_and_cache(
         cos, sin = rotations + row * 2 * half, rotations + (row * 2 + 1) * half
         slot = slot_of(blocks + tables[row], block_size, positions[row])
         inputs = (q + row * q_stride, k + row * k_stride, v + row * v_stride)
-        for part in range(int(settings[PARTS])):
+        for part in range(int(settings[SLEEPING_PARTS])):
             for head in range(heads if part == QUERY else kv_heads):
                 x = inputs[part] + head * dim
                 if settings[part] >= 0:

@@ -1,0 +1,43 @@
+"""A checkpoint: its small files, the settings in force, and its tensors."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .config.generation import read_generation_config
+from .config.settings import override
+from .files import Files, SmallFiles
+from .tensors.base import Tensors
+
+
+class ConfigOptions(NamedTuple):
+    """The engine options that change a checkpoint's settings."""
+
+    overrides: dict[str, Any] | None = None
+    generation_config: str = "auto"
+
+
+class Checkpoint(ABC):
+    """A model in any format. `config` and `generation_config` have the options applied."""
+
+    path: Path  # the folder or file that opens it again, unless it is on the Hub
+    is_quantized: bool
+    is_trainable: bool  # whether it stores the tensors that a trainer has
+
+    def __init__(self, origin: Files, files: SmallFiles, options: ConfigOptions) -> None:
+        """`origin` is the folder or repository that holds it."""
+        self.name, self.origin, self.files = files.name, origin, files
+        self.adapter: Files | None = None  # set if the user named an adapter of this model
+        self.overrides = options.overrides or {}
+        self.config = override(files.json("config.json"), self.overrides)
+        self.generation_config = read_generation_config(
+            files, self.config, options.generation_config
+        )
+
+    @abstractmethod
+    def tensors(self) -> Tensors:
+        """The stored tensors. This call downloads the weights files."""
+
+    @abstractmethod
+    def dry_tensors(self) -> Tensors:
+        """Tensors for a dry run, which need no download."""

@@ -1,0 +1,1 @@
+"""Readers for a checkpoint's weights files."""

@@ -1,0 +1,81 @@
+"""Matrices as quantised files store them: a row for each output, whatever a family's own layout."""
+
+from abc import ABC, abstractmethod
+from collections import abc
+from typing import Any
+
+import numpy as np
+
+from ...backends.blocks import BlockFormat, Blocks, common_format, join
+from ...backends.ops import Array, Piece
+
+
+class StoredMatrix(ABC):
+    """Experts follow each other. Nothing is read until rows are taken."""
+
+    shape: tuple[int, int]
+    format: BlockFormat | None = None  # of what `take` gives, or else that is floats
+    dtype: np.dtype[Any] = np.dtype(np.float32)  # that holds its values exactly
+    input_order: Array | None = None  # the model's input for each stored column
+    quantized_as: str | None = None  # in its file's words
+    row_bytes: float  # in the file
+
+    @abstractmethod
+    def take(self, rows: Array) -> Piece: ...
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Array | slice) -> "StoredMatrix":
+        indices = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        return Gathered([self], indices)
+
+    def floats(self, start: int = 0, stop: int | None = None) -> Array:
+        return np.asarray(self.convert(self.take(np.arange(start, stop or len(self))), None))
+
+    def convert(self, piece: Piece, wanted: BlockFormat | None) -> Piece:
+        """One that was taken. As floats, its columns are in the model's order."""
+        if isinstance(piece, Blocks) and wanted:
+            return piece.convert(wanted)
+        values = piece.widen() if isinstance(piece, Blocks) else piece
+        return values if self.input_order is None else values[:, np.argsort(self.input_order)]
+
+
+class Gathered(StoredMatrix):
+    """Rows of several, which are numbered end to end. If no one format holds them, it is floats."""
+
+    def __init__(self, parts: abc.Sequence[StoredMatrix], rows: Array | None = None) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
+        self._rows, first = rows, parts[0]
+        if any(part.shape[1] != first.shape[1] for part in parts):
+            raise ValueError("tensors that are stacked in one matrix differ in width")
+        self.shape = int(self._starts[-1]) if rows is None else len(rows), first.shape[1]
+        if all(part.dtype == first.dtype for part in parts):
+            self.dtype = first.dtype
+        formats = {part.format for part in parts if part.format}
+        if all(x.format and np.array_equal(x.input_order, first.input_order) for x in parts):  # type: ignore[arg-type]
+            self.format = common_format(formats)
+        self.input_order = first.input_order if self.format else None
+        self.quantized_as = (
+            " with ".join(sorted({x.quantized_as for x in parts if x.quantized_as})) or None
+        )
+        self.row_bytes = sum(x.row_bytes * len(x) for x in parts) / max(self._starts[-1], 1)
+
+    def take(self, rows: Array) -> Piece:
+        rows = rows if self._rows is None else self._rows[rows]
+        owners, pieces = np.searchsorted(self._starts, rows, "right") - 1, []
+        for owner in np.unique(owners):
+            part = self._parts[owner]
+            pieces.append(
+                part.convert(part.take(rows[owners == owner] - self._starts[owner]), self.format)
+            )
+        if len(pieces) == 1:
+            return pieces[0] if self.format else np.asarray(pieces[0], self.dtype)
+        return concatenate(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+
+
+def concatenate(pieces: abc.Sequence[Any]) -> Piece:
+    if isinstance(pieces[0], Blocks):
+        return join(pieces)
+    is_mixed = len({piece.dtype for piece in pieces}) > 1
+    return np.concatenate([x.astype(np.float32) if is_mixed else x for x in pieces])

@@ -1,0 +1,40 @@
+"""What the step needs of a request and its choices, whether they generate or pool."""
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ..execution.executor import SpanResult
+from ..execution.sampler import Sampler
+from ..grammars.cursor import GrammarCursor
+from ..scheduling.sequence import Sequence
+from ..util.errors import EngineError, RequestError
+
+if TYPE_CHECKING:
+    from .open_requests import AnyRequest
+
+
+class Taken(NamedTuple):
+    """What a choice made of a span that landed."""
+
+    tokens: list[tuple[int, int]]  # the tokens that it keeps, each with its depth
+    has_output: bool = False  # whether this step returns its request's output
+    needs_snapshot: bool = False  # whether another engine will go on from its cache
+
+
+class Choice(Protocol):
+    seq: Sequence
+
+    @property
+    def request(self) -> "AnyRequest": ...
+
+    @property
+    def sampler(self) -> Sampler | None: ...
+
+    @property
+    def cursor(self) -> GrammarCursor | None: ...
+
+    @property
+    def done(self) -> bool: ...
+
+    def take(self, result: SpanResult) -> Taken: ...
+
+    def fail(self, error: RequestError | EngineError) -> None: ...

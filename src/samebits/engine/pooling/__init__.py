@@ -1,1 +1,0 @@
-"""Requests that read a model's rows and sample nothing: embeddings, classes and scores."""

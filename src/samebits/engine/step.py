@@ -1,0 +1,107 @@
+"""One step: schedule, run, commit. This is the only place where a request makes progress."""
+
+import time
+
+from ..execution.executor import SpanResult
+from ..intake.checked import ModelInfo
+from ..loading.startup import EngineParts
+from ..scheduling.plan import Plan
+from ..scheduling.sequence import Span
+from ..util.interrupts import HeldInterrupts
+from .choices import Choice, Taken
+from .open_requests import AnyRequest, OpenRequests
+from .records import StepRecord, record_step
+from .trace import TraceWriter
+
+
+class Stepper:
+    """Moves requests through an engine's parts. The engine's lock guards every call."""
+
+    def __init__(
+        self, parts: EngineParts, requests: OpenRequests, trace: TraceWriter | None
+    ) -> None:
+        self.parts, self._requests, self._trace = parts, requests, trace
+        self.flying: list[Span] = []  # the spans of the step that is under way, or has failed
+
+    def enter(self, request: AnyRequest) -> None:
+        parts, snapshot = self.parts, request.take_snapshot()
+        for choice in self._requests.add(request):
+            if choice.sampler:
+                parts.executor.add(choice.seq, choice.sampler)
+            if snapshot:  # followers too, since the prompt's last block is not shared
+                parts.offload.snapshots.put(choice.seq, snapshot)
+        parts.scheduler.add(request.leader)
+        if self._trace:
+            self._trace.arrive(request.id)
+
+    def step(self, info: ModelInfo) -> StepRecord:
+        """Run one step. After an error, nothing of the step remains but `flying`."""
+        parts, scheduler, executor = self.parts, self.parts.scheduler, self.parts.executor
+        held = parts.grammars.late_sequences(len(scheduler.running))
+        held |= parts.offload.read_ahead(scheduler)
+        began = time.perf_counter()
+        try:
+            with HeldInterrupts():
+                plan = parts.planner.plan(held, executor.runner.rows_in_flight)
+            self.flying = [seq.span for seq in scheduler.running if seq.span]
+            results = executor.run(plan.spans, plan.tiles.values())
+            with HeldInterrupts():
+                seconds = executor.full_depth_seconds(time.perf_counter() - began)
+                if self.flying and seconds is not None:
+                    parts.planner.measure(self.flying, seconds)
+                if self._trace:
+                    self._trace.step(began, plan, results)
+                accepted = sum(self._commit(result, info) for result in results)
+                executor.evict_tiles(scheduler.running_and_next)
+                self.flying = []
+                return self._record(plan, results, accepted, time.perf_counter() - began)
+        except BaseException:
+            with HeldInterrupts():
+                executor.clear()
+                scheduler.roll_back()
+            raise
+
+    def retire(self, choice: Choice) -> None:
+        """Free all that a finished or aborted choice holds."""
+        self.parts.offload.release(choice.seq)
+        self.parts.scheduler.finish(choice.seq)
+        self.parts.executor.release(choice.seq)
+        del self._requests.choices[choice.seq]
+        if choice.cursor:
+            choice.cursor.rewind()
+
+    def close(self) -> None:
+        self.parts.close()
+        if self._trace:
+            self._trace.close()
+
+    def _commit(self, result: SpanResult, info: ModelInfo) -> int:
+        """Commit a span that has landed. Returns how many of its drafts became output."""
+        parts, seq = self.parts, result.span.seq
+        choice = self._requests.choices.get(seq)  # None if it was aborted in flight
+        taken = choice.take(result) if choice else Taken([])
+        parts.offload.landed(result.span)
+        parts.scheduler.commit(result.span, taken.tokens)
+        if result.drafts:
+            parts.planner.record_acceptance(seq, len(result.drafts), result.accepted)
+        if choice:
+            request = choice.request
+            request.fingerprint = request.fingerprint or info.fingerprint_with(
+                request.checked.adapter
+            )
+            if taken.has_output:
+                self._requests.with_output[request.id] = request
+            if taken.needs_snapshot:
+                request.snapshot = parts.offload.snapshots.take(seq)
+            if choice.done:
+                self.retire(choice)
+            elif taken.tokens:
+                parts.grammars.prefetch(choice.cursor)
+        return min(result.accepted, len(taken.tokens))
+
+    def _record(
+        self, plan: Plan, results: list[SpanResult], accepted: int, seconds: float
+    ) -> StepRecord:
+        swapped = sum(self.parts.offload.snapshots.length(seq) > 0 for seq in plan.preempted)
+        free_blocks = self.parts.scheduler.tables.groups[0].pool.free
+        return record_step(plan, results, accepted, swapped, free_blocks, seconds)

@@ -1,0 +1,209 @@
+"""Lark rules for a call's arguments where they are not one JSON object.
+
+Listed properties come in order, and no others. Whatever a syntax writes as JSON is left to `fit`.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import llguidance
+
+from ..chat.formats import GEMMA_QUOTE
+from . import limits
+from .schemas.document import Document, required_names
+from .schemas.fit import fit
+
+NOTES = {"title", "description", "default", "examples", "format", "$schema", "$comment", "$id"}
+NOTES |= {"$defs", "definitions", "deprecated", "readOnly", "writeOnly"}
+TYPES = ["string", "number", "boolean", "null", "array", "object"]
+KEYWORDS = {  # that are followed here, for each type that is not written as JSON
+    "string": {"minLength", "maxLength", "pattern"},
+    "array": {"items", "minItems", "maxItems"},
+    "object": {"properties", "required", "additionalProperties"},
+}
+NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+FOLLOWED = {"type", "enum", "const", *NOTES, *NUMERIC}.union(*KEYWORDS.values())
+XML_END = "\n</parameter>\n"
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Rules:
+    """Collects named rules, and what they leave unenforced."""
+
+    def __init__(self, tag_ids: dict[str, int]) -> None:
+        self.tag_ids, self.lines, self.gaps = tag_ids, list[str](), list[str]()
+
+    def add(self, body: str, prefix: str = "part") -> str:
+        """A prefix in capitals makes it one lexeme."""
+        self.lines.append(f"{prefix}_{len(self.lines)}: {body}")
+        return f"{prefix}_{len(self.lines) - 1}"
+
+    def tag(self, text: str) -> str:
+        if text in self.tag_ids:
+            return f"<[{self.tag_ids[text]}]>"
+        return json.dumps(text) if text else ""
+
+    def json(self, document: Document, strict: bool) -> str:
+        rule, gaps = fit(document, strict)
+        self.gaps += gaps
+        return self.add(rule)
+
+
+class Arguments:
+    """Of one function."""
+
+    def __init__(self, rules: Rules, document: Document, strict: bool) -> None:
+        self._rules, self._document, self._strict = rules, document, strict
+        self._gemma_values: dict[int, str] = {}  # by the schema's id, since one may hold itself
+        self._anything: dict[str, Any] = {}
+
+    def xml(self) -> str:
+        def member(key: str, schema: Any) -> str:
+            return quote(f"<parameter={key}>\n") + " " + self._xml(schema)
+
+        return self._members(self._document.root, "", member)
+
+    def python(self) -> str:
+        def value(schema: Any) -> str:
+            is_flag = isinstance(schema, dict) and schema.get("type") == "boolean"
+            is_flag = is_flag and schema.keys() <= {"type", *NOTES}
+            return '("True" | "False")' if is_flag else self._json(schema)
+
+        return self._members(
+            self._document.root, ", ", lambda key, own: f"{quote(key + '=')} {value(own)}"
+        )
+
+    def gemma(self) -> str:
+        return self._gemma(self._document.root)
+
+    def _members(
+        self, schema: Any, separator: str, member: Callable[[str, Any], str], sort: bool = False
+    ) -> str:
+        self._require(schema, FOLLOWED)
+        required, listed = dict.fromkeys(required_names(schema), True), schema.get("properties")
+        properties = dict(listed) if isinstance(listed, dict) else {}
+        properties |= {key: True for key in required if key not in properties}
+        limits.at_most(limits.MAX_OPTIONAL, len(properties), "properties", self._document.name)
+        keys = sorted(properties, key=str.lower) if sort else list(properties)
+        first = rest = '""'  # from a property on: if none came before it, and if some did
+        for key in reversed([key for key in keys if properties[key] is not False]):
+            own = f"{self._rules.add(member(key, properties[key]))} {rest}"
+            later = f"{quote(separator)} {own}"
+            first = self._rules.add(own if key in required else f"{own} | {first}")
+            rest = self._rules.add(later if key in required else f"{later} | {rest}")
+        return first
+
+    def _xml(self, schema: Any) -> str:
+        """With its end, which a raw string needs in the same lexeme."""
+        cases = self._cases(schema, set())
+        if all(kind != "string" for kind, _ in cases):
+            return f"{self._json(schema)} {quote(XML_END)}"
+        written = (
+            self._rules.add(f"({self._raw(own, XML_END.strip())}) {quote(XML_END)}", "RAW")
+            if kind == "string"
+            else f"{self._json(own, kind)} {quote(XML_END)}"
+            for kind, own in cases
+        )
+        return f"({' | '.join(written)})"
+
+    def _gemma(self, schema: Any) -> str:
+        schema = schema if isinstance(schema, dict) else self._anything
+        if id(schema) not in self._gemma_values:
+            line = len(self._rules.lines)
+            name = self._gemma_values[id(schema)] = self._rules.add("")
+            cases = [self._gemma_case(*case) for case in self._cases(schema, set())]
+            self._rules.lines[line] = f"{name}: {' | '.join(cases)}"
+        return self._gemma_values[id(schema)]
+
+    def _gemma_case(self, kind: str, schema: dict[str, Any]) -> str:
+        rules, mark = self._rules, self._rules.tag(GEMMA_QUOTE)
+        if kind == "string" and GEMMA_QUOTE in rules.tag_ids:
+            return f"{mark} {rules.add(self._raw(schema, GEMMA_QUOTE), 'RAW')} {mark}"
+        if kind == "string":
+            return rules.add(f"{mark} ({self._raw(schema, GEMMA_QUOTE)}) {mark}", "RAW")
+        if kind not in KEYWORDS:
+            return self._json(schema, kind)
+        self._require(schema, FOLLOWED - {"enum", "const"})
+        if kind == "array":
+            items = self._gemma(schema.get("items"))
+            return f'"[" {_repeated(items, schema.get("minItems"), schema.get("maxItems"))} "]"'
+        others = schema.get("additionalProperties", True)
+        if schema.get("properties") or required_names(schema) or others is False:
+            members = self._members(
+                schema, ",", lambda key, own: f"{quote(key + ':')} {self._gemma(own)}", sort=True
+            )
+        else:
+            members = _repeated(rules.add(f"/[a-zA-Z0-9_.-]+:/ {self._gemma(others)}"), 0, None)
+        return f'"{{" {members} "}}"'
+
+    def _cases(self, schema: Any, seen: set[int]) -> list[tuple[str, dict[str, Any]]]:
+        """Each type that it allows, with the schema that says more of it."""
+        schema = schema if isinstance(schema, dict) else self._anything
+        if id(schema) in seen:
+            return []
+        seen.add(id(schema))
+        for keyword in ("$ref", "anyOf", "oneOf"):
+            if keyword in schema:
+                self._require(schema, {"type", *NOTES, keyword} - {"oneOf"})
+                branches = (
+                    [self._document.target_of(schema)] if keyword == "$ref" else schema[keyword]
+                )
+                return [case for branch in branches for case in self._cases(branch, seen)]
+        kinds = schema.get("type", TYPES)
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        if (listed := _listed(schema)) is not None:
+            kinds = [kind for kind in kinds if any(_is_of(kind, value) for value in listed)]
+        return [(kind, schema) for kind in kinds]
+
+    def _raw(self, schema: dict[str, Any], forbidden: str) -> str:
+        """A lexeme for a string's own characters."""
+        self._require(schema, FOLLOWED)
+        if (listed := _listed(schema)) is not None:
+            return " | ".join(quote(value) for value in listed if isinstance(value, str))
+        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        patterns = [f"(?s:.{{{least},{most}}})"]
+        if isinstance(pattern := schema.get("pattern"), str):
+            limits.check_regex(pattern, self._document.name)
+            is_anchored = pattern.endswith("$") and not pattern.endswith("\\$")
+            before, after = ("" if x else "(?s:.*)" for x in (pattern.startswith("^"), is_anchored))
+            inner = pattern.removeprefix("^").removesuffix("$" if is_anchored else "")
+            patterns.append(f"{before}(?:{inner}){after}")
+        allowed = " & ".join(f"/{llguidance.regex_to_lark(x, 'dw')}/" for x in patterns)
+        return f"{allowed} & ~(/(?s:.*)/ {quote(forbidden)} /(?s:.*)/)"
+
+    def _json(self, schema: Any, kind: str | None = None) -> str:
+        """References lead into a copy of the whole schema."""
+        own = (schema if isinstance(schema, dict) else {}) | ({"type": kind} if kind else {})
+        if '"$ref"' in json.dumps(own):
+            text = json.dumps(own | {"$defs": {"whole": self._document.root}})
+            own = json.loads(re.sub(r'(?<="\$ref": "#)', "/$defs/whole", text))
+        return self._rules.json(Document(own, self._document.name), self._strict)
+
+    def _require(self, schema: dict[str, Any], followed: set[str]) -> None:
+        for keyword in sorted(schema.keys() - followed):
+            where = f"{self._document.path_of(schema)} in {self._document.name}"
+            gap = f'"{keyword}" at {where} cannot be enforced in this model\'s form of call'
+            if self._strict:
+                raise ValueError(gap)
+            self._rules.gaps.append(gap)
+
+
+def _listed(schema: dict[str, Any]) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def _is_of(kind: str, value: Any) -> bool:
+    types = {"string": (str,), "boolean": (bool,), "array": (list,), "object": (dict,)}
+    return value is None if kind == "null" else type(value) in types.get(kind, (int, float))
+
+
+def _repeated(item: str, least: int | None, most: int | None) -> str:
+    if most == 0:
+        return ""
+    some = f'{item} ("," {item}){{{max((least or 0) - 1, 0)},{"" if most is None else most - 1}}}'
+    return some if least else f"({some})?"

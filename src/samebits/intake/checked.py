@@ -1,0 +1,142 @@
+"""Requests that have been checked, and what they were checked against. All of it is plain data."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import xxhash
+
+from ..checkpoints.config.pooling import Activation, Modules, Rows
+from ..execution.sampler import TokenRules
+from ..grammars.rules import Constraint
+from ..params import LoRARequest, SamplingParams
+from ..scheduling.sequence import Tile
+from ..util.errors import too_long, too_long_for_memory
+from ..version import NUMERICS
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingInfo:
+    modules: Modules
+    rows: Rows
+    width: int  # of a row that is read
+    labels: tuple[str, ...]  # of a classifier
+    activation: Activation
+    use_activation: bool  # by default
+    padding: int | None  # a token that a causal classifier passes over at the end
+    contrast: tuple[int, int] | None = None  # two columns, whose difference is the only logit
+
+
+class NamedAdapter(NamedTuple):
+    path: str
+    digest: bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What a loaded model allows."""
+
+    base_fingerprint: str  # without any adapter
+    input_identity: str  # of its tokenizer, chat template and image settings
+    vocab: int
+    max_model_len: int
+    capacity: int  # the longest sequence that the cache holds; at most max_model_len
+    num_loops: int
+    has_exit_gate: bool
+    eos_ids: frozenset[int]
+    generates: bool
+    pooling: PoolingInfo
+    defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
+    banned: tuple[tuple[int, ...], ...] = ()  # token sequences that the same file forbids
+    adapter: bytes | None = None  # the digest of the one that requests get if they name none
+    named_adapters: dict[str, NamedAdapter] = field(default_factory=dict)
+    updates: tuple[str, ...] = ()  # the folders that would give a fresh load these weights
+
+    @property
+    def fingerprint(self) -> str:
+        return self.fingerprint_with(self.adapter)
+
+    def fingerprint_with(self, adapter: bytes | None) -> str:
+        """The fingerprint of answers under the adapter with this digest."""
+        return with_adapter(self.base_fingerprint, adapter) if adapter else self.base_fingerprint
+
+    def check_length(self, prompt_tokens: int, output_tokens: int, advice: str = "") -> None:
+        """Refuse a prompt that leaves no room for so many output tokens."""
+        if not prompt_tokens:
+            raise ValueError("the prompt is empty")
+        length = f"{prompt_tokens}{advice}"
+        if prompt_tokens in (self.max_model_len, self.capacity):
+            length += ", and at least one more is needed for the output"
+        if prompt_tokens + output_tokens > self.max_model_len:
+            raise too_long(self.max_model_len, length)
+        if prompt_tokens + output_tokens > self.capacity:
+            raise too_long_for_memory(self.capacity, f"the prompt has {length}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedPrompt:
+    text: str | None = None
+    tokens: list[int]
+    tiles: tuple[Tile, ...] = ()
+    priority: int = 0
+    cache_salt: str | None = None
+    adapter: bytes | None = None  # its digest
+    lora_request: LoRARequest | None = None  # only reported back
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedParams:
+    """All the work that does not depend on the prompt, so that many prompts can share it."""
+
+    params: SamplingParams
+    rules: TokenRules
+    stop_ids: frozenset[int] = frozenset()
+    constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
+    predictions: "tuple[array[int], ...]" = ()  # of each choice's tokens, or one for them all
+
+    @property
+    def scores_only(self) -> bool:
+        return self.params.max_tokens == 0
+
+    def prediction_for(self, choice: int) -> "array[int] | None":
+        return self.predictions[choice % len(self.predictions)] if self.predictions else None
+
+    @property
+    def kept_stops(self) -> frozenset[int]:
+        """The stop tokens that become part of the text."""
+        keeps = self.params.include_stop_str_in_output
+        return frozenset(self.params.stop_token_ids or ()) if keeps else frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedRequest(CheckedParams, CheckedPrompt):
+    """From this, any engine with the same fingerprint makes the same answer."""
+
+    seed: int | None
+    noise_key: int
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
+    opening_phase: str = "answer"  # only a reply that will be split may begin with reasoning
+
+    @property
+    def choices(self) -> int:
+        return self.params.n
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedPooling(CheckedPrompt):
+    token_types: tuple[int, ...] = ()
+    positions: range  # whose rows are read
+    rows: Rows
+    width: int  # the leading columns that are kept
+    contrast: tuple[int, int] | None = None
+    activation: Activation
+
+    choices = 1
+    constraint = None
+
+
+Checked: TypeAlias = CheckedRequest | CheckedPooling
+
+
+def with_adapter(fingerprint: str, digest: bytes) -> str:
+    return f"n{NUMERICS}-{xxhash.xxh3_128_hexdigest(fingerprint.encode() + digest)}"

@@ -1,0 +1,36 @@
+"""What turns a checkpoint's inputs into tokens and tiles."""
+
+from pathlib import Path
+
+from ..chat.template import ChatTemplate
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.files import Files
+from ..config import EngineConfig
+from ..media.tilers import read_tiler
+from ..text.tokenizer import Tokenizer
+from ..util.files import read_text
+
+
+class Processor:
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
+        files = checkpoint.files
+        if checkpoint.adapter and checkpoint.adapter.has("tokenizer.json"):
+            files = checkpoint.adapter
+        self.commit: str | None = None  # of a tokenizer that came from the Hub on its own
+        is_elsewhere = config.tokenizer not in (None, checkpoint.name)
+        if is_elsewhere or config.tokenizer_revision not in (None, config.revision):
+            name = files.name if config.tokenizer is None else config.tokenizer
+            files = own = Files(name, config.tokenizer_revision, config.download_dir)
+            self.commit = own.folder.name if own.on_hub else None
+        self.tokenizer = Tokenizer(files)
+        if files is not checkpoint.files and not self.tokenizer.present:
+            raise ValueError(f"the tokenizer {files.name} has no tokenizer.json")
+        self.template = ChatTemplate(files, self.tokenizer, template_source(config))
+        self.tiler = (
+            read_tiler(checkpoint, config.mm_processor_kwargs) if config.most_images else None
+        )
+
+
+def template_source(config: EngineConfig) -> str | None:
+    given = config.chat_template
+    return given if given is None or "{{" in given or "{%" in given else read_text(Path(given))

@@ -1,0 +1,30 @@
+"""Decides between the CPU and a GPU."""
+
+import logging
+
+from ..backends.base import Backend
+from ..backends.cuda.runtime import probe
+from ..config import EngineConfig
+from ..util import host
+
+log = logging.getLogger(__name__)
+
+
+def cpu_backend(config: EngineConfig) -> Backend:
+    from ..backends.cpu.backend import CpuBackend  # Numba is slow to import
+
+    cores = host.usable_cores()
+    log.info("Using %d threads; %d cores are usable", config.threads or cores, cores)
+    return CpuBackend(config.threads or cores, config.pack_weights)
+
+
+def wants_cuda(config: EngineConfig) -> bool:
+    if config.device == "cuda":
+        if obstacle := probe.obstacle():
+            raise ValueError(f'device="cuda" is not available: {obstacle}')
+        return True
+    if config.device == "cpu" or probe.interpreting() or not probe.count_gpus():
+        return False
+    if obstacle := probe.obstacle():
+        log.warning("Using the CPU although there is a GPU: %s", obstacle)
+    return not obstacle

@@ -1,0 +1,97 @@
+"""The fingerprint: a hash of everything that can change an answer, and of nothing that cannot."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import llguidance
+import numpy as np
+import PIL
+import xxhash
+
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.config.pooling import Modules, read_modules
+from ..execution.runner import Runner
+from ..intake.processor import Processor
+from ..version import CACHE_NUMERICS, NUMERICS
+
+
+def library_versions() -> dict[str, str]:
+    """The installed versions of the libraries that can change an answer."""
+    return {"llguidance": llguidance.__version__, "pillow": PIL.__version__}
+
+
+def take_fingerprint(
+    checkpoint: Checkpoint,
+    processor: Processor,
+    runner: Runner,
+    tensor_hashes: dict[str, str],
+    libraries: Mapping[str, str] | None = None,
+) -> str:
+    """The fingerprint, as it would be under `libraries`: by default, the installed versions."""
+    config, libraries = runner.config, {**library_versions(), **(libraries or {})}
+    identity = _of_activations(checkpoint, runner, tensor_hashes) | _of_text(processor)
+    identity |= _of_images(processor, libraries) | {
+        "llguidance": libraries["llguidance"],
+        "generation_config": checkpoint.generation_config,
+        "max_model_len": config.max_model_len,
+    }
+    # These enter only where they apply, so that other models keep their fingerprints.
+    if (modules := read_modules(checkpoint)) != Modules():
+        identity["modules"] = modules.identity()
+    if config.pooler_config:
+        identity["pooler_config"] = asdict(config.pooler_config)
+    if config.logprobs_mode != "raw_logprobs":
+        identity["logprobs_mode"] = config.logprobs_mode
+    return _hash(identity, NUMERICS)
+
+
+def take_cache_identity(
+    checkpoint: Checkpoint, processor: Processor, runner: Runner, tensor_hashes: dict[str, str]
+) -> str:
+    """Of what decides a cached block's bytes. Only some RoPEs depend on max_model_len."""
+    angles = sorted(rope.at(np.ones(1, np.int32)).tobytes().hex() for rope in runner.trace.ropes)
+    layout = {"block_size": runner.config.block_size, "angles": angles}
+    identity = _of_activations(checkpoint, runner, tensor_hashes) | layout
+    return _hash(identity | _of_images(processor, library_versions()), CACHE_NUMERICS)
+
+
+def take_input_identity(processor: Processor) -> str:
+    """Of what turns a request into tokens and tiles, which another process may do."""
+    return _hash(_of_text(processor) | _of_images(processor, library_versions()), NUMERICS)
+
+
+def _of_activations(
+    checkpoint: Checkpoint, runner: Runner, tensor_hashes: dict[str, str]
+) -> dict[str, Any]:
+    """These are taken as loaded, so they cover dtype, hf_overrides and their like."""
+    config = runner.config
+    return {
+        "backend": runner.backend.identity,
+        "tensors": tensor_hashes,
+        "config": checkpoint.config,
+        "quantization": config.quantization,
+        "kv_cache_dtype": config.kv_cache_dtype,
+        "num_loops": runner.loops,
+        "kv_layout": config.kv_layout,
+        "initial_state": config.initial_state,
+    }
+
+
+def _of_text(processor: Processor) -> dict[str, Any]:
+    return {
+        "tokenizer": processor.tokenizer.source,
+        "tokenizer_config": processor.tokenizer.config,
+        "chat_templates": processor.template.sources,
+    }
+
+
+def _of_images(processor: Processor, libraries: Mapping[str, str]) -> dict[str, Any]:
+    if not processor.tiler:
+        return {}
+    return {"images": {"pillow": libraries["pillow"], "tiles": processor.tiler.settings.values}}
+
+
+def _hash(identity: dict[str, Any], numerics: int) -> str:
+    return f"n{numerics}-{xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())}"

@@ -1,0 +1,132 @@
+"""A checkpoint and its model as the options describe them. No weights are read."""
+
+import json
+import logging
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..backends.base import Backend
+from ..checkpoints.checkpoint import Checkpoint, ConfigOptions
+from ..checkpoints.config.multimodal import text_config
+from ..checkpoints.config.pooling import label_names, read_modules
+from ..checkpoints.config.settings import Settings
+from ..checkpoints.opening import open_checkpoint
+from ..config import EngineConfig
+from ..intake.processor import Processor, template_source
+from ..layers.model import Model
+from ..models import find_family
+from ..models.assembly import Assembly
+from ..text.tokenizer import Tokenizer
+from ..util import checks
+from ..weights.loader import Loader
+
+log = logging.getLogger(__name__)
+
+ENCODER_BUDGET = 512  # more rows gain nothing, and their activations leave the CPU's cache
+
+
+class ResolvedModel(NamedTuple):
+    """What follows from a checkpoint's small files and the options."""
+
+    processor: Processor
+    loader: Loader[Model]
+    config: EngineConfig  # with the options that this model overrules
+    longest: int  # the most tokens in a sequence
+
+
+def find_checkpoint(model: str | os.PathLike[str], config: EngineConfig) -> Checkpoint:
+    options = ConfigOptions(config.hf_overrides, config.generation_config)
+    return open_checkpoint(model, config.revision, config.download_dir, options)
+
+
+def resolve(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> ResolvedModel:
+    """Check the options against the model, without reading its weights."""
+    processor = Processor(checkpoint, config)
+    loader = open_model(checkpoint, backend, config, with_vision=processor.tiler is not None)
+    longest = _longest_sequence(checkpoint, loader.dry_model, config)
+    config = _resolve_loops(loader.dry_model, config)
+    if not loader.dry_model.causal:
+        config = _resolve_for_encoder(config, longest)
+    return ResolvedModel(processor, loader, config, longest)
+
+
+def open_model(
+    checkpoint: Checkpoint, backend: Backend, config: EngineConfig, with_vision: bool = False
+) -> Loader[Model]:
+    whole = Settings(checkpoint.config)
+    assembly = Assembly(whole, find_family(whole), config, with_vision, _label_tokens(checkpoint))
+    return Loader(checkpoint, assembly, backend, config.quantization, config.dtype, not with_vision)
+
+
+def _label_tokens(checkpoint: Checkpoint) -> list[int]:
+    """The ids of `classifier_from_token`, whose rows of the language model's head classify."""
+    if not checkpoint.config.get("classifier_from_token"):
+        return []
+    tokenizer, names = Tokenizer(checkpoint.files), label_names(Settings(checkpoint.config))
+    if unknown := [name for name in names if not tokenizer.ids_of(name)]:
+        checks.refuse("each of classifier_from_token", "a token of the vocabulary", unknown[0])
+    return [tokenizer.ids_of(name).pop() for name in names]
+
+
+def _longest_sequence(checkpoint: Checkpoint, model: Model, config: EngineConfig) -> int:
+    if config.max_model_len and config.max_model_len > model.max_len:
+        limit = f"at most {model.max_len}, the model's context length"
+        checks.refuse("max_model_len", limit, config.max_model_len)
+    trained = None if model.unembedding else read_modules(checkpoint).max_length
+    return config.max_model_len or min(trained or model.max_len, model.max_len)
+
+
+def _resolve_loops(model: Model, config: EngineConfig) -> EngineConfig:
+    if not model.looped and (config.num_loops or 1) > 1:
+        raise ValueError(f"num_loops is {config.num_loops}, but this model is not a looped one")
+    if model.looped and config.kv_layout == "shared":
+        log.warning('kv_layout="shared" is not how this model was trained; quality can collapse')
+    elif config.kv_layout == "shared":
+        log.warning('kv_layout="shared" has no effect, since this model is not a looped one')
+        return replace(config, kv_layout="last_exited")
+    return config
+
+
+def _resolve_for_encoder(config: EngineConfig, longest: int) -> EngineConfig:
+    """Turn off chunking and caching, since each of an encoder's rows attends to all the others."""
+    budget = config.max_num_batched_tokens
+    if config.long_prefill_token_threshold or (budget or longest) < longest:
+        log.warning("An encoder's input runs whole, so a step may have %d tokens", longest)
+    return replace(
+        config,
+        enable_chunked_prefill=False,
+        enable_prefix_caching=False,
+        kv_cache_dir=None,
+        long_prefill_token_threshold=0,
+        target_step_ms=None,
+        max_num_batched_tokens=max(budget or ENCODER_BUDGET, longest, config.max_num_seqs or 0),
+        kv_cache_dtype="float32",  # the cache holds only the current layer, so it is small
+    )
+
+
+def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> frozenset[int]:
+    """Every end token that any file declares."""
+    found = tokenizer.ids_of(tokenizer.named.get("eos_token", ""), *model.extra_eos)
+    for config in (checkpoint.config, text_config(checkpoint.config), checkpoint.generation_config):
+        if (declared := config.get("eos_token_id")) is not None:
+            listed = declared if isinstance(declared, list) else [declared]
+            found.update(checks.token_ids("eos_token_id", listed))
+    return frozenset(found)
+
+
+def portable(config: EngineConfig) -> EngineConfig:
+    """The same options for a process on another node, which has another working directory."""
+    paths = {"tokenizer": config.tokenizer, "download_dir": config.download_dir}
+    if config.generation_config not in ("auto", "vllm"):
+        paths["generation_config"] = config.generation_config
+    folders: dict[str, Any] = {
+        name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
+    }
+    adapters = [
+        json.dumps({"name": name, "path": os.path.abspath(path) if os.path.isdir(path) else path})
+        for name, path in config.named_adapters().items()
+    ]
+    return replace(
+        config, lora_modules=adapters or None, chat_template=template_source(config), **folders
+    )

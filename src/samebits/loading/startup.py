@@ -1,0 +1,133 @@
+"""Start-up: loads a model, sizes the cache, and builds the parts of an engine."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..backends.base import Backend
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.config.generation import banned_tokens, sampling_defaults
+from ..config import EngineConfig
+from ..execution.encoder import ImageEncoder
+from ..execution.executor import Executor
+from ..execution.model_trace import ModelTrace
+from ..execution.runner import Runner
+from ..grammars.service import Grammars
+from ..intake.checked import ModelInfo
+from ..intake.intake import Intake
+from ..scheduling.cache.tables import BlockTables
+from ..scheduling.planner import Planner
+from ..scheduling.scheduler import Scheduler
+from ..storage.directory import Directory
+from ..storage.offload import Offload
+from .adapters import Adapters
+from .cache_size import size_cache, state_group
+from .fingerprint import take_cache_identity, take_fingerprint, take_input_identity
+from .live_weights import LiveWeights
+from .model import end_tokens, resolve
+from .pooling import resolve_pooling
+from .speculation import Speculation
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineParts:
+    """The parts that hold weights, caches, threads or processes. Closing an engine drops them."""
+
+    scheduler: Scheduler
+    planner: Planner
+    executor: Executor
+    offload: Offload
+    grammars: Grammars
+    weights: LiveWeights
+    adapters: Adapters
+
+    def close(self) -> None:
+        self.scheduler.roll_back()
+        self.offload.close()
+        self.grammars.close()
+        self.executor.close()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    config: EngineConfig  # with max_model_len and num_blocks resolved
+    intake: Intake
+    parts: EngineParts
+
+
+def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Loaded:
+    """Load a model. Whatever can be refused is refused before any weights are read."""
+    processor, target, config, longest = resolve(checkpoint, config, backend)
+    if target.dry_model.overflows_float16:
+        backend.avoid_float16()
+    generation_config = checkpoint.generation_config if target.dry_model.unembedding else {}
+    defaults = sampling_defaults(generation_config)
+    banned = banned_tokens(generation_config, target.dry_model.embedding.spec.outputs)
+    directory = (
+        Directory(path, config.kv_cache_dir_bytes) if (path := config.kv_cache_dir) else None
+    )
+    pooling = resolve_pooling(checkpoint, target.dry_model, config)
+    trace = ModelTrace(target.dry_model, config)
+    speculation = Speculation(target, trace, processor.tokenizer, backend, config)
+    block_bytes = trace.block_bytes(backend) + Counter({None: speculation.block_bytes})
+    slot_bytes = trace.state_bytes + speculation.state_bytes
+
+    model, ledger = target.load(config.load_format)
+    speculation.load(ledger)
+
+    size = size_cache(config, block_bytes, slot_bytes, longest, backend)
+    num_blocks, num_slots, longest, capacity = size
+    config = replace(
+        _limited_to(longest, config),
+        num_blocks=next(iter(num_blocks.values())),
+        kv_cache_memory_bytes=None,
+    )
+    runner = Runner(model, backend, config, num_blocks, num_slots)
+    drafter, draft_states = speculation.start(runner, num_blocks, num_slots)
+    states = state_group(runner, num_slots)
+    tables = BlockTables(num_blocks, config.block_size, config.longest_chunk, states, draft_states)
+
+    fingerprint_of = partial(take_fingerprint, checkpoint, processor, runner)
+    cache_identity_of = partial(take_cache_identity, checkpoint, processor, runner)
+    weights = LiveWeights(target, ledger, backend, fingerprint_of, cache_identity_of)
+    adapters = Adapters(ledger, backend, config)
+    info = ModelInfo(
+        base_fingerprint=weights.fingerprint(),
+        input_identity=take_input_identity(processor),
+        vocab=runner.vocab,
+        max_model_len=longest,
+        capacity=capacity,
+        num_loops=runner.loops,
+        has_exit_gate=model.exit_gate is not None,
+        eos_ids=end_tokens(checkpoint, processor.tokenizer, model),
+        generates=model.unembedding is not None,
+        pooling=pooling,
+        defaults=defaults,
+        banned=banned,
+    )
+
+    encoder = None
+    if model.tower and processor.tiler:
+        encoder = ImageEncoder(
+            model.tower, processor.tiler, backend, config.encoder_cache_size, adapters.by_digest
+        )
+    executor = Executor(runner, tables.scores, drafter, encoder)
+    offload = Offload(runner.caches, tables, executor.kept_scores, config, directory)
+    offload.identify(info.base_fingerprint, weights.cache_identity())
+    encoded_tiles = encoder.encoded if encoder else ()
+    scheduler = Scheduler(_limited_to(capacity, config), tables, offload.snapshots, encoded_tiles)
+    parts = EngineParts(
+        scheduler=scheduler,
+        planner=Planner(scheduler, trace.relative_costs(), executor.offer if drafter else None),
+        executor=executor,
+        offload=offload,
+        grammars=Grammars(processor.tokenizer, info.vocab, info.eos_ids),
+        weights=weights,
+        adapters=adapters,
+    )
+    return Loaded(config=config, intake=Intake(info, processor, config), parts=parts)
+
+
+def _limited_to(tokens: int, config: EngineConfig) -> EngineConfig:
+    threshold = min(config.long_prefill_token_threshold, tokens)
+    return replace(config, max_model_len=tokens, long_prefill_token_threshold=threshold)

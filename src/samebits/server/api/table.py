@@ -1,0 +1,32 @@
+"""The routes that run the model. The server and batch files both read this table."""
+
+from typing import NamedTuple
+
+from .chat import Chat
+from .common import Api
+from .completions import Completion
+from .messages.events import Messages
+from .pooling import Classify, Embeddings, Pooling, Rerank, Score
+from .responses.events import Responses
+from .tokens import Tokens
+
+
+class ModelRoute(NamedTuple):
+    api: type[Api]
+    paths: tuple[str, ...]
+    batch_url: str | None  # the route's name in a batch file, if a batch may use it
+
+
+MODEL_ROUTES = (
+    ModelRoute(Chat, ("/v1/chat/completions",), "/v1/chat/completions"),
+    ModelRoute(Completion, ("/v1/completions",), "/v1/completions"),
+    ModelRoute(Responses, ("/v1/responses",), "/v1/responses"),
+    ModelRoute(Messages, ("/v1/messages",), "/v1/messages"),
+    ModelRoute(Tokens, ("/inference/v1/generate",), None),
+    ModelRoute(Embeddings, ("/v1/embeddings",), "/v1/embeddings"),
+    ModelRoute(Pooling, ("/pooling",), "/v1/pooling"),
+    ModelRoute(Classify, ("/classify",), "/v1/classify"),
+    ModelRoute(Score, ("/score", "/v1/score"), "/v1/score"),
+    ModelRoute(Rerank, ("/rerank", "/v1/rerank", "/v2/rerank"), "/v1/rerank"),
+)
+BATCH_APIS = {route.batch_url: route.api for route in MODEL_ROUTES if route.batch_url}

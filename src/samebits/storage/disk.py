@@ -1,0 +1,222 @@
+"""The disk tier of the prefix cache. It writes what has landed, and reads into snapshots."""
+
+import hashlib
+import time
+from collections import abc
+from concurrent import futures
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+
+from ..backends.ops import Array
+from ..execution.caches import DeviceCaches
+from ..execution.kept_scores import KeptScores
+from ..scheduling.cache.kinds import SLID_OUT
+from ..scheduling.cache.tables import BlockTables
+from ..scheduling.sequence import ScoredBlock, Sequence, Span
+from .directory import Directory
+from .snapshots import SnapshotStore
+from .writer import Writer
+
+STATE = -1  # the part of a block's entries that is the recurrent state at its end
+SCORES = -2  # and the one that has its scores. With each of the best tokens it is 1 lower.
+# A read that is slower is given up, and its positions are computed.
+GRACE_SECONDS, SLOWEST_BYTES_A_SECOND = 2.0, 20e6
+
+
+class _Found(NamedTuple):
+    blocks: int
+    contents: tuple[Array, ...]
+    state: Array | None
+
+
+class _Read(NamedTuple):
+    future: futures.Future[_Found | None]
+    deadline: float
+
+
+class DiskTier:
+    """A block has an entry for each cache, which is a part, and may have one for a state."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        caches: DeviceCaches,
+        tables: BlockTables,
+        snapshots: SnapshotStore,
+        scores: KeptScores,
+    ) -> None:
+        self.directory, self._caches, self._tables = directory, caches, tables
+        self._snapshots, self._size = snapshots, tables.block_size
+        self._scores = scores
+        self.identity = ""  # of all that decides the contents of a block, but for its key
+        self.hits = 0  # positions that only the disk had
+        self.writer = Writer(directory)
+        self._reader = futures.ThreadPoolExecutor(1, "samebits-disk")
+        groups = {group.window: group for group in tables.groups}
+        self._parts = [(cache, groups[own.window]) for own, cache in caches.kv.items()]
+        self._blocks = [cache.read([0]) for cache, _ in self._parts]  # for their shapes
+        self._offered = WeakKeyDictionary[Sequence, int]()  # leading blocks
+        self._looked_up = WeakSet[Sequence]()
+        self._reads = WeakKeyDictionary[Sequence, _Read]()
+
+    def read_ahead(self, line: abc.Sequence[Sequence], may_block: bool) -> set[Sequence]:
+        """Returns those in line that must wait. One is read at a time, which bounds the memory,
+        and those behind it may then find its blocks in the prefix cache.
+        """
+        for place, seq in enumerate(line):
+            if seq not in self._looked_up:
+                self._look_up(seq)
+            if seq in self._reads:
+                self._await(seq, may_block and place == 0)
+            if seq in self._reads:
+                return set(line[place:])
+            if self._snapshots.length(seq):
+                return {x for x in line[place:] if x not in self._looked_up or x in self._reads}
+        return set()
+
+    def write_behind(self, span: Span) -> None:
+        """For one that has landed, and before its commit lets windows slide."""
+        seq, entries = span.seq, {}
+        whole = min(span.stop, seq.cacheable, len(seq.depths)) // self._size
+        for index in range(self._offered.get(seq, 0), whole):
+            for part, (cache, group) in enumerate(self._parts):
+                name, block = self._name(seq, index, part), seq.tables[group.window][index]
+                if block != SLID_OUT and self.writer.wants(name):
+                    entries[name] = cache.read([block])
+            for top, contents in seq.scored[index : index + 1]:
+                if self.writer.wants(name := self._name(seq, index, SCORES - top)):
+                    entries[name] = contents
+        self._offered[seq] = whole
+        if states := self._tables.states:
+            entries |= self._states(seq, states.lasting(seq, whole * self._size))
+        if entries:
+            self.writer.write(entries)
+
+    def release(self, seq: Sequence) -> None:
+        """For one that is about to finish."""
+        self._reads.pop(seq, None)
+        if (states := self._tables.states) and (entries := self._states(seq, states.latest(seq))):
+            self.writer.write(entries)
+        if count := self._offered.pop(seq, 0):
+            keys = [seq.key(index, self._size) for index in range(count)]
+            parts = range(STATE if self._tables.states else 0, len(self._parts))
+            name = partial(_entry_name, self.identity)
+            self.writer.touch(lambda: [name(key, part) for key in keys for part in parts])
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)
+        self.writer.close()
+
+    def _look_up(self, seq: Sequence) -> None:
+        self._looked_up.add(seq)
+        if self._snapshots.length(seq):
+            return
+        self._read_scores(seq)
+        least, most = self._tables.find_prefix(seq).cached // self._size, self._tables.reusable(seq)
+        keys = [seq.key(index, self._size) for index in range(most)]
+        stored = self._longest(self.identity, keys, least, with_state=False)
+        if self._tables.states and stored > least:  # the next to part there will find a state
+            seq.junctions.add(stored * self._size)
+            stored = self._longest(self.identity, keys[:stored], least)
+        if stored > least:
+            size = stored * sum(block.nbytes for block in self._blocks)
+            deadline = time.monotonic() + GRACE_SECONDS + size / SLOWEST_BYTES_A_SECOND
+            future = self._reader.submit(self._read, self.identity, keys[:stored], least)
+            self._reads[seq] = _Read(future, deadline)
+
+    def _read_scores(self, seq: Sequence) -> None:
+        """They are small, and decide how many blocks are worth reading."""
+        index, top, names = self._tables.scores, seq.scored_top or 0, list[str]()
+        while (count := index.gather(seq)) < index.keepable(seq):
+            contents = np.empty((), self._scores.dtype(top))
+            name = self._name(seq, count, SCORES - top)
+            if not self.directory.read(name, contents.reshape(-1).view("u1").data):
+                break
+            index.add(seq, ScoredBlock(top, contents))
+            names.append(name)
+        if names:
+            self.writer.touch(lambda: names)
+
+    def _await(self, seq: Sequence, may_block: bool) -> None:
+        future, deadline = self._reads[seq]
+        futures.wait([future], max(deadline - time.monotonic(), 0) if may_block else 0)
+        if not future.done() and time.monotonic() < deadline:
+            return
+        del self._reads[seq]
+        if future.done() and (found := future.result()):
+            length = found.blocks * self._size
+            self._snapshots.put(seq, self._snapshots.of(seq, length, found.contents, found.state))
+            self.hits += max(length - self._tables.find_prefix(seq).cached, 0)
+            seq.cached = length if seq.cached is None else seq.cached
+        future.cancel()
+
+    def _longest(
+        self, identity: str, keys: list[bytes], least: int, with_state: bool = True
+    ) -> int:
+        """The most blocks after which a sequence could resume, if that is over `least`."""
+
+        def has(index: int, part: int) -> bool:
+            return self.directory.has(_entry_name(identity, keys[index], part))
+
+        count, present = len(keys), set[tuple[int, int]]()
+        while count > least:
+            if with_state and self._tables.states and not has(count - 1, STATE):
+                count -= 1
+                continue
+            for index, part in self._needed(count):
+                if (index, part) not in present and not has(index, part):
+                    count = index
+                    break
+                present.add((index, part))
+            else:
+                break
+        return count
+
+    def _needed(self, count: int) -> abc.Iterator[tuple[int, int]]:
+        for part, (_, group) in enumerate(self._parts):
+            yield from ((x, part) for x in range(group.first_needed(count * self._size), count))
+
+    def _read(self, identity: str, keys: list[bytes], least: int) -> _Found | None:
+        """After a damaged entry it tries for a shorter prefix."""
+
+        def fill(values: Array, index: int, part: int) -> bool:
+            name = _entry_name(identity, keys[index], part)
+            return self.directory.read(name, values.reshape(-1).view("u1").data)
+
+        while (count := self._longest(identity, keys, least)) > least:
+            firsts = [group.first_needed(count * self._size) for _, group in self._parts]
+            pairs = zip(firsts, self._blocks, strict=True)
+            contents = tuple(np.empty((count - at, *x.shape[1:]), x.dtype) for at, x in pairs)
+            wanted = [
+                (contents[part][x - firsts[part]], x, part) for x, part in self._needed(count)
+            ]
+            state = None
+            if self._tables.states:
+                state = np.empty((1, self._caches.state_size), np.float32)
+                wanted.append((state, count - 1, STATE))
+            if not (
+                damaged := [
+                    index for values, index, part in wanted if not fill(values, index, part)
+                ]
+            ):
+                return _Found(count, contents, state)
+            keys = keys[: min(damaged)]
+        return None
+
+    def _states(self, seq: Sequence, slots: dict[int, int]) -> dict[str, Array]:
+        names = {
+            self._name(seq, position // self._size - 1, STATE): x for position, x in slots.items()
+        }
+        return {
+            name: self._caches.read_state(x) for name, x in names.items() if self.writer.wants(name)
+        }
+
+    def _name(self, seq: Sequence, index: int, part: int) -> str:
+        return _entry_name(self.identity, seq.key(index, self._size), part)
+
+
+def _entry_name(identity: str, key: bytes, part: int) -> str:
+    return hashlib.sha256(f"{identity} {part} ".encode() + key).hexdigest()

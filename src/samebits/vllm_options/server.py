@@ -1,0 +1,85 @@
+"""The arguments of `vllm serve` and `vllm run-batch`, which include the engine's."""
+
+from dataclasses import replace
+
+from .engine import ENGINE
+from .table import SWITCH, VALUE, each
+
+_IGNORED = each(
+    SWITCH,
+    """disable_uvicorn_access_log enable_log_outputs enable_log_deltas log_error_stack
+        enable_prompt_tokens_details enable_per_request_metrics enable_server_load_tracking
+        enable_request_id_headers enable_tokenizer_info_endpoint enable_offline_docs
+        disable_fastapi_docs disable_frontend_multiprocessing enable_ssl_refresh enable_metrics
+        trust_request_mm_kwargs enable_flash_late_interaction
+        cohere_is_reasoning_model""",
+) | each(
+    VALUE,
+    """uvicorn_log_level disable_access_log_for_endpoints max_log_len log_config_file
+        api_server_count sse_keep_alive_interval h11_max_incomplete_event_size h11_max_header_count
+        max_tokenize_tokens mm_tensor_refs_config cohere_format anthropic_disabled_thinking_effort
+        data_parallel_supervisor_port dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s
+        dp_supervisor_probe_failure_threshold output_tmp_dir max_inflight""",
+)
+# Besides what changes an answer: what decides who can reach the server, and how.
+_TLS = "ssl_keyfile ssl_certfile ssl_ca_certs ssl_ciphers"
+_NEUTRAL = (
+    each(
+        (False,),
+        """return_tokens_as_token_ids exclude_tools_when_tool_choice_none enable_force_include_usage
+        allow_credentials headless grpc enable_scale_out""",
+    )
+    | each(
+        ("", {}),
+        f"""default_chat_template_kwargs reasoning_effort_map tool_strict_level tool_server uds
+        grpc_port headless_client_handshake_address fingerprint_value {_TLS}""",
+    )
+    | each(([],), "middleware")
+    | each((["*"],), "allowed_methods allowed_headers")
+    | {
+        "chat_template_content_format": ("auto", "string"),
+        "response_role": ("assistant",),
+        "fingerprint_mode": ("full",),
+        "ssl_cert_reqs": (0,),
+    }
+)
+_ADVICE = each("put a proxy in front of the server", f"{_TLS} uds middleware") | {
+    "default_chat_template_kwargs": "send chat_template_kwargs in each request",
+    "return_tokens_as_token_ids": "send it in each request",
+    "enable_force_include_usage": "send stream_options in each request",
+}
+
+SERVER = replace(
+    ENGINE,
+    noun="option",
+    ignored={**ENGINE.ignored, **_IGNORED},
+    neutral={**ENGINE.neutral, **_NEUTRAL},
+    advice={**ENGINE.advice, **_ADVICE},
+)
+
+SHORT_FLAGS = {
+    "-q": "quantization",
+    "-sc": "speculative_config",
+    "-tp": "tensor_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-dcp": "decode_context_parallel_size",
+    "-pcp": "prefill_context_parallel_size",
+    "-dp": "data_parallel_size",
+    "-dpl": "data_parallel_size_local",
+    "-dpn": "data_parallel_rank",
+    "-dpr": "data_parallel_start_rank",
+    "-dpa": "data_parallel_address",
+    "-dpp": "data_parallel_rpc_port",
+    "-dpb": "data_parallel_backend",
+    "-dph": "data_parallel_hybrid_lb",
+    "-dpe": "data_parallel_external_lb",
+    "-dpm": "data_parallel_multi_port_external_lb",
+    "-ep": "enable_expert_parallel",
+    "-n": "nnodes",
+    "-r": "node_rank",
+    "-O": "optimization_level",
+    "-cc": "compilation_config",
+    "-ac": "attention_config",
+    "-dc": "diffusion_config",
+    "-asc": "api_server_count",
+}

@@ -1,0 +1,101 @@
+"""Which tensors each of a model's weights was made from, so that it can be made again."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ..backends.ops import Array, Matrix, MatrixSpec, Vector
+from ..checkpoints.config.multimodal import is_of_text_model
+from ..checkpoints.tensors.base import Shape, Tensors
+from ..checkpoints.tensors.names import COMPUTED, spellings
+
+
+class Stack(NamedTuple):
+    """Where one expert's tensor lies in a tensor of them all."""
+
+    name: str
+    shape: Shape
+    expert: int
+    rows: slice
+
+
+def as_it_is(tensor: Any) -> Any:
+    return tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A tensor that gives a run of a matrix's rows."""
+
+    name: str
+    shape: Shape
+    # Makes [rows, inputs] of it. It uses only what NumPy and PyTorch write alike.
+    arrange: Callable[[Any], Any] = as_it_is
+    stack: Stack | None = None
+
+    @property
+    def arranged_shape(self) -> Shape:
+        return self.arrange(np.broadcast_to(np.int8(0), self.shape)).shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binding:
+    spec: MatrixSpec
+    sources: list[Source]
+    order: Array | None = None  # the matrix's rows, as indices into those of the sources
+    bias: Any = None  # in the matrix's order
+
+    def places(self) -> Iterator[tuple[Source, Array]]:
+        """Each source, with the matrix's row for each of its own."""
+        count = self.spec.experts * self.spec.outputs
+        rows = np.arange(count) if self.order is None else np.argsort(self.order)
+        for source in self.sources:
+            own, rows = np.split(rows, [source.arranged_shape[0]])
+            yield source, own
+
+
+class Kind(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
+@dataclass(kw_only=True)
+class Ledger:
+    """What a load made. Lists are in the order in which a family's constructor asks."""
+
+    tensors: Tensors  # that it was loaded from
+    kinds: dict[str, Kind] = field(default_factory=dict)  # of each tensor that the model uses
+    hashes: dict[str, str] = field(default_factory=dict)
+    floats: dict[str, Array] = field(default_factory=dict)  # the small ones, which the host keeps
+    stacks: dict[str, list[Source]] = field(default_factory=dict)
+    tied: dict[str, str] = field(default_factory=dict)  # other names of a tensor
+    ignored: list[str] = field(default_factory=list)  # the beginnings of names
+    matrices: list[tuple[Binding, Matrix]] = field(default_factory=list)
+    vectors: list[Vector] = field(default_factory=list)
+
+    def find(self, name: str) -> str | None:
+        """The name here of a tensor or a stack, or None for one that the model never reads."""
+        for spelling in spellings(name):
+            if spelling in self.kinds or spelling in self.stacks or spelling in self.tied:
+                return spelling
+        is_unread = any(map(self.is_ignored, spellings(name)))
+        is_other_modality = not is_of_text_model(name) and all(map(is_of_text_model, self.kinds))
+        if is_unread or is_other_modality or self.tensors.names() & set(spellings(name)):
+            return None
+        raise ValueError(f"the model has no tensor {name}")
+
+    def is_ignored(self, name: str) -> bool:
+        return name.endswith(COMPUTED) or name.startswith(tuple(self.ignored))
+
+
+def start_hash(kind: Kind) -> Any:
+    return xxhash.xxh3_128(f"{kind.dtype.name} {kind.shape}".encode())
+
+
+def hash_of(values: Array) -> str:
+    digest = start_hash(Kind(values.shape, values.dtype))
+    digest.update(values.view(np.uint8).data)
+    return digest.hexdigest()

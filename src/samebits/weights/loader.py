@@ -1,0 +1,131 @@
+"""Builds a family's model twice: as a dry run, and then with its weights."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from tqdm import tqdm
+
+from ..backends.base import Backend
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.config.multimodal import is_multimodal, is_of_text_model, text_config
+from ..checkpoints.config.settings import Settings
+from ..checkpoints.quantized.tensors import (
+    check_quantization,
+    check_separate_quantization,
+)
+from ..checkpoints.tensors.base import Tensors
+from ..checkpoints.tensors.converted import ConvertedTensors
+from ..checkpoints.tensors.dummy import DummyTensors
+from .ledger import Ledger
+from .reader import DryWeights, QuantizedCopy, Weights
+
+log = logging.getLogger(__name__)
+
+BITS = {None: None, "int8": 8, "int4": 4}
+M = TypeVar("M")
+# Stored tensors that are no part of the model's own pass: heads for drafts, values and other tasks,
+# and the scales of a cache that is kept wider here.
+HARMLESS = re.compile(
+    r"(^|\.)(mtp\w*|nextn|medusa_head|v_head|score|classifier|qa_outputs)\.|\.(kv|[kvq])_scale$"
+)
+
+
+class Loader(Generic[M]):
+    """Knows a model's shape from config.json alone, so options are checked before any download."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        family: Callable[[Settings, Weights], M],
+        backend: Backend,
+        quantization: str | None,
+        dtype: str,
+        text_only: bool = True,
+    ) -> None:
+        self.checkpoint, self._family, self.backend = checkpoint, family, backend
+        self.bits, self._dtype, self._text_only = BITS[quantization], dtype, text_only
+        self._config = Settings(text_config(checkpoint.config))
+        check_quantization(self._config)
+        check_separate_quantization(checkpoint)
+        if checkpoint.is_quantized and quantization:
+            raise ValueError(
+                f"{checkpoint.name} is quantised already, and quantization={quantization!r} would "
+                "round it again; leave that option out"
+            )
+        weights = DryWeights(self._converted(checkpoint.dry_tensors()), backend, self.bits)
+        self.dry_model = self.build(weights)
+        self.bytes = weights.bytes
+
+    def load(self, load_format: str) -> tuple[M, Ledger]:
+        checkpoint = self.checkpoint
+        stored = DummyTensors(checkpoint.config) if load_format == "dummy" else checkpoint.tensors()
+        tensors = self._converted(stored)
+        size = self.bytes = self._check(tensors)
+        with tqdm(
+            desc="Loading", total=size, unit="B", unit_scale=True, leave=False, disable=None
+        ) as bar:
+            weights = Weights(tensors, self.backend, self.bits, bar.update)
+            return self.build(weights), weights.ledger
+
+    def quantized_copy(self, ledger: Ledger) -> tuple[M, float]:
+        """Of the loaded model, in 4 bits. Also gives its size as a share of that model's."""
+        dry = DryWeights(ledger.tensors, self.backend, BITS["int4"])
+        self.build(dry)
+        self._check_memory(dry.bytes, f"the quantised weights of {self.checkpoint.name}")
+        return self.build(QuantizedCopy(ledger, self.backend, 4)), dry.bytes / self.bytes
+
+    def build(self, weights: Weights) -> M:
+        return self._family(self._config, weights)
+
+    def _converted(self, tensors: Tensors) -> Tensors:
+        return tensors if self._dtype == "auto" else ConvertedTensors(tensors, self._dtype)
+
+    def _check(self, tensors: Tensors) -> int:
+        """Returns the bytes that the weights will take."""
+        weights = DryWeights(tensors, self.backend, self.bits)
+        self.build(weights)
+        self._report_widening(weights)
+        self._check_memory(weights.bytes, f"the weights of {self.checkpoint.name}")
+        if self._text_only and is_multimodal(self.checkpoint.config):
+            log.warning("%s is multimodal, and is loaded for text only", self.checkpoint.name)
+        if unused := [name for name in weights.unused() if not self._is_harmless(name)]:
+            raise ValueError(
+                f"{self.checkpoint.name} has {len(unused)} tensors that its config has no place "
+                f"for, so it is probably another architecture: {', '.join(unused[:4])}"
+            )
+        return weights.bytes
+
+    def _is_harmless(self, unused: str) -> bool:
+        """Whether answers are right without this stored tensor."""
+        if HARMLESS.search(unused):
+            return True
+        if not is_of_text_model(unused) and is_multimodal(self.checkpoint.config):
+            return self._text_only or "audio" in unused
+        # The last layers may be a draft head's, or the user may have asked for fewer.
+        layer = re.search(r"\.(?:layers?|h)\.(\d+)\.", unused)
+        count = self._config.get("num_hidden_layers", self._config.get("n_layer"))
+        is_cut = bool({"num_hidden_layers", "n_layer"} & self.checkpoint.overrides.keys())
+        has_spare_layers = is_cut or self._config.get("num_nextn_predict_layers")
+        return bool(layer and has_spare_layers and int(layer[1]) >= count)
+
+    def _report_widening(self, weights: DryWeights) -> None:
+        if widened := [(spec, stored) for spec, stored in weights.quantized() if not spec.stored]:
+            advice = '. dtype="bfloat16" would round them to under half of that'
+            log.warning(
+                "No kernel keeps %s as it is stored here, so %d matrices are widened: they take "
+                "%.0f MB in place of %.0f MB%s",
+                ", ".join(sorted({str(stored.quantized_as) for _, stored in widened})),
+                len(widened),
+                sum(self.backend.matrix_bytes(spec) for spec, _ in widened) / 1e6,
+                sum(len(stored) * stored.row_bytes for _, stored in widened) / 1e6,
+                advice if self._dtype == "auto" else "",
+            )
+
+    def _check_memory(self, size: int, what: str) -> None:
+        if size > (free := self.backend.free_memory()):
+            raise ValueError(
+                f"{what} need {size / 2**30:.2f} GiB, but only {free / 2**30:.2f} GiB of memory "
+                "is free"
+            )

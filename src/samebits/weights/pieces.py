@@ -1,0 +1,85 @@
+"""Reads the tensors behind a matrix, a piece at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..backends.blocks import Blocks
+from ..backends.ops import Array, MatrixSpec, Piece
+from ..checkpoints.tensors.base import Tensors
+from ..checkpoints.tensors.matrices import StoredMatrix
+from .ledger import Source, as_it_is
+
+PIECE = 1 << 20  # elements read at once
+
+
+def read(tensors: Tensors, source: Source) -> Iterator[Array]:
+    """Runs of a tensor's rows."""
+    name, shape, start, stop = source.name, source.shape, 0, source.shape[0]
+    if (stack := source.stack) and is_stacked(tensors, source):
+        name, shape = stack.name, stack.shape
+        start = stack.expert * shape[1] + stack.rows.start
+        stop += start
+    rows = _rows_at_once(math.prod(source.shape[1:]))
+    for top in range(start, stop, rows):
+        yield tensors.read(name, shape, top, min(top + rows, stop), source.shape[1:])
+
+
+def is_stacked(tensors: Tensors, source: Source) -> bool:
+    return bool(source.stack and (source.stack.name in tensors.names() or not tensors.names()))
+
+
+def stored_matrix(tensors: Tensors, source: Source) -> StoredMatrix | None:
+    """Its rows, if they are stored as the matrix has them."""
+    stack = source.stack if is_stacked(tensors, source) else None
+    name = stack.name if stack else source.name
+    if (matrix := tensors.matrix(name)) is None:
+        return None
+    rows, inputs = source.arranged_shape
+    experts, each = (stack.shape[0], math.prod(stack.shape[1:]) // inputs) if stack else (1, rows)
+    if matrix.shape != (experts * each, inputs):
+        implied = (experts * each, inputs)
+        raise ValueError(
+            f"the tensor {name} has shape {matrix.shape}; the config implies {implied}"
+        )
+    if not stack:
+        return matrix
+    start = stack.expert * each + stack.rows.start
+    return matrix[start : start + rows]
+
+
+def matrix_rows(tensors: Tensors, source: Source, spec: MatrixSpec, digest: Any) -> Iterator[Piece]:
+    """In the form that the spec gives. The digest takes in what was stored."""
+    matrix = stored_matrix(tensors, source)
+    pieces: Iterable[Piece]
+    if matrix:
+        pieces = _stored_rows(matrix, spec, digest)
+    else:
+        pieces = (_hashed(piece, digest) for piece in read(tensors, source))
+        if source.arrange is not as_it_is:
+            pieces = [source.arrange(np.concatenate(list(pieces)))]
+    for piece in pieces:
+        yield piece if isinstance(piece, Blocks) else piece.astype(spec.dtype, copy=False)
+
+
+def _stored_rows(matrix: StoredMatrix, spec: MatrixSpec, digest: Any) -> Iterator[Piece]:
+    digest.update(f"{matrix.format} {spec.stored}".encode())
+    if matrix.input_order is not None:
+        _hashed(matrix.input_order, digest)
+    rows = _rows_at_once(matrix.shape[1])
+    for top in range(0, len(matrix), rows):
+        piece = matrix.take(np.arange(top, min(top + rows, len(matrix))))
+        for values in piece.arrays().values() if isinstance(piece, Blocks) else [piece]:
+            _hashed(values, digest)
+        yield matrix.convert(piece, spec.stored)
+
+
+def _hashed(values: Array, digest: Any) -> Array:
+    digest.update(np.ascontiguousarray(values).view(np.uint8).data)
+    return values
+
+
+def _rows_at_once(width: int) -> int:
+    return max(PIECE // width // 64, 1) * 64

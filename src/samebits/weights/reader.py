@@ -1,0 +1,310 @@
+"""How a family reads its tensors. They go to the back end a piece at a time, and are hashed.
+
+A family's constructor also runs to update the weights, and over a trainer's parameters. So it does
+to `floats` only what NumPy and PyTorch write alike, and leaves the rest to `exp` and `join`.
+"""
+
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from ..backends.base import Backend
+from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Piece, Vector
+from ..checkpoints.tensors.base import Shape, Tensors
+from ..checkpoints.tensors.matrices import Gathered, StoredMatrix, concatenate
+from ..util import exact
+from .ledger import Binding, Kind, Ledger, Source, Stack, as_it_is, hash_of, start_hash
+from .pieces import is_stacked, matrix_rows, read, stored_matrix
+
+log = logging.getLogger(__name__)
+
+
+class Weights:
+    def __init__(
+        self,
+        tensors: Tensors,
+        backend: Backend,
+        bits: int | None,
+        progress: Callable[[int], object] = lambda size: None,
+    ) -> None:
+        self._tensors, self._backend, self._progress = tensors, backend, progress
+        self._bits = bits
+        self._prefix = ""
+        self.lm_head: Literal["needed", "if stored", "none"] = "needed"
+        self.ledger = Ledger(tensors=tensors)
+
+    def under(self, module: str) -> Self:
+        """The same weights, with names that are relative to a module."""
+        inner = copy.copy(self)
+        inner._prefix = f"{self._prefix}{module}."
+        return inner
+
+    def beside(self, module: str) -> Self:
+        """Under a sibling of this module."""
+        outer = copy.copy(self)
+        outer._prefix = self._prefix[: self._prefix.rfind(".", 0, -1) + 1]
+        return outer.under(module)
+
+    def unquantised(self) -> Self:
+        plain = copy.copy(self)
+        plain._bits = None
+        return plain
+
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self._tensors.names()
+
+    def ignore(self, *modules: str) -> None:
+        """Modules that a checkpoint may hold, though the model never runs them."""
+        self.ledger.ignored += [f"{self._prefix}{module}." for module in modules]
+
+    def floats(self, name: str, *shape: int) -> Array:
+        """A small tensor. An update writes into this very array, so a family may keep views."""
+        source = self._source(name, shape)
+        values = np.concatenate(list(read(self._tensors, source)))
+        self.ledger.hashes[source.name] = hash_of(values)
+        return self.ledger.floats.setdefault(source.name, values.astype(np.float32, copy=False))
+
+    def exp(self, values: Array) -> Array:
+        return exact.exp(values)
+
+    def join(self, parts: list[Array]) -> Array:
+        return np.concatenate(parts)
+
+    def vector(self, values: Array) -> Vector:
+        self.ledger.vectors.append(self._backend.vector(values.astype(np.float32)))
+        return self.ledger.vectors[-1]
+
+    def norm(self, module: str, width: int, eps: float, offset: float = 0.0) -> Norm:
+        """An RMSNorm. `offset` is added to its weight."""
+        weight = self.floats(f"{module}.weight", width)
+        return Norm(weight=self.vector(weight + offset if offset else weight), width=width, eps=eps)
+
+    def layer_norm(self, module: str, width: int, eps: float) -> Norm:
+        weight, bias = (
+            self.vector(self.floats(f"{module}.{x}", width)) for x in ("weight", "bias")
+        )
+        return Norm(weight=weight, width=width, eps=eps, centred=True, bias=bias)
+
+    def linear(
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        *,
+        bias: bool | Array = False,
+        min_bits: int = 0,
+        decides: bool = False,
+        order: Array | None = None,
+        **ending: Any,
+    ) -> Matrix:
+        """One matrix made of the named modules' weights, stacked. Its rows are taken in `order`.
+        `ending` has fields of `MatrixSpec`.
+
+        One that `decides`, such as an exit gate or a router, is never quantised: it is tiny, and
+        its rounding would send a row another way.
+        """
+        sources = [self._source(f"{x}.weight", (size, inputs)) for x, size in outputs.items()]
+        biases = None if isinstance(bias, bool) else bias
+        if bias is True:
+            biases = self.join([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
+        if biases is not None and order is not None:
+            biases = biases[order]
+        bits = max(self._bits, min_bits) if self._bits and not decides else None
+        return self._bind(sources, biases, order, bits=bits, **ending)
+
+    def rearranged(
+        self,
+        name: str,
+        shape: Shape,
+        arrange: Callable[[Any], Any],
+        bias: Array | None = None,
+        **ending: Any,
+    ) -> Matrix:
+        """A matrix that `arrange` makes of a tensor. `ending` has fields of `MatrixSpec`."""
+        sources = [self._source(name, shape, arrange)]
+        return self._bind(sources, bias, None, bits=self._bits, **ending)
+
+    def experts(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        modules: Iterable[str] = (),
+        *,
+        rearrange: Callable[[Any], Any] = as_it_is,
+        bias: Array | None = None,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        """A tensor of each expert's matrix, which `rearrange` makes [outputs, inputs]. With an
+        activation it is gated. It may be stored as `modules` of each expert, and hashes alike.
+        """
+        (count, rows, columns), modules = shape, list(modules) or [name]
+        each, whole, sources = rows // len(modules), self._prefix + name, []
+        for expert in range(count):
+            for nth, module in enumerate(modules):
+                stack = Stack(whole, shape, expert, slice(nth * each, (nth + 1) * each))
+                sources.append(
+                    self._source(f"{expert}.{module}.weight", (each, columns), rearrange, stack)
+                )
+        self.ledger.stacks[whole] = sources
+        ending = {"activation": activation, "gated": activation is not None}
+        return self._bind(sources, bias, None, experts=count, bits=self._bits, **ending)
+
+    def convolution(self, module: str, outputs: int, *kernel: int) -> Matrix:
+        """One whose stride is its kernel's size, which is a product with each patch."""
+        shape, bias = (outputs, *kernel), self.floats(f"{module}.bias", outputs)
+        return self.rearranged(f"{module}.weight", shape, lambda x: x.reshape(outputs, -1), bias)
+
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        """For `embed`, or a head."""
+        return self.linear({module: rows}, width, float32_out=True, min_bits=8)
+
+    def embedding_and_head(
+        self, embedding: str, head: str, vocab: int, hidden: int, *, tied: bool
+    ) -> tuple[Matrix, Matrix | None]:
+        if tied and self.has(f"{head}.weight") and not self.has(f"{embedding}.weight"):
+            embedding, head = head, embedding  # safetensors keeps one name of a shared tensor
+        table = self.table(embedding, vocab, hidden)
+        is_absent = not tied and self._tensors.names() and not self.has(f"{head}.weight")
+        if self.lm_head == "none" or (self.lm_head == "if stored" and is_absent):
+            self.ignore(head)
+            return table, None
+        if tied and not self._differ(f"{embedding}.weight", f"{head}.weight", (vocab, hidden)):
+            self.ledger.tied[f"{head}.weight"] = f"{embedding}.weight"
+            return table, table
+        return table, self.table(head, vocab, hidden)
+
+    def warn(self, message: str) -> None:
+        log.warning(message)
+
+    def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
+        """Whether a tied head is stored all the same, and with other values."""
+        if not self.has(head):
+            return False
+        self._tensors.dtype(head, shape)
+        both = (read(self._tensors, Source(name=x, shape=shape)) for x in (embedding, head))
+        pairs = zip(*both, strict=True)
+        if all(a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in pairs):
+            return False
+        self.warn(f"config.json ties {embedding} to {head}, but they differ; using both")
+        return True
+
+    def _source(
+        self,
+        name: str,
+        shape: Shape,
+        arrange: Callable[[Any], Any] = as_it_is,
+        stack: Stack | None = None,
+    ) -> Source:
+        """Checks that the tensor is there."""
+        source = Source(name=self._prefix + name, shape=shape, arrange=arrange, stack=stack)
+        stored = stack if stack and is_stacked(self._tensors, source) else source
+        self.ledger.kinds[source.name] = Kind(shape, self._tensors.dtype(stored.name, stored.shape))
+        return source
+
+    def _bind(
+        self, sources: list[Source], bias: Any, order: Array | None, experts: int = 1, **others: Any
+    ) -> Matrix:
+        shapes = [source.arranged_shape for source in sources]
+        dtypes = {self.ledger.kinds[source.name].dtype for source in sources}
+        stored = [stored_matrix(self._tensors, source) for source in sources]
+        if known := list(filter(None, stored)):
+            whole = Gathered(known)
+            if whole.format and len(known) == len(stored) and not others["bits"]:
+                others |= {"stored": whole.format, "input_order": whole.input_order}
+        spec = MatrixSpec(
+            outputs=sum(rows for rows, _ in shapes) // experts,
+            inputs=shapes[0][1],
+            dtype=dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
+            experts=experts,
+            **others,
+        )
+        binding = Binding(spec=spec, sources=sources, order=order, bias=bias)
+        self.ledger.matrices.append((binding, matrix := self._matrix(binding)))
+        return matrix
+
+    def _matrix(self, binding: Binding) -> Matrix:
+        spec = binding.spec
+        pieces = (piece for source in binding.sources for piece in self._rows_of(source, spec))
+        ordered = pieces if binding.order is None else _reordered(pieces, binding.order)
+        matrix = self._backend.matrix(spec, ordered, binding.bias)
+        self._progress(self._backend.matrix_bytes(spec))
+        return matrix
+
+    def _rows_of(self, source: Source, spec: MatrixSpec) -> Iterator[Piece]:
+        digest = start_hash(self.ledger.kinds[source.name])
+        yield from matrix_rows(self._tensors, source, spec, digest)
+        self.ledger.hashes[source.name] = digest.hexdigest()
+
+
+def _reordered(pieces: Iterable[Piece], order: Array) -> Iterator[Piece]:
+    weight = concatenate(list(pieces))
+    yield from (weight[order[start : start + 256]] for start in range(0, len(order), 256))
+
+
+class Unloaded(NamedTuple):
+    spec: MatrixSpec
+
+
+class DryWeights(Weights):
+    """A dry run: it checks each tensor and counts bytes, and its matrices have only their specs."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(self._backend.matrix_bytes(x.spec) for x, _ in self.ledger.matrices)
+
+    def quantized(self) -> Iterator[tuple[MatrixSpec, StoredMatrix]]:
+        """Each matrix that comes quantised, with what is stored of it."""
+        for binding, _ in self.ledger.matrices:
+            known = list(filter(None, (stored_matrix(self._tensors, x) for x in binding.sources)))
+            if known and (whole := Gathered(known)).quantized_as:
+                yield binding.spec, whole
+
+    def unused(self) -> list[str]:
+        ledger = self.ledger
+        names = self._tensors.names() - {*ledger.kinds, *ledger.stacks, *ledger.tied}
+        return sorted(name for name in names if not ledger.is_ignored(name))
+
+    def floats(self, name: str, *shape: int) -> Array:
+        self._source(name, shape)
+        return np.broadcast_to(np.float32(0), shape)
+
+    def warn(self, message: str) -> None:
+        """The real load will say it."""
+
+    def _matrix(self, binding: Binding) -> Matrix:
+        return Unloaded(binding.spec)
+
+
+class Replay(Weights):
+    """Goes through a constructor again, beside the ledger of the load."""
+
+    def __init__(self, loaded: Ledger, backend: Backend, bits: int | None) -> None:
+        super().__init__(loaded.tensors, backend, bits)
+        self._loaded, self._vectors = loaded, iter(loaded.vectors)
+        self._matrices = (matrix for _, matrix in loaded.matrices)
+
+    def warn(self, message: str) -> None:
+        """The load has said it."""
+
+    def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
+        return head not in self._loaded.tied
+
+
+class QuantizedCopy(Replay):
+    """A constructor that runs on this shares the loaded model's small tensors. Its matrices are
+    quantised copies, which follow every update.
+    """
+
+    def floats(self, name: str, *shape: int) -> Array:
+        return self._loaded.floats[self._prefix + name]
+
+    def vector(self, values: Array) -> Vector:
+        return next(self._vectors)
+
+    def _matrix(self, binding: Binding) -> Matrix:
+        matrix, bits = next(self._matrices), binding.spec.bits
+        if bits is None or (matrix.spec.format and matrix.spec.format.bits <= bits + 1):
+            return matrix
+        return self._backend.quantized_copy(matrix, bits)

@@ -1,0 +1,22 @@
+"""An engine process, and what it takes to check requests for it."""
+
+from typing import Self
+
+from ..config import EngineConfig
+from ..intake.processor import Processor
+from ..loading.model import find_checkpoint
+from .client import EngineClient
+
+
+class Service:
+    def __init__(self, model: str, config: EngineConfig, name: str) -> None:
+        """`name` labels the engine's metrics."""
+        checkpoint = find_checkpoint(model, config)
+        self.config, self.processor = config, Processor(checkpoint, config)
+        self.engine = EngineClient(checkpoint, config, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.engine.close()
