@@ -15,8 +15,8 @@ from .vllm_options.table import also_takes, annotations
 
 log = logging.getLogger(__name__)
 
-MOST_PACED_TOKENS = 2048  # of prefill in one step
-MOST_IMAGES = 256  # in a prompt, by default
+MAX_PACED_TOKENS = 2048  # of prefill in one step
+MAX_IMAGES = 256  # in a prompt, by default
 
 
 def _exceeds(value: int | None, limit: int | None) -> bool:
@@ -82,7 +82,7 @@ class EngineConfig:
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the checkpoint's."""
     hf_overrides: dict[str, Any] | None = None
-    """Values that replace those in config.json."""
+    """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
     generation_config: str = "auto"
     """Where sampling defaults come from: the checkpoint, a folder, or nowhere with `vllm`."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
@@ -233,15 +233,15 @@ class EngineConfig:
         return self.max_num_seqs or min(128, self.max_num_batched_tokens or 128)
 
     @property
-    def most_images(self) -> int:
+    def max_images(self) -> int:
         if self.language_model_only:
             return 0
-        return (self.limit_mm_per_prompt or {}).get("image", MOST_IMAGES)
+        return (self.limit_mm_per_prompt or {}).get("image", MAX_IMAGES)
 
     @property
     def longest_chunk(self) -> int:
         """The most tokens that one sequence can be granted in a step."""
-        budget = MOST_PACED_TOKENS if self.paced else self.max_num_batched_tokens or 2**31
+        budget = MAX_PACED_TOKENS if self.paced else self.max_num_batched_tokens or 2**31
         return min(budget, self.long_prefill_token_threshold or budget)
 
     @property

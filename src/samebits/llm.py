@@ -26,11 +26,11 @@ from .util import checks
 from .util.errors import EngineError, naming
 from .vllm_options.requests import CHAT, GENERATE, POOL
 
-Prompt = str | list[int] | Mapping[str, Any]
+GivenPrompt = str | list[int] | Mapping[str, Any]
 Conversation = abc.Sequence[Mapping[str, Any]]
 Params = SamplingParams | abc.Sequence[SamplingParams] | None
 Loras = LoRARequest | abc.Sequence[LoRARequest | None] | None
-Prompts = Prompt | abc.Sequence[Prompt]
+Prompts = GivenPrompt | abc.Sequence[GivenPrompt]
 Pooling = PoolingParams | abc.Sequence[PoolingParams] | None
 
 

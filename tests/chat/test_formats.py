@@ -13,8 +13,8 @@ from support.walking import accepts, functions_for, random_answers
 from tokenizers import Tokenizer
 
 from samebits import LLM, StructuredOutputsParams
+from samebits.chat.capabilities import effort_variables
 from samebits.chat.formats import CALL_FORMATS, HERMES, THINKING, ReplyFormat
-from samebits.chat.habits import effort_variables
 from samebits.chat.reply import Reply
 from samebits.chat.turn import ChatTurn, ReplyRules, prepare_prompt
 from samebits.grammars.rules import Constraint, Grammar, write_grammar

@@ -211,7 +211,7 @@ def test_drafts_leave_saved_states_their_slots(open_llm, check):
 def test_states_and_blocks_share_one_budget(open_llm, caplog):
     with caplog.at_level(logging.WARNING):
         llm = open_llm(kv_cache_memory_bytes=2 * 9 * STATE_BYTES, max_num_seqs=3)
-    assert llm.engine.max_seqs == 2 and "suffice for 2 sequences" in caplog.text
+    assert llm.engine.parts.scheduler.max_seqs == 2 and "suffice for 2 sequences" in caplog.text
     assert llm.engine.config.num_blocks == 9 * STATE_BYTES // BLOCK_BYTES
     with pytest.raises(ValueError, match=f"does not hold 4 recurrent states of {STATE_BYTES} b"):
         open_llm(kv_cache_memory_bytes=4 * STATE_BYTES)

@@ -93,7 +93,7 @@ def test_layers_of_several_geometries_and_rotations_in_one_stage(bench):
 def test_a_layer_may_share_anothers_keys_and_values(bench):
     def compute(bench):
         first, second = (bench.attention(2, 1, 8, window=9) for _ in range(2))
-        sharing = bench.attention(2, 1, 8, window=9, norms="q", shares=second)
+        sharing = bench.attention(2, 1, 8, window=9, norms="q", kv_source=second)
 
         def function(ops, x):
             k, v = ops.columns(x, 16, 24), ops.columns(x, 24, 32)

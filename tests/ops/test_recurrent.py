@@ -33,8 +33,8 @@ def recurrence(bench, heads, key_heads, key_dim, value_dim, delta_rule, rate=0.2
     widths = (key_heads * key_dim, key_heads * key_dim, heads * value_dim, heads, heads)
 
     def function(ops, x):
-        *inputs, shares = split(ops, x, *widths)
-        return ops.scan(*inputs, shares if delta_rule else None, layer)
+        *inputs, beta = split(ops, x, *widths)
+        return ops.scan(*inputs, beta if delta_rule else None, layer)
 
     return function, sum(widths)
 

@@ -104,7 +104,8 @@ def test_a_program_prints_what_it_did(release, capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_fingerprints_change_only_with_the_numerics_version(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("samebits.loading.fingerprint.NUMERICS", 2)
+    for module in ("loading.fingerprint", "intake.checked"):
+        monkeypatch.setattr(f"samebits.{module}.NUMERICS", 2)
     with fixed_library_versions(), open_model(name, tmp_path) as llm:
         assert llm.fingerprint == json.loads((SECOND / "fingerprints.json").read_text())[name]
 

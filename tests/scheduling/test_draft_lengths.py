@@ -15,7 +15,7 @@ def machine(draft_cost=0.0, adaptive=True, backlog=0, experts=()):
     lengths = DraftLengths(
         8, adaptive, lambda _, most: Offer(most, backlog=backlog, cost=draft_cost), costs
     )
-    lengths.measure(1, 1, 0.1)
+    costs.record(1, 1, 0.1, prefilled=False)
     return lengths
 
 

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ..util.integers import ceil_div
 from .blocks import OWN_FORMATS, BlockFormat, Blocks
 
 Array: TypeAlias = NDArray[Any]
@@ -129,7 +130,7 @@ class Rotary(Protocol):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Attention:
-    """One layer's attention. A causal one that `shares` nothing has its own place in the cache."""
+    """One layer's attention. A causal layer without a `kv_source` has its own KV layer."""
 
     heads: int
     kv_heads: int
@@ -142,7 +143,7 @@ class Attention:
     window: int | None = None  # the most positions that a row sees, its own included
     softcap: float | None = None  # of scores
     sinks: Vector | None = None  # for each head, a score that joins the softmax and has no value
-    shares: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
+    kv_source: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
     # Otherwise a row sees its whole span, which is a whole sequence. No later step reads those keys
     # and values, so each such layer overwrites the last one's.
     causal: bool = True
@@ -189,7 +190,7 @@ class Recurrence:
 
 
 def padded_for_state(width: int) -> int:
-    return -(-width // STATE_COLUMNS) * STATE_COLUMNS
+    return ceil_div(width, STATE_COLUMNS) * STATE_COLUMNS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,12 +249,12 @@ class Ops(Protocol):
         k: Tensor,
         v: Tensor,
         steps: Tensor,
-        shares: Tensor | None,
+        beta: Tensor | None,
         layer: Recurrence,
     ) -> Tensor:
         """Run a recurrence token by token, with states as in `convolve`.
 
-        `steps` and `shares` have a column a head. The delta rule takes the sigmoid of `shares`.
+        `steps` and `beta` have a column a head. The delta rule takes the sigmoid of `beta`.
         """
 
     def take(self, x: Tensor) -> Tensor:

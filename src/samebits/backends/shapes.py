@@ -70,7 +70,9 @@ def trace_stage(
     trace.state_size = earlier.state_size if earlier else 0
     ops = ShapeOps(trace, earlier.kv_index if earlier else {})
     trace.outputs = function(ops, *inputs)
-    if trace.kv_layers and any(x.shares not in trace.kv_index for x in trace.kv_index if x.shares):
+    if trace.kv_layers and any(
+        x.kv_source not in trace.kv_index for x in trace.kv_index if x.kv_source
+    ):
         raise TypeError("a stage that shares an earlier stage's keys and values can cache none")
     return trace
 
@@ -142,15 +144,15 @@ class ShapeOps:
         angles = [rotations(layer.rope)] if layer.rope else []
         self._needs(POSITIONS, *angles, *Paging.of(group))
         out = TensorShape(layer.heads * layer.head_dim)
-        cached = None if layer.shares else TensorShape(layer.kv_heads * layer.head_dim)
+        cached = None if layer.kv_source else TensorShape(layer.kv_heads * layer.head_dim)
         _expect("the query of attend", q, out)
         _expect("the key of attend", k, cached)
         _expect("the value of attend", v, cached)
         _check_heads(layer)
         if layer in trace.kv_index:
             raise TypeError("a stage attends twice with one layer; put that layer in the core")
-        if layer.shares:
-            trace.kv_index[layer] = (self._earlier_kv_index | trace.kv_index)[layer.shares]
+        if layer.kv_source:
+            trace.kv_index[layer] = (self._earlier_kv_index | trace.kv_index)[layer.kv_source]
         elif not layer.causal:
             trace.kv_index[layer], trace.kv_layers[group] = 0, 1
         else:
@@ -171,7 +173,7 @@ class ShapeOps:
         k: TensorShape,
         v: TensorShape,
         steps: TensorShape,
-        shares: TensorShape | None,
+        beta: TensorShape | None,
         layer: Recurrence,
     ) -> TensorShape:
         self._keeps_state(layer)
@@ -180,7 +182,7 @@ class ShapeOps:
         _expect("the key of scan", k, keys)
         _expect("the value of scan", v, TensorShape(layer.heads * layer.value_dim))
         _expect("the steps of scan", steps, each_head)
-        _expect("the shares of scan", shares, each_head if layer.delta_rule else None)
+        _expect("the beta of scan", beta, each_head if layer.delta_rule else None)
         self._trace.row_cost += 4 * layer.state_size
         return v
 
@@ -212,7 +214,7 @@ def _check_heads(layer: Attention) -> None:
         raise TypeError(f"the RoPE of attend must have a width of at most {layer.head_dim}")
     if layer.window and not layer.causal:
         raise TypeError("only causal attention can have a window")
-    if layer.shares and CacheGroup.of(layer.shares) != CacheGroup.of(layer):
+    if layer.kv_source and CacheGroup.of(layer.kv_source) != CacheGroup.of(layer):
         raise TypeError("a layer can share only keys and values of its own geometry and window")
 
 

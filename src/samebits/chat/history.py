@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..util import checks
+from .capabilities import Message, TemplateCapabilities
 from .content import ImageParts, text_of
 from .formats import HERMES
-from .habits import Habits, Message
 from .tools import describe_tools, dump, write_calls
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
@@ -48,15 +48,19 @@ def normalise(message: Any, source: str, images: ImageParts | None) -> Message:
     return plain
 
 
-def adapt(messages: list[Message], tools: list[Any], habits: Habits) -> list[Message]:
+def adapt(
+    messages: list[Message], tools: list[Any], capabilities: TemplateCapabilities
+) -> list[Message]:
     if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-        messages = _adapt_calls(messages, habits)
-    if tools and not habits.lists_tools:
-        messages = _with_tools(messages, tools, habits)
-    messages = list(_adapt_instructions(messages, habits))
-    messages = list(_with_empty_turns(messages, habits))
+        messages = _adapt_calls(messages, capabilities)
+    if tools and not capabilities.lists_tools:
+        messages = _with_tools(messages, tools, capabilities)
+    messages = list(_adapt_instructions(messages, capabilities))
+    messages = list(_with_empty_turns(messages, capabilities))
     repeats = any(a["role"] == b["role"] != "tool" for a, b in itertools.pairwise(messages))
-    return _join_repeats(messages) if repeats and not habits.takes_repeated_roles else messages
+    return (
+        _join_repeats(messages) if repeats and not capabilities.takes_repeated_roles else messages
+    )
 
 
 def _decode_call(call: Any) -> Any:
@@ -74,27 +78,27 @@ def _decode_call(call: Any) -> Any:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _adapt_calls(messages: list[Message], habits: Habits) -> list[Message]:
-    form = habits.call_format or HERMES
+def _adapt_calls(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    form = capabilities.call_format or HERMES
     for message in messages:
-        if "tool_calls" in message and not habits.writes_calls:
+        if "tool_calls" in message and not capabilities.writes_calls:
             written = write_calls(form, [call["function"] for call in message.pop("tool_calls")])
             message["content"] = _joined("\n", message["content"], written)
         elif message["role"] == "tool" and form.takes_tools_as_message:
             message["role"] = "tool_response"
-        elif message["role"] == "tool" and not habits.writes_results:
+        elif message["role"] == "tool" and not capabilities.writes_results:
             written = _joined("\n", "<tool_response>", message["content"], "</tool_response>")
             message |= {"role": "user", "content": written}
         if (
             "tool_calls" in message
             and "thinking" in message
-            and not habits.takes_content_beside_thoughts
+            and not capabilities.takes_content_beside_thoughts
         ):
             thoughts = _joined("\n\n", str(message["thinking"]), message["content"])
             message |= dict.fromkeys(REASONING, thoughts) | {"content": ""}
-        if habits.writes_calls and not habits.takes_long_ids:
+        if capabilities.writes_calls and not capabilities.takes_long_ids:
             _shorten_ids(message)
-    if habits.writes_calls and not habits.takes_parallel_calls:
+    if capabilities.writes_calls and not capabilities.takes_parallel_calls:
         return list(_one_call_a_turn(messages))
     return messages
 
@@ -134,10 +138,12 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     yield from map(turn, list(later))
 
 
-def _with_tools(messages: list[Message], tools: list[Any], habits: Habits) -> list[Message]:
+def _with_tools(
+    messages: list[Message], tools: list[Any], capabilities: TemplateCapabilities
+) -> list[Message]:
     system = messages[0] if messages[0]["role"] == "system" else None
     others = messages[1:] if system else messages
-    if habits.call_format and habits.call_format.takes_tools_as_message:
+    if capabilities.call_format and capabilities.call_format.takes_tools_as_message:
         listed = [
             tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in tools
         ]
@@ -149,28 +155,32 @@ def _with_tools(messages: list[Message], tools: list[Any], habits: Habits) -> li
     ]
 
 
-def _adapt_instructions(messages: list[Message], habits: Habits) -> Iterator[Message]:
+def _adapt_instructions(
+    messages: list[Message], capabilities: TemplateCapabilities
+) -> Iterator[Message]:
     """Where a template takes one system message or none, others become the user's words."""
     roles = ("system", "developer")
     leading = list(itertools.takewhile(lambda message: message["role"] in roles, messages))
     others = messages[len(leading) :]
-    if len(leading) > 1 and not habits.takes_later_system:
+    if len(leading) > 1 and not capabilities.takes_later_system:
         leading = [leading[0] | {"content": _joined("\n\n", *(x["content"] for x in leading))}]
     for message in leading:
-        yield message if habits.takes_system else message | {"role": "user"}
+        yield message if capabilities.takes_system else message | {"role": "user"}
     for message in others:
-        is_refused = message["role"] in roles and not habits.takes_later_system
+        is_refused = message["role"] in roles and not capabilities.takes_later_system
         yield message | {"role": "user"} if is_refused else message
 
 
-def _with_empty_turns(messages: list[Message], habits: Habits) -> Iterator[Message]:
+def _with_empty_turns(
+    messages: list[Message], capabilities: TemplateCapabilities
+) -> Iterator[Message]:
     """Where a template demands that user and assistant alternate, the missing turn is empty."""
     before: str | None = None  # the latest role, but for instructions
     for message in messages:
         role = message["role"]
-        if (before, role) == (None, "assistant") and not habits.takes_greeting:
+        if (before, role) == (None, "assistant") and not capabilities.takes_greeting:
             yield {"role": "user", "content": ""}
-        elif (before, role) == ("tool", "user") and not habits.takes_user_after_result:
+        elif (before, role) == ("tool", "user") and not capabilities.takes_user_after_result:
             yield {"role": "assistant", "content": ""}
         before = before if role in ("system", "developer") else role
         yield message

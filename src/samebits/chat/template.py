@@ -18,9 +18,9 @@ from ..checkpoints.files import SmallFiles
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from ..util.files import read_text
+from .capabilities import TemplateCapabilities
 from .content import ImageParts
 from .formats import THINKING, Thinking, call_format_of
-from .habits import Habits
 from .history import adapt, normalise, plain_message
 from .tools import simpler_forms
 
@@ -38,7 +38,7 @@ class ChatTemplate:
             raise ValueError("--chat-template is empty")
         self.sources = {"default": override} if override else _find(files, tokenizer.config)
         self.now: datetime | None = None  # a time that stands in for the clock
-        self._habits: dict[tuple[Any, ...], Habits] = {}
+        self._capabilities: dict[tuple[Any, ...], TemplateCapabilities] = {}
         self._forbidden_tokens: list[str] = []
         if tokenizer.config.get("sanitize_control_tokens"):
             added = tokenizer.library.get_added_tokens_decoder().values()
@@ -50,7 +50,7 @@ class ChatTemplate:
         """Another template for the same tokenizer."""
         other = copy.copy(self)
         other.sources = {"default": checks.text("chat_template", source)}
-        other._habits = {}  # or every request's template would be kept
+        other._capabilities = {}  # or every request's template would be kept
         return other
 
     @property
@@ -67,7 +67,7 @@ class ChatTemplate:
         known = (tags for tags in THINKING for x in self.sources.values() if tags.start in x)
         return next(known, None)
 
-    def habits(self, tools: bool, variables: Mapping[str, Any]) -> Habits:
+    def capabilities(self, tools: bool, variables: Mapping[str, Any]) -> TemplateCapabilities:
         """One that offers two forms of call has a variable to choose by."""
         source, chosen = self.source(tools), variables.get("tool_call_format")
         own = {"tool_call_format": chosen} if chosen in ("json", "xml") else {}
@@ -75,7 +75,9 @@ class ChatTemplate:
         def render(messages: list[dict[str, Any]], given: Mapping[str, Any]) -> str:
             return self.fill(source, messages, {"add_generation_prompt": False, **given, **own})
 
-        return self._habits.setdefault((source, *own.values()), Habits(source, render))
+        return self._capabilities.setdefault(
+            (source, *own.values()), TemplateCapabilities(source, render)
+        )
 
     def source(self, tools: bool = False) -> str:
         if tools and self.sources.get("tool_use"):
@@ -100,15 +102,17 @@ class ChatTemplate:
             checks.refuse("chat_template_kwargs", "a dict", variables)
         tools = checks.items("tools", tools or [])
         self._refuse_control_tokens([list(map(plain_message, messages)), tools])
-        habits = self.habits(bool(tools), variables or {})
-        conversation = adapt(conversation, tools, habits)
+        capabilities = self.capabilities(bool(tools), variables or {})
+        conversation = adapt(conversation, tools, capabilities)
         if images:
             always = not self._takes_strings(source)
             for message in conversation:
                 message["content"] = images.as_parts(message["content"], always)
         variables = {"add_generation_prompt": True, **(variables or {})}
         if "reasoning_effort" in variables:
-            variables["reasoning_effort"] = habits.nearest_effort(variables["reasoning_effort"])
+            variables["reasoning_effort"] = capabilities.nearest_effort(
+                variables["reasoning_effort"]
+            )
         text = self._fill_with_tools(source, conversation, tools, variables)
         if variables["add_generation_prompt"] and (form := call_format_of(source)):
             end, start = form.between_turns or ("", "")

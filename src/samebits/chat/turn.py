@@ -71,7 +71,7 @@ def prepare_prompt(
         variables = {"tool_call_format": "json", **(variables or {})}
     calls, functions = call_format_of(template.source(bool(turn.tools))), None
     if turn.reply and turn.tools:
-        calls = template.habits(True, variables or {}).call_format
+        calls = template.capabilities(True, variables or {}).call_format
     if turn.reply:
         functions = _callable_functions(turn.tools, turn.reply, calls)
     form = ReplyFormat(template.thinking or THINK, calls or HERMES)

@@ -40,18 +40,13 @@ ModelNames: TypeAlias = Annotated[tuple[str, ...], Parameter(consume_multiple=Tr
 
 @dataclass(frozen=True, kw_only=True)
 class GivenConfig(EngineConfig):
-    """Says how to read the flags that cyclopts would read otherwise."""
+    """The engine options, with converters where cyclopts would misread a flag."""
 
     hf_overrides: Annotated[Any, _json_flag(dict)] = None
-    """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
     lora_modules: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    """Adapters for a server or a batch, each as NAME=FOLDER. A request names one as its model."""
     pooler_config: Annotated[Any, _json_flag(dict)] = None
-    """In place of the checkpoint's pooling, as in '{"pooling_type": "MEAN"}'."""
     limit_mm_per_prompt: Annotated[Any, _json_flag(dict)] = None
-    """Most images in a prompt, as in '{"image": 4}'. Default: 256."""
     mm_processor_kwargs: Annotated[Any, _json_flag(dict)] = None
-    """Values that replace those in preprocessor_config.json, as in '{"max_pixels": 1000000}'."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from ..intake.checked import Checked
 from ..scheduling.cache.keys import block_keys, key_root
 from ..scheduling.sequence import tile_digests
 
-MOST_BLOCKS = 1 << 15  # remembered for one replica
+MAX_BLOCKS = 1 << 15  # remembered for one replica
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Placement:
 
     def __init__(self, block_size: int, num_blocks: int, num_loops: int = 1) -> None:
         """With no blocks to remember, it goes by load alone."""
-        self._block_size, self._capacity = block_size, min(num_blocks, MOST_BLOCKS)
+        self._block_size, self._capacity = block_size, min(num_blocks, MAX_BLOCKS)
         self._num_loops = num_loops
         self._seen: dict[str, OrderedDict[bytes, None]] = {}  # least recently used first
         self._open: dict[str, _Prompt] = {}

@@ -21,7 +21,7 @@ from .messages import Assignment, Update, Version
 
 log = logging.getLogger(__name__)
 
-MOST_FAILOVERS = 3  # a prompt that itself kills engines must not go round the whole cluster
+MAX_FAILOVERS = 3  # a prompt that itself kills engines must not go round the whole cluster
 REPLICA_TIMEOUT = 120.0  # seconds to wait for Ray to bring up a decode replica, when there is none
 SHARE = 64  # sequences of one job for each replica at a time, so that other jobs find room
 STOPPING = "the server is stopping"
@@ -153,7 +153,7 @@ class Relay:
             except ReplicaLost as cause:
                 failovers += 1
                 log.warning("%s lost its %s replica (%s)", name, pool.role, cause)
-                if unfinished and failovers > MOST_FAILOVERS:
+                if unfinished and failovers > MAX_FAILOVERS:
                     raise ApiError(
                         500, f"{failovers} replicas in turn failed on this request ({cause})"
                     ) from None

@@ -18,9 +18,9 @@ class StepRecord:
     free_blocks: int = 0
     seconds: float = 0.0
     _: KW_ONLY
-    drafting_sequences: int = field(default=0, repr=False)
-    swapped_sequences: int = field(default=0, repr=False)  # preempted ones whose cache was saved
-    encoded_tiles: int = field(default=0, repr=False)
+    drafting_sequences: int = 0
+    swapped_sequences: int = 0  # preempted ones whose cache was saved
+    encoded_tiles: int = 0
 
 
 @dataclass(kw_only=True)

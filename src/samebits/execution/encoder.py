@@ -14,6 +14,7 @@ from ..layers.model import Tower
 from ..media.pictures import Picture
 from ..media.tilers import Tiler
 from ..scheduling.sequence import Sequence, Span, Tile
+from ..util.integers import ceil_div
 from .flight import Flight, Part, adapted_rows, make_batch
 from .model_trace import TowerTrace
 
@@ -81,7 +82,7 @@ class ImageEncoder:
 
     def _run_body(self, patches: Array, coordinates: Array, adapter: Adapter | None) -> Tensor:
         trace, backend, count = self._trace.body, self._backend, len(patches)
-        [group], blocks = trace.kv_layers, -(-count // BLOCK_SIZE)
+        [group], blocks = trace.kv_layers, ceil_div(count, BLOCK_SIZE)
         if not self._body or blocks > self._blocks:
             spec = CacheSpec(
                 kv_layers=1,

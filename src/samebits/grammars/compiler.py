@@ -17,7 +17,7 @@ from ..text.tokenizer import Tokenizer
 from ..util.errors import RequestError
 from .limits import COMPILE_SECONDS, MEMORY_BYTES
 from .masks import Mask, to_mask
-from .matchers import START, Compile, Outlook
+from .matchers import START, Compile, NextMask
 from .rules import Constraint
 from .sandbox import Cancelled, GrammarProcess, Matcher, Sandbox, TooCostly
 
@@ -96,8 +96,8 @@ class GrammarCompiler:
     def mask_of(self, tag: str) -> Mask:
         return to_mask(self.tokenizer.ids_of(tag), self._vocab)
 
-    def read_mask(self, outlook: Outlook) -> Mask:
-        return np.frombuffer(outlook.mask, np.int32, len(self.eos)) & self._everything
+    def read_mask(self, next_mask: NextMask) -> Mask:
+        return np.frombuffer(next_mask.mask, np.int32, len(self.eos)) & self._everything
 
     def close(self) -> None:
         self._latest.clear()
@@ -116,7 +116,7 @@ class CompiledGrammar:
 
     def __init__(self, compiler: GrammarCompiler, order: Compile, process: GrammarProcess) -> None:
         self.compiler, self._order = compiler, order
-        self.first_outlook: Outlook = process.outlook
+        self.first_mask: NextMask = process.next_mask
         self._process = weakref.ref(process)
         self._seconds = 0.0  # that a token has lately taken
         self._lock = threading.Lock()
@@ -127,14 +127,14 @@ class CompiledGrammar:
         process = self._process()
         return process is not None and process.alive and self._seconds < SLOW_SECONDS
 
-    def advance(self, matcher: Matcher | None, token: int) -> tuple[Matcher, Outlook]:
+    def advance(self, matcher: Matcher | None, token: int) -> tuple[Matcher, NextMask]:
         """Without a matcher, the token is the first. May raise `TooCostly`."""
         if matcher:
-            following, outlook = matcher.process.advance(matcher.number, token)
+            following, next_mask = matcher.process.advance(matcher.number, token)
         else:
-            following, outlook = self._running_process().advance(START, token)
-        self._seconds = MEMORY * self._seconds + (1 - MEMORY) * outlook.cpu_seconds
-        return following, outlook
+            following, next_mask = self._running_process().advance(START, token)
+        self._seconds = MEMORY * self._seconds + (1 - MEMORY) * next_mask.cpu_seconds
+        return following, next_mask
 
     def _running_process(self) -> GrammarProcess:
         with self._lock:

@@ -11,7 +11,7 @@ from ..util.errors import EngineError, RequestError
 from .compiler import CompiledGrammar
 from .limits import TOKEN_SECONDS
 from .masks import Mask
-from .matchers import Outlook
+from .matchers import NextMask
 from .sandbox import Matcher, TooCostly
 
 TOO_COSTLY = (
@@ -26,7 +26,7 @@ class GrammarState:
 
     grammar: CompiledGrammar
     phase: str  # "reasoning", "answer", or "open" while the model may still begin to reason
-    outlook: Outlook
+    next_mask: NextMask
     matcher: Matcher | None = None  # none before the answer's first token
     tail: bytes = b""  # the end of the reasoning so far
     failure: RequestError | EngineError | None = None
@@ -38,7 +38,7 @@ class GrammarState:
         compiler = self.grammar.compiler
         if self.phase == "reasoning":
             return compiler.unfinished
-        mask = compiler.read_mask(self.outlook)
+        mask = compiler.read_mask(self.next_mask)
         return mask | compiler.mask_of(self.thinking.start) if self.phase == "open" else mask
 
     @property
@@ -48,7 +48,7 @@ class GrammarState:
     def may_stop_at(self, token: int, kept: bool) -> bool:
         """Whether the output would be complete, with or without that token in its text."""
         if kept and self.phase != "reasoning":
-            return token in self.outlook.completing
+            return token in self.next_mask.completing
         return self.is_complete
 
     def after(self, token: int) -> "GrammarState":
@@ -67,9 +67,11 @@ class GrammarState:
             )
         if self.phase == "open" and data == self.thinking.start.encode():
             return replace(self, phase="reasoning")
-        matcher, outlook = self.grammar.advance(self.matcher, token)
-        failure = RequestError(f"the grammar failed: {outlook.error}") if outlook.error else None
-        return GrammarState(self.grammar, "answer", outlook, matcher, failure=failure)
+        matcher, next_mask = self.grammar.advance(self.matcher, token)
+        failure = (
+            RequestError(f"the grammar failed: {next_mask.error}") if next_mask.error else None
+        )
+        return GrammarState(self.grammar, "answer", next_mask, matcher, failure=failure)
 
 
 class GrammarCursor:
@@ -90,7 +92,7 @@ class GrammarCursor:
     def rewind(self) -> None:
         """This also lets go of the grammar's process."""
         self._state = GrammarState(
-            self.grammar, self._phase, self.grammar.first_outlook, thinking=self._thinking
+            self.grammar, self._phase, self.grammar.first_mask, thinking=self._thinking
         )
         self._position = self.seq.prompt_len
 

@@ -41,7 +41,7 @@ class Advance(NamedTuple):
     unused: list[int]  # matchers to forget
 
 
-class Outlook(NamedTuple):
+class NextMask(NamedTuple):
     """What may come next. A matcher that has failed allows only an end token."""
 
     mask: bytes
@@ -108,29 +108,29 @@ class Matchers:
             return self._connection.send(str(error))
         matcher = llguidance.LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=LIMITS)
         self._matchers[START] = matcher
-        outlook = self._outlook(matcher, order.kept_stops)
-        if problem := outlook.error or "; ".join(matcher.get_grammar_warnings())[:500]:
+        next_mask = self._next_mask(matcher, order.kept_stops)
+        if problem := next_mask.error or "; ".join(matcher.get_grammar_warnings())[:500]:
             return self._connection.send(f"the output constraint cannot be enforced: {problem}")
-        self._connection.send((outlook, grammar.unenforced))
+        self._connection.send((next_mask, grammar.unenforced))
         while True:
             self._connection.send(self._advance(self._connection.recv(), order.kept_stops))
 
-    def _advance(self, step: Advance, kept_stops: frozenset[int]) -> Outlook:
+    def _advance(self, step: Advance, kept_stops: frozenset[int]) -> NextMask:
         for number in step.unused:
             del self._matchers[number]
         self._allow(TOKEN_SECONDS)
         began = time.thread_time()
         matcher = self._matchers[step.target] = self._matchers[step.source].deep_copy()
         matcher.consume_token(step.token)
-        outlook = self._outlook(matcher, kept_stops)
-        return outlook._replace(cpu_seconds=time.thread_time() - began)
+        next_mask = self._next_mask(matcher, kept_stops)
+        return next_mask._replace(cpu_seconds=time.thread_time() - began)
 
-    def _outlook(self, matcher: Any, kept_stops: frozenset[int]) -> Outlook:
+    def _next_mask(self, matcher: Any, kept_stops: frozenset[int]) -> NextMask:
         mask, end = matcher.compute_bitmask(), self._tokenizer.eos_token
         if error := matcher.get_error():
-            return Outlook(mask, _in_plain_words(error))
+            return NextMask(mask, _in_plain_words(error))
         completing = (x for x in kept_stops if matcher.validate_tokens([x, end]) == 2)
-        return Outlook(mask, completing=frozenset(completing))
+        return NextMask(mask, completing=frozenset(completing))
 
     def _allow(self, cpu_seconds: float) -> None:
         """Going past either limit ends the process."""

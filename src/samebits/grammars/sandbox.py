@@ -14,7 +14,7 @@ from typing import Any
 
 from ..util.errors import EngineError, RequestError
 from . import matchers
-from .matchers import START, Advance, Compile, Outlook
+from .matchers import START, Advance, Compile, NextMask
 
 
 class TooCostly(Exception):
@@ -79,14 +79,14 @@ class GrammarProcess:
         answer = self._ask(order, cancelled)
         if isinstance(answer, str):
             raise RequestError(answer)
-        self.outlook, self.unenforced = answer
+        self.next_mask, self.unenforced = answer
 
-    def advance(self, source: int, token: int) -> tuple["Matcher", Outlook]:
+    def advance(self, source: int, token: int) -> tuple["Matcher", NextMask]:
         with self._lock:
             target = next(self._numbers)
             unused = [self.unused.pop() for _ in range(len(self.unused))]
-            outlook = self._ask(Advance(source, token, target, unused))
-        return Matcher(self, target), outlook
+            next_mask = self._ask(Advance(source, token, target, unused))
+        return Matcher(self, target), next_mask
 
     def _ask(self, message: Compile | Advance, cancelled: threading.Event | None = None) -> Any:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..config import EngineConfig
-from ..media.pictures import MOST_PIXELS_IN_ALL, Picture, UndecodedImage
+from ..media.pictures import MAX_PIXELS_IN_PROMPT, Picture, UndecodedImage
 from ..media.tilers import Tiler
 from ..scheduling.cache.keys import key_root
 from ..scheduling.sequence import Tile
@@ -47,7 +47,7 @@ class ImageIntake:
 
     def _decode(self, images: list[Any]) -> list[Picture]:
         """Every limit is checked from the headers, before any pixels are decoded."""
-        if len(images) > (most := self._config.most_images):
+        if len(images) > (most := self._config.max_images):
             raise ValueError(
                 f"the prompt has {len(images)} images; the limit is {most} (limit_mm_per_prompt)"
             )
@@ -59,8 +59,8 @@ class ImageIntake:
                 tokens += sum(
                     rows * columns for rows, columns in self._tiler.layout(image.size).grids
                 )
-            if pixels > MOST_PIXELS_IN_ALL:
-                raise ValueError(f"the images have more than {MOST_PIXELS_IN_ALL} pixels in all")
+            if pixels > MAX_PIXELS_IN_PROMPT:
+                raise ValueError(f"the images have more than {MAX_PIXELS_IN_PROMPT} pixels in all")
             if tokens > self._max_model_len:
                 raise too_long(self._max_model_len, f"at least {tokens} in its images alone")
         pictures: list[Picture] = []

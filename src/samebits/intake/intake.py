@@ -179,12 +179,12 @@ class Intake:
     def _logprob_count(self, name: str, count: int | None) -> int | None:
         if count is None:
             return None
-        settled = (
+        resolved = (
             self.info.vocab if count == -1 else checks.integer(name, count, 0, self.info.vocab)
         )
-        if settled > self._max_logprobs:
+        if resolved > self._max_logprobs:
             checks.refuse(name, f"from 0 to {self._max_logprobs} (max_logprobs)", count)
-        return settled
+        return resolved
 
     def _spell_bad_words(self, params: SamplingParams) -> Iterator[list[int]]:
         """A word has other tokens after a space."""

@@ -11,7 +11,7 @@ from ..params import PoolingParams
 from ..text.pairs import Frame, truncate
 from ..util import checks
 from .checked import PoolingInfo
-from .prompts import SEAM, PromptReader
+from .prompts import MAX_EXTRA_TOKENS_PER_CUT, PromptReader
 
 PAIR_ROLES = ("query", "document")
 # By these, sentence-transformers takes a template for one that reads a content's parts.
@@ -66,7 +66,9 @@ class TextEncoder:
     def _through_template(self, texts: list[str], limits: Limits) -> list[int]:
         """Truncation leaves what the template writes after the last text."""
         if self._kept and self._side == "right":  # no later token of a text can be kept
-            limits = [min(limit or 2**31, self._kept + SEAM) for limit in limits]
+            limits = [
+                min(limit or 2**31, self._kept + MAX_EXTRA_TOKENS_PER_CUT) for limit in limits
+            ]
         if self._form.messages and len(texts) == 2 and not self._shows_pairs:
             raise ValueError("the chat template drops the roles query and document of a pair")
         cut = [self._head(x, limit) if limit else x for x, limit in zip(texts, limits, strict=True)]

@@ -27,7 +27,7 @@ class Processor:
             raise ValueError(f"the tokenizer {files.name} has no tokenizer.json")
         self.template = ChatTemplate(files, self.tokenizer, template_source(config))
         self.tiler = (
-            read_tiler(checkpoint, config.mm_processor_kwargs) if config.most_images else None
+            read_tiler(checkpoint, config.mm_processor_kwargs) if config.max_images else None
         )
 
 

@@ -17,8 +17,8 @@ from .processor import Processor
 
 KEYS = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "multi_modal_uuids"}
 PIECE = 1 << 18  # characters that tokenise in a moment
-SEAM = 64  # more tokens than cutting a text in two can add
-MOST_TOKENS = 1 << 18  # in a text that is only counted or will be truncated
+MAX_EXTRA_TOKENS_PER_CUT = 64  # more tokens than cutting a text in two can add
+MAX_TOKENS = 1 << 18  # in a text that is only counted or will be truncated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,10 +92,13 @@ class PromptReader:
     def encode(self, text: str, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
         """A text that is far too long is refused without the wait for all of it."""
         longest = self._info.max_model_len
-        most, count = longest if must_fit else max(longest, MOST_TOKENS), 0
+        most, count = longest if must_fit else max(longest, MAX_TOKENS), 0
         for start in range(0, len(text) - PIECE, PIECE):
             stop_if_cancelled()
-            count += len(self.tokenizer.encode(text[start : start + PIECE], False)) - SEAM
+            count += (
+                len(self.tokenizer.encode(text[start : start + PIECE], False))
+                - MAX_EXTRA_TOKENS_PER_CUT
+            )
             if count > most and must_fit:
                 raise too_long(longest, f"{len(text)} characters, and more than {count} tokens")
             if count > most:

@@ -27,7 +27,7 @@ class SelfAttention:
         end = self.qkv.spec.outputs - (q_end if self.gated else 0)
         qkv = ops.linear(x, self.qkv)
         q, k, v = ops.columns(qkv, 0, q_end), None, None
-        if not spec.shares:
+        if not spec.kv_source:
             k, v = ops.columns(qkv, q_end, q_end + kv_width), ops.columns(qkv, end - kv_width, end)
         if self.across_heads:
             q, k = ops.norm(q, self.across_heads[0]), ops.norm(k, self.across_heads[1])

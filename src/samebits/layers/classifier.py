@@ -20,7 +20,9 @@ class Classifier:
 
 def read_labels(weights: Weights, module: str, labels: int, hidden: int) -> Matrix:
     bias = weights.has(f"{module}.bias")
-    return weights.linear({module: labels}, hidden, bias=bias, float32_out=True, decides=True)
+    return weights.linear(
+        {module: labels}, hidden, bias=bias, float32_out=True, never_quantize=True
+    )
 
 
 def read_token_classifier(

@@ -71,7 +71,7 @@ def read_expert_sizes(
 
 def read_router(weights: Weights, module: str, sizes: ExpertSizes, bias: bool = False) -> Matrix:
     outputs = {module: sizes.count}
-    return weights.linear(outputs, sizes.hidden, bias=bias, float32_out=True, decides=True)
+    return weights.linear(outputs, sizes.hidden, bias=bias, float32_out=True, never_quantize=True)
 
 
 def read_mixture(

@@ -35,13 +35,15 @@ def read_optional_windows(config: Settings, slides: Callable[[int], object]) -> 
     return read_windows(config if is_on else config.with_values(sliding_window=None), slides)
 
 
-def read_recurrent_layers(config: Settings, recurs: Callable[[int], object]) -> list[bool]:
+def read_recurrent_layers(
+    config: Settings, recurs: Callable[[int], object], key: str = "layer_types"
+) -> list[bool]:
     """Without `layer_types`, the family's rule says which layers are recurrent."""
     count = config.size("num_hidden_layers")
     usual = ["linear_attention" if recurs(index) else FULL for index in range(count)]
-    kinds = [IS_RECURRENT.get(str(x)) for x in config.one_each("layer_types", count, usual)]
+    kinds = [IS_RECURRENT.get(str(x)) for x in config.one_each(key, count, usual)]
     if None in kinds:
-        config.refuse("layer_types")
+        config.refuse(key)
     if all(kinds):
         config.refuse("layer_types", "; at least one layer must attend")
     return list(map(bool, kinds))

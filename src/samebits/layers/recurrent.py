@@ -11,7 +11,7 @@ from ..weights.reader import Weights
 @dataclass(frozen=True, kw_only=True)
 class GatedDelta:
     qkv_and_gate: Matrix
-    shares_and_steps: Matrix
+    beta_and_steps: Matrix
     convolution: Convolution
     recurrence: Recurrence
     norm: Norm
@@ -21,9 +21,9 @@ class GatedDelta:
         heads, values = self.recurrence.heads, self.norm.width
         keys = self.recurrence.key_heads * self.recurrence.key_dim
         qkv, gate = split(ops, ops.linear(x, self.qkv_and_gate), 2 * keys + values, values)
-        shares, steps = split(ops, ops.linear(x, self.shares_and_steps), heads, heads)
+        beta, steps = split(ops, ops.linear(x, self.beta_and_steps), heads, heads)
         q, k, v = split(ops, ops.convolve(qkv, self.convolution), keys, keys, values)
-        mixed = ops.norm(ops.scan(q, k, v, steps, shares, self.recurrence), self.norm)
+        mixed = ops.norm(ops.scan(q, k, v, steps, beta, self.recurrence), self.norm)
         return ops.linear(ops.pointwise("silu_gate", mixed, gate), self.out, residual)
 
 

@@ -66,10 +66,10 @@ class WantedRows:
         k: Tensor,
         v: Tensor,
         steps: Tensor,
-        shares: Tensor | None,
+        beta: Tensor | None,
         layer: Recurrence,
     ) -> Tensor:
-        return self.take(self._ops.scan(q, k, v, steps, shares, layer))
+        return self.take(self._ops.scan(q, k, v, steps, beta, layer))
 
     def take(self, x: Tensor) -> Tensor:
         if self._is_narrowed(x):

@@ -15,7 +15,7 @@ from ..util.errors import RequestError
 from ..weights.ledger import Ledger
 from ..weights.lora import Factors, bind_adapter, read_adapter
 
-KEPT = 2  # of those that nobody uses, so that the next call need not pack them again
+MAX_IDLE_ADAPTERS = 2  # of those that nobody uses, so that the next call need not pack them again
 
 
 class LoadedAdapter(NamedTuple):
@@ -30,7 +30,7 @@ class Adapters:
         self._ledger, self._backend, self._config = ledger, backend, config
         self.by_digest = WeakValueDictionary[bytes, Adapter]()
         self.held: dict[str | None, Adapter] = {}  # by name; None is the default one
-        self._recent = deque[Adapter](maxlen=KEPT)
+        self._recent = deque[Adapter](maxlen=MAX_IDLE_ADAPTERS)
 
     def read(self, path: str | os.PathLike[str] | Files) -> LoadedAdapter:
         """The files are read each time, since a trainer saves new numbers under an old path."""

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..backends.base import Backend
-from ..config import MOST_PACED_TOKENS, EngineConfig
+from ..config import MAX_PACED_TOKENS, EngineConfig
 from ..execution.runner import Runner
 from ..scheduling.cache.kinds import Window, most_held
 from ..scheduling.cache.states import SHORTEST_INTERVAL, SLOTS_PER_SEQUENCE, StateGroup
+from ..util.integers import ceil_div
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class CacheSize(NamedTuple):
 
 
 def working_memory(config: EngineConfig) -> int:
-    return WORKING_MEMORY * max((config.max_num_batched_tokens or 0) // MOST_PACED_TOKENS, 1)
+    return WORKING_MEMORY * max((config.max_num_batched_tokens or 0) // MAX_PACED_TOKENS, 1)
 
 
 def size_cache(
@@ -84,7 +85,7 @@ def state_group(runner: Runner, num_slots: int) -> StateGroup | None:
 
 
 def _blocks_for_one(config: EngineConfig, window: Window, longest: int) -> int:
-    whole = -(-longest // config.block_size)
+    whole = ceil_div(longest, config.block_size)
     if window is None:
         return whole
     return min(whole, most_held(window, config.longest_chunk, config.block_size))
@@ -115,7 +116,7 @@ def _memory(
             )
         return size
     # The back end's share of what is left, or more if one whole sequence needs it.
-    useful = each * -(-longest // config.block_size) * max(config.max_num_seqs or 0, 128)
+    useful = each * ceil_div(longest, config.block_size) * max(config.max_num_seqs or 0, 128)
     share = min(int(room * backend.cache_share), useful + 2 * states)
     return max(share, min(least + fewest_states, room * 4 // 5))
 
@@ -169,8 +170,10 @@ def _favour_length(
     for window in filter(None, block_bytes):
         excess = _bytes(num_blocks | {None: needed[None]}, block_bytes) - memory
         kept = max(needed[window], 0 if config.max_model_len else num_blocks[window] // 2)
-        wanted = -(-excess // block_bytes[window])
-        num_blocks[window] -= max(min(wanted, num_blocks[window] - kept), 0)
+        wanted = ceil_div(excess, block_bytes[window])
+        spare = num_blocks[window] - kept
+        if wanted > 0 and spare > 0:
+            num_blocks[window] -= min(wanted, spare)
     if num_blocks[None] < needed[None]:
         num_blocks[None] += (memory - _bytes(num_blocks, block_bytes)) // block_bytes[None]
 

@@ -16,10 +16,10 @@ from ..config import EngineConfig
 from ..intake.processor import Processor, template_source
 from ..layers.model import Model
 from ..models import find_family
-from ..models.assembly import Assembly
 from ..text.tokenizer import Tokenizer
 from ..util import checks
 from ..weights.loader import Loader
+from .assembly import Assembly
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from ..util.cancellation import stop_if_cancelled
 from .metadata import without_metadata
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-MOST_PIXELS = 1 << 26  # in an image
-MOST_PIXELS_IN_ALL = 1 << 28  # in a prompt's images
+MAX_PIXELS = 1 << 26  # in an image
+MAX_PIXELS_IN_PROMPT = 1 << 28  # in a prompt's images
 
 
 # What turns an image upright, by its EXIF orientation.
@@ -60,9 +60,9 @@ class UndecodedImage:
         self._file = bytes(given) if isinstance(given, bytes | bytearray) else None
         self._image = _in_memory(given) if self._file is None else _open(self._file)
         self.size = width, height = self._image.size
-        if not 0 < width * height <= MOST_PIXELS:
+        if not 0 < width * height <= MAX_PIXELS:
             raise ValueError(
-                f"the image has {width} by {height} pixels; it must have from 1 to {MOST_PIXELS}"
+                f"the image has {width} by {height} pixels; it must have from 1 to {MAX_PIXELS}"
             )
 
     def decode(self) -> Picture:
@@ -129,7 +129,7 @@ def _decoding() -> Iterator[None]:
     except UnidentifiedImageError:
         raise ValueError("the image is not a PNG, JPEG, WebP or GIF file") from None
     except Image.DecompressionBombError:
-        raise ValueError(f"the image has more than the limit of {MOST_PIXELS} pixels") from None
+        raise ValueError(f"the image has more than the limit of {MAX_PIXELS} pixels") from None
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise ValueError(f"the image is truncated or damaged: {error}") from None
 

@@ -11,7 +11,7 @@ from ..backends.ops import Array
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.config.settings import Settings
 from ..util import checks
-from .pictures import MOST_PIXELS
+from .pictures import MAX_PIXELS
 
 FILE = "preprocessor_config.json"
 COMMON = {"resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"}
@@ -158,7 +158,7 @@ class QwenTiler(Tiler):
         areas = settings.section("size")
         self._least = settings.size("min_pixels", areas.get("shortest_edge"))
         self._most = settings.size("max_pixels", areas.get("longest_edge"))
-        checks.integer(f"the least number of pixels in {FILE}", self._least, 1, MOST_PIXELS)
+        checks.integer(f"the least number of pixels in {FILE}", self._least, 1, MAX_PIXELS)
 
     def layout(self, size: Size) -> Layout:
         if max(size) > 200 * min(size):

@@ -1,36 +1,31 @@
-"""The model families, a file for each."""
+"""The model families. Each lineage has one file, which imports no other family."""
 
 import logging
-import re
 from collections.abc import Callable
 
+from ..checkpoints.config.architecture import GENERATING_HEADS, parse_class, read_architecture
 from ..checkpoints.config.settings import Settings
 from ..layers.model import Model, Tower
 from ..weights.reader import Weights
 from .bert import Bert, Roberta
-from .gemma2 import Gemma2
-from .gemma3 import Gemma3
+from .gemma import Gemma2, Gemma3
 from .gemma4 import Gemma4
 from .gpt2 import Gpt2
 from .gpt_oss import GptOss
-from .granite_hybrid import Granite, GraniteHybrid, GraniteMoe
+from .granite import Granite, GraniteHybrid, GraniteMoe
 from .huginn import Huginn
 from .idefics3 import Idefics3, Idefics3Tower
 from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama
-from .mistral import Mistral
-from .mixtral import Mixtral
+from .mistral import Mistral, Mixtral
 from .nanbeige import Nanbeige
-from .olmo2 import Olmo2
-from .olmo3 import Olmo3
+from .olmo import Olmo2, Olmo3
 from .ouro import Ouro
 from .phi3 import Phi3
 from .qwen2 import Qwen2
-from .qwen3 import Qwen3
-from .qwen3_5 import Qwen35, Qwen35Moe
+from .qwen3 import Qwen3, Qwen3Moe
+from .qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from .qwen3_5_vision import Qwen35Tower
-from .qwen3_moe import Qwen3Moe
-from .qwen3_next import Qwen3Next
 from .smollm3 import SmolLm3
 
 log = logging.getLogger(__name__)
@@ -87,45 +82,35 @@ TOWERS: dict[str, Callable[[Settings, Weights, int], Tower]] = {
     "qwen3_5": Qwen35Tower,
     "qwen3_5_moe": Qwen35Tower,
 }
-KNOWN_HEADS = re.compile(
-    "For(CausalLM|ConditionalGeneration|MaskedLM|PreTraining|(Sequence|Token)Classification)"
-    "|LMHeadModel"
-)
 
 
 def find_family(config: Settings) -> Family:
-    """By architecture, or else by model_type, which is all that transformers goes by."""
-    named, kind = config.get("architectures"), config.get("model_type")
+    """The family of config.json's architecture, or else of its model_type, as in transformers."""
+    named, kind = read_architecture(config), config.get("model_type")
     for (architecture, _), family in FAMILIES.items():
-        if named == [architecture]:
+        if named.name == architecture:
             return family
     # Trainers' wrappers rename the class, but a class with an unknown head is another model.
-    is_known = not named or KNOWN_HEADS.search(str(named)) or is_bare(config)
+    is_known = not named.name or named.head or named.is_bare_body_of(kind)
     for (architecture, model_type), family in FAMILIES.items():
         if kind == model_type and is_known:
             _refuse_own_code(config, architecture)
-            if re.search("ForCausalLM|ForConditionalGeneration|LMHeadModel", str(named)):
-                log.warning("%s is run as %s, by its model_type", named, architecture)
+            if named.head in GENERATING_HEADS:
+                log.warning("%r is run as %s, by its model_type", named.name, architecture)
             return family
     supported = ", ".join(architecture for architecture, _ in FAMILIES)
-    raise ValueError(f"unknown architecture {named or kind} in config.json; supported: {supported}")
+    raise ValueError(
+        f"unknown architecture {named.name or kind!r} in config.json; supported: {supported}"
+    )
 
 
 def _refuse_own_code(config: Settings, architecture: str) -> None:
-    """A checkpoint that maps its model to a class of its own may compute anything."""
-    body = KNOWN_HEADS.sub("", architecture).removesuffix("Model")
+    """Refuse a checkpoint that maps its model to its own class, which may compute anything."""
     for auto_class, code in config.section("auto_map").values.items():
-        name = str(code).rpartition(".")[2]
-        is_known = KNOWN_HEADS.sub("", name).removesuffix("Model") == body
-        if auto_class.startswith("AutoModel") and not is_known:
+        mapped = parse_class(str(code).rpartition(".")[2])
+        if auto_class.startswith("AutoModel") and mapped.body != parse_class(architecture).body:
             raise ValueError(
-                f"auto_map in config.json names the checkpoint's own class {name}, and its code is "
-                f"never run. If that class computes what {architecture} does, set architectures "
-                f'to ["{architecture}"] in hf_overrides'
+                f"auto_map in config.json names the checkpoint's own class {mapped.name}, and its "
+                f"code is never run. If that class computes what {architecture} does, set "
+                f'architectures to ["{architecture}"] in hf_overrides'
             )
-
-
-def is_bare(config: Settings) -> bool:
-    """Whether the architecture is a body with no head, such as Qwen3Model."""
-    body = re.sub("[_-]", "", f"{config.get('model_type')}model")
-    return str(config.get("architectures")).lower().replace("_", "") == str([body])

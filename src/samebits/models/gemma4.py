@@ -194,7 +194,7 @@ class Gemma4(Model):
             weights.ignore("k_proj", "v_proj", "k_norm")
             source, projections = self.latest[kind], "q"
             q_norm = weights.norm("q_norm", sizes.head_dim, sizes.eps)
-            spec = replace(source, shares=source, q_norm=q_norm, k_norm=None, v_norm=None)
+            spec = replace(source, kv_source=source, q_norm=q_norm, k_norm=None, v_norm=None)
         else:
             projections = "qk" if kind == FULL and config.flag("attention_k_eq_v") else "qkv"
             ones = weights.vector(np.ones(sizes.head_dim))

@@ -3,11 +3,11 @@
 from ..backends.ops import Array, ClampedSwiglu, Mixture
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
+from ..layers.decoder import StandardDecoder
 from ..layers.experts import Experts, read_expert_sizes, read_router
 from ..layers.kinds import read_windows
 from ..layers.model import Sublayer
 from ..weights.reader import Weights
-from .llama import Llama
 
 DEFAULTS = {
     "head_dim": 64,
@@ -27,12 +27,13 @@ DEFAULTS = {
 }
 
 
-class GptOss(Llama):
+class GptOss(StandardDecoder):
     extra_eos = ("<|call|>", "<|return|>")
 
-    def __init__(self, config: Settings, weights: Weights) -> None:
+    defaults = DEFAULTS
+
+    def read_settings(self, config: Settings, weights: Weights) -> None:
         config.require(hidden_act="silu")
-        super().__init__(config.with_defaults(**DEFAULTS), weights)
 
     def read_windows(self, config: Settings) -> list[int | None]:
         return read_windows(config, lambda index: index % 2 == 0)

@@ -3,12 +3,12 @@
 from ..backends.ops import Array, Ops, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
+from ..layers.decoder import StandardDecoder
 from ..layers.mlp import Mlp, read_activation
 from ..layers.model import Layer, Tower
 from ..layers.prenorm import PreNormLayer
 from ..layers.sizes import read_sizes
 from ..weights.reader import Weights
-from .llama import Llama
 
 # Their configs leave out whatever has transformers' default.
 TEXT_DEFAULTS = {
@@ -28,10 +28,11 @@ VISION_DEFAULTS = {
 }
 
 
-class Idefics3(Llama):
-    def __init__(self, config: Settings, weights: Weights) -> None:
+class Idefics3(StandardDecoder):
+    defaults = TEXT_DEFAULTS
+
+    def read_settings(self, config: Settings, weights: Weights) -> None:
         config.require(model_type="llama")
-        super().__init__(config.with_defaults(**TEXT_DEFAULTS), weights)
 
 
 class Idefics3Tower(Tower):

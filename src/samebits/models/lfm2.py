@@ -6,14 +6,14 @@ import numpy as np
 
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
+from ..layers.decoder import StandardDecoder
 from ..layers.experts import Experts, read_expert_sizes
 from ..layers.kinds import read_recurrent_layers
 from ..layers.mlp import Mlp
-from ..layers.model import Decoder, Sublayer
+from ..layers.model import Layer, Sublayer
 from ..layers.prenorm import PreNormLayer
 from ..layers.recurrent import ShortConv, read_convolution
-from ..layers.rope import read_rope
-from ..layers.sizes import read_sizes
+from ..layers.sizes import Sizes, read_sizes
 from ..weights.reader import Weights
 
 DEFAULTS = {
@@ -31,32 +31,37 @@ MOE_DEFAULTS = {
 }
 
 
-class Lfm2(Decoder):
-    def __init__(self, config: Settings, weights: Weights) -> None:
-        config = config.with_defaults(**DEFAULTS)
-        inner, eps = self.read_inner_size(config), config.number("norm_eps", 1e-5)
-        self.sizes = sizes = replace(read_sizes(config), inner=inner, eps=eps)
-        self.rope, self.max_len = read_rope(config, sizes.head_dim, weights.warn)
+class Lfm2(StandardDecoder):
+    defaults = DEFAULTS
+    final_norm = "model.embedding_norm"
+
+    def read_settings(self, config: Settings, weights: Weights) -> None:
         is_listed = config.get("full_attn_idxs") is not None
         attends = config.sizes("full_attn_idxs")
-        layers = read_recurrent_layers(config, lambda index: is_listed and index not in attends)
+        self.is_recurrent = read_recurrent_layers(config, lambda i: is_listed and i not in attends)
 
-        tied = config.flag("tie_embedding", config.flag("tie_word_embeddings", True))
-        self.embedding, self.unembedding = weights.embedding_and_head(
-            "model.embed_tokens", "lm_head", sizes.vocab, sizes.hidden, tied=tied
+    def read_sizes(self, config: Settings) -> Sizes:
+        inner, eps = self.read_inner_size(config), config.number("norm_eps", 1e-5)
+        return replace(read_sizes(config), inner=inner, eps=eps)
+
+    def read_windows(self, config: Settings) -> list[int | None]:
+        return [None] * len(self.is_recurrent)
+
+    def is_tied(self, config: Settings) -> bool:
+        return config.flag("tie_embedding", config.flag("tie_word_embeddings", True))
+
+    def read_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
+        return PreNormLayer(
+            before_mixer=self.read_norm(weights, "operator_norm"),
+            mixer=self.read_mixer(config, weights, index),
+            before_mlp=self.read_norm(weights, "ffn_norm"),
+            mlp=self.read_mlp(config, weights.under("feed_forward"), index),
         )
-        self.layers = []
-        for index, is_recurrent in enumerate(layers):
-            own = weights.under(f"model.layers.{index}")
-            read_mixer = self.read_convolution if is_recurrent else self.read_attention
-            layer = PreNormLayer(
-                before_mixer=own.norm("operator_norm", sizes.hidden, eps),
-                mixer=read_mixer(config, own),
-                before_mlp=own.norm("ffn_norm", sizes.hidden, eps),
-                mlp=self.read_mlp(config, own.under("feed_forward"), index),
-            )
-            self.layers.append(layer)
-        self.norm = weights.norm("model.embedding_norm", sizes.hidden, eps)
+
+    def read_mixer(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        if self.is_recurrent[index]:
+            return self.read_convolution(config, weights)
+        return super().read_mixer(config, weights, index)
 
     def read_inner_size(self, config: Settings) -> int:
         inner = config.size("block_ff_dim", config.get("intermediate_size"))
@@ -79,8 +84,8 @@ class Lfm2(Decoder):
             out=weights.linear({"out_proj": hidden}, hidden, bias=bias),
         )
 
-    def read_attention(self, config: Settings, weights: Weights) -> Sublayer:
-        sizes, weights = self.sizes, weights.under("self_attn")
+    def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
+        sizes = self.sizes
         norms = {
             f"{x}_norm": weights.norm(f"{x}_layernorm", sizes.head_dim, sizes.eps) for x in "qk"
         }
@@ -92,8 +97,7 @@ class Lfm2(Decoder):
 
 
 class Lfm2Moe(Lfm2):
-    def __init__(self, config: Settings, weights: Weights) -> None:
-        super().__init__(config.with_defaults(**MOE_DEFAULTS), weights)
+    defaults = DEFAULTS | MOE_DEFAULTS
 
     def read_inner_size(self, config: Settings) -> int:
         return config.size("intermediate_size")

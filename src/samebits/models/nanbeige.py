@@ -1,9 +1,9 @@
-"""Nanbeige: Llama's layers and final norm, run a fixed number of times."""
+"""Nanbeige: the standard decoder's layers and final norm, run a fixed number of times."""
 
 from ..checkpoints.config.settings import Settings
+from ..layers.decoder import StandardDecoder
 from ..layers.model import LoopedDecoder
 from ..weights.reader import Weights
-from .llama import Llama
 
 # Research options that the released checkpoint leaves off.
 UNIMPLEMENTED = """
@@ -14,10 +14,9 @@ UNIMPLEMENTED = """
 """
 
 
-class Nanbeige(LoopedDecoder, Llama):
-    def __init__(self, config: Settings, weights: Weights) -> None:
+class Nanbeige(LoopedDecoder, StandardDecoder):
+    def read_settings(self, config: Settings, weights: Weights) -> None:
         config.forbid(*UNIMPLEMENTED.split())
         config.require(pretraining_tp=1)
         config.section("rope_parameters").require(rope_type="default", type="default")
         self.default_loops = config.size("num_loops", 1)
-        super().__init__(config, weights)

@@ -1,12 +1,12 @@
-"""Phi-3 and Phi-4: Llama with stacked projections, and LongRoPE over all or part of each head."""
+"""Phi-3 and Phi-4: stacked projections, and LongRoPE over all or part of each head."""
 
 from ..checkpoints.config.settings import Settings
-from ..layers.attention import SelfAttention, attention_spec
+from ..layers.attention import SelfAttention
+from ..layers.decoder import StandardDecoder
 from ..layers.mlp import Mlp
 from ..layers.model import Sublayer
 from ..layers.rope import Rope, read_rope
 from ..weights.reader import Weights
-from .llama import Llama
 
 DEFAULTS = {
     "max_position_embeddings": 4096,
@@ -15,14 +15,15 @@ DEFAULTS = {
 }
 
 
-class Phi3(Llama):
-    def __init__(self, config: Settings, weights: Weights) -> None:
+class Phi3(StandardDecoder):
+    defaults = DEFAULTS
+
+    def read_settings(self, config: Settings, weights: Weights) -> None:
         config.forbid("attention_bias", "mlp_bias", "lm_head_bias")
         # Phi-4-multimodal wraps each projection in adapters, which text does not use.
         is_multimodal = config.get("model_type") == "phi4mm"
         is_wrapped = weights.has("model.layers.0.mlp.down_proj.base_layer.weight")
         self.suffix = ".base_layer" if is_multimodal and is_wrapped else ""
-        super().__init__(config.with_defaults(**DEFAULTS), weights)
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
         for layout in ("rope_scaling", "rope_parameters"):
@@ -39,7 +40,7 @@ class Phi3(Llama):
         q, kv = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
         return SelfAttention(
             qkv=weights.linear({f"qkv_proj{self.suffix}": q + 2 * kv}, sizes.hidden),
-            spec=attention_spec(sizes, self.rope, window=self.windows[index]),
+            spec=self.read_attention_spec(config, weights, index),
             out=weights.linear({f"o_proj{self.suffix}": sizes.hidden}, q),
         )
 

@@ -1,24 +1,59 @@
-"""Qwen3: Llama with a norm on each query head and each key head."""
+"""Qwen3 and Qwen3-MoE: the standard decoder, with a norm on each query head and each key head."""
 
+from dataclasses import replace
+
+from ..backends.ops import Attention
 from ..checkpoints.config.settings import Settings
-from ..layers.attention import SelfAttention, attention_spec, read_head_norms
+from ..layers.attention import attention_spec, read_head_norms
+from ..layers.decoder import StandardDecoder
+from ..layers.experts import Experts, has_experts, read_expert_sizes
 from ..layers.kinds import read_optional_windows
+from ..layers.model import Sublayer
+from ..layers.sizes import Sizes, read_sizes
 from ..weights.reader import Weights
-from .llama import Llama
+
+DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+MOE_DEFAULTS = DEFAULTS | {
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
 
 
-class Qwen3(Llama):
-    def __init__(self, config: Settings, weights: Weights) -> None:
-        config = config.with_defaults(max_position_embeddings=32768, sliding_window=4096)
-        config = config.with_values(head_dim=config.get("head_dim", 128), mlp_bias=False)
-        super().__init__(config, weights)
+class Qwen3(StandardDecoder):
+    defaults = DEFAULTS
+    may_have_mlp_bias = False
+
+    def read_sizes(self, config: Settings) -> Sizes:
+        return replace(read_sizes(config), head_dim=config.size("head_dim", 128))
 
     def read_windows(self, config: Settings) -> list[int | None]:
         first = config.size("max_window_layers", 28, least=0)
         return read_optional_windows(config, lambda index: index >= first)
 
-    def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
-        sizes, bias = self.sizes, config.flag("attention_bias")
-        norms = read_head_norms(weights, sizes)
-        spec = attention_spec(sizes, self.rope, window=self.windows[index], **norms)
-        return SelfAttention.read(weights, sizes, spec, qkv_bias=bias, out_bias=bias)
+    def read_attention_spec(self, config: Settings, weights: Weights, index: int) -> Attention:
+        norms = read_head_norms(weights, self.sizes)
+        return attention_spec(self.sizes, self.rope, window=self.windows[index], **norms)
+
+
+class Qwen3Moe(Qwen3):
+    """All or some of the layers have experts."""
+
+    defaults = MOE_DEFAULTS
+
+    def read_sizes(self, config: Settings) -> Sizes:
+        return read_sizes(config)
+
+    def read_windows(self, config: Settings) -> list[int | None]:
+        is_on = config.flag("use_sliding_window")
+        window = config.optional_size("sliding_window") if is_on else None
+        return [window] * config.size("num_hidden_layers")
+
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        if not has_experts(config, index):
+            return super().read_mlp(config, weights, index)
+        sizes = read_expert_sizes(config, inner="moe_intermediate_size")
+        renormalise = config.flag("norm_topk_prob")
+        return Experts.read(weights, sizes, self.activation, renormalise=renormalise)

@@ -1,13 +1,14 @@
-"""Qwen3.5: gated delta net in most layers, and attention with an output gate in the others."""
+"""Qwen3.5 and Qwen3-Next: gated delta net in most layers, and gated attention in the others."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from ..backends.ops import Matrix, Norm, Recurrence
+from ..backends.ops import Array, Matrix, Norm, Recurrence
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
-from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes
+from ..layers.decoder import StandardDecoder
+from ..layers.experts import Experts, WithSharedExpert, has_experts, read_expert_sizes
 from ..layers.kinds import read_recurrent_layers
 from ..layers.mlp import Mlp
 from ..layers.model import Sublayer
@@ -15,7 +16,6 @@ from ..layers.recurrent import GatedDelta, read_convolution, read_decay
 from ..layers.rope import Rope, read_rope
 from ..layers.sizes import Sizes
 from ..weights.reader import Weights
-from .llama import Llama
 
 DEFAULTS = {
     "vocab_size": 248320,
@@ -39,16 +39,22 @@ MOE_DEFAULTS = {
 }
 
 
-class Qwen35(Llama):
-    norm_offset = 1.0
+NEXT_DEFAULTS = {"vocab_size": 151936, "num_experts": 512, "num_experts_per_tok": 10}
 
-    def __init__(self, config: Settings, weights: Weights) -> None:
+
+class Qwen35(StandardDecoder):
+    defaults = DEFAULTS
+    norm_offset = 1.0
+    may_have_mlp_bias = False
+
+    def read_settings(self, config: Settings, weights: Weights) -> None:
         config.require(hidden_act="silu", attn_output_gate=True)
-        config = config.with_defaults(**DEFAULTS).with_values(mlp_bias=False, sliding_window=None)
         interval = config.size("full_attention_interval", 4)
         self.is_recurrent = read_recurrent_layers(config, lambda index: (index + 1) % interval)
-        weights.ignore("mtp")  # it predicts further tokens, for a drafter
-        super().__init__(config, weights)
+        weights.ignore("mtp")  # a draft head
+
+    def read_windows(self, config: Settings) -> list[int | None]:
+        return [None] * len(self.is_recurrent)
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
         """Positions have three axes, which the frequencies take in turn. In text all are equal."""
@@ -96,12 +102,12 @@ class Qwen35(Llama):
             **read_decay(weights, heads),
         )
         keys, values = recurrence.key_heads * recurrence.key_dim, heads * recurrence.value_dim
-        qkv_and_gate, shares_and_steps = self.read_projections(weights, recurrence)
+        qkv_and_gate, beta_and_steps = self.read_projections(weights, recurrence)
         taps = config.size("linear_conv_kernel_dim")
         each_head = weights.join([weights.floats("norm.weight", recurrence.value_dim)] * heads)
         return GatedDelta(
             qkv_and_gate=qkv_and_gate,
-            shares_and_steps=shares_and_steps,
+            beta_and_steps=beta_and_steps,
             convolution=read_convolution(
                 weights.under("conv1d"), 2 * keys + values, taps, bias=False, silu=True
             ),
@@ -117,12 +123,11 @@ class Qwen35(Llama):
         wide = {"in_proj_qkv": 2 * keys + values, "in_proj_z": values}
         narrow = {"in_proj_b": layer.heads, "in_proj_a": layer.heads}
         hidden = self.sizes.hidden
-        return weights.linear(wide, hidden), weights.linear(narrow, hidden, decides=True)
+        return weights.linear(wide, hidden), weights.linear(narrow, hidden, never_quantize=True)
 
 
 class Qwen35Moe(Qwen35):
-    def __init__(self, config: Settings, weights: Weights) -> None:
-        super().__init__(config.with_defaults(**MOE_DEFAULTS), weights)
+    defaults = DEFAULTS | MOE_DEFAULTS
 
     def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         config.require(norm_topk_prob=True)
@@ -137,5 +142,33 @@ def read_experts(
     return WithSharedExpert(
         routed=Experts.read(weights, routed, "silu", renormalise=renormalise),
         shared=Mlp.read(weights.under("shared_expert"), shared, "silu"),
-        gate=weights.linear({"shared_expert_gate": 1}, sizes.hidden, decides=True),
+        gate=weights.linear({"shared_expert_gate": 1}, sizes.hidden, never_quantize=True),
     )
+
+
+class Qwen3Next(Qwen35):
+    """The delta net's projections are stored by key head."""
+
+    defaults = DEFAULTS | MOE_DEFAULTS | NEXT_DEFAULTS
+
+    def read_projections(self, weights: Weights, layer: Recurrence) -> tuple[Matrix, Matrix]:
+        sharers, hidden = layer.heads // layer.key_heads, self.sizes.hidden
+        values = sharers * layer.value_dim
+        wide = _by_part(layer.key_heads, [layer.key_dim, layer.key_dim, values, values])
+        narrow = _by_part(layer.key_heads, [sharers, sharers])
+        return (
+            weights.linear({"in_proj_qkvz": len(wide)}, hidden, order=wide),
+            weights.linear({"in_proj_ba": len(narrow)}, hidden, order=narrow, never_quantize=True),
+        )
+
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        if not config.size("num_experts", least=0) or not has_experts(config, index):
+            return super().read_mlp(config, weights, index)
+        renormalise = config.flag("norm_topk_prob", True)
+        return read_experts(config, weights, self.sizes, renormalise=renormalise)
+
+
+def _by_part(key_heads: int, widths: list[int]) -> Array:
+    """The rows of every key head's first part, then those of every second part, and so on."""
+    rows = np.arange(key_heads * sum(widths)).reshape(key_heads, -1)
+    return np.concatenate(np.hsplit(rows, np.cumsum(widths[:-1])), axis=None)

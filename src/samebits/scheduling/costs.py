@@ -1,10 +1,15 @@
-"""What a step costs: `floor * reads + rate * work` seconds.
+"""Estimates what a step costs, from the model's shape and from measured steps.
 
-Work is counted in rows through the layers, and reads in the weights that one row needs. The
-model's shape gives both. Floor and rate are measured.
+Work is counted in rows through the layers, and reads in the weights that one row needs. The rate is
+seconds for each unit of work, and a floor is seconds for each unit of reads. Two formulas apply:
+
+- Pacing adds prefill to a step, which takes `floor * reads + rate * work`.
+- Drafting adds a few rows to a decode step, where arithmetic hides behind the reading of weights.
+  Such a step takes `hypot(decode_floor * reads, rate * work)`.
 """
 
 import bisect
+import math
 from typing import NamedTuple
 
 from .sequence import Sequence, Span
@@ -48,7 +53,7 @@ class RelativeCosts(NamedTuple):
 class StepCosts:
     def __init__(self, relative: RelativeCosts) -> None:
         self.relative = relative
-        self._floor = 0.0
+        self._floor = self._decode_floor = 0.0
         self._work = self._seconds = 0.0  # decaying sums, so small steps hardly move the rate
         self._warm = False
 
@@ -59,6 +64,18 @@ class StepCosts:
     @property
     def floor(self) -> float:
         return self._floor or FIRST_FLOOR * self.rate
+
+    @property
+    def decode_rate(self) -> float:
+        """The rate, or a guess from the decode floor. It is 0 until a step has been measured."""
+        return self.rate or self._decode_floor / FIRST_FLOOR
+
+    @property
+    def decode_floor(self) -> float:
+        return self._decode_floor or FIRST_FLOOR * self.rate
+
+    def decode_seconds(self, work: float, rows: int) -> float:
+        return math.hypot(self.decode_floor * self.relative.reads(rows), self.decode_rate * work)
 
     def seconds(self, work: float, rows: float) -> float:
         return self.floor * self.relative.reads(rows) + self.rate * work
@@ -80,6 +97,17 @@ class StepCosts:
         return self.relative.work(span.start, span.rows, scored)
 
     def record(self, work: float, rows: int, seconds: float, prefilled: bool) -> None:
+        self._record_for_pacing(work, rows, seconds, prefilled)
+        if not prefilled:
+            self._record_decode(work, rows, seconds)
+
+    def _record_decode(self, work: float, rows: int, seconds: float) -> None:
+        reading = math.sqrt(max(seconds**2 - (self.rate * work) ** 2, (seconds / 4) ** 2))
+        floor = reading / self.relative.reads(rows)
+        before = self._decode_floor or floor
+        self._decode_floor = MEMORY * before + (1 - MEMORY) * min(floor, 2 * before)
+
+    def _record_for_pacing(self, work: float, rows: int, seconds: float, prefilled: bool) -> None:
         if not self._warm:  # the first step also loads kernels
             self._warm = True
             return

@@ -1,17 +1,14 @@
 """Decides how many tokens each decoding sequence drafts.
 
-A decode step is bound by reading the weights until its rows add up to as much arithmetic, so
-its time is taken as hypot(floor * reads, rate * work). Drafts are added, likeliest first, for as
-long as they raise the expected tokens a second.
+Drafts are added, likeliest first, for as long as they raise the expected tokens a second.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from .costs import FIRST_FLOOR, MEMORY, StepCosts
+from .costs import StepCosts
 from .sequence import Sequence
 
 PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
@@ -48,7 +45,6 @@ class DraftLengths:
     ) -> None:
         self.most, self._adaptive, self._offer = most, adaptive, offer
         self._costs = costs
-        self._floor = 0.0
         self._records = WeakKeyDictionary[Sequence, dict[float, _Record]]()
         self._consulted = WeakKeyDictionary[Sequence, _Record]()
 
@@ -60,7 +56,7 @@ class DraftLengths:
         if not self._adaptive or not offers:
             return {seq: offer.tokens for seq, offer in offers.items()}
         chances = {seq: self._chance(seq, offer) for seq, offer in offers.items()}
-        if not (self._costs.rate or self._floor):
+        if not self._costs.decode_rate:
             return {seq: min(offer.tokens, 2) for seq, offer in offers.items()}
         gains = [
             (chance**depth, seq)
@@ -76,13 +72,6 @@ class DraftLengths:
         if record := self._consulted.get(seq):
             record.update(AFTER_DRAFTING, accepted, min(accepted + 1, drafted))
 
-    def measure(self, work: float, rows: int, seconds: float) -> None:
-        """Learn from a step that had no prefill."""
-        reading = math.sqrt(max(seconds**2 - (self._costs.rate * work) ** 2, (seconds / 4) ** 2))
-        floor = reading / self._costs.relative.reads(rows)
-        before = self._floor or floor
-        self._floor = MEMORY * before + (1 - MEMORY) * min(floor, 2 * before)
-
     def _chance(self, seq: Sequence, offer: Offer) -> float:
         records = self._records.setdefault(seq, {})
         record = self._consulted[seq] = records.setdefault(offer.confidence, _Record())
@@ -96,11 +85,8 @@ class DraftLengths:
         decoding: list[Sequence],
         prefilling: bool,
     ) -> dict[Sequence, int]:
-        relative, rate = self._costs.relative, self._costs.rate or self._floor / FIRST_FLOOR
-        floor = self._floor or FIRST_FLOOR * rate
-
-        def decode_seconds(work: float, rows: int) -> float:
-            return math.hypot(floor * relative.reads(rows), rate * work)
+        costs, relative = self._costs, self._costs.relative
+        rate, floor, decode_seconds = costs.decode_rate, costs.decode_floor, costs.decode_seconds
 
         work, rows = sum(relative.work(seq.computed, 1, 1) for seq in decoding), len(decoding)
         tokens, seconds = float(rows), decode_seconds(work, rows)
@@ -114,7 +100,7 @@ class DraftLengths:
                 extra = decode_seconds(work + row, rows + 1) - decode_seconds(work, rows)
             depth = lengths.get(seq, 0) + 1
             offer = offers[seq]
-            backlog = offer.backlog / _outlook(seq) if depth == 1 else 0
+            backlog = offer.backlog / _expected_tokens(seq) if depth == 1 else 0
             drafting = floor if depth > passes else rate * row  # a pass hides its first row
             extra += offer.cost * (drafting + rate * backlog)
             if gain * seconds >= MARGIN * extra * tokens:
@@ -124,6 +110,6 @@ class DraftLengths:
         return lengths
 
 
-def _outlook(seq: Sequence) -> int:
+def _expected_tokens(seq: Sequence) -> int:
     """The tokens over which catching up can pay off: as many again as it has made."""
     return min(seq.max_len - len(seq.tokens), max(HORIZON, len(seq.tokens) - seq.prompt_len))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..config import MOST_PACED_TOKENS
+from ..config import MAX_PACED_TOKENS
 from .costs import StepCosts, scored_rows
 from .plan import Limits
 from .scheduler import Scheduler
@@ -30,7 +30,7 @@ class Pacer:
     def __init__(self, scheduler: Scheduler, costs: StepCosts) -> None:
         self._scheduler, self._costs = scheduler, costs
         self._target = (scheduler.config.target_step_ms or 0) / 1000
-        self._cap = scheduler.config.long_prefill_token_threshold or MOST_PACED_TOKENS
+        self._cap = scheduler.config.long_prefill_token_threshold or MAX_PACED_TOKENS
 
     def limits(self, drafts: Mapping[Sequence, int]) -> Limits:
         running = self._scheduler.running
@@ -55,7 +55,7 @@ class Pacer:
             if grant < min(other.left, threshold):
                 break
             allowance -= self._work([other], grant)
-        budget = decodes + max(min(tokens, MOST_PACED_TOKENS), 1)
+        budget = decodes + max(min(tokens, MAX_PACED_TOKENS), 1)
         return Limits(budget, threshold, decodes, encoder_budget)
 
     def _prefill(self, seq: Sequence, start: int) -> _Prefill:

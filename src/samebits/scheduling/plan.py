@@ -30,7 +30,9 @@ class Plan:
     preempted: list[Sequence] = field(default_factory=list)
     admitted: set[Sequence] = field(default_factory=set)
     admitting: bool = True
-    claimed: bool = False  # somebody waits for a victim in flight, and has first claim on blocks
+    preemption_pending: bool = (
+        False  # somebody waits for a victim in flight, and has first claim on blocks
+    )
     overdrawn: bool = False  # an image that must run whole has gone past the budget
 
     def room(self, seq: Sequence) -> int:

@@ -38,8 +38,6 @@ class Planner:
         prefilled = not all(span.seq.decoding for span in spans)
         work, rows = sum(map(self._costs.work_of, spans)), sum(span.rows for span in spans)
         self._costs.record(work, rows, seconds, prefilled)
-        if self._lengths and not prefilled:
-            self._lengths.measure(work, rows, seconds)
 
     def record_acceptance(self, seq: Sequence, drafted: int, accepted: int) -> None:
         if self._lengths:

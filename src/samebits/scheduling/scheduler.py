@@ -200,9 +200,9 @@ class Scheduler:
         if stop == seq.computed:
             return
         while (lacking := self.tables.lacking(seq, stop)) and (
-            plan.claimed or lacking > self.tables.free
+            plan.preemption_pending or lacking > self.tables.free
         ):
-            if plan.claimed:
+            if plan.preemption_pending:
                 return
             victim = unplanned.pop() if unplanned else seq
             self._preempt(victim, plan)
@@ -228,7 +228,7 @@ class Scheduler:
             return
         for _ in range(victims):
             self._preempt(unplanned.pop(), plan)
-        if plan.claimed:
+        if plan.preemption_pending:
             return
 
         self.waiting.pop(seq)  # still the head, because its victims are less urgent
@@ -293,7 +293,7 @@ class Scheduler:
                 wanted = min(most, (self.config.max_model_len or UNLIMITED) - span.stop)
             else:
                 wanted = min(drafts.get(seq, 0), plan.budget, plan.threshold - 1)
-            blocks = self.tables.length(seq) + (0 if plan.claimed else self.tables.free)
+            blocks = self.tables.length(seq) + (0 if plan.preemption_pending else self.tables.free)
             slots = min(wanted, blocks * self.tables.block_size - span.stop)
             if seq not in plan.admitted:
                 slots = self.tables.reserve_draft_states(span, slots)
@@ -313,7 +313,7 @@ class Scheduler:
     def _preempt(self, victim: Sequence, plan: Plan) -> None:
         plan.admitting = False
         if victim.span:  # it is chosen again once it has landed
-            plan.claimed = True
+            plan.preemption_pending = True
             return
         if self.swap:
             self.swap.save(victim)

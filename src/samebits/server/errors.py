@@ -9,7 +9,6 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
 from ..util.errors import TOO_LONG, Aborted, EngineError, RequestError
-from ..util.fields import state_rule
 from ..worker.client import EngineDied
 
 KINDS = {
@@ -101,7 +100,7 @@ def _bad_body(problem: Any, path: tuple[Any, ...]) -> ApiError:
     if problem["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON at character {where}")
     if where:
-        return ApiError(400, state_rule(where, problem), where)
+        return ApiError(400, f"{where}: {problem['msg'].removeprefix('Value error, ')}", where)
     if problem["type"] == "value_error":
         return ApiError(400, problem["msg"].removeprefix("Value error, "))
     return ApiError(400, "the body must be a JSON object, sent as application/json")

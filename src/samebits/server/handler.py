@@ -22,7 +22,7 @@ from .errors import ApiError, checking_request
 from .options import ServerOptions
 from .streaming import EventStream
 
-MOST_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
+MAX_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
 
 A = TypeVar("A", bound=Api)
 
@@ -124,7 +124,7 @@ class Handler:
         with checking_request():
             builder = await to_cancellable_thread(api, self.served, body)
         half = math.ceil((self._max_queued or 1) / 2)
-        self._hold(min(len(builder.requests), MOST_PLACES, half) - 1, cleanup)
+        self._hold(min(len(builder.requests), MAX_PLACES, half) - 1, cleanup)
         cleanup.callback(self.engines.release, builder.id)
         while not self.admitting.is_set():
             await self.admitting.wait()

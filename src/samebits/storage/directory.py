@@ -13,6 +13,7 @@ import time
 from collections import abc
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -109,9 +110,9 @@ class Directory:
     def _evict(self, index: sqlite3.Connection) -> None:
         if not index.execute("SELECT 1 FROM total").fetchone():
             index.execute("INSERT INTO total SELECT TOTAL(bytes) FROM entries")
-        [total] = index.execute("SELECT bytes FROM total").fetchone()
+        [total] = _sized_row(index, "SELECT bytes FROM total")
         while total > self._capacity:
-            name, size = index.execute("SELECT name, bytes FROM entries ORDER BY used").fetchone()
+            name, size = _sized_row(index, "SELECT name, bytes FROM entries ORDER BY used")
             if NAME.fullmatch(str(name)):  # a damaged index could name anything
                 (self.folder / name).unlink(missing_ok=True)
             if not index.execute("DELETE FROM entries WHERE name = ?", [name]).rowcount:
@@ -140,6 +141,14 @@ class Directory:
             index.executescript(f"PRAGMA synchronous = OFF; {SCHEMA} BEGIN IMMEDIATE;")
             with index:
                 yield index
+
+
+def _sized_row(index: sqlite3.Connection, query: str) -> tuple[Any, ...]:
+    """The query's first row, which must exist and end in a count of bytes."""
+    row = index.execute(query).fetchone()
+    if not row or not isinstance(row[-1], int | float):
+        raise sqlite3.DatabaseError("the index contradicts itself")
+    return row
 
 
 def _checksum(name: str, data: memoryview) -> bytes:

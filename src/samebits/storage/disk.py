@@ -1,5 +1,6 @@
 """The disk tier of the prefix cache. It writes what has landed, and reads into snapshots."""
 
+import functools
 import hashlib
 import time
 from collections import abc
@@ -13,7 +14,7 @@ import numpy as np
 from ..backends.ops import Array
 from ..execution.caches import DeviceCaches
 from ..execution.kept_scores import KeptScores
-from ..scheduling.cache.kinds import SLID_OUT
+from ..scheduling.cache.kinds import SLID_OUT, FullGroup
 from ..scheduling.cache.tables import BlockTables
 from ..scheduling.sequence import ScoredBlock, Sequence, Span
 from .directory import Directory
@@ -117,10 +118,9 @@ class DiskTier:
         self._read_scores(seq)
         least, most = self._tables.find_prefix(seq).cached // self._size, self._tables.reusable(seq)
         keys = [seq.key(index, self._size) for index in range(most)]
-        stored = self._longest(self.identity, keys, least, with_state=False)
-        if self._tables.states and stored > least:  # the next to part there will find a state
-            seq.junctions.add(stored * self._size)
-            stored = self._longest(self.identity, keys[:stored], least)
+        junction, stored = self._longest(self.identity, keys) if most > least else (0, 0)
+        if self._tables.states and junction > least:  # so the next to part there finds a state
+            seq.junctions.add(junction * self._size)
         if stored > least:
             size = stored * sum(block.nbytes for block in self._blocks)
             deadline = time.monotonic() + GRACE_SECONDS + size / SLOWEST_BYTES_A_SECOND
@@ -153,27 +153,24 @@ class DiskTier:
             seq.cached = length if seq.cached is None else seq.cached
         future.cancel()
 
-    def _longest(
-        self, identity: str, keys: list[bytes], least: int, with_state: bool = True
-    ) -> int:
-        """The most blocks after which a sequence could resume, if that is over `least`."""
+    def _longest(self, identity: str, keys: list[bytes]) -> tuple[int, int]:
+        """How many of these blocks the disk holds, and after how many a sequence can resume."""
 
+        @functools.cache
         def has(index: int, part: int) -> bool:
             return self.directory.has(_entry_name(identity, keys[index], part))
 
-        count, present = len(keys), set[tuple[int, int]]()
-        while count > least:
-            if with_state and self._tables.states and not has(count - 1, STATE):
-                count -= 1
-                continue
-            for index, part in self._needed(count):
-                if (index, part) not in present and not has(index, part):
-                    count = index
-                    break
-                present.add((index, part))
-            else:
-                break
-        return count
+        def lookup(group: FullGroup, index: int) -> int | None:
+            parts = (part for part, (_, owner) in enumerate(self._parts) if owner is group)
+            return index if all(has(index, part) for part in parts) else None
+
+        def last_state(position: int) -> int:
+            while self._tables.states and position and not has(position // self._size - 1, STATE):
+                position -= self._size
+            return position
+
+        junction, resumable, _ = self._tables.longest_resumable(len(keys), lookup, last_state)
+        return junction // self._size, resumable // self._size
 
     def _needed(self, count: int) -> abc.Iterator[tuple[int, int]]:
         for part, (_, group) in enumerate(self._parts):
@@ -186,7 +183,7 @@ class DiskTier:
             name = _entry_name(identity, keys[index], part)
             return self.directory.read(name, values.reshape(-1).view("u1").data)
 
-        while (count := self._longest(identity, keys, least)) > least:
+        while (count := self._longest(identity, keys)[1]) > least:
             firsts = [group.first_needed(count * self._size) for _, group in self._parts]
             pairs = zip(firsts, self._blocks, strict=True)
             contents = tuple(np.empty((count - at, *x.shape[1:]), x.dtype) for at, x in pairs)
@@ -197,11 +194,8 @@ class DiskTier:
             if self._tables.states:
                 state = np.empty((1, self._caches.state_size), np.float32)
                 wanted.append((state, count - 1, STATE))
-            if not (
-                damaged := [
-                    index for values, index, part in wanted if not fill(values, index, part)
-                ]
-            ):
+            damaged = [index for values, index, part in wanted if not fill(values, index, part)]
+            if not damaged:
                 return _Found(count, contents, state)
             keys = keys[: min(damaged)]
         return None

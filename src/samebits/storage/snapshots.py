@@ -9,6 +9,7 @@ from ..backends.ops import Array
 from ..execution.caches import DeviceCaches
 from ..scheduling.cache.kinds import SLID_OUT
 from ..scheduling.sequence import Sequence, tile_digests
+from ..util.integers import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,7 @@ class SnapshotStore:
     def restore(self, seq: Sequence, cached: int) -> None:
         """What came from the prefix cache is shared, and stays as it is."""
         snapshot = self.snapshots[seq]
-        stop = -(-len(snapshot.tokens) // self._block_size)
+        stop = ceil_div(len(snapshot.tokens), self._block_size)
         for (group, cache), saved in zip(self._caches.kv.items(), snapshot.contents, strict=True):
             if (count := min(stop - cached // self._block_size, len(saved))) > 0:
                 cache.write(seq.tables[group.window][stop - count : stop], saved[-count:])
@@ -100,7 +101,7 @@ class SnapshotStore:
             self.bytes -= snapshot.bytes
 
     def _blocks_of(self, seq: Sequence) -> list[tuple[Cache, list[int]]]:
-        stop = -(-seq.computed // self._block_size)
+        stop = ceil_div(seq.computed, self._block_size)
         return [
             (cache, [block for block in seq.tables[group.window][:stop] if block != SLID_OUT])
             for group, cache in self._caches.kv.items()

@@ -11,8 +11,11 @@ from .directory import Directory
 
 log = logging.getLogger(__name__)
 
-MOST_PENDING_BYTES = 1 << 30  # a disk that falls further behind misses some entries
+MAX_PENDING_BYTES = 1 << 30  # a disk that falls further behind misses some entries
 WARN_EVERY = 600.0  # seconds
+# SQLite's message about a damaged schema quotes the damaged bytes, which may not be UTF-8.
+DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError)
+PASSING_ERRORS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL)
 
 
 class Writer:
@@ -26,7 +29,7 @@ class Writer:
     def wants(self, name: str) -> bool:
         if name in self._pending or self._directory.has(name):
             return False
-        return sum(list(self._pending.values())) < MOST_PENDING_BYTES
+        return sum(list(self._pending.values())) < MAX_PENDING_BYTES
 
     def write(self, entries: dict[str, Array]) -> None:
         self._pending |= {name: values.nbytes for name, values in entries.items()}
@@ -51,11 +54,8 @@ class Writer:
         try:
             try:
                 change()
-            except (sqlite3.Error, TypeError, UnicodeError) as error:
-                if getattr(error, "sqlite_errorcode", 0) in (
-                    sqlite3.SQLITE_BUSY,
-                    sqlite3.SQLITE_FULL,
-                ):
+            except DAMAGE as error:
+                if getattr(error, "sqlite_errorcode", 0) in PASSING_ERRORS:
                     raise
                 self._directory.rebuild_index()  # it is damaged
                 change()

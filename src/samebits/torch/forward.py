@@ -36,7 +36,7 @@ class Forward:
         self._packing = packing = Packing(engine.parts.executor.runner, sequences, adapter)
         trace, backend = engine.parts.executor.runner.trace, engine.parts.executor.runner.backend
         layers = [*trace.core.kv_index, *trace.coda.kv_index]
-        kept = {layer.shares for layer in layers if layer.shares}
+        kept = {layer.kv_source for layer in layers if layer.kv_source}
         if packing.depths.min() < packing.depths.max():
             kept.update(trace.core.kv_index)
         self._common = Pass(

@@ -68,15 +68,15 @@ def _scan(layer: Recurrence, *inputs: torch.Tensor) -> torch.Tensor:
     """Within a chunk it is attention with a decay, and so a state is held only for each chunk."""
     state, outputs = torch.zeros(layer.heads, layer.key_dim, layer.value_dim), []
     chunks = (x.transpose(0, 1).split(CHUNK, 1) for x in inputs)  # [head, position, ...]
-    for q, k, v, log_decays, shares in zip(*chunks, strict=True):
+    for q, k, v, log_decays, beta in zip(*chunks, strict=True):
         is_after = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).tril(-1)
         # Sums from each position on, since differences of one running sum would lose digits.
         between = (log_decays[..., None] * is_after).cumsum(1).exp().tril()
         since_start = log_decays.cumsum(1).exp()[..., None]
-        updates = shares[..., None] * v
+        updates = beta[..., None] * v
         if layer.delta_rule:  # each update depends on those before it
-            recalls = shares[..., None] * between * (k @ k.mT)
-            lacking = updates - shares[..., None] * since_start * (k @ state)
+            recalls = beta[..., None] * between * (k @ k.mT)
+            lacking = updates - beta[..., None] * since_start * (k @ state)
             updates = torch.linalg.solve_triangular(
                 recalls.tril(-1), lacking, upper=False, unitriangular=True
             )

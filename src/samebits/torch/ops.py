@@ -105,9 +105,9 @@ class PolicyOps:
         self, q: torch.Tensor, k: torch.Tensor | None, v: torch.Tensor | None, layer: Attention
     ) -> torch.Tensor:
         """Rotating and rounding the same keys again gives what the cache would have held."""
-        if source := layer.shares:
+        if source := layer.kv_source:
             k, v = (self.earlier | self.kept)[source]
-            layer = replace(layer, shares=None, k_norm=source.k_norm, v_norm=source.v_norm)
+            layer = replace(layer, kv_source=None, k_norm=source.k_norm, v_norm=source.v_norm)
         elif self.active is not None:
             pairs = zip((k, v), self.earlier[layer], strict=True)
             k, v = (torch.where(self.active, new, old) for new, old in pairs)

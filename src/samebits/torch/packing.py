@@ -10,6 +10,7 @@ from ..backends.batch import POSITIONS, TOKENS, Batch, RowAdapters
 from ..backends.ops import Adapter
 from ..execution.flight import Flight, Part, make_batch
 from ..execution.runner import Runner
+from ..util.integers import ceil_div
 from .sequences import Scored
 
 
@@ -49,7 +50,7 @@ def _end_to_end(runner: Runner, sequences: list[Scored]) -> tuple[Batch, int]:
     """Also returns how many blocks its tables name."""
     trace, parts, blocks = runner.trace, [], 0
     for sequence in sequences:
-        count = -(-len(sequence.inputs) // runner.config.block_size)
+        count = ceil_div(len(sequence.inputs), runner.config.block_size)
         tables = dict.fromkeys(trace.windows, array("i", range(blocks, blocks + count)))
         flight = Flight(tokens=sequence.inputs, start=0, tables=tables, depths=[], first_wanted=0)
         parts.append(Part(flight, flight.rows, dict.fromkeys(trace.groups, 0)))

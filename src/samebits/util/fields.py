@@ -6,9 +6,7 @@ import dataclasses
 import functools
 import json
 import os
-import re
 import reprlib
-from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Annotated, Any, TypeAlias
 
@@ -78,18 +76,4 @@ def _explain(name: str, error: Any) -> str:
     problem = error.errors()[-1]  # of a union's alternatives, the last is the most general
     is_entry = any(isinstance(place, int) or place == "[key]" for place in problem["loc"])
     subject = f"each entry of {name}" if is_entry else name
-    return f"{state_rule(subject, problem)}, got {reprlib.repr(problem['input'])}"
-
-
-def state_rule(subject: str, problem: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, worded as our own are."""
-    message = problem["msg"].removeprefix("Value error, ")
-    if not (match := re.fullmatch(r"\w+ (?:should|must) (.*)", message)):
-        return f"{subject}: {message}"
-    rule = match[1].replace("a valid integer", "an integer").replace("a valid ", "a ")
-    bounds = [x for key, x in problem.get("ctx", {}).items() if key in ("ge", "gt", "le", "lt")]
-    if bounds and isinstance(bounds[0], int):
-        rule = rule.replace("be", "be an integer", 1)
-    if problem["type"] == "literal_error":
-        rule = rule.replace("be", "be one of", 1)
-    return f"{subject} must {rule}"
+    return f"{subject}: {problem['msg']}, got {reprlib.repr(problem['input'])}"

@@ -17,23 +17,19 @@ def cache_folder() -> Path:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark; any line ending becomes \\n."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        with open_text(path, errors="strict") as file:
+            return file.read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start})") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """As `read_text`, but bytes that do not decode become \\x escapes, which no JSON may hold."""
+def open_text(path: Path, errors: str = "backslashreplace") -> Iterator[TextIO]:
+    """Open UTF-8 or UTF-16 text. By default a bad byte becomes a \\x escape, which JSON refuses."""
     try:
         with path.open("rb") as raw:
-            yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "backslashreplace")
+            yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
 
@@ -59,8 +55,10 @@ def open_exclusively(path: Path) -> io.BufferedRandom:
 
 def read_json(path: Path, kind: type = dict) -> Any:
     try:
-        value = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, kind):
         raise ValueError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from ..util.fields import decoded
-from .table import LIST, SWITCH, VALUE, Vocabulary, each
+from .table import LIST, SWITCH, VALUE, KeywordTable, each
 
 _COMPILING = (
     each(
@@ -248,7 +248,7 @@ def _size(value: Any) -> Any:
     return value
 
 
-ENGINE = Vocabulary(
+ENGINE = KeywordTable(
     noun="engine option",
     ignored=(_COMPILING | _LOADING | _SCHEDULING | _MEMORY | _LOGGING)
     | (_OF_PARALLELISM | _OF_LORA | _OF_OTHER_MODELS)
@@ -272,7 +272,7 @@ def _translate_pooler(given: dict[str, Any]) -> dict[str, Any]:
     return rename_activation(given)
 
 
-POOLER = Vocabulary(
+POOLER = KeywordTable(
     noun="pooler_config key",
     neutral=each((False,), "enable_chunked_processing")
     | each(("ALL",), "tok_pooling_type")
@@ -282,7 +282,7 @@ POOLER = Vocabulary(
 )
 
 # No draft can change an answer, so neither can the way that it is made.
-SPECULATION = Vocabulary(
+SPECULATION = KeywordTable(
     noun="speculative_config key",
     ignored=each(
         VALUE,

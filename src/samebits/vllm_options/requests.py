@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from .engine import rename_activation
-from .table import VALUE, Vocabulary, each
+from .table import VALUE, KeywordTable, each
 
-SAMPLING = Vocabulary(
+SAMPLING = KeywordTable(
     noun="sampling parameter",
     ignored=each(
         VALUE,
@@ -26,21 +26,21 @@ SAMPLING = Vocabulary(
     },
 )
 
-POOLING = Vocabulary(
+POOLING = KeywordTable(
     noun="pooling parameter",
     ignored=each(VALUE, "skip_reading_prefix_cache requires_token_ids output_kind"),
     neutral=each(([], {}), "step_tag_id returned_token_ids extra_kwargs"),
     translate=rename_activation,
 )
 
-STRUCTURE = Vocabulary(
+STRUCTURE = KeywordTable(
     noun="structured_outputs key",
     ignored=each(VALUE, "disable_fallback"),
     neutral=each((False,), "disable_any_whitespace disable_additional_properties")
     | each((None,), "whitespace_pattern structural_tag"),
 )
 
-GENERATE = Vocabulary(
+GENERATE = KeywordTable(
     noun="keyword",
     neutral=each(
         ([], {}),

@@ -26,7 +26,7 @@ class KeywordError(ValueError, TypeError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vocabulary:
+class KeywordTable:
     """A keyword that the caller has itself is the caller's, whatever these tables say."""
 
     noun: str
@@ -90,7 +90,7 @@ def annotations(kind: Any) -> dict[str, Any]:
     return {x.name: x.type for x in dataclasses.fields(kind)}
 
 
-def also_takes(vocabulary: Vocabulary) -> Callable[[type[T]], type[T]]:
+def also_takes(vocabulary: KeywordTable) -> Callable[[type[T]], type[T]]:
     """For a dataclass. The keywords do not become fields, so no flag or request gains them."""
 
     def decorate(kind: Any) -> Any:

@@ -95,14 +95,14 @@ class Weights:
         *,
         bias: bool | Array = False,
         min_bits: int = 0,
-        decides: bool = False,
+        never_quantize: bool = False,
         order: Array | None = None,
         **ending: Any,
     ) -> Matrix:
         """One matrix made of the named modules' weights, stacked. Its rows are taken in `order`.
         `ending` has fields of `MatrixSpec`.
 
-        One that `decides`, such as an exit gate or a router, is never quantised: it is tiny, and
+        Set `never_quantize` for an exit gate or a router. Such a matrix is tiny, and
         its rounding would send a row another way.
         """
         sources = [self._source(f"{x}.weight", (size, inputs)) for x, size in outputs.items()]
@@ -111,7 +111,7 @@ class Weights:
             biases = self.join([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
         if biases is not None and order is not None:
             biases = biases[order]
-        bits = max(self._bits, min_bits) if self._bits and not decides else None
+        bits = max(self._bits, min_bits) if self._bits and not never_quantize else None
         return self._bind(sources, biases, order, bits=bits, **ending)
 
     def rearranged(

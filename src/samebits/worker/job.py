@@ -9,7 +9,7 @@ from ..engine.request import Request
 from ..outputs import PoolingRequestOutput, RequestOutput
 from .messages import Delta, PromptScores
 
-MOST_WAITING = 32  # of a job's prompts that stand in the engine's queue, ahead of later jobs
+MAX_WAITING = 32  # of a job's prompts that stand in the engine's queue, ahead of later jobs
 
 
 def request_id(job: str, prompt: int) -> str:
@@ -51,7 +51,7 @@ class Job:
         sequences = sum(len(sent.tokens) for sent in self._entered.values())
         waiting = sum(not sent.started for sent in self._entered.values())
         taken: list[AnyRequest] = []
-        while self._backlog and waiting + len(taken) < MOST_WAITING:
+        while self._backlog and waiting + len(taken) < MAX_WAITING:
             prompt, request = self._backlog[0]
             if sequences and sequences + len(request.choices) > self._share:
                 break

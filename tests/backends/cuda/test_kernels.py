@@ -68,7 +68,7 @@ def test_a_replay_with_fewer_rows_writes_only_their_slots():
 
 
 def test_the_graph_unused_for_longest_makes_room(monkeypatch):
-    monkeypatch.setattr(stage, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(stage, "MAX_GRAPHS", 2)
     bench = cuda_bench("float32")
     seen, weight, captures = watch(bench.backend), bench.matrix(2 * np.eye(16)), []
     double = bench.stage(lambda ops, x: ops.linear(x, weight), 16)

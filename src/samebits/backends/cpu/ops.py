@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...util.integers import ceil_div
 from ..batch import (
     POSITIONS,
     STATE_IN,
@@ -214,16 +215,16 @@ class Recorder:
         k: Activations,
         v: Activations,
         steps: Activations,
-        shares: Activations | None,
+        beta: Activations | None,
         layer: Recurrence,
     ) -> Activations:
-        layout, shares = recurrent.layout_of(layer), shares or steps
+        layout, beta = recurrent.layout_of(layer), beta or steps
         factors = self._new(ROW_COUNT, recurrent.factors_width(layer))
         self._by_rows(
             recurrent.prepare_scan,
             factors,
             *(layout, layer.rates, layer.step_bias, np.array(layer.step_limits, np.float32)),
-            *(q, q.stride, k, k.stride, steps, steps.stride, shares, shares.stride),
+            *(q, q.stride, k, k.stride, steps, steps.stride, beta, beta.stride),
         )
         out = self._new(ROW_COUNT, v.width)
         skips = np.zeros(layer.heads, np.float32) if layer.skips is None else layer.skips
@@ -289,7 +290,7 @@ class Recorder:
 
     def _product_tasks(self, x: Activations, weight: CpuMatrix) -> int:
         """Few rows are bound by memory, which likes long streams; many want an even finish."""
-        groups_each = -(-weight.storage.layout[0] // self._threads)
+        groups_each = ceil_div(weight.storage.layout[0], self._threads)
         return min(max(self._most(x.count) // 8, 1), groups_each, 16) * self._threads
 
     def _operand(self, x: Activations, weight: CpuMatrix) -> Activations:

@@ -110,10 +110,10 @@ class Launcher:
         k: Activations,
         v: Activations,
         steps: Activations,
-        shares: Activations | None,
+        beta: Activations | None,
         layer: Recurrence,
     ) -> Activations:
-        slots, inputs = self._slots(layer), map(self._view, (q, k, v, steps, shares or steps))
+        slots, inputs = self._slots(layer), map(self._view, (q, k, v, steps, beta or steps))
         return Activations(recurrent.scan(self.device, self.batch, slots, layer, *inputs))
 
     def take(self, x: Activations) -> Activations:

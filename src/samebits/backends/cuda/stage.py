@@ -17,7 +17,7 @@ from .runtime.memory import LastingRows
 from .runtime.queue import LazyTensor, Queue
 
 GRAPH_ROWS = 512  # with more, kernels run long enough to hide their launches
-MOST_GRAPHS = 128  # of one stage; each holds buffers, and mixed steps come in many capacities
+MAX_GRAPHS = 128  # of one stage; each holds buffers, and mixed steps come in many capacities
 
 
 @dataclass
@@ -89,7 +89,7 @@ class CudaStage:
         outputs = graph.outputs if graph else self._launch(capacity, buffers)
         if capacity.rows <= GRAPH_ROWS and self._trace.computes:  # a graph may not be empty
             self.graphs[key] = graph
-            if len(self.graphs) > MOST_GRAPHS:
+            if len(self.graphs) > MAX_GRAPHS:
                 del self.graphs[next(iter(self.graphs))]
         for result, output in zip(results, outputs, strict=True):
             result.data = output[: len(result)].clone()  # any graph's replay may overwrite it

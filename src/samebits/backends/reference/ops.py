@@ -164,7 +164,7 @@ class ReferenceOps:
     ) -> torch.Tensor:
         cache, positions = self.caches[CacheGroup.of(layer)], self._column(POSITIONS).tolist()
         q = self._rotated(self._heads(q, layer, layer.q_norm), layer)
-        if not layer.shares:
+        if not layer.kv_source:
             k = self._rotated(self._heads(k, layer, layer.k_norm), layer)
             v = self._heads(v, layer, layer.v_norm)
             for row, entry in enumerate(rounded_to(torch.stack([k, v], 1), cache.spec.dtype)):
@@ -203,7 +203,7 @@ class ReferenceOps:
         k: torch.Tensor,
         v: torch.Tensor,
         steps: torch.Tensor,
-        shares: torch.Tensor | None,
+        beta: torch.Tensor | None,
         layer: Recurrence,
     ) -> torch.Tensor:
         sharers = layer.heads // layer.key_heads
@@ -215,8 +215,8 @@ class ReferenceOps:
                 x * (x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).rsqrt() for x in (q, k)
             )
             q = q / layer.key_dim**0.5
-        shares = steps if shares is None else shares.sigmoid()
-        out = self._scan_heads(layer, q, k, v, steps * layer.rates, shares)
+        beta = steps if beta is None else beta.sigmoid()
+        out = self._scan_heads(layer, q, k, v, steps * layer.rates, beta)
         if layer.skips is not None:
             out = out + v * layer.skips[:, None]
         return out.flatten(1)
@@ -225,12 +225,12 @@ class ReferenceOps:
         return x[self._column(WANTED)]
 
     def _scan_heads(self, layer: Recurrence, *inputs: torch.Tensor) -> torch.Tensor:
-        q, k, v, log_decays, shares = inputs
+        q, k, v, log_decays, beta = inputs
 
         def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
             state = state * log_decays[row, :, None, None].exp()
             recalled = torch.einsum("hkv,hk->hv", state, k[row]) if layer.delta_rule else 0
-            update = (v[row] - recalled) * shares[row, :, None]
+            update = (v[row] - recalled) * beta[row, :, None]
             state = state + torch.einsum("hk,hv->hkv", k[row], update)
             return state, torch.einsum("hkv,hk->hv", state, q[row])
 

@@ -11,7 +11,7 @@ from .config import Described, config_of
 from .finding import parts_of
 from .header import Header, read_header
 from .tensors import GgufTensors
-from .tokenizer import Vocabulary
+from .tokenizer import GgufVocabulary
 from .types import FLOATS
 
 SAMPLING = {
@@ -44,7 +44,7 @@ class MetadataFiles:
     """A GGUF file's metadata, presented as the JSON files of transformers."""
 
     def __init__(self, name: str, file: Described, metadata: dict[str, Any]) -> None:
-        self.name, vocabulary = name, Vocabulary(name, metadata)
+        self.name, vocabulary = name, GgufVocabulary(name, metadata)
         self._shown = _small_files(file, vocabulary, metadata)
         self._tokenizer: str | ValueError | None = None
         try:
@@ -87,7 +87,7 @@ def _read_parts(paths: list[Path]) -> Header:
 
 
 def _small_files(
-    file: Described, vocabulary: Vocabulary, metadata: dict[str, Any]
+    file: Described, vocabulary: GgufVocabulary, metadata: dict[str, Any]
 ) -> dict[str, Any]:
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
     sampling["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens") or None

@@ -16,8 +16,8 @@ from .finding import MAGIC
 VERSIONS = (2, 3)
 UINT32, FLOAT32, STRING, ARRAY, UINT64 = 4, 6, 8, 9, 10
 SCALARS = dict(enumerate("BbHhIif?")) | {UINT64: "Q", 11: "q", 12: "d"}  # as `struct` names them
-MOST_VALUES = 1 << 23  # in a header. The largest vocabularies take a quarter of that.
-MOST_AXES = 4
+MAX_VALUES = 1 << 23  # in a header. The largest vocabularies take a quarter of that.
+MAX_AXES = 4
 
 
 class TensorInfo(NamedTuple):
@@ -46,7 +46,7 @@ class _Reader:
     """It checks each size against what is left of the file, before anything is made."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at, self._values_left = path, data, len(MAGIC), MOST_VALUES
+        self._path, self._data, self._at, self._values_left = path, data, len(MAGIC), MAX_VALUES
 
     def header(self) -> Header:
         if (version := self._value(UINT32)) not in VERSIONS:
@@ -70,7 +70,7 @@ class _Reader:
 
     def _listed_tensor(self) -> tuple[str, tuple[int, ...], int, int]:
         name, axes = self._value(STRING), self._value(UINT32)
-        if axes > MOST_AXES:
+        if axes > MAX_AXES:
             self._refuse(f"the tensor {name:.200} has {axes} axes")
         shape = tuple(self._value(UINT64) for _ in range(axes))[::-1] or (1,)
         return name, shape, self._value(UINT32), self._value(UINT64)

@@ -66,7 +66,7 @@ PRE_TOKENIZERS = {
 }
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, name: str, metadata: dict[str, Any]) -> None:
         prefix = "tokenizer.ggml."
         own = {k.removeprefix(prefix): x for k, x in metadata.items() if k.startswith(prefix)}

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...backends.blocks import BLOCK, FLOAT8, MXFP4, BlockFormat, Blocks, mxfp4_scales
 from ...backends.ops import Array, Piece
-from ..tensors.base import Entry
+from ...util.integers import ceil_div
+from ..tensors.base import TensorEntry
 from ..tensors.matrices import StoredMatrix
 from ..tensors.stored import DTYPES as FLOATS
 
@@ -24,7 +25,7 @@ THREE_BIT_CONSTANTS = [0x24924924, 0x92492492, 0x49249249]  # see `Gptq`
 class Parts:
     """A module's tensors, by the last word of their names."""
 
-    def __init__(self, module: str, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, module: str, entries: Mapping[str, TensorEntry]) -> None:
         self.module, self._entries = module, entries
         self.used: set[str] = set()
         self.bytes = 0
@@ -32,7 +33,7 @@ class Parts:
     def __contains__(self, part: str) -> bool:
         return self.module + part in self._entries
 
-    def entry(self, part: str) -> Entry:
+    def entry(self, part: str) -> TensorEntry:
         if part not in self:
             raise ValueError(f"the checkpoint lacks the tensor {self.module}{part}")
         entry = self._entries[name := self.module + part]
@@ -202,7 +203,7 @@ class Scaled(Grouped):
             outputs, inputs = parts.entry("weight").shape
             bits = {"I8": 8, "F8_E4M3": 0, "F8_E5M2": 0}[parts.entry("weight").dtype]
         self._grid = grid = (*parts.entry(self._scale).shape, 1, 1)[:2]
-        fitting = (x for x in blocks if grid == (-(-outputs // x[0]), -(-inputs // x[1])))
+        fitting = (x for x in blocks if grid == (ceil_div(outputs, x[0]), ceil_div(inputs, x[1])))
         height, width = next(fitting, (0, 0))
         self._block_of = _in_order(outputs, grid[0], height)
         group_of = _in_order(inputs, grid[1], width)
@@ -254,7 +255,7 @@ class Mxfp4(StoredMatrix):
 
 def _in_order(count: int, groups: int, size: int) -> Array:
     """The group of each of so many. The last may be short, if the config gives their size."""
-    if size < 1 or -(-count // size) != groups:
+    if size < 1 or ceil_div(count, size) != groups:
         size, rest = divmod(count, groups)
         if rest:
             raise ValueError(f"{groups} groups do not divide {count}")

@@ -12,7 +12,7 @@ from .matrices import StoredMatrix
 Shape = tuple[int, ...]
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """Where a tensor lies in a weights file."""
 
     path: Path

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any
 
-from .base import Entry, Shape
+from .base import Shape, TensorEntry
 
 STORAGES = {
     "BFloat16Storage": ("BF16", 2),
@@ -19,13 +19,13 @@ STORAGES = {
 }
 
 
-def read_entries(path: Path) -> dict[str, Entry]:
+def read_entries(path: Path) -> dict[str, TensorEntry]:
     try:
         with zipfile.ZipFile(path) as archive, path.open("rb") as raw:
             members = {x.filename.partition("/")[2]: x for x in archive.infolist()}
             with archive.open(members["data.pkl"]) as file:
                 loaded = _Unpickler(file, members, raw).load()
-        return {name: Entry(path, *place) for name, place in loaded.items()}
+        return {name: TensorEntry(path, *place) for name, place in loaded.items()}
     except Exception as error:  # a damaged pickle can raise anything
         raise ValueError(
             f"cannot read the weights file {path} ({error}); if it is whole, load it with "

@@ -11,7 +11,7 @@ from ...backends.ops import BFLOAT16, Array
 from ...util import checks
 from ..files import Files
 from . import pytorch, safetensors
-from .base import Entry, Shape
+from .base import Shape, TensorEntry
 from .matrices import StoredMatrix
 from .names import COMPUTED, usual_names
 
@@ -26,7 +26,7 @@ class StoredTensors:
     def __init__(self, checkpoint: Files, named: Any = None) -> None:
         """`named` is the file to read in place of the usual ones."""
         files, index = _find_files(checkpoint, named)
-        entries: dict[str, Entry] = {}
+        entries: dict[str, TensorEntry] = {}
         for file, path in zip(files, checkpoint.fetch(*files), strict=True):
             reader = safetensors if file.endswith(".safetensors") else pytorch
             for name, entry in reader.read_entries(path).items():

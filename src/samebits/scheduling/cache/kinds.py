@@ -2,12 +2,14 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
+from ...util.integers import ceil_div
 from ..sequence import Sequence
 from .pool import BlockPool
 
+Lookup: TypeAlias = Callable[[int], int | None]  # from a block's index to its place, if it is held
 Window: TypeAlias = int | None  # names a group. None is full attention.
 SLID_OUT = -1  # stands in a table for a block that no later position reads
 
@@ -31,11 +33,12 @@ class FullGroup:
 
     def peak(self, seq: Sequence, start: int) -> int:
         """The most blocks that it will hold on its way from `start` through its known tokens."""
-        return -(-len(seq.tokens) // self.block_size) - self.first_needed(start)
+        return ceil_div(len(seq.tokens), self.block_size) - self.first_needed(start)
 
-    def longest_hit(self, seq: Sequence, most: int) -> Hit:
+    def longest_hit(self, lookup: Lookup, most: int) -> Hit:
+        """The latest boundary, up to `most`, at which `lookup` finds every block that is needed."""
         blocks: list[int] = []
-        while len(blocks) < most and (block := self.lookup(seq, len(blocks))) is not None:
+        while len(blocks) < most and (block := lookup(len(blocks))) is not None:
             blocks.append(block)
         return Hit(len(blocks), blocks)
 
@@ -73,11 +76,11 @@ class WindowGroup(FullGroup):
     def peak(self, seq: Sequence, start: int) -> int:
         return min(super().peak(seq, start), self._most_held)
 
-    def longest_hit(self, seq: Sequence, most: int) -> Hit:
-        """From the right, since a miss rules out only the boundaries that follow it closely."""
+    def longest_hit(self, lookup: Lookup, most: int) -> Hit:
+        """Search from the right: a miss rules out only the boundaries that follow it closely."""
         boundary, index, backwards = most, most - 1, list[int]()
         while index >= self.first_needed(boundary * self.block_size):
-            if (block := self.lookup(seq, index)) is None:
+            if (block := lookup(index)) is None:
                 boundary, backwards = index, []
             else:
                 backwards.append(block)
@@ -97,4 +100,4 @@ class WindowGroup(FullGroup):
 def most_held(window: int, longest_chunk: int, block_size: int) -> int:
     """The blocks that a chunk and the window before it can touch."""
     positions = window - 1 + longest_chunk
-    return -(-(positions - 1) // block_size) + 1
+    return ceil_div(positions - 1, block_size) + 1

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from ..sequence import ScoredBlock, Sequence
 
-MOST_TOP = 32  # scores with more of the best tokens than this are too large to keep
+MAX_TOP = 32  # scores with more of the best tokens than this are too large to keep
 
 
 class ScoreIndex:
@@ -18,7 +18,7 @@ class ScoreIndex:
 
     def keepable(self, seq: Sequence) -> int:
         """How many of its leading blocks could have scores here."""
-        if seq.scored_top is None or seq.scored_top > MOST_TOP:
+        if seq.scored_top is None or seq.scored_top > MAX_TOP:
             return 0
         return min(seq.prompt_len, seq.cacheable) // self.block_size
 

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections import Counter
 
+from ...util.integers import ceil_div
 from ..sequence import Sequence, Slots
 from .pool import BlockPool
 
@@ -70,7 +71,7 @@ class StateGroup:
         self.max_seqs = num_slots // SLOTS_PER_SEQUENCE
         self._state_tokens = state_tokens
         # States at this interval take no more memory than the blocks between them.
-        multiples = -(-min(int(state_tokens) + 1, LONGEST_INTERVAL) // SHORTEST_INTERVAL)
+        multiples = ceil_div(min(int(state_tokens) + 1, LONGEST_INTERVAL), SHORTEST_INTERVAL)
         self.interval = multiples * SHORTEST_INTERVAL
         # Saved states that go once these many sequences have passed on to later ones.
         self._provisional = Counter[bytes]()

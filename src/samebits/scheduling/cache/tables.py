@@ -4,14 +4,18 @@ import bisect
 import itertools
 from array import array
 from collections import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
+from ...util.integers import ceil_div
 from ..sequence import Sequence, Span
 from .kinds import SLID_OUT, FullGroup, Hit, Window, WindowGroup
 from .pool import BlockPool
 from .scores import ScoreIndex
 from .states import StateGroup
+
+GroupLookup = Callable[[FullGroup, int], int | None]
 
 
 class Prefix(NamedTuple):
@@ -60,7 +64,7 @@ class BlockTables:
         return len(seq.tables[self.groups[0].window])
 
     def lacking(self, seq: Sequence, positions: int) -> int:
-        return max(-(-positions // self.block_size) - self.length(seq), 0)
+        return max(ceil_div(positions, self.block_size) - self.length(seq), 0)
 
     def grow(self, seq: Sequence, positions: int) -> None:
         for group in self.groups:
@@ -135,14 +139,15 @@ class BlockTables:
         while count < most and is_cached(count):
             count += 1
         seq.found = count
-        return self._resumable(seq, count * self.block_size)
+        return self._last_state(seq, count * self.block_size)
 
     def find_prefix(self, seq: Sequence, saved: int = 0) -> Prefix:
         """`saved` is how many positions a snapshot could restore."""
-        junction, accepting = self._longest_hit(seq, self.reusable(seq))
-        cached = junction
-        while (position := self._resumable(seq, cached)) < cached:
-            cached, accepting = self._longest_hit(seq, position // self.block_size)
+        junction, cached, accepting = self.longest_resumable(
+            self.reusable(seq),
+            lambda group, index: group.lookup(seq, index),
+            partial(self._last_state, seq),
+        )
         start = max(cached, saved)
         hits = {
             group.window: hit.blocks[group.first_needed(start) - group.first_needed(cached) :]
@@ -230,6 +235,20 @@ class BlockTables:
                 self.draft_states.retract(seq.draft_slots)
         return misled
 
+    def longest_resumable(
+        self, most_blocks: int, lookup: GroupLookup, last_state: Callable[[int], int]
+    ) -> tuple[int, int, dict[FullGroup, Hit]]:
+        """Search one store of blocks, the prefix cache or the disk, for a sequence's prefix.
+
+        `last_state` gives the latest position, up to its argument, with any recurrent state saved.
+        Returns where the stored blocks end, where the sequence can resume, and the hits there.
+        """
+        junction, hits = self._longest_hit(lookup, most_blocks)
+        resumable = junction
+        while (position := last_state(resumable)) < resumable:
+            resumable, hits = self._longest_hit(lookup, position // self.block_size)
+        return junction, resumable, hits
+
     def reusable(self, seq: Sequence) -> int:
         """How many blocks may come from the cache. Where rows are wanted, their scores must too."""
         if seq.first_wanted is None:
@@ -243,19 +262,19 @@ class BlockTables:
     def _pools(self) -> list[BlockPool]:
         return [x.pool for x in self.groups] + [x.pool for x in self.state_groups]
 
-    def _longest_hit(self, seq: Sequence, boundary: int) -> tuple[int, dict[FullGroup, Hit]]:
-        """In positions. The groups shorten it in turn, until all agree."""
+    def _last_state(self, seq: Sequence, position: int) -> int:
+        return self.states.last_saved(seq, position) if self.states else position
+
+    def _longest_hit(self, lookup: GroupLookup, boundary: int) -> tuple[int, dict[FullGroup, Hit]]:
+        """The longest hit, in positions. The groups shorten it in turn, until all agree."""
         turns, accepting = itertools.cycle(self.groups), dict[FullGroup, Hit]()
         while len(accepting) < len(self.groups):
             group = next(turns)
-            hit = group.longest_hit(seq, boundary)
+            hit = group.longest_hit(partial(lookup, group), boundary)
             if hit.boundary < boundary:
                 boundary, accepting = hit.boundary, {}
             accepting[group] = hit
         return boundary * self.block_size, accepting
-
-    def _resumable(self, seq: Sequence, position: int) -> int:
-        return self.states.last_saved(seq, position) if self.states else position
 
     def _shared_positions(self, seq: Sequence, other: Sequence, most: int) -> int:
         """In at most so many whole blocks, which `seq` could take from the other."""

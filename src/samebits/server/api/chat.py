@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ...chat.habits import effort_variables
+from ...chat.capabilities import effort_variables
 from ...chat.reply import Reply
 from ...chat.turn import ChatTurn, ReplyRules
 from ...util.fields import Count

@@ -123,8 +123,8 @@ class Generating(Api):
     @abstractmethod
     def stream_error(self, error: ApiError) -> bytes: ...
 
-    def sampling(self, max_tokens: int | None, **settled: Any) -> CheckedParams:
-        params = self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **settled)
+    def sampling(self, max_tokens: int | None, **resolved: Any) -> CheckedParams:
+        params = self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **resolved)
         checked = self.intake.check_params(params)
         if prediction := self.body.prediction:
             return replace(checked, predictions=(self.intake.predicted_tokens(prediction.text),))

@@ -76,9 +76,9 @@ class Generation(Sampling):  # type: ignore[misc]
     prediction: Prediction | None = None
     user: str | None = None
 
-    def sampling(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
+    def sampling(self, defaults: dict[str, Any], **resolved: Any) -> SamplingParams:
         given = {name: x for name in _sampling_fields if (x := getattr(self, name)) is not None}
-        given = with_defaults(defaults, given | settled | {"structured_outputs": self.structure()})
+        given = with_defaults(defaults, given | resolved | {"structured_outputs": self.structure()})
         if given.get("stop") == "":
             del given["stop"]
         if biases := given.get("logit_bias"):

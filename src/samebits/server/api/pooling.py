@@ -56,7 +56,7 @@ class PoolingBody(Body):
         )
 
 
-class PoolingRequest(PoolingBody, Conversation):
+class InputsRequest(PoolingBody, Conversation):
     input: Prompts | None = None
     messages: Messages | None = None
     add_generation_prompt: bool | None = False
@@ -108,10 +108,10 @@ class PoolingApi(Api):
 
 
 class Pooling(PoolingApi):
-    body_type, id_prefix = PoolingRequest, "pool-"
+    body_type, id_prefix = InputsRequest, "pool-"
     task: PoolingTask | None = None
 
-    def __init__(self, served: Served, body: PoolingRequest) -> None:
+    def __init__(self, served: Served, body: InputsRequest) -> None:
         super().__init__(served, body)
         if (body.input is None) == (body.messages is None):
             raise ValueError("give either input or messages")
@@ -150,7 +150,7 @@ class Pooling(PoolingApi):
 class Embeddings(Pooling):
     id_prefix, task = "embd-", "embed"
 
-    def __init__(self, served: Served, body: PoolingRequest) -> None:
+    def __init__(self, served: Served, body: InputsRequest) -> None:
         super().__init__(served, body)
         if body.add_special_tokens is not False:
             for prompt in self.prompts:
@@ -169,7 +169,7 @@ class Classify(Pooling):
         return {"label": label, "probs": data.tolist(), "num_classes": len(data)}
 
 
-class Score(PoolingApi):
+class ScoreApi(PoolingApi):
     body_type: Any = ScoreRequest
     id_prefix = "score-"
 
@@ -196,7 +196,7 @@ class Score(PoolingApi):
         return {"data": [{"index": i, "object": "score", "score": x.item()} for i, x in scores]}
 
 
-class Rerank(Score):
+class Rerank(ScoreApi):
     body_type, id_prefix = RerankRequest, "rerank-"
 
     def texts(self) -> tuple[Any, Any]:

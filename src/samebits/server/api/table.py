@@ -6,7 +6,7 @@ from .chat import Chat
 from .common import Api
 from .completions import Completion
 from .messages.events import Messages
-from .pooling import Classify, Embeddings, Pooling, Rerank, Score
+from .pooling import Classify, Embeddings, Pooling, Rerank, ScoreApi
 from .responses.events import Responses
 from .tokens import Tokens
 
@@ -26,7 +26,7 @@ MODEL_ROUTES = (
     ModelRoute(Embeddings, ("/v1/embeddings",), "/v1/embeddings"),
     ModelRoute(Pooling, ("/pooling",), "/v1/pooling"),
     ModelRoute(Classify, ("/classify",), "/v1/classify"),
-    ModelRoute(Score, ("/score", "/v1/score"), "/v1/score"),
+    ModelRoute(ScoreApi, ("/score", "/v1/score"), "/v1/score"),
     ModelRoute(Rerank, ("/rerank", "/v1/rerank", "/v2/rerank"), "/v1/rerank"),
 )
 BATCH_APIS = {route.batch_url: route.api for route in MODEL_ROUTES if route.batch_url}

@@ -10,6 +10,7 @@ from typing import Any
 from ...llm import LLM
 from ...media.tilers import Tiler, read_tiler
 from ...outputs import RequestOutput
+from ...util.integers import ceil_div
 from .findings import Answer, Finding, compare
 from .workload import ADAPTED, IMAGE, Workload, make_workload
 
@@ -59,7 +60,7 @@ def _settle(model: str, options: dict[str, Any]) -> tuple[dict[str, Any], Tiler 
         if (longest := min(llm.engine.info.max_model_len, LONGEST)) < SHORTEST:
             raise ValueError(f"verify needs a max_model_len of at least {SHORTEST}")
     options = options | {"max_model_len": longest}
-    if not config.most_images or not (tiler := read_tiler(checkpoint, None)):
+    if not config.max_images or not (tiler := read_tiler(checkpoint, None)):
         return options, None
     settings = tiler.one_tile | (config.mm_processor_kwargs or {})
     return options | {"mm_processor_kwargs": settings}, read_tiler(checkpoint, settings)
@@ -67,7 +68,7 @@ def _settle(model: str, options: dict[str, Any]) -> tuple[dict[str, Any], Tiler 
 
 def _checks(llm: LLM, speculation: Any, sees: bool) -> dict[str, Check]:
     """Those that this model allows."""
-    small = {"block_size": 4, "num_blocks": -(-llm.engine.info.max_model_len // 4)}
+    small = {"block_size": 4, "num_blocks": ceil_div(llm.engine.info.max_model_len, 4)}
     urgent = {"scheduling_policy": "priority", "preemption_mode": "swap"}
     chunks, hits = {"max_num_batched_tokens": 7}, {"enable_prefix_caching": True}
     swaps = ["swaps", "images preempted"] if sees else ["swaps"]

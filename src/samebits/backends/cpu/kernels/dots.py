@@ -16,6 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ....util.integers import ceil_div
 from ...blocks import BLOCK, BlockFormat
 from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
@@ -233,7 +234,9 @@ class _Dots:
 
     def _prefetch_for(self, word: int, outputs: int) -> None:
         """Spreads a block's prefetches over its words."""
-        lines = -(-span_type(self.form).itemsize * BLOCK * outputs // (self.form.span * LANES * 64))
+        lines = ceil_div(
+            span_type(self.form).itemsize * BLOCK * outputs, self.form.span * LANES * 64
+        )
         for _ in range((word + 1) * lines // self.words - word * lines // self.words):
             self.prefetch()
 

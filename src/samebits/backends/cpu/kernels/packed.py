@@ -5,6 +5,7 @@ A strip is a block for each run along K. `packing.py` describes a block.
 
 import numpy as np
 
+from ....util.integers import ceil_div
 from ...ops import BFLOAT16, Array, MatrixSpec
 from ..runtime.jit import helper, section
 from ..runtime.memory import GROUP, Arena, allocate
@@ -29,7 +30,7 @@ from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, line
 K_BYTES = UNIT_BYTES // UNIT_DEPTH  # for each value of k
 BLOCK_BYTES = HEADER_BYTES + RUN * K_BYTES
 PADDING = 2 * UNIT  # between unpacked strips, or they would compete for the same cache sets
-MOST_PATCHES = 1 / 200  # of the weights. More would cost more time than the packing saves.
+MAX_PATCHES = 1 / 200  # of the weights. More would cost more time than the packing saves.
 
 
 class PackedWeights:
@@ -48,20 +49,20 @@ class PackedWeights:
 
     @staticmethod
     def shape(spec: MatrixSpec) -> tuple[int, ...]:
-        blocks = -(-spec.inputs // RUN)
+        blocks = ceil_div(spec.inputs, RUN)
         return PANELS, count_groups(spec), blocks * HEADER_BYTES + spec.inputs * K_BYTES
 
     @property
     def packs_well(self) -> bool:
         weights = 16 * self.layout[1] * len(self._patches)
-        return bool(self._patch_counts.sum() <= MOST_PATCHES * weights)
+        return bool(self._patch_counts.sum() <= MAX_PATCHES * weights)
 
     def write(self, threads: Threads, columns: Array, rows: Array) -> None:
         groups, depth, size = self.layout
         strips, which = np.unique(strip(columns, groups), return_inverse=True)
         sources = np.full((len(strips), 16), -1)
         sources[which, columns % 16] = np.arange(len(rows))
-        blocks = -(-depth // RUN)
+        blocks = ceil_div(depth, RUN)
         counts = np.empty((len(strips), blocks), np.int64)
         room = allocate((len(strips), 16 * depth + blocks), np.int32)  # only what is used is taken
         given = (np.ascontiguousarray(rows).view(np.int32), len(strips), strips, sources)

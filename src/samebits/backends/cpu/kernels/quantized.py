@@ -6,6 +6,7 @@ import logging
 import numpy as np
 from numba.core.registry import cpu_target
 
+from ....util.integers import ceil_div
 from ...blocks import BLOCK, BlockFormat, Blocks
 from ...ops import Array, MatrixSpec
 from ..runtime.jit import section
@@ -51,7 +52,7 @@ class QuantizedWeights:
     @staticmethod
     def shape(spec: MatrixSpec) -> tuple[int, ...]:
         assert spec.format
-        spans = -(-spec.inputs // spec.format.span)
+        spans = ceil_div(spec.inputs, spec.format.span)
         return PANELS, count_groups(spec), spans * span_type(spec.format).itemsize
 
     @property

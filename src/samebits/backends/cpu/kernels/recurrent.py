@@ -116,8 +116,8 @@ def prepare_scan(
     k_stride: int,
     steps: Ptr,
     steps_stride: int,
-    shares: Ptr,
-    shares_stride: int,
+    beta: Ptr,
+    beta_stride: int,
     factors: Ptr,
     stride: int,
 ) -> None:
@@ -144,7 +144,7 @@ def prepare_scan(
                 if not is_gain:
                     factor = exp(maximum(splat(LEAST_LOG_DECAY), factor * load(rates + i)))
                 elif layout[DELTA_RULE]:
-                    factor = times_sigmoid(splat(1.0), load(shares + (row * shares_stride + i)))
+                    factor = times_sigmoid(splat(1.0), load(beta + (row * beta_stride + i)))
                 store(decays + (is_gain * heads + i), factor)
 
 

@@ -17,7 +17,7 @@ def head_settings(layer: Attention) -> list[Array]:
     """`settings`, and the three norms' weights."""
     norms = (layer.q_norm, layer.k_norm, layer.v_norm)
     epsilons = [norm.eps if norm else -1 for norm in norms]
-    rotary_dim, parts = layer.rope.dim if layer.rope else 0, 1 if layer.shares else 3
+    rotary_dim, parts = layer.rope.dim if layer.rope else 0, 1 if layer.kv_source else 3
     settings = np.array([*epsilons, layer.scale, rotary_dim, parts], np.float32)
     return [settings, *(norm.weight if norm else settings for norm in norms)]
 

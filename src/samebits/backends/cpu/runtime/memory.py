@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ....util.integers import ceil_div
 from ...ops import Array
 
 GROUP = 64  # columns that a matmul computes together; every row is padded to whole groups
@@ -16,7 +17,7 @@ HUGE_PAGE = 2 << 20
 
 
 def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return ceil_div(size, unit) * unit
 
 
 def row_stride(width: int) -> int:

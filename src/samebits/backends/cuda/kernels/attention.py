@@ -10,11 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...batch import POSITIONS
 from ...ops import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
-from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.jit import kernel, power_of_two, put
 from ..runtime.layout import LAST_POSITIONS, TILE_ROWS, TILES, DeviceBatch
 from .functions import softcap
 
@@ -24,7 +25,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)  # for powers of 2 in place of e
 # A stored split is its mixed values, its peak and its total, padded to stay aligned.
 EXTRA = tl.constexpr(4)
 SPLITS = {torch.float16: 64, torch.float32: 32}  # positions; more would not stay in registers
-MOST_PARTIAL_BYTES = 128 << 20
+MAX_PARTIAL_BYTES = 128 << 20
 FOLDED_TOGETHER = 4  # queries in one program of the second kernel
 
 
@@ -45,7 +46,7 @@ def attend(
     splits = capacity.context // length
     workers = min(2 * device.processors // (capacity.tiles * cache.spec.kv_heads), splits)
     partial_size = rows * heads * splits * (dim + EXTRA.value)
-    apart = workers > 1 and 4 * partial_size <= MOST_PARTIAL_BYTES
+    apart = workers > 1 and 4 * partial_size <= MAX_PARTIAL_BYTES
     partials = device.empty(partial_size if apart else 1, dtype=torch.float32)
     out = device.empty(rows, heads * dim, dtype=dtype)
     sizes = {"HEADS": heads, "DIM": dim, "LANES": lanes, "SPLIT": length}

@@ -3,9 +3,10 @@
 import torch
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...ops import SIGMOID_SUM_EPS, Mixture
 from ..runtime.device import Device
-from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.jit import kernel, power_of_two, put
 from .functions import sigmoid
 from .matmul import Picks
 from .ranking import LOWEST, sort_key_of

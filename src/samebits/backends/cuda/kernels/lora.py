@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...ops import LowRank
 from ..matrix import CudaMatrix
 from ..runtime.device import Device
-from ..runtime.jit import ceil_div, kernel
+from ..runtime.jit import kernel
 
 # A table has these words for each matrix. Its ranks are those of all of its terms, end to end.
 DOWN, UP, RANK, WORDS = map(tl.constexpr, range(4))

@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...ops import ClampedSwiglu
 from ..matrix import CudaMatrix
 from ..runtime.device import Device
-from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.jit import kernel, power_of_two, put
 from .functions import clamp, gelu, gelu_tanh, sigmoid, silu
 from .stored import STEP, Stored, read_weights
 
@@ -27,7 +28,7 @@ class Picks(NamedTuple):
     top_k: int
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -35,8 +36,13 @@ class Tile(NamedTuple):
 
 
 # Largest first. The narrow ones spread a few rows' weights over the whole chip.
-TILES = [Tile(128, 128, 8, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 4), Tile(64, 16, 4, 6)]
-FLOAT32_TILE = Tile(64, 64, 4, 2)
+TILES = [
+    MatmulTile(128, 128, 8, 3),
+    MatmulTile(64, 64, 4, 3),
+    MatmulTile(64, 32, 4, 4),
+    MatmulTile(64, 16, 4, 6),
+]
+FLOAT32_TILE = MatmulTile(64, 64, 4, 2)
 # Quantised weights are widened in registers, which leaves no room for the widest tiles.
 QUANTIZED_TILES = TILES[1:]
 FLOAT32_STEP = 32
@@ -44,10 +50,12 @@ FLOAT32_STEP = 32
 
 def choose_tile(
     device: Device, rows: int, outputs: int, dtype: torch.dtype, is_quantized: bool
-) -> Tile:
+) -> MatmulTile:
     """The largest tile that fits in shared memory and leaves few processors idle."""
     if device.interpreted:
-        return Tile(64, min(power_of_two(outputs, 16), 512), 4, 1)  # its time goes by programs
+        return MatmulTile(
+            64, min(power_of_two(outputs, 16), 512), 4, 1
+        )  # its time goes by programs
     if dtype == torch.float32:
         return FLOAT32_TILE
     for tile in QUANTIZED_TILES if is_quantized else TILES:

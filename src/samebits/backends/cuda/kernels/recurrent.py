@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...batch import STATE_IN, STATE_OUT
 from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Convolution, Recurrence, padded_for_state
 from ..runtime.device import Device
-from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.jit import kernel, power_of_two, put
 from ..runtime.layout import FIRST_ROWS, SPANS, DeviceBatch
 from .functions import clamp, sigmoid, silu, softplus
 from .rowwise import inverse_root
@@ -141,8 +142,8 @@ def scan_spans(
     v_stride: tl.int32,
     steps: tl.tensor,
     steps_stride: tl.int32,
-    shares: tl.tensor,
-    shares_stride: tl.int32,
+    beta: tl.tensor,
+    beta_stride: tl.int32,
     rates: tl.tensor,
     step_bias: tl.tensor,
     skips: tl.tensor,
@@ -188,7 +189,7 @@ def scan_spans(
         if DELTA_RULE:
             query *= inverse_root(_over_keys(query * query) + EPS) * KEY_DIM**-0.5
             key *= inverse_root(_over_keys(key * key) + EPS)
-            share = tl.load(shares + row * shares_stride + head, real_head, 0.0).to(tl.float32)
+            share = tl.load(beta + row * beta_stride + head, real_head, 0.0).to(tl.float32)
             update = (value - _over_keys(state * key)) * sigmoid(share)
         else:
             update = value * step

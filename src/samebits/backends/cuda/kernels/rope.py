@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...batch import POSITIONS, rotations
 from ...ops import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
-from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.jit import kernel, power_of_two, put
 from ..runtime.layout import DeviceBatch
 from .rowwise import ELEMENTS, inverse_root, mean_of
 
@@ -30,9 +31,9 @@ def rotate_and_cache(
     A layer that shares keys and values reads neither, but runs the binary of one that has its own,
     as it does in a policy.
     """
-    rows, source = len(q), layer.shares or layer
+    rows, source = len(q), layer.kv_source or layer
     queries = device.empty(rows, layer.heads, layer.head_dim, dtype=cache.data.dtype)
-    heads = layer.heads + (0 if layer.shares else 2 * layer.kv_heads)
+    heads = layer.heads + (0 if layer.kv_source else 2 * layer.kv_heads)
     lanes = power_of_two(layer.head_dim)
     together = max(ELEMENTS // lanes, 1)
     norms: list[Any] = []

@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...ops import Constant, MatrixSpec, Norm, Pointwise
 from ..runtime.device import Device
-from ..runtime.jit import ceil_div, kernel, power_of_two, put
+from ..runtime.jit import kernel, power_of_two, put
 from .functions import sigmoid, silu, softcap
 from .stored import STEP, Stored, depth_of, read_weights
 

@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ... import draws as shared
 from ...draws import Draw, pack_draws
 from ...ops import Array
-from ..runtime.jit import ceil_div, kernel
+from ..runtime.jit import kernel
 from ..runtime.queue import LazyTensor, Queue
 from .ranking import (
     HIGHEST,

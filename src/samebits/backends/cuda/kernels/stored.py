@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ....util.integers import ceil_div
 from ...blocks import BlockFormat
-from ..runtime.jit import ceil_div
 
 STEP = 128  # the most inputs that are read at once
 

@@ -25,10 +25,6 @@ def power_of_two(count: int, least: int = 1) -> int:
     return max(1 << max(count - 1, 0).bit_length(), least)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 @triton.jit
 def put(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     """Round float32 to the type in memory and store it. Float16 saturates, but keeps a NaN."""

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ....util.integers import ceil_div
 from ...batch import POSITIONS, STATE_IN, STATE_OUT, WANTED, Batch, CacheGroup, Column, Paging
 from ...ops import Array, Attention
 from ...shapes import StageTrace
-from .jit import ceil_div, power_of_two
+from .jit import power_of_two
 from .queue import ALIGNMENT
 
 TILE_ROWS = 64  # the most rows of one span that attention takes as a tile

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from ....chat.habits import effort_variables
+from ....chat.capabilities import effort_variables
 from ....chat.turn import ChatTurn, ReplyRules
 from ....params import SamplingParams
 from ....util import checks
@@ -119,9 +119,9 @@ class MessagesRequest(CountRequest):
     def token_limits(self) -> tuple[int | None, ...]:
         return (self.max_tokens,)
 
-    def sampling(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
+    def sampling(self, defaults: dict[str, Any], **resolved: Any) -> SamplingParams:
         stops = {"stop": self.stop_sequences} if self.stop_sequences else {}
-        return super().sampling(defaults, **settled, **stops)
+        return super().sampling(defaults, **resolved, **stops)
 
     def own_form(self) -> tuple[str, Json] | None:
         form = (self.output_config.format if self.output_config else None) or self.output_format

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
-from ....chat.habits import effort_variables
+from ....chat.capabilities import effort_variables
 from ....chat.turn import ChatTurn, ReplyRules
 from ....util import checks
 from ....util.fields import Count

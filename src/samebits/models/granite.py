@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
-from ..backends.ops import Ops, Recurrence, Tensor
+from ..backends.ops import Attention, Ops, Recurrence, Tensor
 from ..checkpoints.config.settings import Settings
-from ..layers.attention import SelfAttention, attention_spec
+from ..layers.attention import attention_spec
+from ..layers.decoder import StandardDecoder
 from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes, read_mixture, read_router
 from ..layers.kinds import read_recurrent_layers
 from ..layers.mlp import Mlp
 from ..layers.model import Sublayer
 from ..layers.recurrent import Mamba2, read_convolution, read_decay
 from ..weights.reader import Weights
-from .llama import Llama
 
 DEFAULTS = {
     "num_local_experts": 8,
@@ -27,7 +27,7 @@ DEFAULTS = {
 
 
 @dataclass(frozen=True)
-class Scaled:
+class ScaledSublayer:
     sublayer: Sublayer
     multiplier: float
 
@@ -36,20 +36,22 @@ class Scaled:
         return scaled if residual is None else ops.pointwise("add", residual, scaled)
 
 
-class GraniteHybrid(Llama):
-    def __init__(self, config: Settings, weights: Weights) -> None:
+class GraniteHybrid(StandardDecoder):
+    defaults = DEFAULTS
+
+    def read_settings(self, config: Settings, weights: Weights) -> None:
         config.require(hidden_act="silu")
-        config = config.with_defaults(**DEFAULTS)
-        config = config.with_values(
-            layer_types=config.get("layer_types", config.get("layers_block_type"))
-        )
-        if config.get("position_embedding_type") not in (None, "nope", "rope"):
-            config.refuse("position_embedding_type")
-        self.is_recurrent = read_recurrent_layers(config, lambda index: True)
+        self.is_recurrent, self.has_rope = self.read_layer_kinds(config)
         self.embedding_scale = config.number("embedding_multiplier", 1.0)
         self.logit_scale = 1 / config.number("logits_scaling", 1.0)
         self.residual_scale = config.number("residual_multiplier", 1.0)
-        super().__init__(config, weights)
+
+    def read_layer_kinds(self, config: Settings) -> tuple[list[bool], bool]:
+        """Which layers are recurrent, and whether the other layers have RoPE."""
+        if (positions := config.get("position_embedding_type")) not in (None, "nope", "rope"):
+            config.refuse("position_embedding_type")
+        key = "layers_block_type" if config.get("layer_types") is None else "layer_types"
+        return read_recurrent_layers(config, lambda index: True, key), positions == "rope"
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
         [logits] = super().head(ops, x)
@@ -57,14 +59,14 @@ class GraniteHybrid(Llama):
 
     def read_mixer(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         if self.is_recurrent[index]:
-            return Scaled(self.read_mamba(config, weights.under("mamba")), self.residual_scale)
-        return Scaled(super().read_mixer(config, weights, index), self.residual_scale)
+            return ScaledSublayer(
+                self.read_mamba(config, weights.under("mamba")), self.residual_scale
+            )
+        return ScaledSublayer(super().read_mixer(config, weights, index), self.residual_scale)
 
-    def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
-        rope = self.rope if config.get("position_embedding_type") == "rope" else None
-        spec = attention_spec(self.sizes, rope, scale=config.number("attention_multiplier", 1.0))
-        bias = config.flag("attention_bias")
-        return SelfAttention.read(weights, self.sizes, spec, qkv_bias=bias, out_bias=bias)
+    def read_attention_spec(self, config: Settings, weights: Weights, index: int) -> Attention:
+        scale = config.number("attention_multiplier", 1.0)
+        return attention_spec(self.sizes, self.rope if self.has_rope else None, scale=scale)
 
     def read_mamba(self, config: Settings, weights: Weights) -> Mamba2:
         hidden, bias = self.sizes.hidden, config.flag("mamba_proj_bias")
@@ -96,7 +98,7 @@ class GraniteHybrid(Llama):
 
     def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         if not config.size("num_local_experts", least=0):
-            return Scaled(self.read_shared_mlp(config, weights), self.residual_scale)
+            return ScaledSublayer(self.read_shared_mlp(config, weights), self.residual_scale)
         has_shared = config.size("shared_intermediate_size", least=0)
         shared = self.read_shared_mlp(config, weights) if has_shared else None
         sizes = read_expert_sizes(config, inner="intermediate_size")
@@ -105,7 +107,7 @@ class GraniteHybrid(Llama):
             mixture=read_mixture(weights.under("experts"), sizes, "silu", renormalise=True),
         )
         mlp = WithSharedExpert(routed=routed, shared=shared) if shared else routed
-        return Scaled(mlp, self.residual_scale)
+        return ScaledSublayer(mlp, self.residual_scale)
 
     def read_shared_mlp(self, config: Settings, weights: Weights) -> Mlp:
         shared = weights.beside("shared_mlp")
@@ -119,18 +121,18 @@ class GraniteHybrid(Llama):
 class GraniteMoe(GraniteHybrid):
     """Every layer attends, and a shared expert is optional."""
 
-    def __init__(self, config: Settings, weights: Weights) -> None:
-        layer_types = ["attention"] * config.size("num_hidden_layers")
-        config = config.with_values(layer_types=layer_types, position_embedding_type="rope")
-        super().__init__(config.with_defaults(shared_intermediate_size=0), weights)
+    defaults = DEFAULTS | {"shared_intermediate_size": 0}
+
+    def read_layer_kinds(self, config: Settings) -> tuple[list[bool], bool]:
+        return [False] * config.size("num_hidden_layers"), True
 
 
 class Granite(GraniteMoe):
-    """The dense models, with Llama's MLP."""
+    """The dense models, with the standard MLP."""
 
     def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         mlp = Mlp.read(weights, self.sizes, self.activation, bias=config.flag("mlp_bias"))
-        return Scaled(mlp, self.residual_scale)
+        return ScaledSublayer(mlp, self.residual_scale)
 
 
 def _read_step_limits(config: Settings) -> tuple[float, float]:

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
+from ..checkpoints.config.architecture import CLASSIFYING_HEADS, read_architecture
 from ..checkpoints.config.pooling import label_names
 from ..checkpoints.config.settings import Settings
 from ..config import EngineConfig
 from ..layers.classifier import read_token_classifier
 from ..layers.model import Model
+from ..models import TOWERS, Family
 from ..weights.reader import Weights
-from . import TOWERS, Family, is_bare
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """A `Family` too."""
+    """Builds a whole model. It can be called as a `Family` is."""
 
     whole: Settings  # config.json, of which a family gets the text model's part
     family: Family
@@ -22,14 +23,14 @@ class Assembly:
     label_tokens: list[int]  # if their rows of the language model's head are the classifier
 
     def __call__(self, config: Settings, weights: Weights) -> Model:
-        options, named = self.options, str(self.whole.get("architectures"))
-        is_classifier = "Classification" in named and options.convert != "embed"
+        options, named = self.options, read_architecture(self.whole)
+        is_classifier = named.head in CLASSIFYING_HEADS and options.convert != "embed"
         classifies = is_classifier or options.convert == "classify" or bool(self.label_tokens)
         only_pools = options.runner == "pooling" or options.convert == "embed"
         if classifies or only_pools:
             weights.ignore("lm_head", "score", "classifier")
             weights.lm_head = "none"
-        elif is_bare(self.whole):
+        elif named.is_bare_body_of(self.whole.get("model_type")):
             weights.lm_head = "if stored"
 
         model = self.family(config, weights)
@@ -37,7 +38,7 @@ class Assembly:
             tied, tokens = config.flag("tie_word_embeddings"), self.label_tokens
             model.classifier = read_token_classifier(weights, model.embedding, tied, tokens)
         elif classifies:
-            labels, per_token = len(label_names(self.whole)), "ForTokenClassification" in named
+            labels, per_token = len(label_names(self.whole)), named.head == "ForTokenClassification"
             model.classifier = model.read_classifier(weights, labels, per_token)
         if self.with_vision:
             tower = TOWERS[self.whole.get("model_type")]

@@ -42,7 +42,7 @@ def _exchange(*ids: str, content: str = "", **others: str) -> list[Message]:
     ]
 
 
-class Habits:
+class TemplateCapabilities:
     """Of one that does not show a plain message, nothing is known, and so nothing is adapted."""
 
     def __init__(

@@ -1,0 +1,91 @@
+"""The skeleton that most families share. A family overrides only the steps where it differs."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ..backends.ops import Attention, Norm
+from ..checkpoints.config.settings import Settings
+from ..weights.reader import Weights
+from .attention import SelfAttention, attention_spec
+from .mlp import Mlp, read_activation
+from .model import Decoder, Layer, Sublayer
+from .prenorm import PreNormLayer
+from .rope import Rope, read_rope
+from .sizes import Sizes, read_sizes
+
+
+class StandardDecoder(Decoder):
+    """Pre-norm layers of RoPE attention and a gated MLP, under transformers' usual names."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' values for absent keys
+    activation_setting = ("hidden_act", "silu")  # the key, and its default
+    final_norm = "model.norm"
+    norm_offset = 0.0  # added to the weights of every norm
+    may_have_mlp_bias = True
+    is_tied_by_default = False
+
+    def __init__(self, config: Settings, weights: Weights) -> None:
+        config = config.with_defaults(**self.defaults)
+        config.require(is_causal=True)
+        config.forbid("rope_interleaved", "per_layer_config")
+        self.read_settings(config, weights)
+        self.sizes = sizes = self.read_sizes(config)
+        self.activation = read_activation(config, *self.activation_setting)
+        self.rope, self.max_len = self.read_rope(config, weights)
+        count, windows = config.size("num_hidden_layers"), self.read_windows(config)
+        self.windows: list[int | None] = windows or [None] * count
+        if windows is None and (window := config.optional_size("sliding_window")):
+            # Engines differ on a window that the family lacks, but they agree within that window.
+            self.max_len = min(self.max_len, window)
+
+        self.embedding, self.unembedding = weights.embedding_and_head(
+            "model.embed_tokens", "lm_head", sizes.vocab, sizes.hidden, tied=self.is_tied(config)
+        )
+        self.layers = [
+            self.read_layer(config, weights.under(f"model.layers.{index}"), index)
+            for index in range(count)
+        ]
+        self.norm = self.read_norm(weights, self.final_norm)
+
+    def read_settings(self, config: Settings, weights: Weights) -> None:
+        """Refuse the settings that the family lacks, and read those that only it has."""
+
+    def read_sizes(self, config: Settings) -> Sizes:
+        return read_sizes(config)
+
+    def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
+        """The RoPE, and the context length that it allows."""
+        return read_rope(config, self.sizes.head_dim, weights.warn)
+
+    def read_windows(self, config: Settings) -> list[int | None] | None:
+        """Each layer's sliding window, or None for a family that has no windows."""
+        return None
+
+    def is_tied(self, config: Settings) -> bool:
+        return config.flag("tie_word_embeddings", self.is_tied_by_default)
+
+    def read_norm(self, weights: Weights, module: str) -> Norm:
+        return weights.norm(module, self.sizes.hidden, self.sizes.eps, self.norm_offset)
+
+    def read_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
+        return PreNormLayer(
+            before_mixer=self.read_norm(weights, "input_layernorm"),
+            mixer=self.read_mixer(config, weights, index),
+            before_mlp=self.read_norm(weights, "post_attention_layernorm"),
+            mlp=self.read_mlp(config, weights.under("mlp"), index),
+        )
+
+    def read_mixer(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        """The sublayer that mixes positions. A hybrid has a recurrent one in some layers."""
+        return self.read_attention(config, weights.under("self_attn"), index)
+
+    def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
+        spec, bias = self.read_attention_spec(config, weights, index), config.flag("attention_bias")
+        return SelfAttention.read(weights, self.sizes, spec, qkv_bias=bias, out_bias=bias)
+
+    def read_attention_spec(self, config: Settings, weights: Weights, index: int) -> Attention:
+        return attention_spec(self.sizes, self.rope, window=self.windows[index])
+
+    def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
+        bias = self.may_have_mlp_bias and config.flag("mlp_bias")
+        return Mlp.read(weights, self.sizes, self.activation, bias=bias)
