@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """The engine is imported on first use, so that `samebits --help` need not wait for it."""
+        """Import the engine on first use, so that `samebits --help` need not wait for it."""
         if module := {"LLM": ".llm", "EngineArgs": ".engine_args"}.get(name):
             return getattr(import_module(module, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,8 +15,8 @@ from .vllm_options.table import also_takes, annotations
 
 log = logging.getLogger(__name__)
 
-MAX_PACED_TOKENS = 2048  # of prefill in one step
-MAX_IMAGES = 256  # in a prompt, by default
+MAX_PACED_TOKENS = 2048  # the most prefill tokens in one paced step
+MAX_IMAGES = 256  # the default limit for one prompt
 
 
 def _exceeds(value: int | None, limit: int | None) -> bool:
@@ -204,7 +204,7 @@ class EngineConfig:
             log.warning("max_num_batched_tokens exceeds max_num_seqs * max_model_len")
 
     def named_adapters(self) -> dict[str, str]:
-        """The folder of each of `lora_modules`. vLLM also writes them as JSON."""
+        """The folder of each of `lora_modules`, by name. vLLM's JSON form is read too."""
         named = {}
         for entry in self.lora_modules or ():
             name, _, path = entry.partition("=")
@@ -221,7 +221,7 @@ class EngineConfig:
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
-        """The one in force."""
+        """The speculation settings in force, or None."""
         if given := self.speculative_config:
             return None if given.method == "none" else given
         if self.paced and self.kv_layout != "shared":
@@ -246,18 +246,24 @@ class EngineConfig:
 
     @property
     def computes_in_float32(self) -> bool:
-        """On a GPU. A float32 cache would gain nothing from 16-bit activations."""
+        """Whether a GPU computes in float32.
+
+        A float32 cache would gain nothing from 16-bit activations.
+        """
         return self.kv_cache_dtype == "float32"
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
-        """It also takes those of vLLM's options that make no difference here."""
+        """A config from keywords, which may include vLLM's options that make no difference here."""
         return cls(**ENGINE.sift(options, annotations(cls)))
 
 
 @functools.cache
 def _default_speculation() -> SpeculativeConfig:
-    """Not a constant, since checking one takes imports that `--help` should not wait for."""
+    """The default speculation.
+
+    It is not a constant, since checking one needs imports that `--help` should not wait for.
+    """
     return SpeculativeConfig(method="ngram")
 
 

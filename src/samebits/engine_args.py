@@ -19,25 +19,27 @@ class EngineArgs(EngineConfig):
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """`LLM(**vars(parser.parse_args()))` then works. vLLM's own flags stay out of the help."""
+        """Add the engine's flags to a parser, for `LLM(**vars(parser.parse_args()))`. vLLM's own
+        flags stay out of the help.
+        """
         group = parser.add_argument_group("Engine", "See samebits' docs/options.md.")
         group.add_argument("--model")
-        own = {name: getattr(EngineConfig, name) for name in annotations(EngineConfig)}
-        for name, sample in (ENGINE.samples | own).items():
+        defaults = {name: getattr(EngineConfig, name) for name in annotations(EngineConfig)}
+        for name, sample in (ENGINE.samples | defaults).items():
             flags = [f"--{name.replace('_', '-')}"]
             flags += [short for short, x in SHORT_FLAGS.items() if x == name and len(short) > 2]
-            how: dict[str, Any] = {} if name in own else {"help": argparse.SUPPRESS}
+            how: dict[str, Any] = {} if name in defaults else {"help": argparse.SUPPRESS}
             if isinstance(sample, bool):
                 how["action"] = argparse.BooleanOptionalAction
             elif isinstance(sample, list):
                 how["nargs"] = "+"
-            elif name in own:
+            elif name in defaults:
                 how["type"] = partial(from_text, EngineConfig, name)
             group.add_argument(*flags, **how)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        """The script's own flags are left out."""
+        """Read the engine's arguments from parsed flags, leaving out the script's own."""
         known = annotations(cls) | ENGINE.samples
         return cls(**{name: x for name, x in vars(args).items() if name in known})

@@ -35,7 +35,7 @@ Pooling = PoolingParams | abc.Sequence[PoolingParams] | None
 
 
 class PoolingOptions(TypedDict, total=False):
-    truncate_prompt_tokens: int | None  # in place of that in the parameters
+    truncate_prompt_tokens: int | None  # overrides the value in the parameters
     priority: int | abc.Sequence[int] | None
     lora_request: Loras
     use_tqdm: bool
@@ -128,24 +128,27 @@ class LLM:
     def embed(
         self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
     ) -> list[PoolingRequestOutput]:
-        """Each has `outputs.embedding`."""
+        """Embed each prompt. Each output has `outputs.embedding`."""
         return self.encode(prompts, pooling_params, pooling_task="embed", **options)
 
     def classify(
         self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
     ) -> list[PoolingRequestOutput]:
-        """Each has `outputs.probs`."""
+        """Classify each prompt. Each output has `outputs.probs`."""
         return self.encode(prompts, pooling_params, pooling_task="classify", **options)
 
     def reward(
         self, prompts: Prompts, pooling_params: Pooling = None, **options: Unpack[PoolingOptions]
     ) -> list[PoolingRequestOutput]:
-        """`outputs.data` has a row of logits for each token that the model's head reads."""
+        """Run a reward model.
+
+        `outputs.data` has a row of logits for each token that the model's head reads.
+        """
         task = self.engine.intake.pooling.tasks[-1]
         outputs = self._pool(batch_of(prompts), pooling_params, task, raw=True, **options)
         rows = (x.outputs.data.reshape(-1, x.outputs.data.shape[-1]) for x in outputs)
         return [
-            replace(x, outputs=PoolingOutput(own)) for x, own in zip(outputs, rows, strict=True)
+            replace(x, outputs=PoolingOutput(data)) for x, data in zip(outputs, rows, strict=True)
         ]
 
     def encode(
@@ -156,7 +159,7 @@ class LLM:
         pooling_task: PoolingTask | None = None,
         **options: Unpack[PoolingOptions],
     ) -> list[PoolingRequestOutput]:
-        """Any pooling task; by default, the model's own. Each has `outputs.data`."""
+        """Run any pooling task, by default the model's own. Each output has `outputs.data`."""
         return self._pool(batch_of(prompts), pooling_params, pooling_task, **options)
 
     def score(
@@ -171,7 +174,10 @@ class LLM:
         use_tqdm: bool = True,
         **vllm_keywords: Any,
     ) -> list[PoolingRequestOutput]:
-        """One query against each document, or a query for each. Each has `outputs.score`."""
+        """Score one query against each document, or a query for each.
+
+        Each output has `outputs.score`.
+        """
         POOL.sift(vllm_keywords, {})
         params = _adjusted(pooling_params, truncate_prompt_tokens)
         intake, _held = self.engine.intake_for(lora_request)
@@ -180,13 +186,13 @@ class LLM:
         scores = scoring.scores([output.outputs.data for output in outputs])
         return [
             PoolingRequestOutput(
-                request_id="_".join(outputs[i].request_id for i in own),
+                request_id="_".join(outputs[i].request_id for i in indices),
                 outputs=PoolingOutput(score),
-                prompt_token_ids=[token for i in own for token in outputs[i].prompt_token_ids],
-                num_cached_tokens=sum(outputs[i].num_cached_tokens for i in own),
-                fingerprint=outputs[own[0]].fingerprint,
+                prompt_token_ids=[token for i in indices for token in outputs[i].prompt_token_ids],
+                num_cached_tokens=sum(outputs[i].num_cached_tokens for i in indices),
+                fingerprint=outputs[indices[0]].fingerprint,
             )
-            for own, score in zip(scoring.sources, scores, strict=True)
+            for indices, score in zip(scoring.sources, scores, strict=True)
         ]
 
     @property
@@ -198,18 +204,21 @@ class LLM:
         return PublicTokenizer(self.engine.intake.tokenizer, self.engine.intake.template)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of a request that gives none."""
+        """The sampling parameters of a request that gives none."""
         return SamplingParams(**with_defaults(self.engine.info.defaults, {}))
 
     def reset_prefix_cache(self) -> bool:
-        """Returns True, since it cannot fail as vLLM's can."""
+        """Forget every cached prefix and image.
+
+        Returns True, since it cannot fail as vLLM's can.
+        """
         self.engine.reset_prefix_cache()
         return True
 
     def update_weights(self, weights: Any) -> None:
-        """Take (name, tensor) pairs, a dict of them, or a folder: all of the tensors, or some.
+        """Replace some or all tensors, from (name, tensor) pairs, a dict or a folder.
 
-        If anything is wrong with them, the old weights stay whole.
+        After any error, the old weights stay whole.
         """
         self.engine.updates.update_weights(weights)
 
@@ -246,11 +255,11 @@ class LLM:
         POOL.sift(vllm_keywords, {})
         pooling = self.engine.intake.pooling
 
-        def check_params(own: Any) -> PoolingParams:
-            return pooling.check_params(_adjusted(own, truncate_prompt_tokens, raw), task)
+        def check_params(given: Any) -> PoolingParams:
+            return pooling.check_params(_adjusted(given, truncate_prompt_tokens, raw), task)
 
-        def check(intake: Intake, prompt: Any, own: PoolingParams, priority: int) -> Checked:
-            return intake.pooling.check(prompt, own, priority)
+        def check(intake: Intake, prompt: Any, checked: PoolingParams, priority: int) -> Checked:
+            return intake.pooling.check(prompt, checked, priority)
 
         prompts = PromptList(batch, params, priority, lora_request)
         checked = prompts.check(self.engine.intake_for, check, check_params)
@@ -286,7 +295,10 @@ class LLM:
 
 
 def _adjusted(params: Any, truncate_prompt_tokens: int | None, raw: bool = False) -> PoolingParams:
-    """`raw` turns the activation off, unless the parameters ask for it."""
+    """Pooling parameters with a method's keywords applied.
+
+    `raw` turns the activation off, unless the parameters ask for it.
+    """
     if not isinstance(params, PoolingParams | None):
         checks.refuse("pooling_params", "a PoolingParams", params)
     adjusted = params.clone() if params else PoolingParams()

@@ -54,7 +54,7 @@ Logprobs: TypeAlias = dict[int, Logprob]
 
 @dataclass(frozen=True)
 class SamplingMask:
-    token_ids: abc.Sequence[list[int]]  # for each token, those that it was drawn from
+    token_ids: abc.Sequence[list[int]]  # for each token, the tokens that sampling chose among
 
 
 @dataclass
@@ -78,7 +78,7 @@ class CompletionOutput:
         return self.finish_reason is not None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of 0.1.0 and 0.2.0 hold the text in pieces."""
+        """Restore a pickle. Releases 0.1.0 and 0.2.0 stored the text in pieces."""
         vars(self).update({"text": "".join(state.pop("_pieces", ()))} | state)
 
 
@@ -95,16 +95,17 @@ class RequestOutput:
     num_cached_tokens: int = 0
     seed: int | None = None  # None if the request gave only a noise key
     noise_key: int | None = None
-    fingerprint: str | None = field(default=None, compare=False)  # of its weights and adapter
+    # Covers the weights and the adapter.
+    fingerprint: str | None = field(default=None, compare=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In pickles of 0.1.0 and 0.2.0, the seed was the noise key."""
+        """Restore a pickle. In releases 0.1.0 and 0.2.0, the seed was the noise key."""
         vars(self).update({"noise_key": state["seed"]} | state)
 
 
 @dataclass(eq=False)
 class PoolingOutput:
-    data: Any  # a float32 NumPy array: one row, or for a task by token, a row for each
+    data: Any  # a float32 NumPy array: one row, or one for each token
 
     @property
     def embedding(self) -> list[float]:
@@ -126,7 +127,7 @@ class PoolingOutput:
 
 @dataclass
 class PoolingRequestOutput:
-    """It comes once. With an `error`, its data is empty."""
+    """A pooling request's only output. If it has an `error`, its data is empty."""
 
     request_id: str
     outputs: PoolingOutput

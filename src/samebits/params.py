@@ -1,4 +1,4 @@
-"""What a request asks for."""
+"""The parameters of a request."""
 
 import copy
 import json

@@ -1,6 +1,6 @@
 VERSION = "0.2.0"
 
-# The fingerprint names this, and not the release. It moves only when a wrong result is corrected.
+# The numerics version, which fingerprints name. It moves only when a wrong result is corrected.
 NUMERICS = 3
 # The latest numerics version that changed cached keys, values or scores. It names disk entries.
 CACHE_NUMERICS = 2

@@ -1,1 +1,1 @@
-"""Devices. `base.py` is the interface; each folder implements it."""
+"""The back ends. `base.py` is the interface, and each folder implements it."""

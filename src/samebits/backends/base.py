@@ -1,4 +1,4 @@
-"""What the engine may ask of a device."""
+"""The interface between the engine and a device."""
 
 from collections import abc
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,10 @@ from .shapes import StageTrace
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec:
-    """One group's cache. A KV layer holds the keys and values of one layer in one loop."""
+    """The shape of one group's cache.
+
+    A KV layer holds the keys and values of one layer in one loop.
+    """
 
     kv_layers: int
     kv_heads: int
@@ -44,20 +47,21 @@ class Cache(Protocol):
 
 class Stage(Protocol):
     def __call__(self, batch: Batch | None, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Run. The results are overwritten by this stage's next call.
+        """Run the stage.
 
-        A stage that has inputs and needs no columns may go without a batch.
+        Its next call overwrites the results. A stage that has inputs and needs no columns may be
+        called without a batch.
         """
 
 
 class Backend(Protocol):
-    """Where an argument is `Any`, it is something that this back end has made."""
+    """A device. An argument of type `Any` is an object that this back end has made."""
 
     name: str
-    identity: str  # whatever about the back end can change an answer
+    identity: str  # names all that can change an answer in this back end
     cache_dtype: np.dtype[Any]  # what kv_cache_dtype="auto" means
-    cache_share: float  # of free memory, that the cache takes by default
-    allocates_lazily: bool  # a cache takes its memory only as it is written
+    cache_share: float  # the share of free memory that the cache takes by default
+    allocates_lazily: bool  # whether a cache takes memory only as it is written
 
     def free_memory(self) -> int: ...
 
@@ -70,12 +74,18 @@ class Backend(Protocol):
         """Take a weight as successive runs of its rows, so that it is never held twice."""
 
     def quantized_copy(self, matrix: Any, bits: int) -> Matrix:
-        """Whatever writes, adapts or discards the matrix does the same to the copy."""
+        """A quantised copy of a matrix.
+
+        Any write, adapter or discard of the matrix also applies to the copy.
+        """
 
     def vector(self, values: Array) -> Vector: ...
 
     def write_rows(self, matrix: Any, rows: Array, pieces: Iterable[Piece]) -> None:
-        """Replace these rows of a weight, as `matrix` would have taken them. Stages follow."""
+        """Replace these rows of a weight, as `matrix` would have stored them.
+
+        Prepared stages see the change.
+        """
 
     def write_bias(self, matrix: Any, bias: Array) -> None: ...
 
@@ -86,7 +96,7 @@ class Backend(Protocol):
     def cache(self, spec: CacheSpec, num_blocks: int) -> Cache: ...
 
     def empty(self, rows: int, width: int) -> Tensor:
-        """Lasting float32 rows, which may hold anything."""
+        """Uninitialised float32 rows that outlast a step."""
 
     def stage(
         self, trace: StageTrace, caches: Mapping[CacheGroup, Any], states: Tensor | None = None
@@ -103,14 +113,17 @@ class Backend(Protocol):
     def concat(self, parts: abc.Sequence[Tensor]) -> Tensor: ...
 
     def sample(self, logits: Tensor, vocab: int, draws: abc.Sequence[Draw]) -> list[int]:
-        """One token a row. The logits are left as they were."""
+        """Sample one token for each row. The logits are not changed."""
 
     def score(
         self, logits: Tensor, vocab: int, tokens: abc.Sequence[int], top: int
     ) -> list[Score]: ...
 
     def process(self, logits: Tensor, vocab: int, draws: abc.Sequence[Draw]) -> Tensor:
-        """The logits of the distributions that `sample` draws from. What it cannot draw is -inf."""
+        """The logits of the distributions that `sample` draws from.
+
+        Tokens that it cannot draw get -inf.
+        """
 
     def discard(self, holders: Iterable[Any]) -> None:
         """Free matrices, caches or lasting rows, and all working memory.

@@ -13,7 +13,10 @@ from .ops import Adapter, Array, Attention, Rotary
 
 
 class CacheGroup(NamedTuple):
-    """Layers of one geometry and window share a cache. Those of one window share block tables."""
+    """The layers that share a cache: those of one geometry and window.
+
+    Groups of one window share block tables.
+    """
 
     kv_heads: int
     head_dim: int
@@ -25,11 +28,12 @@ class CacheGroup(NamedTuple):
 
 
 class Column(NamedTuple):
-    """Names one contiguous array of a batch."""
+    """The name and shape of one contiguous array of a batch."""
 
     name: str
     owner: CacheGroup | Rotary | int | None = None
-    length: Literal["rows", "wanted", "blocks", "tiles"] = "rows"  # what it has an entry for
+    # What the column has one entry for.
+    length: Literal["rows", "wanted", "blocks", "tiles"] = "rows"
     width: int = 1
     dtype: Literal["int32", "float32"] = "int32"
 
@@ -64,14 +68,14 @@ def rotations(rope: Rotary) -> Column:
 
 class RowAdapters(NamedTuple):
     ids: Array  # int64, for each row; 0 is none
-    rank: int  # the highest of theirs
-    owners: abc.Sequence[Adapter | None] = ()  # which keep those ids good
+    rank: int  # the highest rank among the adapters
+    owners: abc.Sequence[Adapter | None] = ()  # references that keep those ids valid
 
     @classmethod
     def of(
         cls, adapters: abc.Sequence[Adapter | None], rows: abc.Sequence[int] | int = 1
     ) -> "RowAdapters | None":
-        """Each is for so many rows. None if no row has one."""
+        """Repeat each adapter's id for its rows. None if no row has an adapter."""
         if not any(adapters):
             return None
         ids = np.array([adapter.id if adapter else 0 for adapter in adapters], np.int64)
@@ -80,7 +84,10 @@ class RowAdapters(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A span is consecutive positions of one sequence, all in the same loop."""
+    """The rows that a stage runs on, in spans.
+
+    A span is consecutive positions of one sequence, all in the same loop.
+    """
 
     starts: Array  # int32: the first row of each span, and then the number of rows
     columns: dict[Column, Array]

@@ -20,10 +20,11 @@ FLOAT4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 @dataclass(frozen=True, kw_only=True)
 class BlockFormat:
-    bits: Literal[4, 5, 6, 8]  # of a code
-    zero: int = 0  # a level is its code less this. A code of 8 bits is a signed level.
-    table: Literal["float4", "float8"] | None = None  # or a level is what its code stands for
-    scale_type: Literal["float16", "bfloat16", "float32"] = "float16"  # of offsets too
+    bits: Literal[4, 5, 6, 8]  # bits in a code
+    zero: int = 0  # a level is its code minus this; an 8-bit code is a signed level
+    # If set, a code's level is its value as this type.
+    table: Literal["float4", "float8"] | None = None
+    scale_type: Literal["float16", "bfloat16", "float32"] = "float16"  # also the type of offsets
     span: int = BLOCK  # inputs that share a scale and an offset: a power of two
     group: Literal[16, 32] = 32  # inputs that share a scale's step
     scale_steps: bool = False
@@ -32,13 +33,13 @@ class BlockFormat:
 
     @property
     def levels(self) -> range:
-        """Those that it can have, if they are integers."""
+        """The levels that a code can have, if they are integers."""
         if self.table == "float4":
             return range(min(FLOAT4_DOUBLED), max(FLOAT4_DOUBLED) + 1)
         return range(-128, 128) if self.bits == 8 else range(-self.zero, 2**self.bits - self.zero)
 
     def shared_by(self, factor: str) -> int:
-        """How many inputs share one of that factor."""
+        """How many inputs share one value of that factor."""
         return {"scale_steps": self.group, "offset_steps": BLOCK}.get(factor, self.span)
 
     def has(self, factor: str) -> bool:
@@ -56,7 +57,7 @@ MXFP4 = BlockFormat(bits=4, table="float4", scale_type="bfloat16")
 
 @dataclass(frozen=True, kw_only=True)
 class Blocks:
-    """Rows of a weight. Each array has an entry for each row, and the steps are int8."""
+    """Quantised rows of a weight. Each array has an entry for each row, and the steps are int8."""
 
     format: BlockFormat
     codes: NDArray[np.uint8]
@@ -88,7 +89,7 @@ class Blocks:
         return values
 
     def convert(self, wanted: BlockFormat) -> "Blocks":
-        """To one that `common_format` gave."""
+        """The same rows in a format that `common_format` gave."""
         if wanted == self.format:
             return self
         codes = (
@@ -103,7 +104,7 @@ class Blocks:
         return Blocks(format=wanted, codes=codes, **factors)
 
     def _spread(self, factor: str, inputs: int) -> NDArray[Any]:
-        """One for every so many inputs."""
+        """A factor's values, repeated so that there is one for every `inputs` inputs."""
         if self.format.has(factor):
             return getattr(self, factor).repeat(self.format.shared_by(factor) // inputs, 1)
         shape = len(self), self.codes.shape[1] // inputs
@@ -116,7 +117,7 @@ class Blocks:
 
 
 def mxfp4_scales(exponents: NDArray[np.uint8]) -> NDArray[Any]:
-    """They are halved, since the levels are doubled."""
+    """The scales for MXFP4's exponents. They are halved, since the levels are doubled."""
     return np.ldexp(np.float32(1), exponents.astype(np.int32) - 128).astype(ml_dtypes.bfloat16)
 
 
@@ -127,7 +128,9 @@ def join(pieces: abc.Sequence[Blocks]) -> Blocks:
 
 
 def common_format(formats: abc.Collection[BlockFormat]) -> BlockFormat | None:
-    """The smallest that holds each of them exactly, for tensors that are stacked in one matrix."""
+    """The smallest format that holds each of these exactly, for tensors that are stacked in one
+    matrix.
+    """
     if len(set(formats)) == 1:
         return next(iter(formats))
     if any(x.table == "float8" for x in formats):

@@ -53,7 +53,7 @@ class Score(NamedTuple):
 
 
 def pack_draws(draws: abc.Sequence[Draw], vocab: int) -> tuple[Array, Array]:
-    """A row of int64 and a row of float32 for each draw."""
+    """Draws as two arrays: a row of int64 and a row of float32 for each draw."""
     integers, reals = [], []
     for draw in draws:
         temperature = draw.temperature

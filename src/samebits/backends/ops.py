@@ -33,7 +33,7 @@ SIGMOID_SUM_EPS = 1e-6  # added to the sum that renormalises experts' sigmoids
 
 
 class ClampedSwiglu(NamedTuple):
-    """For a gated weight: both halves are clamped, and 1 is added to the second."""
+    """An activation for a gated weight: both halves are clamped, and 1 is added to the second."""
 
     alpha: float  # scales the sigmoid's argument
     limit: float
@@ -49,9 +49,9 @@ class MatrixSpec:
     outputs: int
     inputs: int
     dtype: np.dtype[Any]
-    experts: int = 1  # so many such weights, one after another
-    bits: int | None = None  # to quantise to
-    stored: BlockFormat | None = None  # if it comes quantised
+    experts: int = 1  # how many such weights follow each other
+    bits: int | None = None  # the bits to quantise to
+    stored: BlockFormat | None = None  # set if the weight is stored quantised
     # With `stored`: the input for each of its columns, unless they are in order.
     input_order: Array | None = field(default=None, compare=False)
     activation: Activation | None = None
@@ -86,8 +86,8 @@ class LowRank(NamedTuple):
 class Adapter(Protocol):
     """Low-rank terms for any of a model's matrices, in whatever form the back end likes."""
 
-    id: int  # not 0; it is good for as long as this object lives
-    rank: int  # the most that any one matrix has
+    id: int  # never 0; valid for as long as this object lives
+    rank: int  # the highest rank on any one matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +103,11 @@ class Norm:
 
 
 class Ids(NamedTuple):
-    """What picks each row's entry of a table."""
+    """The ids that pick each row's entry of a table."""
 
     name: Literal["tokens", "positions", "token_types", "unpadded_positions"]
-    # Of token types, the highest. Of unpadded positions, the padding token: they count on from its
-    # id, and pass over that token, which takes the id itself.
+    # For token types, the highest type. For unpadded positions, the padding token's id: positions
+    # count on from that id and skip that token, which takes the id itself.
     bound: int | None = None
 
 
@@ -116,7 +116,7 @@ BY_TOKEN, BY_POSITION = Ids("tokens"), Ids("positions")
 
 class Rotary(Protocol):
     dim: int
-    axes: Array | None  # of each frequency, where a position has several coordinates
+    axes: Array | None  # each frequency's axis, if positions have several
 
     def at(self, positions: Array) -> Array:
         """A float32 row for each position: its cosines, then its sines.
@@ -125,7 +125,10 @@ class Rotary(Protocol):
         """
 
     def fit_length(self, max_model_len: int) -> None:
-        """Called once, before `at`. Angles may depend on this, but on no sequence's length."""
+        """Fix the angles for a context length.
+
+        It is called once, before `at`, so angles never depend on a sequence's length.
+        """
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -141,17 +144,17 @@ class Attention:
     k_norm: Norm | None = None
     v_norm: Norm | None = None
     window: int | None = None  # the most positions that a row sees, its own included
-    softcap: float | None = None  # of scores
+    softcap: float | None = None  # a soft cap on scores
     sinks: Vector | None = None  # for each head, a score that joins the softmax and has no value
     kv_source: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
-    # Otherwise a row sees its whole span, which is a whole sequence. No later step reads those keys
+    # If false, a row sees its whole span, which is a whole sequence. No later step reads those keys
     # and values, so each such layer overwrites the last one's.
     causal: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Convolution:
-    """Causal, and within each column. Its state is the inputs of the last `taps - 1` positions."""
+    """A causal depthwise convolution. Its state is the inputs of the last `taps - 1` positions."""
 
     weight: Vector  # [taps, width], the oldest tap first
     bias: Vector
@@ -173,16 +176,16 @@ class Recurrence:
     """
 
     heads: int
-    key_heads: int  # of queries and keys; neighbouring heads share one
+    key_heads: int  # heads of queries and keys; neighbouring value heads share one
     key_dim: int
     value_dim: int
-    rates: Vector  # of each head; negative
+    rates: Vector  # each head's decay rate, which is negative
     step_bias: Vector  # a step is the softplus of its input plus this
     step_limits: tuple[float, float] = (0.0, float("inf"))
     # Under the delta rule, queries and keys have unit length, and the update is a share of what the
     # state lacks of the value. Otherwise the update is the value times the step.
     delta_rule: bool
-    skips: Vector | None = None  # of each head: how much of its value is added to its output
+    skips: Vector | None = None  # how much of each head's value is added to its output
 
     @property
     def state_size(self) -> int:
@@ -195,19 +198,25 @@ def padded_for_state(width: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture:
-    """MLPs, of which a row takes those with the highest logits. Ties go to the lowest id."""
+    """A mixture of MLPs.
+
+    A row takes those with the highest logits, and ties go to the lowest id.
+    """
 
     up: Matrix
     down: Matrix
     top_k: int
-    renormalise: bool  # the chosen experts' weights are divided by their sum
-    scales: Vector | None = None  # of each expert's weight
+    renormalise: bool  # whether the chosen experts' weights are divided by their sum
+    scales: Vector | None = None  # a multiplier for each expert's weight
     # With this, weights are sigmoids and not a softmax, and the highest weight plus bias wins.
     sigmoid_bias: Vector | None = None
 
 
 class Ops(Protocol):
-    """Bound to a stage's batch and caches. A stage never asks the host anything."""
+    """The operations of a stage, bound to its batch and caches.
+
+    A stage never asks the host anything.
+    """
 
     def embed(self, table: Matrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Tensor:
         """The table's row for each token, or for each of other ids."""
@@ -241,7 +250,10 @@ class Ops(Protocol):
         """
 
     def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
-        """Each span starts from its state, which stays as it is. A row may write a fresh one."""
+        """Convolve each span from its starting state, which is not changed.
+
+        A row may write a fresh state.
+        """
 
     def scan(
         self,
@@ -258,4 +270,4 @@ class Ops(Protocol):
         """
 
     def take(self, x: Tensor) -> Tensor:
-        """Only the wanted rows: those that somebody will read."""
+        """Keep only the wanted rows, which are the rows that will be read."""

@@ -44,7 +44,8 @@ class StageTrace:
     inputs: tuple[TensorShape, ...]
     outputs: tuple[TensorShape, ...] = ()
     columns: list[Column] = field(default_factory=list)
-    kv_layers: Counter[CacheGroup] = field(default_factory=Counter)  # how many each group has
+    # How many KV layers each group has.
+    kv_layers: Counter[CacheGroup] = field(default_factory=Counter)
     kv_index: dict[Attention, int] = field(default_factory=dict)  # counted from the stage's first
     # Where each recurrent layer's state lies in a slot, and the floats that this stage and the
     # earlier ones take there.
@@ -58,14 +59,17 @@ class StageTrace:
 
     @property
     def computes(self) -> bool:
-        """Whether it surely launches something."""
+        """Whether the stage is sure to launch a kernel."""
         return bool(self.columns or self.row_cost)
 
 
 def trace_stage(
     function: StageFunction, *inputs: TensorShape, earlier: StageTrace | None = None
 ) -> StageTrace:
-    """A stage that caches nothing may share the keys and values of the `earlier` one."""
+    """Trace a stage.
+
+    A stage that caches nothing may read the keys and values of the `earlier` stage.
+    """
     trace = StageTrace(function=function, inputs=inputs)
     trace.state_size = earlier.state_size if earlier else 0
     ops = ShapeOps(trace, earlier.kv_index if earlier else {})

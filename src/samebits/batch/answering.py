@@ -16,8 +16,8 @@ from ..worker.client import EngineDied
 from ..worker.service import Service
 from .lines import Entry, Result
 
-WINDOW = 512  # requests between the oldest that is unwritten and the newest that has been read
-WINDOW_SIZE = 64 << 20  # and their characters
+WINDOW = 512  # the most requests between the oldest unwritten one and the newest one read
+WINDOW_SIZE = 64 << 20  # the most characters in those requests
 
 
 def start_handler(service: Service, options: ServerOptions) -> Handler:
@@ -29,7 +29,7 @@ def start_handler(service: Service, options: ServerOptions) -> Handler:
 
 
 async def in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[Result]:
-    """Each entry's result, with a window of later ones already started."""
+    """Each entry's result, in order. A window of later entries runs meanwhile."""
     window: deque[asyncio.Task[Result]] = deque()
     held = 0
 
@@ -37,13 +37,14 @@ async def in_order(handler: Handler, entries: Iterable[Entry]) -> AsyncIterator[
         result = await window.popleft()
         if result.status != 500:
             return result
-        # A step fails all that are in it. Only what fails alone is to blame.
+        # A failed step fails all its requests. Only a request that also fails alone is to blame.
         await asyncio.gather(*window, return_exceptions=True)
         return await answer(handler, result.entry, result.api)
 
     for entry in entries:
         window.append(asyncio.create_task(answer(handler, entry)))
-        window[-1].add_done_callback(lambda x: x.cancelled() or x.exception())  # one is reported
+        # Only one error is reported.
+        window[-1].add_done_callback(lambda x: x.cancelled() or x.exception())
         held += entry.size
         while len(window) >= WINDOW or held > WINDOW_SIZE:
             yield (result := await oldest())
@@ -67,7 +68,7 @@ def check(entry: Entry, served: Served, body: Any) -> Api:
 
 
 async def answer(handler: Handler, entry: Entry, api: Api | None = None) -> Result:
-    """`api` is the request as an earlier try checked it, with the seeds that it drew."""
+    """Answer one entry. `api` is the request from an earlier try, with the seeds that it drew."""
     if entry.problem:
         return Result(entry)
 

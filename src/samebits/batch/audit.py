@@ -29,7 +29,7 @@ from .lines import Entry, Result, read_entries
 from .records import read_records
 from .stored import MALFORMED, StoredResult
 
-# More rows would run no faster, and more would be lost where text is cut into other tokens.
+# More drafts would run no faster, and would waste more where a text tokenises differently.
 DRAFTS = SpeculativeConfig(method="prediction", num_speculative_tokens=47, adaptive=False)
 
 
@@ -41,8 +41,10 @@ def audit(
     report: Callable[[str], None],
     names: abc.Sequence[str] = (),
 ) -> Counter[str]:
-    """Counts results as "true", "false" or "errors", and the true ones' "tokens". Those of an
-    "earlier" release are among the true ones. `names` are those that the model was served under.
+    """Audit a batch, and count its results as "true", "false" or "errors".
+
+    "tokens" counts the true results' tokens, and "earlier" the true results of an earlier release.
+    `names` are the names that the model was served under.
     """
     results, entries = _Results(target), read_entries(source)
     first = next(entries, None)
@@ -102,12 +104,13 @@ class _Auditor:
     ) -> None:
         self._service, self._info = service, service.engine.info
         self._results, self._report = results, report
-        self._names = list(names)  # without any, the first result says what the model was called
-        self._claims: dict[int, Claim] = {}  # by the entry's index, while it runs
-        self._fingerprints: dict[str, str] = {}  # by the libraries' versions, as JSON
+        self._names = list(names)  # if empty, the first result gives the model's name
+        self._claims: dict[int, Claim] = {}  # keyed by the entry's index, while it runs
+        self._fingerprints: dict[str, str] = {}  # keyed by the library versions, as JSON
         self._answered_names = {*names, model}
         self._options = ServerOptions().named(model)
-        self._unknown_names: list[Entry] = []  # whose result says that no model has their name
+        # Entries whose result says that their model is unknown.
+        self._unknown_names: list[Entry] = []
         self.counts = Counter[str]()
 
     async def run(self, entries: Iterator[Entry]) -> None:
@@ -170,7 +173,7 @@ class _Auditor:
             self.counts.update(["true"] + ["earlier"] * is_earlier, tokens=claim.tokens or 0)
 
     async def _fingerprint(self, claim: Claim) -> str:
-        """The model's, under the library versions that the result was made with."""
+        """The model's fingerprint under the library versions that made a result."""
         libraries = claim.stored.libraries
         if (key := json.dumps(libraries)) not in self._fingerprints:
             outcome = await self._service.engine.call(Command("fingerprint_under", (libraries,)))

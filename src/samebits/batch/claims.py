@@ -1,4 +1,6 @@
-"""What a result says that a request gave, and where that first parts from what it does give."""
+"""A stored result as a claim about a request, and the first place where the model disagrees with
+it.
+"""
 
 from collections import abc
 from dataclasses import replace
@@ -12,7 +14,7 @@ from .comparing import first_difference
 from .lines import Entry, Result
 from .stored import StoredResult, choices_in
 
-# The fields that hold what a model wrote, and those that lead to them, in the order of writing.
+# The fields that hold a model's output, and their parents, in the order that the model writes them.
 WRITTEN = [
     "message",
     "output",
@@ -42,7 +44,10 @@ class Claim:
         self.entry = replace(under_any_name(entry, info), time=stored.time, adjust=self._adjust)
 
     def judge(self, result: Result) -> str | None:
-        """What is wrong with the claim, if anything is, apart from its fingerprint."""
+        """How a fresh result contradicts the claim, or None.
+
+        The fingerprint is not compared here.
+        """
         if result.failed:
             return f"it has an answer, but is refused here: {result.body['error']['message']}"
         if isinstance(result.api, Generating):
@@ -51,8 +56,8 @@ class Claim:
                 return (
                     f"it has {len(self._choices)} choices, where the request gives {len(choices)}"
                 )
-            for index, own in enumerate(choices):
-                if finding := self._wrong_token(result.api, index, own):
+            for index, claimed in enumerate(choices):
+                if finding := self._wrong_token(result.api, index, claimed):
                     return f"choice {index}, {finding}"
         if (path := first_difference(self.stored, result.body)) is None:
             return None
@@ -66,7 +71,10 @@ class Claim:
                 api.requests = [self._with_drafts(api, prompt) for prompt in range(count)]
 
     def _with_noise(self, request: CheckedRequest, claimed_seed: Any) -> CheckedRequest:
-        """Only a seed that was drawn is taken from the result. The key always follows from it."""
+        """The request with the claimed seed, if it had none of its own.
+
+        The noise key always follows from the seed.
+        """
         seed = claimed_seed if request.params.seed is None else request.params.seed
         if type(seed) is not int:
             return request
@@ -90,7 +98,9 @@ class Claim:
         longest = min(longest, max(self.tokens + 1, request.params.min_tokens))
         return replace(request, params=replace(request.params, max_tokens=longest))
 
-    def _wrong_token(self, api: Generating, index: int, own: dict[str, Any]) -> str | None:
+    def _wrong_token(
+        self, api: Generating, index: int, claimed_choice: dict[str, Any]
+    ) -> str | None:
         prompt, choice = divmod(index, api.requests[0].choices)
         tokenizer, tokens = api.intake.tokenizer, api.tokens[prompt, choice]
         if (ids := self._ids[index]) and ids != tokens:
@@ -99,7 +109,7 @@ class Claim:
                 f"token {at}: the result has {_shown(tokenizer, ids[at:])}, "
                 f"and the model gives {_shown(tokenizer, tokens[at:])}"
             )
-        claimed, text = self._texts[index], _written(own)
+        claimed, text = self._texts[index], _written(claimed_choice)
         if claimed == text:
             return None
         agreed = text[: _count_agreeing(claimed, text)]
@@ -157,7 +167,10 @@ def _echoed(api: Generating, request: CheckedRequest) -> str:
 
 
 def _token_after(tokenizer: Tokenizer, tokens: list[int], text: str) -> int:
-    """The first that the text does not cover. Tags may stand between the text's pieces."""
+    """The index of the first token that `text` does not cover.
+
+    Tags may stand between the text's pieces.
+    """
     data, covered = text.encode(), 0
     for index, token in enumerate(tokens):
         for byte in tokenizer.token_bytes(token):

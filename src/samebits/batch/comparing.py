@@ -7,7 +7,7 @@ from .stored import StoredResult
 Path = list[str | int]
 
 VARYING = ("id", "created", "created_at")  # at the top of a reply; only their presence counts
-# What 0.1.0 wrote otherwise: call ids were random, and offsets were later corrected.
+# Fields that release 0.1.0 wrote differently: its call ids were random, and its offsets had errors.
 UNSTABLE_IN_FIRST_RELEASE = ("id", "text_offset")
 MISSING = object()
 
@@ -22,7 +22,7 @@ def first_difference(stored: StoredResult, body: dict[str, Any]) -> Path | None:
             old, new = ({key: x.get(key, MISSING) for key in keys} for x in (old, new))
         elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
             keys = list(range(len(old)))
-        else:  # tools rewrite 1.0 as 1, but true is no number
+        else:  # tools rewrite 1.0 as 1, but true is not a number
             return None if old == new and isinstance(old, bool) == isinstance(new, bool) else []
         for key in keys:
             if (path := compare(old[key], new[key])) is not None:
@@ -48,7 +48,10 @@ def _without_what_varies(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_if_uncached(usage: dict[str, Any]) -> dict[str, Any]:
-    """A count of cached tokens follows the schedule. One that no schedule could give is left."""
+    """Usage with its cached tokens counted as uncached, since they follow the schedule.
+
+    An impossible count is left as it is.
+    """
     usage = dict(usage)
     for name in ("prompt_tokens", "input_tokens"):
         details, total = usage.get(f"{name}_details"), usage.get(name)

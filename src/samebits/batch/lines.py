@@ -19,19 +19,19 @@ UNDECODABLE = "it is not UTF-8 or UTF-16 text, or has a \\x escape; save it as J
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    index: int  # among the file's requests
+    index: int  # its position among the file's requests
     line: int
     id: str
     size: int  # in characters
     custom_id: Any = None
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None  # why it cannot be sent at all
-    time: datetime | None = None  # what the chat template takes for the present
+    problem: str | None = None  # why the request cannot be sent at all
+    time: datetime | None = None  # the time that the chat template sees
     adjust: Callable[[Api], None] | None = None  # may edit the checked request before it runs
 
     def result_head(self) -> bytes:
-        """How its result begins."""
+        """The first bytes of this entry's result line."""
         head = json.dumps({"id": self.id}).removesuffix("}")
         if self.problem == UNDECODABLE:  # releases have hashed such bytes in different ways
             head = head[: head.rindex("_") + 1]
@@ -43,14 +43,17 @@ class Result:
     entry: Entry
     status: int | None = None  # none if the entry has a problem
     body: dict[str, Any] = field(default_factory=dict)
-    api: Api | None = None  # the checked request, if it got so far
+    api: Api | None = None  # the checked request, if checking passed
 
     @property
     def failed(self) -> bool:
         return self.status != 200
 
     def line(self, run: dict[str, Any] | None = None) -> bytes:
-        """`run` describes what an answer depends on, besides its request and the model."""
+        """The result as a line of output.
+
+        `run` describes what the answer depends on, besides its request and the model.
+        """
         entry, response, error = self.entry, None, None
         if self.status:
             response = {"status_code": self.status, "request_id": entry.id, "body": self.body}
@@ -89,13 +92,15 @@ def read_entries(path: Path) -> Iterator[Entry]:
 
 def _parse(text: str) -> dict[str, Any]:
     if len(text) > MAX_BODY_BYTES:
-        raise ValueError(f"it is longer than the limit of {MAX_BODY_BYTES} characters")
+        raise ValueError(f"the line is longer than the limit of {MAX_BODY_BYTES} characters")
     try:
         request = json.loads(text)
     except json.JSONDecodeError as error:
         if "\\x" in text:  # as `open_text` writes bytes that do not decode
             raise ValueError(UNDECODABLE) from None
-        raise ValueError(f"it is not valid JSON: {error.msg} at column {error.colno}") from None
+        raise ValueError(
+            f"the line is not valid JSON: {error.msg} at column {error.colno}"
+        ) from None
     if not isinstance(request, dict):
         raise ValueError("it must be one JSON object")
     return request

@@ -18,12 +18,13 @@ from .stored import MALFORMED, StoredResult
 
 
 class Output:
-    """It holds the file's lock until it is closed."""
+    """An output file, locked until it is closed."""
 
     def __init__(self, path: Path) -> None:
         self.name, self._file = str(path), open_exclusively(path)
         self._path = path.resolve()
-        # Results that replace earlier ones go here first. It is always a whole run of first lines.
+        # Results that replace earlier ones are written to this draft first. It always holds the
+        # output's first lines, whole.
         self._draft_path = self._path.with_name(f".{self._path.name}.revised")
         if self._draft_path.exists():
             self._recover_draft()
@@ -40,7 +41,8 @@ class Output:
                 if not (start := file.read(1)):
                     return
                 head = entry.result_head() if (entry := next(entries, None)) else b""
-                start += file.readline(max(len(head) - 1, 0))  # no further: it may be any file
+                # Read no further, since it may be any file.
+                start += file.readline(max(len(head) - 1, 0))
                 if not entry or not head.startswith(start):
                     raise ValueError(
                         f"{self.name} exists, and its line {number} is not a result for this "
@@ -61,14 +63,14 @@ class Output:
 
     @contextlib.contextmanager
     def revising(self) -> Iterator[Callable[[int, bytes], None]]:
-        """Gives a function that replaces the line at an index. Indices must rise."""
+        """A context whose function replaces the line at an index. Indices must rise."""
         draft: BinaryIO | None = None
         with self._path.open("rb") as old, self._path.open("rb") as uncopied:
             lines = enumerate(old)
 
             def replace_line(index: int, line: bytes) -> None:
                 nonlocal draft
-                stored = next(own for place, own in lines if place == index)
+                stored = next(text for place, text in lines if place == index)
                 if stored != line:
                     draft = draft or open_exclusively(self._draft_path)
                     while uncopied.tell() < old.tell() - len(stored):

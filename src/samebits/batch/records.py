@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 
 from ..util.files import open_text
 
-BLANK = "\ufeff\x1a \t\n"  # files that were joined have a byte order mark at each seam
+BLANK = "\ufeff\x1a \t\n"  # concatenated files have a byte order mark at each join
 SPACE = re.compile(f"[{BLANK}]*")
 
 
@@ -19,7 +19,10 @@ class Record(NamedTuple):
 
 
 def read_records(path: Path, longest: int) -> Iterator[Record]:
-    """A file of lines is read as it goes, each cut to `longest` characters. Any other, whole."""
+    """The records in a file.
+
+    JSON Lines are streamed, each cut to `longest` characters. Any other form is read whole.
+    """
     with open_text(path) as file:
         number, line = 1, file.readline(longest)
         while line and not line.strip(BLANK):
@@ -33,7 +36,7 @@ def read_records(path: Path, longest: int) -> Iterator[Record]:
     except (ValueError, RecursionError) as error:
         if text.rstrip(BLANK).endswith(("]", "\n}")) and not _is_json(line):
             raise ValueError(f"{path} is not valid JSON: {error}") from None
-        lines = io.StringIO(text)  # only its first line is odd
+        lines = io.StringIO(text)  # JSON Lines after all, with a bad first line
         yield from _lines(lines, 1, lines.readline(longest), longest)
 
 
@@ -49,7 +52,7 @@ def _lines(file: TextIO, number: int, line: str, longest: int) -> Iterator[Recor
 
 
 def _values(text: str) -> Iterator[Record]:
-    """The entries of one array, or values that follow each other."""
+    """The entries of one JSON array, or JSON values that follow each other."""
     decoder = json.JSONDecoder()
     at, stop = _skip_space(text, 0), len(text.rstrip(BLANK))
     if is_array := text[at] == "[":

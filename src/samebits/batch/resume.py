@@ -18,7 +18,7 @@ from .stored import StoredResult
 
 log = logging.getLogger(__name__)
 
-# Answers of each other fingerprint that are computed again. If one answer in a hundred differs,
+# How many answers of each other fingerprint are computed again. If one answer in a hundred differs,
 # a sample of this size misses them all less than once in a hundred times.
 MAX_SAMPLES = 512
 
@@ -26,14 +26,17 @@ Finished = Callable[[], Iterator[tuple[Entry, StoredResult]]]
 
 
 class EarlierRuns:
-    """What an output holds. `finished` reads it afresh at each call."""
+    """A summary of the results that an output already holds.
+
+    `finished` rereads the output at each call.
+    """
 
     def __init__(self, name: str, finished: Finished) -> None:
         self._name, self._finished = name, finished
         self.results = self.errors = 0
-        self.time: datetime | None = None  # that the batch took for the present
-        self.model_name: str | None = None  # that requests without one were answered under
-        self._answers = Counter[tuple[str, str]]()  # by `_group`
+        self.time: datetime | None = None  # the time that the batch's chat template saw
+        self.model_name: str | None = None  # the name given to requests that named no model
+        self._answers = Counter[tuple[str, str]]()  # counted by `_group`
         for entry, stored in finished():
             self.results += 1
             if stored.failed:
@@ -50,7 +53,9 @@ class EarlierRuns:
         return (entry for entry, stored in finished if stored.failed and not entry.problem)
 
     async def check_answers(self, handler: Handler) -> None:
-        """Another fingerprint may give the same answers, as after an upgrade. A sample decides."""
+        """Recompute a sample of the answers made under another fingerprint, and refuse to go on if
+        any differs.
+        """
         info, seen = handler.served.intake.info, Counter[tuple[str, str]]()
         claims: dict[int, Claim] = {}
 

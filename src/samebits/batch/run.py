@@ -62,7 +62,10 @@ async def _answer_all(
     output: Output,
     total: int | None,
 ) -> tuple[int, int]:
-    """Returns how many results the output then holds, and how many of them are errors."""
+    """Answer the remaining entries.
+
+    Returns how many results the output then holds, and how many are errors.
+    """
     handler = start_handler(service, options)
     served = handler.served
     await earlier.check_answers(handler)

@@ -1,1 +1,1 @@
-"""From a conversation to a prompt, and from the reply to its parts. It knows no API."""
+"""Turns a conversation into a prompt, and a reply into its parts. It knows no HTTP API."""

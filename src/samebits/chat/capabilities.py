@@ -1,4 +1,4 @@
-"""What a template does with tools and with unusual histories. Only rendering can tell."""
+"""Finds out what a chat template can render, by rendering probes of tools and unusual histories."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -8,7 +8,8 @@ from .formats import HERMES, CallFormat, call_format_of
 
 Message = dict[str, Any]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-HARMONY_EFFORTS = ("low", "medium", "high")  # its template writes any word, but models know these
+# Harmony's template writes any word, but its models know only these.
+HARMONY_EFFORTS = ("low", "medium", "high")
 PROPERTIES = {"text": {"type": "string", "description": "Any"}}
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["text"]}
 FUNCTION = {"name": "probe", "description": "@described", "parameters": PARAMETERS}
@@ -16,7 +17,10 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
-    """Some templates read the effort, and others only whether to think."""
+    """The template variables for a reasoning effort.
+
+    Some templates read the effort, and others only whether to think.
+    """
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
@@ -25,16 +29,19 @@ def _say(role: str, content: str = "@") -> Message:
 
 
 def _exchange(*ids: str, content: str = "", **others: str) -> list[Message]:
-    """Each call's argument is its id after an @."""
+    """A probe conversation with tool calls and their results.
+
+    Each call's argument is "@" and its id.
+    """
     calls = [
         {
-            "id": own,
+            "id": call_id,
             "type": "function",
-            "function": {"name": "probe", "arguments": {"text": f"@{own}"}},
+            "function": {"name": "probe", "arguments": {"text": f"@{call_id}"}},
         }
-        for own in ids
+        for call_id in ids
     ]
-    results = [_say("tool", "@result") | {"tool_call_id": own} for own in ids]
+    results = [_say("tool", "@result") | {"tool_call_id": call_id} for call_id in ids]
     return [
         _say("user", "@asked"),
         _say("assistant", content) | others | {"tool_calls": calls},
@@ -43,7 +50,10 @@ def _exchange(*ids: str, content: str = "", **others: str) -> list[Message]:
 
 
 class TemplateCapabilities:
-    """Of one that does not show a plain message, nothing is known, and so nothing is adapted."""
+    """What a chat template can render.
+
+    The defaults, which adapt nothing, apply if it fails on a plain message.
+    """
 
     def __init__(
         self, source: str, render: Callable[[list[Message], Mapping[str, Any]], str]
@@ -52,7 +62,7 @@ class TemplateCapabilities:
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """None if it has a form of its own that is not known here."""
+        """The form in which the template writes tool calls, or None if that form is unknown."""
         _, _, call = self._text(_exchange("aaaaaaaaa"), TOOLS).rpartition("@asked")
         if found := call_format_of(call, self._source):
             return found if self.lists_tools or found.takes_tools_as_message else HERMES
@@ -60,13 +70,16 @@ class TemplateCapabilities:
 
     @cached_property
     def lists_tools(self) -> bool:
-        if self._is_unknown:  # such as one that takes only parts
+        if self._is_unknown:  # for example, a template that takes only parts
             return "tools" in self._source
         return self._shows("@described", [_say("user")], TOOLS)
 
     @cached_property
     def writes_calls(self) -> bool:
-        """Some fail on an object of arguments, and some write calls only in place of content."""
+        """Whether the template renders calls.
+
+        Some fail on object arguments, and some write calls only in place of content.
+        """
         exchanges = (_exchange("aaaaaaaaa", content=content)[:2] for content in ("", "@"))
         return self.lists_tools and all(self._shows("@aaaaaaaaa", x, TOOLS) for x in exchanges)
 
@@ -87,7 +100,7 @@ class TemplateCapabilities:
 
     @cached_property
     def takes_content_beside_thoughts(self) -> bool:
-        """In a message with calls."""
+        """Whether a message with calls may have both content and reasoning."""
         messages = _exchange("aaaaaaaaa", content="@", thinking="@", reasoning_content="@")
         return self._shows("@aaaaaaaaa", messages[:2], TOOLS)
 
@@ -97,7 +110,10 @@ class TemplateCapabilities:
 
     @cached_property
     def takes_later_system(self) -> bool:
-        """Where it stands. Moved to the top, it would change all that has been cached."""
+        """Whether a later system message is rendered in its place.
+
+        Moving it to the top would change the cached prefix.
+        """
         turn = [_say("user"), _say("assistant", "@answered")]
         text = self._text([*turn, _say("system", "@told"), _say("user")])
         return self._is_unknown or "@told" in text.partition("@answered")[2]

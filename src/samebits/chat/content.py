@@ -16,7 +16,11 @@ UNSEEN_IMAGE = "[An image that this model cannot see]"
 
 
 def text_of(content: Any, images: "ImageParts | None" = None, is_result: bool = False) -> str:
-    """A tool's result stays in the history, so an image there gets a placeholder, not an error."""
+    """A content as one text.
+
+    An image in a tool's result gets a placeholder and no error, since the result stays in the
+    history.
+    """
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -48,7 +52,7 @@ class ImageParts:
     def __init__(self, placeholder: str) -> None:
         self._placeholder, self._nonce = placeholder, secrets.token_hex(16)
         self._mark = re.compile(f"({self._nonce}-[0-9]+-)")
-        self._images: dict[str, Any] = {}  # by mark
+        self._images: dict[str, Any] = {}  # keyed by mark
 
     def add(self, image: Any) -> str:
         mark = f"{self._nonce}-{len(self._images)}-"
@@ -56,7 +60,9 @@ class ImageParts:
         return mark
 
     def as_parts(self, text: str, always: bool) -> str | list[dict[str, str]]:
-        """A content as templates take it. Some take nothing but parts."""
+        """A content in the form that the template takes: parts if it has images or `always` is set,
+        and otherwise the text.
+        """
         if not always and not self._mark.search(text):
             return text
         parts = []
@@ -67,7 +73,9 @@ class ImageParts:
         return parts or [{"type": "text", "text": ""}]
 
     def find(self, rendered: str) -> tuple[str, dict[int, Any]]:
-        """The prompt without marks. Its images, by the count of placeholders before each's own."""
+        """The prompt without marks, and its images, keyed by the index of each one's
+        placeholder.
+        """
         *pieces, last = self._mark.split(rendered)
         texts, marks, count, found = pieces[::2], pieces[1::2], 0, {}
         for text, mark in zip(texts, marks, strict=True):

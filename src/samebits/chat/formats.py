@@ -17,19 +17,19 @@ START, END = "<|start|>", "<|end|>"
 class Thinking(NamedTuple):
     start: str
     end: str
-    label: str = ""  # follows the start
+    label: str = ""  # text that follows the start tag
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    sign: str  # a pattern that a template's call, or else its source, has
+    sign: str  # a pattern that identifies the format in a rendered call, or in the template
     syntax: Literal["json", "named json", "xml", "python", "gemma", "harmony"]
-    start: str = ""  # without one, a reply is either a call or text
+    start: str = ""  # if empty, a reply is either all call or all text
     end: str = ""
-    # These say how it is written. A parser takes variations.
+    # These fields say how calls are written. The parser also accepts variations.
     padding: str = ""  # after the start and before the end
-    is_list: bool = False  # one start serves all calls, which stand in brackets
-    separator: str | None = ""  # between calls. None allows only one.
+    is_list: bool = False  # whether one start tag serves a bracketed list of calls
+    separator: str | None = ""  # between calls; None allows only one call
     arguments_key: str = "arguments"
     inner_tags: tuple[str, ...] = ()
     takes_tools_as_message: bool = False  # as JSON text, under the system message's key "tools"
@@ -45,7 +45,7 @@ HERMES = CallFormat(
     padding="\n",
     separator="\n",
 )
-CALL_FORMATS = {  # the first whose sign shows is taken
+CALL_FORMATS = {  # the first format whose sign matches is taken
     "XML": replace(HERMES, sign=r"<tool_call>\s*<function=", syntax="xml"),
     "Hermes": HERMES,
     "Gemma 4": CallFormat(
@@ -115,13 +115,13 @@ class ReplyFormat(NamedTuple):
         return self.calls.syntax == "harmony"
 
     def tags(self, with_calls: bool) -> list[str]:
-        """Those that a parser must get to see."""
+        """The tags that must stay in the text for the parser to see."""
         calls = [self.calls.start, self.calls.end, *self.calls.inner_tags]
         return [*self.thinking[:2], *filter(None, calls if with_calls or self.has_channels else ())]
 
 
 def call_format_of(*texts: str) -> CallFormat | None:
-    found = (own for text in texts for own in CALL_FORMATS.values() if re.search(own.sign, text))
+    found = (form for text in texts for form in CALL_FORMATS.values() if re.search(form.sign, text))
     return next(found, None)
 
 

@@ -16,11 +16,15 @@ from .content import ImageParts, text_of
 from .formats import HERMES
 from .tools import describe_tools, dump, write_calls
 
-REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
+# Templates differ in which key they read.
+REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 def plain_message(message: Any) -> Message:
-    """A copy without nulls, of a dict or of a client library's message object."""
+    """A message as a dict without nulls.
+
+    It may be given as a dict or as a client library's object.
+    """
     if hasattr(message, "model_dump"):
         message = message.model_dump()
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -64,14 +68,17 @@ def adapt(
 
 
 def _decode_call(call: Any) -> Any:
-    """Clients send arguments as JSON text; templates would encode that a second time."""
+    """A call with its arguments as an object.
+
+    Clients send JSON text, which templates would encode again.
+    """
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         checks.refuse("each tool call", "an object with a function", call)
     arguments = call["function"].get("arguments") or {}
     try:
         for _ in range(2):  # some encode them twice
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):  # as a limit leaves it; the model gets to try again
+    except (ValueError, RecursionError):  # a call that a token limit cut; the model may try again
         arguments = {"invalid_json": arguments}
     if not isinstance(arguments, Mapping):
         arguments = {} if arguments is None else {"value": arguments}
@@ -104,7 +111,7 @@ def _adapt_calls(messages: list[Message], capabilities: TemplateCapabilities) ->
 
 
 def _shorten_ids(message: Message) -> None:
-    """To the nine letters or digits that Mistral's templates demand."""
+    """Shorten call ids to the nine letters or digits that Mistral's templates demand."""
 
     def short(given: Any) -> str:
         if re.fullmatch("[a-zA-Z0-9]{9}", str(given)):
@@ -118,7 +125,7 @@ def _shorten_ids(message: Message) -> None:
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each further call stands just before its result."""
+    """Split parallel calls into one turn each, with each call just before its result."""
     later: dict[str, Any] = {}
 
     def turn(key: str) -> Message:
@@ -158,7 +165,7 @@ def _with_tools(
 def _adapt_instructions(
     messages: list[Message], capabilities: TemplateCapabilities
 ) -> Iterator[Message]:
-    """Where a template takes one system message or none, others become the user's words."""
+    """Turn the system messages that a template would refuse into user messages."""
     roles = ("system", "developer")
     leading = list(itertools.takewhile(lambda message: message["role"] in roles, messages))
     others = messages[len(leading) :]
@@ -174,8 +181,8 @@ def _adapt_instructions(
 def _with_empty_turns(
     messages: list[Message], capabilities: TemplateCapabilities
 ) -> Iterator[Message]:
-    """Where a template demands that user and assistant alternate, the missing turn is empty."""
-    before: str | None = None  # the latest role, but for instructions
+    """Insert empty turns where a template demands that user and assistant alternate."""
+    before: str | None = None  # the latest role, not counting system messages
     for message in messages:
         role = message["role"]
         if (before, role) == (None, "assistant") and not capabilities.takes_greeting:

@@ -33,7 +33,10 @@ class Encoded(dict[str, Any]):
 
 
 class PublicTokenizer:
-    """Results are unpadded lists. `eos_token`, `eos_token_id` and their like are attributes."""
+    """A tokenizer with transformers' methods.
+
+    Results are unpadded lists, and `eos_token`, `eos_token_id` and the like are attributes.
+    """
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer, self._library, self._template = tokenizer, tokenizer.library, template
@@ -49,7 +52,10 @@ class PublicTokenizer:
 
     @property
     def chat_template(self) -> str | dict[str, str] | None:
-        """Read-only, since `LLM.chat` would not follow a change: use the engine option."""
+        """The chat template.
+
+        It is read-only, since `LLM.chat` would not follow a change: use the engine option.
+        """
         sources = self._template.sources
         return dict(sources) if sources.keys() - {"default"} else sources.get("default")
 
@@ -113,7 +119,10 @@ class PublicTokenizer:
         return list(map(self._library.id_to_token, kept))
 
     def convert_tokens_to_ids(self, tokens: str | list[str]) -> Any:
-        """A token outside the vocabulary gets `unk_token_id`, which may be None."""
+        """The id of a token, or of each in a list.
+
+        An unknown token gets `unk_token_id`, which may be None.
+        """
         if not isinstance(tokens, str):
             return list(map(self.convert_tokens_to_ids, checks.items("tokens", tokens)))
         found = self._library.token_to_id(tokens)
@@ -134,7 +143,7 @@ class PublicTokenizer:
         max_length: int | None = None,
         **variables: Any,
     ) -> Any:
-        """One conversation or several. Other keywords are the template's variables."""
+        """Render one conversation or several. Other keywords become the template's variables."""
         _refuse({name: variables.pop(name) for name in NEUTRAL if name in variables})
         for tool in checks.items("tools", tools or []):
             if not isinstance(tool, Mapping):

@@ -12,13 +12,13 @@ from .tools import Functions
 @dataclass
 class Block:
     kind: str  # "reasoning", "content" or "call"
-    id: str  # it follows from the request, so that a whole episode repeats
-    name: str = ""  # of a call's function
+    id: str  # derived from the request, so that a whole episode repeats
+    name: str = ""  # a call's function name
     pieces: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """The block's text. For a call, that is its arguments."""
         return "".join(self.pieces)
 
     def as_tool_call(self) -> dict[str, Any]:
@@ -28,7 +28,7 @@ class Block:
 
 class Growth(NamedTuple):
     block: Block
-    text: str | None  # None opens the block, and so closes the one before
+    text: str | None  # None opens the block, which closes the previous one
 
 
 class Reply:
@@ -60,7 +60,7 @@ class Reply:
         return grown
 
     def message(self) -> dict[str, Any]:
-        """As a later turn takes it."""
+        """The reply as an assistant message, ready for a later turn."""
         message: dict[str, Any] = {"role": "assistant", "content": self._text_of("content")}
         if reasoning := self._text_of("reasoning"):
             message["reasoning"] = reasoning

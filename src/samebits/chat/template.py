@@ -43,7 +43,7 @@ class ChatTemplate:
         if tokenizer.config.get("sanitize_control_tokens"):
             added = tokenizer.library.get_added_tokens_decoder().values()
             self._forbidden_tokens = [token.content for token in added]
-        if override:  # its mistakes should show at the start, and not in the first chat
+        if override:  # so that its mistakes show at the start, and not in the first chat
             _compile(override)
 
     def replaced_by(self, source: str) -> "ChatTemplate":
@@ -63,20 +63,25 @@ class ChatTemplate:
 
     @property
     def thinking(self) -> Thinking | None:
-        """The tags of reasoning, if it knows any."""
+        """The template's reasoning tags, or None if it has none."""
         known = (tags for tags in THINKING for x in self.sources.values() if tags.start in x)
         return next(known, None)
 
     def capabilities(self, tools: bool, variables: Mapping[str, Any]) -> TemplateCapabilities:
-        """One that offers two forms of call has a variable to choose by."""
+        """What the template can render.
+
+        A template with two forms of call is probed in the form that `variables` choose.
+        """
         source, chosen = self.source(tools), variables.get("tool_call_format")
-        own = {"tool_call_format": chosen} if chosen in ("json", "xml") else {}
+        format_choice = {"tool_call_format": chosen} if chosen in ("json", "xml") else {}
 
         def render(messages: list[dict[str, Any]], given: Mapping[str, Any]) -> str:
-            return self.fill(source, messages, {"add_generation_prompt": False, **given, **own})
+            return self.fill(
+                source, messages, {"add_generation_prompt": False, **given, **format_choice}
+            )
 
         return self._capabilities.setdefault(
-            (source, *own.values()), TemplateCapabilities(source, render)
+            (source, *format_choice.values()), TemplateCapabilities(source, render)
         )
 
     def source(self, tools: bool = False) -> str:
@@ -120,7 +125,9 @@ class ChatTemplate:
         return text
 
     def _refuse_control_tokens(self, given: Any) -> None:
-        """Under `sanitize_control_tokens`, no message may spell one of the template's tokens."""
+        """Refuse a message that spells a control token, if the tokenizer sets
+        `sanitize_control_tokens`.
+        """
         if not self._forbidden_tokens:
             return
         text = json.dumps(given, ensure_ascii=False, default=lambda _: None)
@@ -133,7 +140,7 @@ class ChatTemplate:
     def _fill_with_tools(
         self, source: str, messages: Any, tools: list[Any], variables: Mapping[str, Any]
     ) -> str:
-        """Tools that the template fails on are tried in ever simpler forms."""
+        """Render with tools. If the template fails on them, try them in ever simpler forms."""
         try:
             return self.fill(source, messages, {**variables, "tools": tools or None})
         except ValueError:
@@ -162,7 +169,10 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()  # as the template trims messages
 
     def _takes_strings(self, source: str) -> bool:
-        """One that is written for parts alone would go through a string, and drop it."""
+        """Whether the template renders a string content.
+
+        A template written only for parts drops it.
+        """
         try:
             return CUT in self.fill(source, [{"role": "user", "content": CUT}], {})
         except ValueError:

@@ -1,4 +1,4 @@
-"""Tools, and how to write them and their calls where a template does not."""
+"""Tool definitions, and how to write tools and calls for a template that cannot."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,12 +14,12 @@ NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 @dataclass(frozen=True, kw_only=True)
 class Functions:
-    """Those that a reply may call."""
+    """The functions that a reply may call."""
 
-    schemas: dict[str, dict[str, Any]]  # of the parameters, by name
+    schemas: dict[str, dict[str, Any]]  # each function's parameter schema
     required: bool  # the reply must be calls
     parallel: bool  # there may be several
-    strict: tuple[str, ...] = ()  # those whose schemas must be enforced whole, or refused
+    strict: tuple[str, ...] = ()  # functions whose schemas must be enforced whole, or refused
 
 
 def schemas_of(tools: list[Any]) -> dict[str, dict[str, Any]]:
@@ -85,7 +85,7 @@ def describe_tools(tools: list[Any]) -> str:
 
 
 def write_calls(form: CallFormat, functions: list[Mapping[str, Any]]) -> str:
-    """Each function has a name and arguments. Templates of the other syntaxes write their own."""
+    """Write calls as text in a JSON or Python form. Each function has a name and arguments."""
     if form.syntax not in ("json", "python"):
         form = HERMES
     calls = [

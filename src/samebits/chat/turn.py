@@ -14,16 +14,16 @@ from .tools import Functions, schemas_of, strict_names
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyRules:
-    """For a reply that is split into reasoning, content and calls."""
+    """How a reply is split into reasoning, content and calls, and which calls it may make."""
 
-    # None is "auto", but tools and calls of a form that is not known are then left as they are.
+    # None acts as "auto", but leaves tools and calls of an unknown form as they are.
     tool_choice: Literal["none", "auto", "required"] | None = "auto"
-    function: str | None = None  # the one that must be called
+    function: str | None = None  # the function that must be called
     parallel_calls: bool = True
 
     @classmethod
     def of(cls, tool_choice: Any, parallel_calls: bool = True) -> "ReplyRules":
-        """From OpenAI's `tool_choice`."""
+        """The rules for OpenAI's `tool_choice`."""
         if isinstance(tool_choice, Mapping) and isinstance(tool_choice.get("function"), Mapping):
             name = checks.text("the function in tool_choice", tool_choice["function"].get("name"))
             return cls(function=name)
@@ -44,23 +44,24 @@ class ChatTurn:
     # The template writes its own special tokens; adding the tokenizer's would double BOS.
     add_special_tokens: bool = False
     continue_final_message: bool = False
-    reply: ReplyRules | None = None  # without them, the reply is one text
+    reply: ReplyRules | None = None  # None leaves the reply as one text
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatPrompt:
     text: str
-    images: dict[int, Any] = field(default_factory=dict)  # by which placeholder stands for each
-    functions: Functions | None = None  # that the reply may call
+    # Keyed by the index of each one's placeholder.
+    images: dict[int, Any] = field(default_factory=dict)
+    functions: Functions | None = None  # the functions that the reply may call
     format: ReplyFormat
-    thinks: bool  # the template knows the tags of reasoning
-    phase: str | None = None  # of a message that is continued
+    thinks: bool  # whether the template has reasoning tags
+    phase: str | None = None  # the phase in which a continued message stands
 
 
 def prepare_prompt(
     turn: ChatTurn, template: ChatTemplate, placeholder: str | None = None
 ) -> ChatPrompt:
-    """A model that takes images has a `placeholder` for them."""
+    """Render a turn. `placeholder` is the model's image placeholder, if it takes images."""
     if turn.template is not None:
         template = template.replaced_by(turn.template)
     if not isinstance(variables := turn.template_variables, Mapping | None):

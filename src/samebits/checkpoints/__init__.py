@@ -1,1 +1,1 @@
-"""What a model's files hold: settings and tensors, in every format that is read."""
+"""Readers for a model's files: its settings and its tensors, in every supported format."""

@@ -20,12 +20,12 @@ class ConfigOptions(NamedTuple):
 class Checkpoint(ABC):
     """A model in any format. `config` and `generation_config` have the options applied."""
 
-    path: Path  # the folder or file that opens it again, unless it is on the Hub
+    path: Path  # the local folder or file that holds the model
     is_quantized: bool
     is_trainable: bool  # whether it stores the tensors that a trainer has
 
     def __init__(self, origin: Files, files: SmallFiles, options: ConfigOptions) -> None:
-        """`origin` is the folder or repository that holds it."""
+        """`origin` is the folder or repository that holds the checkpoint."""
         self.name, self.origin, self.files = files.name, origin, files
         self.adapter: Files | None = None  # set if the user named an adapter of this model
         self.overrides = options.overrides or {}

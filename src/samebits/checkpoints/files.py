@@ -59,7 +59,10 @@ class Files:
         at_once: list[str] = SMALL_FILES,
         probe: str = "config.json",
     ) -> None:
-        """`probe` is a file that is probably there, for a Hub that lists none."""
+        """`probe` is a file that probably exists.
+
+        It is used to find the commit on a Hub that lists no files.
+        """
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             checks.refuse("model", "a Hub id or a folder", model)
         self.name, self.folder = os.fspath(model), Path(model).expanduser()

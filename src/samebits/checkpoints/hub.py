@@ -24,8 +24,10 @@ GO_OFFLINE = "HF_HUB_OFFLINE=1 uses only what has been downloaded."
 
 
 class Repository:
-    """Constructing it finds the commit, and fetches the files that match `patterns`, if it can.
-    `probe` is a file that the repository probably has.
+    """One commit of a Hub repository.
+
+    Constructing it finds the commit, and fetches the files that match `patterns` if it can. `probe`
+    is a file that the repository probably has.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class Repository:
     ) -> None:
         self._name, self._revision, self._cache = name, revision or "main", cache
         self.listing: set[str] | None = None
-        self._found: dict[str, bool] = {}  # without a listing
+        self._found: dict[str, bool] = {}  # files asked for by name, if there is no listing
         try:
             with _quietly():
                 self.folder = Path(
@@ -60,7 +62,7 @@ class Repository:
 
     @property
     def commit(self) -> str:
-        """A snapshot's folder is named for its commit, which keeps all files to one revision."""
+        """The commit, which names the snapshot's folder and keeps all files to one revision."""
         return self.folder.name
 
     def has(self, file: str) -> bool:
@@ -105,7 +107,7 @@ class Repository:
                 reference.write_text(commit)
 
     def _commit_of(self, file: str, cause: Exception) -> str | None:
-        """The Hub names the commit even where it says that a file is not there."""
+        """The commit from a file's response, which the Hub names even if the file is absent."""
         url = huggingface_hub.hf_hub_url(self._name, file, revision=self._revision)
         try:
             return huggingface_hub.get_hf_file_metadata(url).commit_hash
@@ -142,7 +144,9 @@ class Repository:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Without bars for a few small files, or the client's warning that a repository has none."""
+    """Hide the progress bars of a few small files, and the client's warning that no
+    file matched.
+    """
     logger = logging.getLogger(huggingface_hub.snapshot_download.__module__)
 
     def is_news(record: logging.LogRecord) -> bool:

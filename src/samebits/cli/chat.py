@@ -27,7 +27,7 @@ def chat(
 
     opening = [{"role": "system", "content": system}] if system else []
     with open_llm(model, engine) as llm, contextlib.suppress(EOFError):
-        llm.engine.intake.template.source()  # says so now if there is none
+        llm.engine.intake.template.source()  # raises now if there is no template
         params, history = sampling_params(llm, sampling), opening
         print("Ctrl-C stops an answer, /clear starts afresh, /exit leaves.", file=sys.stderr)
         while (line := input("> ").strip()) != "/exit":

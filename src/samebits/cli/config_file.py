@@ -8,11 +8,14 @@ from ..util.files import read_text
 
 
 def read_config(path: Path) -> list[tuple[str, Any]]:
-    """Each flag and its value. Only mappings get YAML's types: it makes 83 of the API key 0123."""
+    """Each flag in the file, with its value.
+
+    Only mappings get YAML's types, since YAML would read the API key 0123 as 83.
+    """
     import yaml  # `--help` should not wait for it
 
     class Loader(yaml.SafeLoader):  # type: ignore[misc]
-        """Also takes 1e6 for a number, as JSON does."""
+        """A YAML loader that also reads 1e6 as a number, as JSON does."""
 
     exponent = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+$")
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, None)

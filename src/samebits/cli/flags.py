@@ -61,7 +61,9 @@ EngineFlagsBesideSampling: TypeAlias = Annotated[ConfigBesideSampling | None, _E
 
 @dataclass(kw_only=True)
 class GivenParams(SamplingParams):
-    """Remembers which flags were given, so that the checkpoint can decide the others."""
+    """Sampling flags that remember which were given, so that the checkpoint can decide
+    the others.
+    """
 
     max_tokens: int | None = 512
     """Most tokens in an answer."""
@@ -83,7 +85,9 @@ SamplingFlags: TypeAlias = Annotated[
 
 
 def engine_config(flags: EngineConfig | None) -> EngineConfig:
-    """A plain one, which another process can unpickle without the command line."""
+    """The flags as a plain `EngineConfig`, which another process can unpickle without importing the
+    CLI.
+    """
     return EngineConfig(**vars(flags) if flags else {})
 
 

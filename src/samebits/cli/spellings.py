@@ -20,7 +20,7 @@ FLAG = re.compile(r"--?[A-Za-z]")  # so a negative number is a value
 
 
 def plain_arguments(app: App, words: list[str]) -> list[str]:
-    """Commands that load no model are left alone."""
+    """Rewrite a command line in plain flags. Commands that load no model are left alone."""
     commands, apps, rest = app.parse_commands(words)
     command = apps[-1]
     if "engine" not in getattr(command.default_command, "__annotations__", ()):
@@ -52,7 +52,7 @@ def plain_arguments(app: App, words: list[str]) -> list[str]:
 
 
 class FlagReader:
-    """Knows which flags are switches and which take lists, among a command's own and vLLM's."""
+    """Reads a command's own flags and vLLM's. It knows which are switches and which take lists."""
 
     def __init__(self, command: App) -> None:
         samples = SERVER.samples
@@ -101,7 +101,10 @@ class FlagReader:
         return self.collect(pairs), positional
 
     def collect(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        """Lists add up, dotted flags make a dict, and otherwise the last value wins."""
+        """Merge flags into options.
+
+        Lists add up, dotted flags make a dict, and otherwise the last value wins.
+        """
         given: dict[str, Any] = {}
         for flag, value in pairs:
             name, negated = self._resolve(flag)
@@ -121,7 +124,9 @@ class FlagReader:
         return given
 
     def _lengthen(self, word: str) -> str:
-        """A short flag may have keys after it, as in -cc.mode=3, or a value, as in -O3."""
+        """The long form of a short flag, which may have keys after it (-cc.mode=3) or a value
+        (-O3).
+        """
         short = re.split(r"[.=]", word)[0]
         if short in self._short:
             return _spell(self._short[short]) + word.removeprefix(short)
@@ -130,7 +135,7 @@ class FlagReader:
         return word
 
     def _resolve(self, flag: str) -> tuple[str, bool]:
-        """The option's name, and whether the flag says its opposite."""
+        """A flag's option name, and whether the flag negates that option."""
         name = _name(flag)
         if name not in self._known:
             for prefix, other in {"no_": "", "disable_": "enable_", "enable_": "disable_"}.items():

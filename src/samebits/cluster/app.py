@@ -30,13 +30,18 @@ COMMON: dict[str, Any] = {
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """`args` holds `model`, and any flags of `samebits serve` without their leading dashes."""
+    """Build the Serve application.
+
+    `args` holds `model`, and any flags of `samebits serve` without their dashes.
+    """
     given = {name.replace("-", "_"): x for name, x in args.items()}
     model = checks.text("model", given.pop("model", None))
     if foreign := given.keys() & {"host", "port", "ray_address"}:
-        raise ValueError(f"{min(foreign)} is not the application's to set; give it to Ray Serve")
-    own = annotations(ServerOptions) | annotations(ClusterOptions) | annotations(EngineConfig)
-    given = SERVER.sift(given, own)
+        raise ValueError(
+            f"{min(foreign)} is a setting of Ray Serve, and cannot be set in the application"
+        )
+    known = annotations(ServerOptions) | annotations(ClusterOptions) | annotations(EngineConfig)
+    given = SERVER.sift(given, known)
     server = ServerOptions(**_take(ServerOptions, given))
     cluster = ClusterOptions(**_take(ClusterOptions, given))
     config = EngineConfig(**_take(EngineConfig, given))
@@ -44,7 +49,10 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 class ClusterPlan:
-    """Constructing it checks all that can be checked without Ray or the weights."""
+    """A checked cluster configuration.
+
+    Constructing it checks all that needs neither Ray nor the weights.
+    """
 
     def __init__(
         self, model: str, config: EngineConfig, server: ServerOptions, cluster: ClusterOptions
@@ -75,7 +83,7 @@ class ClusterPlan:
         self.config = config = choose_device(self.config, nodes)
         common: dict[str, Any] = COMMON | {"graceful_shutdown_timeout_s": server.shutdown_timeout}
 
-        def pool(role: str, count: int, own: EngineConfig) -> serve.Application:
+        def pool(role: str, count: int, pool_config: EngineConfig) -> serve.Application:
             state = {"role": role, "routing": cluster.routing}
             router = {"request_router_class": PoolRouter, "request_router_kwargs": state}
             return serve.deployment(
@@ -85,7 +93,7 @@ class ClusterPlan:
                 max_ongoing_requests=server.max_num_queued_reqs,  # the engine does the queueing
                 request_router_config=router,
                 **common,
-            )(Replica).bind(self._model, own, server.served_model_name[0], self._weights)
+            )(Replica).bind(self._model, pool_config, server.served_model_name[0], self._weights)
 
         pools = {"decode": pool("decode", cluster.replicas, config)}
         if cluster.prefill_replicas:
@@ -108,6 +116,11 @@ def _nodes() -> list[Node]:
 
 
 def _take(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """On the command line of `serve run`, every value is a string."""
-    own = {field.name: given.pop(field.name) for field in fields(kind) if field.name in given}
-    return {name: from_text(kind, name, x) if isinstance(x, str) else x for name, x in own.items()}
+    """Remove a dataclass's fields from `given`, and parse them.
+
+    `serve run` passes every value as a string.
+    """
+    taken = {field.name: given.pop(field.name) for field in fields(kind) if field.name in given}
+    return {
+        name: from_text(kind, name, x) if isinstance(x, str) else x for name, x in taken.items()
+    }

@@ -29,14 +29,17 @@ log = logging.getLogger(__name__)
 
 
 class Cluster(Relay):
-    """The server's `Engines`."""
+    """The server's `Engines`, backed by pools of replicas."""
 
     def __init__(self, pools: dict[str, Pool], threshold: int, info: ModelInfo) -> None:
         super().__init__(pools["decode"], pools.get("prefill"), threshold)
         self._pools, self.info = pools, info
 
     async def command(self, command: Command) -> ModelInfo:
-        """It stands if any replica obeys. The others catch up before their next request."""
+        """Send a command to every replica.
+
+        It succeeds if any replica applies it, and the others catch up before their next request.
+        """
         if command.drains:
             await self.wait_until_idle()  # so that no failover meets other weights
         assert self.info
@@ -109,6 +112,9 @@ class Ingress:
         await self._cluster.drain()
 
     async def check_health(self) -> None:
-        """Restarted, it adopts the fingerprint that the replicas have now."""
+        """Fail if all replicas have another fingerprint.
+
+        The restarted ingress then adopts theirs.
+        """
         if self._pools["decode"].replaced:
             raise RuntimeError("every replica has another fingerprint than this ingress")

@@ -17,11 +17,14 @@ class SnapshotRef(NamedTuple):
 
 
 class Version(NamedTuple):
-    """What a replica must have for a request. One that has missed an update can catch up by it."""
+    """The weights and adapters that a replica must have for a request.
+
+    A replica that missed an update catches up from it.
+    """
 
     base_fingerprint: str
     updates: tuple[str, ...]
-    adapters: dict[str, NamedAdapter]  # the request's own, if it has a named one
+    adapters: dict[str, NamedAdapter]  # the request's adapter, if it names one
 
     @classmethod
     def of(cls, info: ModelInfo, request: Checked) -> "Version":
@@ -31,7 +34,7 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
-    """As much of one request as one replica is to run."""
+    """The part of one request that one replica is to run."""
 
     id: str
     request: Checked
@@ -42,7 +45,7 @@ class Assignment:
 
 
 class Update(NamedTuple):
-    """The first has no deltas: it accepts the assignment, or refuses it."""
+    """A message from a replica. The first has no deltas, and accepts or refuses the assignment."""
 
     deltas: list[Delta]
     snapshot_ref: SnapshotRef | None = None

@@ -1,4 +1,6 @@
-"""Which replica should take a prompt: the one that has seen most of it, unless it is too busy."""
+"""Chooses the replica for a prompt: the one that has seen most of it, unless that one
+is too busy.
+"""
 
 import bisect
 import contextlib
@@ -13,23 +15,22 @@ from ..intake.checked import Checked
 from ..scheduling.cache.keys import block_keys, key_root
 from ..scheduling.sequence import tile_digests
 
-MAX_BLOCKS = 1 << 15  # remembered for one replica
+MAX_BLOCKS = 1 << 15  # block keys remembered for one replica
 
 
 @dataclass
 class _Prompt:
-    keys: list[bytes]  # of its full blocks
+    keys: list[bytes]  # the keys of its full blocks
     replica: str | None = None
 
 
 class Placement:
-    """It goes by what it sent where. Replicas' own reports would be seconds old.
-
-    The ingress and Ray's router call it from different threads.
+    """Tracks which prompts were sent to which replica, since replicas' own reports would be seconds
+    old. The ingress and Ray's router call it from different threads.
     """
 
     def __init__(self, block_size: int, num_blocks: int, num_loops: int = 1) -> None:
-        """With no blocks to remember, it goes by load alone."""
+        """If `num_blocks` is 0, placement goes by load alone."""
         self._block_size, self._capacity = block_size, min(num_blocks, MAX_BLOCKS)
         self._num_loops = num_loops
         self._seen: dict[str, OrderedDict[bytes, None]] = {}  # least recently used first
@@ -39,7 +40,7 @@ class Placement:
 
     @contextlib.contextmanager
     def holding(self, job: str, request: Checked) -> Iterator[None]:
-        """Within this context the job can be placed, and counts as load once it is."""
+        """A context in which a job can be placed. Once placed, the job counts as load."""
         tokens = array("i", request.tokens[: self._capacity * self._block_size])
         depths = array("i", [self._num_loops]) * len(tokens)
         root, tiles = key_root(request.cache_salt, request.adapter), tile_digests(request.tiles)
@@ -52,7 +53,10 @@ class Placement:
                 self._move(self._open.pop(job), None)
 
     def rank(self, job: str, replicas: Collection[str]) -> list[str]:
-        """Best first. The job is placed on the best at once, so that a burst spreads out."""
+        """The replicas for a job, best first.
+
+        The job is placed on the best at once, so that a burst spreads out.
+        """
         with self._lock:
             prompt = self._open.get(job) or _Prompt([])  # its client may just have left
             self._move(prompt, None)
@@ -74,7 +78,8 @@ class Placement:
             if (prompt := self._open.get(job)) and prompt.replica != replica:
                 self._move(prompt, replica)
                 seen = self._seen.setdefault(replica, OrderedDict())
-                for key in reversed(prompt.keys):  # as in the engine, a prefix's start goes last
+                # As in the engine, a prefix's start is evicted last.
+                for key in reversed(prompt.keys):
                     seen[key] = None
                     seen.move_to_end(key)
                 while len(seen) > self._capacity:

@@ -21,11 +21,11 @@ from .relay import NoReplica, ReplicaLost
 
 log = logging.getLogger(__name__)
 
-POLL = 0.2  # seconds between looks at whether a waiting assignment still has a replica to hope for
+POLL = 0.2  # seconds between checks that a waiting assignment can still get a replica
 
 
 class PoolState:
-    """What a pool shares with its router, which Serve constructs out of the pool's sight."""
+    """The state that a pool shares with its router, which Serve constructs separately."""
 
     def __init__(self) -> None:
         self.replicas: Callable[[], list[RunningReplica]] = list
@@ -33,7 +33,10 @@ class PoolState:
         self._mismatched: set[str] = set()
 
     def fits(self, replica: RunningReplica) -> bool:
-        """A replica with another fingerprint would give other answers, so it gets no work."""
+        """Whether a replica has the pool's fingerprint.
+
+        Any other would give other answers, so it gets no work.
+        """
         name, theirs = replica.replica_id.unique_id, replica.replica_metadata.get("fingerprint")
         if theirs != self.fingerprint and name not in self._mismatched:
             self._mismatched.add(name)
@@ -42,7 +45,8 @@ class PoolState:
         return theirs == self.fingerprint
 
 
-STATES: defaultdict[str, PoolState] = defaultdict(PoolState)  # by role; a process has one ingress
+# Keyed by role; a process has one ingress.
+STATES: defaultdict[str, PoolState] = defaultdict(PoolState)
 
 
 class Pool:
@@ -68,7 +72,10 @@ class Pool:
         return bool(replicas) and not any(map(self._state.fits, replicas))
 
     async def run(self, assignment: Assignment, timeout: float) -> AsyncGenerator[Update]:
-        """Closing it aborts the assignment. With no replica up, it waits `timeout` seconds."""
+        """Run an assignment, and yield its updates.
+
+        Closing the generator aborts it. If no replica is up, this waits `timeout` seconds.
+        """
         with self._state.placement.holding(assignment.id, assignment.request):
             # Calls made for one HTTP request would share an id, by which routers tell them apart.
             response: Any = contextvars.Context().run(self._handle.remote, assignment)

@@ -1,6 +1,6 @@
-"""Carries each prompt to its end over as many replicas as it takes.
+"""Carries each prompt to its end, over as many replicas as it takes.
 
-All that outlives a replica is the request, with its seed, and each choice's tokens and depths. A
+Only the request, with its noise key, and each choice's tokens and depths outlive a replica. A
 hand-over from prefill and a failover are the same resumption, with and without a snapshot.
 """
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_FAILOVERS = 3  # a prompt that itself kills engines must not go round the whole cluster
 REPLICA_TIMEOUT = 120.0  # seconds to wait for Ray to bring up a decode replica, when there is none
-SHARE = 64  # sequences of one job for each replica at a time, so that other jobs find room
+SHARE = 64  # the most sequences of one job on each replica, so that other jobs find room
 STOPPING = "the server is stopping"
 
 
@@ -43,7 +43,7 @@ class Replicas(Protocol):
         """How many replicas can take work."""
 
     def run(self, assignment: Assignment, timeout: float) -> AsyncGenerator[Update]:
-        """May raise `ReplicaLost` or `NoReplica`."""
+        """Run an assignment on a replica. May raise `ReplicaLost` or `NoReplica`."""
 
 
 class Relay:
@@ -51,7 +51,7 @@ class Relay:
         self._decode, self._prefill, self._threshold = decode, prefill, threshold
         self._tasks: dict[str, list[asyncio.Task[None]]] = {}
         self._draining = False
-        self.info: ModelInfo | None = None  # as the latest command has left it
+        self.info: ModelInfo | None = None  # as of the latest command
 
     @property
     def outage(self) -> str | None:
@@ -66,14 +66,20 @@ class Relay:
             await asyncio.sleep(0.1)
 
     async def wait_until_idle(self) -> None:
-        """Until no prompt could need a replica again. Their readers may still be reading."""
+        """Wait until no prompt could need a replica again.
+
+        Clients may still be reading their output.
+        """
         while carrying := [x for tasks in self._tasks.values() for x in tasks if not x.done()]:
             await asyncio.wait(carrying)
 
     async def submit(
         self, job: str, requests: abc.Sequence[Checked], arrived: float
     ) -> AsyncIterator[list[Delta]]:
-        """Returns once the first requests are accepted. The caller must `release` the job."""
+        """Submit a job, and return its deltas once its first requests are accepted.
+
+        The caller must `release` the job.
+        """
         if self._draining:
             raise ApiError(503, STOPPING)
         at_once = max(SHARE * max(self._decode.up, 1) // requests[0].choices, 1)

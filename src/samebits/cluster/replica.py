@@ -36,11 +36,14 @@ class Replica:
         self, model: str, config: EngineConfig, name: str, weights: int
     ) -> None:
         log_to_stderr()
-        context, own = ray.get_runtime_context(), serve.get_replica_context()
+        context, replica_context = ray.get_runtime_context(), serve.get_replica_context()
         [node] = [x for x in ray.nodes() if x["NodeID"] == context.get_node_id()]
         cores = context.get_assigned_resources().get("CPU", 0)
         config = within_share(config, cores, node["Resources"], weights)
-        self._labels = {"role": own.deployment, "replica": own.replica_id.unique_id}
+        self._labels = {
+            "role": replica_context.deployment,
+            "replica": replica_context.replica_id.unique_id,
+        }
         if config.trace_file:
             config = replace(
                 config, trace_file=".".join([config.trace_file, *self._labels.values()])
@@ -73,7 +76,7 @@ class Replica:
         return Ready(self._engine.info, self._engine.config), self._fingerprint
 
     async def command(self, command: Command, known: Version) -> Outcome:
-        # The update itself may mend a replica that cannot catch up, so that is judged afterwards.
+        # A failure to catch up is judged afterwards, since this very update may mend the replica.
         try:
             await self._catch_up(known)
         except EngineError as error:
@@ -91,7 +94,10 @@ class Replica:
         return self._labels, list(self._engine.metrics.registry.collect())
 
     async def run(self, assignment: Assignment) -> AsyncIterator[Update]:
-        """Serve cancels it when the ingress lets go, which aborts the assignment."""
+        """Run an assignment, and yield its updates.
+
+        Serve cancels this when the ingress lets go, which aborts the assignment.
+        """
         arrived = time.monotonic() - assignment.age
         try:
             async with contextlib.AsyncExitStack() as until_admitted:
@@ -141,7 +147,10 @@ class Replica:
 
     @contextlib.asynccontextmanager
     async def _room_for(self, snapshot_ref: SnapshotRef) -> AsyncIterator[None]:
-        """Snapshots awaiting admission take at most `swap_space`; others stay in the store."""
+        """Wait until a snapshot fits.
+
+        Snapshots awaiting admission take at most `swap_space`, and the rest stay in Ray's store.
+        """
         while self._waiting and self._waiting + snapshot_ref.size > self._room:
             self._admitted.clear()
             await self._admitted.wait()
@@ -168,12 +177,15 @@ async def _pack(deltas: list[Delta]) -> Update:
 async def _unpack(snapshot_ref: SnapshotRef) -> Snapshot | None:
     try:
         return await snapshot_ref.reference
-    except RayError as error:  # it goes with the replica that made it
+    except RayError as error:  # a snapshot is lost with the replica that made it
         log.warning(LOST, type(error).__name__)
         return None
 
 
 def _exit() -> None:
-    """Ray sees a dead actor at once, but needs several health checks to give up on a live one."""
+    """End the process.
+
+    Ray sees a dead actor at once, but needs several health checks to give up on a live one.
+    """
     log.error("The replica is ending because %s", DEAD)
     os._exit(1)

@@ -9,11 +9,13 @@ from ..config import EngineConfig
 from ..loading.cache_size import working_memory
 from ..util import host
 
-Node = Mapping[str, float]  # its resources, by Ray's names
+Node = Mapping[str, float]  # a node's resources, by Ray's names
 
 
 def choose_device(config: EngineConfig, nodes: list[Node]) -> EngineConfig:
-    """Settled for all replicas, because the back end is part of the fingerprint."""
+    """The config with one device for all replicas, because the back end is part of the
+    fingerprint.
+    """
     if config.device != "auto":
         return config
     usable = any(node.get("GPU") for node in nodes) and importlib.util.find_spec("triton")
@@ -22,7 +24,9 @@ def choose_device(config: EngineConfig, nodes: list[Node]) -> EngineConfig:
 
 
 def reservation(config: EngineConfig, engines: int, nodes: list[Node]) -> dict[str, float]:
-    """What each replica asks of Ray: by default the most cores at which all of them fit."""
+    """The resources that each replica asks of Ray: by default, the most cores at which all replicas
+    fit.
+    """
     if config.device == "cuda":
         return {"num_gpus": 1, "num_cpus": config.threads or 0}
     if config.threads:
@@ -40,7 +44,7 @@ def within_share(config: EngineConfig, cores: float, node: Node, weights: int) -
     config = replace(config, threads=config.threads or max(int(cores), 1))
     if config.device == "cuda" or config.num_blocks or config.kv_cache_memory_bytes:
         return config
-    # Not from what is free alone: a cache takes its memory only as it fills.
+    # Free memory alone would mislead, since a cache takes its memory only as it fills.
     share = min(node["memory"] * cores / node.get("CPU", 1), host.free_memory())
     if (room := int(share) - weights - working_memory(config)) <= 0:
         raise ValueError(

@@ -43,5 +43,8 @@ class PoolRouter(RequestRouter):
 
 
 def _assignment_of(request: PendingRequest | None) -> Assignment | None:
-    """A router that raises leaves its requests hanging, so it assumes nothing of them."""
+    """The assignment in a pending request, or None.
+
+    It assumes nothing, since a router that raises leaves requests hanging.
+    """
     return next((x for x in request.args if isinstance(x, Assignment)), None) if request else None

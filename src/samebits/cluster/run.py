@@ -38,9 +38,9 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
 
     plan = ClusterPlan(model, config, server, cluster)
     cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
-    own: dict[str, Any] = {"num_cpus": cores, "include_dashboard": False} if local else {}
+    local_options: dict[str, Any] = {"num_cpus": cores, "include_dashboard": False} if local else {}
     try:
-        ray.init(cluster.ray_address or "local", logging_level=logging.WARNING, **own)
+        ray.init(cluster.ray_address or "local", logging_level=logging.WARNING, **local_options)
     except Exception as error:  # Ray raises nothing narrower
         raise OSError(f"cannot {'start' if local else 'join'} Ray: {error}") from None
     with contextlib.ExitStack() as cleanup:
@@ -69,13 +69,18 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
 
 
 def cause_of(report: str) -> str:
-    """Why a replica did not start. Serve tells it only as a traceback, which a bug should keep."""
+    """The cause of a replica's failure to start, from Serve's traceback.
+
+    For a bug, the whole traceback is kept.
+    """
     causes = re.findall(r"^(?:ValueError|OSError|[\w.]*EngineDied): (.+)", report, re.MULTILINE)
     return causes[-1] if causes else report
 
 
 def _deployment_reports() -> str:
-    """Serve's error names only the deployments that failed. Their statuses say why."""
+    """The failed deployments' status messages, which hold the causes that Serve's own
+    error omits.
+    """
     from ray import serve
 
     application = serve.status().applications.get(APPLICATION)

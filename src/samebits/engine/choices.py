@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Taken(NamedTuple):
     """What a choice made of a span that landed."""
 
-    tokens: list[tuple[int, int]]  # the tokens that it keeps, each with its depth
+    tokens: list[tuple[int, int]]  # the kept tokens, each with its depth
     has_output: bool = False  # whether this step returns its request's output
     needs_snapshot: bool = False  # whether another engine will go on from its cache
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 SIZES = {"vocab_size": 128, "hidden_size": 192, "intermediate_size": 64, "head_dim": 32}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"max_position_embeddings": 128, "num_experts_per_tok": 2}
-# Between them, these use every operation. A row takes all experts, so rounding cannot reroute it.
+# These two models use every operation. Each row takes all experts, so rounding cannot reroute it.
 MODELS: list[dict[str, Any]] = [
     {"model_type": "gpt_oss", "num_local_experts": 2, "sliding_window": 16},
     {
@@ -40,7 +40,7 @@ MODELS: list[dict[str, Any]] = [
     },
 ]
 PROMPT = [i * i % 127 for i in range(40)]
-TOLERANCE = 0.1  # of the mean error, as a share of the logprobs' deviation
+TOLERANCE = 0.1  # the largest mean error, as a share of the logprobs' standard deviation
 
 
 def cuda_backend(config: EngineConfig) -> CudaBackend:
@@ -92,7 +92,7 @@ def _try(model: dict[str, Any], options: EngineConfig) -> str | None:
 
 
 def _logprobs(checkpoint: Checkpoint, options: EngineConfig, backend: Backend) -> list[float]:
-    """Of each prompt token, and then of the best token after them."""
+    """The logprob of each prompt token, and then of the best token after the prompt."""
     with contextlib.closing(Engine(load(checkpoint, options, backend))) as engine:
         params = SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0)
         engine.add_request("trial", PROMPT, params)
@@ -100,4 +100,7 @@ def _logprobs(checkpoint: Checkpoint, options: EngineConfig, backend: Backend) -
             pass
     [output] = outputs
     pairs = zip(PROMPT[1:], output.prompt_logprobs[1:], strict=True)
-    return [*(own[token].logprob for token, own in pairs), output.outputs[0].cumulative_logprob]
+    return [
+        *(entries[token].logprob for token, entries in pairs),
+        output.outputs[0].cumulative_logprob,
+    ]

@@ -16,7 +16,7 @@ AnyOutput: TypeAlias = RequestOutput | PoolingRequestOutput
 class OpenRequests:
     def __init__(self) -> None:
         self.by_id: dict[str, AnyRequest] = {}
-        self.choices: dict[Sequence, Choice] = {}  # the unfinished ones
+        self.choices: dict[Sequence, Choice] = {}  # only unfinished choices
         self.with_output: dict[str, AnyRequest] = {}  # requests whose new output is uncollected
 
     def check_new(self, requests: Iterable[AnyRequest]) -> None:

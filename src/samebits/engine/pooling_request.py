@@ -1,4 +1,4 @@
-"""A pooling request in the engine: the rows that it has so far, and what they come to."""
+"""A pooling request in the engine: the rows read so far, and the result that they give."""
 
 from array import array
 
@@ -18,7 +18,7 @@ from .choices import Taken
 
 
 class PoolingRequest:
-    """It is its own only choice."""
+    """A pooling request, which also serves as its own single choice."""
 
     sampler = cursor = prompt_logprobs = None
     snapshot: Snapshot | None = None
@@ -50,8 +50,9 @@ class PoolingRequest:
         self.seq.hash_prompt(config.block_size)
         self.error: RequestError | EngineError | None = None
         self.finished = False
-        self.fingerprint: str | None = None  # from its first step on
-        # By the position that follows them, so that a span can be taken again after a failed step.
+        self.fingerprint: str | None = None  # set by the request's first step
+        # Running sums of rows, keyed by the next position, so that a span can be retaken after a
+        # failed step.
         self._sums: dict[int, Array] = {0: np.zeros(checked.width)}
         self._rows: Array = np.empty((0, checked.width), np.float32)
 
@@ -68,7 +69,7 @@ class PoolingRequest:
         return self.finished
 
     def take_snapshot(self) -> None:
-        """It never has one, since it ends with its prompt."""
+        """Return nothing: a pooling request ends with its prompt, so it never has a snapshot."""
 
     def take(self, result: SpanResult) -> Taken:
         if result.rows is not None and len(result.rows):

@@ -19,17 +19,17 @@ class StepRecord:
     seconds: float = 0.0
     _: KW_ONLY
     drafting_sequences: int = 0
-    swapped_sequences: int = 0  # preempted ones whose cache was saved
+    swapped_sequences: int = 0  # preempted sequences whose cache was saved
     encoded_tiles: int = 0
 
 
 @dataclass(kw_only=True)
 class Stats:
-    running: int  # sequences
+    running: int  # counted in sequences
     waiting: int
     cache_usage: float  # from 0 to 1
     swap_bytes: int
-    disk_hits: int  # tokens, since the start
+    disk_hits: int  # tokens read from disk since the start
     disk_bytes: int
 
 

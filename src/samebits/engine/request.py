@@ -25,10 +25,13 @@ from .transcript import Transcript
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeState:
-    """Where an engine takes a request up, and where it leaves off. By default it runs it all."""
+    """The point where an engine takes over a request, and where it hands the request on.
+
+    By default one engine runs the whole request.
+    """
 
     history: tuple[list[tuple[int, int]], ...] = ()  # each choice's (token, depth) pairs so far
-    snapshot: Snapshot | None = None  # of the prompt; whatever it lacks is computed again
+    snapshot: Snapshot | None = None  # the prompt's cache; any missing part is recomputed
     prefill_only: bool = False  # stop at each choice's first token, and leave a snapshot
 
 
@@ -45,9 +48,9 @@ class Request:
         adapter: Adapter | None,
     ) -> None:
         self.id, self.checked, self.tokenizer = request_id, checked, tokenizer
-        self.fingerprint: str | None = None  # from its first step on
+        self.fingerprint: str | None = None  # set by the request's first step
         self.prefill_only, self._has_reported = resume.prefill_only, False
-        self.snapshot = resume.snapshot  # on its way into the engine, or out of it
+        self.snapshot = resume.snapshot  # a cache that is entering or leaving the engine
         params, length = checked.params, len(checked.tokens)
         root, cacheable = key_root(checked.cache_salt, checked.adapter), info.max_model_len
         if not config.enable_prefix_caching:
@@ -79,7 +82,7 @@ class Request:
             choice.replay(pairs)
         if self.finished:
             raise ValueError("every choice has ended, so there is nothing to resume")
-        # The shortest leads: prompt logprobs are owed only to a choice that has yet to begin.
+        # The shortest choice leads, since only a choice that has not begun needs prompt logprobs.
         unfinished = (choice.seq for choice in self.choices if not choice.done)
         self.leader, *followers = sorted(unfinished, key=lambda seq: len(seq.tokens))
         self.leader.followers = followers
@@ -87,7 +90,7 @@ class Request:
         if params.prompt_logprobs is not None and len(self.leader.tokens) == length:
             self.leader.first_wanted, self.prompt_logprobs = 0, [None]
             self.leader.scored_top = params.prompt_logprobs
-            self.snapshot = None  # it has no scores
+            self.snapshot = None  # a snapshot holds no prompt logprobs
 
     @property
     def finished(self) -> bool:
@@ -95,7 +98,7 @@ class Request:
 
     @property
     def has_output(self) -> bool:
-        """Whether a step that gave it a token should return it."""
+        """Whether a step that adds a token to this request returns its output."""
         return self.finished or self.checked.params.output_kind != RequestOutputKind.FINAL_ONLY
 
     def take_snapshot(self) -> Snapshot | None:
@@ -154,19 +157,22 @@ class GeneratingChoice:
         self._transcript = Transcript(checked, info, request.tokenizer)
         self._stops, self._capacity = GrammarStops(checked, request.tokenizer), info.capacity
         self._pieces: list[str] = []  # the text that each token released
-        self._text, self._reported = "", 0  # of the latest output, and its count of tokens
+        self._text, self._reported = "", 0  # the latest output's text and token count
         self._logprobs: list[Logprobs] = []
         self._candidates: list[list[int]] = []
         self._cumulative = 0.0
 
     @property
     def done(self) -> bool:
-        """Whether this engine has no more to do for it."""
+        """Whether this engine has finished its part of the choice."""
         return bool(self._transcript.finish_reason or (self.request.prefill_only and self._pieces))
 
     @property
     def token_count(self) -> int:
-        """Of those committed. A step that failed may have left text and logprobs beyond them."""
+        """How many output tokens are committed.
+
+        A failed step may leave text and logprobs past these.
+        """
         return len(self.seq.tokens) - self.seq.prompt_len
 
     def replay(self, pairs: list[tuple[int, int]]) -> None:
@@ -177,7 +183,7 @@ class GeneratingChoice:
             self._candidates.append([])
             self.seq.append(token, depth)
         if self.cursor and not self.done:
-            self.cursor.catch_up()  # now, so that no step waits for it
+            self.cursor.catch_up()  # done here, so that no step waits for the grammar
 
     def take(self, result: SpanResult) -> Taken:
         request, seq, kept = self.request, self.seq, self._keep(result)
@@ -234,7 +240,7 @@ class GeneratingChoice:
         )
 
     def text_after(self, count: int) -> str:
-        """What the tokens after the first `count` have released."""
+        """The text released by the tokens after the first `count`."""
         return "".join(self._pieces[count:])
 
     def _state(self, drafts: list[int]) -> GrammarState | None:
@@ -262,7 +268,7 @@ class GeneratingChoice:
 
 
 def _obstacle(state: GrammarState | None, token: int) -> RequestError | EngineError | None:
-    """Why a choice cannot take the token that was drawn for it, if it cannot."""
+    """The error that keeps a choice from taking its sampled token, or None."""
     if token == NOT_FINITE:
         return EngineError(
             "the model's logits are not finite: a weight is NaN, or an activation overflowed"

@@ -18,7 +18,7 @@ class GrammarStops:
     def __init__(self, request: CheckedRequest, tokenizer: Tokenizer) -> None:
         self._request, self._tokenizer = request, tokenizer
         longest = max((len(stop.encode()) for stop in request.params.stop or ()), default=0)
-        # A stop string can begin no further back, since each of these tokens has a byte.
+        # A stop string cannot begin further back than this, since each token has at least one byte.
         self._recent = deque[tuple[GrammarState, bytes]](maxlen=longest + MAX_CHARACTER_BYTES)
 
     def may_stop_at(self, state: GrammarState, token: int) -> bool:
@@ -40,7 +40,7 @@ class GrammarStops:
         return False
 
     def clear(self) -> None:
-        """Let go of the grammar's process."""
+        """Drop the stored states, which keep the grammar's process alive."""
         self._recent.clear()
 
     def _completes(self, state: GrammarState, data: bytes) -> bool:

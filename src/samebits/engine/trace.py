@@ -19,7 +19,7 @@ VERSION = 1
 
 
 class TraceWriter:
-    """It replaces an earlier trace, and no other file."""
+    """Writes a trace file. It overwrites an earlier trace, but refuses any other existing file."""
 
     def __init__(self, path: str, config: EngineConfig) -> None:
         self._file = open_exclusively(Path(path))
@@ -36,7 +36,7 @@ class TraceWriter:
         self._arrived[request_id] = self._since(time.perf_counter())
 
     def step(self, began: float, plan: Plan, results: list[SpanResult]) -> None:
-        """Call it before the results are committed."""
+        """Record a step. Call this before the step's results are committed."""
         spans = [
             {
                 "request": x.span.seq.request_id,

@@ -24,7 +24,10 @@ class Transcript:
         return not self._stream.skips(token)
 
     def add(self, token: int, may_stop: bool, may_cut: MayCut | None = None) -> str:
-        """The text that this token releases. Unless it `may_stop`, a stop token is text."""
+        """Add a token, and return the text that it releases.
+
+        Without `may_stop`, a stop token is ordinary text.
+        """
         self._count += 1
         params, text = self._params, ""
         ends = token in self._final_ids or (may_stop and token in self._stop_ids)
@@ -41,7 +44,10 @@ class Transcript:
 
 
 def with_messages(intake: Intake, output: RequestOutput, chat: CheckedChat) -> RequestOutput:
-    """Parses each choice. Its own text has no special tokens, and the parser needs some."""
+    """The output with a parsed message on each choice.
+
+    The text is decoded again, because the parser needs special tokens that `choice.text` omits.
+    """
     choices = []
     for choice in output.outputs:
         transcript = Transcript(chat.request, intake.info, intake.tokenizer)

@@ -1,1 +1,1 @@
-"""Turns spans into tokens: the forward loop, sampling and snapshots."""
+"""Turns spans into tokens: the forward loop, sampling and drafting."""

@@ -18,8 +18,8 @@ from ..util.integers import ceil_div
 from .flight import Flight, Part, adapted_rows, make_batch
 from .model_trace import TowerTrace
 
-BLOCK_SIZE = 64  # of the encoder's own keys and values, which no other tile reads
-OPEN_PICTURES = 4  # whose tiles are kept, once cut
+BLOCK_SIZE = 64  # tokens in a block of the encoder's private KV cache
+OPEN_PICTURES = 4  # how many pictures keep their cut tiles in memory
 
 
 class ImageEncoder:
@@ -31,12 +31,12 @@ class ImageEncoder:
         capacity: int,
         adapters: Mapping[bytes, Adapter],
     ) -> None:
-        """`capacity` is in tokens."""
+        """`capacity` is how many tokens of encoded tiles stay cached."""
         self._tower, self._tiler, self._backend = tower, tiler, backend
         self._trace, self._adapters = TowerTrace(tower), adapters
         self._project = backend.stage(self._trace.project, {})
         self._body: Stage | None = None
-        self._blocks = 0  # that the body has
+        self._blocks = 0  # blocks in the body's current KV cache
         self.encoded: OrderedDict[bytes, Array] = OrderedDict()  # least recently used first
         self._capacity, self._held = capacity, 0
 
@@ -57,7 +57,7 @@ class ImageEncoder:
         self._held += tile.length
 
     def overlay_for(self, span: Span) -> list[tuple[int, Tensor]]:
-        """Runs of rows that replace the span's embeddings, each after the index of its first."""
+        """The image rows that replace a span's embeddings, as (first row index, rows) pairs."""
         overlay = []
         for tile in span.seq.tiles:
             start, stop = max(tile.start, span.start), min(tile.stop, span.stop)
@@ -68,7 +68,7 @@ class ImageEncoder:
         return overlay
 
     def evict(self, seqs: Iterable[Sequence]) -> None:
-        """Down to the capacity, but for the tiles that these have yet to pass."""
+        """Evict tiles down to the capacity, except the tiles that these sequences still need."""
         if self._held <= self._capacity:
             return
         needed = {x.digest for seq in seqs for x in seq.tiles if x.stop > seq.computed}

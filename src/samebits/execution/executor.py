@@ -27,17 +27,17 @@ class Sampled(NamedTuple):
     token: int
     depth: int
     score: Score | None
-    candidates: list[int] | None = None  # the tokens that it was drawn from
+    candidates: list[int] | None = None  # the tokens that sampling chose among
 
 
 @dataclass(slots=True)
 class SpanResult:
     span: Span
-    sampler: Sampler | None  # a span that is pooled has none
+    sampler: Sampler | None  # None for a pooled span
     drafts: list[int] = field(default_factory=list)
-    sampled: list[Sampled] = field(default_factory=list)  # up to the first that was not drafted
+    sampled: list[Sampled] = field(default_factory=list)  # ends at the first rejected draft
     prompt_scores: list[Score] = field(default_factory=list)
-    rows: Array | None = None  # those that are pooled
+    rows: Array | None = None  # the rows to pool
 
     @property
     def accepted(self) -> int:
@@ -176,8 +176,8 @@ class Executor:
                     scoring.append(_Scoring(row, result, token, seq.scored_top))
                     result.prompt_scores = skipped[0]
                     kept_rows.append(skipped[1])
-            for row, own in zip(rows, flight.wanted, strict=True):
-                following = flight.start + own + 1
+            for row, flight_row in zip(rows, flight.wanted, strict=True):
+                following = flight.start + flight_row + 1
                 if following < len(seq.tokens):
                     scoring.append(_Scoring(row, result, seq.tokens[following], seq.scored_top))
                     continue
@@ -185,7 +185,7 @@ class Executor:
                 if not sampler.can_judge(drafts):
                     break
                 draw, top = sampler.draw(seq, drafts), sampler.params.logprobs
-                sampling.append(_Sampling(row, result, draw, flight.depths[own], top))
+                sampling.append(_Sampling(row, result, draw, flight.depths[flight_row], top))
         self._pool(pooling, hidden)
         if kept_rows:
             hidden = self._backend.concat([hidden, self._backend.upload(np.stack(kept_rows))])
@@ -199,8 +199,8 @@ class Executor:
     def _pool(self, tasks: list[tuple[range, SpanResult]], hidden: Tensor) -> None:
         if wanted := [row for rows, _ in tasks for row in rows]:
             adapters = [result.span.seq.adapter for rows, result in tasks for _ in rows]
-            own = hidden if len(wanted) == len(hidden) else hidden[wanted]
-            values = self.runner.read_rows(own, adapters)
+            pooled = hidden if len(wanted) == len(hidden) else hidden[wanted]
+            values = self.runner.read_rows(pooled, adapters)
             for rows, result in tasks:
                 result.rows, values = values[: len(rows)], values[len(rows) :]
 
@@ -230,10 +230,10 @@ class Executor:
             if self._returns_masks:
                 candidates = self._candidates(processed, draws)
         scores = self._score(logits, tokens, tops)
-        for task, token, score, own in zip(tasks, tokens, scores, candidates, strict=True):
+        for task, token, score, drawn_from in zip(tasks, tokens, scores, candidates, strict=True):
             result = task.result
             if len(result.sampled) == result.accepted:
-                result.sampled.append(Sampled(token, task.depth, score, own))
+                result.sampled.append(Sampled(token, task.depth, score, drawn_from))
 
     def _candidates(self, processed: Tensor, draws: list[Draw]) -> list[list[int] | None]:
         rows = self._backend.download(processed, self._vocab)
@@ -245,10 +245,13 @@ class Executor:
     def _score(
         self, logits: Tensor, tokens: list[int], tops: list[int | None]
     ) -> list[Score | None]:
-        """Score each row's token with as many of the best as that row asks for, if it asks."""
+        """Score each row's token, with that row's count of top logprobs.
+
+        A count of None skips the row.
+        """
         scores: list[Score | None] = [None] * len(tokens)
         for top in {top for top in tops if top is not None}:
-            rows = [row for row, own in enumerate(tops) if own == top]
+            rows = [row for row, row_top in enumerate(tops) if row_top == top]
             chosen = logits if len(rows) == len(tokens) else logits[rows]
             found = self._backend.score(chosen, self._vocab, [tokens[row] for row in rows], top)
             for row, score in zip(rows, found, strict=True):

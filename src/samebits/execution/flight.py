@@ -1,4 +1,4 @@
-"""Rows on their way through the loops, and their layout as a batch."""
+"""Flights, which are rows passing through the loops, and their layout as a batch."""
 
 from array import array
 from collections import abc
@@ -18,28 +18,29 @@ NEVER = 2**31
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Flight:
-    """Consecutive positions of one sequence. Rows are counted from its first."""
+    """Consecutive positions of one sequence. Row numbers count from the flight's first position."""
 
     tokens: list[int]
     start: int
     tables: "Mapping[Window, array[int]]"
-    depths: list[int]  # for each row; an undecided one holds its limit until it exits
+    depths: list[int]  # each row's loops; an undecided row holds its limit until it exits
     first_wanted: int  # the first row whose output is read
     wanted_stop: int = NEVER
     adapter: Adapter | None = None
     token_types: abc.Sequence[int] = ()  # by default, all are 0
-    overlay: abc.Sequence[tuple[int, Tensor]] = ()  # rows from images, each run after its index
-    locate: Callable[[Array], Array] | None = None  # gives positions their coordinates
+    overlay: abc.Sequence[tuple[int, Tensor]] = ()  # image rows, as (first row index, rows)
+    locate: Callable[[Array], Array] | None = None  # maps positions to M-RoPE coordinates
     rule: ExitRule = field(default_factory=ExitRule)
     first_undecided: int = NEVER  # the first row that the exit gate may let out early
     state_in: int | None = None  # the slot of the recurrent state at `start`
     states_out: Mapping[int, int] = field(default_factory=dict)  # slots to fill, by position
 
     active: abc.Sequence[int] = ()  # the rows in the next pass, all in the same loop
-    loop: int = 0  # loops that they have completed
+    loop: int = 0  # loops that the active rows have completed
     queued: int = 0  # rows that have yet to start, under the shared layout
-    survival: dict[int, np.float32] = field(default_factory=dict)  # chance of no exit so far
-    state: list[Tensor] | None = None  # where drafting has already made its first loops
+    # Each row's probability of not having exited.
+    survival: dict[int, np.float32] = field(default_factory=dict)
+    state: list[Tensor] | None = None  # set if drafting has already run the first loops
     offset: int = 0  # where its rows begin in the runner's state
 
     @property
@@ -52,16 +53,16 @@ class Flight:
 
     def writes_for(self, other: "Flight", block_size: int) -> bool:
         """Whether this flight is filling a block that the other reads."""
-        own = slice(self.start // block_size, (self.start + len(self.tokens)) // block_size)
+        filled = slice(self.start // block_size, (self.start + len(self.tokens)) // block_size)
         return any(
             written == read
             for window, table in self.tables.items()
-            for written, read in zip(table[own], other.tables[window][own], strict=False)
+            for written, read in zip(table[filled], other.tables[window][filled], strict=False)
         )
 
 
 class Part(NamedTuple):
-    """A flight's share of a batch."""
+    """The rows of one flight that are in a batch."""
 
     flight: Flight
     rows: abc.Sequence[int]
@@ -83,7 +84,7 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
                 return np.minimum(np.concatenate(types), owner)
             case "unpadded_positions":
                 counted = [np.array(x.flight.tokens) != owner for x in parts]
-                return np.concatenate([owner + np.cumsum(own) * own for own in counted])
+                return np.concatenate([owner + np.cumsum(steps) * steps for steps in counted])
             case "wanted":
                 return wanted
             case "state_in":
@@ -114,7 +115,7 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
 
 
 def adapted_rows(adapters: abc.Sequence[Adapter | None]) -> Batch | None:
-    """For a stage that needs no columns, and so no batch unless a row has an adapter."""
+    """The batch for a stage that needs no columns: None, unless some row has an adapter."""
     if rows := RowAdapters.of(adapters):
         return Batch(np.array([0, len(adapters)], np.int32), {}, rows)
     return None
@@ -125,8 +126,8 @@ def _rotations(rope: Rotary, parts: list[Part], positions: Array) -> Array:
         return rope.at(positions)
     each = np.split(positions, np.cumsum([len(part.rows) for part in parts[:-1]], dtype=int))
     located = (
-        part.flight.locate(own) if part.flight.locate else own
-        for part, own in zip(parts, each, strict=True)
+        part.flight.locate(part_values) if part.flight.locate else part_values
+        for part, part_values in zip(parts, each, strict=True)
     )
     return np.concatenate([rope.at(coordinates) for coordinates in located])
 
@@ -139,7 +140,10 @@ def _table_starts(parts: list[Part], window: Window) -> Iterator[int]:
 
 
 def _span_starts(parts: list[Part]) -> Iterator[int]:
-    """Rows that have exited leave gaps in a flight, and each gap starts a span."""
+    """The first row of each span in a batch.
+
+    Exited rows leave gaps in a flight, and each gap starts a span.
+    """
     start = 0
     for _, rows, _ in parts:
         yield start

@@ -15,12 +15,12 @@ from ..scheduling.costs import RelativeCosts
 
 # Attention's short chains and softmax run at about two thirds of a matmul's speed.
 ATTENTION_SLOWDOWN = 1.5
-STATE_WRITE_COST = 50  # multiply-adds that take as long as one float of a fresh state
+STATE_WRITE_COST = 50  # the time to write one float of a state, in multiply-adds
 
 
 class TowerTrace:
     def __init__(self, tower: Tower) -> None:
-        patches, hidden = tower.merge**2, TensorShape(tower.hidden)  # of a token
+        patches, hidden = tower.merge**2, TensorShape(tower.hidden)  # for one token
         self.body = trace_stage(tower.body, TensorShape(tower.patches.spec.inputs), hidden)
         self.project = trace_stage(tower.project, TensorShape(patches * tower.hidden))
         # Multiply-adds for each token of a tile, and for each pair of them.
@@ -29,7 +29,10 @@ class TowerTrace:
 
 
 class ModelTrace:
-    """A group's KV layers come in this order: the prelude's, the coda's, then each loop's core."""
+    """A whole model's stages, caches and costs.
+
+    A group's KV layers are ordered: prelude, coda, then each loop's core.
+    """
 
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self._config = config
@@ -91,7 +94,7 @@ class ModelTrace:
 
     @property
     def token_cost(self) -> int:
-        """Multiply-adds with weights in one decoded token."""
+        """The multiply-adds with weights that one decoded token takes."""
         return sum(stage.row_cost for stage in (*self._passes(), self.head))
 
     def relative_costs(self) -> RelativeCosts:

@@ -46,15 +46,15 @@ class Runner:
         if trace.exit_logit:
             self._exit_logit = backend.stage(trace.exit_logit, self.caches.kv)
         self._prelude_kv_layer = dict.fromkeys(trace.groups, 0)
-        self._core_kv_layer = [  # by loop
+        self._core_kv_layer = [  # indexed by loop
             {group: trace.core_kv_layers(group, loop).start for group in trace.groups}
             for loop in range(trace.loops)
         ]
         self._shared = config.kv_layout == "shared"
-        self.flights: list[Flight] = []  # in the order in which they took off
+        self.flights: list[Flight] = []  # oldest first
         self._state: list[Tensor] = []
-        self.passes = 0  # made in the latest run
-        self.landed_state: list[Tensor] = []  # of the rows that it returned, before their coda
+        self.passes = 0  # core passes in the latest run
+        self.landed_state: list[Tensor] = []  # the latest run's landed rows, before the coda
 
     def with_model(self, model: Model) -> "Runner":
         """A runner of other weights of the same shapes, on the same cache and states."""
@@ -74,7 +74,10 @@ class Runner:
         return sum(len(flight.active) + flight.queued for flight in self.flights)
 
     def run(self, flights: list[Flight]) -> tuple[list[Flight], Tensor]:
-        """Add flights, make passes until some land, and return those with their wanted rows."""
+        """Add flights, and run core passes until some land.
+
+        Returns the landed flights and their wanted rows.
+        """
         if flights:
             self._take_off(flights)
         self.passes = 0
@@ -84,11 +87,14 @@ class Runner:
         return landing, self._land(landing)
 
     def logits(self, hidden: Tensor, adapters: abc.Sequence[Adapter | None] = ()) -> Tensor:
-        """If any row has an adapter, `adapters` has an entry for each."""
+        """The head's logits for hidden rows.
+
+        If any row has an adapter, `adapters` has an entry for every row.
+        """
         return self._head(adapted_rows(adapters), hidden)[0]
 
     def read_rows(self, hidden: Tensor, adapters: abc.Sequence[Adapter | None]) -> Array:
-        """For pooling: a classifier's logits, or else the rows themselves."""
+        """The values to pool: a classifier's logits, or else the hidden rows themselves."""
         if self.model.classifier:
             logits = self.logits(hidden, adapters)
             return self.backend.download(logits, self.trace.head.outputs[0].width)
@@ -169,7 +175,9 @@ class Runner:
                     self._fill_deeper_loops(flight, row)
 
     def _fill_deeper_loops(self, flight: Flight, row: int) -> None:
-        """Deeper loops of later tokens read an exited token's last keys and values."""
+        """Copy an exited token's last keys and values into the deeper loops, where later tokens
+        read them.
+        """
         index, slot = divmod(flight.start + row, self.config.block_size)
         for group, cache in self.caches.kv.items():
             last = self.trace.core_kv_layers(group, flight.loop - 1)
@@ -179,7 +187,9 @@ class Runner:
                 cache.copy_layers(block, slot, last, range(last.stop, deepest.stop))
 
     def _ready_to_land(self) -> list[Flight]:
-        """Flights whose rows have all exited, unless one that stays is writing their prefix."""
+        """The flights whose rows have all exited, except those whose prefix another flight is still
+        writing.
+        """
         landing: list[Flight] = []
         staying: list[Flight] = []
         for flight in self.flights:
@@ -201,19 +211,22 @@ class Runner:
         return hidden
 
     def _run_coda(self, landing: list[Flight]) -> Tensor:
-        """One that writes no cache is spared the rows before each flight's wanted or last one."""
+        """Run the coda on landing flights.
+
+        A coda that writes no cache skips the rows before the first wanted row.
+        """
         parts: list[Part] = []
         rows: list[int] = []
         wanted: list[int] = []
         for flight in landing:
-            own = flight.rows
+            coda_rows = flight.rows
             if self.trace.coda_only_reads:
-                own = own[min(flight.first_wanted, len(own) - 1) :]
+                coda_rows = coda_rows[min(flight.first_wanted, len(coda_rows) - 1) :]
             # The coda's KV layers follow the prelude's.
-            parts.append(Part(flight, own, self.trace.prelude.kv_layers))
-            shift = len(rows) - own.start
+            parts.append(Part(flight, coda_rows, self.trace.prelude.kv_layers))
+            shift = len(rows) - coda_rows.start
             wanted += range(shift + flight.wanted.start, shift + flight.wanted.stop)
-            rows += range(flight.offset + own.start, flight.offset + own.stop)
+            rows += range(flight.offset + coda_rows.start, flight.offset + coda_rows.stop)
         state = self.landed_state
         if self.trace.coda_only_reads:
             state = [tensor[rows] for tensor in self._state]
@@ -226,7 +239,7 @@ class Runner:
 
 
 def index_of(rows: list[int]) -> slice | list[int]:
-    """For rows that are neighbours, a slice, which copies nothing."""
+    """An index for these rows: a slice if they are consecutive, which avoids a copy."""
     if rows and rows == list(range(rows[0], rows[-1] + 1)):
         return slice(rows[0], rows[-1] + 1)
     return rows

@@ -15,7 +15,10 @@ from ..scheduling.sequence import Sequence
 
 
 class TokenRules:
-    """What parameters say about single tokens. It is built once for all prompts and choices."""
+    """The biases and bans that parameters put on tokens.
+
+    They are built once for all prompts and choices.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,7 @@ class TokenRules:
         bad_words: Iterable[list[int]],
     ) -> None:
         self.vocab = vocab
-        self.ending = to_mask(ending_ids, vocab)  # what min_tokens forbids
+        self.ending = to_mask(ending_ids, vocab)  # the tokens that min_tokens forbids
         self.bias = self.allowed = None
         if bias := params.logit_bias:
             self.bias = _edits(list(bias), shift=list(bias.values()))
@@ -46,7 +49,10 @@ class TokenRules:
 
 
 class Sampler:
-    """Holds no generator: the noise is keyed by noise key, choice, position and token."""
+    """Describes the draws of one choice.
+
+    It holds no generator: noise is keyed by noise key, choice, position and token.
+    """
 
     def __init__(
         self,
@@ -57,7 +63,7 @@ class Sampler:
         grammar: GrammarCursor | None = None,
         prediction: "array[int] | None" = None,
     ) -> None:
-        self.prediction = prediction  # only drafts come from it
+        self.prediction = prediction  # used only for drafts
         self.params, self._rules, self.grammar = params, rules, grammar
         self._stream = f"{noise_key}/{choice}/".encode()
 
@@ -67,7 +73,8 @@ class Sampler:
     def draw(self, seq: Sequence, drafts: list[int]) -> Draw:
         """The draw for the token that follows the sequence's known tokens and `drafts`.
 
-        Unless it `can_judge` those, the grammar is left out, and the draw is good only for a guess.
+        If `can_judge(drafts)` is false, the grammar is left out, and the draw is good only for a
+        guess.
         """
         params, position = self.params, len(seq.tokens) + len(drafts)
         if params.noise_offset is not None:
@@ -110,7 +117,10 @@ class Sampler:
         return allowed
 
     def _grammar_mask(self, state: GrammarState, too_soon: bool) -> Mask:
-        """Stopping is put off only for as long as the grammar allows something else."""
+        """The grammar's mask.
+
+        Under min_tokens it forbids stopping only while the grammar allows another token.
+        """
         others = state.mask
         if too_soon:
             others = others & ~self._rules.ending

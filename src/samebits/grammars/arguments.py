@@ -1,6 +1,7 @@
-"""Lark rules for a call's arguments where they are not one JSON object.
+"""Lark rules for a call's arguments, in the syntaxes that do not write one JSON object.
 
-Listed properties come in order, and no others. Whatever a syntax writes as JSON is left to `fit`.
+Only listed properties are allowed, in their order. Values that a syntax writes as JSON are left to
+`fit`.
 """
 
 import json
@@ -18,7 +19,7 @@ from .schemas.fit import fit
 NOTES = {"title", "description", "default", "examples", "format", "$schema", "$comment", "$id"}
 NOTES |= {"$defs", "definitions", "deprecated", "readOnly", "writeOnly"}
 TYPES = ["string", "number", "boolean", "null", "array", "object"]
-KEYWORDS = {  # that are followed here, for each type that is not written as JSON
+KEYWORDS = {  # the keywords enforced for each type that is not written as JSON
     "string": {"minLength", "maxLength", "pattern"},
     "array": {"items", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
@@ -39,7 +40,7 @@ class Rules:
         self.tag_ids, self.lines, self.gaps = tag_ids, list[str](), list[str]()
 
     def add(self, body: str, prefix: str = "part") -> str:
-        """A prefix in capitals makes it one lexeme."""
+        """Add a rule, and return its name. A prefix in capitals makes the rule one lexeme."""
         self.lines.append(f"{prefix}_{len(self.lines)}: {body}")
         return f"{prefix}_{len(self.lines) - 1}"
 
@@ -55,11 +56,12 @@ class Rules:
 
 
 class Arguments:
-    """Of one function."""
+    """Writes the rules for one function's arguments."""
 
     def __init__(self, rules: Rules, document: Document, strict: bool) -> None:
         self._rules, self._document, self._strict = rules, document, strict
-        self._gemma_values: dict[int, str] = {}  # by the schema's id, since one may hold itself
+        # Keyed by the schema's id, since a schema may contain itself.
+        self._gemma_values: dict[int, str] = {}
         self._anything: dict[str, Any] = {}
 
     def xml(self) -> str:
@@ -75,7 +77,7 @@ class Arguments:
             return '("True" | "False")' if is_flag else self._json(schema)
 
         return self._members(
-            self._document.root, ", ", lambda key, own: f"{quote(key + '=')} {value(own)}"
+            self._document.root, ", ", lambda key, inner: f"{quote(key + '=')} {value(inner)}"
         )
 
     def gemma(self) -> str:
@@ -90,24 +92,27 @@ class Arguments:
         properties |= {key: True for key in required if key not in properties}
         limits.at_most(limits.MAX_OPTIONAL, len(properties), "properties", self._document.name)
         keys = sorted(properties, key=str.lower) if sort else list(properties)
-        first = rest = '""'  # from a property on: if none came before it, and if some did
+        first = rest = '""'  # the rules from this property on, without and with an earlier one
         for key in reversed([key for key in keys if properties[key] is not False]):
-            own = f"{self._rules.add(member(key, properties[key]))} {rest}"
-            later = f"{quote(separator)} {own}"
-            first = self._rules.add(own if key in required else f"{own} | {first}")
+            with_member = f"{self._rules.add(member(key, properties[key]))} {rest}"
+            later = f"{quote(separator)} {with_member}"
+            first = self._rules.add(with_member if key in required else f"{with_member} | {first}")
             rest = self._rules.add(later if key in required else f"{later} | {rest}")
         return first
 
     def _xml(self, schema: Any) -> str:
-        """With its end, which a raw string needs in the same lexeme."""
+        """The rule for an XML value and its end tag.
+
+        A raw string needs the tag in the same lexeme.
+        """
         cases = self._cases(schema, set())
         if all(kind != "string" for kind, _ in cases):
             return f"{self._json(schema)} {quote(XML_END)}"
         written = (
-            self._rules.add(f"({self._raw(own, XML_END.strip())}) {quote(XML_END)}", "RAW")
+            self._rules.add(f"({self._raw(case, XML_END.strip())}) {quote(XML_END)}", "RAW")
             if kind == "string"
-            else f"{self._json(own, kind)} {quote(XML_END)}"
-            for kind, own in cases
+            else f"{self._json(case, kind)} {quote(XML_END)}"
+            for kind, case in cases
         )
         return f"({' | '.join(written)})"
 
@@ -135,14 +140,17 @@ class Arguments:
         others = schema.get("additionalProperties", True)
         if schema.get("properties") or required_names(schema) or others is False:
             members = self._members(
-                schema, ",", lambda key, own: f"{quote(key + ':')} {self._gemma(own)}", sort=True
+                schema,
+                ",",
+                lambda key, inner: f"{quote(key + ':')} {self._gemma(inner)}",
+                sort=True,
             )
         else:
             members = _repeated(rules.add(f"/[a-zA-Z0-9_.-]+:/ {self._gemma(others)}"), 0, None)
         return f'"{{" {members} "}}"'
 
     def _cases(self, schema: Any, seen: set[int]) -> list[tuple[str, dict[str, Any]]]:
-        """Each type that it allows, with the schema that says more of it."""
+        """Each type that a schema allows, with the subschema that describes it."""
         schema = schema if isinstance(schema, dict) else self._anything
         if id(schema) in seen:
             return []
@@ -161,7 +169,7 @@ class Arguments:
         return [(kind, schema) for kind in kinds]
 
     def _raw(self, schema: dict[str, Any], forbidden: str) -> str:
-        """A lexeme for a string's own characters."""
+        """A lexeme for the characters of a raw string."""
         self._require(schema, FOLLOWED)
         if (listed := _listed(schema)) is not None:
             return " | ".join(quote(value) for value in listed if isinstance(value, str))
@@ -177,12 +185,12 @@ class Arguments:
         return f"{allowed} & ~(/(?s:.*)/ {quote(forbidden)} /(?s:.*)/)"
 
     def _json(self, schema: Any, kind: str | None = None) -> str:
-        """References lead into a copy of the whole schema."""
-        own = (schema if isinstance(schema, dict) else {}) | ({"type": kind} if kind else {})
-        if '"$ref"' in json.dumps(own):
-            text = json.dumps(own | {"$defs": {"whole": self._document.root}})
-            own = json.loads(re.sub(r'(?<="\$ref": "#)', "/$defs/whole", text))
-        return self._rules.json(Document(own, self._document.name), self._strict)
+        """The rule for a JSON value. Its references point into a copy of the whole schema."""
+        typed = (schema if isinstance(schema, dict) else {}) | ({"type": kind} if kind else {})
+        if '"$ref"' in json.dumps(typed):
+            text = json.dumps(typed | {"$defs": {"whole": self._document.root}})
+            typed = json.loads(re.sub(r'(?<="\$ref": "#)', "/$defs/whole", text))
+        return self._rules.json(Document(typed, self._document.name), self._strict)
 
     def _require(self, schema: dict[str, Any], followed: set[str]) -> None:
         for keyword in sorted(schema.keys() - followed):

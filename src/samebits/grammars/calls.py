@@ -15,7 +15,10 @@ TEXT = "/(?s:.*)/"
 def reply_rule(
     rules: Rules, form: CallFormat, functions: Functions | None, answer: str | None
 ) -> str:
-    """Calls, or the `answer`. With neither required, any text may stand around the calls."""
+    """The rule for a reply: calls, or the `answer`.
+
+    If neither is required, any text may surround the calls.
+    """
     is_free = answer is None and not (functions and functions.required)
     call = _any_call(rules, form, functions) if functions else None
     if form.syntax == "harmony":
@@ -38,7 +41,7 @@ def reply_rule(
 
 
 def read_schemas(schemas: dict[str, Any]) -> list[Document]:
-    """Check all against the limits, before any is compiled."""
+    """Check every schema against the limits, before any is compiled."""
     documents = [Document(schema, name) for name, schema in schemas.items()]
     size = len(json.dumps(list(schemas.values()), ensure_ascii=False, separators=(",", ":")))
     limits.at_most(limits.MAX_DATA_SIZE, size, "characters of JSON schema", "the request")

@@ -23,10 +23,10 @@ from .sandbox import Cancelled, GrammarProcess, Matcher, Sandbox, TooCostly
 
 log = logging.getLogger(__name__)
 
-CACHED = 32  # grammars whose first mask is kept
-IDLE_PROCESSES = 16  # that are kept for later requests
-SLOW_SECONDS = 0.005  # of CPU time for one token
-MEMORY = 0.9  # the weight of the past in that estimate
+CACHED = 32  # how many grammars keep their first mask
+IDLE_PROCESSES = 16  # how many grammar processes are kept for later requests
+SLOW_SECONDS = 0.005  # CPU time for one token, above which a grammar counts as slow
+MEMORY = 0.9  # the weight of earlier tokens in a grammar's time estimate
 
 
 class _Lane(NamedTuple):
@@ -34,14 +34,14 @@ class _Lane(NamedTuple):
     slots: threading.Semaphore
 
 
-# A costly grammar soon moves to the second lane, and keeps only others like it waiting.
+# A costly grammar soon moves to the second lane, where it delays only other costly grammars.
 LANES = [_Lane(0.15, threading.Semaphore(2)), _Lane(COMPILE_SECONDS, threading.Semaphore(2))]
 _shared_sandbox = functools.lru_cache(2)(Sandbox)
 
 
 @dataclass(frozen=True)
 class _Order:
-    """What compares equal is compiled once."""
+    """A request to compile. Equal orders are compiled only once."""
 
     constraint: bytes
     kept_stops: frozenset[int]
@@ -50,7 +50,7 @@ class _Order:
 
 
 class GrammarCompiler:
-    """Any thread may use it."""
+    """Compiles and caches one model's grammars. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos_ids: Collection[int]) -> None:
         self.tokenizer, self._size = tokenizer, max(vocab, tokenizer.size)
@@ -72,7 +72,7 @@ class GrammarCompiler:
         kept_stops: frozenset[int],
         cancelled: threading.Event | None = None,
     ) -> "CompiledGrammar":
-        """Raises `Cancelled` soon after `cancelled` is set."""
+        """Compile a constraint. Raises `Cancelled` soon after `cancelled` is set."""
         cancelled = cancelled or threading.Event()
         try:
             pickled = pickle.dumps(constraint)
@@ -107,18 +107,21 @@ class GrammarCompiler:
         process = self.start_process(message, order.cancelled)
         if process.unenforced:
             _report("; ".join(process.unenforced)[:2000])
-        # What has passed once must pass again, however slow the machine is then.
+        # A grammar that compiled once must compile again, however slow the machine is then.
         return CompiledGrammar(self, message._replace(cpu_seconds=10 * COMPILE_SECONDS), process)
 
 
 class CompiledGrammar:
-    """It has a process only while outputs follow it, so any number of requests may wait."""
+    """A grammar that has compiled.
+
+    It holds a process only while outputs follow it, so any number of requests may wait.
+    """
 
     def __init__(self, compiler: GrammarCompiler, order: Compile, process: GrammarProcess) -> None:
         self.compiler, self._order = compiler, order
         self.first_mask: NextMask = process.next_mask
         self._process = weakref.ref(process)
-        self._seconds = 0.0  # that a token has lately taken
+        self._seconds = 0.0  # the recent CPU time for one token
         self._lock = threading.Lock()
 
     @property
@@ -128,7 +131,7 @@ class CompiledGrammar:
         return process is not None and process.alive and self._seconds < SLOW_SECONDS
 
     def advance(self, matcher: Matcher | None, token: int) -> tuple[Matcher, NextMask]:
-        """Without a matcher, the token is the first. May raise `TooCostly`."""
+        """Advance a matcher by a token, or start a matcher if given None. May raise `TooCostly`."""
         if matcher:
             following, next_mask = matcher.process.advance(matcher.number, token)
         else:
@@ -147,5 +150,5 @@ class CompiledGrammar:
 
 @functools.lru_cache(256)
 def _report(unenforced: str) -> None:
-    """Once, however often the same tools are sent."""
+    """Log a constraint's unenforced keywords, once however often the same tools are sent."""
     log.warning("Not enforced in an output constraint: %s", unenforced)

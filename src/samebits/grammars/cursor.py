@@ -22,7 +22,10 @@ TOO_COSTLY = (
 
 @dataclass
 class GrammarState:
-    """A point in an output. It never changes, so trying a draft leaves nothing to roll back."""
+    """A point in an output's grammar.
+
+    It is immutable, so trying a draft leaves nothing to roll back.
+    """
 
     grammar: CompiledGrammar
     phase: str  # "reasoning", "answer", or "open" while the model may still begin to reason
@@ -90,7 +93,7 @@ class GrammarCursor:
         return self._position < len(self.seq.tokens)
 
     def rewind(self) -> None:
-        """This also lets go of the grammar's process."""
+        """Go back to the start of the output, which also releases the grammar's process."""
         self._state = GrammarState(
             self.grammar, self._phase, self.grammar.first_mask, thinking=self._thinking
         )
@@ -101,7 +104,7 @@ class GrammarCursor:
         with self._lock:
             try:
                 self._follow()
-            except TooCostly:  # that may have been another output's doing
+            except TooCostly:  # another output may have ended the process
                 self._follow_afresh()
             except EngineError as error:
                 self._fail(error)
@@ -109,7 +112,10 @@ class GrammarCursor:
                 self.rewind()
 
     def state(self, drafts: Iterable[int] = ()) -> GrammarState | None:
-        """After the known tokens and `drafts`. None if it is not worth waiting for a draft's."""
+        """The state after the known tokens and `drafts`.
+
+        None if the grammar is too slow to follow drafts.
+        """
         if self.behind:
             self.catch_up()
         state = self._state

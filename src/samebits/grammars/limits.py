@@ -4,17 +4,17 @@ import re
 
 import llguidance
 
-# Of a grammar's process. Times are CPU time.
+# The limits of a grammar's process. Times are CPU time.
 COMPILE_SECONDS = 1.5
 TOKEN_SECONDS = 0.5
 MEMORY_BYTES = 256 << 20
-MEMORY_BYTES_A_MATCHER = 32 << 20  # more, since each output and draft has its own
+MEMORY_BYTES_A_MATCHER = 32 << 20  # extra memory for each output's and draft's matcher
 STACK_BYTES = 8 << 20
 
 # These are checked before llguidance sees anything.
-MAX_CHOICES = 20_000  # also of an enum
+MAX_CHOICES = 20_000  # also the limit for an enum
 MAX_PROPERTIES = 5_000  # of one object
-MAX_OPTIONAL = 2_000  # each one that may come next adds to the cost of a mask
+MAX_OPTIONAL = 2_000  # each optional property adds to a mask's cost
 MAX_NESTING = 120  # llguidance's JSON reader stops at 128
 MAX_DEPTH = 256  # llguidance follows references on the native stack
 MAX_FUNCTIONS = 512

@@ -1,4 +1,4 @@
-"""Sets of tokens, a bit each."""
+"""Sets of tokens as bit masks."""
 
 from collections.abc import Collection
 

@@ -1,7 +1,7 @@
-"""What runs in the sandbox: llguidance's matchers, in a process for each grammar.
+"""The code that runs in the sandbox: llguidance's matchers, in one process for each grammar.
 
-One process indexes the vocabulary, and forks the others. It is not `multiprocessing`'s fork
-server, whose children would import the user's script again.
+One process indexes the vocabulary, and forks the others. `multiprocessing`'s fork server is not
+used, since its children would import the user's script again.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class Compile(NamedTuple):
 
 
 class Advance(NamedTuple):
-    """Copy a matcher, and give the copy a token."""
+    """A message that copies a matcher, and gives the copy a token."""
 
     source: int
     token: int
@@ -42,7 +42,7 @@ class Advance(NamedTuple):
 
 
 class NextMask(NamedTuple):
-    """What may come next. A matcher that has failed allows only an end token."""
+    """The tokens that may come next. A matcher that has failed allows only an end token."""
 
     mask: bytes
     error: str = ""
@@ -51,7 +51,7 @@ class NextMask(NamedTuple):
 
 
 def main() -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for them
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the children
     engine = Connection(sys.stdin.fileno())
     try:
         tokenizer = llguidance.LLTokenizer(*engine.recv())
@@ -71,8 +71,12 @@ def main() -> None:
 
 
 def _be_child(connection: Connection, tokenizer: Any) -> None:
-    """It ends when the engine closes the connection, even in the middle of a compile."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a crash is no news
+    """Serve one grammar.
+
+    The process ends when the engine closes the connection, even during a compile.
+    """
+    # The engine reports crashes itself.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     def serve() -> None:
@@ -93,10 +97,10 @@ class Matchers:
         self._connection, self._tokenizer = connection, tokenizer
         self._matchers: dict[int, Any] = {}
         self._inherited_bytes = None
-        with contextlib.suppress(OSError):  # only Linux says, and only Linux enforces the limit
+        with contextlib.suppress(OSError):  # only Linux has this file, and enforces the limit
             pages = int(Path("/proc/self/statm").read_text().split()[5])
             self._inherited_bytes = pages * resource.getpagesize()
-            Path("/proc/self/oom_score_adj").write_text("1000")  # to go before the engine would
+            Path("/proc/self/oom_score_adj").write_text("1000")  # be killed before the engine is
 
     def serve(self) -> None:
         self._connection.send(None)
@@ -133,13 +137,16 @@ class Matchers:
         return NextMask(mask, completing=frozenset(completing))
 
     def _allow(self, cpu_seconds: float) -> None:
-        """Going past either limit ends the process."""
+        """Set the CPU time and memory that the next task may use.
+
+        Passing either limit ends the process.
+        """
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         if self._inherited_bytes:
-            own = MEMORY_BYTES + MEMORY_BYTES_A_MATCHER * len(self._matchers)
+            allowance = MEMORY_BYTES + MEMORY_BYTES_A_MATCHER * len(self._matchers)
             hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
             with contextlib.suppress(ValueError):  # the hard limit is lower still
-                resource.setrlimit(resource.RLIMIT_DATA, (self._inherited_bytes + own, hard))
+                resource.setrlimit(resource.RLIMIT_DATA, (self._inherited_bytes + allowance, hard))
 
 
 def _in_plain_words(error: str) -> str:

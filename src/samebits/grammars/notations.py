@@ -34,7 +34,7 @@ def lark_of(grammar: str) -> str:
         except RecursionError:
             raise ValueError(f"{where} is nested too deeply") from None
         except Exception as error:  # the converter raises no narrower type
-            # What follows the line's number is the respelled text.
+            # After the line number, the message quotes the respelled text.
             cause = re.sub(r"(?s)(?<=\d), .*|-rule(?=')", "", str(error))
             raise ValueError(f"{where} is not valid GBNF: {cause[:300]}") from None
     elif grammar.lstrip().startswith("{"):  # llguidance would read a format of its own

@@ -1,4 +1,4 @@
-"""Fetches grammar masks between steps. A sequence whose mask is late waits, and nobody else."""
+"""Fetches grammar masks between steps. Only the sequence whose mask is late has to wait."""
 
 import contextlib
 import threading
@@ -14,12 +14,16 @@ PATIENCE = 0.03  # seconds that a step waits for masks
 
 
 class MaskPrefetcher:
-    """Grammars take turns on its threads, so one with many choices cannot crowd out the rest."""
+    """Fetches masks on a thread pool.
+
+    Grammars take turns, so one with many choices cannot crowd out the rest.
+    """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "masks")
-        self._queues: dict[CompiledGrammar, deque[GrammarCursor]] = {}  # the first is in work
-        self._fresh: set[CompiledGrammar] = set()  # whose queue began since the last wait
+        # Each queue's first cursor is being served.
+        self._queues: dict[CompiledGrammar, deque[GrammarCursor]] = {}
+        self._fresh: set[CompiledGrammar] = set()  # grammars whose queue began since the last wait
         self._changed = threading.Condition()
 
     def add(self, cursor: GrammarCursor) -> None:
@@ -31,7 +35,10 @@ class MaskPrefetcher:
             self._queues[cursor.grammar].append(cursor)
 
     def wait(self, sequences: int) -> set[Sequence]:
-        """Returns those whose masks are late, out of so many that could run."""
+        """Wait briefly, and return the sequences whose masks are late.
+
+        `sequences` is how many could run.
+        """
 
         def worth_going_on() -> bool:
             late = sum(map(len, self._queues.values()))

@@ -33,7 +33,7 @@ class Constraint:
 @dataclass(frozen=True)
 class Grammar:
     lark: str
-    unenforced: tuple[str, ...] = ()  # what it leaves out, for the log
+    unenforced: tuple[str, ...] = ()  # the keywords left out, for the log
 
 
 def constraint_for(
@@ -42,7 +42,10 @@ def constraint_for(
     tokenizer: "Tokenizer",
     reply: ReplyFormat,
 ) -> Constraint | None:
-    """Calls are enforced if one is required or strict, or as the alternative to a form."""
+    """The constraint for a form and functions, or None.
+
+    Calls are enforced if one is required or strict, or if they are the alternative to a form.
+    """
     if functions and functions.required:
         form = None
     elif not form and not (functions and functions.strict):
@@ -52,7 +55,7 @@ def constraint_for(
 
 
 def write_grammar(constraint: Constraint) -> Grammar:
-    """Raises ValueError for what cannot be enforced."""
+    """Write a constraint as a grammar. Raises ValueError if it cannot be enforced."""
     form, rules, answer = constraint.form, Rules(constraint.tag_ids), None
     is_whole_reply = constraint.functions is None and not constraint.format.has_channels
     if form and form.grammar is not None and is_whole_reply:

@@ -1,6 +1,7 @@
-"""The engine's side of the processes in which grammars run, where a blow-up harms nobody.
+"""The engine's side of the processes in which grammars run.
 
-llguidance can overflow the stack, or take gigabytes, in a compile or at any later token.
+llguidance can overflow the stack or take gigabytes, in a compile or at any later token. In its own
+process that harms no other request.
 """
 
 import itertools
@@ -26,7 +27,10 @@ class Cancelled(Exception):
 
 
 class Sandbox:
-    """Starts processes for one vocabulary. Any thread may use it, and they all end with it."""
+    """Starts grammar processes for one vocabulary.
+
+    Any thread may use it, and its processes end with it.
+    """
 
     def __init__(self, tokenizer_json: str, size: int, eos_ids: tuple[int, ...]) -> None:
         self._vocabulary = tokenizer_json, size, list(eos_ids)
@@ -41,12 +45,12 @@ class Sandbox:
             return self._forker[1]
 
     def connect(self) -> Connection:
-        """To a new process."""
+        """Start a grammar process, and return the connection to it."""
         try:
             ours, theirs = Pipe()
             with theirs:
                 socket.send_fds(self.prepare(), [b"."], [theirs.fileno()])
-            ours.recv()  # from here on, a death is the grammar's doing
+            ours.recv()  # from here on, a crash is the grammar's fault
         except (EOFError, OSError) as error:
             raise EngineError(f"cannot start a process for the grammar: {error!r}") from None
         return ours
@@ -58,7 +62,7 @@ class Sandbox:
                 [sys.executable, "-P", "-c", f"from {matchers.__name__} import main; main()"],
                 stdin=theirs.fileno(),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is not meant for it
+                start_new_session=True,  # so that Ctrl-C does not reach it
             )
             theirs.close()
             ours.send(self._vocabulary)
@@ -69,7 +73,7 @@ class Sandbox:
 
 
 class GrammarProcess:
-    """It ends when nothing refers to it any more."""
+    """One grammar's process, which ends when nothing refers to it."""
 
     def __init__(self, sandbox: Sandbox, order: Compile, cancelled: threading.Event) -> None:
         self.alive, self.unused = True, list[int]()
@@ -95,7 +99,7 @@ class GrammarProcess:
                 if cancelled.is_set():
                     raise Cancelled
             return self._connection.recv()
-        except BaseException as error:  # after Ctrl-C too, its next answer would be a stale one
+        except BaseException as error:  # even after Ctrl-C, the next reply would be stale
             self.alive = False
             self._connection.close()
             if isinstance(error, EOFError | OSError):
@@ -104,7 +108,7 @@ class GrammarProcess:
 
 
 class Matcher:
-    """One that lives in a grammar's process, for as long as this does."""
+    """A handle to a matcher in a grammar's process. The matcher lives as long as the handle."""
 
     def __init__(self, process: GrammarProcess, number: int) -> None:
         self.process, self.number = process, number

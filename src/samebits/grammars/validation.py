@@ -1,4 +1,4 @@
-"""Asks llguidance whether it takes a grammar. No vocabulary is needed for that."""
+"""Asks llguidance whether it accepts a grammar. That needs no vocabulary."""
 
 import json
 from typing import Any
@@ -16,13 +16,16 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 def objection_to(grammar: str) -> str:
-    """Empty if there is none. It may quote the grammar."""
+    """llguidance's error for a grammar, which may quote the grammar, or an empty string."""
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return messages[0] if failed else ""
 
 
 def as_grammar(schema: dict[str, Any]) -> str:
-    """For trials of small schemas, which are twenty times as quick this way as within Lark."""
+    """A schema as a standalone grammar.
+
+    Trials of small schemas are twenty times as quick this way as within Lark.
+    """
     return json.dumps({"grammars": [{"json_schema": _with_options(schema)}]})
 
 

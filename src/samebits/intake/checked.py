@@ -1,4 +1,7 @@
-"""Requests that have been checked, and what they were checked against. All of it is plain data."""
+"""Checked requests, and the facts about a model that they are checked against.
+
+All are plain data.
+"""
 
 from array import array
 from dataclasses import dataclass, field
@@ -19,11 +22,11 @@ from ..version import NUMERICS
 class PoolingInfo:
     modules: Modules
     rows: Rows
-    width: int  # of a row that is read
-    labels: tuple[str, ...]  # of a classifier
+    width: int  # the width of a row that is read
+    labels: tuple[str, ...]  # a classifier's labels
     activation: Activation
-    use_activation: bool  # by default
-    padding: int | None  # a token that a causal classifier passes over at the end
+    use_activation: bool  # the default
+    padding: int | None  # a token that a causal classifier skips at the end
     contrast: tuple[int, int] | None = None  # two columns, whose difference is the only logit
 
 
@@ -34,10 +37,10 @@ class NamedAdapter(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """What a loaded model allows."""
+    """The facts about a loaded model that requests are checked against."""
 
     base_fingerprint: str  # without any adapter
-    input_identity: str  # of its tokenizer, chat template and image settings
+    input_identity: str  # a hash of the tokenizer, chat template and image settings
     vocab: int
     max_model_len: int
     capacity: int  # the longest sequence that the cache holds; at most max_model_len
@@ -48,9 +51,9 @@ class ModelInfo:
     pooling: PoolingInfo
     defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
     banned: tuple[tuple[int, ...], ...] = ()  # token sequences that the same file forbids
-    adapter: bytes | None = None  # the digest of the one that requests get if they name none
+    adapter: bytes | None = None  # the default adapter's digest
     named_adapters: dict[str, NamedAdapter] = field(default_factory=dict)
-    updates: tuple[str, ...] = ()  # the folders that would give a fresh load these weights
+    updates: tuple[str, ...] = ()  # the update folders that give a fresh load these weights
 
     @property
     def fingerprint(self) -> str:
@@ -80,19 +83,22 @@ class CheckedPrompt:
     tiles: tuple[Tile, ...] = ()
     priority: int = 0
     cache_salt: str | None = None
-    adapter: bytes | None = None  # its digest
+    adapter: bytes | None = None  # the adapter's digest
     lora_request: LoRARequest | None = None  # only reported back
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedParams:
-    """All the work that does not depend on the prompt, so that many prompts can share it."""
+    """Sampling parameters with all prompt-independent work done, so that many prompts can share
+    them.
+    """
 
     params: SamplingParams
     rules: TokenRules
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None  # only compiling it shows whether it can be enforced
-    predictions: "tuple[array[int], ...]" = ()  # of each choice's tokens, or one for them all
+    # Predicted tokens: one for each choice, or one for all.
+    predictions: "tuple[array[int], ...]" = ()
 
     @property
     def scores_only(self) -> bool:
@@ -110,7 +116,10 @@ class CheckedParams:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedRequest(CheckedParams, CheckedPrompt):
-    """From this, any engine with the same fingerprint makes the same answer."""
+    """A request that is ready to run.
+
+    Any engine with the same fingerprint gives it the same answer.
+    """
 
     seed: int | None
     noise_key: int
@@ -125,7 +134,7 @@ class CheckedRequest(CheckedParams, CheckedPrompt):
 @dataclass(frozen=True, kw_only=True)
 class CheckedPooling(CheckedPrompt):
     token_types: tuple[int, ...] = ()
-    positions: range  # whose rows are read
+    positions: range  # the positions whose rows are read
     rows: Rows
     width: int  # the leading columns that are kept
     contrast: tuple[int, int] | None = None

@@ -1,4 +1,4 @@
-"""Gives a prompt's images their places among its tokens."""
+"""Expands a prompt's image placeholders into tokens and tiles."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -25,8 +25,11 @@ class ImageIntake:
     def place(
         self, prompt: CheckedPrompt, images: list[Any] | Mapping[int, Any]
     ) -> tuple[list[int], tuple[Tile, ...]]:
-        """A mapping says which of the placeholders stand for images. With a list all do, unless
-        they have been expanded already, as in the `prompt_token_ids` of an earlier output.
+        """Expand the placeholders, and return the tokens and the images' tiles.
+
+        If `images` is a mapping, its keys say which placeholders stand for images. If it is a list,
+        all of them do, unless they are already expanded, as in an earlier output's
+        `prompt_token_ids`.
         """
         tokens = prompt.tokens
         places = [index for index, token in enumerate(tokens) if token == self._token]
@@ -41,12 +44,14 @@ class ImageIntake:
             starts = self._find(tokens, places, expansions)
         tiles: list[Tile] = []
         for picture, expansion, start in zip(pictures, expansions, starts, strict=True):
-            own = [start + index for index, token in enumerate(expansion) if token == self._token]
-            tiles += self._tiles(picture, own, prompt)
+            token_places = [
+                start + index for index, token in enumerate(expansion) if token == self._token
+            ]
+            tiles += self._tiles(picture, token_places, prompt)
         return tokens, tuple(tiles)
 
     def _decode(self, images: list[Any]) -> list[Picture]:
-        """Every limit is checked from the headers, before any pixels are decoded."""
+        """Decode the images. Every limit is first checked from the headers."""
         if len(images) > (most := self._config.max_images):
             raise ValueError(
                 f"the prompt has {len(images)} images; the limit is {most} (limit_mm_per_prompt)"
@@ -64,7 +69,7 @@ class ImageIntake:
             if tokens > self._max_model_len:
                 raise too_long(self._max_model_len, f"at least {tokens} in its images alone")
         pictures: list[Picture] = []
-        while opened:  # each one's pixels go before the next is decoded
+        while opened:  # free each image's pixels before decoding the next
             with naming("image", len(pictures)):
                 pictures.append(opened.pop(0).decode())
         return pictures
@@ -79,7 +84,7 @@ class ImageIntake:
         return tokens
 
     def _find(self, tokens: list[int], places: list[int], expansions: list[list[int]]) -> list[int]:
-        """Where each expansion starts."""
+        """The start of each image's tokens, in a prompt that is already expanded."""
         starts, passed = [], 0
         for expansion in expansions:
             if passed < len(places):
@@ -123,7 +128,7 @@ class ImageIntake:
 def _expand(
     tokens: list[int], places: list[int], expansions: list[list[int]]
 ) -> tuple[list[int], list[int]]:
-    """The new tokens, and where each expansion starts in them."""
+    """The expanded tokens, and the start of each image's tokens in them."""
     expanded: list[int] = []
     starts, taken = [], 0
     for place, expansion in zip(places, expansions, strict=True):

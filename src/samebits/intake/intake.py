@@ -24,7 +24,7 @@ from .processor import Processor
 from .prompts import Prompt, PromptReader, refuse_to_cut_images
 from .seeds import Seeds
 
-PREDICTED_CHARACTERS = 8  # that are read of a prediction, for each token of the context
+PREDICTED_CHARACTERS = 8  # characters of a prediction that are read, for each token of context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class CheckedChat:
 
     @cached_property
     def _identity(self) -> bytes:
-        """Of all that tells its answer from others in an episode. A greedy one needs no seed."""
+        """A hash of the prompt and, if sampled, the noise key. Call ids derive from it."""
         request = self.request
         key = request.noise_key if request.params.temperature else 0
         return hashlib.sha256(b"%d/" % key + array("i", request.tokens).tobytes()).digest()
@@ -61,7 +61,10 @@ class Intake:
         self.pooling = PoolingIntake(info, self.tokenizer, self.prompts)
 
     def with_info(self, info: ModelInfo) -> Self:
-        """For the same model with other weights or adapters. It draws from the same seeds."""
+        """An intake for the same model with other weights or adapters.
+
+        It shares this intake's seeds.
+        """
         other = copy.copy(self)
         other.info, other.prompts = info, copy.copy(self.prompts)
         other.prompts.adapter = info.adapter
@@ -83,7 +86,7 @@ class Intake:
             )
         if not isinstance(params, SamplingParams | None):
             checks.refuse("sampling_params", "a SamplingParams", params)
-        # A copy, checked afresh: the caller may have edited the original, and may again.
+        # Check a fresh copy, since the caller may edit the original at any time.
         params = (
             replace(params) if params else SamplingParams(**with_defaults(self.info.defaults, {}))
         )
@@ -136,7 +139,10 @@ class Intake:
         return CheckedChat(request=request, functions=chat.functions, format=form)
 
     def predicted_tokens(self, prediction: str | list[int]) -> "array[int]":
-        """It changes no answer, so what cannot be used of it is left out."""
+        """A prediction's tokens.
+
+        Unusable parts are dropped, since a prediction never changes an answer.
+        """
         longest = self.info.max_model_len
         if isinstance(prediction, str):
             text = checks.text("prediction", prediction[: PREDICTED_CHARACTERS * longest])
@@ -150,7 +156,7 @@ class Intake:
     def _fit(
         self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool
     ) -> CheckedPrompt:
-        """One that has been truncated has only tokens."""
+        """Tokenise, truncate, and check the length. A truncated prompt loses its text."""
         kept = self._tokens_kept(checked)
         read = self.prompts.read(prompt, priority, add_special_tokens, must_fit=not kept)
         tokens = read.tokens
@@ -187,7 +193,7 @@ class Intake:
         return resolved
 
     def _spell_bad_words(self, params: SamplingParams) -> Iterator[list[int]]:
-        """A word has other tokens after a space."""
+        """The tokens of each bad word, with and without a leading space."""
         for word in params.bad_words or ():
             for spelling in (word.lstrip(), " " + word.lstrip()):
                 tokens = self.tokenizer.encode(spelling, add_special_tokens=False)

@@ -32,15 +32,17 @@ class PromptList:
         check_params: Callable[[Any], Any],
     ) -> list[Checked]:
         requests = []
-        checked: dict[int, Any] = {}  # once for all the prompts that share them
+        checked: dict[int, Any] = {}  # parameters that prompts share are checked once
         each = zip(self._prompts, self._params, self._priorities, self._loras, strict=True)
-        for index, (prompt, own, priority, lora) in enumerate(each):
+        for index, (prompt, params, priority, lora) in enumerate(each):
             with naming("prompt", index, len(self._prompts)):
-                if id(own) not in checked:
-                    checked[id(own)] = check_params(own)
+                if id(params) not in checked:
+                    checked[id(params)] = check_params(params)
                 if (path := getattr(lora, "lora_path", id(lora))) not in self._intakes:
                     self._intakes[path] = intake_for(lora)
-                requests.append(check(self._intakes[path][0], prompt, checked[id(own)], priority))
+                requests.append(
+                    check(self._intakes[path][0], prompt, checked[id(params)], priority)
+                )
         return requests
 
 

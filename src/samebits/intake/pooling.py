@@ -24,12 +24,12 @@ class CheckedScoring:
     sources: list[tuple[int, ...]]  # each score's requests: one for a pair, or one for each text
 
     def scores(self, results: list[Array]) -> list[Array]:
-        """From each request's data."""
+        """The scores, computed from each request's pooled data."""
         return [
-            np.array([cosine(*(results[i] for i in own))], np.float32)
-            if own[1:]
-            else results[own[0]]
-            for own in self.sources
+            np.array([cosine(*(results[i] for i in indices))], np.float32)
+            if indices[1:]
+            else results[indices[0]]
+            for indices in self.sources
         ]
 
 
@@ -40,13 +40,13 @@ class PoolingIntake:
 
     @property
     def tasks(self) -> list[PoolingTask]:
-        """The first is the default."""
+        """The tasks that this model supports. The first is the default."""
         if not self.info.labels:
             return ["token_embed"] if self.info.rows == "all" else ["embed", "token_embed"]
         return ["token_classify"] if self.info.rows == "all" else ["classify"]
 
     def check_params(self, params: Any, task: PoolingTask | None = None) -> PoolingParams:
-        """A copy, with nothing left to a default."""
+        """A checked copy of the parameters, with every default filled in."""
         info = self.info
         if info.modules.obstacle:
             raise ValueError(info.modules.obstacle)
@@ -78,7 +78,7 @@ class PoolingIntake:
     def check(
         self, given: Any, params: PoolingParams, priority: int = 0, add_special_tokens: bool = True
     ) -> CheckedPooling:
-        """`params` are from `check_params`."""
+        """Check one input. `params` must come from `check_params`."""
         prompt, kept = Prompt.of(given), params.truncate_prompt_tokens
         types: list[int] = []
         if prompt.tokens is None and not prompt.images:
@@ -110,8 +110,10 @@ class PoolingIntake:
         cache_salt: Any = None,
         limits: tuple[int | None, int | None] = (None, None),
     ) -> CheckedScoring:
-        """A classifier reads each pair together. Otherwise the score is the cosine.
-        `limits` are the most tokens that are kept of a query, and of a document.
+        """Check a request to score query and document pairs.
+
+        A classifier reads each pair together. For any other model the score is the cosine. `limits`
+        are the most tokens kept of a query and of a document.
         """
         queries, documents = _texts("the query", queries), _texts("the documents", documents)
         if len(queries) not in (1, len(documents)):
@@ -128,13 +130,13 @@ class PoolingIntake:
         inputs = [[pair] if self.info.labels else [pair[:1], pair[1:]] for pair in pairs]
         places: dict[tuple[tuple[str, int | None], ...], int] = {}
         requests: list[CheckedPooling] = []
-        for index, own in enumerate(inputs):
-            for one in (one for one in own if one not in places):
+        for index, group in enumerate(inputs):
+            for one in (one for one in group if one not in places):
                 with naming("pair", index):
                     places[one] = len(requests)
                     encoded = encoder.encode([text for text, _ in one], True, [x for _, x in one])
                     requests.append(self._check_encoded(encoded, params, priority, cache_salt))
-        return CheckedScoring(requests, [tuple(places[one] for one in own) for own in inputs])
+        return CheckedScoring(requests, [tuple(places[one] for one in group) for group in inputs])
 
     def _check_encoded(
         self, encoded: Encoded, params: PoolingParams, priority: int, cache_salt: Any

@@ -14,7 +14,7 @@ from .checked import PoolingInfo
 from .prompts import MAX_EXTRA_TOKENS_PER_CUT, PromptReader
 
 PAIR_ROLES = ("query", "document")
-# By these, sentence-transformers takes a template for one that reads a content's parts.
+# sentence-transformers uses these patterns to detect a template that reads a content's parts.
 READS_PARTS = re.compile(r"""content\[0\]|\.type|'type'|"type"|message\.content\[""")
 
 Limits = abc.Sequence[int | None]  # the most tokens of each text
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
 
 
 class TextEncoder:
-    """It serves one request, and tokenises a text that many pairs share only once."""
+    """Encodes the texts of one request. A text that many pairs share is tokenised only once."""
 
     def __init__(self, info: PoolingInfo, prompts: PromptReader, params: PoolingParams) -> None:
         self._modules, self._form = info.modules, info.modules.form or InputForm()
@@ -49,7 +49,10 @@ class TextEncoder:
         return self._framed(texts, add_special_tokens and self._form.special_tokens, limits)
 
     def _framed(self, texts: list[str], add_special_tokens: bool, limits: Limits) -> Encoded:
-        """Truncation takes from the texts, and leaves the special tokens."""
+        """Encode texts between the tokenizer's special tokens.
+
+        Truncation keeps the special tokens.
+        """
         texts = [self._modules.prompt + texts[0], *texts[1:]]
         encoded = [self._tokens(*pair) for pair in zip(texts, limits, strict=True)]
         frame = self._frame(len(texts), add_special_tokens)
@@ -64,7 +67,10 @@ class TextEncoder:
         return tokens[: limit or None]
 
     def _through_template(self, texts: list[str], limits: Limits) -> list[int]:
-        """Truncation leaves what the template writes after the last text."""
+        """Encode texts through a template.
+
+        Truncation keeps what the template writes after the last text.
+        """
         if self._kept and self._side == "right":  # no later token of a text can be kept
             limits = [
                 min(limit or 2**31, self._kept + MAX_EXTRA_TOKENS_PER_CUT) for limit in limits
@@ -88,7 +94,7 @@ class TextEncoder:
         )
 
     def _head_afresh(self, text: str, count: int) -> str:
-        """The text of so many first tokens."""
+        """The part of a text that its first `count` tokens cover."""
         if len(self._prompts.encode(text, False)) <= count:
             return text
         [encoding] = self._tokenizer.library.encode_batch([text], add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""What turns a checkpoint's inputs into tokens and tiles."""
+"""A checkpoint's tokenizer, chat template and image tiler."""
 
 from pathlib import Path
 
@@ -16,12 +16,12 @@ class Processor:
         files = checkpoint.files
         if checkpoint.adapter and checkpoint.adapter.has("tokenizer.json"):
             files = checkpoint.adapter
-        self.commit: str | None = None  # of a tokenizer that came from the Hub on its own
+        self.commit: str | None = None  # set if the tokenizer came from its own Hub repository
         is_elsewhere = config.tokenizer not in (None, checkpoint.name)
         if is_elsewhere or config.tokenizer_revision not in (None, config.revision):
             name = files.name if config.tokenizer is None else config.tokenizer
-            files = own = Files(name, config.tokenizer_revision, config.download_dir)
-            self.commit = own.folder.name if own.on_hub else None
+            files = separate = Files(name, config.tokenizer_revision, config.download_dir)
+            self.commit = separate.folder.name if separate.on_hub else None
         self.tokenizer = Tokenizer(files)
         if files is not checkpoint.files and not self.tokenizer.present:
             raise ValueError(f"the tokenizer {files.name} has no tokenizer.json")

@@ -16,14 +16,14 @@ from .images import ImageIntake
 from .processor import Processor
 
 KEYS = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "multi_modal_uuids"}
-PIECE = 1 << 18  # characters that tokenise in a moment
-MAX_EXTRA_TOKENS_PER_CUT = 64  # more tokens than cutting a text in two can add
-MAX_TOKENS = 1 << 18  # in a text that is only counted or will be truncated
+PIECE = 1 << 18  # characters that are tokenised at a time, to check the length
+MAX_EXTRA_TOKENS_PER_CUT = 64
+MAX_TOKENS = 1 << 18  # the limit for a text that is only counted, or will be truncated
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    """In one form, and not yet tokenised. With tokens, a text is only reported back."""
+    """A prompt as given, before tokenising. If it has tokens, its text is only reported back."""
 
     text: Any = None
     tokens: Any = None
@@ -55,7 +55,7 @@ class PromptReader:
     def __init__(self, info: ModelInfo, processor: Processor, config: EngineConfig) -> None:
         self._info, self.tokenizer, self.template = info, processor.tokenizer, processor.template
         self.adapter, self.images = info.adapter, None
-        self.lora_request: LoRARequest | None = None  # that named the adapter
+        self.lora_request: LoRARequest | None = None  # the request that named the adapter
         if processor.tiler:
             self.images = ImageIntake(processor.tiler, self.tokenizer, config, info.max_model_len)
 
@@ -67,7 +67,7 @@ class PromptReader:
     def read(
         self, prompt: Prompt, priority: int, add_special_tokens: bool, must_fit: bool
     ) -> CheckedPrompt:
-        """The caller judges its exact length."""
+        """Tokenise a prompt, and place its images. The caller checks the exact length."""
         stop_if_cancelled()
         tokens, salt = prompt.tokens, prompt.cache_salt
         if tokens is None:
@@ -90,7 +90,7 @@ class PromptReader:
         return replace(checked, tokens=tokens, tiles=tiles)
 
     def encode(self, text: str, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
-        """A text that is far too long is refused without the wait for all of it."""
+        """Tokenise a text. A text that is far too long is refused before all of it is tokenised."""
         longest = self._info.max_model_len
         most, count = longest if must_fit else max(longest, MAX_TOKENS), 0
         for start in range(0, len(text) - PIECE, PIECE):

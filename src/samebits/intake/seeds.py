@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..params import SamplingParams
 from .checked import CheckedPrompt
 
-SEED_BITS = 53  # any client's JSON keeps so many
+SEED_BITS = 53  # so that any client's JSON keeps a seed exactly
 MAX_COUNTED_PROMPTS = 1 << 20  # about 100 MB of counts
 MAX_SKIPPED_DRAWS = 1 << 16  # how far ahead `reserve` looks for a stored key
 
@@ -41,7 +41,7 @@ class Seeds:
         with self._lock:
             self._engine_seed = engine_seed
             self._counts: dict[bytes, int] = {}
-            self._first_count = 0  # of a prompt that is not in `_counts`
+            self._first_count = 0  # the count of any prompt that is not in `_counts`
             self._reserved: set[tuple[bytes, int]] = set()  # counts to skip
 
     def noise_for(self, prompt: CheckedPrompt, params: SamplingParams) -> Noise:
@@ -78,7 +78,10 @@ class Seeds:
         return count
 
     def _set_count(self, digest: bytes, count: int) -> None:
-        """A full table is emptied. Counting then starts above its highest, so no key repeats."""
+        """Record a prompt's count.
+
+        A full table is emptied, and counting restarts above its highest count, so no key repeats.
+        """
         self._counts[digest] = count
         if len(self._counts) > MAX_COUNTED_PROMPTS:
             self._first_count, self._counts = max(self._counts.values()), {}

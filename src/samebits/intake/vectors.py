@@ -8,7 +8,7 @@ from ..backends.ops import Array
 from ..checkpoints.config.pooling import Activation
 from ..util import exact
 
-SHORTEST = 1e-12  # a vector is not stretched from less than this length
+SHORTEST = 1e-12  # the smallest norm that normalising divides by
 
 
 def continue_sum(total: Array, rows: Array) -> Array:

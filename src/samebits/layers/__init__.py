@@ -1,1 +1,1 @@
-"""What model families are made of."""
+"""The layers that model families are built from."""

@@ -13,13 +13,13 @@ from .sizes import Sizes
 
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention:
-    # The projections, stacked so that they are one product. Without one for values, the keys
-    # serve. A layer that shares another's keys and values has only queries.
+    # The stacked projections, which run as one product. If there is no value projection, the keys
+    # serve as values. A layer with a `kv_source` has only queries.
     qkv: Matrix
     spec: Attention
     out: Matrix
-    across_heads: tuple[Norm, Norm] | None = None  # of all the queries, and of all the keys
-    gated: bool = False  # a last projection's sigmoid multiplies the heads' outputs
+    across_heads: tuple[Norm, Norm] | None = None  # norms over all query heads and all key heads
+    gated: bool = False  # whether the sigmoid of a last projection multiplies the output
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
         spec = self.spec
@@ -48,7 +48,7 @@ class SelfAttention:
         qkv_bias: bool = False,
         out_bias: bool = False,
     ) -> Self:
-        """Under transformers' usual names."""
+        """Read attention from tensors with transformers' usual names."""
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         outputs = {f"{letter}_proj": q if letter == "q" else kv for letter in projections}
         return cls(
@@ -59,8 +59,8 @@ class SelfAttention:
 
 
 def attention_spec(sizes: Sizes, rope: Rope | None, **others: Any) -> Attention:
-    """`others` are fields of `Attention`."""
-    scale = float(1 / np.sqrt(np.float32(sizes.head_dim)))  # in float32, as the goldens have it
+    """The `Attention` spec for these sizes. `others` override its fields."""
+    scale = float(1 / np.sqrt(np.float32(sizes.head_dim)))  # float32, as the goldens need
     usual = Attention(
         heads=sizes.heads, kv_heads=sizes.kv_heads, head_dim=sizes.head_dim, scale=scale, rope=rope
     )
@@ -68,5 +68,5 @@ def attention_spec(sizes: Sizes, rope: Rope | None, **others: Any) -> Attention:
 
 
 def read_head_norms(weights: Weights, sizes: Sizes, offset: float = 0.0) -> dict[str, Norm]:
-    """Of each query head and each key head."""
+    """Read the norms that apply to each query head and each key head."""
     return {x: weights.norm(x, sizes.head_dim, sizes.eps, offset) for x in ("q_norm", "k_norm")}

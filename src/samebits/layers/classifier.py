@@ -9,8 +9,8 @@ from ..weights.reader import Weights
 @dataclass(frozen=True, kw_only=True)
 class Classifier:
     out: Matrix
-    dense: Matrix | None = None  # with a tanh, before `out`
-    per_token: bool = False  # otherwise it reads one row of a sequence
+    dense: Matrix | None = None  # an optional layer with a tanh, before `out`
+    per_token: bool = False  # whether every row is classified, or only one
 
     def __call__(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
         if self.dense:

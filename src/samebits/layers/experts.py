@@ -30,7 +30,7 @@ class Experts:
     def read(
         cls, weights: Weights, sizes: ExpertSizes, activation: Activation, *, renormalise: bool
     ) -> Self:
-        """Under transformers' usual names."""
+        """Read the router and the experts from tensors with transformers' usual names."""
         return cls(
             router=read_router(weights, "gate", sizes),
             mixture=read_mixture(weights.under("experts"), sizes, activation, renormalise),
@@ -40,8 +40,8 @@ class Experts:
 @dataclass(frozen=True, kw_only=True)
 class WithSharedExpert:
     routed: Experts
-    shared: Sublayer  # every row takes it
-    gate: Matrix | None = None  # of one output, whose sigmoid weighs the shared expert
+    shared: Sublayer  # the expert that every row uses
+    gate: Matrix | None = None  # one output, whose sigmoid weighs the shared expert
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
         shared = self.shared(ops, x)
@@ -51,7 +51,7 @@ class WithSharedExpert:
 
 
 def has_experts(config: Settings, index: int) -> bool:
-    """Whether a layer has, by Qwen's settings."""
+    """Whether layer `index` uses experts, under Qwen's config keys."""
     is_due = (index + 1) % config.size("decoder_sparse_step", 1) == 0
     return is_due and index not in config.sizes("mlp_only_layers")
 
@@ -59,7 +59,10 @@ def has_experts(config: Settings, index: int) -> bool:
 def read_expert_sizes(
     config: Settings, inner: str, top_k: str = "num_experts_per_tok"
 ) -> ExpertSizes:
-    """`inner` and `top_k` name their keys. The count has two names, which transformers mixes."""
+    """Read the experts' sizes.
+
+    `inner` and `top_k` are config keys. The count has two possible keys.
+    """
     count = config.size("num_local_experts", config.get("num_experts"))
     return ExpertSizes(
         count=count,

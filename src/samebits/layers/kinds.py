@@ -15,7 +15,10 @@ IS_RECURRENT = {
 
 
 def read_layer_types(config: Settings, slides: Callable[[int], object]) -> list[str]:
-    """Without `layer_types`, the family's rule says which layers slide, by their index."""
+    """Each layer's attention type.
+
+    Without `layer_types`, `slides(index)` says which have a window.
+    """
     count = config.size("num_hidden_layers")
     usual = [SLIDING if slides(index) else FULL for index in range(count)]
     kinds = config.one_each("layer_types", count, usual)
@@ -30,7 +33,7 @@ def read_windows(config: Settings, slides: Callable[[int], object]) -> list[int 
 
 
 def read_optional_windows(config: Settings, slides: Callable[[int], object]) -> list[int | None]:
-    """For families that turn the window on with `use_sliding_window`."""
+    """Each layer's window, for families that turn windows on with `use_sliding_window`."""
     is_on = config.flag("use_sliding_window")
     return read_windows(config if is_on else config.with_values(sliding_window=None), slides)
 
@@ -38,7 +41,7 @@ def read_optional_windows(config: Settings, slides: Callable[[int], object]) -> 
 def read_recurrent_layers(
     config: Settings, recurs: Callable[[int], object], key: str = "layer_types"
 ) -> list[bool]:
-    """Without `layer_types`, the family's rule says which layers are recurrent."""
+    """Which layers are recurrent. If the config does not list them, `recurs(index)` decides."""
     count = config.size("num_hidden_layers")
     usual = ["linear_attention" if recurs(index) else FULL for index in range(count)]
     kinds = [IS_RECURRENT.get(str(x)) for x in config.one_each(key, count, usual)]

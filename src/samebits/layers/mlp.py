@@ -8,7 +8,7 @@ from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .sizes import Sizes
 
-ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
+ACTIVATIONS: dict[str, Activation] = {  # keyed by transformers' names
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -30,7 +30,7 @@ class Mlp:
     def read(
         cls, weights: Weights, sizes: Sizes, activation: Activation, *, bias: bool = False
     ) -> Self:
-        """A gated MLP, under transformers' usual names."""
+        """Read a gated MLP from tensors with transformers' usual names."""
         halves = {"gate_proj": sizes.inner, "up_proj": sizes.inner}
         return cls(
             up=weights.linear(halves, sizes.hidden, bias=bias, activation=activation, gated=True),
@@ -41,7 +41,7 @@ class Mlp:
     def read_ungated(
         cls, weights: Weights, up: str, down: str, sizes: Sizes, activation: Activation
     ) -> Self:
-        """With biases."""
+        """Read an ungated MLP with biases."""
         return cls(
             up=weights.linear({up: sizes.inner}, sizes.hidden, bias=True, activation=activation),
             down=weights.linear({down: sizes.hidden}, sizes.inner, bias=True),

@@ -19,17 +19,23 @@ class Sublayer(Protocol):
 
 @runtime_checkable
 class RunsLayers(Protocol):
-    """`Ops` that needs to know where layers begin and end, as a trainer's does."""
+    """An `Ops` that is told where each layer begins and ends.
+
+    A trainer uses that to recompute layers.
+    """
 
     def run_layer(self, layer: Layer, x: Tensor) -> Tensor: ...
 
 
 class Model(ABC):
-    """A row's state is a tuple of tensors. The core replaces the first; the others stay."""
+    """A model as stages: prelude, core, coda and head.
+
+    A row's state is a tuple of tensors, and the core replaces only the first.
+    """
 
     embedding: Matrix
     embedding_scale = 1.0
-    unembedding: Matrix | None = None  # without one, it cannot generate
+    unembedding: Matrix | None = None  # None for a model that cannot generate
     classifier: Classifier | None = None
     tower: "Tower | None" = None
     max_len: int
@@ -48,7 +54,7 @@ class Model(ABC):
         return Classifier(out=out, per_token=per_token)
 
     def initial_state(self, positions: Array, noise: bool) -> tuple[Array, ...]:
-        """Parts of the state that are made on the host. They come before the prelude's."""
+        """The parts of the state that the host makes. They come before the prelude's parts."""
         return ()
 
     def prelude(self, ops: Ops) -> tuple[Tensor, ...]:
@@ -59,7 +65,7 @@ class Model(ABC):
 
     @abstractmethod
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
-        """What the head reads, for the wanted rows."""
+        """The hidden rows that the head reads, for the wanted rows only."""
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
         assert self.unembedding
@@ -69,13 +75,13 @@ class Model(ABC):
         return (logits,)
 
     def exit_logit(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        """Of the chance that a row exits now."""
+        """The logit of the probability that a row exits after this loop."""
         assert self.exit_gate
         return (ops.linear(x, self.exit_gate),)
 
 
 class Decoder(Model):
-    """The embedding, each layer once, a final norm and the head."""
+    """A model that runs the embedding, each layer once, a final norm and the head."""
 
     layers: abc.Sequence[Layer]
     norm: Norm
@@ -88,7 +94,7 @@ class Decoder(Model):
 
 
 class LoopedDecoder(Decoder):
-    """All the layers and the final norm run in every loop."""
+    """A decoder that runs all its layers and its final norm in every loop."""
 
     looped = True
 
@@ -110,7 +116,10 @@ class Tower(ABC):
 
     @abstractmethod
     def position_rows(self, coordinates: Array) -> Array:
-        """What is added to the patch at each [row, column] of a tile. It is made on the host."""
+        """The position embedding of the patch at each [row, column] of a tile.
+
+        The host computes it.
+        """
 
     def body(self, ops: Ops, patches: Tensor, positions: Tensor) -> tuple[Tensor]:
         x = ops.linear(patches, self.patches, residual=positions)
@@ -118,7 +127,7 @@ class Tower(ABC):
 
     @abstractmethod
     def project(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        """From a square's patches side by side, to a row like a token's embedding."""
+        """Project a square of patches, laid side by side, to one row of the text model's width."""
 
 
 def run_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:
@@ -128,7 +137,10 @@ def run_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:
 
 
 def run_last_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:
-    """Returns only the wanted rows, and computes the others no further than the cache needs."""
+    """Run the last layers, and return the wanted rows.
+
+    Other rows run only as far as the cache needs.
+    """
     x = run_layers(ops, layers[:-1], x)
     wanted = WantedRows(ops)
     return wanted.take(run_layers(wanted, layers[-1:], x))

@@ -9,7 +9,7 @@ from .model import Sublayer
 @dataclass(frozen=True, kw_only=True)
 class PreNormLayer:
     before_mixer: Norm
-    mixer: Sublayer  # it brings in other positions: attention, or a recurrent layer
+    mixer: Sublayer  # attention or a recurrent layer
     before_mlp: Norm
     mlp: Sublayer
 

@@ -29,7 +29,7 @@ class GatedDelta:
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2:
-    """Its papers call the value x, the key B and the query C."""
+    """A Mamba-2 layer. Its papers call the value x, the key B and the query C."""
 
     projection: Matrix
     convolution: Convolution
@@ -80,8 +80,8 @@ def read_convolution(
 
 
 def read_decay(weights: Weights, heads: int) -> dict[str, Vector]:
-    """Those fields of `Recurrence`, under transformers' usual names."""
-    if weights.has("rates"):  # a GGUF file holds these themselves
+    """Read the decay fields of `Recurrence` from tensors with transformers' usual names."""
+    if weights.has("rates"):  # a GGUF file stores the rates, not their logarithms
         rates = weights.floats("rates", heads)
     else:
         rates = -weights.exp(weights.floats("A_log", heads))

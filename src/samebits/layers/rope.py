@@ -29,7 +29,7 @@ KINDS = {
 
 
 class Rope:
-    """Frequencies and angles are rounded to float32, as they were when the models were trained."""
+    """Rotary position embeddings. Frequencies and angles are rounded to float32, as in training."""
 
     def __init__(self, dim: int, base: float) -> None:
         if dim % 2:
@@ -42,7 +42,7 @@ class Rope:
         self._table: Array = np.empty((0, dim), np.float32)
 
     def at(self, positions: Array) -> Array:
-        """Cosines, then sines. The table grows as it is needed."""
+        """The cosines and then the sines at these positions. The table grows on demand."""
         longest = int(positions.max()) + 1
         if longest > len(self._table):
             stop = longest + max(len(self._table) // 4, 256)
@@ -64,8 +64,10 @@ class Rope:
 
 
 class LongRope(Rope):
-    """It has two sets of frequencies. transformers changes to the second in mid-sequence, which
-    would make bits follow chunks. Here, as in vLLM, `max_model_len` chooses.
+    """LongRoPE, which has short and long frequencies.
+
+    As in vLLM, `max_model_len` chooses between them. transformers switches in mid-sequence, which
+    would make bits depend on chunking.
     """
 
     def __init__(self, dim: int, base: float, scaling: Settings, trained: int) -> None:
@@ -88,7 +90,7 @@ class LongRope(Rope):
 
 
 def axial_rope(dim: int, base: float) -> Rope:
-    """For the patches of an image: half of the frequencies follow rows, and half columns."""
+    """A RoPE for image patches: half of the frequencies follow the row, and half the column."""
     rope = Rope(dim, base)
     rope.frequencies = np.tile(Rope(dim // 2, base).frequencies, 2)
     rope.axes = np.repeat([0, 1], dim // 4)
@@ -98,8 +100,9 @@ def axial_rope(dim: int, base: float) -> Rope:
 def read_ropes(
     config: Settings, dims: dict[str, int], sliding_theta: float, warn: Callable[[str], None]
 ) -> tuple[dict[str, Rope], int]:
-    """For families with a RoPE for each kind of layer in `dims`. The older layout's scaling, and
-    `rope_theta`, are those of full attention.
+    """One RoPE for each kind of layer in `dims`, and the context length that they allow.
+
+    In the older config layout, `rope_scaling` and `rope_theta` describe only full attention.
     """
     newer = config.section("rope_parameters")
     if not newer.values.keys() & {FULL, SLIDING}:
@@ -140,7 +143,7 @@ def read_rope(
     rope, max_len = Rope(dim, base), config.size("max_position_embeddings", 2048)
     if kind in ("default", "dynamic"):  # dynamic scaling begins only past max_len
         return rope, max_len
-    if kind == "proportional":  # the whole head's frequencies, of which the slowest stand still
+    if kind == "proportional":  # the slowest of the whole head's frequencies are zero
         rope.frequencies[int(share * dim // 2) :] = 0
         rope.slow_down(scaling.number("factor", 1.0), 1.0)
         return rope, max_len

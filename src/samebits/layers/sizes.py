@@ -9,7 +9,7 @@ from ..checkpoints.config.settings import Settings
 class Sizes:
     vocab: int
     hidden: int
-    inner: int  # of the MLP
+    inner: int  # the MLP's width
     heads: int
     kv_heads: int
     head_dim: int
@@ -24,7 +24,7 @@ class Sizes:
 
 
 def read_sizes(config: Settings) -> Sizes:
-    """Under transformers' usual names."""
+    """Read the sizes from transformers' usual config keys."""
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     return Sizes(
         vocab=config.size("vocab_size"),

@@ -1,4 +1,4 @@
-"""Spares a model's last layer the rows that nobody reads, without the family's knowing."""
+"""Drops the rows that nobody reads from a model's last layer, without any code in the family."""
 
 from ..backends.ops import (
     BY_TOKEN,
@@ -17,8 +17,9 @@ from ..backends.ops import (
 
 
 class WantedRows:
-    """`Ops` that keeps only the wanted rows once the cache or the state is written, and narrows
-    whatever joins those later.
+    """An `Ops` that keeps only the wanted rows once the cache or state is written.
+
+    Tensors that join later are narrowed to match.
     """
 
     def __init__(self, ops: Ops) -> None:
@@ -56,7 +57,10 @@ class WantedRows:
         return self.take(self._ops.attend(q, k, v, layer))
 
     def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
-        """A scan may follow and need every row, so they stay until then or the next product."""
+        """Convolve all rows.
+
+        A scan may follow and need them all, so narrowing waits for the next operation.
+        """
         self._convolved = True
         return self._ops.convolve(x, layer)
 

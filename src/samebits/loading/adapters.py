@@ -15,7 +15,7 @@ from ..util.errors import RequestError
 from ..weights.ledger import Ledger
 from ..weights.lora import Factors, bind_adapter, read_adapter
 
-MAX_IDLE_ADAPTERS = 2  # of those that nobody uses, so that the next call need not pack them again
+MAX_IDLE_ADAPTERS = 2  # kept so that the next call need not pack them again
 
 
 class LoadedAdapter(NamedTuple):
@@ -24,16 +24,19 @@ class LoadedAdapter(NamedTuple):
 
 
 class Adapters:
-    """One stays for as long as a name, a sequence or a caller holds it."""
+    """The loaded adapters. An adapter is freed when no name, sequence or caller refers to it."""
 
     def __init__(self, ledger: Ledger, backend: Backend, config: EngineConfig) -> None:
         self._ledger, self._backend, self._config = ledger, backend, config
         self.by_digest = WeakValueDictionary[bytes, Adapter]()
-        self.held: dict[str | None, Adapter] = {}  # by name; None is the default one
+        self.held: dict[str | None, Adapter] = {}  # keyed by name; None is the default adapter
         self._recent = deque[Adapter](maxlen=MAX_IDLE_ADAPTERS)
 
     def read(self, path: str | os.PathLike[str] | Files) -> LoadedAdapter:
-        """The files are read each time, since a trainer saves new numbers under an old path."""
+        """Load an adapter from its files.
+
+        They are read on every call, since a trainer may save new numbers under an old path.
+        """
         if not isinstance(path, Files):
             path = Files(path, download_dir=self._config.download_dir)
         return self.load(read_adapter(path, self._ledger))

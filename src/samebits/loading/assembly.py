@@ -16,11 +16,11 @@ from ..weights.reader import Weights
 class Assembly:
     """Builds a whole model. It can be called as a `Family` is."""
 
-    whole: Settings  # config.json, of which a family gets the text model's part
+    whole: Settings  # all of config.json; a family gets only the text model's part
     family: Family
     options: EngineConfig
     with_vision: bool
-    label_tokens: list[int]  # if their rows of the language model's head are the classifier
+    label_tokens: list[int]  # tokens whose rows of the language model's head form a classifier
 
     def __call__(self, config: Settings, weights: Weights) -> Model:
         options, named = self.options, read_architecture(self.whole)

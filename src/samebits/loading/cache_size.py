@@ -13,12 +13,12 @@ from ..util.integers import ceil_div
 
 log = logging.getLogger(__name__)
 
-WORKING_MEMORY = 256 << 20  # left for activations, logits and Python, at the default budget
-SLOTS_AT_REST = 128  # for the states of requests that have ended
+WORKING_MEMORY = 256 << 20  # bytes left for activations, logits and Python
+SLOTS_AT_REST = 128  # state slots for requests that have ended
 
 
 class CacheSize(NamedTuple):
-    num_blocks: dict[Window, int]  # the full-attention group's first, if there is one
+    num_blocks: dict[Window, int]  # the full-attention group comes first, if there is one
     num_slots: int  # for recurrent states
     max_model_len: int
     capacity: int  # the longest sequence that fits
@@ -99,7 +99,10 @@ def _memory(
     longest: int,
     backend: Backend,
 ) -> int:
-    """For blocks and states together. `least` is what the blocks of one whole sequence take."""
+    """The bytes for blocks and states together.
+
+    `least` is the size of one full-length sequence's blocks.
+    """
     free, each = backend.free_memory(), sum(block_bytes.values())
     room = max(free - working_memory(config), 0)
     fewest_states, states = slot_bytes * SLOTS_PER_SEQUENCE, slot_bytes * _wanted_slots(config)
@@ -133,7 +136,9 @@ def _count_slots(
     memory: int,
     least: int,
 ) -> int:
-    """States get up to half of the memory, and less if one whole sequence's blocks need it."""
+    """How many state slots to allocate: up to half of the memory, or less if one full-length
+    sequence needs the rest.
+    """
     each = sum(block_bytes.values())
     if config.num_blocks:
         count = (memory - config.num_blocks * each) // slot_bytes
@@ -151,10 +156,12 @@ def _count_slots(
 
 def _announce_states(config: EngineConfig, num_slots: int, slot_bytes: int) -> None:
     seqs, size = num_slots // SLOTS_PER_SEQUENCE, num_slots * slot_bytes
-    log.info("It also holds %d recurrent states (%.2f GiB)", num_slots, size / 2**30)
+    log.info("The cache also holds %d recurrent states (%.2f GiB)", num_slots, size / 2**30)
     if seqs < config.most_seqs:
         level = logging.WARNING if config.max_num_seqs else logging.INFO
-        log.log(level, "The states suffice for %d sequences at once; others will wait", seqs)
+        log.log(
+            level, "The recurrent states suffice for %d sequences at once; others will wait", seqs
+        )
 
 
 def _favour_length(
@@ -164,8 +171,9 @@ def _favour_length(
     needed: Mapping[Window, int],
     memory: int,
 ) -> None:
-    """Equal pools suit short sequences and prefix hits. Where they would not hold one long
-    sequence, windows give up what they can spare: at most half, unless that length was asked for.
+    """Move memory from window pools to the full-attention pool, until one full-length sequence
+    fits. Equal pools suit short sequences and prefix hits, so a window gives up at most half of its
+    pool, unless max_model_len was set.
     """
     for window in filter(None, block_bytes):
         excess = _bytes(num_blocks | {None: needed[None]}, block_bytes) - memory

@@ -37,7 +37,7 @@ def take_fingerprint(
         "generation_config": checkpoint.generation_config,
         "max_model_len": config.max_model_len,
     }
-    # These enter only where they apply, so that other models keep their fingerprints.
+    # These keys appear only where they apply, so that other models keep their fingerprints.
     if (modules := read_modules(checkpoint)) != Modules():
         identity["modules"] = modules.identity()
     if config.pooler_config:
@@ -50,7 +50,10 @@ def take_fingerprint(
 def take_cache_identity(
     checkpoint: Checkpoint, processor: Processor, runner: Runner, tensor_hashes: dict[str, str]
 ) -> str:
-    """Of what decides a cached block's bytes. Only some RoPEs depend on max_model_len."""
+    """A hash of all that decides a cached block's bytes.
+
+    It covers RoPE's angles in place of max_model_len, since only some RoPEs depend on that.
+    """
     angles = sorted(rope.at(np.ones(1, np.int32)).tobytes().hex() for rope in runner.trace.ropes)
     layout = {"block_size": runner.config.block_size, "angles": angles}
     identity = _of_activations(checkpoint, runner, tensor_hashes) | layout
@@ -58,14 +61,17 @@ def take_cache_identity(
 
 
 def take_input_identity(processor: Processor) -> str:
-    """Of what turns a request into tokens and tiles, which another process may do."""
+    """A hash of all that turns a request into tokens and tiles, which another process may do."""
     return _hash(_of_text(processor) | _of_images(processor, library_versions()), NUMERICS)
 
 
 def _of_activations(
     checkpoint: Checkpoint, runner: Runner, tensor_hashes: dict[str, str]
 ) -> dict[str, Any]:
-    """These are taken as loaded, so they cover dtype, hf_overrides and their like."""
+    """The settings that decide activations.
+
+    They are taken as loaded, so they cover dtype and hf_overrides.
+    """
     config = runner.config
     return {
         "backend": runner.backend.identity,

@@ -30,7 +30,7 @@ class LiveWeights:
         self.loader, self.ledger, self.backend = loader, ledger, backend
         self._fingerprint_of, self._cache_identity_of = fingerprint_of, cache_identity_of
         self.discarded: set[str] = set()  # tensors whose values the back end does not hold
-        self._saved_floats: dict[str, Array] = {}  # as they were before an update that failed
+        self._saved_floats: dict[str, Array] = {}  # values from before a failed update
 
     def fingerprint(self, libraries: Mapping[str, str] | None = None) -> str:
         return self._fingerprint_of(self.ledger.hashes, libraries)
@@ -72,7 +72,9 @@ class LiveWeights:
         self.backend.discard(matrix for _, matrix in matrices)
 
     def restore(self) -> None:
-        """Read what was discarded from the checkpoint, which must still hold those very values."""
+        """Read discarded tensors back from the checkpoint, which must still hold the
+        same values.
+        """
         lost = set(self.discarded)
         for binding, matrix in self.ledger.matrices:
             for source, rows in binding.places():
@@ -93,6 +95,9 @@ class LiveWeights:
         self.loader.build(Rewriting(self.ledger, self.backend, self.loader.bits, tensors))
 
     def _sharing_a_matrix(self, names: Set[str]) -> set[str]:
-        """The tensors in any matrix that has one of these. A write may repack a whole matrix."""
+        """The tensors that share a matrix with any of these.
+
+        A write may repack the whole matrix.
+        """
         matrices = ({x.name for x in binding.sources} for binding, _ in self.ledger.matrices)
         return set().union(*(sources for sources in matrices if not names.isdisjoint(sources)))

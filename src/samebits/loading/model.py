@@ -31,7 +31,7 @@ class ResolvedModel(NamedTuple):
 
     processor: Processor
     loader: Loader[Model]
-    config: EngineConfig  # with the options that this model overrules
+    config: EngineConfig  # with the options changed that this model overrules
     longest: int  # the most tokens in a sequence
 
 

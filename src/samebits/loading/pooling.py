@@ -1,4 +1,4 @@
-"""Settles how a model pools, from its head, its files and the options."""
+"""Decides how a model pools, from its head, its files and the options."""
 
 from dataclasses import replace
 

@@ -22,7 +22,7 @@ from .model import end_tokens, open_model
 
 # Keys of config.json that differ between saves of one model.
 INCIDENTAL = {"transformers_version", "dtype", "torch_dtype", "use_cache", "_name_or_path"}
-# These follow the stored type, which an update rounds away, or are what a RoPE has cached.
+# Attributes that follow the stored type, which an update rounds away, or that are a RoPE's cache.
 UNCOMPARED_ATTRIBUTES = {"dtype", "_table"}
 
 
@@ -86,7 +86,7 @@ def _same(a: Any, b: Any, seen: set[tuple[int, int]]) -> bool:
     if isinstance(a, types.FunctionType):
         cells = ([cell.cell_contents for cell in x.__closure__ or ()] for x in (a, b))
         return a.__code__ is b.__code__ and _same(next(cells), next(cells), seen)
-    is_ours = type(a).__module__.startswith("samebits.")  # otherwise a device's blank tensor
+    is_ours = type(a).__module__.startswith("samebits.")  # anything else is a device's blank tensor
     if not is_ours or (id(a), id(b)) in seen:
         return True
     seen.add((id(a), id(b)))

@@ -26,7 +26,7 @@ from ..weights.loader import Loader
 from .cache_size import state_group
 from .model import open_model
 
-SURE_MATCH = 8  # such a match is as good as a quantised copy's drafts, and costs nothing
+SURE_MATCH = 8  # an n-gram match this long is as good as a quantised draft, and free
 
 
 class Drafting(NamedTuple):
@@ -43,10 +43,10 @@ class Speculation:
         backend: Backend,
         config: EngineConfig,
     ) -> None:
-        """Refuses what it can before any weights are read."""
+        """Check the speculation options, and open any draft model, before any weights are read."""
         self._options, self._target, self._config = config.speculation, target, config
         self._draft: Loader[Model] | None = None
-        self.block_bytes = self.state_bytes = 0  # that a draft model adds to the target's
+        self.block_bytes = self.state_bytes = 0  # what a draft model adds to the target's sizes
         if not target.dry_model.unembedding:
             if self._options and config.speculative_config:
                 raise ValueError(
@@ -59,20 +59,27 @@ class Speculation:
             checks.integer("draft_loops", self._options.draft_loops or 1, 1, trace.loops - 1)
         if self._options and self._options.model:
             self._draft = _open_draft_model(self._options.model, tokenizer, backend, config)
-            # It computes positions long after the target, so it keeps them all, windows or not.
-            own = ModelTrace(self._draft.dry_model, _for_draft(config))
-            self.block_bytes, self.state_bytes = own.block_bytes(backend).total(), own.state_bytes
-            self._windows = own.windows
+            # A draft model computes positions long after the target does, so it keeps all of them,
+            # even under a window.
+            draft_trace = ModelTrace(self._draft.dry_model, _for_draft(config))
+            self.block_bytes, self.state_bytes = (
+                draft_trace.block_bytes(backend).total(),
+                draft_trace.state_bytes,
+            )
+            self._windows = draft_trace.windows
 
     def load(self, target: Ledger) -> None:
-        """Before the cache is sized, which gets what the weights leave."""
+        """Load the drafter's weights.
+
+        Call this before sizing the cache, which gets the remaining memory.
+        """
         if self._draft:
             self._model, _ = self._draft.load(self._config.load_format)
         elif self._options and self._options.method == "quantized":
             self._model, self._size = self._target.quantized_copy(target)
 
     def start(self, target: Runner, num_blocks: Mapping[Window, int], num_slots: int) -> Drafting:
-        """A request's prediction is always the first source of drafts."""
+        """Build the drafter. A request's prediction is always the first source of drafts."""
         if not (options := self._options):
             return Drafting()
         if not self._draft:
@@ -80,8 +87,8 @@ class Speculation:
         blocks = dict.fromkeys(self._windows, num_blocks[None])
         runner = Runner(self._model, target.backend, _for_draft(target.config), blocks, num_slots)
         states = state_group(runner, num_slots)
-        own = ModelDrafter(runner, target, states, options)
-        return Drafting(FirstOf([PredictionDrafter(), own]), states)
+        drafter = ModelDrafter(runner, target, states, options)
+        return Drafting(FirstOf([PredictionDrafter(), drafter]), states)
 
     def _drafters(self, options: SpeculativeConfig, target: Runner) -> list[Drafter]:
         match options.method:
@@ -113,14 +120,19 @@ def _open_draft_model(
 
 
 def _shares_tokens(draft: Checkpoint, tokenizer: Tokenizer, tokenizer_given: bool) -> bool:
-    """The option `tokenizer` also stands for a draft model's that is missing or cannot be read."""
+    """Whether a draft model has the target's vocabulary.
+
+    If the `tokenizer` option is given, a draft model with a missing or unreadable tokenizer passes.
+    """
     try:
-        own = Tokenizer(draft.files)
+        draft_tokenizer = Tokenizer(draft.files)
     except ValueError:
         if tokenizer_given:
             return True
         raise
-    return (tokenizer_given and not own.present) or own.vocabulary() == tokenizer.vocabulary()
+    return (
+        tokenizer_given and not draft_tokenizer.present
+    ) or draft_tokenizer.vocabulary() == tokenizer.vocabulary()
 
 
 def _for_draft(config: EngineConfig) -> EngineConfig:

@@ -7,12 +7,14 @@ PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8"
 PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"tIME")
 MAX_INFLATED_BYTES = 1 << 20  # Pillow's limit for one chunk of text
 MAX_TEXT_CHUNKS = 32
-JPEG_SCAN, JPEG_EXIF, JPEG_COLOUR_MARKERS = 0xDA, 0xE1, (0xE0, 0xEE)  # JFIF's and Adobe's
+JPEG_SCAN, JPEG_EXIF, JPEG_COLOUR_MARKERS = 0xDA, 0xE1, (0xE0, 0xEE)  # the JFIF and Adobe markers
 
 
 def without_metadata(contents: bytes, keep_small: bool) -> bytes:
-    """With `keep_small`, only a PNG's damaged or oversized chunks go. Otherwise all metadata goes
-    but EXIF, which holds the orientation.
+    """An image file with its metadata removed.
+
+    With `keep_small`, only a PNG's damaged or oversized chunks are removed. Otherwise everything
+    is, except EXIF, which holds the orientation.
     """
     if contents.startswith(PNG):
         return PNG + b"".join(_png_chunks(contents, MAX_TEXT_CHUNKS if keep_small else 0))
@@ -29,7 +31,7 @@ def _png_chunks(contents: bytes, room: int) -> Iterator[bytes]:
         is_ancillary = kind[:1].islower() and kind != b"tRNS"
         if is_ancillary and zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]):
             continue
-        if kind in PNG_METADATA:  # of which only a text can hold an orientation
+        if kind in PNG_METADATA:  # of these, only a text chunk can hold an orientation
             if not room or not _is_small_text(kind, chunk[8:-4]):
                 continue
             room -= 1

@@ -1,4 +1,4 @@
-"""Images as people have them. Nothing here fetches a URL or reads a path."""
+"""Opens and decodes the images that users send. Nothing here fetches a URL or reads a path."""
 
 import base64
 import binascii
@@ -38,12 +38,15 @@ _one_at_a_time = threading.Lock()  # bounds the pixels that all requests togethe
 
 @dataclass(frozen=True, kw_only=True)
 class Picture:
-    """A file stays a file, since a small one can hold many pixels, and a request may wait long."""
+    """A checked image.
+
+    A file stays compressed, since a small file can hold many pixels, and a request may wait long.
+    """
 
     contents: bytes
     is_file: bool  # otherwise the contents are RGB pixels
     size: tuple[int, int]  # width and height, once upright
-    digest: bytes  # of the size and the pixels
+    digest: bytes  # a hash of the size and the pixels
 
     def decode(self) -> Image.Image:
         if self.is_file:
@@ -52,7 +55,7 @@ class Picture:
 
 
 class UndecodedImage:
-    """Of a file, only the header has been read."""
+    """An image whose size is known and whose pixels have not been decoded."""
 
     def __init__(self, given: Any) -> None:
         if isinstance(given, str):
@@ -100,7 +103,10 @@ def _data_of(url: str) -> bytes:
 
 
 def _open(contents: bytes) -> Image.Image:
-    """Pillow refuses a file for some faults in its metadata, so it gets a second try without."""
+    """Open an image file.
+
+    Pillow refuses some faults in metadata, so a second try leaves the metadata out.
+    """
     with _decoding():
         try:
             image = Image.open(
@@ -135,7 +141,7 @@ def _decoding() -> Iterator[None]:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    """What is transparent is shown on white. Of an animation, it is the first frame."""
+    """The image's first frame as upright RGB, with transparent parts on white."""
     image.load()
     if (turn := _turn_of(image)) is not None:
         image = image.transpose(turn)
@@ -155,7 +161,10 @@ def _turn_of(image: Image.Image) -> Image.Transpose | None:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Deeper grey, which converting would clip. Mode "I" holds 16 bits if it needs more than 8."""
+    """Reduce deep grey to 8 bits, where converting would clip.
+
+    Mode "I" counts as 16 bits if it needs more than 8.
+    """
     values = np.asarray(image)
     shift = 8 if image.mode != "I" or values.max() > 255 else 0
     grey = Image.fromarray((values.clip(0, 65535) >> shift).astype(np.uint8))

@@ -31,7 +31,7 @@ class Tiler(ABC):
     one_tile: ClassVar[dict[str, Any]] = {}  # the settings under which an image is not cut
     patch: int  # pixels along a side
     merge: int  # patches along a token's side
-    frames = 1  # the encoder takes a still image as so many of a video
+    frames = 1  # how many video frames the encoder makes of a still image
 
     def __init__(self, settings: Settings, model: Settings) -> None:
         settings.require(do_resize=True)
@@ -45,7 +45,7 @@ class Tiler(ABC):
         if settings.flag("do_normalize", True):
             levels -= _by_channel(settings, "image_mean")
             levels /= _by_channel(settings, "image_std")
-        self._levels = levels.astype(np.float32)  # of each byte, in each channel
+        self._levels = levels.astype(np.float32)  # each byte's normalised value, by channel
 
     @abstractmethod
     def layout(self, size: Size) -> Layout: ...
@@ -54,7 +54,10 @@ class Tiler(ABC):
     def cut(self, image: Image.Image) -> list[Image.Image]: ...
 
     def patches(self, tile: Image.Image) -> tuple[Array, Array]:
-        """A row for each patch, and their [row, column]. A token's patches follow each other."""
+        """A tile's patches as rows, and each patch's [row, column].
+
+        A token's patches are consecutive.
+        """
         patch, merge = self.patch, self.merge
         rows, columns = tile.height // patch, tile.width // patch
         squares = np.indices((rows, columns)).reshape(2, rows // merge, merge, -1, merge)
@@ -70,7 +73,7 @@ class Tiler(ABC):
 
 
 class Idefics3Tiler(Tiler):
-    """Squares of the enlarged image, and then the whole of it in one more."""
+    """Cuts the enlarged image into squares, and adds one square of the whole image."""
 
     placeholder = "<image>"
     options = ("size", "max_image_size", "do_image_splitting")
@@ -120,7 +123,9 @@ class Idefics3Tiler(Tiler):
         return [*squares, self._resized(image, (side, side))]
 
     def _sizes(self, size: Size) -> tuple[Size, Size]:
-        """It is resized twice: to the longest edge, and then to whole squares."""
+        """The image's two successive sizes: fitted to the longest edge, and then to
+        whole squares.
+        """
         width, height = _with_longest(size, self._longest)
         if size[0] >= size[1]:
             first = width, max(height + height % 2, 1)
@@ -136,7 +141,7 @@ class Idefics3Tiler(Tiler):
 
 
 class QwenTiler(Tiler):
-    """One tile, of about the image's shape, within bounds on its area."""
+    """Makes one tile of about the image's shape, within bounds on its area."""
 
     placeholder = "<|image_pad|>"
     options = ("size", "min_pixels", "max_pixels")
@@ -192,7 +197,9 @@ TILERS: dict[str, type[Tiler]] = {  # by model_type
 
 
 def read_tiler(checkpoint: Checkpoint, overrides: dict[str, Any] | None) -> Tiler | None:
-    """None unless it is of a family that takes images, and has its processor's settings."""
+    """The checkpoint's tiler, or None if its family takes no images or its processor's settings are
+    absent.
+    """
     kind = TILERS.get(str(checkpoint.config.get("model_type")))
     if not kind:
         return None

@@ -75,7 +75,7 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("RobertaModel", "roberta"): Roberta,
     ("XLMRobertaModel", "xlm-roberta"): Roberta,
 }
-# By model_type. Each takes the whole config, and the width of the text model.
+# Image encoders by model_type. Each takes the whole config, and the width of the text model.
 TOWERS: dict[str, Callable[[Settings, Weights, int], Tower]] = {
     "idefics3": Idefics3Tower,
     "smolvlm": Idefics3Tower,

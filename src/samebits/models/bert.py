@@ -59,7 +59,9 @@ class Bert(Model):
         ]
 
     def read_positions(self, config: Settings, rows: int) -> tuple[Ids, int]:
-        """What picks a token's position embedding, and the context length that this leaves."""
+        """The ids that pick a token's position embedding, and the context length that
+        they allow.
+        """
         return BY_POSITION, rows
 
     def read_layer(self, config: Settings, weights: Weights) -> PostNormLayer:

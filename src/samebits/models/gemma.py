@@ -38,7 +38,7 @@ GEMMA3_DEFAULTS = DEFAULTS | {
 
 
 class Gemma2(StandardDecoder):
-    """Every other layer has a window, and attention scores and logits have soft caps."""
+    """Gemma 2. Every other layer has a window, and attention scores and logits have soft caps."""
 
     defaults = DEFAULTS
     activation_setting = ("hidden_activation", "gelu_pytorch_tanh")
@@ -76,7 +76,7 @@ class Gemma2(StandardDecoder):
 
 
 class Gemma3(Gemma2):
-    """Head norms replace the cap on attention scores, and windows have a RoPE of their own."""
+    """Gemma 3. Head norms replace the cap on attention scores, and windows have their own RoPE."""
 
     defaults = GEMMA3_DEFAULTS
 

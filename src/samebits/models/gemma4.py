@@ -1,5 +1,7 @@
-"""Gemma 4. Its full-attention layers have wider heads. By size it has an embedding for each layer,
-late layers that share earlier ones' cache, keys that serve as values, or experts beside the MLP.
+"""Gemma 4, whose full-attention layers have wider heads.
+
+Depending on its size, a model has per-layer embeddings, late layers that read earlier layers'
+caches, keys that serve as values, or experts beside the MLP.
 """
 
 import math
@@ -56,7 +58,7 @@ class ExpertBranch:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerInput:
-    """Adds the layer's own slice of the token's second embedding, and of its first's projection."""
+    """Adds a layer's slice of the per-layer embedding, and of the main embedding's projection."""
 
     start: int
     of_projection: Norm
@@ -67,8 +69,8 @@ class LayerInput:
     def __call__(self, ops: Ops, x: Tensor, *inputs: Tensor) -> Tensor:
         stop = self.start + self.of_projection.width
         projected, embedded = (ops.columns(each, self.start, stop) for each in inputs)
-        own = ops.norm(projected, self.of_projection, residual=embedded)
-        gated = ops.pointwise("multiply", ops.linear(x, self.gate), own)
+        layer_input = ops.norm(projected, self.of_projection, residual=embedded)
+        gated = ops.pointwise("multiply", ops.linear(x, self.gate), layer_input)
         return ops.norm(ops.linear(gated, self.out), self.after, residual=x)
 
 
@@ -97,19 +99,23 @@ class Gemma4Layer:
 
 
 class Gemma4(Model):
-    """The layers that share keys and values are its coda, so a prompt's rows mostly skip them."""
+    """Gemma 4. The layers that share keys and values form the coda, so most prompt rows
+    skip them.
+    """
 
     overflows_float16 = True
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         is_unified = "unified" in str(config.get("model_type"))
         config = config.with_defaults(**DEFAULTS | (UNIFIED if is_unified else {}))
-        config.require(use_bidirectional_attention="vision")  # which text never meets
+        config.require(use_bidirectional_attention="vision")  # only image tokens attend both ways
         self.sizes = sizes = read_sizes(config)
         self.activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
         self.kinds = [*read_layer_types(config, lambda index: index % 6 != 5)[:-1], FULL]
         self.layer_sizes = _read_layer_sizes(config, self.kinds)
-        dims = {kind: own.head_dim for kind, own in zip(self.kinds, self.layer_sizes, strict=True)}
+        dims = {
+            kind: layer.head_dim for kind, layer in zip(self.kinds, self.layer_sizes, strict=True)
+        }
         self.ropes, self.max_len = read_ropes(config, dims, 10000.0, weights.warn)
         self.embedding_scale = math.sqrt(sizes.hidden)
         self.logit_cap = config.optional_number("final_logit_softcapping")
@@ -243,7 +249,10 @@ class Gemma4(Model):
 
 
 def _read_layer_sizes(config: Settings, kinds: list[str]) -> list[Sizes]:
-    """Released checkpoints give the heads of full attention; transformers lists them by layer."""
+    """Each layer's sizes.
+
+    Released configs give the full-attention heads once; transformers lists them by layer.
+    """
     listed = config.section("per_layer_config")
     if "per_layer_config" in config.values:
         if not all(key.isdecimal() for key in listed.values):
@@ -256,7 +265,7 @@ def _read_layer_sizes(config: Settings, kinds: list[str]) -> list[Sizes]:
             full["num_key_value_heads"] = config.size("num_global_key_value_heads")
         changes = [full if kind == FULL else {} for kind in kinds]
     by_kind = dict(zip(kinds, changes, strict=True))
-    for kind, own in zip(kinds, changes, strict=True):
-        if own != by_kind[kind] or own.keys() - {"head_dim", "num_key_value_heads"}:
+    for kind, change in zip(kinds, changes, strict=True):
+        if change != by_kind[kind] or change.keys() - {"head_dim", "num_key_value_heads"}:
             config.refuse("per_layer_config", "; only the heads may differ, by the kind of layer")
-    return [read_sizes(config.with_values(**own)) for own in changes]
+    return [read_sizes(config.with_values(**change)) for change in changes]

@@ -45,7 +45,10 @@ class GptOss(StandardDecoder):
         return SelfAttention.read(weights, sizes, spec, qkv_bias=bias, out_bias=bias)
 
     def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
-        """Each expert is stored as [inputs, outputs], and its gates and multipliers alternate."""
+        """Read the experts.
+
+        Each is stored as [inputs, outputs], with gates and multipliers alternating.
+        """
         sizes, experts = read_expert_sizes(config, "intermediate_size"), weights.under("experts")
         count, hidden, inner = sizes.count, sizes.hidden, sizes.inner
         alpha, limit = config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0)

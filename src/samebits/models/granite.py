@@ -119,7 +119,7 @@ class GraniteHybrid(StandardDecoder):
 
 
 class GraniteMoe(GraniteHybrid):
-    """Every layer attends, and a shared expert is optional."""
+    """Granite with experts. Every layer attends, and a shared expert is optional."""
 
     defaults = DEFAULTS | {"shared_intermediate_size": 0}
 
@@ -136,7 +136,10 @@ class Granite(GraniteMoe):
 
 
 def _read_step_limits(config: Settings) -> tuple[float, float]:
-    """JSON has no infinity, so transformers writes an object in its place."""
+    """Read `time_step_limit`.
+
+    JSON has no infinity, so transformers writes an object in its place.
+    """
     given = config.one_each("time_step_limit", 2, [0.0, math.inf])
     least, most = (math.inf if x == {"__float__": "Infinity"} else x for x in given)
     if not (isinstance(least, int | float) and isinstance(most, int | float) and least <= most):

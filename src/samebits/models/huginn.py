@@ -115,7 +115,10 @@ class Huginn(Model):
         )
 
     def initial_state(self, positions: Array, noise: bool) -> tuple[Array, ...]:
-        """Keyed by position alone, so that answers repeat and prefixes can be shared."""
+        """The initial noise.
+
+        It is keyed by position alone, so answers repeat and prefixes can be shared.
+        """
         if not noise:
             return (np.zeros((len(positions), self.sizes.hidden), np.float32),)
         picks = [

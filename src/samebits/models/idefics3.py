@@ -10,7 +10,7 @@ from ..layers.prenorm import PreNormLayer
 from ..layers.sizes import read_sizes
 from ..weights.reader import Weights
 
-# Their configs leave out whatever has transformers' default.
+# These configs omit every value that equals transformers' default.
 TEXT_DEFAULTS = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -45,15 +45,15 @@ class Idefics3Tower(Tower):
         self.merge, patch = whole.size("scale_factor", 2), config.size("patch_size")
         side = config.size("image_size") // patch
 
-        own = weights.under("model.vision_model")
-        self.patches = own.convolution("embeddings.patch_embedding", hidden, 3, patch, patch)
-        table = own.floats("embeddings.position_embedding.weight", side * side, hidden)
+        vision = weights.under("model.vision_model")
+        self.patches = vision.convolution("embeddings.patch_embedding", hidden, 3, patch, patch)
+        table = vision.floats("embeddings.position_embedding.weight", side * side, hidden)
         self._positions = table.reshape(side, side, hidden)
         self.layers = [
-            self.read_layer(config, own.under(f"encoder.layers.{index}"))
+            self.read_layer(config, vision.under(f"encoder.layers.{index}"))
             for index in range(config.size("num_hidden_layers"))
         ]
-        self.norm = own.layer_norm("post_layernorm", hidden, eps)
+        self.norm = vision.layer_norm("post_layernorm", hidden, eps)
         connector = {"model.connector.modality_projection.proj": width}
         self.connector = weights.linear(connector, hidden * self.merge**2)
 

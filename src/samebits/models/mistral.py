@@ -19,7 +19,7 @@ MIXTRAL_DEFAULTS = {
 
 
 class Mistral(StandardDecoder):
-    """Every layer has the window, unless `layer_types` says otherwise, as Ministral's does."""
+    """Mistral. Every layer has the window, unless `layer_types` says otherwise, as in Ministral."""
 
     defaults = DEFAULTS
 

@@ -49,7 +49,7 @@ class Olmo2(StandardDecoder):
 
 
 class Olmo3(Olmo2):
-    """Three layers of four have a window. Only the other layers' RoPE is scaled."""
+    """OLMo 3. Three layers of four have a window, and only the other layers' RoPE is scaled."""
 
     defaults = OLMO3_DEFAULTS
 

@@ -39,7 +39,7 @@ class Qwen3(StandardDecoder):
 
 
 class Qwen3Moe(Qwen3):
-    """All or some of the layers have experts."""
+    """Qwen3 with experts in all or some of its layers."""
 
     defaults = MOE_DEFAULTS
 

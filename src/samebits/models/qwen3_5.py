@@ -57,7 +57,10 @@ class Qwen35(StandardDecoder):
         return [None] * len(self.is_recurrent)
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
-        """Positions have three axes, which the frequencies take in turn. In text all are equal."""
+        """Read M-RoPE, whose frequencies take three position axes in turn.
+
+        For text, all axes are equal.
+        """
         sections = {
             name: config.section(name).without("mrope_section", "mrope_interleaved").values
             for name in ("rope_parameters", "rope_scaling")
@@ -147,7 +150,7 @@ def read_experts(
 
 
 class Qwen3Next(Qwen35):
-    """The delta net's projections are stored by key head."""
+    """Qwen3-Next, which stores the delta net's projections by key head."""
 
     defaults = DEFAULTS | MOE_DEFAULTS | NEXT_DEFAULTS
 

@@ -31,17 +31,17 @@ class Qwen35Tower(Tower):
         self.rope = axial_rope(self.sizes.head_dim, base)
         side = math.isqrt(config.size("num_position_embeddings", 2304))
 
-        own, frames = weights.under("model.visual"), config.size("temporal_patch_size", 2)
-        self.patches = own.convolution("patch_embed.proj", hidden, 3, frames, patch, patch)
-        self._positions = own.floats("pos_embed.weight", side**2, hidden).reshape(side, side, -1)
+        visual, frames = weights.under("model.visual"), config.size("temporal_patch_size", 2)
+        self.patches = visual.convolution("patch_embed.proj", hidden, 3, frames, patch, patch)
+        self._positions = visual.floats("pos_embed.weight", side**2, hidden).reshape(side, side, -1)
         self.layers = [
-            self.read_layer(config, own.under(f"blocks.{index}"))
+            self.read_layer(config, visual.under(f"blocks.{index}"))
             for index in range(config.size("depth"))
         ]
-        self.norm, merged = own.layer_norm("merger.norm", hidden, EPS), hidden * self.merge**2
+        self.norm, merged = visual.layer_norm("merger.norm", hidden, EPS), hidden * self.merge**2
         self.merger = Mlp(
-            up=own.linear({"merger.linear_fc1": merged}, merged, bias=True, activation="gelu"),
-            down=own.linear({"merger.linear_fc2": width}, merged, bias=True),
+            up=visual.linear({"merger.linear_fc1": merged}, merged, bias=True, activation="gelu"),
+            down=visual.linear({"merger.linear_fc2": width}, merged, bias=True),
         )
 
     def read_layer(self, config: Settings, weights: Weights) -> Layer:

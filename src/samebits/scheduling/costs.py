@@ -14,35 +14,38 @@ from typing import NamedTuple
 
 from .sequence import Sequence, Span
 
-FIRST_WORK = 32  # before anything has been measured
-FIRST_FLOOR = 6  # in rows, until a step without prefill has been measured
-MEMORY = 0.7  # the weight of the past in each estimate
+FIRST_WORK = 32  # the prefill work allowed before any step is measured
+FIRST_FLOOR = 6  # the floor, in rows, until a decode step is measured
+MEMORY = 0.7  # the weight of earlier steps in each estimate
 
 
 class RelativeCosts(NamedTuple):
-    """Costs as shares of one row's way through the layers."""
+    """Costs as shares of one row's pass through the layers."""
 
-    attention: float  # for each position that the row attends to, in layers that see them all
+    attention: float  # for each position that a row attends to in full-attention layers
     head: float  # for a row that needs logits, and writes any recurrent state
     windows: tuple[tuple[int, float], ...] = ()  # each window, and its layers' `attention`
     # For each kind of mixture: the share of a row's weights that is in its experts, and the share
     # of those experts that a row chooses.
     experts: tuple[tuple[float, float], ...] = ()
     tile_token: float = 0.0  # for each token of a tile, in the image encoder
-    tile_pair: float = 0.0  # and for each pair of its tokens
+    tile_pair: float = 0.0  # for each pair of a tile's tokens
 
     def tile_work(self, length: int) -> float:
         return length * (self.tile_token + self.tile_pair * length)
 
     def work(self, start: int, rows: int, scored: int = 0) -> float:
-        # Fetching a context costs about what three rows spend on it, however many share it.
+        # Reading a context costs about as much as three rows' attention, however many rows share
+        # it.
         work = rows + self.attention * (rows * (start + rows / 2) + 3 * start) + self.head * scored
         for window, attention in self.windows:
             work += attention * (rows * min(start + rows / 2, window) + 3 * min(start, window))
         return work
 
     def reads(self, rows: float) -> float:
-        """The weights that so many rows are expected to need, if each picks experts at random."""
+        """The expected weights that `rows` rows read, relative to one row, if each picks experts at
+        random.
+        """
         reads = 1.0
         for share, chosen in self.experts:
             touched = 1 - (1 - chosen) ** max(rows, 1)
@@ -81,14 +84,16 @@ class StepCosts:
         return self.floor * self.relative.reads(rows) + self.rate * work
 
     def work_within(self, seconds: float, rows: int) -> float:
-        """Beside so many other rows. It is never far beyond what has been measured."""
+        """The prefill work that fits in `seconds` beside `rows` decode rows, capped at four times
+        the recent work.
+        """
         known = max(FIRST_WORK, 4 * self._work)
         if not self.rate:
             return known
         most = min((seconds - self.seconds(0, rows)) / self.rate, known)
         if not self.relative.experts:
             return most
-        # Work brings its own experts. There is at least one unit of it in each row.
+        # More work also reads more experts. Each row is at least one unit of work.
         amounts = range(1, int(most) + 1)
         return bisect.bisect(amounts, seconds, key=lambda work: self.seconds(work, rows + work))
 
@@ -111,7 +116,7 @@ class StepCosts:
         if not self._warm:  # the first step also loads kernels
             self._warm = True
             return
-        if self.rate and (prefilled or self._floor):  # one stall must not throw the estimates
+        if self.rate and (prefilled or self._floor):  # one stall must not distort the estimates
             seconds = min(seconds, 3 * self.seconds(work, rows))
         reads = self.relative.reads(rows)
         if prefilled:

@@ -12,18 +12,18 @@ from .costs import StepCosts
 from .sequence import Sequence
 
 PRIOR = 1.5  # how many judged drafts a drafter's own confidence is worth
-AFTER_DRAFTING = 0.92  # what is left of the record after a step with drafts
-AFTER_PAUSE = 0.99  # and after a step without any, so that drafting is tried again
+AFTER_DRAFTING = 0.92  # decay of the acceptance record after a step with drafts
+AFTER_PAUSE = 0.99  # slower decay after a step without, so that drafting is tried again
 MARGIN = 1.1  # a draft must be expected to pay for itself this many times
-LEAST_GAIN = 0.2  # in tokens. Less is within the error of the costs.
-HORIZON = 64  # the tokens that a sequence is expected to go on for, at the least
+LEAST_GAIN = 0.2  # the fewest expected tokens that are worth a draft, given the costs' error
+HORIZON = 64  # the fewest further tokens that a sequence is expected to generate
 
 
 class Offer(NamedTuple):
     tokens: int
-    confidence: float = 0.6  # the chance for each draft. Each value has its own record.
+    confidence: float = 0.6  # the prior that a draft is kept; each value has its own record
     backlog: int = 0  # positions that the drafter must compute before its first draft
-    cost: float = 0.0  # of one draft, as a share of a decode step
+    cost: float = 0.0  # one draft's cost, as a share of a decode step
 
 
 @dataclass(slots=True)
@@ -49,7 +49,10 @@ class DraftLengths:
         self._consulted = WeakKeyDictionary[Sequence, _Record]()
 
     def choose(self, decoding: list[Sequence], prefilling: bool) -> dict[Sequence, int]:
-        """The last token that a sequence may produce needs no draft after it."""
+        """How many tokens each decoding sequence should draft.
+
+        No draft follows a sequence's last allowed token.
+        """
         room = {seq: min(self.most, seq.max_len - 1 - len(seq.tokens)) for seq in decoding}
         offers = {seq: self._offer(seq, most) for seq, most in room.items() if most > 0}
         offers = {seq: offer for seq, offer in offers.items() if offer.tokens}
@@ -68,7 +71,10 @@ class DraftLengths:
         return self._worthwhile(gains, offers, decoding, prefilling)
 
     def record_acceptance(self, seq: Sequence, drafted: int, accepted: int) -> None:
-        """Drafts after the first wrong one say nothing."""
+        """Record how a sequence's drafts fared.
+
+        Drafts after the first rejected one are not counted.
+        """
         if record := self._consulted.get(seq):
             record.update(AFTER_DRAFTING, accepted, min(accepted + 1, drafted))
 
@@ -91,7 +97,7 @@ class DraftLengths:
         work, rows = sum(relative.work(seq.computed, 1, 1) for seq in decoding), len(decoding)
         tokens, seconds = float(rows), decode_seconds(work, rows)
         lengths: dict[Sequence, int] = {}
-        passes = 0  # of the drafter, each of which serves all sequences
+        passes = 0  # the drafter's passes, each of which serves all sequences
         for gain, seq in gains:
             row = relative.work(seq.computed, 2, 2) - relative.work(seq.computed, 1, 1)
             if prefilling:
@@ -111,5 +117,5 @@ class DraftLengths:
 
 
 def _expected_tokens(seq: Sequence) -> int:
-    """The tokens over which catching up can pay off: as many again as it has made."""
+    """How many more tokens a sequence is expected to generate: as many again as it has so far."""
     return min(seq.max_len - len(seq.tokens), max(HORIZON, len(seq.tokens) - seq.prompt_len))

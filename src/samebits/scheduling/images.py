@@ -1,4 +1,6 @@
-"""How far a span can go through a prompt's images, and which tiles it needs encoded."""
+"""Decides how far a span can go through a prompt's images, and which tiles must be
+encoded first.
+"""
 
 from collections.abc import Container
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from .sequence import Sequence, Tile
 
 class Reach(NamedTuple):
     stop: int
-    tiles: list[Tile]  # they may lie past `stop`, in an image that must run whole
+    tiles: list[Tile]  # tiles to encode; in an unchunked image they may lie past `stop`
 
 
 class ImageRules:
@@ -36,7 +38,10 @@ class ImageRules:
         return Reach(stop, tiles)
 
     def _within_budget(self, seq: Sequence, start: int, stop: int, plan: Plan) -> Reach:
-        """Up to the first tile that the encoder cannot afford. A step can always afford one."""
+        """The span's reach, up to the first tile that the encoder budget cannot pay for.
+
+        Every step can pay for one tile.
+        """
         wanted: dict[bytes, Tile] = {}
         budget = plan.encoder_budget
         for tile in self.unencoded(seq, start):

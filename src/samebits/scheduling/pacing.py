@@ -11,7 +11,8 @@ from .plan import Limits
 from .scheduler import Scheduler
 from .sequence import Sequence, Tile
 
-IDLE_STEP = 0.5  # seconds, while nothing decodes: arrivals and aborts are still seen promptly
+# The step time in seconds while nothing decodes, so arrivals and aborts are seen soon.
+IDLE_STEP = 0.5
 STREAMING_STEP = 0.1
 LOOK_AHEAD = 64  # waiting sequences that are considered
 
@@ -19,7 +20,7 @@ LOOK_AHEAD = 64  # waiting sequences that are considered
 class _Prefill(NamedTuple):
     seq: Sequence
     start: int
-    tiles: list[Tile]  # that it has yet to have encoded
+    tiles: list[Tile]  # the tiles that are not encoded yet
 
     @property
     def left(self) -> int:
@@ -47,7 +48,7 @@ class Pacer:
         threshold = self._level(sharers, allowance, self._cap)
         tokens = sum(min(x.left, threshold) for x in sharers)
         allowance -= self._work(sharers, threshold)
-        for other in waiting[count:]:  # what the sharers leave goes to the rest, in order
+        for other in waiting[count:]:  # leftover budget goes to the rest, in order
             if allowance <= 0 or threshold < self._cap:
                 break
             grant = min(other.left, self._level([other], allowance, threshold))
@@ -75,9 +76,9 @@ class Pacer:
         return costs.work_within(seconds - costs.rate * (decoding + in_flight), rows)
 
     def _count_sharers(self, prefills: list[_Prefill], waiting: list[_Prefill]) -> int:
-        """How many of the waiting share the budget: all up to the last that is much shorter than
-        one ahead of it. Prompts of like length finish soonest one after another, and then reuse
-        each other's prefixes.
+        """How many waiting prompts share the budget: all up to the last that is much shorter than
+        an earlier one. Prompts of similar length finish soonest in sequence, and then reuse each
+        other's prefixes.
         """
         count, longest, size = 0, 0, self._scheduler.tables.block_size
         next_blocks = set()
@@ -92,7 +93,9 @@ class Pacer:
         return count
 
     def _level(self, prefills: list[_Prefill], allowance: float, cap: int) -> int:
-        """The largest threshold at which these fit the allowance, and at least one."""
+        """The largest per-sequence token threshold at which these prefills fit the allowance, and
+        at least 1.
+        """
         fitting = bisect.bisect(range(1, cap + 1), allowance, key=lambda x: self._work(prefills, x))
         return max(fitting, 1) if prefills else cap
 

@@ -6,7 +6,7 @@ from ..config import EngineConfig
 from .plan import UNLIMITED
 from .sequence import Sequence
 
-LONG_SHARE = 0.04  # of max_model_len
+LONG_SHARE = 0.04  # a prompt over this share of max_model_len is long
 
 
 class PartialPrefills:
@@ -15,7 +15,7 @@ class PartialPrefills:
         self.limited = bool(most or most_long)
         self.most = most or UNLIMITED
         self.most_long = most_long or self.most
-        self.sharers = most or self.most_long + 1  # of a step's budget
+        self.sharers = most or self.most_long + 1  # how many prompts share a step's budget
         self._longest_short = config.long_prefill_token_threshold or int(
             LONG_SHARE * (config.max_model_len or UNLIMITED)
         )
@@ -25,7 +25,10 @@ class PartialPrefills:
 
 
 def fair_share(lengths: list[int], budget: int) -> int:
-    """The most that each may get so that all fit the budget. Short ones leave more to the rest."""
+    """The largest per-prompt grant at which all prompts fit the budget.
+
+    Short prompts leave more for the rest.
+    """
     if len(lengths) < 2 or sum(lengths) <= budget:
         return UNLIMITED
     shares = range(1, budget + 1)
@@ -33,7 +36,7 @@ def fair_share(lengths: list[int], budget: int) -> int:
 
 
 class Throttle:
-    """Opens only every so many steps to prefill, while anything decodes and prefill keeps up."""
+    """Lets prefill run only every few steps, as long as anything decodes and prefill keeps up."""
 
     def __init__(self, interval: int) -> None:
         self._interval, self._step = interval, 0

@@ -1,4 +1,4 @@
-"""What one step may spend, and what it has spent it on."""
+"""A step's limits, and the plan that spends them."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class Limits(NamedTuple):
     budget: int
     threshold: int = 0  # the most tokens for one sequence; 0 is no limit
     reserved: int = 0  # the part of the budget that is kept for decoding sequences
-    encoder_budget: int | None = None  # in the tokens of tiles; by default, as many as the budget
+    encoder_budget: int | None = None  # in tile tokens; by default, the same as the budget
 
 
 @dataclass(kw_only=True)
@@ -31,7 +31,7 @@ class Plan:
     admitted: set[Sequence] = field(default_factory=set)
     admitting: bool = True
     preemption_pending: bool = (
-        False  # somebody waits for a victim in flight, and has first claim on blocks
+        False  # a victim is still in flight, so nobody else may take free blocks
     )
     overdrawn: bool = False  # an image that must run whole has gone past the budget
 

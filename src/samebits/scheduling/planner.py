@@ -1,4 +1,4 @@
-"""Settles each step's drafts and budget for the scheduler, and learns what steps cost."""
+"""Chooses each step's drafts and budget for the scheduler, and learns what steps cost."""
 
 from collections.abc import Callable
 

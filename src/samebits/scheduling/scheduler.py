@@ -1,4 +1,7 @@
-"""One token budget, spent in order of urgency. `docs/scheduling.md` states the rules."""
+"""The scheduler: it spends one token budget in order of urgency.
+
+`docs/scheduling.md` has the rules.
+"""
 
 import bisect
 import itertools
@@ -21,10 +24,12 @@ class SwapStore(Protocol):
     def save(self, seq: Sequence) -> None: ...
 
     def length(self, seq: Sequence) -> int:
-        """How many positions are saved."""
+        """How many of a sequence's positions are saved."""
 
     def restore(self, seq: Sequence, cached: int) -> None:
-        """Write the saved positions from `cached` on into its blocks, and drop them."""
+        """Write a sequence's saved positions from `cached` on into its blocks, and drop the saved
+        copy.
+        """
 
     def drop(self, seq: Sequence) -> None: ...
 
@@ -45,7 +50,7 @@ class Scheduler:
         self._partials = PartialPrefills(config)
         self._throttle = Throttle(config.prefill_schedule_interval)
         self._arrivals = itertools.count()
-        self._padded: list[Sequence] = []  # those that may hold lookahead slots
+        self._padded: list[Sequence] = []  # sequences that may hold lookahead slots
 
     def add(self, seq: Sequence) -> None:
         for choice in (seq, *seq.followers):
@@ -61,7 +66,9 @@ class Scheduler:
         return bool(self.running) or self.waiting.head() is not None
 
     def next_waiting(self, count: int) -> list[tuple[Sequence, int]]:
-        """The first in line that could get a slot, each with the position it would start from."""
+        """The first waiting sequences that could get a slot, each with the position that it would
+        start from.
+        """
         seqs: list[Sequence] = []
         long_places = self._partials.most_long
         if self._partials.limited:
@@ -84,9 +91,10 @@ class Scheduler:
         drafts: Mapping[Sequence, int] | None = None,
         held: Container[Sequence] = (),
     ) -> Plan:
-        """`drafts` says how many tokens decoding sequences would like to draft.
+        """Plan one step.
 
-        Those that are `held` keep their place, and sit this step out.
+        `drafts` says how many tokens each decoding sequence would like to draft. `held` sequences
+        keep their place, but get no span.
         """
         self._take_back_lookahead()
         prefills = self._throttle.is_open(self.running)
@@ -133,7 +141,10 @@ class Scheduler:
             self.finish(seq)
 
     def finish(self, seq: Sequence) -> None:
-        """Remove a sequence. One in flight goes when it lands, as others may share its blocks."""
+        """Remove a sequence.
+
+        If it is in flight, it is removed when it lands, since others may share its blocks.
+        """
         seq.finished = True
         if seq.span is None:
             if seq.tables:
@@ -166,14 +177,18 @@ class Scheduler:
         if not prefills:
             plan.share, plan.admitting = 0, False
         elif self._partials.limited:
-            # Those that overtook stand behind the long prompt, which must leave them their tokens.
+            # Sequences that overtook a long prompt come after it in the order, so their decode
+            # tokens are reserved.
             decodes = sum(seq.decoding and not seq.span for seq in self.running)
             plan.reserved = max(plan.reserved, decodes)
             plan.share = self._fair_share(plan)
         return plan
 
     def _fair_share(self, plan: Plan) -> int:
-        """Without it the first prompt would take the whole budget, and nobody could overtake."""
+        """The most tokens for one prefill.
+
+        Without this cap the first prompt would take the whole budget.
+        """
         starts = [(seq, seq.computed) for seq in self.running if not seq.decoding]
         for seq, start in self.next_waiting(self._partials.sharers - len(starts)):
             if not self.tables.fits(seq, self.tables.find_prefix(seq), (), self.running, 0):
@@ -251,9 +266,12 @@ class Scheduler:
     def _count_victims(
         self, seq: Sequence, prefix: Prefix, unplanned: deque[Sequence]
     ) -> int | None:
-        """How many of the least urgent must go for `seq` to enter, or None if it cannot."""
+        """How many of the least urgent sequences must be preempted for `seq` to enter, or None if
+        it cannot.
+        """
         urgent = list(itertools.takewhile(lambda x: x.priority < seq.priority, self.running))
-        candidates = list(reversed(unplanned))  # all strictly less urgent, or they had come first
+        # All are strictly less urgent, or they were planned already.
+        candidates = list(reversed(unplanned))
 
         def fits(count: int) -> bool:
             staying = len(self.running) - count
@@ -283,9 +301,9 @@ class Scheduler:
         plan.spend(seq.span)
 
     def _look_ahead(self, plan: Plan, drafts: Mapping[Sequence, int], most: int) -> None:
-        """Hand out what everybody has left over, so that speculation delays nobody.
+        """Give leftover budget and blocks to drafts, so that speculation delays nobody.
 
-        A later prefill chunk gets nothing: drafts are made only in decode, in that step's slots.
+        Later prefill chunks get none, since drafts are made only in decode.
         """
         for index, span in enumerate(plan.spans):
             seq = span.seq

@@ -8,7 +8,9 @@ from .cache.keys import UNSALTED, block_keys
 
 
 class ExitRule(NamedTuple):
-    """How deep generated tokens go: to `max_loops`, unless the exit gate lets them out sooner."""
+    """The loop depth of generated tokens: `max_loops`, unless the exit gate lets a token out
+    sooner.
+    """
 
     min_loops: int = 1
     max_loops: int = 1
@@ -21,15 +23,15 @@ class ExitRule(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tile:
-    """Positions whose rows come from the image encoder, in one run of it."""
+    """The positions whose rows come from one run of the image encoder."""
 
     start: int
     grid: tuple[int, int]  # the rows and columns of its tokens
-    digest: bytes  # of all that decides those rows
-    image: range  # from the first position of its picture's first tile to the last of the last
-    picture: Any  # what the encoder cuts it from
-    index: int  # among that picture's tiles
-    adapter: bytes | None = None  # its digest
+    digest: bytes  # a hash of all that decides the tile's rows
+    image: range  # the positions of all the picture's tiles
+    picture: Any  # the picture that the encoder cuts the tile from
+    index: int  # the tile's number within its picture
+    adapter: bytes | None = None  # the adapter's digest
 
     @property
     def length(self) -> int:
@@ -45,23 +47,26 @@ def tile_digests(tiles: tuple[Tile, ...]) -> dict[int, bytes]:
 
 
 class ScoredBlock(NamedTuple):
-    top: int  # how many of the best tokens each score has
+    top: int  # how many top logprobs each score has
     contents: Any
 
 
 @dataclass(slots=True)
 class Slots:
-    """A sequence's recurrent states. The state at a position follows so many tokens."""
+    """A sequence's recurrent state slots. The state at position p is the state after p tokens."""
 
     position: int = 0
     current: int | None = None  # the slot of the state at that position; at 0 there is none
-    fresh: dict[int, int] = field(default_factory=dict)  # those being written, by position
-    provisional: list[int] = field(default_factory=list)  # the positions that it saved last
+    fresh: dict[int, int] = field(default_factory=dict)  # slots being written, by position
+    provisional: list[int] = field(default_factory=list)  # the positions of its latest saved states
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)
 class Sequence:
-    """It has no phases: `computed` catches up with the known tokens, then one more is sampled."""
+    """A choice as the scheduler sees it.
+
+    It has no phases: `computed` catches up with the known tokens, and then one more is sampled.
+    """
 
     request_id: str
     tokens: "array[int]"
@@ -73,30 +78,30 @@ class Sequence:
     priority: int = 0
     key_root: bytes = UNSALTED  # starts the chain of block keys
     cacheable: int = 0  # how many leading positions may enter or come from the prefix index
-    adapter: Any = None  # as the back end has it
+    adapter: Any = None  # the back end's adapter object
     tiles: tuple[Tile, ...] = ()
-    token_types: tuple[int, ...] = ()  # of a pair of texts, for an encoder
-    pooled: range | None = None  # the positions that are read, if it is not to sample
-    first_wanted: int | None = None  # the first whose prompt logprob or pooled row is still owed
-    scored_top: int | None = None  # while prompt logprobs are owed, how many of the best they have
+    token_types: tuple[int, ...] = ()  # an encoder's segment ids for a pair of texts
+    pooled: range | None = None  # the positions to pool; None if it samples
+    first_wanted: int | None = None  # the first position whose prompt logprob or pooled row is owed
+    scored_top: int | None = None  # the top logprobs that each owed prompt logprob needs
     followers: "list[Sequence]" = field(default_factory=list)  # choices waiting for this prompt
 
     prompt_len: int = field(init=False)
     arrival: int = 0
     is_long: bool = False  # for the limits on partial prefills
     computed: int = 0
-    draft_computed: int = 0  # the same count for a draft model
+    draft_computed: int = 0  # the draft model's computed count
     cached: int | None = None  # the prefix hit at first admission
-    found: int | None = None  # leading blocks that were in the prefix index at the last look
+    found: int | None = None  # leading blocks found in the prefix index at the last look
     # While it runs: a block table for each cache group, by the group's window.
     tables: "dict[int | None, array[int]]" = field(default_factory=dict)
     slots: Slots = field(default_factory=Slots)
     draft_slots: Slots = field(default_factory=Slots)
-    junctions: set[int] = field(default_factory=set)  # where other requests part from it
+    junctions: set[int] = field(default_factory=set)  # positions where other requests branch off
     published: int = 0  # leading blocks that are in the prefix index
-    scored: list[ScoredBlock] = field(default_factory=list)  # leading blocks, while scores are owed
+    scored: list[ScoredBlock] = field(default_factory=list)  # leading blocks' scores, while owed
     decoding: bool = False  # has sampled since its latest admission
-    span: "Span | None" = None  # in flight
+    span: "Span | None" = None  # the span that is in flight
     finished: bool = False
     _keys: list[bytes] = field(default_factory=list)
 
@@ -112,12 +117,12 @@ class Sequence:
             self.depths.append(self.rule.max_loops)
 
     def hash_prompt(self, block_size: int) -> None:
-        """Ahead of time, so that no step waits for it."""
+        """Compute the prompt's block keys now, so that no step waits for them."""
         if blocks := min(self.prompt_len, self.cacheable) // block_size:
             self.key(blocks - 1, block_size)
 
     def key(self, index: int, block_size: int) -> bytes:
-        """Of a full block whose depths are decided."""
+        """The key of a full block whose depths are decided."""
         if index >= len(self._keys):
             new = slice(len(self._keys) * block_size, (index + 1) * block_size)
             parent = self._keys[-1] if self._keys else self.key_root

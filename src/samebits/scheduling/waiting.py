@@ -8,7 +8,10 @@ Entry = tuple[int, int, Sequence]
 
 
 class WaitingQueue:
-    """Long prompts stand in a line of their own, so that passing over them all costs nothing."""
+    """The waiting sequences.
+
+    Long prompts have their own heap, so that skipping them all costs nothing.
+    """
 
     def __init__(self) -> None:
         self._short: list[Entry] = []  # heaps, which may hold finished sequences

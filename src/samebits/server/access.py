@@ -1,4 +1,4 @@
-"""Who may call the server: by its key, or without one, by where a request says it comes from."""
+"""Decides who may call the server: by API key, or without one, by the Host and Origin headers."""
 
 import ipaddress
 import secrets
@@ -29,12 +29,17 @@ class Access:
     def _check_key(self, headers: Headers) -> None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-        pairs = ((own.encode("latin-1"), key) for own in given if own for key in self._keys)
+        pairs = (
+            (offered.encode("latin-1"), key) for offered in given if offered for key in self._keys
+        )
         if not any(secrets.compare_digest(*pair) for pair in pairs):
             raise ApiError(401, "the API key is missing or wrong")
 
     def _check_host(self, host: str | None, scope: Scope) -> None:
-        """A web page can point its own name at 127.0.0.1, and then read the replies."""
+        """Refuse a foreign Host on loopback.
+
+        A web page could point its own name at 127.0.0.1, and read the replies.
+        """
         # Under `serve run` the options keep their default host, so the socket's address counts too.
         address = (scope.get("server") or ["localhost"])[0]
         is_private = _is_loopback(self._options.host) and _is_loopback(address)
@@ -48,7 +53,10 @@ class Access:
             )
 
     def _check_origin(self, origin: str | None, host: str | None) -> None:
-        """A web page can send a simple POST to any address, though it cannot read the reply."""
+        """Refuse a foreign Origin.
+
+        A web page can send a simple POST to any address, even if it cannot read the reply.
+        """
         is_allowed = not {"*", origin}.isdisjoint(self._options.allowed_origins)
         if origin is not None and not is_allowed and origin.partition("://")[2] != host:
             raise ApiError(

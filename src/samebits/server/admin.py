@@ -30,7 +30,10 @@ class LoadRequest(UnloadRequest):
 
 
 class Admin:
-    """Commands take turns. One that has begun is finished, even if its client leaves."""
+    """The admin routes.
+
+    Commands run one at a time, and a command that has begun finishes even if its client leaves.
+    """
 
     def __init__(self, handler: Handler) -> None:
         self._handler, self._served, self._turn = handler, handler.served, asyncio.Lock()
@@ -51,7 +54,10 @@ class Admin:
         return {"success": True, "fingerprint": self._served.intake.info.fingerprint}
 
     async def pause(self, mode: Literal["abort", "wait", "keep"] = "abort") -> Json:
-        """New requests wait. Under `keep`, those that have begun go on to their end meanwhile."""
+        """Make new requests wait.
+
+        Running ones are aborted, awaited or kept running, as `mode` says.
+        """
         self._paused = True
         self._admit()
         if mode == "abort":
@@ -94,7 +100,7 @@ class Admin:
                 "max_lora_rank": config.max_lora_rank,
                 "max_loras": config.max_loras or 2**31,
             },
-            # An update or an adapter reaches every replica, so they are one to a trainer.
+            # An update or an adapter reaches every replica, so a trainer sees them as one engine.
             "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
             "weight_transfer_config": None,
         }

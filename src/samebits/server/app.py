@@ -34,7 +34,10 @@ SEED_HEADER = "X-Samebits-Seed"
 
 
 class Routes:
-    """Probes are coroutines that never wait; anything slow runs on a thread."""
+    """The route handlers.
+
+    Probes are coroutines that never wait, and anything slow runs on a thread.
+    """
 
     def __init__(self, handler: Handler) -> None:
         self._handler, self._served, self._engines = handler, handler.served, handler.engines

@@ -52,7 +52,10 @@ class Description:
         }
 
     async def version(self) -> Json:
-        """Trainers choose features by `version`, so it names the vLLM release that is followed."""
+        """The versions.
+
+        `version` names the vLLM release that is followed, since trainers choose features by it.
+        """
         return {"version": VLLM_VERSION, "samebits": VERSION}
 
     def openapi(self, request: Request) -> Json:
@@ -65,7 +68,9 @@ class Description:
         """A list of the routes. It loads nothing, so it works offline and under any prefix."""
         schema = self.openapi(request)
         link = "".join(f"{server['url']}/" for server in schema.get("servers", ())) + "openapi.json"
-        routes = (f"{x.upper()} {path}" for path, own in schema["paths"].items() for x in own)
+        routes = (
+            f"{x.upper()} {path}" for path, methods in schema["paths"].items() for x in methods
+        )
         items = "".join(f"<li><code>{html.escape(route)}</code>" for route in routes)
         return HTMLResponse(
             f"<!doctype html><title>samebits</title><h1>samebits {VERSION}</h1><p>Every field is "

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, or on its routes in Anthropic's."""
+"""Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -71,7 +71,10 @@ EXPECTED = (ApiError, EngineDied, EngineError, RequestError, RequestValidationEr
 
 @contextlib.contextmanager
 def checking_request() -> Iterator[None]:
-    """Only in here is a ValueError the client's fault."""
+    """A context that turns a ValueError into the client's fault.
+
+    Anywhere else a ValueError is the server's.
+    """
     try:
         yield
     except ValidationError as error:
@@ -82,7 +85,7 @@ def checking_request() -> Iterator[None]:
 
 
 def explain(error: Exception) -> ApiError:
-    """What a client is told. Of an error that is not EXPECTED, it is told nothing."""
+    """The error that a client is told. An error that is not `EXPECTED` reveals no details."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):

@@ -22,13 +22,13 @@ from .errors import ApiError, checking_request
 from .options import ServerOptions
 from .streaming import EventStream
 
-MAX_PLACES = 64  # in the queue for one request, whose prompts enter an engine a few at a time
+MAX_PLACES = 64  # the most queue places for one request
 
 A = TypeVar("A", bound=Api)
 
 
 class Engines(Protocol):
-    """What stands behind the routes: one engine process, or a cluster."""
+    """The engines behind the routes: one engine process, or a cluster."""
 
     @property
     def outage(self) -> str | None:
@@ -37,19 +37,25 @@ class Engines(Protocol):
     async def submit(
         self, job: str, requests: abc.Sequence[Checked], arrived: float
     ) -> AsyncIterator[list[Delta]]:
-        """Returns once every request is accepted. The caller must `release` the job."""
+        """Submit a job, and return its deltas once every request is accepted.
+
+        The caller must `release` the job.
+        """
 
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""
 
     async def command(self, command: Command) -> ModelInfo:
-        """For every engine. Returns the model as it then is."""
+        """Send a command to every engine, and return the model's info after it."""
 
     async def render_metrics(self) -> bytes: ...
 
 
 class Handler:
-    """Closing a request's `cleanup` gives back its place in the queue, and aborts what is left."""
+    """Admits requests, and runs them on the engines.
+
+    Closing a request's `cleanup` frees its queue places, and aborts what is left of it.
+    """
 
     def __init__(self, served: Served, engines: Engines, max_queued: int | None = None) -> None:
         self.served, self.engines = served, engines
@@ -74,7 +80,10 @@ class Handler:
     async def stream(
         self, api: type[Generating], body: Generation, cleanup: ExitStack
     ) -> EventStream:
-        """A refusal is raised here, before the stream starts."""
+        """Start a request, and return its stream.
+
+        A refusal is raised here, before the stream starts.
+        """
         async with self._until_stopped():
             builder, deltas = await self._start(api, body, cleanup)
 

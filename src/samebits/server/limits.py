@@ -20,10 +20,10 @@ MAX_STOP_LENGTH = 1024
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_LENGTH = 256
 MAX_LOGPROBS = 20  # unless max_logprobs is set
-MAX_TRAINER_LOGPROBS = 100  # the same under --enable-updates; TRL asks a teacher for so many
+MAX_TRAINER_LOGPROBS = 100  # the same under --enable-updates, since TRL asks a teacher for 100
 MAX_UNREAD_BYTES = 16 << 20  # of a stream
 MAX_SCHEMA_BYTES = 2 << 20
-MAX_SCHEMA_NESTING = 128  # for one that comes as text
+MAX_SCHEMA_NESTING = 128  # for a schema that is sent as text
 
 
 def may_break_limits(text: bytes | bytearray) -> bool:
@@ -33,13 +33,13 @@ def may_break_limits(text: bytes | bytearray) -> bool:
 def check_shape(
     text: bytes | bytearray, name: str = "the body", nesting: int = MAX_NESTING
 ) -> None:
-    """Measures JSON before it is parsed, since parsing recurses and holds the GIL."""
+    """Check JSON's size and depth before parsing it, since parsing recurses and holds the GIL."""
     if not may_break_limits(text):
         return
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     others = bytes(set(range(256)) - set(b'"[]{}:,'))
     marks = np.frombuffer(unescaped.translate(None, others), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # the marks outside strings
     opens = (marks == ord("[")) | (marks == ord("{"))
     closes = (marks == ord("]")) | (marks == ord("}"))
     if np.cumsum(opens.astype(np.int8) - closes, dtype=np.int32).max(initial=0) > nesting:

@@ -16,7 +16,10 @@ LARGE_BYTES_A_SECOND = 16 << 20
 
 
 class RequestMiddleware:
-    """A handler is cancelled when its client leaves, and `state.cleanup` always runs after it."""
+    """Guards each request.
+
+    A handler is cancelled when its client leaves, and `state.cleanup` always runs after it.
+    """
 
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app, self._access = app, Access(options)
@@ -55,7 +58,10 @@ class RequestMiddleware:
                 await handler
 
     async def _admit(self, body: bytes) -> None:
-        """Parsing blocks the event loop, so large bodies are spaced out to let streams go on."""
+        """Delay a large body.
+
+        Parsing blocks the event loop, so large bodies are spaced out to let streams go on.
+        """
         if len(body) > LARGE_BODY:
             await self._turn.acquire()
             loop = asyncio.get_running_loop()

@@ -14,7 +14,7 @@ class ServerOptions:
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Interval(ge=0, le=65535)] = 8000
-    """0 picks a free one."""
+    """The port to listen on; 0 picks a free one."""
     api_key: list[str] = field(default_factory=list)
     """Keys that clients must send. Default: SAMEBITS_API_KEY or VLLM_API_KEY."""
     served_model_name: list[str] = field(default_factory=list)
@@ -30,7 +30,8 @@ class ServerOptions:
     max_num_queued_reqs: PositiveInt = 1024
     """Prompts that may be open, waiting or running. Beyond it the answer is 503."""
     enable_updates: bool = False
-    """Let clients update the weights, pause, sleep and load adapters. They name folders here."""
+    """Let clients update the weights, pause, sleep and load adapters, from folders on this machine.
+    """
     shutdown_timeout: Count = 30
     """Seconds that open requests get to finish after SIGTERM or Ctrl-C."""
 
@@ -40,7 +41,7 @@ class ServerOptions:
             raise ValueError("api_key must not be empty")
 
     def named(self, model: str) -> Self:
-        """The same options, with the model's own name if they give it no other."""
+        """These options, with the model's own name as the served name if none is given."""
         return replace(self, served_model_name=self.served_model_name or [model])
 
     def keys(self) -> list[str]:

@@ -18,11 +18,13 @@ from .options import ServerOptions
 log = logging.getLogger(__name__)
 
 
-FAREWELL_SECONDS = 2  # after the shutdown timeout, for clients to read their errors
+FAREWELL_SECONDS = 2  # time after the shutdown timeout for clients to read their errors
 
 
 class _Server(uvicorn.Server):
-    """Ends the requests that outlast the shutdown timeout with an error; uvicorn drops them."""
+    """A uvicorn server that answers the requests left at the shutdown timeout with an error, where
+    uvicorn would drop them.
+    """
 
     def __init__(self, handler: Handler) -> None:
         config = uvicorn.Config(
@@ -42,7 +44,7 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
     options = options.named(model)
     with Service(model, config, options.served_model_name[0]) as service:
         server = _Server(Handler.of(service, options, options.max_num_queued_reqs))
-        # uvicorn drains on these and then raises them again, by which time they are dealt with.
+        # uvicorn drains on these signals and then raises them again, when nothing is left to do.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 

@@ -14,7 +14,10 @@ KEEP_ALIVE_SECONDS = 5.0  # clients and proxies give up on a silent stream, and 
 
 
 class EventStream:
-    """Deltas are encoded as they arrive, so the backlog is known, and stays within its limit."""
+    """A reply's events, waiting for the client.
+
+    Deltas are encoded on arrival, so the backlog's size is known and bounded.
+    """
 
     def __init__(
         self, api: Generating, deltas: AsyncIterator[Delta], release: Callable[[], None]
@@ -53,7 +56,7 @@ class EventStream:
                         f"the client has left more than {MAX_UNREAD_BYTES} bytes of the stream "
                         "unread, so the request was ended"
                     )
-                if delta.prompt_logprobs:  # they are slow to encode, and have a limit of their own
+                if delta.prompt_logprobs:  # these are slow to encode, and have their own limit
                     self._add(await asyncio.to_thread(self._api.stream_delta, delta))
                 else:
                     self._add(events := self._api.stream_delta(delta), len(events))

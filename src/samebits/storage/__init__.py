@@ -1,1 +1,1 @@
-"""Keys and values outside the cache."""
+"""Keys and values outside the device's cache: snapshots, swapping and the disk tier."""

@@ -17,7 +17,7 @@ from typing import Any
 
 import xxhash
 
-VERSION = 1  # of the format; each has a folder of its own
+VERSION = 1  # each format version has its own folder
 NAME = re.compile("[0-9a-f]{64}")
 CHECKSUM_BYTES = 16
 # Triggers keep the total, so a write costs the same however many entries there are.
@@ -37,7 +37,10 @@ LOCK_SECONDS = 10
 
 
 class Directory:
-    """Any thread may read. Only one at a time may `tidy`, `write` or `touch`."""
+    """The folder and its index.
+
+    Any thread may read, but only one thread may `tidy`, `write` or `touch`.
+    """
 
     def __init__(self, path: str, capacity: int) -> None:
         self.folder, self._capacity = Path(path).expanduser() / f"samebits-kv-{VERSION}", capacity
@@ -49,13 +52,16 @@ class Directory:
         except OSError as error:
             raise ValueError(f"kv_cache_dir cannot be used: {path}: {error.strerror}") from None
         self._index = self.folder / "index.sqlite"
-        self.bytes = 0  # of all entries, at the last look
+        self.bytes = 0  # the size of all entries, as last seen
 
     def has(self, name: str) -> bool:
         return os.access(f"{self.folder}/{name}", os.F_OK)
 
     def read(self, name: str, into: memoryview) -> bool:
-        """One that is damaged is removed, so that it will be written again."""
+        """Read an entry into a buffer, and return whether that worked.
+
+        A damaged entry is removed, so that it will be written again.
+        """
         try:
             with open(self.folder / name, "rb", buffering=0) as file:
                 checksum = file.read(CHECKSUM_BYTES)
@@ -67,7 +73,7 @@ class Directory:
         return False
 
     def write(self, entries: abc.Mapping[str, memoryview]) -> None:
-        """They are indexed first, so a writer that is killed leaves nothing uncounted."""
+        """Write entries. They are indexed first, so a killed writer leaves no uncounted files."""
         sizes = {name: CHECKSUM_BYTES + data.nbytes for name, data in entries.items()}
         with self._transaction() as index:
             rows = [
@@ -75,14 +81,18 @@ class Directory:
             ]
             index.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
             self._evict(index)
-        # Under the lock, or another process could evict one before its file is there.
+        # Files are written under the lock, or another process could evict an entry before its file
+        # exists.
         with self._transaction() as index:
             for name, data in entries.items():
                 if index.execute("SELECT 1 FROM entries WHERE name = ?", [name]).fetchone():
                     self._write_file(name, data)
 
     def touch(self, names: abc.Sequence[str]) -> None:
-        """The first becomes the most recently used, since a prefix is no use without its start."""
+        """Mark entries as used.
+
+        The first name becomes the most recent, since a prefix is useless without its start.
+        """
         now = time.time_ns()
         with self._transaction() as index:
             rows = ((now - nth, name) for nth, name in enumerate(names))
@@ -99,7 +109,7 @@ class Directory:
                     status = (self.folder / name).stat()
                     row = (name, status.st_size, status.st_mtime_ns)
                     index.execute("INSERT INTO entries VALUES (?, ?, ?)", row)
-            index.execute("DELETE FROM total")  # so that it is counted afresh
+            index.execute("DELETE FROM total")  # the total is then recounted
             self._evict(index)
 
     def rebuild_index(self) -> None:
@@ -121,7 +131,10 @@ class Directory:
         self.bytes = int(total)
 
     def _write_file(self, name: str, data: memoryview) -> None:
-        """It takes its name only when it is whole. The lock guards the one that it has before."""
+        """Write an entry under a temporary name, and rename it when whole.
+
+        The index's lock guards that name.
+        """
         unfinished = self.folder / "unfinished"
         try:
             with open(unfinished, "wb", opener=_privately) as file:
@@ -133,7 +146,9 @@ class Directory:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """A connection for each, so that an index that another process has rebuilt is found."""
+        """Open a transaction on a new connection, so that an index rebuilt by another process is
+        found.
+        """
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         if not self._index.exists():  # closing a file would drop this process's locks on it
             self._index.touch(0o600)

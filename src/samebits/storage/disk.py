@@ -1,4 +1,7 @@
-"""The disk tier of the prefix cache. It writes what has landed, and reads into snapshots."""
+"""The disk tier of the prefix cache.
+
+It writes computed blocks, and reads them back as snapshots.
+"""
 
 import functools
 import hashlib
@@ -21,9 +24,9 @@ from .directory import Directory
 from .snapshots import SnapshotStore
 from .writer import Writer
 
-STATE = -1  # the part of a block's entries that is the recurrent state at its end
-SCORES = -2  # and the one that has its scores. With each of the best tokens it is 1 lower.
-# A read that is slower is given up, and its positions are computed.
+STATE = -1  # the part number of the recurrent state at a block's end
+SCORES = -2  # scores with k top logprobs are stored as part `SCORES - k`
+# A read that is slower than this is abandoned, and its positions are recomputed.
 GRACE_SECONDS, SLOWEST_BYTES_A_SECOND = 2.0, 20e6
 
 
@@ -39,7 +42,9 @@ class _Read(NamedTuple):
 
 
 class DiskTier:
-    """A block has an entry for each cache, which is a part, and may have one for a state."""
+    """Stores each block as numbered parts: one for each KV cache, and optionally a state and
+    scores.
+    """
 
     def __init__(
         self,
@@ -52,20 +57,25 @@ class DiskTier:
         self.directory, self._caches, self._tables = directory, caches, tables
         self._snapshots, self._size = snapshots, tables.block_size
         self._scores = scores
-        self.identity = ""  # of all that decides the contents of a block, but for its key
-        self.hits = 0  # positions that only the disk had
+        self.identity = ""  # a hash of all that decides a block's contents, besides its key
+        self.hits = 0  # positions that were found only on the disk
         self.writer = Writer(directory)
         self._reader = futures.ThreadPoolExecutor(1, "samebits-disk")
         groups = {group.window: group for group in tables.groups}
-        self._parts = [(cache, groups[own.window]) for own, cache in caches.kv.items()]
-        self._blocks = [cache.read([0]) for cache, _ in self._parts]  # for their shapes
-        self._offered = WeakKeyDictionary[Sequence, int]()  # leading blocks
+        self._parts = [
+            (cache, groups[cache_group.window]) for cache_group, cache in caches.kv.items()
+        ]
+        # Sample blocks, for their shapes.
+        self._blocks = [cache.read([0]) for cache, _ in self._parts]
+        # How many leading blocks were offered to the writer.
+        self._offered = WeakKeyDictionary[Sequence, int]()
         self._looked_up = WeakSet[Sequence]()
         self._reads = WeakKeyDictionary[Sequence, _Read]()
 
     def read_ahead(self, line: abc.Sequence[Sequence], may_block: bool) -> set[Sequence]:
-        """Returns those in line that must wait. One is read at a time, which bounds the memory,
-        and those behind it may then find its blocks in the prefix cache.
+        """Start reading waiting sequences' prefixes, and return the sequences that must keep
+        waiting. One prefix is read at a time. That bounds memory, and lets later sequences find its
+        blocks in the prefix cache.
         """
         for place, seq in enumerate(line):
             if seq not in self._looked_up:
@@ -79,7 +89,10 @@ class DiskTier:
         return set()
 
     def write_behind(self, span: Span) -> None:
-        """For one that has landed, and before its commit lets windows slide."""
+        """Write a landed span's new blocks.
+
+        Call this before the commit, which frees blocks that leave a window.
+        """
         seq, entries = span.seq, {}
         whole = min(span.stop, seq.cacheable, len(seq.depths)) // self._size
         for index in range(self._offered.get(seq, 0), whole):
@@ -97,7 +110,7 @@ class DiskTier:
             self.writer.write(entries)
 
     def release(self, seq: Sequence) -> None:
-        """For one that is about to finish."""
+        """Write a finishing sequence's last states, and mark its blocks as used."""
         self._reads.pop(seq, None)
         if (states := self._tables.states) and (entries := self._states(seq, states.latest(seq))):
             self.writer.write(entries)
@@ -119,7 +132,8 @@ class DiskTier:
         least, most = self._tables.find_prefix(seq).cached // self._size, self._tables.reusable(seq)
         keys = [seq.key(index, self._size) for index in range(most)]
         junction, stored = self._longest(self.identity, keys) if most > least else (0, 0)
-        if self._tables.states and junction > least:  # so the next to part there finds a state
+        # The next request to branch here will then find a state.
+        if self._tables.states and junction > least:
             seq.junctions.add(junction * self._size)
         if stored > least:
             size = stored * sum(block.nbytes for block in self._blocks)
@@ -128,7 +142,10 @@ class DiskTier:
             self._reads[seq] = _Read(future, deadline)
 
     def _read_scores(self, seq: Sequence) -> None:
-        """They are small, and decide how many blocks are worth reading."""
+        """Read a prompt's stored scores.
+
+        They are small, and they decide how many blocks are worth reading.
+        """
         index, top, names = self._tables.scores, seq.scored_top or 0, list[str]()
         while (count := index.gather(seq)) < index.keepable(seq):
             contents = np.empty((), self._scores.dtype(top))
@@ -177,7 +194,10 @@ class DiskTier:
             yield from ((x, part) for x in range(group.first_needed(count * self._size), count))
 
     def _read(self, identity: str, keys: list[bytes], least: int) -> _Found | None:
-        """After a damaged entry it tries for a shorter prefix."""
+        """Read the longest stored prefix, if it has more than `least` blocks.
+
+        A damaged entry shortens the prefix.
+        """
 
         def fill(values: Array, index: int, part: int) -> bool:
             name = _entry_name(identity, keys[index], part)

@@ -16,11 +16,11 @@ from ..util.integers import ceil_div
 class Snapshot:
     fingerprint: str
     block_size: int
-    tokens: Array  # of the computed positions
+    tokens: Array  # the tokens of the computed positions
     depths: Array
     contents: tuple[Array, ...]  # for each cache, the blocks that the next position reads
-    state: Array | None = None  # of the recurrent layers
-    tiles: dict[int, bytes] = field(default_factory=dict)  # their digests, by position
+    state: Array | None = None  # the recurrent layers' state
+    tiles: dict[int, bytes] = field(default_factory=dict)  # image tiles' digests, by position
 
     @property
     def bytes(self) -> int:
@@ -56,8 +56,8 @@ class SnapshotStore:
 
     def check(self, seq: Sequence, snapshot: Snapshot) -> None:
         """Refuse a snapshot unless this engine would have computed the same for `seq`."""
-        own = {"fingerprint": self.fingerprint, "block_size": self._block_size}
-        for name, value in own.items():
+        expected = {"fingerprint": self.fingerprint, "block_size": self._block_size}
+        for name, value in expected.items():
             if (given := getattr(snapshot, name)) != value:
                 raise ValueError(f"the snapshot's {name} is {given}, but this engine's is {value}")
         count = len(snapshot.tokens)
@@ -67,12 +67,10 @@ class SnapshotStore:
             and np.array_equal(snapshot.depths, seq.depths[:count])
             and snapshot.tiles == tile_digests(seq.tiles)
         ):
-            raise ValueError(
-                "the snapshot is not of this request's earlier tokens and depths and images"
-            )
+            raise ValueError("the snapshot does not match this request's tokens, depths and images")
 
     def put(self, seq: Sequence, snapshot: Snapshot) -> None:
-        """The sequence will start from it, and no earlier one, when it is admitted."""
+        """Hold a snapshot that the sequence will start from, in place of any earlier one."""
         self.drop(seq)
         self.snapshots[seq] = snapshot
         self.bytes += snapshot.bytes
@@ -86,7 +84,9 @@ class SnapshotStore:
         return len(self.snapshots[seq].tokens) if seq in self.snapshots else 0
 
     def restore(self, seq: Sequence, cached: int) -> None:
-        """What came from the prefix cache is shared, and stays as it is."""
+        """Copy a sequence's snapshot into its blocks, except the first `cached` positions, which
+        are shared.
+        """
         snapshot = self.snapshots[seq]
         stop = ceil_div(len(snapshot.tokens), self._block_size)
         for (group, cache), saved in zip(self._caches.kv.items(), snapshot.contents, strict=True):

@@ -1,4 +1,4 @@
-"""Writes to a `Directory` behind the engine's back. Nothing that goes wrong there stops a step."""
+"""Writes to a `Directory` on a background thread. A failed write never stops a step."""
 
 import logging
 import sqlite3
@@ -21,8 +21,8 @@ PASSING_ERRORS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL)
 class Writer:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._thread = ThreadPoolExecutor(1, "samebits-disk")  # Python waits for it as it exits
-        self._pending: dict[str, int] = {}  # the bytes of each
+        self._thread = ThreadPoolExecutor(1, "samebits-disk")  # Python joins it at exit
+        self._pending: dict[str, int] = {}  # each pending entry's size in bytes
         self._warned: float | None = None
         self._thread.submit(self._try, directory.tidy)
 
@@ -57,7 +57,7 @@ class Writer:
             except DAMAGE as error:
                 if getattr(error, "sqlite_errorcode", 0) in PASSING_ERRORS:
                     raise
-                self._directory.rebuild_index()  # it is damaged
+                self._directory.rebuild_index()  # the index is damaged
                 change()
         except (OSError, sqlite3.Error) as error:
             if self._warned is None or time.monotonic() - self._warned > WARN_EVERY:

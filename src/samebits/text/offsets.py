@@ -8,7 +8,10 @@ from .tokenizer import Tokenizer
 
 
 class Offsets:
-    """For tokens as they are decoded. Those that share a character all begin where it does."""
+    """Tracks the offsets of tokens as they are decoded.
+
+    Tokens that share a character all begin at that character.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, before: abc.Sequence[int], skip_special: bool, start: int = 0
@@ -22,14 +25,15 @@ class Offsets:
         offsets = []
         for token in tokens:
             text = self._stream.push(token, may_stop=False)
-            broken = max(len(text) - len(self._tokenizer.token_text(token)), 0)  # by earlier ones
+            # Characters left broken by earlier tokens.
+            broken = max(len(text) - len(self._tokenizer.token_text(token)), 0)
             offsets.append(self._length + broken)
             self._length += len(text)
         return offsets
 
 
 def offsets_in(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    """For the tokens of a text as it was given, whatever a normalizer makes of it."""
+    """The offset of each token in the text as given, whatever a normalizer makes of that text."""
     [encoding] = tokenizer.library.encode_batch([text], add_special_tokens=add_special_tokens)
     offsets, reached = [], 0
     for start, stop in encoding.offsets:

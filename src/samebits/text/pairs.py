@@ -6,13 +6,16 @@ from .tokenizer import Tokenizer
 
 
 class _Piece(NamedTuple):
-    text: int | None  # which of the texts; none for a special token
+    text: int | None  # the text's index; None for a special token
     token: int
     type: int
 
 
 class Frame:
-    """The library can do this too, but would pair every piece that it cut off with every other."""
+    """A tokenizer's special tokens around one or two texts.
+
+    The library's own truncation would pair every overflow piece with every other.
+    """
 
     def __init__(self, tokenizer: Tokenizer, texts: int, add_special_tokens: bool) -> None:
         sample = tokenizer.library.encode(*["a"] * texts, add_special_tokens=add_special_tokens)
@@ -24,18 +27,21 @@ class Frame:
         self.specials = sum(piece.text is None for piece in self._pieces)
 
     def around(self, texts: list[list[int]]) -> tuple[list[int], list[int]]:
-        """The tokens, and their types."""
+        """The framed tokens, and their token types."""
         tokens: list[int] = []
         types: list[int] = []
         for piece in self._pieces:
-            own = [piece.token] if piece.text is None else texts[piece.text]
-            tokens += own
-            types += [piece.type] * len(own)
+            piece_tokens = [piece.token] if piece.text is None else texts[piece.text]
+            tokens += piece_tokens
+            types += [piece.type] * len(piece_tokens)
         return tokens, types
 
 
 def truncate(texts: list[list[int]], room: int, side: str) -> list[list[int]]:
-    """The longer of two texts is cut first. Where both must be, it keeps any odd token."""
+    """Cut texts to `room` tokens in all.
+
+    The longer text is cut first, and keeps the odd token if both are cut.
+    """
     lengths = [min(len(tokens), room) for tokens in texts]
     if sum(lengths) > room:
         shorter = 1 if len(texts[1]) < len(texts[0]) else 0

@@ -6,7 +6,7 @@ from collections import abc
 from ..params import SamplingParams
 from .tokenizer import Tokenizer
 
-MayCut = abc.Callable[[int], bool]  # whether an output may lose so many of its last bytes, and end
+MayCut = abc.Callable[[int], bool]  # whether the output may end without its last n bytes
 
 
 class TextStream:
@@ -59,7 +59,7 @@ class TextStream:
 
     def _decode(self, data: bytes, final: bool = False) -> str:
         text = self._utf8.decode(data, final)
-        if text and self._inherited:  # if that character stays broken, it is the prompt's
+        if text and self._inherited:  # a character that stays broken belongs to the prompt
             text, self._inherited = text.removeprefix("\ufffd"), False
         return text
 

@@ -20,7 +20,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """If the files hold none, prompts must be token ids and all text is empty."""
+    """A checkpoint's tokenizer.
+
+    If the files hold none, prompts must be token ids and all text is empty.
+    """
 
     def __init__(self, files: SmallFiles) -> None:
         self.config = read_config(files)
@@ -57,7 +60,10 @@ class Tokenizer:
         return {found for token in tokens if (found := self.library.token_to_id(token)) is not None}
 
     def token_bytes(self, token: int, opening: bool = False) -> bytes:
-        """What a token adds to a text. SentencePiece drops the space that would open one."""
+        """The bytes that a token adds to a text.
+
+        If the token is `opening`, SentencePiece drops its leading space.
+        """
         if opening:
             return self._spell(token, [])
         if token not in self._bytes:
@@ -66,7 +72,10 @@ class Tokenizer:
 
     def byte_token(self, byte: int) -> int | None:
         """The token that spells this byte alone, if the vocabulary has one."""
-        spellings = [f"<0x{byte:02X}>", *(char for char, own in _BYTE_OF.items() if own == byte)]
+        spellings = [
+            f"<0x{byte:02X}>",
+            *(char for char, value in _BYTE_OF.items() if value == byte),
+        ]
         tokens = sorted(self.ids_of(*spellings))
         return next((x for x in tokens if self.token_bytes(x) == bytes([byte])), None)
 

@@ -25,7 +25,10 @@ FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_config(files: SmallFiles) -> dict[str, Any]:
-    """special_tokens_map.json wins in the older layout, which has no added_tokens_decoder."""
+    """The merged tokenizer config.
+
+    In the older layout, which has no added_tokens_decoder, special_tokens_map.json wins.
+    """
     older = files.json("special_tokens_map.json")
     config = older | files.json("tokenizer_config.json")
     if "added_tokens_decoder" not in config:
@@ -34,7 +37,10 @@ def read_config(files: SmallFiles) -> dict[str, Any]:
 
 
 def special_tokens(library: Any, config: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Those with a role, such as eos_token, and those without. Each is a string or an entry."""
+    """The special tokens that have a role, such as eos_token, and those that have none.
+
+    Each is a string or an entry.
+    """
     extra = config.get("extra_special_tokens")
     assumed = DEFAULTS.get(_class_of(config), {})
     roles = {name: x for name, x in assumed.items() if library.token_to_id(x) is not None}
@@ -46,7 +52,7 @@ def special_tokens(library: Any, config: dict[str, Any]) -> tuple[dict[str, Any]
 
 
 def assemble(files: SmallFiles, config: dict[str, Any]) -> tuple[Any, str]:
-    """The tokenizer, and the same as JSON, which is empty if the files hold none."""
+    """The tokenizer, and its JSON source, which is empty if the files hold no tokenizer."""
     source = ""
     try:
         if files.has("tokenizer.json"):
@@ -108,7 +114,10 @@ def _from_word_pieces(files: SmallFiles, config: dict[str, Any]) -> Any:
 
 
 def _add_tokens(library: Any, files: SmallFiles, config: dict[str, Any]) -> bool:
-    """Adds those that only the other files list. Returns whether there were any."""
+    """Add the tokens that tokenizer.json lacks and other files list.
+
+    Returns whether there were any.
+    """
     named, unnamed = special_tokens(library, config)
     special = [*named.values(), *unnamed]
     held = library.get_added_tokens_decoder()

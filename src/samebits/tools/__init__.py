@@ -1,1 +1,1 @@
-"""What the commands that check and measure are made of."""
+"""The code behind the commands that verify, benchmark and draw."""

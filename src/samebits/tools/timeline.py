@@ -83,7 +83,7 @@ def _add(lanes: dict[str, Lane], step: dict[str, Any], zero: float) -> None:
 
 
 def _draw(axes: Any, lanes: dict[str, Lane]) -> dict[str, Any]:
-    """Returns one drawn thing of each kind, for the legend."""
+    """Draw the lanes, and return one artist of each kind for the legend."""
     drawn = {}
     for row, lane in enumerate(lanes.values()):
         for kind, bars in lane.bars.items():

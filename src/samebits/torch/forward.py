@@ -1,4 +1,7 @@
-"""The forward pass over whole sequences."""
+"""A trainer's forward pass over whole sequences.
+
+`execution/runner.py` has the same loop for the engine. A change to loops belongs in both.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -60,12 +63,12 @@ class Forward:
         tokens = list(chain.from_iterable(x.targets for x in sequences))
         masks = list(chain.from_iterable(x.masks for x in sequences))
         is_processed = self._engine.config.logprobs_mode == "processed_logprobs"
-        banned = [own[0] for own in self._engine.info.banned if is_processed and len(own) == 1]
+        banned = [word[0] for word in self._engine.info.banned if is_processed and len(word) == 1]
         pieces = []
         for nth, hidden in enumerate(wanted.split(HEAD_ROWS)):
-            own = slice(nth * HEAD_ROWS, (nth + 1) * HEAD_ROWS)
+            piece = slice(nth * HEAD_ROWS, (nth + 1) * HEAD_ROWS)
             targets = Targets(
-                tokens=tokens[own], masks=masks[own], temperature=temperature, banned=banned
+                tokens=tokens[piece], masks=masks[piece], temperature=temperature, banned=banned
             )
             ops = PolicyOps(self._common, plain_batch(len(hidden), self._common.adapter))
             pieces.append(ops.run_layer(partial(self._read_out, targets, with_entropies), hidden))

@@ -18,7 +18,10 @@ CHUNK = 64  # positions of a recurrence that are solved together
 
 @dataclass
 class SequenceOps(ReferenceOps):
-    """Each span is a whole sequence, so nothing is cached and no state is kept."""
+    """The reference operations for whole sequences.
+
+    Each span is one sequence, so no cache or state is kept.
+    """
 
     cache_dtype: np.dtype[np.floating]
 
@@ -31,16 +34,23 @@ class SequenceOps(ReferenceOps):
         q = self._rotated(self._heads(q, layer, layer.q_norm), layer)
         k = rounded_to(self._rotated(self._heads(k, layer, layer.k_norm), layer), self.cache_dtype)
         v = rounded_to(self._heads(v, layer, layer.v_norm), self.cache_dtype)
-        return torch.cat([_attend(layer, *own) for own in self._sequences(q, k, v)]).flatten(1)
+        return torch.cat(
+            [_attend(layer, *sequence) for sequence in self._sequences(q, k, v)]
+        ).flatten(1)
 
     def convolve(self, x: torch.Tensor, layer: Convolution) -> torch.Tensor:
         weight = layer.weight.view(layer.taps, layer.width).T[:, None]
-        padded = (functional.pad(own.T, (layer.taps - 1, 0)) for [own] in self._sequences(x))
-        each = [functional.conv1d(own, weight, layer.bias, groups=layer.width).T for own in padded]
+        padded = (
+            functional.pad(sequence.T, (layer.taps - 1, 0)) for [sequence] in self._sequences(x)
+        )
+        each = [
+            functional.conv1d(sequence, weight, layer.bias, groups=layer.width).T
+            for sequence in padded
+        ]
         return functional.silu(torch.cat(each)) if layer.silu else torch.cat(each)
 
     def _scan_heads(self, layer: Recurrence, *inputs: torch.Tensor) -> torch.Tensor:
-        return torch.cat([_scan(layer, *own) for own in self._sequences(*inputs)])
+        return torch.cat([_scan(layer, *sequence) for sequence in self._sequences(*inputs)])
 
     def _sequences(self, *tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         assert self.batch
@@ -65,7 +75,10 @@ def _attend(layer: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor)
 
 
 def _scan(layer: Recurrence, *inputs: torch.Tensor) -> torch.Tensor:
-    """Within a chunk it is attention with a decay, and so a state is held only for each chunk."""
+    """A recurrence, solved by chunks.
+
+    Within a chunk it is attention with a decay, so only one state is held for each chunk.
+    """
     state, outputs = torch.zeros(layer.heads, layer.key_dim, layer.value_dim), []
     chunks = (x.transpose(0, 1).split(CHUNK, 1) for x in inputs)  # [head, position, ...]
     for q, k, v, log_decays, beta in zip(*chunks, strict=True):

@@ -10,7 +10,7 @@ from ..weights.pieces import read
 
 
 def tensors_of(module: torch.nn.Module, ledger: Ledger) -> dict[str, torch.Tensor]:
-    """Those that the engine has too."""
+    """The module's tensors that the engine also has, under the engine's names."""
     tensors: dict[str, torch.Tensor] = {}
     for given, tensor in module.state_dict(keep_vars=True).items():
         if FACTOR.fullmatch(given) or (name := ledger.find(given)) is None:
@@ -29,7 +29,9 @@ def adapter_of(module: torch.nn.Module) -> dict[str, Factors]:
     for name, layer in module.named_modules():
         if not hasattr(layer, "lora_A"):
             continue
-        active = [own for own in layer.active_adapters if own in layer.lora_A]
+        active = [
+            adapter_name for adapter_name in layer.active_adapters if adapter_name in layer.lora_A
+        ]
         if len(active) > 1:
             raise ValueError(f"{name} has the active adapters {active}; only one may be active")
         if active and not layer.disable_adapters and not layer.merged:
@@ -39,7 +41,7 @@ def adapter_of(module: torch.nn.Module) -> dict[str, Factors]:
 
 
 def paddings_of(module: torch.nn.Module) -> dict[int, int | None]:
-    """The row of each embedding that its lookups do not train, by the id of its weight."""
+    """The padding row of each embedding, which lookups do not train, by the id of its weight."""
     embeddings = (layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding))
     return {id(layer.weight): layer.padding_idx for layer in embeddings}
 

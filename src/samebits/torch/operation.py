@@ -8,8 +8,10 @@ from torch.autograd.function import once_differentiable
 
 
 class Operation(torch.autograd.Function):
-    """`compute` gives the engine's result for `inputs`. `meaning` is that function in PyTorch.
-    It runs only in the backward pass, and holds none of the inputs, so that they can be dropped.
+    """An autograd function whose forward result comes from the engine.
+
+    `compute` gives the engine's result for `inputs`. `meaning` is the same function in PyTorch. It
+    runs only in the backward pass, and holds none of the inputs, so that they can be freed.
     """
 
     @staticmethod
@@ -30,7 +32,7 @@ class Operation(torch.autograd.Function):
         inputs = [x.detach().requires_grad_(is_needed) for x, is_needed in pairs]
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             result = context.meaning(*(x.to("cpu", torch.float32) for x in inputs))
-            if result.requires_grad:  # it need not, where only a choice depends on an input
+            if result.requires_grad:  # false if an input only affects a choice
                 needed = [x for x in inputs if x.requires_grad]
                 found = iter(torch.autograd.grad(result, needed, gradient, allow_unused=True))
                 return None, None, *(next(found) if x.requires_grad else None for x in inputs)
@@ -38,9 +40,10 @@ class Operation(torch.autograd.Function):
 
 
 class Product(torch.autograd.Function):
-    """x @ weight.T, with the weight rounded to the engine's type. Gradients ignore the rounding.
+    """The autograd function for x @ weight.T, with the weight rounded to the engine's type.
 
-    Unless something nonlinear follows, no gradient depends on the sums, so they are not computed.
+    Gradients ignore the rounding. The backward pass recomputes the sums only if something nonlinear
+    follows.
     """
 
     @staticmethod

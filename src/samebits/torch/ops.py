@@ -25,14 +25,14 @@ ROWS = object()  # stands for activations among an operation's arguments
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """What all operations of one forward pass share."""
+    """The state that all operations of one forward pass share."""
 
     engine: Engine
-    fingerprint: str  # of the base weights, when it began
+    fingerprint: str  # the base weights' fingerprint when the pass began
     weights: TrainedWeights
     packing: Packing
     recompute: bool
-    caches: Mapping[CacheGroup, Cache]  # of one layer, which each attention overwrites
+    caches: Mapping[CacheGroup, Cache]  # one layer's caches, which each attention overwrites
     states: Tensor  # a slot that is neither read nor written
     adapter: Adapter | None  # held, since a batch has only its id
     kept: set[Attention]  # layers whose keys and values are needed again
@@ -44,7 +44,7 @@ class Pass:
 
 @dataclass
 class PolicyOps:
-    """For one stage in one loop. Every row is wanted."""
+    """The operations of one stage in one loop. Every row is wanted."""
 
     common: Pass
     batch: Batch
@@ -104,7 +104,9 @@ class PolicyOps:
     def attend(
         self, q: torch.Tensor, k: torch.Tensor | None, v: torch.Tensor | None, layer: Attention
     ) -> torch.Tensor:
-        """Rotating and rounding the same keys again gives what the cache would have held."""
+        """Attend. A layer with a `kv_source` rotates and rounds that layer's keys again, which
+        gives what the cache would hold.
+        """
         if source := layer.kv_source:
             k, v = (self.earlier | self.kept)[source]
             layer = replace(layer, kv_source=None, k_norm=source.k_norm, v_norm=source.v_norm)
@@ -137,5 +139,8 @@ class PolicyOps:
 
 
 def _is_rows(argument: object) -> bool:
-    """On a GPU, a weight vector is one of PyTorch's tensors too."""
+    """Whether an argument is activations.
+
+    On a GPU a weight vector is a PyTorch tensor too, but has one axis.
+    """
     return isinstance(argument, torch.Tensor) and argument.ndim == 2

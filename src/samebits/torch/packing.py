@@ -15,11 +15,16 @@ from .sequences import Scored
 
 
 class Packing:
-    """Only what mixes positions needs `whole` sequences. All else runs on the distinct `rows`."""
+    """Sequences as shared rows.
+
+    Only operations that mix positions need the `whole` sequences; the rest run on the distinct
+    `rows`.
+    """
 
     def __init__(self, runner: Runner, sequences: list[Scored], adapter: Adapter | None) -> None:
         self.whole, self.blocks = _end_to_end(runner, sequences)
-        rows: dict[tuple[int, int, int], int] = {}  # by the row before, the token and the depth
+        # Keyed by the previous row, the token and the depth.
+        rows: dict[tuple[int, int, int], int] = {}
         places, wanted = [], []
         for sequence in sequences:
             row = -1
@@ -33,7 +38,10 @@ class Packing:
         self.rows.columns.update({x: self.whole.columns[x][firsts] for x in (TOKENS, POSITIONS)})
 
     def over_sequences(self, mix: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
-        """The gradient of `index_select` adds in one order, which that of `[]` does not."""
+        """Run an operation that mixes positions on the whole sequences.
+
+        It gathers with `index_select`, whose gradient adds in a fixed order, unlike that of `[]`.
+        """
         if len(self._firsts) == len(self._places):
             return mix(*arguments)
         spread = (
@@ -47,7 +55,7 @@ def plain_batch(rows: int, adapter: Adapter | None) -> Batch:
 
 
 def _end_to_end(runner: Runner, sequences: list[Scored]) -> tuple[Batch, int]:
-    """Also returns how many blocks its tables name."""
+    """A batch of the sequences laid end to end, and how many blocks its tables use."""
     trace, parts, blocks = runner.trace, [], 0
     for sequence in sequences:
         count = ceil_div(len(sequence.inputs), runner.config.block_size)

@@ -30,16 +30,16 @@ class Policy:
         if not engine.info.generates:
             raise ValueError("a policy needs a model that generates, and this one only pools")
         if engine.config.kv_layout == "shared":
-            raise ValueError('under kv_layout="shared", positions cannot be run side by side')
+            raise ValueError('under kv_layout="shared", a policy cannot run positions in parallel')
         if model is None and engine.info.adapter:
             raise ValueError("the engine has an adapter; pass the PEFT model that it belongs to")
         self.model = module_from(engine.parts.weights.ledger) if model is None else model
         self.recompute = recompute
         self._synced: dict[str, bytes] = {}  # a digest of each tensor that the engine has had
-        self._fingerprint = ""  # that the engine had then
+        self._fingerprint = ""  # the engine's fingerprint after the last sync
 
     def sync(self) -> None:
-        """The engine takes the tensors that have changed, and the adapter that is active."""
+        """Give the engine the tensors that have changed, and the active adapter."""
         engine = self._engine
         with engine.turn():
             if engine.info.base_fingerprint != self._fingerprint or engine.parts.weights.discarded:
@@ -68,14 +68,15 @@ class Policy:
         sampling_masks: abc.Sequence[Any] | None = None,
         exit_loops: abc.Sequence[Ids] | None = None,
     ) -> list[torch.Tensor]:
-        """A float32 tensor for each sequence: of tokens 1 to the end, or of only so many last ones.
+        """Each sequence's logprobs as a float32 tensor: of tokens 1 to the end, or of its last
+        `completion_lengths` tokens.
 
-        `sampling_masks` and `exit_loops` take those of each sequence's completion.
+        `sampling_masks` and `exit_loops` take the values of each sequence's completion.
         """
         scores = self._scores(
             token_ids, temperature, completion_lengths, sampling_masks, exit_loops
         )
-        return [own[:, 0] for own in scores]
+        return [sequence[:, 0] for sequence in scores]
 
     def _scores(
         self,

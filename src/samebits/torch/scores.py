@@ -1,4 +1,4 @@
-"""From logits to the logprob of each row's token, as the sampler has it."""
+"""Turns logits into the logprob of each row's token, as the sampler computes it."""
 
 from collections import abc
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from .operation import Operation
 @dataclass(frozen=True, kw_only=True)
 class Targets:
     tokens: list[int]
-    masks: abc.Sequence[abc.Sequence[int]]  # an empty one allows every token
+    masks: abc.Sequence[abc.Sequence[int]]  # an empty mask allows every token
     temperature: float
     banned: list[int]  # tokens that the checkpoint suppresses. A prompt may still hold them.
 
@@ -26,7 +26,7 @@ class Targets:
                 to_mask(mask, vocab) if mask else None if token in self.banned else usual
                 for token, mask in zip(self.tokens, self.masks, strict=True)
             )
-            draws = [Draw(0, self.temperature, 0, 1.0, 0.0, allowed=own) for own in allowed]
+            draws = [Draw(0, self.temperature, 0, 1.0, 0.0, allowed=mask) for mask in allowed]
             with engine.turn():
                 backend = engine.parts.weights.backend
                 processed = backend.process(backend.upload(logits.detach().numpy()), vocab, draws)
@@ -39,7 +39,7 @@ class Targets:
         return Operation.apply(compute, meaning, logits)
 
     def entropies(self, logits: torch.Tensor) -> torch.Tensor:
-        """A rollout has none, so these are PyTorch's own."""
+        """Each row's entropy. A rollout reports none to match, so PyTorch computes them."""
 
         def meaning(logits: torch.Tensor) -> torch.Tensor:
             logprobs = self._distributions(logits).clamp(min=torch.finfo(logits.dtype).min)

@@ -11,9 +11,9 @@ from ..util.errors import naming
 @dataclass(frozen=True, kw_only=True)
 class Scored:
     inputs: list[int]  # all tokens but the last
-    depths: list[int]  # of each input
+    depths: list[int]  # each input's loops
     targets: list[int]  # what the last inputs predict
-    masks: list[list[int]]  # of each target
+    masks: list[list[int]]  # each target's sampling mask
 
 
 def check_sequences(
@@ -29,14 +29,14 @@ def check_sequences(
                 f"{name} has {len(columns[-1])} entries for {len(sequences)} sequences"
             )
     scored = []
-    for index, own in enumerate(zip(sequences, *columns, strict=True)):
+    for index, arguments in enumerate(zip(sequences, *columns, strict=True)):
         with naming("sequence", index):
-            scored.append(_check(info, *map(_plain, own)))
+            scored.append(_check(info, *map(_plain, arguments)))
     return scored
 
 
 def _check(info: ModelInfo, tokens: Any, length: Any, masks: Any, exit_loops: Any) -> Scored:
-    """Masks and depths belong to the last tokens, as a completion's do."""
+    """Check one sequence. Its masks and depths belong to its last tokens, as a completion's do."""
     tokens = checks.token_ids("the sequence", tokens, info.vocab)
     most = checks.integer("its length", len(tokens), 1, info.max_model_len) - 1
     length = checks.integer("its completion length", most if length is None else length, 0, most)

@@ -22,7 +22,10 @@ Take = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class TrainedWeight(Weight):
-    """It multiplies by each of its tensors in turn, so that they need never be stacked."""
+    """A weight made of a trainer's tensors.
+
+    It multiplies by each tensor in turn, so they are never stacked.
+    """
 
     binding: Binding
     ledger: Ledger
@@ -53,12 +56,18 @@ class TrainedWeight(Weight):
 
     @cached_property
     def _unstacked(self) -> tuple[torch.Tensor, ...]:
-        """Indexed one at a time, each expert would have a gradient as large as them all."""
+        """Each expert's tensor, split in one operation.
+
+        Indexed one at a time, each would get a gradient as large as the stack.
+        """
         return self.data.unbind()
 
 
 class TrainedWeights(Replay):
-    """A family's constructor runs on this, and so derives each vector and bias in PyTorch."""
+    """A reader over a trainer's tensors.
+
+    A family's constructor runs on it, and so derives each vector and bias in PyTorch.
+    """
 
     def __init__(self, live: LiveWeights, module: torch.nn.Module) -> None:
         live.require_trainable()
@@ -67,13 +76,16 @@ class TrainedWeights(Replay):
         adapter = adapter_of(module)
         names = {layer: ledger.find(f"{layer}.weight") or "" for layer in adapter}
         self._factors = {ledger.tied.get(name, name): adapter[x] for x, name in names.items()}
-        # By the id of the engine's own.
+        # Keyed by the id of the engine's own vector.
         self._derived: dict[int, torch.Tensor] = {}
         self._bindings: dict[int, Binding] = {}
         live.loader.build(self)
 
     def twin(self, argument: Any, take: Take) -> Any:
-        """An operation's argument, as the reference takes it. `take` sees or swaps each tensor."""
+        """An operation's argument in the form that the reference takes.
+
+        `take` sees or replaces each tensor.
+        """
         if id(argument) in self._derived:
             return take(self._derived[id(argument)])
         if id(argument) in self._bindings:
@@ -83,12 +95,12 @@ class TrainedWeights(Replay):
         return argument
 
     def floats(self, name: str, *shape: int) -> Any:
-        """The engine's rounded values, with the gradient of the trainer's."""
+        """The engine's rounded values, with the gradient of the trainer's tensor."""
         rounded = self._loaded.floats[name := self._prefix + name]
         if not is_of_text_model(name):
             return rounded
-        own = self._tensor(name).to("cpu", torch.float32)
-        return torch.tensor(rounded) + (own - own.detach())
+        trained = self._tensor(name).to("cpu", torch.float32)
+        return torch.tensor(rounded) + (trained - trained.detach())
 
     def exp(self, values: Any) -> Any:
         return values.exp()
@@ -111,9 +123,9 @@ class TrainedWeights(Replay):
             names = [stack.name]
         tensors = {name: take(self._tensor(name)) for name in names}
         factors = {
-            name: Factors(take(own.down), take(own.up), own.scale)
+            name: Factors(take(module_factors.down), take(module_factors.up), module_factors.scale)
             for name in names
-            if (own := self._factors.get(name))
+            if (module_factors := self._factors.get(name))
         }
         return TrainedWeight(
             spec=binding.spec,

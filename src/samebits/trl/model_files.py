@@ -43,7 +43,10 @@ def _unwrapped(model: Any) -> Any:
 
 
 def _copy_from_base(config: Any, folder: str) -> bool:
-    """An adapter's checkpoint loads its base model's files, unless the model has changed since."""
+    """Copy the base model's files, as an adapter's checkpoint will load them.
+
+    Returns False if the model has changed since.
+    """
     try:
         files = Files(config.name_or_path)
         stored, current = AutoConfig.from_pretrained(files.folder).to_dict(), config.to_dict()

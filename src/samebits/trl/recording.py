@@ -8,7 +8,7 @@ from ..intake.checked import Checked, CheckedRequest
 from ..llm import LLM
 from ..params import SamplingParams
 
-# These change the distribution in ways that no sampling mask shows.
+# These fields change the distribution in ways that no sampling mask shows.
 UNSEEN_BY_THE_POLICY = "presence_penalty frequency_penalty logit_bias bad_words min_tokens"
 UNMASKED = [-1]  # TRL's padding, which the policy takes for a mask that allows every token
 
@@ -51,17 +51,24 @@ class RecordedSamples:
         for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             known = dict(self._masks_within([*prompt, *completion], len(prompt)))
             is_own = are_own[index] if are_own else [1] * len(completion)
-            places = [len(prompt) + at for at, own in enumerate(is_own) if own]
+            places = [len(prompt) + at for at, is_sampled in enumerate(is_own) if is_sampled]
             if not known.keys() >= set(places) and any(x.masks for x in self._samples):
                 raise ValueError(
                     "under top-k, top-p or min-p, a rollout_func must return the token ids that "
                     "trainer.llm was given and gave back, and mark any others 0 in env_mask"
                 )
             found.append([known.get(len(prompt) + at, UNMASKED) for at in range(len(completion))])
-        return found if any(mask != UNMASKED for own in found for mask in own) else None
+        return (
+            found
+            if any(mask != UNMASKED for completion_masks in found for mask in completion_masks)
+            else None
+        )
 
     def _masks_within(self, sequence: list[int], start: int) -> Iterator[tuple[int, list[int]]]:
-        """By position, for the samples that the sequence holds from `start` on. It may cut one."""
+        """The (position, mask) pairs of the recorded samples that a sequence holds from `start` on.
+
+        The last sample may be cut short.
+        """
         for sample in self._samples:
             first, tokens = len(sample.prompt), list(sample.tokens)
             held = sequence[first : first + len(tokens)]

@@ -22,7 +22,7 @@ KEEPS_ALL = 2**31 - 1  # as top_k it cuts nothing, but the mask then shows what 
 
 
 class Rollouts:
-    """Stands where TRL has its `VLLMGeneration`."""
+    """A replacement for TRL's `VLLMGeneration`."""
 
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
         args, model = trainer.args, trainer.accelerator.unwrap_model(trainer.model)
@@ -63,14 +63,14 @@ class Rollouts:
         num_generations: int,
         profiler: AbstractContextManager[Any],
     ) -> tuple[Any, ...]:
-        """TRL's call. A prompt is already there once for each of its generations."""
+        """Generate for TRL, which has already repeated each prompt once for each generation."""
         if any(images or ()):
             raise ValueError(IMAGES)
         with profiler:
             tokens, logprobs, masks = self.sample(prompts, {})
         if self._trainer.args.vllm_enable_sleep_mode:
             self.llm.sleep()  # the policy needs the weights
-        nested = [[[logprob] for logprob in own] for own in logprobs]
+        nested = [[[logprob] for logprob in completion] for completion in logprobs]
         return prompts, tokens, nested, None, masks if self.return_sampling_mask else None
 
     def sample(
@@ -86,7 +86,7 @@ class Rollouts:
         if any(choice.finish_reason == "error" for choice in choices):
             raise RuntimeError(next(x.stop_reason for x in choices if x.finish_reason == "error"))
         logprobs = [
-            [own[token].logprob for token, own in zip(x.token_ids, x.logprobs, strict=True)]
+            [entries[token].logprob for token, entries in zip(x.token_ids, x.logprobs, strict=True)]
             for x in choices
         ]
         masks = [x.sampling_mask and x.sampling_mask.token_ids for x in choices]
@@ -94,7 +94,10 @@ class Rollouts:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[RecordedSamples]:
-        """For a `rollout_func`. Its requests without a seed get one that follows from the step."""
+        """A context that records a `rollout_func`'s samples.
+
+        Its unseeded requests get seeds that follow from the step.
+        """
         self.sync_weights()
         self.llm.engine.intake.seeds.restart(self._next_seeds().getrandbits(SEED_BITS))
         self.llm.recorded = RecordedSamples(self._trainer.temperature)
@@ -104,7 +107,9 @@ class Rollouts:
             self.llm.recorded = None
 
     def _next_seeds(self) -> Random:
-        """They follow from the step, so neither resuming nor evaluating changes a run."""
+        """A generator of seeds that follow from the step, so neither resuming nor evaluating
+        changes a run.
+        """
         trainer = self._trainer
         moment = (trainer.args.seed, trainer.state.global_step, trainer.model.training)
         self._calls[moment] += 1

@@ -11,14 +11,14 @@ import trl
 
 from .rollouts import IMAGES, Rollouts
 
-SUPPORTED = "1.20."  # it builds on methods that TRL does not promise to keep
+SUPPORTED = "1.20."  # the trainer builds on methods that TRL does not promise to keep
 # A checkpoint within a generation cycle holds the rollouts that later steps still train on.
 SAVED_ROLLOUTS, SAVED_ROLLOUTS_VERSION = "samebits_rollouts.pt", 1
 TOOL_MASK, SAMPLING_MASK = 2, 5  # their places in what TRL's `_generate` returns
 
 
 class GRPOTrainer(trl.GRPOTrainer):
-    """It takes TRL's arguments, and `engine_options` for its `llm`.
+    """TRL's GRPOTrainer on samebits. It takes TRL's arguments, and `engine_options` for its `llm`.
 
     TRL sees an engine in its own process, as with `use_vllm`, and logs the importance ratios.
     """
@@ -57,7 +57,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         return {"prompt_ids": prompt_ids, "completion_ids": tokens, "logprobs": logprobs}
 
     def _generate(self, prompts: list[Any]) -> Any:
-        """TRL drops the sampling masks of a `rollout_func`, so they are put back."""
+        """Generate as TRL does, and put back the sampling masks that TRL drops from a
+        `rollout_func`.
+        """
         if self.rollout_func is None:
             return super()._generate(prompts)
         with self.vllm_generation.recording() as recorded:
@@ -100,15 +102,15 @@ class GRPOTrainer(trl.GRPOTrainer):
             raise ValueError(IMAGES)
         is_token = attention_mask.bool()
         is_scored = is_token[:, -logits_to_keep:]
-        sequences = [ids[own] for ids, own in zip(input_ids, is_token, strict=True)]
+        sequences = [ids[present] for ids, present in zip(input_ids, is_token, strict=True)]
         lengths = is_scored.sum(1).tolist()
         masks: list[Any] = [None] * len(sequences)
         if (padded := others.get("sampling_mask")) is not None:
             pairs = zip(padded, lengths, strict=True)
-            masks = [[ids[ids >= 0] for ids in own[:length]] for own, length in pairs]
+            masks = [[ids[ids >= 0] for ids in row_masks[:length]] for row_masks, length in pairs]
         scores, size = [], batch_size or len(sequences)
-        for own in (slice(start, start + size) for start in range(0, len(sequences), size)):
-            arguments = (sequences[own], self.temperature, lengths[own], masks[own])
+        for chunk in (slice(start, start + size) for start in range(0, len(sequences), size)):
+            arguments = (sequences[chunk], self.temperature, lengths[chunk], masks[chunk])
             scores += self.policy._scores(*arguments, with_entropies=compute_entropy)
         # A batch whose completions are all masked must still have a backward pass.
         table = torch.zeros(*is_scored.shape, 1 + compute_entropy, requires_grad=True)

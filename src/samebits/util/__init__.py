@@ -1,1 +1,1 @@
-"""Small things that know nothing of models or requests."""
+"""Helpers that know nothing of models or requests."""

@@ -1,4 +1,7 @@
-"""Whose fault it is that a request failed. Both cross processes, and both are told to a client."""
+"""The errors that say whose fault a failure is.
+
+They cross processes, and clients see their messages.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ class RequestError(ValueError):
 
 
 class EngineError(RuntimeError):
-    """The engine failed on a request that was in order."""
+    """The engine failed on a valid request."""
 
 
 class Aborted(EngineError):
@@ -33,7 +36,7 @@ def too_long_for_memory(capacity: int, excess: str) -> RequestError:
 
 @contextlib.contextmanager
 def naming(noun: str, index: int, among: int | None = None) -> Iterator[None]:
-    """Says which of several things a ValueError is about. The only one needs no name."""
+    """Prefix a ValueError with the item that caused it, unless there is only one item."""
     try:
         yield
     except ValueError as error:

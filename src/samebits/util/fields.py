@@ -21,7 +21,9 @@ TokenId: TypeAlias = Annotated[int, Interval(ge=0, lt=2**31)]
 
 
 def check_fields(record: Any) -> None:
-    """Values are replaced by plain copies, so the caller's later edits do not reach them."""
+    """Check a dataclass's fields, and replace each value with a plain copy that the caller's edits
+    cannot reach.
+    """
     kind: type = type(record)
     for name, validator in _validators(kind).items():
         try:
@@ -31,7 +33,9 @@ def check_fields(record: Any) -> None:
 
 
 def from_text(kind: type, name: str, text: str) -> Any:
-    """A field's value as a command line gives it: as it is, as JSON, or as a list of one."""
+    """A field's value from command-line text, read as a string, as JSON, or as a list of one
+    string.
+    """
     for candidate in (text, decoded(text), [text]):
         if candidate is not None and _validators(kind)[name].validator.isinstance_python(candidate):
             return candidate
@@ -39,7 +43,7 @@ def from_text(kind: type, name: str, text: str) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """What a command line's text stands for: JSON if it is that, and otherwise itself."""
+    """Command-line text parsed as JSON, or the text itself if it is not JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -56,7 +60,7 @@ def _validators(kind: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A list or a dict of Python's own numbers, from NumPy's or from any iterable."""
+    """The value with NumPy's numbers as Python's, and any iterable as a list."""
     if isinstance(value, dict):
         return {_scalar(key): _scalar(x) for key, x in value.items()}
     if checks.is_list_like(value):

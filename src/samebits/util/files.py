@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 
 def cache_folder() -> Path:
-    """Where samebits keeps what it can make again, such as compiled kernels."""
+    """The folder for files that samebits can make again, such as compiled kernels."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("SAMEBITS_CACHE_DIR") or Path(home, "samebits"))
 

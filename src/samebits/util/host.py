@@ -40,9 +40,9 @@ def free_memory(root: Path = ROOT) -> int:
 
 
 def _unreclaimable(group: Path) -> int:
-    """All that a cgroup is charged for, but for the caches that give way under pressure.
+    """The bytes that a cgroup is charged for, less the caches that the kernel can reclaim.
 
-    Shared memory and locked pages are among its "file" pages, but on neither list of them.
+    Shared memory and locked pages count as "file" pages, but are on neither reclaim list.
     """
     stat = _figures(group / "memory.stat")
     if "anon" in stat:  # v2
@@ -64,8 +64,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            own = Path(path.lstrip("/"))
-            yield from (mount / folder for folder in (own, *own.parents))
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
 
 
 def _text(path: Path) -> str:
@@ -80,7 +80,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _number(path: Path) -> int:
-    """Zero if the file is missing, or says "max"."""
+    """The number in a file, or 0 if the file is missing or says "max"."""
     text = _text(path).strip()
     return int(text) if text.isdigit() else 0
 

@@ -6,10 +6,10 @@ from typing import Any
 
 
 class HeldInterrupts:
-    """Within this context SIGINT is noted, and its handler runs on the way out.
+    """A context that defers SIGINT's handler until it exits.
 
-    `_signal` is the C module behind `signal`, whose enum wrappers cost more than a step's
-    scheduling does.
+    It uses `_signal`, the C module behind `signal`, whose enum wrappers cost more than a step's
+    scheduling.
     """
 
     def __enter__(self) -> None:

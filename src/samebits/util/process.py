@@ -1,4 +1,4 @@
-"""Settings for a process of our own. They are not for one that belongs to the user."""
+"""Settings for processes that samebits starts. They are never applied to the user's process."""
 
 import gc
 import logging
@@ -12,7 +12,10 @@ def log_to_stderr() -> None:
 
 
 def shorten_pauses() -> None:
-    """Those of the interpreter, which streams wait for. Call it once all is loaded."""
+    """Shorten the interpreter's pauses, which streams wait for.
+
+    Call this once everything is loaded.
+    """
     gc.collect()
     gc.freeze()  # a full collection would walk every imported module's objects, with the GIL held
-    sys.setswitchinterval(0.001)  # a stream waits so long for each busy thread, at each system call
+    sys.setswitchinterval(0.001)  # how long a stream waits for a busy thread at each system call

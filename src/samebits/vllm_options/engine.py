@@ -82,7 +82,7 @@ _LOGGING = (
     )
     | each(LIST, "collect_detailed_traces")
 )
-# These tune what is refused below, or what works another way here, so nothing is left to tune.
+# These options tune features that are refused below, or that work another way here.
 _OF_PARALLELISM = (
     each(
         SWITCH,
@@ -196,7 +196,7 @@ _SAME_AS_DEFAULT = {
     "max_model_len": ("-1", "auto"),
     "quantization": (
         *("none", "null", ""),
-        # These only say what the checkpoint itself does.
+        # These values only name the checkpoint's own format.
         *("gguf", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "mxfp4"),
     ),
     "kv_cache_dtype": ("float16",),
@@ -241,7 +241,9 @@ def _add(given: dict[str, Any], name: str, value: Any) -> None:
 
 
 def _size(value: Any) -> Any:
-    """As in vLLM, 1k is 1000 and 1K is 1024, and only the former may have a fraction."""
+    """A size with a suffix, as in vLLM: 1k is 1000 and 1K is 1024, and only the first kind may have
+    a fraction.
+    """
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", str(value)):
         base, unit = (1000, match[2]) if match[1] else (1024, match[4].lower())
         return int(Fraction(match[1] or match[3]) * base ** ("kmgt".index(unit) + 1))

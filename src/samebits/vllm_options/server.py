@@ -21,7 +21,7 @@ _IGNORED = each(
         data_parallel_supervisor_port dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s
         dp_supervisor_probe_failure_threshold output_tmp_dir max_inflight""",
 )
-# Besides what changes an answer: what decides who can reach the server, and how.
+# Options that decide who can reach the server are refused too.
 _TLS = "ssl_keyfile ssl_certfile ssl_ca_certs ssl_ciphers"
 _NEUTRAL = (
     each(

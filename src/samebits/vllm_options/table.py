@@ -1,4 +1,6 @@
-"""Sorts keywords into our own, those that make no difference here, and those that we lack."""
+"""Sorts keywords into samebits' own, those that make no difference here, and those that are
+refused.
+"""
 
 import dataclasses
 import difflib
@@ -22,12 +24,18 @@ LIST: list[str] = []
 
 
 class KeywordError(ValueError, TypeError):
-    """Bad input, and also what Python raises for a keyword that a function lacks."""
+    """An error for an unknown keyword.
+
+    It is a ValueError, and also the TypeError that Python would raise.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeywordTable:
-    """A keyword that the caller has itself is the caller's, whatever these tables say."""
+    """vLLM's keywords for one function or class.
+
+    A keyword that the caller itself has always belongs to the caller.
+    """
 
     noun: str
     # Accepted with any value. Each has a sample.
@@ -36,7 +44,7 @@ class KeywordTable:
     # the sample.
     neutral: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     advice: Mapping[str, str] = field(default_factory=dict)
-    # Rewrites vLLM's ways to say something that we have.
+    # Rewrites vLLM's spellings of options that samebits has.
     translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
     none_is_default: bool = False
 
@@ -45,26 +53,30 @@ class KeywordTable:
         return {**self.ignored, **{name: values[0] for name, values in self.neutral.items()}}
 
     def sift(
-        self, given: Mapping[str, Any], own: Mapping[str, Any], spell: Callable[[str], str] = str
+        self,
+        given: Mapping[str, Any],
+        accepted: Mapping[str, Any],
+        spell: Callable[[str], str] = str,
     ) -> dict[str, Any]:
-        """Those of `given` that are in `own`, which holds annotations. One error names all others
-        that cannot be dropped.
+        """The keywords of `given` that are in `accepted`, a mapping of annotations.
+
+        One error names all others that cannot be dropped.
         """
         given = self.translate({str(name): x for name, x in given.items()})
-        found = (self._problem(name, x, own, spell) for name, x in given.items())
+        found = (self._problem(name, x, accepted, spell) for name, x in given.items())
         if problems := [problem for problem in found if problem]:
             raise KeywordError("\n".join(problems))
         for name, value in given.items():
-            if name in self.ignored and name not in own and value:
+            if name in self.ignored and name not in accepted and value:
                 _note_once(spell(name), self.advice.get(name))
-        kept = {name: x for name, x in given.items() if name in own}
+        kept = {name: x for name, x in given.items() if name in accepted}
         return {k: x for k, x in kept.items() if x is not None} if self.none_is_default else kept
 
     def _problem(
-        self, name: str, value: Any, own: Mapping[str, Any], spell: Callable[[str], str]
+        self, name: str, value: Any, accepted: Mapping[str, Any], spell: Callable[[str], str]
     ) -> str | None:
-        if name in own:
-            choices = _choices(own[name]) if name in self.advice else []
+        if name in accepted:
+            choices = _choices(accepted[name]) if name in self.advice else []
             if not choices or value is None or value in choices:
                 return None
             problem = f"must be one of {', '.join(map(repr, choices))}, got {reprlib.repr(value)}"
@@ -74,7 +86,7 @@ class KeywordTable:
             problem = f"is not supported as {reprlib.repr(value)}"
         elif name in self.ignored:
             return None
-        elif close := difflib.get_close_matches(name, [*own, *self.samples], 1, cutoff=0.86):
+        elif close := difflib.get_close_matches(name, [*accepted, *self.samples], 1, cutoff=0.86):
             return f"unknown {self.noun} {spell(name)}; did you mean {spell(close[0])}?"
         else:
             return f"unknown {self.noun} {spell(name)} (see docs/options.md and docs/vllm.md)"
@@ -91,18 +103,21 @@ def annotations(kind: Any) -> dict[str, Any]:
 
 
 def also_takes(vocabulary: KeywordTable) -> Callable[[type[T]], type[T]]:
-    """For a dataclass. The keywords do not become fields, so no flag or request gains them."""
+    """A decorator that lets a dataclass accept a table's keywords.
+
+    They do not become fields, so no flag or request gains them.
+    """
 
     def decorate(kind: Any) -> Any:
-        own, init, assign = annotations(kind), kind.__init__, kind.__setattr__
+        accepted, init, assign = annotations(kind), kind.__init__, kind.__setattr__
 
         @functools.wraps(init)
         def sifting_init(self: Any, /, *arguments: Any, **given: Any) -> None:
-            init(self, *arguments, **vocabulary.sift(given, own))
+            init(self, *arguments, **vocabulary.sift(given, accepted))
 
         def sifting_assign(self: Any, name: str, value: Any) -> None:
             if name in vocabulary.neutral:  # nothing would ever read it
-                vocabulary.sift({name: value}, own)
+                vocabulary.sift({name: value}, accepted)
             assign(self, name, value)
 
         kind.__init__, kind.__setattr__ = sifting_init, sifting_assign

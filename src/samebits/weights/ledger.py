@@ -14,7 +14,7 @@ from ..checkpoints.tensors.names import COMPUTED, spellings
 
 
 class Stack(NamedTuple):
-    """Where one expert's tensor lies in a tensor of them all."""
+    """The place of one expert's tensor within a tensor that stacks all experts."""
 
     name: str
     shape: Shape
@@ -32,7 +32,7 @@ class Source:
 
     name: str
     shape: Shape
-    # Makes [rows, inputs] of it. It uses only what NumPy and PyTorch write alike.
+    # Turns the tensor into [rows, inputs], using only operations that NumPy and PyTorch share.
     arrange: Callable[[Any], Any] = as_it_is
     stack: Stack | None = None
 
@@ -49,12 +49,12 @@ class Binding:
     bias: Any = None  # in the matrix's order
 
     def places(self) -> Iterator[tuple[Source, Array]]:
-        """Each source, with the matrix's row for each of its own."""
+        """Each source, with the matrix row that each of its rows becomes."""
         count = self.spec.experts * self.spec.outputs
         rows = np.arange(count) if self.order is None else np.argsort(self.order)
         for source in self.sources:
-            own, rows = np.split(rows, [source.arranged_shape[0]])
-            yield source, own
+            source_rows, rows = np.split(rows, [source.arranged_shape[0]])
+            yield source, source_rows
 
 
 class Kind(NamedTuple):
@@ -64,20 +64,24 @@ class Kind(NamedTuple):
 
 @dataclass(kw_only=True)
 class Ledger:
-    """What a load made. Lists are in the order in which a family's constructor asks."""
+    """The record of a load: which tensors made which weights.
 
-    tensors: Tensors  # that it was loaded from
-    kinds: dict[str, Kind] = field(default_factory=dict)  # of each tensor that the model uses
+    Lists follow the order of a family's constructor.
+    """
+
+    tensors: Tensors  # the source of the load
+    kinds: dict[str, Kind] = field(default_factory=dict)  # for each tensor that the model uses
     hashes: dict[str, str] = field(default_factory=dict)
-    floats: dict[str, Array] = field(default_factory=dict)  # the small ones, which the host keeps
+    # The small tensors, which the host keeps.
+    floats: dict[str, Array] = field(default_factory=dict)
     stacks: dict[str, list[Source]] = field(default_factory=dict)
     tied: dict[str, str] = field(default_factory=dict)  # other names of a tensor
-    ignored: list[str] = field(default_factory=list)  # the beginnings of names
+    ignored: list[str] = field(default_factory=list)  # prefixes of tensors that are never read
     matrices: list[tuple[Binding, Matrix]] = field(default_factory=list)
     vectors: list[Vector] = field(default_factory=list)
 
     def find(self, name: str) -> str | None:
-        """The name here of a tensor or a stack, or None for one that the model never reads."""
+        """The ledger's name for a tensor or a stack, or None if the model never reads it."""
         for spelling in spellings(name):
             if spelling in self.kinds or spelling in self.stacks or spelling in self.tied:
                 return spelling

@@ -33,7 +33,10 @@ HARMLESS = re.compile(
 
 
 class Loader(Generic[M]):
-    """Knows a model's shape from config.json alone, so options are checked before any download."""
+    """Loads one model.
+
+    It knows the model's shape from config.json alone, so options are checked before any download.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class Loader(Generic[M]):
             return self.build(weights), weights.ledger
 
     def quantized_copy(self, ledger: Ledger) -> tuple[M, float]:
-        """Of the loaded model, in 4 bits. Also gives its size as a share of that model's."""
+        """A 4-bit copy of the loaded model, and its size as a share of that model's."""
         dry = DryWeights(ledger.tensors, self.backend, BITS["int4"])
         self.build(dry)
         self._check_memory(dry.bytes, f"the quantised weights of {self.checkpoint.name}")
@@ -83,7 +86,7 @@ class Loader(Generic[M]):
         return tensors if self._dtype == "auto" else ConvertedTensors(tensors, self._dtype)
 
     def _check(self, tensors: Tensors) -> int:
-        """Returns the bytes that the weights will take."""
+        """Check the tensors in a dry run, and return the bytes that the weights will take."""
         weights = DryWeights(tensors, self.backend, self.bits)
         self.build(weights)
         self._report_widening(weights)

@@ -19,19 +19,19 @@ from .updates import to_array
 CONFIG = "adapter_config.json"
 FILES = ("adapter_model.safetensors", "adapter_model.bin")
 FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
-# These are read, or say how it was trained or which tensors it has. Any other must be off.
+# Keys that are read, or that only describe the training or the tensors. Any other key must be off.
 KNOWN = """
     auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules
     fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha
     lora_dropout megatron_core peft_type peft_version qalora_group_size r rank_pattern alpha_pattern
     revision runtime_config target_modules task_type use_rslora
 """
-# The others change the base model too, which the adapter does not hold.
+# Other initialisations also change the base model, and the adapter does not hold that change.
 INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Factors(NamedTuple):
-    """Of one module, from NumPy or PyTorch. Its sums gain `scale * (x @ down.T) @ up.T`."""
+    """One module's LoRA factors, from NumPy or PyTorch. They add `scale * (x @ down.T) @ up.T`."""
 
     down: Any
     up: Any
@@ -62,16 +62,19 @@ def read_adapter(files: Files, ledger: Ledger) -> dict[str, Factors]:
                 f"the adapter replaces the tensor {name} with other values, which is not "
                 "implemented; merge the adapter into its base model"
             )
-    if lone := [module for module, own in halves.items() if len(own) < 2]:
+    if lone := [module for module, found in halves.items() if len(found) < 2]:
         raise ValueError(f"the adapter has only one of lora_A and lora_B for {lone[0]}")
     return {
-        module: Factors(own["A"], own["B"], _scale(config, module, len(own["A"])))
-        for module, own in halves.items()
+        module: Factors(found["A"], found["B"], _scale(config, module, len(found["A"])))
+        for module, found in halves.items()
     }
 
 
 def bind_adapter(ledger: Ledger, adapter: Mapping[str, Factors]) -> tuple[list[LowRank], bytes]:
-    """Its terms, and a digest of them: of its numbers and their places, and of no name or path."""
+    """An adapter's low-rank terms, and a digest of their numbers and places.
+
+    No name or path enters the digest.
+    """
     places, terms = linear_modules(ledger), {}
     for module, (down, up, scale) in adapter.items():
         if (name := ledger.find(f"{module}.weight")) is None:
@@ -97,7 +100,7 @@ def bind_adapter(ledger: Ledger, adapter: Mapping[str, Factors]) -> tuple[list[L
 
 
 def linear_modules(ledger: Ledger) -> dict[str, list[tuple[Matrix, Array]]]:
-    """The matrices and rows of each weight. Experts are not modules of their own."""
+    """The matrices and rows that each linear module's weight became. Experts are left out."""
     places: dict[str, list[tuple[Matrix, Array]]] = {}
     for binding, matrix in ledger.matrices:
         if binding.spec.experts == 1:
@@ -122,8 +125,8 @@ def _is_unchanged(ledger: Ledger, given_name: str, values: Array) -> bool:
 
 def _scale(config: Settings, module: str, rank: int) -> float:
     patterns = config.section("alpha_pattern")
-    own = next(_matching(patterns, module), None)
-    alpha = patterns.number(own) if own else config.number("lora_alpha", 8)
+    matched = next(_matching(patterns, module), None)
+    alpha = patterns.number(matched) if matched else config.number("lora_alpha", 8)
     return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
 
 

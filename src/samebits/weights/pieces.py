@@ -16,7 +16,7 @@ PIECE = 1 << 20  # elements read at once
 
 
 def read(tensors: Tensors, source: Source) -> Iterator[Array]:
-    """Runs of a tensor's rows."""
+    """A tensor's rows, a piece at a time."""
     name, shape, start, stop = source.name, source.shape, 0, source.shape[0]
     if (stack := source.stack) and is_stacked(tensors, source):
         name, shape = stack.name, stack.shape
@@ -32,7 +32,7 @@ def is_stacked(tensors: Tensors, source: Source) -> bool:
 
 
 def stored_matrix(tensors: Tensors, source: Source) -> StoredMatrix | None:
-    """Its rows, if they are stored as the matrix has them."""
+    """A source as a `StoredMatrix`, or None if it is not stored in the matrix's layout."""
     stack = source.stack if is_stacked(tensors, source) else None
     name = stack.name if stack else source.name
     if (matrix := tensors.matrix(name)) is None:
@@ -51,7 +51,10 @@ def stored_matrix(tensors: Tensors, source: Source) -> StoredMatrix | None:
 
 
 def matrix_rows(tensors: Tensors, source: Source, spec: MatrixSpec, digest: Any) -> Iterator[Piece]:
-    """In the form that the spec gives. The digest takes in what was stored."""
+    """A source's rows in the form that the spec asks for.
+
+    The stored bytes are added to `digest`.
+    """
     matrix = stored_matrix(tensors, source)
     pieces: Iterable[Piece]
     if matrix:

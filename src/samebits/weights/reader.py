@@ -1,7 +1,9 @@
-"""How a family reads its tensors. They go to the back end a piece at a time, and are hashed.
+"""The reader through which a family gets its tensors. They go to the back end a piece at a time,
+and are hashed.
 
-A family's constructor also runs to update the weights, and over a trainer's parameters. So it does
-to `floats` only what NumPy and PyTorch write alike, and leaves the rest to `exp` and `join`.
+A family's constructor also runs to update the weights, and over a trainer's parameters. So it may
+apply to `floats` only operations that NumPy and PyTorch share, and must use `exp` and `join` for
+the rest.
 """
 
 import copy
@@ -43,7 +45,7 @@ class Weights:
         return inner
 
     def beside(self, module: str) -> Self:
-        """Under a sibling of this module."""
+        """The same weights, with names that are relative to a sibling of this module."""
         outer = copy.copy(self)
         outer._prefix = self._prefix[: self._prefix.rfind(".", 0, -1) + 1]
         return outer.under(module)
@@ -57,7 +59,7 @@ class Weights:
         return self._prefix + name in self._tensors.names()
 
     def ignore(self, *modules: str) -> None:
-        """Modules that a checkpoint may hold, though the model never runs them."""
+        """Mark modules that a checkpoint may hold, though the model never runs them."""
         self.ledger.ignored += [f"{self._prefix}{module}." for module in modules]
 
     def floats(self, name: str, *shape: int) -> Array:
@@ -99,11 +101,10 @@ class Weights:
         order: Array | None = None,
         **ending: Any,
     ) -> Matrix:
-        """One matrix made of the named modules' weights, stacked. Its rows are taken in `order`.
-        `ending` has fields of `MatrixSpec`.
+        """One matrix made by stacking the named modules' weights, with its rows taken in `order`.
 
-        Set `never_quantize` for an exit gate or a router. Such a matrix is tiny, and
-        its rounding would send a row another way.
+        `ending` has fields of `MatrixSpec`. Set `never_quantize` for an exit gate or a router: such
+        a matrix is tiny, and rounding it would send rows another way.
         """
         sources = [self._source(f"{x}.weight", (size, inputs)) for x, size in outputs.items()]
         biases = None if isinstance(bias, bool) else bias
@@ -136,8 +137,10 @@ class Weights:
         bias: Array | None = None,
         activation: Activation | None = None,
     ) -> Matrix:
-        """A tensor of each expert's matrix, which `rearrange` makes [outputs, inputs]. With an
-        activation it is gated. It may be stored as `modules` of each expert, and hashes alike.
+        """A matrix of all experts, from a stacked tensor or from each expert's `modules`.
+
+        Both forms hash alike. `rearrange` turns one expert's tensor into [outputs, inputs]. With an
+        activation, the matrix is gated.
         """
         (count, rows, columns), modules = shape, list(modules) or [name]
         each, whole, sources = rows // len(modules), self._prefix + name, []
@@ -152,12 +155,14 @@ class Weights:
         return self._bind(sources, bias, None, experts=count, bits=self._bits, **ending)
 
     def convolution(self, module: str, outputs: int, *kernel: int) -> Matrix:
-        """One whose stride is its kernel's size, which is a product with each patch."""
+        """A convolution whose stride equals its kernel size, as a matrix that multiplies each
+        patch.
+        """
         shape, bias = (outputs, *kernel), self.floats(f"{module}.bias", outputs)
         return self.rearranged(f"{module}.weight", shape, lambda x: x.reshape(outputs, -1), bias)
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
-        """For `embed`, or a head."""
+        """An embedding table or a head."""
         return self.linear({module: rows}, width, float32_out=True, min_bits=8)
 
     def embedding_and_head(
@@ -179,7 +184,7 @@ class Weights:
         log.warning(message)
 
     def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
-        """Whether a tied head is stored all the same, and with other values."""
+        """Whether a tied head is also stored, with other values than the embedding."""
         if not self.has(head):
             return False
         self._tensors.dtype(head, shape)
@@ -197,7 +202,7 @@ class Weights:
         arrange: Callable[[Any], Any] = as_it_is,
         stack: Stack | None = None,
     ) -> Source:
-        """Checks that the tensor is there."""
+        """A tensor as a matrix's source, after checking that it exists."""
         source = Source(name=self._prefix + name, shape=shape, arrange=arrange, stack=stack)
         stored = stack if stack and is_stacked(self._tensors, source) else source
         self.ledger.kinds[source.name] = Kind(shape, self._tensors.dtype(stored.name, stored.shape))
@@ -255,7 +260,7 @@ class DryWeights(Weights):
         return sum(self._backend.matrix_bytes(x.spec) for x, _ in self.ledger.matrices)
 
     def quantized(self) -> Iterator[tuple[MatrixSpec, StoredMatrix]]:
-        """Each matrix that comes quantised, with what is stored of it."""
+        """Each matrix that is stored quantised, with its stored form."""
         for binding, _ in self.ledger.matrices:
             known = list(filter(None, (stored_matrix(self._tensors, x) for x in binding.sources)))
             if known and (whole := Gathered(known)).quantized_as:
@@ -271,14 +276,14 @@ class DryWeights(Weights):
         return np.broadcast_to(np.float32(0), shape)
 
     def warn(self, message: str) -> None:
-        """The real load will say it."""
+        """Do nothing, since the real load gives the warning."""
 
     def _matrix(self, binding: Binding) -> Matrix:
         return Unloaded(binding.spec)
 
 
 class Replay(Weights):
-    """Goes through a constructor again, beside the ledger of the load."""
+    """A reader that runs a constructor again, following the ledger of the first load."""
 
     def __init__(self, loaded: Ledger, backend: Backend, bits: int | None) -> None:
         super().__init__(loaded.tensors, backend, bits)
@@ -286,15 +291,16 @@ class Replay(Weights):
         self._matrices = (matrix for _, matrix in loaded.matrices)
 
     def warn(self, message: str) -> None:
-        """The load has said it."""
+        """Do nothing, since the load has given the warning."""
 
     def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
         return head not in self._loaded.tied
 
 
 class QuantizedCopy(Replay):
-    """A constructor that runs on this shares the loaded model's small tensors. Its matrices are
-    quantised copies, which follow every update.
+    """A reader that builds a quantised copy of the loaded model.
+
+    The copy shares the small tensors, and its matrices follow every update.
     """
 
     def floats(self, name: str, *shape: int) -> Array:

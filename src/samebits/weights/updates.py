@@ -24,7 +24,10 @@ def tensors_in(folder: str | os.PathLike[str]) -> Iterator[tuple[str, Array]]:
 
 
 def stage(ledger: Ledger, given: Any) -> dict[str, Array]:
-    """Each tensor under its name in the ledger, and in the type that it was loaded in."""
+    """Check and round an update.
+
+    Returns each tensor under its ledger name, in the type that it was loaded in.
+    """
     if not isinstance(given, Mapping) and not checks.is_list_like(given):
         checks.refuse("the weights", "a folder, a dict, or (name, tensor) pairs", given)
     lasts = isinstance(given, Mapping | list | tuple)  # an iterator may fill one buffer again
@@ -49,7 +52,10 @@ def stage(ledger: Ledger, given: Any) -> dict[str, Array]:
 
 
 def to_array(name: str, tensor: Any, dtype: np.dtype[Any]) -> Array:
-    """From PyTorch or NumPy, rounded as a load would. It may share the tensor's memory."""
+    """A PyTorch or NumPy tensor as an array, rounded as a load would.
+
+    It may share the tensor's memory.
+    """
     torch = sys.modules.get("torch")  # whoever has such a tensor has imported it
     if torch and isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
         rounded = tensor.detach().to("cpu", getattr(torch, dtype.name)).contiguous()
@@ -66,7 +72,7 @@ def to_array(name: str, tensor: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def _parts(ledger: Ledger, given_name: str, tensor: Any) -> list[tuple[str, Array]]:
-    """One, or each expert's from a stack."""
+    """The ledger's tensors that a given tensor holds: itself, or each expert's part of a stack."""
     if (name := ledger.find(given_name)) is None:
         return []
     name, experts = ledger.tied.get(name, name), ledger.stacks.get(name, [])
@@ -78,7 +84,9 @@ def _parts(ledger: Ledger, given_name: str, tensor: Any) -> list[tuple[str, Arra
         raise ValueError(
             f"the tensor {given_name} has shape {values.shape}; the model's is {shape}"
         )
-    return [(own, values[x.expert, x.rows]) for own, x in stacks.items()] or [(name, values)]
+    return [(expert_name, values[x.expert, x.rows]) for expert_name, x in stacks.items()] or [
+        (name, values)
+    ]
 
 
 def _words(values: Array) -> Array:
@@ -86,7 +94,10 @@ def _words(values: Array) -> Array:
 
 
 def _is_finite(values: Array) -> bool:
-    """By the bits, which is many times faster for 16-bit types."""
+    """Whether all values are finite.
+
+    It tests the bits, which is many times faster for 16-bit types.
+    """
     words, [infinity] = _words(values), _words(np.array([np.inf], values.dtype))
     sign = 1 << (8 * words.itemsize - 1)
     largest_positive = words.view(f"i{words.itemsize}").max(initial=0)
@@ -94,7 +105,7 @@ def _is_finite(values: Array) -> bool:
 
 
 class Rewriting(Replay):
-    """A constructor that runs on this writes the staged tensors into the loaded model."""
+    """A reader that writes staged tensors into the loaded model, as a constructor runs on it."""
 
     def __init__(
         self, loaded: Ledger, backend: Backend, bits: int | None, staged: dict[str, Array]

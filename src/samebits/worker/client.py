@@ -25,7 +25,7 @@ from .metrics import Metrics
 log = logging.getLogger(__name__)
 
 DEAD = "the engine process has died"
-FLUSH_SECONDS = 30  # that a closing engine gets to finish writing to kv_cache_dir
+FLUSH_SECONDS = 30  # how long a closing engine may go on writing to kv_cache_dir
 
 
 class EngineDied(OSError):
@@ -47,7 +47,7 @@ class EngineClient:
         arguments = (theirs, checkpoint, config, self._pulse)
         self._process = spawn.Process(target=process.main, args=arguments)
         self._process.start()
-        atexit.register(self._process.kill)  # or an error before `close` would wait for it for ever
+        atexit.register(self._process.kill)  # or an error before `close` would hang the exit
         theirs.close()
         self.alive, self._closed, self._flushes = True, False, False
         self._jobs: dict[str, _OpenJob] = {}
@@ -105,7 +105,7 @@ class EngineClient:
 
         def give_up() -> None:
             self._process.kill()
-            receive(None)  # a process that is stuck in a driver does not even die
+            receive(None)  # a process stuck in a driver may not die
 
         threading.Thread(target=read, daemon=True).start()
         watchdog.watch(self._pulse, lambda: self.alive and bool(self._jobs), give_up)
@@ -139,9 +139,10 @@ class EngineClient:
         resume: ResumeState | None = None,
         pause: Callable[[], float] = lambda: 0,
     ) -> AsyncIterator[list[Delta]]:
-        """Returns once the engine has accepted the job. The caller must `release` it.
+        """Submit a job, and return its batches of deltas once the engine has accepted it.
 
-        Batches are at least `pause()` seconds apart, except that the last is never held back.
+        The caller must `release` the job. Batches are at least `pause()` seconds apart, but the
+        last is never held back.
         """
         if not self.alive:
             raise EngineDied(DEAD)
@@ -176,7 +177,7 @@ class EngineClient:
         return batches(acceptance.choices, resume.prefill_only)
 
     async def command(self, command: Command) -> ModelInfo:
-        """Returns the model as it then is."""
+        """Run a command, and return the model's info after it."""
         return (await self.call(command)).info
 
     async def call(self, command: Command) -> Outcome:

@@ -1,4 +1,6 @@
-"""A job inside the engine's process: what of it is still to enter, and what has been sent."""
+"""A job inside the engine's process: its requests that have yet to enter, and the output already
+sent.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ from ..engine.request import Request
 from ..outputs import PoolingRequestOutput, RequestOutput
 from .messages import Delta, PromptScores
 
-MAX_WAITING = 32  # of a job's prompts that stand in the engine's queue, ahead of later jobs
+MAX_WAITING = 32  # the most of one job's prompts in the engine's queue, ahead of later jobs
 
 
 def request_id(job: str, prompt: int) -> str:
@@ -24,22 +26,25 @@ def job_and_prompt(request_id: str) -> tuple[str, int]:
 @dataclass
 class _Sent:
     request: AnyRequest
-    tokens: dict[int, int]  # of each choice whose end has not been sent
+    tokens: dict[int, int]  # tokens sent so far, for each unfinished choice
     prompt_scores: int = 0
     started: bool = False
 
 
 class Job:
-    """Its prompts enter a few at a time, so that others find room beside a job of any size."""
+    """One API call's requests.
+
+    They enter the engine a few at a time, so that other jobs find room.
+    """
 
     def __init__(self, name: str, requests: list[AnyRequest], max_seqs: int) -> None:
         self.name, self._share = name, max_seqs - max_seqs // 4
         self._backlog = deque(enumerate(requests))
-        self._entered: dict[int, _Sent] = {}  # by prompt
+        self._entered: dict[int, _Sent] = {}  # keyed by the prompt's index
 
     @property
     def held_back(self) -> int:
-        """In sequences."""
+        """How many of the job's sequences have yet to enter the engine."""
         return len(self._backlog) * len(self._backlog[0][1].choices) if self._backlog else 0
 
     @property
@@ -63,13 +68,16 @@ class Job:
         return taken
 
     def start(self, prompt: int) -> bool:
-        """Whether this is the first step that the prompt has had."""
+        """Note that a prompt has been scheduled. Returns whether this is its first step."""
         sent = self._entered[prompt]
         first, sent.started = not sent.started, True
         return first
 
     def prompt_scores(self) -> Iterator[PromptScores]:
-        """They go as they are made: a long prompt's would take seconds to send at once."""
+        """The prompt logprobs that are new since the last call.
+
+        A long prompt's would take seconds to send at once.
+        """
         for prompt, sent in self._entered.items():
             if new := (sent.request.prompt_logprobs or [])[sent.prompt_scores :]:
                 sent.prompt_scores += len(new)

@@ -1,4 +1,7 @@
-"""What passes between a client and its engine process. A job is requests that belong together."""
+"""The messages between a client and its engine process.
+
+A job is a group of requests from one API call.
+"""
 
 from collections import abc
 from dataclasses import dataclass, replace
@@ -15,7 +18,7 @@ from ..util.errors import EngineError, RequestError
 
 
 class Submit(NamedTuple):
-    """All of a job's requests are accepted, or none."""
+    """Submits a job. All of its requests are accepted, or none."""
 
     job: str
     requests: abc.Sequence[Checked]
@@ -27,7 +30,7 @@ class Abort(NamedTuple):
 
 
 class Command(NamedTuple):
-    """Calls a method of the engine, or with "abort" ends every request."""
+    """Calls a method of the engine or of its `Updates`. "abort" ends every request."""
 
     name: Literal[
         "abort",
@@ -44,16 +47,16 @@ class Command(NamedTuple):
 
     @property
     def drains(self) -> bool:
-        """Whether it waits for the requests that are under way."""
+        """Whether the command waits for running requests to finish."""
         return self.name in ("drain", "update_weights", "sleep")
 
 
 class Outcome(NamedTuple):
-    """Of the oldest command that had none."""
+    """The result of the oldest unanswered command."""
 
     info: ModelInfo
     error: RequestError | EngineError | None = None
-    value: Any = None  # that the method returned
+    value: Any = None  # the method's return value
 
 
 class Ready(NamedTuple):
@@ -69,7 +72,7 @@ class Acceptance(NamedTuple):
 
 @dataclass(kw_only=True)
 class Delta:
-    """What one choice has gained."""
+    """The output that one choice has gained."""
 
     job: str
     prompt: int
@@ -83,32 +86,33 @@ class Delta:
     stop_reason: int | str | None = None
     error: RequestError | EngineError | None = None  # with the finish reason "error"
     cached_tokens: int = 0
-    prompt_logprobs: list[Logprobs | None] | None = None  # the client adds them to the first
+    prompt_logprobs: list[Logprobs | None] | None = None  # the client adds these to the first delta
     fingerprint: str | None = None
     sampling_mask: list[list[int]] | None = None
-    pooled: Array | None = None  # all that a pooling request gets
-    snapshot: Snapshot | None = None  # with one delta of a job that only prefills
+    pooled: Array | None = None  # a pooling request's whole result
+    snapshot: Snapshot | None = None  # set on one delta of a job that only prefills
 
 
 def join(deltas: list[Delta]) -> list[Delta]:
-    """One delta for each choice, in order of index."""
+    """Merge deltas into one for each choice, in order of index."""
     choices: dict[tuple[int, int], list[Delta]] = {}
     for delta in deltas:
         choices.setdefault((delta.prompt, delta.choice), []).append(delta)
     return [
         replace(
-            own[0],
-            token_ids=[token for delta in own for token in delta.token_ids],
-            text="".join(delta.text for delta in own),
-            logprobs=own[0].logprobs and [x for delta in own for x in delta.logprobs or ()],
-            sampling_mask=own[0].sampling_mask
-            and [x for delta in own for x in delta.sampling_mask or ()],
-            exit_loops=[depth for delta in own for depth in delta.exit_loops],
-            finish_reason=own[-1].finish_reason,
-            stop_reason=own[-1].stop_reason,
-            error=own[-1].error,
+            choice_deltas[0],
+            token_ids=[token for delta in choice_deltas for token in delta.token_ids],
+            text="".join(delta.text for delta in choice_deltas),
+            logprobs=choice_deltas[0].logprobs
+            and [x for delta in choice_deltas for x in delta.logprobs or ()],
+            sampling_mask=choice_deltas[0].sampling_mask
+            and [x for delta in choice_deltas for x in delta.sampling_mask or ()],
+            exit_loops=[depth for delta in choice_deltas for depth in delta.exit_loops],
+            finish_reason=choice_deltas[-1].finish_reason,
+            stop_reason=choice_deltas[-1].stop_reason,
+            error=choice_deltas[-1].error,
         )
-        for _, own in sorted(choices.items())
+        for _, choice_deltas in sorted(choices.items())
     ]
 
 
@@ -122,14 +126,14 @@ class PromptScores(NamedTuple):
 
 @dataclass(kw_only=True)
 class Report:
-    """One step."""
+    """The results and statistics of one step."""
 
     deltas: list[Delta]
     prompt_scores: list[PromptScores]
-    started: list[tuple[str, int]]  # (job, prompt) of those that were scheduled for the first time
+    started: list[tuple[str, int]]  # each (job, prompt) that was scheduled for the first time
     stats: Stats
     seconds: float
-    computed: int  # positions
+    computed: int  # positions computed
     preemptions: int
     drafting_sequences: int
     drafted: int

@@ -213,7 +213,8 @@ class Metrics:
 
     def _log(self, report: Report, now: float) -> None:
         recent, seconds, stats = self._recent, now - self._logged, report.stats
-        # A prompt is counted at its first token, so a long prefill shows only among computed ones.
+        # A prompt is counted at its first token, so a long prefill shows only in the computed
+        # tokens.
         read, written = (recent[f"{kind}_tokens"] / seconds for kind in ("computed", "generation"))
         line = (
             f"{read:.1f} computed and {written:.1f} generated tokens/s; {stats.running} running, "

@@ -41,7 +41,7 @@ def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: 
     for number in (signal.SIGINT, signal.SIGTERM):  # the server drains, and then closes the pipe
         signal.signal(number, signal.SIG_IGN)
     log_to_stderr()
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
+    tqdm.set_lock(threading.RLock())  # tqdm's own lock would be reported as a leaked semaphore
     listener = Listener(pipe)
     pulse.follow(partial(loading_progress, checkpoint.origin))
     try:
@@ -68,7 +68,7 @@ def _warm_up(engine: Engine) -> None:
                 engine.step()
     engine.reset_prefix_cache()
     if engine.info.generates:
-        with contextlib.suppress(RequestError):  # requests that need a grammar will hear why
+        with contextlib.suppress(RequestError):  # requests that need a grammar will get the error
             engine.parts.grammars.compiler.sandbox().prepare()
 
 
@@ -104,7 +104,7 @@ class Listener:
             self.inbox.put(message)
             return
         cancelled = self._cancellations[message.job] = threading.Event()
-        if any(request.constraint for request in message.requests):  # it may have to wait
+        if any(request.constraint for request in message.requests):  # compiling may take a while
             threading.Thread(target=self._build, args=(message, cancelled), daemon=True).start()
         else:
             self._build(message, cancelled)
@@ -133,7 +133,7 @@ class Worker:
         inbox: queue.SimpleQueue[_Built | Abort | Command],
     ) -> None:
         self._engine, self._pipe, self._inbox = engine, pipe, inbox
-        self._jobs: dict[str, Job] = {}  # until the client lets go
+        self._jobs: dict[str, Job] = {}  # kept until the client releases them
         self._commands = deque[Command]()
 
     def run(self, pulse: Pulse) -> None:
@@ -169,7 +169,8 @@ class Worker:
     def _handle(self, message: _Built | Abort | Command) -> None:
         if isinstance(message, Command):
             self._commands.append(message)
-            if message.name == "abort":  # at once, since an earlier command may wait for them
+            # At once, since an earlier command may be waiting for the requests.
+            if message.name == "abort":
                 ended = self._engine.abort_all(Aborted("the request was aborted by /pause"))
                 self._pipe.send(self._report(ended, StepRecord()))
         elif isinstance(message, Abort):
@@ -221,6 +222,9 @@ class Worker:
 
 
 def _logged(task: str, error: Exception) -> EngineError:
-    """The client learns the kind of error. Its message may quote another client's request."""
+    """Log an error, and return one for the client that names only its type.
+
+    The message may quote another client's request.
+    """
     log.error("The engine failed to %s", task, exc_info=error)
     return EngineError(f"the engine failed to {task} ({type(error).__name__}); see its log")

@@ -1,4 +1,4 @@
-"""An engine process, and what it takes to check requests for it."""
+"""An engine process, with the processor that checks requests for it."""
 
 from typing import Self
 

@@ -1,7 +1,7 @@
 """Tells an engine that hangs from one that is slow.
 
-An honest step can take any time, so steps are not timed. The engine's process has a pulse, which
-beats as long as it gets anywhere, and its client gives up on it when that stops.
+A valid step can take any time, so steps are not timed. The engine's process has a pulse, which
+beats whenever it makes progress, and its client gives up when the pulse stops.
 """
 
 import asyncio
@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "SAMEBITS_HANG_SECONDS"
 HANG_SECONDS = 300.0
-LOOKS = 20  # at the pulse, within that time
-MIN_LOADING_SECONDS = 15.0  # of patience, since a new process has no pulse until it has imported
+LOOKS = 20  # how often the pulse is checked within that time
+MIN_LOADING_SECONDS = 15.0  # the least patience while loading, since imports have no pulse
 
-Progress = Callable[[], object]  # gives another value whenever the engine has got somewhere
+Progress = Callable[[], object]  # its value changes whenever the engine makes progress
 
 
 @runtime_checkable
@@ -37,7 +37,7 @@ class CountsTasks(Protocol):
 
 
 class Pulse:
-    """A count in memory that both processes share. The client makes it, and the engine beats it."""
+    """A counter in shared memory. The client creates it, and the engine's process increments it."""
 
     def __init__(self) -> None:
         self.patience = _patience()
@@ -54,7 +54,10 @@ class Pulse:
 
     @contextlib.contextmanager
     def resting(self) -> Iterator[None]:
-        """Waiting for work is no hang, though jobs may be open: their readers can be slow."""
+        """Keep beating while the engine waits for work.
+
+        That is no hang, even if slow readers keep jobs open.
+        """
         self._resting = True
         try:
             yield
@@ -68,7 +71,10 @@ class Pulse:
             threading.Thread(target=self._keep_beating, name="pulse", daemon=True).start()
 
     def wait_for_load(self, is_done: Callable[[float], bool]) -> bool:
-        """Returns False if the pulse stops first. `is_done` waits for at most so many seconds."""
+        """Wait for the load, and return False if the pulse stops first.
+
+        `is_done(seconds)` waits for at most that long.
+        """
         interval = max(self.patience, MIN_LOADING_SECONDS) / LOOKS
         before, missed = self.beats, 0
         while not is_done(interval):
@@ -87,7 +93,9 @@ class Pulse:
 
 
 def loading_progress(checkpoint: Files) -> object:
-    """Reading and compiling touch new memory. A download grows, even if another process runs it."""
+    """A value that changes while a load progresses: page faults, disk reads and
+    downloaded bytes.
+    """
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_minflt, usage.ru_majflt, usage.ru_inblock, checkpoint.downloaded_bytes()
 
@@ -100,7 +108,8 @@ def watch(pulse: Pulse, needed: Callable[[], bool], on_hang: Callable[[], None])
     """Calls `on_hang` on the running loop, once the pulse has stood still while it was `needed`."""
     loop = asyncio.get_running_loop()
 
-    # Looks are counted, not seconds: a machine that wakes from suspension has lost only one.
+    # Checks are counted in place of seconds, so a machine that wakes from suspension has missed
+    # only one.
     def look(before: int, missed: int) -> None:
         beats = pulse.beats
         missed = missed + 1 if beats == before and needed() else 0

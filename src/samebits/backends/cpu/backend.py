@@ -35,7 +35,8 @@ class CpuBackend:
         self._arena = Arena()
         self._intermediates = Workspace()  # stages run one at a time, so they share it
         self._stages = WeakSet[CpuStage]()
-        self._programs: dict[tuple[Callable[..., None], int], Program] = {}  # by kernel and rows
+        # Keyed by kernel and rows.
+        self._programs: dict[tuple[Callable[..., None], int], Program] = {}
         self._matrices = 0
 
     def free_memory(self) -> int:
@@ -45,7 +46,7 @@ class CpuBackend:
         return self._threads.tasks_done
 
     def avoid_float16(self) -> None:
-        """Activations are float32 anyway."""
+        """Do nothing, since activations are always float32."""
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return CpuMatrix.bytes_for(spec, self._packs)
@@ -94,8 +95,8 @@ class CpuBackend:
             term = lora.Term(products.columns(matrix.spec)[outputs], down, up)
             by_matrix.setdefault((matrix.index, len(matrix.bias)), []).append(term)
         adapter = lora.CpuAdapter(self._matrices)
-        for (index, width), own in by_matrix.items():
-            adapter.add(index, width, own)
+        for (index, width), matrix_terms in by_matrix.items():
+            adapter.add(index, width, matrix_terms)
         return adapter
 
     def vector(self, values: Array) -> Array:

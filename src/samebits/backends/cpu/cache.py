@@ -10,10 +10,10 @@ from .runtime.memory import allocate
 
 
 class CpuCache:
-    """Both arrays are [KV layer, head, block, block_size * head_dim].
+    """Keys and values, each as [KV layer, head, block, block_size * head_dim].
 
-    Within a block, values are [slot, dim]. Keys are transposed in runs of `lanes` slots, as
-    [run, dim, slot], so that one vector holds the same dimension of neighbouring positions.
+    Within a block, values are [slot, dim]. Keys are transposed in runs of `lanes` slots, as [run,
+    dim, slot], so that one vector holds the same dimension of neighbouring positions.
     """
 
     def __init__(self, spec: CacheSpec, num_blocks: int) -> None:

@@ -40,7 +40,7 @@ class Storage(Protocol):
 
 class CpuMatrix:
     def __init__(self, spec: MatrixSpec, index: int, arena: Arena, packs: bool = False) -> None:
-        """`index` is its place among its back end's matrices."""
+        """`index` is the matrix's number within its back end."""
         self.spec, self.index, self._arena = spec, index, arena
         self.storage: Storage = _storage_for(spec, packs)(spec, arena)
         self.bias = np.zeros(count_groups(spec) * GROUP, np.float32)
@@ -71,8 +71,8 @@ class CpuMatrix:
         copy = CpuMatrix(replace(self.spec, bits=bits, stored=None), self.index, self._arena)
         copy.bias, places, most = self.bias, columns(self.spec), self._rows_at_once
         for start in range(0, len(places), most):
-            own = places[start : start + most]
-            copy._write(threads, own, self._read(threads, own))
+            piece_places = places[start : start + most]
+            copy._write(threads, piece_places, self._read(threads, piece_places))
         self.copies.append(copy)
         return copy
 
@@ -101,7 +101,7 @@ class CpuMatrix:
         return rows[:, : self.spec.inputs]
 
     def _write(self, threads: Threads, places: Array, rows: Piece) -> None:
-        """One that turns out not to pack well is plain from then on."""
+        """Write rows. A matrix that turns out not to pack well is stored plain from then on."""
         self.storage.write(threads, places, rows)
         if isinstance(packed := self.storage, PackedWeights) and not packed.packs_well:
             self.storage = PlainWeights(self.spec, self._arena)

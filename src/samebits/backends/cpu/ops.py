@@ -1,4 +1,4 @@
-"""The `Ops` of the CPU. It computes nothing itself: it lists the kernel calls that would."""
+"""The `Ops` of the CPU. It computes nothing itself, but records the kernel calls that do."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -59,13 +59,13 @@ NO_INDICES, NO_FLOATS = np.zeros(1, np.int32), np.zeros(1, np.float32)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Activations:
-    """Stands for a tensor while recording. Columns past the width may hold anything."""
+    """A placeholder for a tensor while recording. Columns past the width may hold anything."""
 
     memory: Buffer | Input
-    count: Input  # of its rows
+    count: Input  # the row count
     width: int
     stride: int
-    first_column: int | None = None  # if it is a view
+    first_column: int | None = None  # set if this is a view
     dtype: str = "float32"  # or int32, within one operation
 
 
@@ -135,7 +135,10 @@ class Recorder:
         mixture: Mixture,
         residual: Activations | None = None,
     ) -> Activations:
-        """Task counts are fixed, and the kernels read each expert's rows from `starts`."""
+        """Record a mixture of experts.
+
+        Task counts are fixed, and the kernels read each expert's rows from `starts`.
+        """
         up: Any = mixture.up
         down: Any = mixture.down
         rows, count, top_k = x.count, up.spec.experts, mixture.top_k
@@ -243,14 +246,24 @@ class Recorder:
         return out
 
     def whole(self, x: Activations) -> Activations:
-        """A copy of a view, for the kernels that take no stride."""
+        """The tensor, copied if it is a view, for kernels that take no stride."""
         return x if x.first_column is None else self._copy(x)
 
     def _slots(self, layer: Convolution | Recurrence) -> tuple[Argument, ...]:
         """The spans, their slots, the layer's part of the first slot, and the size of a slot."""
         assert self._states is not None
-        own, size = self._states[0, self._trace.state_offsets[layer] :], self._states.shape[1]
-        return ROW_COUNT, SPAN_STARTS, self._column(STATE_IN), self._column(STATE_OUT), own, size
+        layer_states, size = (
+            self._states[0, self._trace.state_offsets[layer] :],
+            self._states.shape[1],
+        )
+        return (
+            ROW_COUNT,
+            SPAN_STARTS,
+            self._column(STATE_IN),
+            self._column(STATE_OUT),
+            layer_states,
+            size,
+        )
 
     def _lower(self, x: Activations, weight: CpuMatrix) -> Activations:
         out = self._new(x.count, lora.HEADER + self._adapter_rank)
@@ -289,7 +302,10 @@ class Recorder:
         return out
 
     def _product_tasks(self, x: Activations, weight: CpuMatrix) -> int:
-        """Few rows are bound by memory, which likes long streams; many want an even finish."""
+        """How many tasks a product gets.
+
+        With few rows, memory favours long streams; with many, small tasks finish evenly.
+        """
         groups_each = ceil_div(weight.storage.layout[0], self._threads)
         return min(max(self._most(x.count) // 8, 1), groups_each, 16) * self._threads
 
@@ -302,7 +318,8 @@ class Recorder:
             )
         if isinstance(weight.storage, quantized.QuantizedWeights):
             x = self.whole(x)
-            if weight.storage.format.table == "float8":  # which meets them as they are
+            # 8-bit floats multiply unrounded activations.
+            if weight.storage.format.table == "float8":
                 return x
             blocks, words = weight.storage.layout[1], dots.activation_words(weight.storage.format)
             out = self._new(x.count, blocks * words)

@@ -62,7 +62,10 @@ class Recording:
 
 
 class CpuStage:
-    """Only its results have memory of their own, since they must outlast other stages' calls."""
+    """A recorded stage.
+
+    Only its results have their own memory, since they must outlast other stages' calls.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class CpuStage:
         adapters, rank, _ = batch.adapters or NO_ADAPTERS
         recording = self._recording_for(_bucket(rows), _bucket(wanted), rank)
         self._intermediates.take(recording.intermediate_floats)
-        own = self.results.take(recording.result_floats)
+        result_memory = self.results.take(recording.result_floats)
         columns = [batch.columns[column] for column in self._trace.columns]
         memory = (self._intermediates.address, self.results.address)
         given: list[Any] = [rows, wanted, *memory, batch.starts, adapters, *columns, *inputs]
@@ -96,7 +99,7 @@ class CpuStage:
                 results.append(given[x.memory.number])
             else:
                 start = recording.result_offsets[x.memory]
-                floats = own[start : start + given[x.count.number] * x.stride]
+                floats = result_memory[start : start + given[x.count.number] * x.stride]
                 results.append(floats.reshape(-1, x.stride))
         return tuple(results)
 
@@ -104,7 +107,10 @@ class CpuStage:
         self._recordings.clear()
 
     def _recording_for(self, rows: int, wanted: int, rank: int) -> Recording:
-        """Without adapters the rank is 0, and no call is spent on them."""
+        """The recording for these capacities, made on first use.
+
+        A rank of 0 records no adapter calls.
+        """
         if (rows, wanted, rank) not in self._recordings:
             capacity = {ROW_COUNT: rows, WANTED_COUNT: wanted}
             recorder = Recorder(

@@ -29,7 +29,7 @@ Holder = CudaMatrix | CudaCache | LastingRows
 def open_device(memory_share: float) -> Device:
     if triton.knobs.runtime.interpret:
         from .runtime.interpreter import (
-            Interpreter,  # reaches into Triton, which a GPU need not risk
+            Interpreter,  # imported late, since it reaches into Triton's internals
         )
 
         return Interpreter(memory_share)
@@ -37,8 +37,10 @@ def open_device(memory_share: float) -> Device:
 
 
 class CudaBackend:
-    """With `compute_in_float32`, weights keep their type and all else is float32. Otherwise
-    weights and activations share the 16-bit type that suits the first weight to load.
+    """A GPU's back end.
+
+    With `compute_in_float32`, weights keep their type and all else is float32. Otherwise weights
+    and activations share the 16-bit type that suits the first weight to load.
     """
 
     name = "cuda"
@@ -111,7 +113,7 @@ class CudaBackend:
         return lasting
 
     def discard(self, holders: Iterable[Holder]) -> None:
-        self._queue.deferred.clear()  # what an interrupted step has left
+        self._queue.deferred.clear()  # work left by an interrupted step
         for stage in self._stages:
             stage.graphs.clear()
         for holder in holders:
@@ -156,7 +158,7 @@ class CudaBackend:
         return scoring.score(self._queue, logits, vocab, tokens, top)
 
     def close(self) -> None:
-        """Frees memory at once. Left to PyTorch, it would stay this process's until it ends."""
+        """Free the memory at once. PyTorch would keep it until the process ends."""
         self.discard(list(self._holders))
 
     def _weight_type(self, stored: np.dtype[Any]) -> torch.dtype:

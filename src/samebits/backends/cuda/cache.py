@@ -15,7 +15,9 @@ from .runtime.queue import TYPES, Queue
 
 
 class CudaCache:
-    """`data` is [block, KV layer, head, slot, dim], with the key heads before the value heads."""
+    """Keys and values in one tensor: [block, KV layer, head, slot, dim], with the key heads before
+    the value heads.
+    """
 
     def __init__(self, queue: Queue, spec: CacheSpec, num_blocks: int) -> None:
         self.spec, self._queue = spec, queue
@@ -34,7 +36,7 @@ class CudaCache:
 
     @torch.inference_mode(False)
     def read(self, blocks: abc.Sequence[int]) -> Array:
-        """The array lies in pinned memory. Going a block at a time takes no device memory."""
+        """Copy blocks to pinned host memory. Copying one block at a time needs no device memory."""
         saved = self._queue.device.pinned(len(blocks), *self.data.shape[1:], dtype=self.data.dtype)
 
         def save() -> None:
@@ -56,7 +58,10 @@ class CudaCache:
         self._queue.run()
 
     def copy_layers(self, block: int, slot: int, source: range, targets: range) -> None:
-        """Tokens that exit in the same pass share a launch."""
+        """Queue a copy of one token's KV layers.
+
+        Tokens that exit in the same pass share a launch.
+        """
         last = self._queue.deferred[-1] if self._queue.deferred else None
         if not (last and last.work == self._copy):
             self._copies = []
@@ -103,7 +108,7 @@ def repeat_layers(
     HEAD_LANES: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program fills one target KV layer of one token."""
+    """Copy KV layers. Each program fills one target KV layer of one token."""
     copy, nth = copies + 6 * tl.program_id(0), tl.program_id(1)
     if nth < tl.load(copy + 5):
         block, slot = tl.load(copy), tl.load(copy + 1)

@@ -19,15 +19,15 @@ PIECE = 1 << 22  # elements that are written at once
 
 
 class CudaMatrix:
-    """If it is gated, the rows of its two halves alternate."""
+    """A weight on a GPU. If it is gated, the rows of its two halves alternate."""
 
     def __init__(self, device: Device, spec: MatrixSpec, dtype: torch.dtype, index: int) -> None:
         """`dtype` is that of plain weights, and `index` its place among its back end's matrices."""
         self._device, self.spec, self.index = device, spec, index
         self.depth = depth_of(spec.inputs, spec.format)
         self.parts = {
-            name: Memory(device, spec.experts * spec.outputs, width, dtype=own)
-            for name, (width, own) in _parts_of(spec, dtype).items()
+            name: Memory(device, spec.experts * spec.outputs, width, dtype=part_type)
+            for name, (width, part_type) in _parts_of(spec, dtype).items()
         }
         self.bias: torch.Tensor | None = None  # float32, in the stored order
         self.input_order = None
@@ -37,7 +37,9 @@ class CudaMatrix:
 
     @staticmethod
     def bytes_for(spec: MatrixSpec, dtype: torch.dtype) -> int:
-        row = sum(width * own.itemsize for width, own in _parts_of(spec, dtype).values())
+        row = sum(
+            width * part_type.itemsize for width, part_type in _parts_of(spec, dtype).values()
+        )
         return spec.experts * spec.outputs * row
 
     @property
@@ -45,25 +47,27 @@ class CudaMatrix:
         return Stored(**{name: memory.data for name, memory in self.parts.items()})
 
     def places(self, rows: Array) -> Array:
-        """Where these of its rows are stored."""
+        """The stored positions of these rows."""
         if not self.spec.gated:
             return rows
-        own, half = rows % self.spec.outputs, self.spec.outputs // 2
-        return rows - own + own % half * 2 + own // half
+        within_expert, half = rows % self.spec.outputs, self.spec.outputs // 2
+        return rows - within_expert + within_expert % half * 2 + within_expert // half
 
     def write(self, rows: Array, pieces: Iterable[Piece]) -> None:
         places, most = self._device.move(self.places(rows).astype(np.int64)), self._rows_at_once
         for piece in pieces:
             for start in range(0, len(piece), most):
                 part = piece[start : start + most]
-                own, places = places[: len(part)], places[len(part) :]
+                part_places, places = places[: len(part)], places[len(part) :]
                 if isinstance(part, Blocks):
                     arrays = part.arrays().items()
-                    self._write_blocks(own, {name: self._device.move(x) for name, x in arrays})
+                    self._write_blocks(
+                        part_places, {name: self._device.move(x) for name, x in arrays}
+                    )
                 else:
-                    self._write_floats(own, self._device.move(part))
+                    self._write_floats(part_places, self._device.move(part))
                 for copy in self.copies:
-                    copy._write_floats(own, self._read(own))
+                    copy._write_floats(part_places, self._read(part_places))
 
     def write_bias(self, bias: Array) -> None:
         if self.bias is None:
@@ -114,7 +118,7 @@ class CudaMatrix:
 
 
 def _parts_of(spec: MatrixSpec, dtype: torch.dtype) -> dict[str, tuple[int, torch.dtype]]:
-    """The width and the type of each array that it has."""
+    """The width and type of each of a matrix's arrays."""
     if not (form := spec.format):
         return {"data": (spec.inputs, dtype)}
     depth = depth_of(spec.inputs, form)

@@ -71,7 +71,10 @@ class Launcher:
         y: Activations | None = None,
         constant: Constant = 1.0,
     ) -> Activations:
-        """One that has a single input may be working on logits, so its result is float32."""
+        """An elementwise operation.
+
+        With one input it may be working on logits, so its result is then float32.
+        """
         second, dtype = (y.data, self.dtype) if y else (None, torch.float32)
         out = rowwise.pointwise(self.device, kind, x.data, second, constant, dtype)
         return Activations(out, x.wanted)
@@ -121,13 +124,15 @@ class Launcher:
         return Activations(out, wanted=True)
 
     def whole(self, x: Activations, dtype: torch.dtype) -> torch.Tensor:
-        """In that type, and not as a view."""
+        """The activations in that type, as a contiguous tensor."""
         if x.data.dtype == dtype and x.data.stride(0) == x.data.shape[1]:
             return x.data
         return rowwise.copy(self.device, x.data, dtype)
 
     def _view(self, x: Activations) -> torch.Tensor:
-        """For a kernel that takes a stride."""
+        """The activations in the working type, possibly as a view, for a kernel that takes a
+        stride.
+        """
         return x.data if x.data.dtype == self.dtype else self.whole(x, self.dtype)
 
     def _added(self, residual: Activations | None) -> torch.Tensor | None:

@@ -32,7 +32,7 @@ def quantize(rows: torch.Tensor, form: BlockFormat) -> dict[str, torch.Tensor]:
 
 
 def _sum(blocks: torch.Tensor) -> torch.Tensor:
-    """By halves. PyTorch's own order depends on how many rows come at once."""
+    """Sum blocks by halves. PyTorch's own order depends on how many rows come at once."""
     while blocks.shape[2] > 1:
         left, right = blocks.chunk(2, 2)
         blocks = left + right

@@ -17,7 +17,7 @@ from .runtime.memory import LastingRows
 from .runtime.queue import LazyTensor, Queue
 
 GRAPH_ROWS = 512  # with more, kernels run long enough to hide their launches
-MAX_GRAPHS = 128  # of one stage; each holds buffers, and mixed steps come in many capacities
+MAX_GRAPHS = 128  # for one stage; each holds buffers, and mixed steps have many capacities
 
 
 @dataclass
@@ -51,7 +51,8 @@ class CudaStage:
     ) -> None:
         self._queue, self._trace, self._layout = queue, trace, Layout(trace)
         self._caches, self._states, self._dtype = caches, states, dtype
-        # By capacity and input types, least recently used first. None has been run only once.
+        # Keyed by capacity and input types, least recently used first. None marks a capacity that
+        # has run only once.
         self.graphs: dict[tuple[object, ...], Graph | None] = {}
 
     def __call__(self, batch: Batch | None, *inputs: LazyTensor) -> tuple[LazyTensor, ...]:

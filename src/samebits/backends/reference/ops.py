@@ -53,8 +53,8 @@ class Weight:
     bias: torch.Tensor
 
     def sums(self, x: torch.Tensor, expert: int) -> torch.Tensor:
-        own = slice(expert * self.spec.outputs, (expert + 1) * self.spec.outputs)
-        return x @ self.data[own].T + self.bias[own]
+        expert_rows = slice(expert * self.spec.outputs, (expert + 1) * self.spec.outputs)
+        return x @ self.data[expert_rows].T + self.bias[expert_rows]
 
     def apply(self, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
         spec, sums = self.spec, self.sums(x, expert)
@@ -70,7 +70,9 @@ class Weight:
 
 @dataclass
 class ReferenceCache:
-    """A token's keys and values are one tensor, so gradients flow through the cache."""
+    """A cache that keeps each token's keys and values as one tensor, so that gradients flow through
+    it.
+    """
 
     spec: CacheSpec
     # By KV layer, block and slot: [2, kv_heads, head_dim].
@@ -152,8 +154,8 @@ class ReferenceOps:
         out = x.new_zeros(len(x), down.spec.width)
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
-            own = down.apply(up.apply(x[rows], expert), expert)
-            out = out.index_add(0, rows, own * weights[rows, ranks, None])
+            expert_out = down.apply(up.apply(x[rows], expert), expert)
+            out = out.index_add(0, rows, expert_out * weights[rows, ranks, None])
         return out if residual is None else residual + out
 
     def columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
@@ -242,20 +244,23 @@ class ReferenceOps:
         shape: tuple[int, ...],
         advance: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]],
     ) -> torch.Tensor:
-        """`advance` takes a state and a row, and gives the next state and the row's output."""
+        """Run a recurrent layer.
+
+        `advance` takes a state and a row, and gives the next state and the row's output.
+        """
         assert self.batch and self.states is not None
         sources, targets = self._column(STATE_IN), self._column(STATE_OUT)
         offset, outputs = self.trace.state_offsets[layer], []
         for start, stop in pairwise(self.batch.starts.tolist()):
             state = self.states.new_zeros(shape)
-            own = slice(offset, offset + state.numel())
+            state_columns = slice(offset, offset + state.numel())
             if sources[start] != NO_STATE:
-                state = self.states[sources[start], own].clone().view(shape)
+                state = self.states[sources[start], state_columns].clone().view(shape)
             for row in range(start, stop):
                 state, output = advance(state, row)
                 outputs.append(output)
                 if targets[row] != NO_STATE:
-                    self.states[targets[row], own] = state.flatten()
+                    self.states[targets[row], state_columns] = state.flatten()
         return torch.stack(outputs)
 
     def _heads(self, x: torch.Tensor, layer: Attention, norm: Norm | None) -> torch.Tensor:
@@ -289,7 +294,10 @@ def mix(
     layer: Attention,
     sees: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Each is [position, head, dim]. `sees` is a [query, key] mask; by default all see all."""
+    """Attention over [position, head, dim] tensors.
+
+    `sees` is a [query, key] mask, and by default all see all.
+    """
     scores = torch.einsum("qhd,phd->hqp", queries, keys) * layer.scale
     if layer.softcap:
         scores = _softcap(scores, layer.softcap)
@@ -301,7 +309,7 @@ def mix(
 
 
 def rounded_to(x: torch.Tensor, dtype: np.dtype[Any]) -> torch.Tensor:
-    """As a cache rounds, saturating. The gradient passes through unchanged."""
+    """Round values as a cache does, saturating. The gradient passes through unchanged."""
     stored = getattr(torch, dtype.name)
     largest = torch.finfo(stored).max
     return x.detach().clamp(-largest, largest).to(stored).to(x.dtype) + _zero_with_gradient(x)

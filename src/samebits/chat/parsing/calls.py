@@ -1,4 +1,4 @@
-"""Reads what follows the start of a call. Each reader says whether it found any."""
+"""Reads the tool calls that follow a start tag. Each reader returns whether it found any."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -55,7 +55,8 @@ class CallReader:
         if found:
             yield from text.skip()
             return True
-        # Only what follows shows whether it was cut, and that must not depend on when it is asked.
+        # Only the following text shows whether the call was cut, and the answer must not depend on
+        # streaming.
         is_closed = bool(form.end) and text.taken[-1:] == [form.end]
         if not is_closed and (yield from self._is_cut_here()):
             text.take(len(text.buffer))
@@ -71,7 +72,10 @@ class CallReader:
         return text.is_cut and FUNCTION.startswith(text.buffer)
 
     def _whole(self) -> Pausing[bool]:
-        """A tag within a string is data."""
+        """Read calls in a syntax that is parsed whole, not streamed.
+
+        A tag within a string is data.
+        """
         text, form, body = self._text, self._format, ""
         while True:
             piece, tag = yield from text.read(form.end, form.start)
@@ -122,7 +126,7 @@ class CallReader:
         return found
 
     def _json_call(self) -> Pausing[bool]:
-        """In the usual order of keys, its arguments stream."""
+        """Read one JSON call. If the name comes first, the arguments are streamed."""
         pieces: list[str] = []
         is_first, is_streamed = True, False
 
@@ -141,7 +145,7 @@ class CallReader:
         return is_streamed or self._unusual_call(decode("".join(pieces)))
 
     def _unusual_call(self, call: Any) -> bool:
-        """Keys in another order, or no arguments."""
+        """Emit a complete call whose keys are in another order, or that has no arguments."""
         if not isinstance(call, dict) or not self._may_be_called(call.get("name")):
             return False
         arguments = call.get("arguments") or call.get("parameters") or {}
@@ -151,7 +155,10 @@ class CallReader:
         return isinstance(arguments, dict)
 
     def _may_be_called(self, name: Any) -> bool:
-        """Without a tag, only its name tells a call from an answer in JSON."""
+        """Whether this name can be a call's.
+
+        Without a start tag, only a known name tells a call from a JSON answer.
+        """
         return bool(
             name and isinstance(name, str) and (self._format.start or name in self._schemas)
         )

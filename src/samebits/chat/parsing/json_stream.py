@@ -1,4 +1,4 @@
-"""Passes on a call's arguments as they arrive, so that what has been passed on ends as JSON."""
+"""Streams a call's arguments, and makes sure that the streamed text ends as valid JSON."""
 
 import re
 
@@ -9,7 +9,7 @@ INVALID = "invalid_json"  # the key under which a model's malformed text reaches
 CLOSERS = {"{": "}", "[": "]"}
 STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 SCALAR = r"(?:true|false|null|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)(?=[\s,\]}])"
-# A value's start, with what must precede it: in an array or an object, and first there or later.
+# The start of a value, with the punctuation before it: in an array or an object, first or later.
 VALUE = rf'\s*(?P<value>["{{\[]|{SCALAR})'
 NEXT = {
     (container, is_first): re.compile(("" if is_first else r"\s*,") + key + VALUE, re.ASCII)
@@ -22,14 +22,17 @@ UNFINISHED_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{0,3})?")
 
 
 class JsonStream:
-    """Valid JSON passes unchanged. Text is held back until it is known to continue the object."""
+    """A filter for streamed JSON.
+
+    Valid JSON passes unchanged, and other text is held until it is known to continue the object.
+    """
 
     def __init__(self, sink: Sink) -> None:
         self._sink, self._held = sink, ""
-        self._closers: list[str] = []  # of the containers that are open
+        self._closers: list[str] = []  # the closing brackets of the open containers
         self._has_begun = self._in_string = False
         self._is_first = True  # whether the innermost container is still empty
-        self._has_members = False  # whether the outermost one has any
+        self._has_members = False  # whether the outermost object has any members
 
     def feed(self, text: str) -> None:
         self._held += text
@@ -37,7 +40,10 @@ class JsonStream:
             pass
 
     def finish(self, is_cut: bool) -> None:
-        """Close what is open, unless a limit has cut the reply. Text that is left gets a key."""
+        """Close the open containers, unless a limit has cut the reply.
+
+        Leftover text goes under the key `INVALID`.
+        """
         if is_cut:
             self._sink(self._held if self._closers else "")
             return
@@ -45,7 +51,7 @@ class JsonStream:
             self._sink(encode(_as_arguments(self._held.strip())))
             return
         was_in_string = self._in_string
-        self.feed("" if was_in_string else " ")  # which ends a number
+        self.feed("" if was_in_string else " ")  # a space ends a pending number
         if not self._closers:
             return
         left = self._held.strip(" \t\r\n,")
@@ -95,7 +101,7 @@ class JsonStream:
 
 
 def _as_arguments(text: str) -> object:
-    """The arguments that a text other than a JSON object stands for."""
+    """The arguments that a text stands for, when the text is not a JSON object."""
     value = decode(text)
     value = python_literal(value) if isinstance(value, str) else value
     return value if isinstance(value, dict) else {INVALID: text} if text else {}

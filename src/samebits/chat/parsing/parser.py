@@ -1,4 +1,4 @@
-"""The outline of a reply: reasoning, then content and calls."""
+"""Parses the outline of a reply: reasoning, then content and calls."""
 
 import re
 from collections.abc import Mapping
@@ -19,8 +19,10 @@ class ReplyParser:
         schemas: Mapping[str, Any] | None = None,
         enforced: bool = False,
     ) -> None:
-        """`phase` is where the output starts. Without `schemas`, calls are left in the content.
-        If a grammar has `enforced` the calls, nothing that it has not seen to is taken for one.
+        """`phase` is where the output starts.
+
+        Without `schemas`, calls stay in the content. If a grammar has `enforced` the calls, only
+        what that grammar covers counts as a call.
         """
         self._format, self._schemas, self._text = form, schemas, Scanner()
         self._calls = CallReader(self._text, form.calls, schemas or {}, enforced)
@@ -58,7 +60,7 @@ class ReplyParser:
                 text.emit("content", space + marker)
 
     def _reasoning(self) -> Pausing[None]:
-        """It lasts until its end tag, or else until the calls with which the reply ends."""
+        """Read reasoning, up to its end tag or up to the calls that end the reply."""
         text, end = self._text, self._format.thinking.end
         openers = () if self._enforced else self._calls.openers
         yield from text.skip()
@@ -69,7 +71,7 @@ class ReplyParser:
             assert marker
             if (yield from self._calls.may_follow(marker)):
                 if not (yield from self._ends_the_reply(end)):
-                    openers = ()  # so the model only thinks of calls
+                    openers = ()  # an answer follows, so these calls are only reasoning
                 elif (yield from self._calls.read(marker)):
                     break
             text.emit("reasoning", space + marker)
@@ -90,7 +92,7 @@ class ReplyParser:
 
     def _channels(self, phase: str) -> Pausing[None]:
         text = self._text
-        if phase != "open":  # it goes on with a message
+        if phase != "open":  # the output continues a message
             yield from text.until(partial(text.emit, "content"), END)
         while True:
             header, found = yield from text.read(BODY)

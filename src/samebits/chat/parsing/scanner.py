@@ -15,16 +15,16 @@ Sink: TypeAlias = Callable[[str], object]
 
 
 class Part(NamedTuple):
-    kind: str  # "reasoning", "content", "call" (its name) or "arguments" (of the latest call)
+    kind: str  # "reasoning", "content", "call" (a name) or "arguments" (of the latest call)
     text: str
 
 
 class Scanner:
     def __init__(self) -> None:
         self.buffer, self.ended = "", False
-        self.is_cut = False  # by a limit, so that what looks like the start of markup is that
+        self.is_cut = False  # whether a limit ended the reply, so a partial tag counts as markup
         self.parts: list[Part] = []
-        self.taken: list[str] = []  # since a parser last emptied it
+        self.taken: list[str] = []  # consumed text, since a parser last emptied this list
 
     def emit(self, kind: str, text: str) -> None:
         if text:
@@ -37,17 +37,19 @@ class Scanner:
         return text
 
     def put_back(self, text: str) -> None:
-        """Return what was taken last."""
+        """Put the last consumed text back into the buffer."""
         self.rewind(len(self.taken) - bool(text))
 
     def rewind(self, mark: int = 0) -> None:
-        """Return all that was taken since `taken` had that length."""
+        """Put back all that was consumed since `taken` had this length."""
         self.buffer = "".join(self.taken[mark:]) + self.buffer
         del self.taken[mark:]
 
     def follows(self, *texts: str, at_end: bool = False) -> Pausing[bool]:
-        """Whether one of these comes next, after any whitespace. Nothing is consumed.
-        `at_end` is the answer if the reply ends there, or if a limit has cut one of them.
+        """Whether one of the markers comes next, after any whitespace.
+
+        Nothing is consumed. `at_end` is the result if the reply ends there, or if a limit cut a
+        marker.
         """
         while True:
             ahead = self.buffer.lstrip()
@@ -60,7 +62,7 @@ class Scanner:
             yield
 
     def sees(self, text: str) -> Pausing[bool]:
-        """Whether that comes next."""
+        """Whether `text` comes next."""
         while len(self.buffer) < len(text) and text.startswith(self.buffer) and not self.ended:
             yield
         return self.buffer.startswith(text)
@@ -71,7 +73,7 @@ class Scanner:
         return is_next
 
     def opens_with(self, text: str) -> Pausing[bool]:
-        """Whether that comes after any whitespace, which only then is dropped."""
+        """Whether `text` comes after any whitespace. The whitespace is dropped only if it does."""
         while text.startswith(self.buffer.lstrip()) and not self.ended:
             yield
         if is_next := self.buffer.lstrip().startswith(text):
@@ -79,7 +81,7 @@ class Scanner:
         return is_next
 
     def skip(self, characters: str | None = None) -> Pausing[None]:
-        """By default, whitespace."""
+        """Consume leading characters of this set, by default whitespace."""
         while True:
             self.take(len(self.buffer) - len(self.buffer.lstrip(characters)))
             if self.buffer or self.ended:

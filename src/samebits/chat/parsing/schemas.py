@@ -1,4 +1,4 @@
-"""What a function's JSON schema says of its parameters, wherever it says it."""
+"""Finds a function's parameters and their types, wherever its JSON schema declares them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +38,7 @@ def types_of(schema: Any, parameter: str) -> set[str]:
 
 
 def _in_place(root: Any, schemas: list[Any]) -> Iterator[dict[str, Any]]:
-    """These schemas, and all those that they apply to the same value."""
+    """These schemas, and all the subschemas that apply to the same value."""
     nodes, seen = list(schemas), set()
     while nodes:
         node = nodes.pop()

@@ -1,4 +1,4 @@
-"""Arguments that are not written as JSON: raw by their schema, or in Python's or Gemma's way."""
+"""Parses arguments that are not JSON: raw values, and Python's or Gemma's notation."""
 
 import ast
 import json
@@ -30,7 +30,10 @@ AFTER_KEY, SPACE, SEPARATORS = re.compile(r"[:=]"), re.compile(r"\s*"), re.compi
 
 
 class OpenString(ValueError):
-    """A text ends inside a string, so a tag that seemed to end the text is part of that string."""
+    """Raised when a text ends inside a string.
+
+    A tag that seemed to end the text is then part of the string.
+    """
 
 
 def decode(text: str) -> Any:
@@ -96,7 +99,7 @@ class _Reader:
         return match
 
     def skip(self, pattern: re.Pattern[str] = SPACE) -> str:
-        """Returns the character that then comes, if any does."""
+        """Consume a pattern, and return the next character, if there is one."""
         self.match(pattern)
         return self._text[self._at : self._at + 1]
 
@@ -139,5 +142,5 @@ class _Reader:
             return token[len(GEMMA_QUOTE) : -len(GEMMA_QUOTE)]
         if (text := decode(token)) is not token:
             return text
-        with warnings.catch_warnings(action="ignore"):  # of escapes that Python leaves as they are
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes, which Python keeps
             return ast.literal_eval(token.replace("\n", "\\n"))

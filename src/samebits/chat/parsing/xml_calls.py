@@ -52,7 +52,10 @@ class XmlReader:
         return name.strip(" \"'") if marker == ">" else ""
 
     def _value(self, types: set[str], others: list[str] | None) -> Pausing[None]:
-        """Strings are written raw and other values as JSON, so only the schema tells them apart."""
+        """Read one parameter's value.
+
+        Strings are raw and other values are JSON, so only the schema tells them apart.
+        """
         text = self._text
         yield from text.accept("\n")
         if types == {"string"}:

@@ -11,14 +11,17 @@ HEADS = (*GENERATING_HEADS, *CLASSIFYING_HEADS, "ForMaskedLM", "ForPreTraining")
 
 
 class Architecture(NamedTuple):
-    """For example, `Qwen3ForCausalLM` has the body `Qwen3` and the head `ForCausalLM`."""
+    """A model class's name and parts.
+
+    `Qwen3ForCausalLM` has the body `Qwen3` and the head `ForCausalLM`.
+    """
 
     name: str  # empty if config.json names none
     body: str
     head: str | None  # None for a bare body, and for a head that is not known
 
     def is_bare_body_of(self, model_type: object) -> bool:
-        """Whether it is that type's model without any head, such as Qwen3Model."""
+        """Whether this class is the model type's body without any head, such as Qwen3Model."""
         return self.name.lower().replace("_", "") == re.sub("[_-]", "", f"{model_type}model")
 
 

@@ -13,7 +13,7 @@ SAME_NAMES = "temperature top_k top_p min_p repetition_penalty presence_penalty 
 FIELDS = {name: name for name in SAME_NAMES.split()} | {"max_new_tokens": "max_tokens"}
 STOPPING = {"min_new_tokens": "min_tokens", "stop_strings": "stop"}
 BANS = ("suppress_tokens", "bad_words_ids")
-# What else transformers obeys, each with the highest value that turns it off.
+# Other keys that transformers obeys, each with the highest value that turns it off.
 UNIMPLEMENTED = dict.fromkeys(
     ("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty", "min_length"), 1
 ) | dict.fromkeys(
@@ -29,16 +29,20 @@ UNIMPLEMENTED = dict.fromkeys(
 def read_generation_config(
     files: SmallFiles, config: dict[str, Any], source: str
 ) -> dict[str, Any]:
-    """`source` chooses the sampling defaults. The checkpoint's end tokens outlive its choice."""
+    """The generation settings in force.
+
+    `source` chooses where the sampling defaults come from, and the checkpoint's end tokens are kept
+    whichever it is.
+    """
     if files.has(FILE):
-        own = files.json(FILE)
+        stored = files.json(FILE)
     else:  # before that file existed, transformers kept its keys in config.json
-        own = {key: config[key] for key in (*FIELDS, "do_sample") if key in config}
-        own |= {key: config[key] for key in (*STOPPING, *BANS) if config.get(key)}
-        own |= {key: config[key] for key in _unimplemented(config)}
+        stored = {key: config[key] for key in (*FIELDS, "do_sample") if key in config}
+        stored |= {key: config[key] for key in (*STOPPING, *BANS) if config.get(key)}
+        stored |= {key: config[key] for key in _unimplemented(config)}
     if source == "auto":
-        return own
-    ends = {key: x for key, x in own.items() if key == "eos_token_id"}
+        return stored
+    ends = {key: x for key, x in stored.items() if key == "eos_token_id"}
     if source == "vllm":
         return ends
     if not (path := Path(source, FILE).expanduser()).is_file():
@@ -47,7 +51,7 @@ def read_generation_config(
 
 
 def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
-    """The SamplingParams fields that it sets."""
+    """The SamplingParams fields that a generation config sets."""
     given = {key: x for key, x in generation_config.items() if x is not None}
     defaults = {ours: given[key] for key, ours in FIELDS.items() if key in given}
     defaults |= {ours: given[key] for key, ours in STOPPING.items() if given.get(key)}

@@ -6,7 +6,7 @@ from typing import Any
 from .settings import Settings
 
 SECTIONS = ("text_config", "vision_config", "audio_config", "embd_layer")
-INHERITED = ("tie_word_embeddings", "quantization_config")  # the whole model's settings decide
+INHERITED = ("tie_word_embeddings", "quantization_config")  # keys that the text model inherits
 OTHER_MODALITIES = re.compile(
     "vision|visual|image|audio|speech|multi_modal|connector|embed_tokens_extend"
 )

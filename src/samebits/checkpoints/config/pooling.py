@@ -1,4 +1,4 @@
-"""What a checkpoint says of pooling: its labels, and sentence-transformers' module files."""
+"""A checkpoint's pooling settings: its labels, and sentence-transformers' module files."""
 
 import re
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +14,8 @@ Rows: TypeAlias = Literal["first", "last", "mean", "all"]
 Activation: TypeAlias = Literal["normalize", "sigmoid", "softmax"] | None
 
 MODES: dict[str, Rows] = {"cls": "first", "lasttoken": "last", "mean": "mean"}
-OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}  # flags, each after "pooling_mode_"
+# Older flags, each prefixed with "pooling_mode_".
+OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
 POOLING_KEYS = "pooling_mode.*|include_prompt|(word_)?embedding_dimension"
 ACTIVATIONS: dict[str, Activation] = {"Identity": None, "Sigmoid": "sigmoid", "Softmax": "softmax"}
 PROBLEMS: dict[str, Activation] = {
@@ -26,7 +27,10 @@ PROBLEMS: dict[str, Activation] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Modules:
-    """Without the files, these are the defaults."""
+    """The settings in sentence-transformers' module files.
+
+    The defaults apply if there are no such files.
+    """
 
     rows: Rows | None = None
     normalize: bool = True
@@ -35,11 +39,11 @@ class Modules:
     lower_case: bool = False
     prompt: str = ""  # goes before each text
     score_activation: Activation = "sigmoid"
-    obstacle: str | None = None  # what they ask for that is not implemented
-    form: InputForm | None = None  # unless inputs are plain texts with their special tokens
+    obstacle: str | None = None  # an error message, if the files ask for something unimplemented
+    form: InputForm | None = None  # None for plain texts with their special tokens
 
     def identity(self) -> dict[str, Any]:
-        """What the fingerprint covers. `form` enters only where it applies."""
+        """The fields that the fingerprint covers. `form` is included only if it is set."""
         fields = asdict(self) | {"obstacle": bool(self.obstacle)}
         return {name: x for name, x in fields.items() if name != "form" or x}
 
@@ -65,14 +69,18 @@ def contrasted_labels(config: Settings) -> tuple[int, int] | None:
 
 
 def label_activation(config: Settings, modules: Modules) -> Activation:
-    """What makes probabilities of a classifier's logits."""
+    """The activation that turns a classifier's logits into probabilities."""
     if (problem := str(config.get("problem_type"))) in PROBLEMS:
         return PROBLEMS[problem]
     return modules.score_activation if len(label_names(config)) == 1 else "softmax"
 
 
 def read_modules(checkpoint: Checkpoint) -> Modules:
-    """A language model can generate all the same, so a fault here is kept for whoever pools."""
+    """Read the module files.
+
+    An error is stored as `obstacle` and raised only on pooling, since a language model can still
+    generate.
+    """
     try:
         return _read(checkpoint)
     except ValueError as error:
@@ -84,8 +92,8 @@ def _read(checkpoint: Checkpoint) -> Modules:
     adapter = checkpoint.adapter
     has_own = adapter and (adapter.has("modules.json") or adapter.has(name))
     files: SmallFiles = adapter if adapter and has_own else checkpoint.files
-    own = Settings(files.json(name), file=name)
-    modules = Modules(score_activation=_score_activation(own, Settings(checkpoint.config)))
+    settings = Settings(files.json(name), file=name)
+    modules = Modules(score_activation=_score_activation(settings, Settings(checkpoint.config)))
     if not files.has("modules.json"):
         return modules
     body = read_transformer_module(files)
@@ -93,11 +101,11 @@ def _read(checkpoint: Checkpoint) -> Modules:
         "tokenizer_config.json"
     )
     longest = tokenizer.get("model_max_length")
-    prompt = own.section("prompts").get(str(own.get("default_prompt_name")), "")
+    prompt = settings.section("prompts").get(str(settings.get("default_prompt_name")), "")
     modules = replace(
         modules,
         normalize=False,
-        dimensions=own.optional_size("truncate_dim"),
+        dimensions=settings.optional_size("truncate_dim"),
         max_length=body.max_length or (longest if type(longest) is int else None),
         lower_case=body.lower_case,
         prompt=checks.text(f"the default prompt in {name}", prompt),
@@ -141,10 +149,10 @@ def _rows(pooling: Settings) -> Rows:
     return MODES[mode]
 
 
-def _score_activation(own: Settings, config: Settings) -> Activation:
-    """Releases of sentence-transformers have kept it in three places."""
+def _score_activation(library_settings: Settings, config: Settings) -> Activation:
+    """A reranker's activation. Releases of sentence-transformers have stored it in three places."""
     places = [
-        (own, "activation_fn"),
+        (library_settings, "activation_fn"),
         (config.section("sentence_transformers"), "activation_fn"),
         (config, "sbert_ce_default_activation_function"),
     ]

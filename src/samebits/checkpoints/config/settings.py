@@ -7,7 +7,10 @@ from ...util import checks
 
 
 class Settings:
-    """A null counts as absent. Without a default, a setting is required."""
+    """A JSON object with checked getters.
+
+    A null counts as absent, and a setting without a default is required.
+    """
 
     def __init__(self, values: dict[str, Any], prefix: str = "", file: str = "config.json") -> None:
         self.values, self._prefix, self._file = values, prefix, file
@@ -38,7 +41,10 @@ class Settings:
         return self.number(name) if self.get(name) else None
 
     def one_each(self, name: str, count: int, default: list[Any] | None = None) -> list[Any]:
-        """A list with an entry for each of so many layers or dimensions. It may be longer."""
+        """A list setting with one entry for each of `count` layers or dimensions.
+
+        Extra entries are dropped.
+        """
         values = self._required(name, default)
         if not isinstance(values, list) or len(values) < count:
             checks.refuse(self._label(name), f"a list of {count} entries", values)
@@ -53,7 +59,7 @@ class Settings:
         return Settings(self.get(name, {}), f"{self._prefix}{name}.", self._file)
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        """These apply where a key is left out. A null stays one."""
+        """A copy with these values for absent keys. A key that is null stays null."""
         return Settings(defaults | self.values, self._prefix, self._file)
 
     def with_values(self, **values: Any) -> "Settings":
@@ -89,22 +95,30 @@ class Settings:
 
 
 def override(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """Replaces top-level keys. Those of a multimodal model reach its text model too."""
+    """The config with top-level keys replaced.
+
+    In a multimodal config they reach the text model too.
+    """
     try:
         values = json.loads(json.dumps(values))
     except (TypeError, ValueError):
         checks.refuse("hf_overrides", "JSON data", values)
     if values and (text := Settings(config).section("text_config").values):
-        own = {key: x for key, x in values.items() if key not in ("model_type", "text_config")}
-        own |= Settings(values).section("text_config").values
-        return config | values | {"text_config": override(text, own)}
+        text_values = {
+            key: x for key, x in values.items() if key not in ("model_type", "text_config")
+        }
+        text_values |= Settings(values).section("text_config").values
+        return config | values | {"text_config": override(text, text_values)}
     if values.keys() & {"rope_theta", "rope_scaling", "rope_parameters"}:
         config = _make_way_for_rope(config, values)
     return config | values
 
 
 def _make_way_for_rope(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """RoPE has two layouts, and either can override either. The older is of full attention."""
+    """The config without the RoPE settings that an override replaces.
+
+    RoPE has two layouts, and either can override either. The older one describes full attention.
+    """
     newer = Settings(config).section("rope_parameters").values
     others = {}
     if full := Settings(newer).section("full_attention").values:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..files import SmallFiles
 from .settings import Settings
 
-# The first of these that holds anything counts. Older releases named the file for the model.
+# The first non-empty file counts. Older releases named the file after the model.
 FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -39,7 +39,7 @@ HARMLESS_PROCESSING = {
 
 @dataclass(frozen=True, kw_only=True)
 class InputForm:
-    special_tokens: bool = True  # whether a plain text gets the tokenizer's
+    special_tokens: bool = True  # whether a plain text gets the tokenizer's special tokens
     # If set, texts go through the chat template: as strings ("flat"), or as lists of parts.
     messages: str | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""GGUF files, presented under transformers' names, so that no family knows of them."""
+"""GGUF files, presented under transformers' names, so that families need no GGUF code."""

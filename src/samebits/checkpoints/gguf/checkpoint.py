@@ -1,4 +1,4 @@
-"""A GGUF file as a checkpoint. It shows its metadata as the JSON files that transformers has."""
+"""A GGUF file as a checkpoint."""
 
 import json
 from pathlib import Path

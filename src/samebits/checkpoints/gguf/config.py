@@ -39,26 +39,31 @@ ROPE_KEYS = {
     "truncate": "rope.scaling.yarn_truncate",
 }
 SLIDING, FULL = "sliding_attention", "full_attention"
-# Every so many layers attend in full, unless the file gives another period.
+# The period of full-attention layers, unless the file gives another.
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "gpt-oss": 2}
 WITHOUT_ROPE_BASE = ("bert", "gpt2", "gemma2")  # no RoPE, or llama.cpp's default is the family's
 
 
 class Described:
-    """A header, with its architecture's own keys and what most families make of them."""
+    """A GGUF header, with getters for its architecture's keys and for the config that most families
+    share.
+    """
 
     def __init__(self, name: str, header: Header) -> None:
         self.name, self.tensors = name, header.tensors
         self.architecture = str(header.metadata.get("general.architecture"))
         prefix = f"{self.architecture}."
-        own = {
+        family_keys = {
             k.removeprefix(prefix): x for k, x in header.metadata.items() if k.startswith(prefix)
         }
-        self.own, self._all = Settings(own, prefix, name), Settings(header.metadata, file=name)
+        self.own, self._all = (
+            Settings(family_keys, prefix, name),
+            Settings(header.metadata, file=name),
+        )
 
     @property
     def layers(self) -> int:
-        """The last blocks may only predict further tokens, for a drafter."""
+        """The number of layers, without any last blocks that form a draft head."""
         count = self.own.size("block_count") - self.own.size("nextn_predict_layers", 0, least=0)
         if count > len(self.tensors):
             raise ValueError(f"{self.name} has {len(self.tensors)} tensors, for {count} layers")
@@ -80,7 +85,10 @@ class Described:
         return matrix.floats().ravel().tolist()
 
     def renamed(self, keys: dict[str, str]) -> Config:
-        """Where a key has a value for each layer, this takes the largest."""
+        """Config values for these GGUF keys.
+
+        If a key has a value for each layer, the largest is taken.
+        """
         found = {name: self.own.get(key) for name, key in keys.items()}
         return {
             name: max(x) if isinstance(x, list) else x
@@ -89,7 +97,7 @@ class Described:
         }
 
     def refuse_unimplemented(self) -> None:
-        """These keys make llama.cpp compute something else, whatever the architecture."""
+        """Refuse the keys that make llama.cpp compute something else, whatever the architecture."""
         for key in (x for x in self._all.values if x.startswith("prism.hadamard.")):
             self._all.refuse(key, "; the weights are stored in a Hadamard basis")
         self.own.forbid("attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.alpha")
@@ -107,7 +115,8 @@ class Described:
             "rope_scaling": self._rope_scaling(),
         }
         config["sliding_window"] = config.get("sliding_window") or None
-        if self.architecture not in WITHOUT_ROPE_BASE:  # a family's own default may be another
+        # The family's default may differ from llama.cpp's.
+        if self.architecture not in WITHOUT_ROPE_BASE:
             config.setdefault("rope_theta", 10000.0)
         slides = self.own.get("attention.sliding_window_pattern")
         if type(slides) is int and slides != WINDOW_PERIODS.get(self.architecture, slides):
@@ -117,7 +126,10 @@ class Described:
         return config
 
     def rotated_share(self, head_dim: int) -> float:
-        """Half a dimension more, so that rounding down gives the count back."""
+        """The partial rotary factor.
+
+        It includes half a dimension extra, so that rounding down gives the exact count.
+        """
         rotated = self.own.size("rope.dimension_count", head_dim)
         return 1.0 if rotated == head_dim else (rotated + 0.5) / head_dim
 
@@ -136,7 +148,8 @@ class Described:
         # As in llama.cpp, a factor without a type is linear, and has an older name.
         factor = self.own.get("rope.scaling.factor", self.own.get("rope.scale_linear")) or 1
         kind = self.own.get("rope.scaling.type", "none" if factor == 1 else "linear")
-        if "rope_freqs.weight" in self.tensors:  # Llama 3's, as a divisor of each frequency
+        # Llama 3's scaling, as a divisor for each frequency.
+        if "rope_freqs.weight" in self.tensors:
             if kind not in ("none", "linear"):
                 self.own.refuse("rope.scaling.type", " beside rope_freqs.weight")
             scale = self.own.with_values(factor=factor).number("factor") if kind == "linear" else 1
@@ -157,7 +170,7 @@ def _smollm3(file: Described) -> Config:
 
 
 def _qwen3(file: Described) -> Config:
-    """A reranker keeps only the rows of "yes" and "no" of its head."""
+    """Qwen3's extra config. A reranker's file keeps only the head's rows for "yes" and "no"."""
     if "cls.output.weight" not in file.tensors:
         return {}
     config = _classifier(file, "Qwen3")
@@ -169,61 +182,65 @@ def _qwen3_moe(file: Described) -> Config:
 
 
 def _gated_delta(file: Described) -> Config:
-    own, heads = file.own, file.own.size("ssm.time_step_rank")
+    keys, heads = file.own, file.own.size("ssm.time_step_rank")
     recurs = file.each_has("ssm_a")
     return _qwen3_moe(file) | {
         "layer_types": ["linear_attention" if x else FULL for x in recurs],
         "partial_rotary_factor": file.rotated_share(file.head_dim),
-        "num_experts": own.get("expert_count", 0),
-        "linear_conv_kernel_dim": own.size("ssm.conv_kernel"),
-        "linear_key_head_dim": own.size("ssm.state_size"),
-        "linear_value_head_dim": own.size("ssm.inner_size") // heads,
-        "linear_num_key_heads": own.divisor("ssm.group_count", heads),
+        "num_experts": keys.get("expert_count", 0),
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
+        "linear_num_key_heads": keys.divisor("ssm.group_count", heads),
         "linear_num_value_heads": heads,
     }
 
 
 def _gemma(file: Described) -> Config:
-    """No file has the scale of scores. As in llama.cpp, only the 27B models' is unusual."""
-    own, is_third = file.own, file.architecture == "gemma3"
+    """Gemma's extra config.
+
+    No file stores the attention scale, so it follows llama.cpp: only the 27B models have an unusual
+    one.
+    """
+    keys, is_third = file.own, file.architecture == "gemma3"
     is_27b = file.layers == (62 if is_third else 46)
-    width = own.size("embedding_length") // own.size("attention.head_count")
+    width = keys.size("embedding_length") // keys.size("attention.head_count")
     config: Config = {"query_pre_attn_scalar": width if is_27b else file.head_dim}
     if is_third:
-        config["rope_local_base_freq"] = own.get("rope.freq_base_swa")
-        if not own.get("attention.sliding_window"):
+        config["rope_local_base_freq"] = keys.get("rope.freq_base_swa")
+        if not keys.get("attention.sliding_window"):
             config["sliding_window_pattern"] = 1
     return config
 
 
 def _gemma4(file: Described) -> Config:
-    own = file.own
-    slides = own.one_each("attention.sliding_window_pattern", file.layers)
-    kv_heads, inner = own.get("attention.head_count_kv"), own.get("feed_forward_length")
+    keys = file.own
+    slides = keys.one_each("attention.sliding_window_pattern", file.layers)
+    kv_heads, inner = keys.get("attention.head_count_kv"), keys.get("feed_forward_length")
     kv_heads = dict(zip(slides, kv_heads, strict=False)) if isinstance(kv_heads, list) else {}
     divisors = file.numbers("rope_freqs.weight")
-    full = {"rope_type": "proportional", "rope_theta": own.number("rope.freq_base")}
+    full = {"rope_type": "proportional", "rope_theta": keys.number("rope.freq_base")}
     full["partial_rotary_factor"] = divisors.count(1) / len(divisors)
     has_keys, has_values = file.each_has("attn_k.weight"), file.each_has("attn_v.weight")
     return {
-        "head_dim": own.size("attention.key_length_swa"),
-        "global_head_dim": own.size("attention.key_length"),
-        "num_key_value_heads": kv_heads.get(True, own.get("attention.head_count_kv")),
+        "head_dim": keys.size("attention.key_length_swa"),
+        "global_head_dim": keys.size("attention.key_length"),
+        "num_key_value_heads": kv_heads.get(True, keys.get("attention.head_count_kv")),
         "num_global_key_value_heads": kv_heads.get(False),
         "attention_k_eq_v": has_keys != has_values,
-        "num_kv_shared_layers": own.get("attention.shared_kv_layers"),
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers"),
         "intermediate_size": inner[0] if isinstance(inner, list) else inner,
         "use_double_wide_mlp": isinstance(inner, list) and len(set(inner)) > 1,
-        "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input", 0),
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
         "vocab_size_per_layer_input": file.tensors.get(
             "per_layer_token_embd.weight", file.tensor("token_embd.weight")
         ).shape[0],
         "enable_moe_block": file.has("ffn_gate_inp.weight"),
-        "top_k_experts": own.get("expert_used_count"),
+        "top_k_experts": keys.get("expert_used_count"),
         "rope_scaling": None,
         "rope_parameters": {
             FULL: full,
-            SLIDING: {"rope_theta": own.get("rope.freq_base_swa", 1e4)},
+            SLIDING: {"rope_theta": keys.get("rope.freq_base_swa", 1e4)},
         },
     }
 
@@ -251,7 +268,7 @@ def _gpt_oss(file: Described) -> Config:
 
 
 def _granite(file: Described) -> Config:
-    own, has_experts = file.own, bool(file.own.get("expert_count"))
+    file_keys, has_experts = file.own, bool(file.own.get("expert_count"))
     keys = {
         "attention_multiplier": "attention.scale",
         "embedding_multiplier": "embedding_scale",
@@ -264,14 +281,16 @@ def _granite(file: Described) -> Config:
     }
     shared = "blk.0.ffn_up_shexp.weight" if has_experts else "blk.0.ffn_up.weight"
     has_shared = shared in file.tensors or not has_experts
-    scale = own.get("attention.scale") or file.head_dim**-0.5
+    scale = file_keys.get("attention.scale") or file.head_dim**-0.5
     return file.renamed(keys) | {
         "attention_multiplier": scale,
         "layer_types": ["mamba" if x else "attention" for x in file.each_has("ssm_a")],
-        "position_embedding_type": "rope" if own.flag("rope.scaling.finetuned", True) else "nope",
-        "num_local_experts": own.get("expert_count", 0),
+        "position_embedding_type": "rope"
+        if file_keys.flag("rope.scaling.finetuned", True)
+        else "nope",
+        "num_local_experts": file_keys.get("expert_count", 0),
         "shared_intermediate_size": file.tensor(shared).shape[0] if has_shared else 0,
-        "mamba_expand": own.size("ssm.inner_size", 1) // own.size("embedding_length"),
+        "mamba_expand": file_keys.size("ssm.inner_size", 1) // file_keys.size("embedding_length"),
         "mamba_conv_bias": file.has("ssm_conv1d.bias"),
     }
 
@@ -290,7 +309,10 @@ def _lfm2(file: Described) -> Config:
 
 
 def _bert(file: Described) -> Config:
-    """RoBERTa's positions have been cut to BERT's."""
+    """BERT's extra config.
+
+    The converter has already cut RoBERTa's position table to BERT's form.
+    """
     config = file.renamed({"layer_norm_eps": "attention.layer_norm_epsilon"})
     config["type_vocab_size"] = math.prod(file.tensor("token_types.weight").shape[:-1])
     config["max_position_embeddings"] = file.tensor("position_embd.weight").shape[0]
@@ -345,5 +367,5 @@ def config_of(file: Described) -> Config:
             f"{', '.join(ARCHITECTURES)}"
         )
     file.refuse_unimplemented()
-    model_type, own = ARCHITECTURES[file.architecture]
-    return {"model_type": model_type} | file.usual() | own(file)
+    model_type, read_extras = ARCHITECTURES[file.architecture]
+    return {"model_type": model_type} | file.usual() | read_extras(file)

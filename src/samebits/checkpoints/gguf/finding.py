@@ -10,14 +10,16 @@ MAGIC = b"GGUF"
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 
-# Files that go with a model and are none: image encoders, importance matrices and drafters.
+# Files that accompany a model: image encoders, importance matrices and drafters.
 SIDECAR = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash|eagle3|dspark)-[^/]*$", re.IGNORECASE)
 
 
 def find_named_file(
     model: object, revision: str | None, download_dir: str | None
 ) -> tuple[Files, str] | None:
-    """For a path, `repo:QUANT` or `repo/name.gguf`. A folder may stand for the repository."""
+    """The folder and file of a GGUF model named as a path, `repo:QUANT` or `repo/name.gguf`, or
+    None. A folder may stand for the repository.
+    """
     if not isinstance(model, str | os.PathLike) or (path := Path(model).expanduser()).is_dir():
         return None
     if path.is_file():
@@ -37,11 +39,13 @@ def find_named_file(
 
 
 def choose_file(files: Files, quantization: str | None = None) -> str:
-    """The first part of the one model there, or of the one of that type."""
+    """The first part of the only model in a repository, or of the only one of this quantisation
+    type.
+    """
     names = {parts_of(x)[0] for x in files.ending_in(".gguf") if not SIDECAR.search(x)}
     ending = rf"(^|[-./]){re.escape(quantization)}\.gguf$" if quantization else ""
     found = sorted(x for x in names if re.search(ending, PART.sub("", x), re.IGNORECASE))
-    # A type's name ends those of its variants, such as UD-Q4_K_M.
+    # A type's name is also the end of its variants' names, such as UD-Q4_K_M.
     if len(usual := [x for x in found if f"-UD-{quantization}".upper() not in x.upper()]) == 1:
         found = usual
     if len(found) == 1:

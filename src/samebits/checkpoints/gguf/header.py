@@ -16,7 +16,7 @@ from .finding import MAGIC
 VERSIONS = (2, 3)
 UINT32, FLOAT32, STRING, ARRAY, UINT64 = 4, 6, 8, 9, 10
 SCALARS = dict(enumerate("BbHhIif?")) | {UINT64: "Q", 11: "q", 12: "d"}  # as `struct` names them
-MAX_VALUES = 1 << 23  # in a header. The largest vocabularies take a quarter of that.
+MAX_VALUES = 1 << 23  # the most in a header; the largest vocabularies take a quarter
 MAX_AXES = 4
 
 
@@ -43,7 +43,10 @@ def read_header(path: Path) -> Header:
 
 
 class _Reader:
-    """It checks each size against what is left of the file, before anything is made."""
+    """Reads header values.
+
+    Each size is checked against the rest of the file before anything is allocated.
+    """
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data, self._at, self._values_left = path, data, len(MAGIC), MAX_VALUES
@@ -96,7 +99,7 @@ class _Reader:
         if kind not in SCALARS:
             self._refuse(f"a value has the unknown type {kind}")
         [value] = struct.unpack(f"<{SCALARS[kind]}", self._take(struct.calcsize(SCALARS[kind])))
-        # As the config had it: 1e-05, and not 9.99999975e-06.
+        # Recover the config's decimal: 1e-05, and not 9.99999975e-06.
         return float(str(np.float32(value))) if kind == FLOAT32 else value
 
     def _array(self, kind: int, count: int) -> list[Any]:

@@ -11,7 +11,8 @@ WHOLE = {
     "per_layer_proj_norm": "model.per_layer_projection_norm",
     "blk": "model.layers",
 }
-# Within a layer. A name that ends with a dot is of a parameter, and loses the file's suffix.
+# Names within a layer. A name that ends with a dot is a bare parameter, and loses the file's
+# suffix.
 ATTENTION = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -133,7 +134,7 @@ BY_MODEL_TYPE = {
 
 
 def usual_name(model_type: str, name: str, layer: int | None) -> str | None:
-    """That of an expert's tensor has `{expert}` in it."""
+    """transformers' name for a GGUF tensor, or None. An expert's name has `{expert}` in it."""
     names = BY_MODEL_TYPE.get(model_type, USUAL)
     module, _, suffix = name.rpartition(".")
     if name in names:

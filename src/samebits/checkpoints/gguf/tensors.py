@@ -18,7 +18,8 @@ from .types import GgufMatrix
 from .undoing import Layer, undo
 
 IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-SMALL = re.compile(r"(norm|conv|conv1d)\.weight$|\.bias$|^ssm_[ad]$")  # though they may have axes
+# Read as floats, though some have several axes.
+SMALL = re.compile(r"(norm|conv|conv1d)\.weight$|\.bias$|^ssm_[ad]$")
 
 
 class GgufTensors:
@@ -37,8 +38,8 @@ class GgufTensors:
                 count = config.size("num_local_experts") if "{expert}" in usual else 1
                 each = len(tensor) // count
                 for expert in range(min(count, len(tensor))):
-                    own = tensor[expert * each : (expert + 1) * each] if count > 1 else tensor
-                    self._tensors[usual.format(expert=expert)] = own
+                    part = tensor[expert * each : (expert + 1) * each] if count > 1 else tensor
+                    self._tensors[usual.format(expert=expert)] = part
 
     def names(self) -> Set[str]:
         return self._tensors.keys()
@@ -68,9 +69,9 @@ def _by_layer(file: Described) -> dict[int | None, Layer]:
     layers, count = defaultdict[int | None, Layer](dict), file.layers
     for name, info in file.tensors.items():
         match = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)
-        index, own = (int(match[1]), match[2]) if match else (None, name)
+        index, inner_name = (int(match[1]), match[2]) if match else (None, name)
         if name not in IN_THE_CONFIG and (index or 0) < count:
             matrix = GgufMatrix(name, info)
-            is_small = len(info.shape) == 1 or SMALL.search(own)
-            layers[index][own] = matrix.floats().reshape(info.shape) if is_small else matrix
+            is_small = len(info.shape) == 1 or SMALL.search(inner_name)
+            layers[index][inner_name] = matrix.floats().reshape(info.shape) if is_small else matrix
     return layers

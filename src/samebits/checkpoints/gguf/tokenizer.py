@@ -47,8 +47,8 @@ class Splitting(NamedTuple):
 
     pattern: str | None = None
     then_as_gpt2: bool = False
-    keeps_whole_words: bool = False  # that are in the vocabulary. These models also begin with BOS.
-    composes: bool = False  # by NFC
+    keeps_whole_words: bool = False  # whether known words skip the merges; such models also add BOS
+    composes: bool = False  # whether text is normalised to NFC
 
 
 PRE_TOKENIZERS = {
@@ -69,10 +69,10 @@ PRE_TOKENIZERS = {
 class GgufVocabulary:
     def __init__(self, name: str, metadata: dict[str, Any]) -> None:
         prefix = "tokenizer.ggml."
-        own = {k.removeprefix(prefix): x for k, x in metadata.items() if k.startswith(prefix)}
-        self._name, self._metadata, self._own = name, metadata, Settings(own, prefix, name)
-        self._model = own.get("model", "none")
-        self._tokens = list(map(str, checks.items(f"the tokens in {name}", own.get("tokens", []))))
+        keys = {k.removeprefix(prefix): x for k, x in metadata.items() if k.startswith(prefix)}
+        self._name, self._metadata, self._own = name, metadata, Settings(keys, prefix, name)
+        self._model = keys.get("model", "none")
+        self._tokens = list(map(str, checks.items(f"the tokens in {name}", keys.get("tokens", []))))
         count = len(self._tokens)
         self._kinds = self._own.one_each("token_type", count, [NORMAL] * count)
         self.present = count > 0
@@ -168,14 +168,17 @@ class GgufVocabulary:
         }
 
     def _roberta_framing(self) -> Json:
-        """Two separators stand between the texts of a pair."""
+        """RoBERTa's post-processor, which puts two separators between the texts of a pair."""
         ids = self._ids()
         sep, cls = (["</s>", ids.get("</s>")], ["<s>", ids.get("<s>")])
         flags = {"trim_offsets": False, "add_prefix_space": False}
         return {"post_processor": {"type": "RobertaProcessing", "sep": sep, "cls": cls} | flags}
 
     def _word_pieces(self) -> Json:
-        """The file marks the pieces that begin a word, and not those that go on with one."""
+        """A WordPiece tokenizer.
+
+        The file marks the pieces that begin a word, where WordPiece marks the others.
+        """
         added, ids = set(self._added()), {}
         for token, i in self._ids().items():
             ids[
@@ -219,7 +222,7 @@ class GgufVocabulary:
         return {"type": "TemplateProcessing", "special_tokens": tokens} | templates
 
     def _ids(self) -> dict[str, int]:
-        """Without the padding at the end."""
+        """Each token's id, without the padding at the end of the vocabulary."""
         used = (i for i, kind in enumerate(self._kinds) if kind != UNUSED)
         return {token: i for i, token in enumerate(self._tokens[: max(used, default=0) + 1])}
 
@@ -247,7 +250,9 @@ class GgufVocabulary:
         return [[x[:cut], x[cut + 1 :]] for x in merges if (cut := x.find(" ", 1)) > 0]
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[list[str]]:
-        """SentencePiece joins whichever neighbours make the best piece."""
+        """BPE merges that follow the scores, since SentencePiece joins whichever neighbours make
+        the best piece.
+        """
         scores = self._own.one_each("scores", len(self._tokens))
         pieces = sorted(
             (x for x, i in ids.items() if self._kinds[i] == NORMAL), key=lambda x: -scores[ids[x]]

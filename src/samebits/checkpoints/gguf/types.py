@@ -18,7 +18,7 @@ WITH_STEPS = BlockFormat(bits=4, span=256, scale_steps=True, offsets=True, offse
 
 class Type(NamedTuple):
     format: BlockFormat
-    fields: str  # of a stored block, in order. Each is a float16, or has its bytes after a colon.
+    fields: str  # a block's fields in order; each is a float16, or gives its bytes after a colon
     decode: Callable[[Any], dict[str, Array]]
 
     def blocks(self, data: Array) -> Blocks:
@@ -30,7 +30,11 @@ class Type(NamedTuple):
 
 
 def _spread(packed: Array, bits: int, run: int) -> Array:
-    """A run of bytes holds a run of values in its lowest bits, the next above those, and so on."""
+    """Unpack values of `bits` bits.
+
+    Each run of bytes holds one run of values in its lowest bits, the next run above those, and so
+    on.
+    """
     runs = np.ascontiguousarray(packed).view(np.uint64).reshape(len(packed), -1, 1, run // 8)
     shifts = np.arange(0, 8, bits, dtype=np.uint64)[:, None]
     mask = np.uint64(0x0101010101010101 * (2**bits - 1))
@@ -38,7 +42,7 @@ def _spread(packed: Array, bits: int, run: int) -> Array:
 
 
 def _small(block: Any) -> dict[str, Array]:
-    """Q4_0, Q4_1, Q5_0 and Q5_1."""
+    """Unpack a Q4_0, Q4_1, Q5_0 or Q5_1 block."""
     found = {"codes": _spread(block["low"], 4, 16), "scales": block["scale"]}
     if "high" in block.dtype.names:
         found["codes"] |= np.unpackbits(block["high"], axis=1, bitorder="little") * np.uint8(16)
@@ -48,7 +52,10 @@ def _small(block: Any) -> dict[str, Array]:
 
 
 def _with_steps(block: Any) -> dict[str, Array]:
-    """Q4_K and Q5_K. Of eight steps of 6 bits, the last four have their top bits in the first's."""
+    """Unpack a Q4_K or Q5_K block.
+
+    It has eight 6-bit sub-scales, and the last four keep their top bits in the first four's bytes.
+    """
     codes = _spread(block["low"], 4, 32)
     if "high" in block.dtype.names:
         codes |= _spread(block["high"], 1, 32) * np.uint8(16)
@@ -100,7 +107,8 @@ class GgufMatrix(StoredMatrix):
         if info.type in COMPACT:
             self.format = COMPACT[info.type].format
         else:
-            self._widen(np.zeros((1, info.row_bytes), np.uint8))  # or else it is refused
+            # Raises for a type that cannot be read.
+            self._widen(np.zeros((1, info.row_bytes), np.uint8))
 
     def take(self, rows: Array) -> Piece:
         # Read, not mapped: mapped pages would double the peak memory.

@@ -1,6 +1,6 @@
-"""Undoes what llama.cpp's converter does to a layer's tensors. They keep the file's names here.
+"""Undoes the changes that llama.cpp's converter makes to a layer's tensors.
 
-Rows are only ever picked, so a quantised value stays as it is.
+Tensors keep the file's names here. Rows are only reordered, so quantised values stay as they are.
 """
 
 from typing import Any, TypeAlias
@@ -11,14 +11,17 @@ from ...backends.ops import Array
 from ..config.settings import Settings
 from ..tensors.matrices import Gathered, StoredMatrix
 
-Layer: TypeAlias = dict[str, Any]  # of matrices, or arrays for the small tensors
+Layer: TypeAlias = dict[str, Any]  # matrices by name, or arrays for the small tensors
 
 INTERLEAVED_ROPE = ("llama", "mixtral", "smollm3", "nanbeige", "granitemoehybrid")
 NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def undo(layer: Layer, config: Settings) -> None:
-    """The tensors that are in no layer are one too."""
+    """Undo the converter's changes to one layer.
+
+    The tensors outside all layers count as a layer too.
+    """
     kind = config.get("model_type")
     if kind not in ("phi3", "gpt2") and "ssm_a" not in layer:
         _split_qkv(layer, is_gated=config.get("linear_num_value_heads") is not None)
@@ -71,7 +74,9 @@ def _join_halves(layer: Layer, suffix: str, experts: int = 1) -> None:
 
 
 def _order_for_rope(layer: Layer, config: Settings) -> None:
-    """llama.cpp turns neighbouring dimensions together, and transformers a head's two halves."""
+    """Reorder query and key rows. llama.cpp rotates neighbouring dimensions, and transformers a
+    head's two halves.
+    """
     heads = config.size("num_attention_heads")
     counts = {"attn_q": heads, "attn_k": config.size("num_key_value_heads", heads)}
     for name, tensor in layer.items():
@@ -92,7 +97,7 @@ def _join_by_key_head(layer: Layer, config: Settings) -> None:
 
 
 def _group_value_heads(layer: Layer, config: Settings) -> None:
-    """In the file, the value heads take their key heads in turn."""
+    """Group the value heads by key head. The file interleaves them."""
     heads, key_heads = config.size("linear_num_value_heads"), config.size("linear_num_key_heads")
     values, sharers = heads * config.size("linear_value_head_dim"), heads // key_heads
     keys = 2 * key_heads * config.size("linear_key_head_dim")
@@ -114,5 +119,5 @@ def _group_value_heads(layer: Layer, config: Settings) -> None:
 
 
 def _transposed(count: int, outer: int, inner: int) -> Array:
-    """The order that makes [inner, outer, ...] of rows that are [outer, inner, ...]."""
+    """The row order that turns [outer, inner, ...] into [inner, outer, ...]."""
     return np.arange(count).reshape(outer, inner, -1).swapaxes(0, 1).ravel()

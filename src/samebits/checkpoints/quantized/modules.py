@@ -17,7 +17,7 @@ from ..tensors.stored import DTYPES as FLOATS
 
 DTYPES: dict[str, Any] = FLOATS | {"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1"}
 DTYPES |= {"F8_E4M3": FLOAT8, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
-AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs is
+AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the position in a word of each of its eight outputs
 SPANS = (256, 128, 64, 32)
 THREE_BIT_CONSTANTS = [0x24924924, 0x92492492, 0x49249249]  # see `Gptq`
 
@@ -47,13 +47,15 @@ class Parts:
         return entry
 
     def __getitem__(self, part: str) -> Array:
-        """Mapped, and only until it is dropped."""
+        """A tensor, memory-mapped for as long as the caller holds it."""
         path, offset, dtype, shape = self.entry(part)
         return np.asarray(np.memmap(path, DTYPES[dtype], "r", offset, shape or (1,)))
 
 
 class Grouped(StoredMatrix):
-    """A weight is `scale * (value - zero)`, with a scale and a zero for each group of inputs."""
+    """A matrix whose weights are `scale * (value - zero)`, with a scale and a zero for each group
+    of inputs.
+    """
 
     def __init__(
         self, parts: Parts, scheme: str, shape: tuple[int, int], bits: int, group_of: Array
@@ -81,13 +83,13 @@ class Grouped(StoredMatrix):
 
     @abstractmethod
     def values(self, rows: Array) -> Array:
-        """Floats of 8 bits, or int8 that are centred on 0."""
+        """The rows' quantised values: 8-bit floats, or int8 centred on 0."""
 
     @abstractmethod
     def scales(self, rows: Array) -> Array: ...
 
     def zeros(self, rows: Array) -> Array | None:
-        """Centred likewise."""
+        """The rows' zero points, centred as `values` are."""
         return None
 
     def take(self, rows: Array) -> Piece:
@@ -111,7 +113,7 @@ class Grouped(StoredMatrix):
     def _format(
         self, values: np.dtype[Any], scales: np.dtype[Any], offsets: bool
     ) -> BlockFormat | None:
-        """None where no format would hold it exactly."""
+        """The block format that holds this matrix exactly, or None if there is none."""
         scale_type: Any = scales.name if scales.name in ("float16", "bfloat16") else "float32"
         sizes = np.bincount(self._group_of)
         span = next((span for span in SPANS if not (sizes % span).any()), None)
@@ -130,10 +132,11 @@ class Grouped(StoredMatrix):
 
 
 class Gptq(Grouped):
-    """Words hold neighbouring inputs. The first version of the format stores each zero less one.
+    """A GPTQ matrix, whose words pack neighbouring inputs.
 
-    GPTQModel subtracts those ones from whole words, so a zero of 0 borrows from its neighbour. In 3
-    bits it did so before release 7, with constants that are not one for each field.
+    The format's first version stores each zero minus one. GPTQModel subtracts those ones from whole
+    words, so a zero of 0 borrows from its neighbour. In 3 bits it did so only before release 7,
+    with constants that are not one for each field.
     """
 
     def __init__(
@@ -170,7 +173,7 @@ class Gptq(Grouped):
 
 
 class Awq(Grouped):
-    """Words hold neighbouring outputs."""
+    """An AWQ matrix, whose words pack neighbouring outputs."""
 
     def __init__(self, parts: Parts, group_size: int) -> None:
         (groups, outputs), (inputs, _) = parts.entry("scales").shape, parts.entry("qweight").shape
@@ -191,7 +194,7 @@ class Awq(Grouped):
 
 
 class Scaled(Grouped):
-    """compressed-tensors and FP8: a row for each output, and a scale for each block."""
+    """A compressed-tensors or FP8 matrix: a row for each output, and a scale for each block."""
 
     def __init__(self, parts: Parts, scheme: str, blocks: list[tuple[int, int]]) -> None:
         """`blocks` has the sizes that the config names."""
@@ -232,7 +235,7 @@ class Scaled(Grouped):
 
 
 class Mxfp4(StoredMatrix):
-    """All of a layer's experts. A byte holds two neighbouring inputs."""
+    """All of a layer's experts in MXFP4. A byte holds two neighbouring inputs."""
 
     format, quantized_as = MXFP4, "MXFP4"
 
@@ -254,7 +257,10 @@ class Mxfp4(StoredMatrix):
 
 
 def _in_order(count: int, groups: int, size: int) -> Array:
-    """The group of each of so many. The last may be short, if the config gives their size."""
+    """The group of each of `count` items.
+
+    The last group may be short, if the config gives the group size.
+    """
     if size < 1 or ceil_div(count, size) != groups:
         size, rest = divmod(count, groups)
         if rest:
@@ -263,7 +269,10 @@ def _in_order(count: int, groups: int, size: int) -> Array:
 
 
 def _unpack(words: Array, bits: int, count: int) -> Array:
-    """So many unsigned values of each row, which lie end to end from its lowest bit."""
+    """The first `count` unsigned values of each row.
+
+    They are packed end to end from the lowest bit.
+    """
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return data[:, :count]

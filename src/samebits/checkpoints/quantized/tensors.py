@@ -19,7 +19,7 @@ from .modules import Awq, Gptq, Mxfp4, Parts, Scaled
 log = logging.getLogger(__name__)
 
 METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4")
-LAYOUTS = {  # that are read, by method
+LAYOUTS = {  # the supported layouts of each method
     "gptq": ("gptq", "gptq_v2"),
     "awq": ("gemm",),
     "compressed-tensors": (
@@ -31,32 +31,32 @@ LAYOUTS = {  # that are read, by method
     ),
 }
 MARKS = re.compile(r"(.*\.)(?:qweight|weight_scale|weight_scale_inv)|(.*_proj)_blocks")
-# For rounding activations and the cache, which are kept wider here.
+# Tensors for quantising activations and the cache, which samebits keeps wider.
 OF_ACTIVATIONS = re.compile(
     r"\.((input|output|[kvq]|kv)_(scale|zero_point)|activation_scale|input_scale_ub)$"
 )
 
 
 def check_quantization(config: Settings) -> None:
-    """What can be refused before any weights are fetched."""
-    if not (own := config.section("quantization_config")).values:
+    """Refuse an unsupported quantisation config, before any weights are fetched."""
+    if not (quantization := config.section("quantization_config")).values:
         return
-    if (method := own.get("quant_method")) not in METHODS:
-        own.refuse("quant_method", f"; these are: {', '.join(METHODS)}")
-    for settings in (own, *_groups(own)):
+    if (method := quantization.get("quant_method")) not in METHODS:
+        quantization.refuse("quant_method", f"; these are: {', '.join(METHODS)}")
+    for settings in (quantization, *_groups(quantization)):
         for key in ("checkpoint_format", "format", "version"):
             layout = str(settings.get(key, "")).lower().removeprefix("awqlinearversion.")
             is_about_it = key != "version" or method == "awq"
             if layout and is_about_it and layout not in LAYOUTS.get(method, (layout,)):
                 settings.refuse(key, f"; these are: {', '.join(LAYOUTS[method])}")
-    own.forbid("transform_config", "is_marlin_format", "rotation", "adapter")
-    own.section("sparsity_config").require(format="dense")
+    quantization.forbid("transform_config", "is_marlin_format", "rotation", "adapter")
+    quantization.section("sparsity_config").require(format="dense")
     if method == "awq":
-        own.require(bits=4)
+        quantization.require(bits=4)
 
 
 def check_separate_quantization(checkpoint: Checkpoint) -> None:
-    """NVIDIA's checkpoints may declare their scheme only in a file of its own."""
+    """Refuse a scheme that only hf_quant_config.json declares, as NVIDIA's checkpoints may."""
     if not checkpoint.is_quantized:
         name = "hf_quant_config.json"
         Settings(checkpoint.files.json(name), file=name).section("quantization").forbid(
@@ -71,7 +71,7 @@ class QuantizedTensors:
         hidden = set(filter(OF_ACTIVATIONS.search, stored.names()))
         rounds = any(group.get("input_activations") for group in _groups(settings))
         if hidden or rounds or settings.get("activation_scheme"):
-            log.info("The checkpoint's scheme for activations is not used; only its weights' is")
+            log.info("The checkpoint's quantisation of activations is not used")
         for match in filter(None, map(MARKS.fullmatch, stored.names())):
             parts = Parts(match[1] or match[2], stored.entries)
             try:
@@ -139,6 +139,6 @@ def _gptqmodel_release(settings: Settings) -> int | None:
 
 
 def _groups(settings: Settings) -> list[Settings]:
-    """compressed-tensors has a scheme for each group of modules."""
+    """The scheme of each group of modules in a compressed-tensors config."""
     groups = settings.section("config_groups")
     return [groups.section(name) for name, x in groups.values.items() if isinstance(x, dict)]

@@ -22,7 +22,7 @@ class TensorEntry(NamedTuple):
 
 
 class Tensors(Protocol):
-    """Where tensors come from."""
+    """A source of tensors by name."""
 
     def names(self) -> Set[str]:
         """The tensors that are stored."""
@@ -31,7 +31,10 @@ class Tensors(Protocol):
         """The tensor's type, after checking that it exists and has that shape."""
 
     def read(self, name: str, shape: Shape, start: int, stop: int, row: Shape) -> Array:
-        """A run of its rows. `row` is their shape, which is some of the last of its axes."""
+        """Rows `start` to `stop` of a tensor.
+
+        `row` is one row's shape, made of the tensor's last axes.
+        """
 
     def matrix(self, name: str) -> StoredMatrix | None:
-        """The tensor, if it is stored as a matrix's rows and not as transformers has it."""
+        """The tensor as a `StoredMatrix`, or None if it is stored in transformers' own layout."""

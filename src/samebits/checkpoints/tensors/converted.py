@@ -19,7 +19,7 @@ DTYPES: dict[str, Any] = {
 
 
 class ConvertedTensors:
-    """Rounds to the nearest value, with ties to even, as PyTorch does."""
+    """Tensors converted to one type. Rounding is to nearest, with ties to even, as in PyTorch."""
 
     def __init__(self, tensors: Tensors, dtype: str) -> None:
         self._tensors, self._dtype = tensors, np.dtype(DTYPES[dtype])

@@ -12,7 +12,9 @@ from .base import Shape
 
 
 class DummyTensors:
-    """Norm weights near 1 and small matrices, so that activations stay in their usual range."""
+    """Seeded tensors: norm weights near 1 and small matrices, so activations stay in their usual
+    range.
+    """
 
     def __init__(self, config: dict[str, Any]) -> None:
         named = config.get("dtype") or config.get("torch_dtype")

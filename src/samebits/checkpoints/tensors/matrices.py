@@ -11,14 +11,14 @@ from ...backends.ops import Array, Piece
 
 
 class StoredMatrix(ABC):
-    """Experts follow each other. Nothing is read until rows are taken."""
+    """A stored matrix, with any experts one after another. Nothing is read until rows are taken."""
 
     shape: tuple[int, int]
-    format: BlockFormat | None = None  # of what `take` gives, or else that is floats
-    dtype: np.dtype[Any] = np.dtype(np.float32)  # that holds its values exactly
+    format: BlockFormat | None = None  # the format that `take` gives; None for floats
+    dtype: np.dtype[Any] = np.dtype(np.float32)  # a float type that holds the values exactly
     input_order: Array | None = None  # the model's input for each stored column
-    quantized_as: str | None = None  # in its file's words
-    row_bytes: float  # in the file
+    quantized_as: str | None = None  # the file's name for the scheme
+    row_bytes: float  # a row's size in the file
 
     @abstractmethod
     def take(self, rows: Array) -> Piece: ...
@@ -34,7 +34,7 @@ class StoredMatrix(ABC):
         return np.asarray(self.convert(self.take(np.arange(start, stop or len(self))), None))
 
     def convert(self, piece: Piece, wanted: BlockFormat | None) -> Piece:
-        """One that was taken. As floats, its columns are in the model's order."""
+        """Convert taken rows to a block format, or to floats with columns in the model's order."""
         if isinstance(piece, Blocks) and wanted:
             return piece.convert(wanted)
         values = piece.widen() if isinstance(piece, Blocks) else piece
@@ -42,7 +42,10 @@ class StoredMatrix(ABC):
 
 
 class Gathered(StoredMatrix):
-    """Rows of several, which are numbered end to end. If no one format holds them, it is floats."""
+    """Rows of several matrices, numbered end to end.
+
+    They are floats unless one format holds them all.
+    """
 
     def __init__(self, parts: abc.Sequence[StoredMatrix], rows: Array | None = None) -> None:
         self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])

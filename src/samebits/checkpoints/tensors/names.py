@@ -1,4 +1,4 @@
-"""Checkpoints name the same tensor in several ways. Families know only one of them."""
+"""Maps the many names that checkpoints give a tensor to the one name that families use."""
 
 import re
 from collections.abc import Iterator, Set
@@ -14,7 +14,7 @@ BODIES = (
     "roberta.",
     "",
 )
-USUAL_BODIES = {  # by the embedding
+USUAL_BODIES = {  # keyed by the embedding's name
     "embed_tokens.weight": "model.",
     "wte.weight": "transformer.",
     "embeddings.word_embeddings.weight": "bert.",
@@ -56,12 +56,15 @@ def usual_names(stored: Set[str]) -> dict[str, str]:
 
 
 def spellings(name: str) -> Iterator[str]:
-    """What one name may mean. Without the others, the place of its model's body is not known."""
+    """The usual names that a tensor's name may stand for.
+
+    One name alone does not show where the model's body lies.
+    """
     name = _renamed(re.sub(WRAPPERS, "", name))
-    for own in dict.fromkeys((name, name.replace(".base_layer.", "."))):
-        yield own
-        for body in filter(own.startswith, BODIES):
-            yield from (usual + own.removeprefix(body) for usual in USUAL_BODIES.values())
+    for variant in dict.fromkeys((name, name.replace(".base_layer.", "."))):
+        yield variant
+        for body in filter(variant.startswith, BODIES):
+            yield from (usual + variant.removeprefix(body) for usual in USUAL_BODIES.values())
 
 
 def _renamed(name: str) -> str:

@@ -34,7 +34,10 @@ def read_entries(path: Path) -> dict[str, TensorEntry]:
 
 
 class _Unpickler(pickle.Unpickler):
-    """A pickle may name any function. This one imports none, and gives each tensor's place."""
+    """An unpickler that imports nothing, since a pickle may name any function.
+
+    It returns each tensor's location.
+    """
 
     def __init__(self, file: IO[bytes], members: dict[str, zipfile.ZipInfo], raw: IO[bytes]):
         super().__init__(file)

@@ -9,7 +9,10 @@ from .base import TensorEntry
 
 
 def read_entries(path: Path) -> dict[str, TensorEntry]:
-    """The library checks the file. It would map the tensors, so their offsets are kept."""
+    """Each tensor's location.
+
+    The library validates the file, but would map the tensors, so only offsets are kept.
+    """
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

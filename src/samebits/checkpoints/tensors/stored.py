@@ -21,7 +21,10 @@ INDEX = ".index.json"
 
 
 class StoredTensors:
-    """A tensor that an index lists comes only from the file that it names."""
+    """The tensors in a checkpoint's weights files.
+
+    A tensor that an index lists comes only from the file named there.
+    """
 
     def __init__(self, checkpoint: Files, named: Any = None) -> None:
         """`named` is the file to read in place of the usual ones."""
@@ -30,7 +33,8 @@ class StoredTensors:
         for file, path in zip(files, checkpoint.fetch(*files), strict=True):
             reader = safetensors if file.endswith(".safetensors") else pytorch
             for name, entry in reader.read_entries(path).items():
-                is_counter = entry.dtype == "I64" and math.prod(entry.shape) == 1  # a trainer's
+                # Such as a step count.
+                is_counter = entry.dtype == "I64" and math.prod(entry.shape) == 1
                 if index.get(name, file) == file and not is_counter:
                     entries[name] = entry
         usual = usual_names(entries.keys() | index.keys())
@@ -41,7 +45,7 @@ class StoredTensors:
         return self.entries.keys()
 
     def items(self) -> Iterator[tuple[str, Array]]:
-        """Each tensor of floats, whole."""
+        """Every float tensor, whole, with its name."""
         for name, (_, _, dtype, shape) in self.entries.items():
             if not name.endswith(COMPUTED) and (shape or dtype in DTYPES):
                 self.dtype(name, shape)

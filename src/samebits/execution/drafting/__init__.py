@@ -1,1 +1,1 @@
-"""Guessing tokens ahead. A guess is kept only if the model samples it anyway."""
+"""Drafters for speculative decoding. A draft is kept only if the model samples the same token."""

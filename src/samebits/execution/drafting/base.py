@@ -1,4 +1,4 @@
-"""What the engine asks of a drafter, and what drafters with a model share."""
+"""The drafter interface, and the code that model-based drafters share."""
 
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
@@ -30,8 +30,9 @@ class Proposal(NamedTuple):
         return len(self.drafts) < self.span.drafts
 
     def last_row(self, depth: int, first_wanted: int = 0) -> Flight:
-        """Its newest token alone, in the target's own cache and states. What that writes there is
-        scratch, which verification overwrites.
+        """A flight of only the newest token, in the target's own cache and states.
+
+        Its writes are scratch, which verification overwrites.
         """
         flight = self.flight
         start = flight.start + len(flight.tokens) - 1
@@ -54,18 +55,21 @@ class Proposal(NamedTuple):
 
 class Drafter(Protocol):
     def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
-        """What it could draft for a decoding sequence. Asked before slots are granted."""
+        """What this drafter could propose for a decoding sequence.
+
+        It is asked before slots are granted.
+        """
 
     def draft(self, proposals: list[Proposal]) -> None:
-        """Add to each at most the drafts that its span has slots for."""
+        """Add drafts to each proposal, up to the slots that its span has."""
 
     def discard_caches(self) -> None:
-        """Free any cache that the drafter has of its own."""
+        """Free the drafter's own cache, if it has one."""
         return None
 
 
 class FirstOf(Drafter):
-    """For each sequence, the first of its drafters that has an offer."""
+    """A drafter that gives each sequence to the first of its drafters that makes an offer."""
 
     def __init__(self, drafters: list[Drafter]) -> None:
         self.drafters = drafters
@@ -80,8 +84,8 @@ class FirstOf(Drafter):
 
     def draft(self, proposals: list[Proposal]) -> None:
         for drafter in self.drafters:
-            if own := [x for x in proposals if self._chosen[x.span.seq] is drafter]:
-                drafter.draft(own)
+            if chosen := [x for x in proposals if self._chosen[x.span.seq] is drafter]:
+                drafter.draft(chosen)
 
     def discard_caches(self) -> None:
         for drafter in self.drafters:
@@ -91,7 +95,7 @@ class FirstOf(Drafter):
 def sample_drafts(
     runner: Runner, proposals: list[Proposal], hidden: Tensor, vocab: int, adapted: bool = False
 ) -> None:
-    """Add one draft to each. The noise is the target's own, so like models pick alike."""
+    """Add one draft to each proposal. Sampling uses the target's noise, so similar models agree."""
     draws = [_within(x.sampler.draw(x.span.seq, x.drafts), vocab) for x in proposals]
     logits = runner.logits(hidden, [x.flight.adapter for x in proposals] if adapted else ())
     tokens = runner.backend.sample(logits, vocab, draws)
@@ -100,7 +104,10 @@ def sample_drafts(
 
 
 def _within(draw: Draw, vocab: int) -> Draw:
-    """Models that share a tokenizer may still pad their vocabularies differently."""
+    """A draw fitted to the drafter's vocabulary.
+
+    Models that share a tokenizer may pad it differently.
+    """
     if draw.edits is None:
         return draw
     return draw._replace(edits=draw.edits[draw.edits["token"] < vocab])

@@ -1,4 +1,4 @@
-"""Drafts what a grammar forces, or all but forces."""
+"""Drafts the tokens that a grammar forces, or nearly forces."""
 
 from weakref import WeakKeyDictionary
 
@@ -10,15 +10,17 @@ from ...scheduling.sequence import Sequence
 from ..sampler import Sampler
 from .base import NO_OFFER, Drafter, Proposal
 
-FEW_WORDS = 256  # of a mask that are not 0. With more, the text is taken to be free.
-RECENT = 256  # tokens of the output in which habits are looked for
+FEW_WORDS = 256  # a mask with more non-zero words than this counts as free text
+RECENT = 256  # how many output tokens are searched for earlier choices
 GUESSES_IN_A_ROW = 2
-ALL_FORCED, SOME_FORCED, NONE_FORCED = 0.99, 0.93, 0.4  # the confidence
+ALL_FORCED, SOME_FORCED, NONE_FORCED = 0.99, 0.93, 0.4  # confidences
 
 
 class ForcedDrafter(Drafter):
-    """Between a schema's values, only white space and the cuts between tokens are left open.
-    For those it takes what the output has chosen before.
+    """Drafts the fixed text between a schema's values.
+
+    There only white space and token boundaries are open, and the drafter repeats the output's
+    earlier choices for those.
     """
 
     def __init__(self) -> None:
@@ -54,7 +56,9 @@ class ForcedDrafter(Drafter):
 
 
 def _by_habit(recent: list[int], mask: Mask) -> int | None:
-    """The allowed token that last followed the newest one, or else the last other one."""
+    """The allowed token that most recently followed the newest token, or else the most recent
+    allowed token.
+    """
     tokens = np.array(recent, np.int64)
     places = np.flatnonzero((mask[tokens >> 5] >> (tokens & 31) & 1) * (tokens != tokens[-1:]))
     if not len(places):

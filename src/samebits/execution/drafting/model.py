@@ -1,6 +1,7 @@
-"""Drafts with a smaller model. Its own cache is addressed by the full-attention block table.
+"""Drafts with a smaller model, whose cache is addressed by the target's full-attention block table.
 
-A recurrent one keeps its state after the known tokens, and computes kept drafts again from there.
+A recurrent draft model keeps its state after the known tokens, and recomputes kept drafts from
+there.
 """
 
 from ...config import SpeculativeConfig
@@ -12,7 +13,7 @@ from ..runner import Runner
 from ..sampler import Sampler
 from .base import Drafter, Proposal, sample_drafts
 
-CATCH_UP = 128  # positions in one pass
+CATCH_UP = 128  # the most positions in one catch-up pass
 
 
 class ModelDrafter(Drafter):
@@ -20,13 +21,14 @@ class ModelDrafter(Drafter):
         self, runner: Runner, target: Runner, states: StateGroup | None, options: SpeculativeConfig
     ) -> None:
         self._runner, self._states = runner, states
-        # Then it makes one such pass a step, and no drafts for a sequence until it has caught up.
+        # If adaptive, catch up by at most `CATCH_UP` positions a step, and draft only once level.
         self._gradually = options.adaptive
-        self._near = options.num_speculative_tokens + 1 if states else 2  # what one step can leave
+        # The most lag from one step.
+        self._near = options.num_speculative_tokens + 1 if states else 2
         self._cost = runner.trace.token_cost / target.trace.token_cost
         self._vocab = min(target.vocab, runner.vocab)
         self._block_size = runner.config.block_size
-        self._holds: dict[int, bytes] = {}  # the prefix key of each block that is full here
+        self._holds: dict[int, bytes] = {}  # the prefix key of each full block in the draft cache
 
     def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
         most = max(min(most, self._runner.model.max_len - len(seq.tokens)), 0)
@@ -74,7 +76,10 @@ class ModelDrafter(Drafter):
         return ready
 
     def _skip_held_blocks(self, seq: Sequence) -> None:
-        """The target's hits say nothing about this cache, so it keeps its own record."""
+        """Skip the prompt blocks that the draft cache already holds.
+
+        The target's hits say nothing about those.
+        """
         size = self._block_size
         for index in range(seq.draft_computed // size, seq.computed // size):
             if self._holds.get(seq.tables[None][index]) != seq.key(index, size):
@@ -91,7 +96,7 @@ class ModelDrafter(Drafter):
             states.adopt(seq, slots, seq.draft_computed)
 
     def _drafting_flight(self, seq: Sequence, drafts: list[int]) -> Flight:
-        """All that is uncomputed, with the last row wanted."""
+        """A flight of every position that the draft model lacks, with only the last row wanted."""
         tokens = seq.tokens[seq.draft_computed :].tolist() + drafts[-1:]
         return self._flight(seq, tokens, first_wanted=len(tokens) - 1)
 
@@ -117,7 +122,7 @@ class ModelDrafter(Drafter):
 
     def _note(self, seq: Sequence, flight: Flight) -> None:
         size, seq.draft_computed = self._block_size, flight.start + len(flight.tokens)
-        # A block with drafts in it gets its key once they have been judged, in a later step.
+        # A block that holds drafts gets its key in a later step, once the drafts are verified.
         decided = min(seq.draft_computed, len(seq.depths))
         for index in range(max(flight.start // size - 1, 0), decided // size):
             self._holds[seq.tables[None][index]] = seq.key(index, size)

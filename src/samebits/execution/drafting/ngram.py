@@ -12,12 +12,12 @@ from ...scheduling.sequence import Sequence
 from ..sampler import Sampler
 from .base import NO_OFFER, Drafter, Proposal
 
-CANDIDATES = 8  # the places that are compared
+CANDIDATES = 8  # how many earlier matches are compared
 LONGEST_MATCH = 16
 
 
 class _Index:
-    """Where each run of `shortest` tokens ends in a text, which may grow."""
+    """An index of where each run of `shortest` tokens ends in a growing text."""
 
     def __init__(self, text: "array[int]", shortest: int, longest: int) -> None:
         self.text, self._shortest, self._longest = text, shortest, longest
@@ -50,7 +50,10 @@ class _Index:
 
 
 class _PredictionIndex(_Index):
-    """An output goes through its prediction in order, so it looks near where it last was."""
+    """An index of a prediction.
+
+    An output follows its prediction in order, so searches start near the last match.
+    """
 
     place = 0
 
@@ -82,7 +85,10 @@ class NgramDrafter(Drafter):
 
 
 class PredictionDrafter(Drafter):
-    """Once an output has left its prediction, it is trusted as far as they have agreed again."""
+    """Drafts from a request's predicted output.
+
+    After a mismatch, it drafts only as far as the two have agreed since.
+    """
 
     def __init__(self) -> None:
         self._indexes = WeakKeyDictionary[Sequence, _PredictionIndex]()

@@ -12,7 +12,9 @@ CONFIDENCE = 0.85
 
 class QuantizedDrafter(Drafter):
     def __init__(self, runner: Runner, size: float) -> None:
-        """`size` is a share of the target's. A lone row's time goes mostly to reading weights."""
+        """`size` is the copy's size as a share of the target's, which is about its share of a
+        decode's time.
+        """
         self._runner, self._cost = runner, size + OVERHEAD
 
     def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
@@ -22,7 +24,7 @@ class QuantizedDrafter(Drafter):
         runner = self._runner
         runner.clear()  # an interrupted step may have left rows behind
         while proposals:
-            # All at one depth, so that they land together.
+            # All rows run at one depth, so that they land together.
             depth = max(x.span.seq.rule.max_loops for x in proposals)
             _, hidden = runner.run([x.last_row(depth) for x in proposals])
             sample_drafts(runner, proposals, hidden, runner.vocab, adapted=True)

@@ -15,7 +15,7 @@ class SelfDrafter(Drafter):
         self._cost = loops / target.loops
 
     def offer(self, seq: Sequence, sampler: Sampler, most: int) -> Offer:
-        """Nothing for a token that might exit within the drafting loops."""
+        """Offer drafts, unless the token might exit within the drafting loops."""
         may_exit = seq.rule.exits_early or seq.rule.max_loops <= self._runner.loops
         return Offer(0 if may_exit else most, cost=self._cost)
 
@@ -23,7 +23,7 @@ class SelfDrafter(Drafter):
         runner, vocab = self._runner, self._runner.vocab
         runner.clear()  # an interrupted step may have left rows behind
         states: dict[Flight, list[list[Tensor]]] = {proposal.flight: [] for proposal in proposals}
-        while proposals:  # the last draft makes no other, but goes as deep as the rows before it
+        while proposals:  # the last draft yields no further one, but must reach the same depth
             flights = [x.last_row(runner.loops, 0 if x.wants_more else 1) for x in proposals]
             _, hidden = runner.run(flights)
             for row, proposal in enumerate(proposals):

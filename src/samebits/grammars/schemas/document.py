@@ -8,7 +8,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 from .. import limits
 
 MAPS = {"properties", "patternProperties"}  # keywords that hold schemas by name
-HOLDERS = {  # those that hold one schema, or a list
+HOLDERS = {  # keywords that hold one schema, or a list
     *("allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "unevaluatedItems"),
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
 }
@@ -45,12 +45,15 @@ def required_names(schema: dict[str, Any]) -> list[str]:
 
 
 class Document:
-    """Raises ValueError for a schema past a limit."""
+    """A user's schema, indexed for references.
+
+    Constructing it raises ValueError if the schema is past a limit.
+    """
 
     def __init__(self, root: dict[str, Any], name: str) -> None:
         self.root, self.name = root, name
         self._places: dict[int, tuple[str, str]] = {}  # each object's path and base URI
-        self._named: dict[str, Any] = {"": root}  # by $id or $anchor
+        self._named: dict[str, Any] = {"": root}  # keyed by $id or $anchor
         self._depths: dict[int, int] = {}
         self._index(root, "#", "", 1)
         self._measure(root, 1)
@@ -59,7 +62,7 @@ class Document:
         return self._places[id(schema)][0]
 
     def target_of(self, schema: dict[str, Any]) -> dict[str, Any] | bool | None:
-        """What its $ref names, if that is a schema in this document. Nothing is ever fetched."""
+        """The schema in this document that a $ref names, or None. Nothing is ever fetched."""
         if not isinstance(reference := schema.get("$ref"), str):
             return None
         try:
@@ -92,7 +95,7 @@ class Document:
                 self._index(inner, step(path, key), base, nesting + 1)
 
     def _measure(self, schema: dict[str, Any], level: int) -> int:
-        """Its depth, with references followed until they lead back."""
+        """A schema's depth, with references followed until they form a cycle."""
         if level + self._depths.get(id(schema), 1) - 1 > limits.MAX_DEPTH:
             raise ValueError(
                 f"{self.name}, with each $ref followed, is deeper than the limit of "

@@ -1,4 +1,4 @@
-"""Says in keywords that llguidance has what a keyword that it lacks means."""
+"""Rewrites keywords that llguidance lacks in terms of keywords that it has."""
 
 import math
 import re
@@ -19,7 +19,7 @@ KEY_FORMATS = {
     "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
     "date": r"^\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)$",
 }
-# How some generators' patterns with look-aheads begin, and a schema that sees to the same.
+# How some generators' look-ahead patterns begin, each with a schema that enforces the same.
 OPENINGS = {
     r"^(?!^[-+.]*$)": {"pattern": r"[^-+.]"},  # pydantic's Decimal
     r"^(?!\.)(?!.*\.\.)": {"pattern": r"^([^.]+\.)*[^.]*$"},  # zod's email, host name and duration
@@ -58,7 +58,10 @@ def _pattern(pattern: str) -> dict[str, Any]:
 
 
 def _from_javascript(pattern: str) -> str:
-    """JavaScript lets any character be escaped, and has no classes within classes."""
+    """A JavaScript regex in llguidance's syntax.
+
+    JavaScript lets any character be escaped, and has no nested classes.
+    """
 
     def respell(found: re.Match[str]) -> str:
         text = found[0]

@@ -1,7 +1,7 @@
-"""Cuts a schema down to what llguidance takes.
+"""Reduces a schema to the keywords that llguidance accepts.
 
-llguidance does not say where in a schema its trouble lies, and what it lacks often depends on the
-keywords nearby. So it is asked about ever smaller parts, and at last about each keyword.
+llguidance does not say where in a schema it fails, and what it lacks often depends on nearby
+keywords. So it is tried on ever smaller parts, and finally on each keyword.
 """
 
 import bisect
@@ -68,7 +68,7 @@ class _Fitter:
         return self._whole()
 
     def _fit(self, node: Any, needed: bool) -> None:
-        """`needed` says that no answer can do without a value for it."""
+        """Reduce one node. `needed` means that every answer must have a value for it."""
         if not isinstance(node, Node) or not self._objection(node, needed):
             return
         musts = set()
@@ -85,7 +85,8 @@ class _Fitter:
         extras: list[Any] = []
 
         def draft(*more: Any) -> dict[str, Any]:
-            schema = {key: x for key, x in node.items() if key in kept}  # order orders the answer
+            # The order of keys sets the answer's order.
+            schema = {key: x for key, x in node.items() if key in kept}
             if more := (*extras, *more):
                 schema["allOf"] = [{"allOf": schema.get("allOf", [True])}, *more]
             return schema
@@ -126,7 +127,7 @@ class _Fitter:
         return keys_following(names)
 
     def _fit_references(self, name: str) -> None:
-        """Connect them again, and drop each one with which the whole fails."""
+        """Reconnect the references, and drop each one that makes the whole schema fail."""
         nodes = sorted((node for node in self._flat.referrers if "$ref" in node), key=len)
 
         def objection(count: int) -> str:
@@ -154,7 +155,7 @@ class _Fitter:
 
 
 def _reason(keyword: str, objection: str) -> str:
-    """llguidance's own words would quote the grammar."""
+    """Why a keyword cannot be enforced. llguidance's own message would quote the grammar."""
     cause = objection.partition("\n")[0]
     if "Unknown format" in cause:
         return UNKNOWN

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .document import HOLDERS, MAPS, Document, map_subschemas, required_names
 
-# llguidance lacks these. Each is given with the type that it constrains, if there is just one.
+# Keywords that llguidance lacks, each with the type that it constrains, if there is just one.
 LACKING = {
     **dict.fromkeys(("uniqueItems", "contains", "unevaluatedItems"), "array"),
     **dict.fromkeys(("propertyNames", "unevaluatedProperties", "dependencies"), "object"),
@@ -32,7 +32,7 @@ class Gap(NamedTuple):
 
 
 class Node(dict[str, Any]):
-    """A schema that knows where it came from."""
+    """A schema, with its path in the original document."""
 
     path: str
 
@@ -46,12 +46,15 @@ class Flat:
         self._names: dict[tuple[int, Tags], str] = {}
         self._waiting: list[tuple[str, Any, Tags]] = []
         self.root: Node = self._copy(document.root, "#")
-        for name, target, tags in self._waiting:  # it grows meanwhile
+        for name, target, tags in self._waiting:  # the list grows during the loop
             path = document.path_of(target) if isinstance(target, dict) else "#"
             self.definitions[name] = self._copy(target, path, tags)
 
     def _copy(self, schema: Any, path: str, tags: Tags = ()) -> Any:
-        """`tags` are the properties that tell apart the branches of the unions around it."""
+        """Copy a schema's constraining keywords.
+
+        `tags` are the properties that tell apart the branches of enclosing unions.
+        """
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
@@ -113,7 +116,10 @@ def _excludes_nothing(keyword: str, schema: dict[str, Any]) -> bool:
 
 
 def _clamp(keyword: str, value: Any) -> Any:
-    """Bounds only ever move inwards, so every answer stays valid."""
+    """A bound clamped to llguidance's range.
+
+    Bounds only move inwards, so every answer stays valid.
+    """
     if type(value) not in (int, float):
         return value
     if keyword in LOWER:

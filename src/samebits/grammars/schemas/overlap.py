@@ -15,18 +15,18 @@ KINDS = {
     list: "array",
     dict: "object",
 }
-LEVELS = 4  # of unions and properties that a proof may pass through
+LEVELS = 4  # how many levels of unions and properties a proof may descend
 
 
 def are_disjoint(branches: list[Any], around: dict[str, Any], definitions: dict[str, Any]) -> bool:
-    """False also where there is just no proof. `around` holds the branches."""
+    """Whether the branches provably share no value. `around` is the schema that holds them."""
     shared = {key: around[key] for key in ("type", "properties", "required") if key in around}
     shapes = [_Shape([shared, branch], definitions) for branch in branches]
     return all(a.excludes(b, LEVELS) for a, b in itertools.combinations(shapes, 2))
 
 
 class _Shape:
-    """Some of what is true of a value that fits all the schemas."""
+    """Facts about any value that fits all of several schemas."""
 
     def __init__(self, schemas: list[Any], definitions: dict[str, Any]) -> None:
         self._definitions = definitions

@@ -9,7 +9,7 @@ UNSALTED = bytes(32)  # the root of a chain of keys
 
 
 def key_root(cache_salt: str | None, adapter: bytes | None = None) -> bytes:
-    """`adapter` is a digest of its numbers."""
+    """The key that starts a sequence's chain of block keys. `adapter` is the adapter's digest."""
     root = UNSALTED
     if cache_salt is not None:
         root = hashlib.sha256(b"salt:" + cache_salt.encode()).digest()
@@ -17,7 +17,7 @@ def key_root(cache_salt: str | None, adapter: bytes | None = None) -> bytes:
 
 
 def private_root() -> bytes:
-    """No other request can make the keys that follow it."""
+    """A random root, so that no other request can produce the block keys that follow it."""
     return secrets.token_bytes(32)
 
 
@@ -28,8 +28,10 @@ def block_keys(
     tiles: Mapping[int, bytes],
     block_size: int,
 ) -> Iterator[bytes]:
-    """The key of each full block after `parent`'s. It names every token and depth up to its end,
-    and every tile that starts before that. `tiles` has their digests, by their first position.
+    """The key of each full block after `parent`.
+
+    A key covers every token and depth up to the block's end, and every tile that starts before
+    that. `tiles` maps first positions to digests.
     """
     pixels: dict[int, bytes] = {}
     for position, digest in tiles.items():

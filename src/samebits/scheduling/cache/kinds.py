@@ -9,18 +9,21 @@ from ...util.integers import ceil_div
 from ..sequence import Sequence
 from .pool import BlockPool
 
-Lookup: TypeAlias = Callable[[int], int | None]  # from a block's index to its place, if it is held
-Window: TypeAlias = int | None  # names a group. None is full attention.
-SLID_OUT = -1  # stands in a table for a block that no later position reads
+Lookup: TypeAlias = Callable[[int], int | None]  # maps a block's index to its id, or None on a miss
+Window: TypeAlias = int | None  # identifies a cache group; None is full attention
+SLID_OUT = -1  # a table's entry for a block that has left the window
 
 
 class Hit(NamedTuple):
     boundary: int  # the count of blocks after which a sequence could resume
-    blocks: list[int]  # those before it that it would read
+    blocks: list[int]  # the cached blocks that it would read from there
 
 
 class FullGroup:
-    """Layers that see every earlier position. They have a pool, and a table in each sequence."""
+    """The cache group of full-attention layers.
+
+    It has a pool, and a block table in each sequence.
+    """
 
     window: Window = None
 
@@ -32,7 +35,9 @@ class FullGroup:
         return 0
 
     def peak(self, seq: Sequence, start: int) -> int:
-        """The most blocks that it will hold on its way from `start` through its known tokens."""
+        """The most blocks that a sequence will hold while it computes its known tokens from
+        `start`.
+        """
         return ceil_div(len(seq.tokens), self.block_size) - self.first_needed(start)
 
     def longest_hit(self, lookup: Lookup, most: int) -> Hit:
@@ -43,7 +48,7 @@ class FullGroup:
         return Hit(len(blocks), blocks)
 
     def slide(self, seq: Sequence) -> None:
-        """Let go of what the sequence has left behind."""
+        """Free the blocks that have left the sequence's window."""
 
     def lookup(self, seq: Sequence, index: int) -> int | None:
         return self.pool.lookup(seq.key(index, self.block_size))
@@ -52,7 +57,9 @@ class FullGroup:
         return seq.tables[self.window][self.first_needed(seq.computed) :]
 
     def free_after(self, hits: list[int], victims: Iterable[Sequence]) -> int:
-        """What a newcomer could count on if the victims went: free blocks, and its hits in use."""
+        """The blocks that a new sequence could count on if the victims were preempted: free blocks,
+        plus its hits that are in use.
+        """
         holders = self.pool.holders
         dropped = Counter(block for victim in victims for block in self.held(victim))
         freed = sum(count == holders[block] for block, count in dropped.items())
@@ -61,7 +68,9 @@ class FullGroup:
 
 
 class WindowGroup(FullGroup):
-    """Layers that see only the last `window` positions, their own included."""
+    """The cache group of layers that see only the last `window` positions, the current one
+    included.
+    """
 
     window: int
 
@@ -77,7 +86,9 @@ class WindowGroup(FullGroup):
         return min(super().peak(seq, start), self._most_held)
 
     def longest_hit(self, lookup: Lookup, most: int) -> Hit:
-        """Search from the right: a miss rules out only the boundaries that follow it closely."""
+        """Find the longest hit, from the right: a miss rules out only the boundaries
+        just after it.
+        """
         boundary, index, backwards = most, most - 1, list[int]()
         while index >= self.first_needed(boundary * self.block_size):
             if (block := lookup(index)) is None:
@@ -88,7 +99,10 @@ class WindowGroup(FullGroup):
         return Hit(boundary, backwards[::-1])
 
     def slide(self, seq: Sequence) -> None:
-        """Published blocks stay in the index, until their turn to be evicted."""
+        """Free the blocks that have left the window.
+
+        Published blocks stay indexed until they are evicted.
+        """
         table = seq.tables[self.window]
         start = stop = self.first_needed(seq.computed)
         while start and table[start - 1] != SLID_OUT:
@@ -98,6 +112,6 @@ class WindowGroup(FullGroup):
 
 
 def most_held(window: int, longest_chunk: int, block_size: int) -> int:
-    """The blocks that a chunk and the window before it can touch."""
+    """The most blocks that a chunk and the window before it can touch."""
     positions = window - 1 + longest_chunk
     return ceil_div(positions - 1, block_size) + 1

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """Free blocks are handed out in this order: keyless, never used, least recently used."""
+    """Allocates blocks.
+
+    Free blocks go out in this order: keyless, never used, least recently used.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -14,7 +17,8 @@ class BlockPool:
         self._never_used = iter(range(size))
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._keys: dict[int, bytes] = {}
-        self._index: dict[bytes, list[int]] = {}  # sequences side by side may write equal blocks
+        # A key may have several blocks, written side by side.
+        self._index: dict[bytes, list[int]] = {}
 
     @property
     def free(self) -> int:

@@ -1,15 +1,16 @@
-"""Which blocks have their prompt logprobs kept. A request that scores can hit only those."""
+"""The index of blocks whose prompt logprobs are cached. A scoring request can hit only those."""
 
 from collections import OrderedDict
 
 from ..sequence import ScoredBlock, Sequence
 
-MAX_TOP = 32  # scores with more of the best tokens than this are too large to keep
+MAX_TOP = 32  # scores with more top logprobs than this are too large to cache
 
 
 class ScoreIndex:
-    """By key, since a window's early blocks go while their scores are still wanted. It holds as
-    many as there are blocks, and evicts the least recently used.
+    """Cached scores by block key, which outlive the blocks that leave a window.
+
+    It holds as many entries as there are blocks, and evicts the least recently used.
     """
 
     def __init__(self, capacity: int, block_size: int) -> None:
@@ -17,13 +18,16 @@ class ScoreIndex:
         self._blocks = OrderedDict[bytes, ScoredBlock]()
 
     def keepable(self, seq: Sequence) -> int:
-        """How many of its leading blocks could have scores here."""
+        """How many of a sequence's leading blocks could have cached scores."""
         if seq.scored_top is None or seq.scored_top > MAX_TOP:
             return 0
         return min(seq.prompt_len, seq.cacheable) // self.block_size
 
     def gather(self, seq: Sequence) -> int:
-        """Returns how many leading blocks have scores. It holds those, so they cannot be lost."""
+        """Attach cached scores to a sequence, so that eviction cannot lose them.
+
+        Returns how many leading blocks have scores.
+        """
         for index in range(len(seq.scored), self.keepable(seq)):
             block = self._blocks.get(key := seq.key(index, self.block_size))
             if block is None or block.top < (seq.scored_top or 0):
@@ -33,7 +37,7 @@ class ScoreIndex:
         return len(seq.scored)
 
     def add(self, seq: Sequence, block: ScoredBlock) -> None:
-        """The one after those that the sequence holds."""
+        """Cache the scores of a sequence's next block."""
         key = seq.key(len(seq.scored), self.block_size)
         seq.scored.append(block)
         if self._blocks.setdefault(key, block).top < block.top:
@@ -42,7 +46,7 @@ class ScoreIndex:
             self._blocks.popitem(last=False)
 
     def will_serve(self, other: Sequence, seq: Sequence) -> bool:
-        """Whether the scores that the other is making would do for `seq`."""
+        """Whether the scores that `other` is computing would serve `seq` too."""
         are_kept = self.keepable(seq) > 0 and self.keepable(other) > 0
         return are_kept and (other.scored_top or 0) >= (seq.scored_top or 0)
 

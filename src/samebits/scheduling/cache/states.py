@@ -1,7 +1,7 @@
-"""Slots for recurrent states: those that sequences hold, and those saved for later requests.
+"""Slots for recurrent states: the states that sequences hold, and those saved for later requests.
 
-A state is never overwritten. So a sequence shares a saved one as it does a block, and saving one
-is only a matter of indexing its slot.
+A state is never overwritten. So sequences share a saved state as they share a block, and saving a
+state only indexes its slot.
 """
 
 import heapq
@@ -13,28 +13,30 @@ from ...util.integers import ceil_div
 from ..sequence import Sequence, Slots
 from .pool import BlockPool
 
-# Its state, a fresh one, and those saved at the end of its prompt and of its answer.
+# A sequence's current state, a fresh one, and the states saved at the end of its prompt and its
+# answer.
 SLOTS_PER_SEQUENCE = 4
-# The next turn of a chat may rewrite so many tokens at the end of a prompt or of an answer.
+# How many tokens at the end of a prompt or an answer the next chat turn may rewrite.
 REWRITTEN = 8
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 256, 4096  # every block size divides the shortest
 
 
 class StatePool(BlockPool):
-    """It evicts the least recently used, but a state stays longer the more it spares for its size:
-    by up to one turnover of the pool.
+    """Allocates state slots, and evicts the least recently used.
+
+    A state that saves more work is kept longer, by up to one turnover of the pool.
     """
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.worth: dict[int, float] = {}  # of each saved state, from 0 to 1
+        self.worth: dict[int, float] = {}  # each saved state's worth, from 0 to 1
         self._clock = itertools.count()
         self._expiries: dict[int, float] = {}
-        self._heap: list[tuple[float, int]] = []  # of expiries and slots; some are out of date
+        self._heap: list[tuple[float, int]] = []  # (expiry, slot) pairs; some are stale
 
     @property
     def saved(self) -> int:
-        """Those that nobody holds."""
+        """How many saved states no sequence holds."""
         return len(self._evictable)
 
     def discard(self, key: bytes) -> None:
@@ -59,26 +61,28 @@ class StatePool(BlockPool):
 
 
 class StateGroup:
-    """All of a model's recurrent layers. One slot holds the states of them all.
+    """The cache group of all recurrent layers. One slot holds every layer's state.
 
-    So few sequences may run that each can always have a fresh slot. Saved states and drafts get
-    what is left.
+    The number of running sequences is limited so that each can always get a fresh slot. Saved
+    states and drafts use the remaining slots.
     """
 
     def __init__(self, num_slots: int, block_size: int, state_tokens: float) -> None:
-        """A state takes as much memory as the keys and values of `state_tokens` positions."""
+        """`state_tokens` is how many positions' keys and values take as much memory as
+        one state.
+        """
         self.pool, self.block_size = StatePool(num_slots), block_size
         self.max_seqs = num_slots // SLOTS_PER_SEQUENCE
         self._state_tokens = state_tokens
         # States at this interval take no more memory than the blocks between them.
         multiples = ceil_div(min(int(state_tokens) + 1, LONGEST_INTERVAL), SHORTEST_INTERVAL)
         self.interval = multiples * SHORTEST_INTERVAL
-        # Saved states that go once these many sequences have passed on to later ones.
+        # Provisional states by key. Each is dropped once all its sequences have saved later states.
         self._provisional = Counter[bytes]()
 
     @property
     def spare(self) -> int:
-        """The slots that drafts may take. They leave half of the pool to saved states."""
+        """How many slots drafts may take. Half of the pool is left to saved states."""
         return max(self.pool.free - min(self.pool.saved, self.pool.size // 2), 0)
 
     def last_saved(self, seq: Sequence, most: int, least: int = 0) -> int:
@@ -97,11 +101,11 @@ class StateGroup:
         self._provisional.pop(key, None)
 
     def reserve(self, slots: Slots, position: int) -> None:
-        """A fresh slot, for the state after so many positions."""
+        """Reserve a fresh slot for the state at `position`."""
         slots.fresh[position] = self.pool.allocate()
 
     def reserve_saves(self, seq: Sequence, slots: Slots, stop: int, most: int) -> None:
-        """At most so many fresh slots, for the states worth saving on the way to `stop`."""
+        """Reserve up to `most` fresh slots, for the states before `stop` that are worth saving."""
         size, start = self.block_size, slots.position
         if (last := self._boundary(min(stop, _keyed(seq)))) <= start:
             return
@@ -123,26 +127,29 @@ class StateGroup:
             self.pool.release([slots.current])
         slots.position, slots.current = position, slots.fresh.pop(position)
         self.retract(slots)
-        # An answer could end at any token, so the state at its last boundary is always at hand.
+        # An answer could end at any token, so the state at its last block boundary is always kept.
         while len(slots.provisional) > 1 and slots.provisional[1] <= position - REWRITTEN:
             self._pass_on(self._key(seq, slots.provisional.pop(0)))
 
     def lasting(self, seq: Sequence, most: int) -> dict[int, int]:
-        """The fresh slots up to that position that are saved for good, by position."""
+        """The fresh slots up to position `most` that will be saved permanently, by position."""
         fresh = ((at, slot) for at, slot in seq.slots.fresh.items() if at % self.block_size == 0)
         return {at: slot for at, slot in fresh if at <= most and self._is_lasting(seq, at)}
 
     def latest(self, seq: Sequence) -> dict[int, int]:
-        """The slots that would stay if it ended now, by position."""
+        """The slots that would stay saved if the sequence ended now, by position."""
         slots = {at: self.pool.lookup(self._key(seq, at)) for at in seq.slots.provisional}
         return {at: slot for at, slot in slots.items() if slot is not None}
 
     def retract(self, slots: Slots, before: float = math.inf) -> None:
-        """Free fresh slots. Those that have been saved stay in the index."""
+        """Free a sequence's fresh slots. Slots that have been saved stay in the index."""
         self.pool.release(slots.fresh.pop(x) for x in sorted(slots.fresh) if x < before)
 
     def release(self, seq: Sequence, slots: Slots) -> None:
-        """The last states that it saved stay, for its next turn or for its return."""
+        """Release a sequence's slots.
+
+        Its last saved states stay, for its next turn or its readmission.
+        """
         self.retract(slots)
         if slots.current is not None:
             self.pool.release([slots.current])
@@ -180,5 +187,8 @@ class StateGroup:
 
 
 def _keyed(seq: Sequence) -> int:
-    """The positions that can be saved. A drafter runs ahead of the target's exit gate."""
+    """How many positions have keys, and so can be saved.
+
+    A drafter may run ahead of the exit gate.
+    """
     return min(seq.cacheable, len(seq.depths))

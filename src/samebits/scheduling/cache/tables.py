@@ -21,14 +21,17 @@ GroupLookup = Callable[[FullGroup, int], int | None]
 class Prefix(NamedTuple):
     """Where a waiting sequence would start."""
 
-    cached: int  # positions that the prefix cache gives
-    start: int  # more, if it has a snapshot that reaches further
+    cached: int  # positions that the prefix cache supplies
+    start: int  # past `cached` if a snapshot reaches further
     hits: dict[Window, list[int]]  # the cached blocks that each group needs from `start` on
-    junction: int  # as far as blocks are cached. It is past `cached` if there is no state there.
+    junction: int  # the end of the cached blocks; past `cached` if no state is saved there
 
 
 class BlockTables:
-    """A sequence's tables are equally long, so it lacks the same count of blocks in each group."""
+    """The block tables of all sequences.
+
+    A sequence's tables are equally long in every cache group.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class BlockTables:
         states: StateGroup | None = None,
         draft_states: StateGroup | None = None,
     ) -> None:
-        """A draft model manages its own states, but they go when their sequence does."""
+        """`draft_states` belong to a draft model, and are only freed here, with their sequence."""
         self.block_size, self.states, self.draft_states = block_size, states, draft_states
         self.state_groups = [group for group in (states, draft_states) if group]
         self.groups = [
@@ -51,16 +54,16 @@ class BlockTables:
 
     @property
     def free(self) -> int:
-        """In the group that has fewest."""
+        """The free blocks of the cache group that has fewest."""
         return min([group.pool.free for group in self.groups])
 
     @property
     def usage(self) -> float:
-        """Of the fullest group, from 0 to 1."""
+        """The share of the fullest pool that is in use, from 0 to 1."""
         return max(1 - pool.free / pool.size for pool in self._pools())
 
     def length(self, seq: Sequence) -> int:
-        """Of each of a running sequence's tables."""
+        """The length of each of a running sequence's block tables."""
         return len(seq.tables[self.groups[0].window])
 
     def lacking(self, seq: Sequence, positions: int) -> int:
@@ -79,7 +82,10 @@ class BlockTables:
                 group.pool.release([table.pop()])
 
     def reserve_states(self, spans: list[Span]) -> None:
-        """Once all are admitted, so that no state is evicted from under a hit."""
+        """Reserve the state slots that spans will write.
+
+        Call this after all admissions, so that no hit's state is evicted.
+        """
         if self.states:
             for span in spans:
                 self.states.reserve(span.seq.slots, span.stop)
@@ -89,7 +95,10 @@ class BlockTables:
                 )
 
     def reserve_draft_states(self, span: Span, wanted: int) -> int:
-        """Any draft may be the last one kept, so each needs a slot. Returns how many have one."""
+        """Reserve a state slot for each draft, since any draft may be the last one kept.
+
+        Returns how many drafts got a slot.
+        """
         if not self.states:
             return wanted
         count = min(wanted, self.states.spare)
@@ -98,7 +107,7 @@ class BlockTables:
         return count
 
     def commit(self, seq: Sequence) -> None:
-        """Follow a new computed count."""
+        """Update a sequence's blocks and states after its computed count has advanced."""
         self.publish(seq, seq.computed)
         for group in self.groups:
             group.slide(seq)
@@ -106,7 +115,9 @@ class BlockTables:
             self.states.commit(seq, seq.slots, seq.computed)
 
     def release(self, seq: Sequence) -> None:
-        """Tail first, so that the start of a prefix is evicted last."""
+        """Release a sequence's blocks, last first, so that the start of a prefix is
+        evicted last.
+        """
         for group in self.groups:
             group.pool.release(reversed(group.held(seq)))
         if self.states:
@@ -122,9 +133,9 @@ class BlockTables:
         self.scores.forget_all()
 
     def estimate_prefix(self, seq: Sequence) -> int:
-        """About `find_prefix(seq).cached`, at the cost of what has changed since the last look.
-
-        Prefixes come and go at their ends. A gap, such as a reset leaves, can be missed.
+        """A cheap estimate of `find_prefix(seq).cached`, which checks only what changed since the
+        last call. Prefixes grow and shrink at their ends, so a gap, such as a reset leaves, can be
+        missed.
         """
 
         def is_cached(index: int) -> bool:
@@ -142,7 +153,10 @@ class BlockTables:
         return self._last_state(seq, count * self.block_size)
 
     def find_prefix(self, seq: Sequence, saved: int = 0) -> Prefix:
-        """`saved` is how many positions a snapshot could restore."""
+        """Find where a waiting sequence would start.
+
+        `saved` is how many positions a snapshot could restore.
+        """
         junction, cached, accepting = self.longest_resumable(
             self.reusable(seq),
             lambda group, index: group.lookup(seq, index),
@@ -156,8 +170,9 @@ class BlockTables:
         return Prefix(cached, start, hits, junction)
 
     def await_prefix(self, seq: Sequence, start: int, others: Iterable[Sequence]) -> bool:
-        """Whether one of the others is between `start` and the point where `seq` parts from it,
-        and will leave a state or scores there. Neither can be hit before it has landed.
+        """Whether `seq` should wait for another sequence that is still computing their shared
+        prefix. The other sequence will leave a state or scores there, and neither can be hit before
+        it lands.
         """
         if not self.states and seq.scored_top is None:
             return False
@@ -179,8 +194,8 @@ class BlockTables:
         urgent: abc.Sequence[Sequence],
         watermark: float,
     ) -> bool:
-        """Whether, if the victims went, `seq` and the urgent could get through their known tokens
-        and leave that share of each pool free.
+        """Whether `seq` and the `urgent` sequences could compute their known tokens if the victims
+        were preempted, and leave the watermark free.
         """
         for group in self.groups:
             promised = sum(max(group.peak(x, x.computed) - len(group.held(x)), 0) for x in urgent)
@@ -190,7 +205,10 @@ class BlockTables:
         return True
 
     def adopt(self, seq: Sequence, prefix: Prefix) -> None:
-        """It gets blocks up to the prefix's start. The caller fills those past the cached ones."""
+        """Give a sequence its blocks up to the prefix's start.
+
+        The caller fills the blocks past the cached ones.
+        """
         for group in self.groups:
             table = array("i", [SLID_OUT]) * group.first_needed(prefix.start)
             for block in prefix.hits[group.window]:
@@ -218,7 +236,10 @@ class BlockTables:
             seq.published += 1
 
     def retract(self, flying: abc.Sequence[Sequence]) -> set[Sequence]:
-        """Unpublish the blocks that a failed step promised. Returns those who counted on one."""
+        """Unpublish the blocks that a failed step promised.
+
+        Returns the sequences that hit any of them.
+        """
         whole = {seq: seq.computed // self.block_size for seq in flying}
         misled: set[Sequence] = set()
         for group in self.groups:
@@ -250,7 +271,10 @@ class BlockTables:
         return junction, resumable, hits
 
     def reusable(self, seq: Sequence) -> int:
-        """How many blocks may come from the cache. Where rows are wanted, their scores must too."""
+        """How many blocks may come from the cache.
+
+        A block whose rows are wanted needs cached scores too.
+        """
         if seq.first_wanted is None:
             return self._before_last(seq)
         known = max(seq.first_wanted // self.block_size, self.scores.gather(seq))
@@ -277,7 +301,7 @@ class BlockTables:
         return boundary * self.block_size, accepting
 
     def _shared_positions(self, seq: Sequence, other: Sequence, most: int) -> int:
-        """In at most so many whole blocks, which `seq` could take from the other."""
+        """How many leading positions `seq` shares with `other`, in at most `most` whole blocks."""
         size = self.block_size
         blocks = range(min(most, min(len(other.tokens), other.cacheable) // size))
         return size * bisect.bisect(

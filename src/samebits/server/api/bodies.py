@@ -34,7 +34,7 @@ _NEVER = """
     return_token_offsets return_weight_versions structural_tag suffix use_beam_search vllm_xargs
     watermarking web_search_options whitespace_pattern
 """
-# Each would change the output, unless it is empty or has one of the values given here.
+# Fields that would change the output, unless they are empty or have one of these values.
 UNIMPLEMENTED: dict[str, tuple[Any, ...]] = dict.fromkeys(_NEVER.split(), ("", 0, [], {})) | {
     "best_of": (0, 1),
     "embed_dtype": ("float32",),
@@ -50,7 +50,7 @@ _reported: set[str] = set()
 
 
 def must_be(expected: str) -> WrapValidator:
-    """For a union: one message, in place of one for each alternative."""
+    """A validator that gives a union one error message, in place of one for each alternative."""
 
     def validate(value: Any, handler: Any) -> Any:
         try:
@@ -81,14 +81,19 @@ def each_prompt(given: Any, cache_salt: str | None, noun: str, limit: int) -> li
 
 
 class Tolerant(BaseModel):
-    """For the parts of a history, to which clients add fields with every release."""
+    """A model that ignores unknown fields, for the parts of a history, to which clients keep adding
+    fields.
+    """
 
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
     @field_validator("*", mode="wrap")
     @classmethod
     def _read_leniently(cls, value: Any, handler: Any) -> Any:
-        """Data frames and shell scripts write 4 as 4.0 or "4". A flag is still no number."""
+        """Accept 4.0 or "4" for 4, as data frames and shell scripts write it.
+
+        A boolean is still not a number.
+        """
         try:
             return handler(value)
         except ValidationError:

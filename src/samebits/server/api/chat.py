@@ -41,7 +41,7 @@ class Conversation(Body):
 
 
 class Message(Body):
-    """Extra fields reach the template, which may know them."""
+    """A chat message. Extra fields are passed to the template, which may know them."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | Objects, must_be("a string or a list of parts")] | None = None
@@ -123,8 +123,10 @@ class Chat(Conversing, ResponseBuilder):
         return choice
 
     def chunks(self, choice: Json, delta: Delta) -> list[Json]:
-        """A role has a chunk of its own, or clients count what comes with it twice. It waits for
-        the first token, so that it cannot pass for one.
+        """The chunks for a piece of a choice.
+
+        The role gets its own chunk, or clients count its neighbours twice, and it waits for the
+        first token, so that it cannot be timed as one.
         """
         chunks = super().chunks(choice, delta)
         if delta.choice in self._begun:

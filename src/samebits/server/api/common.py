@@ -26,7 +26,7 @@ DONE = b"data: [DONE]\n\n"
 
 
 class Served:
-    """The model, as far as the server needs it."""
+    """The served model: its names, its options and its intake."""
 
     def __init__(
         self, options: ServerOptions, info: ModelInfo, processor: Processor, config: EngineConfig
@@ -68,7 +68,10 @@ class Served:
 
 
 class Api(ABC):
-    """For one body. Constructing it checks and tokenises, so do that off the event loop."""
+    """The handling of one request body.
+
+    Constructing it checks and tokenises, so do that off the event loop.
+    """
 
     body_type: Any
     id_prefix: str  # with its separator
@@ -103,10 +106,10 @@ class Generating(Api):
         super().__init__(served, body)
         self.requests: list[CheckedRequest] = []
         self.prompt_tokens = self.generated = 0
-        self.cached: dict[int, int] = {}  # by prompt
+        self.cached: dict[int, int] = {}  # cached tokens by prompt
         self.tokens = defaultdict[tuple[int, int], list[int]](list)  # by prompt and choice
 
-    # A stream's bytes, which may be none, at each of these moments.
+    # Each of these returns a stream's bytes for that moment, which may be empty.
 
     def stream_start(self) -> bytes:
         return b""
@@ -168,7 +171,7 @@ class ResponseBuilder(Generating):
         """A choice's own fields, or None if a stream has nothing to show yet."""
 
     def chunks(self, choice: Json, delta: Delta) -> list[Json]:
-        """What streams a piece of a choice."""
+        """The chunks that stream a piece of a choice."""
         return [self._envelope(self.kinds[1], [choice])]
 
     def stream_keep_alive(self) -> bytes:
@@ -196,7 +199,7 @@ class ResponseBuilder(Generating):
         return b"".join(_event(to_bytes(chunk)) for chunk in chunks)
 
     def _choice(self, delta: Delta, streaming: bool) -> Json | None:
-        if (own := self.describe(delta, streaming)) is None:
+        if (described := self.describe(delta, streaming)) is None:
             return None
         request = self.requests[delta.prompt]
         choice: Json = {
@@ -213,11 +216,11 @@ class ResponseBuilder(Generating):
         if self.intake.info.num_loops > 1:
             choice["exit_loops"] = delta.exit_loops
         if self.body.prompt_logprobs is not None and delta.prompt_logprobs:
-            if delta.prompt not in self._prompt_logprobs:  # all its choices have the same
+            if delta.prompt not in self._prompt_logprobs:  # all of a prompt's choices share them
                 scores = [_by_id(x) if x else None for x in delta.prompt_logprobs]
                 self._prompt_logprobs[delta.prompt] = scores
             choice["prompt_logprobs"] = self._prompt_logprobs[delta.prompt]
-        return choice | own
+        return choice | described
 
     def is_silent(self, delta: Delta) -> bool:
         """Whether a delta has nothing to report besides its text."""

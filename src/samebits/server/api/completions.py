@@ -74,7 +74,10 @@ class Completion(ResponseBuilder):
         }
 
     def _by_text(self, entries: Logprobs) -> dict[str, float]:
-        """Where tokens have the same text, the likeliest keeps the key."""
+        """Top logprobs keyed by token text.
+
+        If several tokens have one text, the likeliest is kept.
+        """
         top: dict[str, float] = {}
         for token, entry in sorted(entries.items(), key=lambda x: x[1].rank):
             top.setdefault(self.spell(token), finite(entry.logprob))

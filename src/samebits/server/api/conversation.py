@@ -21,13 +21,16 @@ class Conversing(Generating):
         checked = self.sampling(max_tokens, logprobs=body.logprob_count())
         chat = self.intake.check_chat(turn, checked, body.priority or 0, body.cache_salt)
         if chat.request.tiles and (body.model_extra or {}).get("mm_processor_kwargs"):
-            raise ValueError("mm_processor_kwargs is a flag of the server, and not of a request")
+            raise ValueError("mm_processor_kwargs is a server flag, and cannot be set in a request")
         self.add(chat.request)
         self._chat = chat
 
     @cached_property
     def replies(self) -> list[Reply]:
-        """They follow `requests`, whose noise key an audit may have replaced."""
+        """A reply for each choice.
+
+        They are built from `requests`, whose noise key an audit may have replaced.
+        """
         chat = replace(self._chat, request=self.requests[0])
         return [chat.reply(choice) for choice in range(chat.request.choices)]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 Json = dict[str, Any]
 
-SLICE = 256  # entries of a list
+SLICE = 256  # list entries that are encoded at a time
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinities."""
+    """A logprob that JSON can hold, since JSON has no infinities."""
     return logprob if math.isfinite(logprob) else -9999.0
 
 
@@ -20,7 +20,9 @@ def encode(value: Any) -> bytes:
 
 
 def encode_large(value: Json) -> bytes:
-    """The same bytes, made a piece at a time: `json` holds the GIL, and every stream with it."""
+    """Encode a large value a piece at a time, since `json` holds the GIL and would stall every
+    stream.
+    """
     return b"".join(_pieces(value))
 
 

@@ -19,7 +19,10 @@ from .generation import Generation
 
 
 class EventRequest(Generation):
-    """It takes a chat's other sampling fields too, `seed` among them."""
+    """The base of Responses and Messages bodies.
+
+    It also takes a chat's sampling fields, such as `seed`.
+    """
 
     n: Literal[1] | None = None
     prompt_logprobs: None = None
@@ -39,7 +42,7 @@ class EventRequest(Generation):
 class EventApi(Conversing):
     def __init__(self, served: Served, body: EventRequest) -> None:
         super().__init__(served, body)
-        self.block: Block | None = None  # the one that is open
+        self.block: Block | None = None  # the open block
         self.deltas: list[Delta] = []
 
     @property
@@ -61,7 +64,7 @@ class EventApi(Conversing):
 
     @abstractmethod
     def close(self, block: Block, last: Delta | None) -> Iterable[Json]:
-        """`last` is given if the reply ends with this block."""
+        """The events that close a block. `last` is given if the reply ends with this block."""
 
     @abstractmethod
     def end(self) -> Iterable[Json]: ...
@@ -74,7 +77,7 @@ class EventApi(Conversing):
 
     @abstractmethod
     def response(self) -> Json:
-        """As far as it has come."""
+        """The response so far."""
 
     def whole(self, deltas: list[Delta]) -> Json:
         for delta in deltas:
@@ -99,7 +102,9 @@ class EventApi(Conversing):
         return self.deltas[-1] if self.deltas and self.deltas[-1].finish_reason else None
 
     def extras(self) -> Json:
-        """What it takes to have the answer again."""
+        """The fields that a client needs to repeat the answer: its seed, noise key and
+        fingerprint.
+        """
         extras: Json = {"seed": self.request.seed, "noise_key": self.request.noise_key}
         extras["system_fingerprint"] = self.fingerprint
         if self.body.return_token_ids and self.finished:
@@ -133,13 +138,16 @@ class EventApi(Conversing):
 
 
 def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> Json:
-    """In the form that templates are written for."""
+    """A function tool in the form that chat templates expect."""
     given = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: x for key, x in given.items() if x is not None}}
 
 
 def add_to_assistant(messages: list[Json], key: str, value: Any) -> None:
-    """Reasoning, text and calls that follow each other are one turn."""
+    """Add reasoning, text or a call to the last assistant message, or start one.
+
+    Consecutive parts form one turn.
+    """
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant"})
     if key == "tool_calls":

@@ -29,7 +29,7 @@ class ResponseFormat(Body):
     strict: bool | None = None
 
     def form(self) -> dict[str, Any]:
-        """With no schema anywhere, any JSON object will do."""
+        """The constraint that this format asks for. Without any schema, it is any JSON object."""
         wrapper = self.json_schema or {}
         if self.type == "json_schema" and self.json_schema is None and self.schema_ is None:
             raise ValueError("a response_format of type json_schema needs json_schema")
@@ -50,7 +50,7 @@ class Structured(Body):
     grammar: str | None = None
 
     def own_form(self) -> tuple[str, dict[str, Any]] | None:
-        """The field in which an API asks for one, and what it asks."""
+        """The name and the constraint of this API's own structured-output field, if it is set."""
         return None
 
     def structure(self) -> StructuredOutputsParams | None:
@@ -66,9 +66,9 @@ class Structured(Body):
             given["grammar"] = {"grammar": self.grammar}
         if self.response_format and self.response_format.type != "text":
             given["response_format"] = self.response_format.form()
-        if own := self.structured_outputs:
+        if native := self.structured_outputs:
             fields = set(StructuredOutputs.model_fields)
-            given["structured_outputs"] = own.model_dump(by_alias=True, include=fields)
+            given["structured_outputs"] = native.model_dump(by_alias=True, include=fields)
         if named := self.own_form():
             given[named[0]] = named[1]
         if len(given) > 1:

@@ -29,7 +29,7 @@ _sampling_types: dict[str, Any] = {field.name: field.type for field in fields(Sa
     "stop": Stops,
     "bad_words": Annotated[list[BadWord], Field(max_length=limits.MAX_BAD_WORDS, fail_fast=True)],
 }
-# Every SamplingParams field, unset by default. Each API has its own form of those left out.
+# Every SamplingParams field, unset by default, except those that each API names in its own way.
 _sampling_fields: dict[str, Any] = {
     name: (kind | None, None)
     for name, kind in _sampling_types.items()

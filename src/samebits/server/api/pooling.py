@@ -203,7 +203,7 @@ class Rerank(ScoreApi):
         return self.body.query, [x if isinstance(x, str) else x.text for x in self.body.documents]
 
     def describe(self, results: list[Array]) -> Json:
-        """Best first. Equal scores keep the order of their documents."""
+        """The results, best first. Equal scores keep the order of their documents."""
         scores, (_, documents) = [x.item() for x in self._scoring.scores(results)], self.texts()
         ranking = sorted(range(len(scores)), key=lambda index: -scores[index])
         entries = []

@@ -22,7 +22,10 @@ class Features(Tolerant):
 
 
 class TokensRequest(Generation):
-    """The fields of `sampling_params` are read as if they stood beside it."""
+    """The body of /inference/v1/generate.
+
+    The fields of `sampling_params` are read as top-level fields.
+    """
 
     token_ids: Integers
     sampling_params: dict[str, Any] | None = None
@@ -60,8 +63,8 @@ class Tokens(ResponseBuilder):
         if delta.logprobs is not None:
             pairs = zip(delta.token_ids, delta.logprobs, strict=True)
             logprobs = {"content": [self._position(*pair) for pair in pairs]}
-        own = {"token_ids": delta.token_ids, "sampling_mask": delta.sampling_mask}
-        return own | {"logprobs": logprobs}
+        fields = {"token_ids": delta.token_ids, "sampling_mask": delta.sampling_mask}
+        return fields | {"logprobs": logprobs}
 
     def _position(self, token: int, entries: Logprobs) -> Json:
         def shown(token: int) -> Json:

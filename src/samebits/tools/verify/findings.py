@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 
     @property
     def length(self) -> int:
-        """In tokens. From a server that gives no logprobs, words stand in for them."""
+        """The answer's length in tokens, or in words if the server gives no logprobs."""
         return len(self.tokens) or len(self.text.split())
 
 
@@ -34,7 +34,7 @@ class Answer(NamedTuple):
 class Finding:
     check: str
     evidence: dict[str, int]  # counts that show whether the check did what its name says
-    needs: abc.Collection[str]  # those without which it shows nothing
+    needs: abc.Collection[str]  # the counts that must be above zero
     compared: int
     tokens: int
     differences: list[str]

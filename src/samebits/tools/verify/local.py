@@ -17,7 +17,7 @@ from .workload import ADAPTED, IMAGE, Workload, make_workload
 SHORTEST, LONGEST = 32, 256
 PLAIN = {"max_num_batched_tokens": 8 * LONGEST, "enable_prefix_caching": False, "block_size": 16}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "adaptive": False}
-OPTIONAL = "drafts kept"  # that is up to the model
+OPTIONAL = "drafts kept"  # whether drafts are kept is up to the model
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ class Check:
 
 
 def verify_model(model: str, options: dict[str, Any], speculation: Any) -> Iterator[Finding]:
-    """`options` are those that define the answers."""
+    """Run each check on a model, and yield its finding.
+
+    `options` are the options that define the answers.
+    """
     options, tiler = _settle(model, options)
     longest = options["max_model_len"]
     one_by_one = PLAIN | {"max_num_batched_tokens": longest, "max_num_seqs": 1}
@@ -40,12 +43,12 @@ def verify_model(model: str, options: dict[str, Any], speculation: Any) -> Itera
             sees = any(name.startswith(IMAGE) for name in work)
             checks = _checks(llm, speculation or NGRAM, sees)
         for name, check in checks.items():
-            own = options | PLAIN | check.options
+            check_options = options | PLAIN | check.options
             if check.restarts:
-                own["kv_cache_dir"] = Path(scratch, name)
-                with LLM(model, **own) as llm:
+                check_options["kv_cache_dir"] = Path(scratch, name)
+                with LLM(model, **check_options) as llm:
                     _serve(llm, _prompts_of(work))
-            with LLM(model, **own) as llm:
+            with LLM(model, **check_options) as llm:
                 changed = _change_weights_and_back(llm, work, alone) if check.updates else 0
                 answers, seen = _serve(llm, work)
             seen["answers of other weights"] = changed
@@ -54,7 +57,9 @@ def verify_model(model: str, options: dict[str, Any], speculation: Any) -> Itera
 
 
 def _settle(model: str, options: dict[str, Any]) -> tuple[dict[str, Any], Tiler | None]:
-    """All engines get one length, on which some RoPEs depend, and images that fit in it."""
+    """The options for all engines: one max_model_len, on which some RoPEs depend, and images that
+    fit in it.
+    """
     with LLM(model, **options, **PLAIN) as llm:
         config, checkpoint = llm.engine.config, llm.engine.parts.weights.loader.checkpoint
         if (longest := min(llm.engine.info.max_model_len, LONGEST)) < SHORTEST:
@@ -67,7 +72,7 @@ def _settle(model: str, options: dict[str, Any]) -> tuple[dict[str, Any], Tiler 
 
 
 def _checks(llm: LLM, speculation: Any, sees: bool) -> dict[str, Check]:
-    """Those that this model allows."""
+    """The checks that this model supports."""
     small = {"block_size": 4, "num_blocks": ceil_div(llm.engine.info.max_model_len, 4)}
     urgent = {"scheduling_policy": "priority", "preemption_mode": "swap"}
     chunks, hits = {"max_num_batched_tokens": 7}, {"enable_prefix_caching": True}
@@ -96,7 +101,10 @@ def _prompts_of(work: Workload) -> Workload:
 
 
 def _change_weights_and_back(llm: LLM, work: Workload, alone: dict[str, Answer]) -> int:
-    """Returns how many answers began otherwise meanwhile."""
+    """Change the weights, run the prompts, and restore the weights.
+
+    Returns how many answers began differently meanwhile.
+    """
     vectors = {name: x.copy() for name, x in llm.engine.parts.weights.ledger.floats.items()}
     llm.update_weights({name: x * 0.75 for name, x in vectors.items()})
     others, _ = _serve(llm, _prompts_of(work))
@@ -105,7 +113,7 @@ def _change_weights_and_back(llm: LLM, work: Workload, alone: dict[str, Answer])
 
 
 def _serve(llm: LLM, work: Workload) -> tuple[dict[str, Answer], Counter[str]]:
-    """One request arrives in each step, and each is more urgent than the last."""
+    """Run the workload. One request arrives in each step, and each is more urgent than the last."""
     engine, coming, seen = llm.engine, list(work), Counter[str]()
     ranked = engine.config.scheduling_policy == "priority"
     answers: dict[str, Answer] = {}
@@ -133,7 +141,7 @@ def _serve(llm: LLM, work: Workload) -> tuple[dict[str, Answer], Counter[str]]:
 
 
 def _answer(output: RequestOutput) -> Answer:
-    """Any scored tokens of the prompt come first."""
+    """An output as an `Answer`, with any scored prompt tokens first."""
     [choice] = output.outputs
     scored = zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False)
     generated = zip(choice.token_ids, choice.logprobs or (), strict=True)

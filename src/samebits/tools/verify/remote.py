@@ -40,8 +40,10 @@ def verify_server(endpoint: Endpoint) -> Iterator[Finding]:
 
 
 def _requests() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each prompt starts with a fresh number, so no cache has seen it. It ends in mid-sentence,
-    or a chat model would stop at once.
+    """The requests to send.
+
+    Each prompt starts with a fresh number, so no cache has seen it, and ends in mid-sentence, so a
+    chat model goes on.
     """
     for i, question in enumerate(QUESTIONS):
         for length, sentences in SENTENCES.items():

@@ -18,7 +18,7 @@ from .findings import QUESTIONS, SAMPLING, story
 
 log = logging.getLogger(__name__)
 
-ADAPTED, IMAGE = "adapted ", "image "  # the beginnings of such requests' names
+ADAPTED, IMAGE = "adapted ", "image "  # prefixes of such requests' names
 RANK = 2
 IMAGE_SIDE = 32
 
@@ -33,7 +33,10 @@ Workload = dict[str, Ask]
 
 
 def make_workload(llm: LLM, tiler: Tiler | None, scratch: Path) -> Workload:
-    """In order of arrival. Those in the middle are running when the last ones need their blocks."""
+    """The requests, in order of arrival.
+
+    The middle ones are running when the last ones need their blocks.
+    """
     texts = list(_texts(llm).items())
     adapter = write_adapter(llm.engine.parts.weights.ledger, scratch / "adapter")
     adapted = {ADAPTED + name: ask._replace(adapter=adapter) for name, ask in texts[1:4]}
@@ -46,8 +49,8 @@ def _texts(llm: LLM) -> Workload:
     # The first three requests then outgrow a pool of `longest` tokens, whatever the tokenizer.
     shared, work = encode(story(40, 0))[: longest * 5 // 8], {}
     for i, question in enumerate(QUESTIONS):
-        own = encode(question)[: longest // 8]
-        for j, (length, tokens) in enumerate({"short": own, "long": shared + own}.items()):
+        asked = encode(question)[: longest // 8]
+        for j, (length, tokens) in enumerate({"short": asked, "long": shared + asked}.items()):
             kind = list(SAMPLING)[(i + j) % 2]
             params = _params(longest, kind)
             if i >= 2:

@@ -1,1 +1,1 @@
-"""The arithmetic. Every sum here has one order."""
+"""The CPU's kernels. Every sum here has one fixed order."""

@@ -45,12 +45,15 @@ def scratch_bytes(layer: Attention) -> int:
 
 
 def scratch_bytes_per_position(layer: Attention) -> int:
-    """A float for each query of a tile."""
+    """The scratch bytes for each position: a float for each query of a tile."""
     return 4 * _tile_rows(layer) * (layer.heads // layer.kv_heads)
 
 
 def _tile_rows(layer: Attention) -> int:
-    """No more than the window, so that there is a position that all of them see."""
+    """The rows in a tile.
+
+    They never exceed the window, so that some position is visible to them all.
+    """
     return min(max(QUERIES // (layer.heads // layer.kv_heads), 1), layer.window or NO_WINDOW)
 
 
@@ -73,9 +76,10 @@ def attend(
     out: Ptr,
     stride: int,
 ) -> None:
-    """Tasks divide the (KV head, row) pairs. The first row of a tile does the whole tile's work.
+    """Attend for a batch, with tasks dividing the (KV head, row) pairs.
 
-    A tile ends with its span, or at a position that is a multiple of its size.
+    The first row of a tile does the whole tile's work. A tile ends with its span, or at a position
+    that is a multiple of its size.
     """
     heads, kv_heads, dim = layout[HEADS], layout[KV_HEADS], layout[DIM]
     num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
@@ -101,23 +105,24 @@ def attend(
                 store(sums + (j * padded + i), splat(0.0))
 
         kv_layer = kv_layers[top] + layout[KV_INDEX]
-        own = (kv_layer * kv_heads + head) * num_blocks * block_size * dim
+        head_start = (kv_layer * kv_heads + head) * num_blocks * block_size * dim
         paging = (blocks + tables[top], block_size, dim)
         growth = layout[CAUSAL]  # how many more positions each row sees than the one before
         shortest = positions[top if growth else span_starts[span + 1] - 1] + 1
         longest = shortest + growth * (count - 1)
-        earliest, latest = max(shortest - window, 0), max(longest - window, 0)  # windows' starts
+        # Where the windows start.
+        earliest, latest = max(shortest - window, 0), max(longest - window, 0)
         skipped = earliest // 16 * 16
         pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + 16
         scores = sums + (tile * group * padded - skipped)  # indexed by position
         seen = (earliest, longest)
-        _score(q, padded, count * group, keys + own, paging, seen, scores, pitch, scratch)
+        _score(q, padded, count * group, keys + head_start, paging, seen, scores, pitch, scratch)
         for j in range(count * group):
             length = shortest + growth * (j // group)
             sink = sinks[head * group + j % group] if layout[HAS_SINKS] else np.float32(-np.inf)
             q[j] = _weigh(scores + j * pitch, max(length - window, 0), length, cap[0], sink)
-        # In order of position: each earlier row's first few, those that every row sees, and then
-        # each later row's few more.
+        # Mix in order of position: the first few of each earlier row, then those that all rows see,
+        # then each later row's extra ones.
         for part in range(shortest - longest, longest - shortest + 1):
             if part < 0:
                 row = part + count - 1
@@ -131,7 +136,7 @@ def attend(
                 scores + j * pitch,
                 pitch,
                 many,
-                values + own,
+                values + head_start,
                 paging,
                 seen,
                 sums + j * padded,
@@ -153,7 +158,10 @@ def slot_of(table: Ptr, block_size: int, position: int) -> int:
 
 @helper
 def _key_panels(keys: Ptr, paging: tuple[Ptr, int, int], start: int, length: int) -> Ptr:
-    """Four runs of sixteen keys. Past the end the last run is repeated, and later masked."""
+    """Pointers to four runs of sixteen keys.
+
+    Past the end the last run is repeated, and later masked.
+    """
     table, block_size, dim = paging
     last = (length - 1) // 16 * 16
     return (
@@ -203,7 +211,7 @@ def _products(
     pace: int,
     spare: Ptr,
 ) -> None:
-    """`chain` for any number of rows. For many, the panels are widened just once."""
+    """Run `chain` for any number of rows. For many rows, the panels are widened only once."""
     (x, x_stride, count), (out, stride, resume) = inputs, outputs
     panels, columns, step, depth = cached
     if count <= ROWS:
@@ -260,7 +268,7 @@ def _mix(
         while (
             end < min(stop, start + GROUP) and slot_of(table, block_size, end) - slot == end - start
         ):
-            end += block_size  # neighbouring blocks make one longer run
+            end += block_size  # adjacent blocks make one longer run
         end = min(end, stop, start + GROUP)
         following = slot_of(table, block_size, min(end, stop - 1))
         for i in range(0, dim, GROUP):

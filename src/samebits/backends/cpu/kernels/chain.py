@@ -18,7 +18,7 @@ from ..runtime.codegen import LANES, Builder, Value
 from ..runtime.jit import helper
 from ..runtime.simd import Ptr
 
-Sums = list[list[Value]]  # by row and panel
+Sums = list[list[Value]]  # indexed by row and panel
 
 ROWS = 6  # the most rows in one call
 PANELS = 4  # vectors of columns in one call
@@ -53,7 +53,7 @@ def chain(
     whole cache line; their depth is even.
     """
     stored, size = panels.dtype.stored, types.int64
-    # A constant step gets a copy of its own, which has registers enough for six rows.
+    # A constant step gets its own copy of the function, which has enough registers for six rows.
     pitch = step if isinstance(step, types.IntegerLiteral) else size
     name = f"chain_{stored}_{getattr(pitch, 'literal_value', 'any')}"
 
@@ -96,7 +96,9 @@ def at(b: Builder, pointer: Value, index: Value | int, stride: Value | int = 1) 
 
 
 class Prefetcher:
-    """Takes four streams in turn, since memory serves several at once a third faster than one."""
+    """Prefetches four streams in turn, since memory serves several streams a third
+    faster than one.
+    """
 
     def __init__(self, b: Builder, starts: Value, pace: Value) -> None:
         self._b, self._pace = b, pace
@@ -113,7 +115,7 @@ class Prefetcher:
             b.store(pointer, slot)
 
     def two(self) -> None:
-        """As two calls, in fewer registers. The streams must be evenly spaced."""
+        """Prefetch as two calls would, in fewer registers. The streams must be evenly spaced."""
         b, (first, _, third, _) = self._b, self._next
         now = b.load(first)
         g.prefetch(b, now)
@@ -147,7 +149,7 @@ class Chain:
         for_each_count(b, self.rows, ROWS, passes)
 
     def add_all(self, sums: Sums, first: Value, width: int) -> None:
-        """Every term, for so many panels from the first."""
+        """Add every term, for `width` panels from `first` on."""
         b, starts = self.b, self.some_of(self.panels, first, width)
         with cgutils.for_range_slice(b, g.I64(0), self.depth, g.I64(self.pair)) as (k, _):
             for _ in starts:
@@ -157,12 +159,12 @@ class Chain:
                 g.keep_order(b)
 
     def add(self, sums: Sums, lines: dict[int, Value], k: Value, half: int) -> None:
-        """The terms at k + half. A panel's line of weights is a vector, or a pointer to it."""
+        """Add the terms at k + half. A panel's line of weights is a vector, or a pointer to one."""
         b, weights = self.b, {panel: self._widen(line, half) for panel, line in lines.items()}
-        for row, own in enumerate(sums):
+        for row, row_sums in enumerate(sums):
             value = g.splat(b, b.load(at(b, at(b, at(b, self.x, row, self.x_stride), k), half)))
             for panel, weight in weights.items():
-                b.store(self.fma(value, weight, b.load(own[panel])), own[panel])
+                b.store(self.fma(value, weight, b.load(row_sums[panel])), row_sums[panel])
 
     def fma(self, value: Value, weight: Value, total: Value) -> Value:
         return g.fma(self.b, value, weight, total)
@@ -182,8 +184,8 @@ class Chain:
         ]
         places = [
             (total, at(b, at(b, out, row, self.out_stride), panel * LANES))
-            for row, own in enumerate(sums)
-            for panel, total in enumerate(own)
+            for row, row_sums in enumerate(sums)
+            for panel, total in enumerate(row_sums)
         ]
         with b.if_then(self.resume):
             for total, place in places:

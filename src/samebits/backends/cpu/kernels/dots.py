@@ -24,10 +24,10 @@ from ..runtime.memory import GROUP
 from .chain import Prefetcher, at, call_outlined, for_each_count
 from .layouts import FORMATS, BlockReader, span_type, zero_of
 
-Sums = dict[tuple[int, int], Value]  # by row and register
+Sums = dict[tuple[int, int], Value]  # keyed by row and register
 
 ROWS = 4  # the most rows in one call
-FUSED = "_fused"  # after a format's name: with the instructions that multiply and add in one
+FUSED = "_fused"  # a suffix to a format's name that selects the fused dot instructions
 # Multiply lanes, and add each pair of neighbours. By the lanes of 32 bits that a register has.
 PAIRS_OF_SHORTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
@@ -35,7 +35,7 @@ PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.
 
 class Tail(IntEnum):
     SCALE = 0
-    SUM = 1  # of the rounded activations, as a float and negated, which meets the offsets
+    SUM = 1  # the negated float sum of the rounded activations, for the offsets
     ZEROS = 2  # for each group, the integer that cancels its codes' zero
 
 
@@ -50,12 +50,12 @@ def activation_words(form: BlockFormat) -> int:
 
 
 def lanes_of(context: Any) -> int:
-    """Outputs in one of the CPU's own registers."""
+    """How many outputs fit in one of the CPU's registers."""
     return 16 if g.has_feature(context, "avx512bw") else 8 if g.has_feature(context, "avx2") else 4
 
 
 def fused_instruction(context: Any, form: BlockFormat) -> str | None:
-    """VNNI's or Arm's, which adds a word's products to a sum of 32 bits."""
+    """The VNNI or Arm instruction that adds a word's products to a 32-bit sum, or None."""
     lanes = lanes_of(context)
     if form.table == "float8":
         return None
@@ -100,7 +100,7 @@ def round_block(typing: Any, x: Any, out: Any, weights: Any) -> Any:
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
         halves = [g.read(b, at(b, args[0], i), g.FLOATS) for i in (0, LANES)]
-        # Compared as integers, NaN is the largest size, so it reaches the scale.
+        # Magnitudes are compared as integers. NaN is then the largest, so it reaches the scale.
         sizes = [b.and_(b.bitcast(half, g.WORDS), g.words(0x7FFFFFFF)) for half in halves]
         sizes = g.call(b, "llvm.smax.v16i32", g.WORDS, *sizes)
         top = b.bitcast(g.call(b, "llvm.vector.reduce.smax.v16i32", g.I32, sizes), g.F32)
@@ -158,7 +158,10 @@ def read_block(typing: Any, strip: Any, block: Any, column: Any, out: Any) -> An
 
 
 class _Dots:
-    """Works in the CPU's own registers, each of which holds `lanes` outputs."""
+    """Emits the body of `dots`.
+
+    It works in the CPU's native registers, each of which holds `lanes` outputs.
+    """
 
     def __init__(self, context: Any, b: Builder, name: str) -> None:
         self.context, self.b, self.form = context, b, FORMATS[name.removesuffix(FUSED)]
@@ -211,7 +214,10 @@ class _Dots:
                 g.keep_order(b)  # or LLVM keeps all of `out` in registers, and spills them
 
     def _multiply(self, xs: list[Value], readers: list[BlockReader], words: range) -> Sums:
-        """Integer sums of 32 bits. Short codes are summed in 16 for as long as they must fit."""
+        """The 32-bit integer sums of a block.
+
+        Short codes are summed in 16 bits for as long as they cannot overflow.
+        """
         b, sums, short = self.b, Sums(), Sums()
         in_short = 2**15 // (2 * 127 * len(self.form.levels))
         for nth, word in enumerate(words, 1):

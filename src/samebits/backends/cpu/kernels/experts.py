@@ -73,7 +73,7 @@ def route(
 
 @helper
 def _exponentiate(logits: Ptr, count: int, masses: Ptr) -> float:
-    """Unnormalised softmax weights. Returns their sum."""
+    """Write unnormalised softmax weights, and return their sum."""
     top, total = splat(-np.inf), splat(0.0)
     for i in range(0, count, 16):
         top = maximum(first(load(logits + i), count - i, -np.inf), top)

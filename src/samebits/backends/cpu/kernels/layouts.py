@@ -23,7 +23,8 @@ from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from .chain import at
 
-FORMATS: dict[str, BlockFormat] = {}  # a kernel finds its own by the type of its pointer to weights
+# A kernel finds its format from the type of its weight pointer.
+FORMATS: dict[str, BlockFormat] = {}
 
 
 def name_of(form: BlockFormat) -> str:
@@ -50,12 +51,12 @@ def span_type(form: BlockFormat) -> np.dtype[Any]:
 
 
 def zero_of(form: BlockFormat) -> int:
-    """What the kernels' unsigned codes are above their levels."""
+    """The number that the kernels add to a level to make an unsigned code."""
     return -form.levels.start if form.bits < 8 else 0
 
 
 def write_rows(spans: Array, strips: Array, lanes: Array, rows: Blocks) -> None:
-    """`spans` is [strip, span]."""
+    """Write quantised rows into `spans`, which is [strip, span]."""
     blocks = spans["blocks"]
     fields = {
         x: spans[x] if x in ("scales", "offsets") else blocks[x]
@@ -81,7 +82,7 @@ def _words(rows: Blocks) -> Array:
 
 
 class BlockReader:
-    """Reads one block of a strip, for so many neighbouring outputs."""
+    """Reads one block of a strip, for a run of neighbouring outputs."""
 
     def __init__(
         self,
@@ -101,7 +102,9 @@ class BlockReader:
         self._block = at(b, blocks, b.urem(block, count), self._block_type.itemsize)
 
     def word(self, word: int) -> Value:
-        """Of 8 bits, signed 16-bit levels. Otherwise unsigned bytes."""
+        """One word's codes: signed 16-bit levels for an 8-bit format, and otherwise
+        unsigned bytes.
+        """
         b, bits, shorts = self._b, self._form.bits, self.vector(g.I16, 2)
         if bits == 8:
             return b.sext(self._read("codes", word, g.I8, 2), shorts)
@@ -119,7 +122,10 @@ class BlockReader:
         return codes
 
     def floats(self, k: int, scales: Value) -> Value:
-        """The weights at k, from floats of 8 bits. Their bits fit a float16 of a 256th the size."""
+        """The weights at k, from 8-bit floats.
+
+        Their bits read as a float16 that is 256 times too small.
+        """
         b = self._b
         moved = b.shl(b.sext(self._read("codes", k, g.I8, 1), g.SHORTS), g.every(g.SHORTS, 7))
         halves = b.and_(moved, g.every(g.SHORTS, ~0x4000))

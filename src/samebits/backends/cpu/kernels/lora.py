@@ -31,7 +31,7 @@ DOWN, RANK, UP, GROUPS, WORDS = range(5)
 # `GROUPS` has these words for each 64 outputs: a count of ranks, where their vectors begin in `UP`,
 # and the first rank of each of the four panels.
 RANKS, OFFSET, FIRST_RANKS, GROUP_WORDS = 0, 1, 2, 6
-HEADER = 16  # floats before a lowered row, which hold the address of its matrix's words, or 0
+HEADER = 16  # floats before a lowered row; they hold the address of its matrix's words, or 0
 AT_ONCE = 4  # ranks in one pass over a row
 
 
@@ -49,7 +49,7 @@ class CpuAdapter:
         self.id, self.rank = self._table.ctypes.data, 0
 
     def add(self, index: int, width: int, terms: Iterable[Term]) -> None:
-        """All the terms of one matrix, which has `width` packed columns."""
+        """Add all the terms of one matrix, which has `width` packed columns."""
         terms = list(terms)
         down = np.concatenate([term.down for term in terms])
         rank, inputs = round_up(len(down), AT_ONCE), down.shape[1]
@@ -57,8 +57,8 @@ class CpuAdapter:
         up, start = np.zeros((width, rank), np.float32), 0
         used = np.zeros((width // 16, rank), bool)
         for term in terms:
-            own = slice(start, start := start + len(term.down))
-            up[term.columns, own], used[term.columns // 16, own] = term.up, True
+            term_ranks = slice(start, start := start + len(term.down))
+            up[term.columns, term_ranks], used[term.columns // 16, term_ranks] = term.up, True
         # Stacked modules share a matrix, but a panel needs only the ranks of its own.
         firsts, stops = used.argmax(1), rank - used[:, ::-1].argmax(1)
         counts = ((stops - firsts) * used.any(1)).reshape(-1, 4).max(1)
@@ -120,7 +120,10 @@ def lower(
 
 @helper
 def add_raised(sums: Ptr, lowered: Ptr, group: int) -> None:
-    """To one row's 64 sums. A row without a term for this matrix is left as it is."""
+    """Add the adapter's term to one row's 64 sums.
+
+    A row with no term for this matrix is left as it is.
+    """
     address = as_int64(lowered)[0]
     if address == 0:
         return
@@ -129,13 +132,13 @@ def add_raised(sums: Ptr, lowered: Ptr, group: int) -> None:
     firsts, values = words + FIRST_RANKS, lowered + HEADER
     a, b, c, d = load(sums), load(sums + 16), load(sums + 32), load(sums + 48)
     for rank in range(count):
-        own = up + GROUP * rank
+        up_row = up + GROUP * rank
         for line in range(0, GROUP, 16):
-            prefetch(own + (GROUP * count + line))  # for the next group
-        a = fma(splat(values[firsts[0] + rank]), load(own), a)
-        b = fma(splat(values[firsts[1] + rank]), load(own + 16), b)
-        c = fma(splat(values[firsts[2] + rank]), load(own + 32), c)
-        d = fma(splat(values[firsts[3] + rank]), load(own + 48), d)
+            prefetch(up_row + (GROUP * count + line))  # for the next group
+        a = fma(splat(values[firsts[0] + rank]), load(up_row), a)
+        b = fma(splat(values[firsts[1] + rank]), load(up_row + 16), b)
+        c = fma(splat(values[firsts[2] + rank]), load(up_row + 32), c)
+        d = fma(splat(values[firsts[3] + rank]), load(up_row + 48), d)
     store(sums, a)
     store(sums + 16, b)
     store(sums + 32, c)

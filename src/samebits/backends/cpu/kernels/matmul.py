@@ -16,7 +16,7 @@ from ..runtime.threads import Threads, share
 from .chain import PANELS, ROWS, chain, streams
 from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
 
-RUN = 512  # values of k that a few tiles finish together, while those weights are close at hand
+RUN = 512  # values of k that a few tiles finish together, while those weights are in cache
 FEW = 8
 SUMS = FEW * ROWS * GROUP  # floats of scratch memory
 

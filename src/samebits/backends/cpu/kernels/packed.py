@@ -27,10 +27,11 @@ from .packing import (
 )
 from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
 
-K_BYTES = UNIT_BYTES // UNIT_DEPTH  # for each value of k
+K_BYTES = UNIT_BYTES // UNIT_DEPTH  # bytes for each value of k
 BLOCK_BYTES = HEADER_BYTES + RUN * K_BYTES
 PADDING = 2 * UNIT  # between unpacked strips, or they would compete for the same cache sets
-MAX_PATCHES = 1 / 200  # of the weights. More would cost more time than the packing saves.
+# The largest share of weights with patches; more would cost more time than packing saves.
+MAX_PATCHES = 1 / 200
 
 
 class PackedWeights:
@@ -64,13 +65,16 @@ class PackedWeights:
         sources[which, columns % 16] = np.arange(len(rows))
         blocks = ceil_div(depth, RUN)
         counts = np.empty((len(strips), blocks), np.int64)
-        room = allocate((len(strips), 16 * depth + blocks), np.int32)  # only what is used is taken
+        # Untouched pages take no memory.
+        room = allocate((len(strips), 16 * depth + blocks), np.int32)
         given = (np.ascontiguousarray(rows).view(np.int32), len(strips), strips, sources)
         arguments = (*given, self.pointer, depth, size, room, counts)
         run_once(threads, _pack, threads.count, *arguments, scratch_bytes=2 * 16 * RUN)
 
         lengths = counts.sum(1)
-        patches = np.concatenate([own[:n] for own, n in zip(room, lengths, strict=True)])
+        patches = np.concatenate(
+            [strip_room[:n] for strip_room, n in zip(room, lengths, strict=True)]
+        )
         starts = counts.cumsum().reshape(counts.shape) - counts
         headers = strips[:, None] * size + np.arange(blocks) * BLOCK_BYTES
         addresses = self.data.ravel().view(np.int64)
@@ -98,11 +102,14 @@ def _pack(
     patches: Ptr,
     counts: Ptr,
 ) -> None:
-    """`sources` has the row of `pairs` for each column of these strips, or -1 if it stays."""
+    """Pack rows into strips.
+
+    `sources` has the row of `pairs` for each column, or -1 to keep that column.
+    """
     blocks, plain = (depth + RUN - 1) // RUN, as_int32(scratch)
     start, stop = share(task, tasks, count)
     for index in range(start, stop):
-        rows, own = sources + 16 * index, patches + index * (16 * depth + blocks)
+        rows, strip_patches = sources + 16 * index, patches + index * (16 * depth + blocks)
         for block in range(blocks):
             target = weight + (strips[index] * size + block * BLOCK_BYTES)
             length = min(RUN, depth - block * RUN)
@@ -115,17 +122,23 @@ def _pack(
                     source = pairs + (rows[column] * depth + block * RUN) // 2
                     for pair in range(length // 2):
                         plain[16 * pair + column] = source[pair]
-            counts[index * blocks + block] = _pack_block(as_uint16(plain), 16 * length, target, own)
-            own = own + counts[index * blocks + block]
+            counts[index * blocks + block] = _pack_block(
+                as_uint16(plain), 16 * length, target, strip_patches
+            )
+            strip_patches = strip_patches + counts[index * blocks + block]
 
 
 @helper
 def _pack_block(plain: Ptr, count: int, block: Ptr, patches: Ptr) -> int:
-    """The table has the eight highest sizes, or seven and 0. Returns the length of the patches."""
+    """Pack one block, and return the length of its patches.
+
+    Its table has the eight highest magnitudes, or seven and 0.
+    """
     highest = np.uint16(0)
     for i in range(count):
         highest = max(highest, np.uint16(plain[i] & np.uint16(0x7F00)))
-    base, lead = max(int(highest >> 8) - 7, 0), np.int16(0)  # by which 0 is commoner than `base`
+    # `lead` is how much commoner 0 is than `base`.
+    base, lead = max(int(highest >> 8) - 7, 0), np.int16(0)
     for i in range(count):
         bits = np.uint16(plain[i] & np.uint16(0x7F00))
         lead = np.int16(
@@ -171,7 +184,10 @@ def multiply(
     ending: Ending,
     scratch: Ptr,
 ) -> None:
-    """As `matmul.multiply`. The first tile unpacks, and keeps that for any others."""
+    """The packed form of `matmul.multiply`.
+
+    The first tile unpacks the weights, and later tiles reuse them.
+    """
     (start, stop), (x, x_stride, rows), (weight, groups, depth, size) = items, inputs, weights
     first_group, count, following = chosen
     tiles, gap = (rows + ROWS - 1) // ROWS, groups * size
@@ -179,7 +195,8 @@ def multiply(
     run, plain = RUN if tiles <= FEW else depth, as_bfloat16(scratch + SUMS)
     pitch = 16 * min(run, depth) + PADDING
     for group in range(start // tiles, (stop + tiles - 1) // tiles):
-        first_tile = max(start - group * tiles, 0)  # of several, each has at least three rows
+        # If there are several tiles, each has at least three rows.
+        first_tile = max(start - group * tiles, 0)
         for k in range(0, depth, run):
             w = weight + ((first_group + group) * size + k // RUN * BLOCK_BYTES)
             length, next_run = min(run, depth - k), w + (BLOCK_BYTES if tiles <= FEW else size)

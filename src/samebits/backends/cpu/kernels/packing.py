@@ -31,7 +31,7 @@ ORDER = [*range(8), *range(16, 24), *range(8, 16), *range(24, 32)]
 
 
 class Unpacker:
-    """Goes through a block's lines in order."""
+    """Unpacks a block's cache lines in order."""
 
     def __init__(self, context: Any, b: Builder, block: Value) -> None:
         self._context, self._b, self._block = context, b, block
@@ -43,8 +43,9 @@ class Unpacker:
         g.prefetch(b, b.gep(others, [g.I64(16)]))
 
     def line(self, k: Value, half: int, room: Value, keep: bool) -> Value:
-        """The first or second of the unit at `k`. It is also written to `room`, if it is to be
-        kept or needs a patch.
+        """The first or second line of the unit at `k`.
+
+        It is also written to `room` if it is kept or needs a patch.
         """
         b, unit = self._b, self._b.load(self._unit)
         codes = g.read(b, b.gep(unit, [g.I64(UNIT)]), BYTES)
@@ -111,7 +112,10 @@ class _PackedChain(Chain):
         return g.pin(self.context, self.b, super().fma(value, weight, total))
 
     def _add_from_memory(self, sums: Sums, unpackers: list[Unpacker], rooms: list[Value]) -> None:
-        """Many sums leave no registers for a line, so each unit is unpacked a turn early."""
+        """Add terms from unpacked memory.
+
+        Many sums leave no registers for a line, so each unit is unpacked a turn early.
+        """
         b = self.b
         current = [cgutils.alloca_once_value(b, room) for room in rooms]
         coming = [cgutils.alloca_once_value(b, at(b, room, UNIT)) for room in rooms]
@@ -146,8 +150,10 @@ class _PackedChain(Chain):
 def packed_chain(
     typing: Any, inputs: Any, panels: Any, step: Any, depth: Any, sums: Any, ahead: Any
 ) -> Any:
-    """As `chain`, on four blocks. `panels` is those, and the plain panels that three or more rows
-    unpack them into. These need room for one more unit, or with a `step` of 0 for only two.
+    """The packed form of `chain`, on four blocks.
+
+    `panels` holds those blocks, and the plain panels into which three or more rows unpack them. The
+    plain panels need room for one extra unit, or for only two units if `step` is 0.
     """
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
@@ -172,7 +178,7 @@ def packed_chain(
 
 @intrinsic
 def unpack(typing: Any, block: Any, depth: Any, out: Any) -> Any:
-    """Write a block of so many values of k as a plain strip has it."""
+    """Unpack a block of `depth` values of k into a plain strip."""
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
         unpacker, plain = Unpacker(context, b, args[0]), b.bitcast(args[2], g.I16.as_pointer())
@@ -186,8 +192,10 @@ def unpack(typing: Any, block: Any, depth: Any, out: Any) -> Any:
 
 @intrinsic
 def pack_unit(typing: Any, lines: Any, base: Any, lowest: Any, unit: Any) -> Any:
-    """Returns whether any weight needs a patch. Of a code, the top bit is the sign. The rest is
-    how far the high byte's size is above `base`, or 0 for the size `lowest`.
+    """Pack one unit, and return whether any weight needs a patch.
+
+    A code's top bit is the sign. Its other bits say how far the high byte's magnitude is above
+    `base`, and are 0 for the magnitude `lowest`.
     """
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> Value:

@@ -1,4 +1,4 @@
-"""What acts on each number alone: activations, soft caps, sums and products."""
+"""Elementwise kernels: activations, soft caps, sums and products."""
 
 import numpy as np
 
@@ -22,13 +22,13 @@ def times_sigmoid(x: Vec, of: Vec) -> Vec:
 
 @helper
 def gelu_tanh(x: Vec) -> Vec:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    """GELU in its tanh form. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
     return times_sigmoid(x, x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR)))
 
 
 @helper
 def gelu(x: Vec) -> Vec:
-    """max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2."""
+    """Exact GELU: max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2."""
     size = maximum(splat(0.0) - x, x)
     t = splat(1.0) / fma(size, splat(ERFC_SCALE), splat(1.0))
     series = fma(fma(splat(A5), t, splat(A4)), t, splat(A3))

@@ -22,8 +22,8 @@ from .pointwise import gelu, gelu_tanh, times_sigmoid
 HALF = GROUP // 2
 SILU, GELU, GELU_TANH, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16, 32  # the bits of a product's mode
 ACTIVATIONS = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH}
-# What becomes of the sums: the rows that adapters have lowered with their stride, which is 0 if
-# there are none; the bias; the mode and its constants; the residual; and the output and its stride.
+# A product's epilogue: the rows that adapters have lowered, and their stride, which is 0 if there
+# are none; the bias; the mode and its constants; the residual; and the output and its stride.
 Ending: TypeAlias = tuple[Ptr, int, Ptr, int, Ptr, Ptr, Ptr, int]
 Inputs: TypeAlias = tuple[Ptr, int, int]  # the activations, their stride and their rows
 Layout: TypeAlias = tuple[
@@ -34,7 +34,7 @@ Chosen: TypeAlias = tuple[int, int, int]
 
 
 def mode_of(spec: MatrixSpec, has_residual: bool) -> tuple[int, Array]:
-    """What `finish` does to the sums, and the activation's constants."""
+    """The mode bits that tell `finish` what to do to the sums, and the activation's constants."""
     if isinstance(spec.activation, ClampedSwiglu):
         mode, constants = CLAMPED, np.array(spec.activation, np.float32)
     else:
@@ -124,7 +124,7 @@ def _count_rows(starts: Ptr, experts: int, expert: int, rows: int) -> int:
 
 @helper
 def _next_chosen(starts: Ptr, experts: int, expert: int) -> int:
-    """The last one is followed by itself."""
+    """The next expert that has rows. The last one is followed by itself."""
     for later in range(expert + 1, experts):
         if starts[later + 1] > starts[later]:
             return later
@@ -138,12 +138,12 @@ def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, endin
     bias = biases + (first_group + group) * GROUP
     width = HALF if mode & GATED else GROUP
     for row in range(top, bottom):
-        own = sums + (row - top) * GROUP
+        row_sums = sums + (row - top) * GROUP
         if lowered_stride:
-            add_raised(own, lowered + row * lowered_stride, group)
+            add_raised(row_sums, lowered + row * lowered_stride, group)
         for i in range(0, width, 16):
             place = row * stride + group * width + i
-            value = load(own + i) + load(bias + i)
+            value = load(row_sums + i) + load(bias + i)
             if mode & SILU:
                 value = times_sigmoid(value, value)
             elif mode & GELU:
@@ -154,7 +154,7 @@ def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, endin
                 value = minimum(splat(constants[1]), value)
                 value = times_sigmoid(value, value * splat(constants[0]))
             if mode & GATED:
-                multiplier = load(own + HALF + i) + load(bias + HALF + i)
+                multiplier = load(row_sums + HALF + i) + load(bias + HALF + i)
                 if mode & CLAMPED:
                     multiplier = minimum(splat(constants[1]), multiplier)
                     multiplier = maximum(splat(-constants[1]), multiplier) + splat(1.0)

@@ -57,7 +57,9 @@ class QuantizedWeights:
 
     @property
     def multiplied(self) -> Formatted:
-        """For `linear`, which uses the fastest instructions that can be trusted."""
+        """The pointer for `linear`, which selects the fastest instructions that pass
+        their check.
+        """
         suffix = FUSED if fused_sums_agree(self.format) else ""
         return self.pointer._replace(format=self.pointer.format + suffix)
 
@@ -72,7 +74,10 @@ class QuantizedWeights:
 
 @functools.cache
 def fused_sums_agree(form: BlockFormat) -> bool:
-    """Few machines can test these instructions, so each one that has them does it for itself."""
+    """Whether the fused dot instructions give the portable sums.
+
+    Few machines have them, so each one checks for itself.
+    """
     if not fused_instruction(cpu_target.target_context, form):
         return False
     random, blocks = np.random.default_rng(0), 2 * form.span // BLOCK
@@ -88,7 +93,7 @@ def fused_sums_agree(form: BlockFormat) -> bool:
         pointer = Formatted(weights, name_of(form) + suffix)
         run_once(threads, _probe, 1, x, x[0].size, pointer, weights.shape[1], blocks, out)
     if not (agree := sums[0].tobytes() == sums[1].tobytes()):
-        log.warning("This CPU's dot-product instructions give other sums, so they are not used")
+        log.warning("This CPU's dot-product instructions give wrong sums, so they are not used")
     return agree
 
 
@@ -104,8 +109,8 @@ def _probe(
     out: Ptr,
 ) -> None:
     for rows in range(1, ROWS + 1):
-        own = out + (rows - 1) * ROWS * GROUP
-        dots(x, stride, rows, weight, gap, blocks, own, streams(weight, gap), 0)
+        tile_out = out + (rows - 1) * ROWS * GROUP
+        dots(x, stride, rows, weight, gap, blocks, tile_out, streams(weight, gap), 0)
 
 
 def round_rows(
@@ -141,7 +146,7 @@ def multiply(
     ending: Ending,
     scratch: Ptr,
 ) -> None:
-    """As `matmul.multiply`."""
+    """The quantised form of `matmul.multiply`."""
     (start, stop), (x, x_stride, rows), (weight, groups, blocks, length) = items, inputs, weights
     first_group, count, following = chosen
     tiles = (rows + ROWS - 1) // ROWS

@@ -46,7 +46,9 @@ def count_tiles(layer: Recurrence) -> int:
 
 
 def factors_width(layer: Recurrence) -> int:
-    """Each key head's query and key, then the heads' decays, and then their gains."""
+    """The floats in a row of factors: each key head's query and key, then the heads' decays, and
+    then their gains.
+    """
     return 2 * (layer.key_heads * layer.key_dim + layer.heads)
 
 
@@ -121,7 +123,10 @@ def prepare_scan(
     factors: Ptr,
     stride: int,
 ) -> None:
-    """What all of a head's tiles need. It is written in order, since last vectors spill over."""
+    """Compute the factors that all of a head's tiles need.
+
+    They are written in order, since each part's last vector spills into the next.
+    """
     heads, key_heads, dim = layout[HEADS], layout[KEY_HEADS], layout[KEY_DIM]
     size = np.float32(dim)
     start, stop = share(task, tasks, rows)
@@ -188,7 +193,7 @@ def scan(
                     store(state + i, splat(0.0))
             recalled = _recall(state, queries + (top * factors_stride + key_dim), key_dim)
             for row in range(top, bottom):
-                own, following = row * factors_stride, min(row + 1, bottom - 1) * factors_stride
+                current, following = row * factors_stride, min(row + 1, bottom - 1) * factors_stride
                 values = v + (row * v_stride + column)
                 _fetch(queries + following, 2 * key_dim)
                 _fetch(values + v_stride, TILE)
@@ -197,7 +202,7 @@ def scan(
                     first(load(values), count, 0.0),
                     first(load(values + 16), count - 16, 0.0),
                 )
-                decay, gain = splat(decays[own]), splat(decays[own + heads])
+                decay, gain = splat(decays[current]), splat(decays[current + heads])
                 update = (low * gain, high * gain)
                 if layout[DELTA_RULE]:
                     update = (
@@ -208,8 +213,8 @@ def scan(
                 if slots_out[row] != NO_STATE:
                     target = states + (slots_out[row] * slot_size + tile * size)
                 vectors = (
-                    queries + own,
-                    queries + (own + key_dim),
+                    queries + current,
+                    queries + (current + key_dim),
                     queries + (following + key_dim),
                 )
                 read, recalled = _advance(state, target, vectors, key_dim, decay, update)
@@ -229,7 +234,7 @@ def _fetch(x: Ptr, count: int) -> None:
 
 @helper
 def _recall(state: Ptr, key: Ptr, key_dim: int) -> tuple[Vec, Vec]:
-    """A tile of the state times a key: the very chain that `_advance` makes for the next row."""
+    """A tile of the state times a key, by the same chain that `_advance` uses for the next row."""
     low = high = splat(0.0)
     for i in range(key_dim):
         _fetch(state + (i * TILE + AHEAD), TILE)

@@ -10,11 +10,11 @@ from .rowwise import inverse_rms
 
 QUERY, KEY, VALUE = range(3)
 # The entries of `settings` that follow each part's epsilon, which is -1 if it has no norm.
-SCALE, ROTARY_DIM, SLEEPING_PARTS = range(3, 6)
+SCALE, ROTARY_DIM, PARTS = range(3, 6)
 
 
 def head_settings(layer: Attention) -> list[Array]:
-    """`settings`, and the three norms' weights."""
+    """The kernel's `settings` array, and the three norms' weights."""
     norms = (layer.q_norm, layer.k_norm, layer.v_norm)
     epsilons = [norm.eps if norm else -1 for norm in norms]
     rotary_dim, parts = layer.rope.dim if layer.rope else 0, 1 if layer.kv_source else 3
@@ -58,7 +58,7 @@ def rotate_and_cache(
         cos, sin = rotations + row * 2 * half, rotations + (row * 2 + 1) * half
         slot = slot_of(blocks + tables[row], block_size, positions[row])
         inputs = (q + row * q_stride, k + row * k_stride, v + row * v_stride)
-        for part in range(int(settings[SLEEPING_PARTS])):
+        for part in range(int(settings[PARTS])):
             for head in range(heads if part == QUERY else kv_heads):
                 x = inputs[part] + head * dim
                 if settings[part] >= 0:
@@ -80,8 +80,8 @@ def rotate_and_cache(
                     continue
                 for i in range(0, dim, 16):
                     store(narrow + i, load(x + i))
-                own = (kv_layers[row] + layout[KV_INDEX]) * kv_heads + head
-                place = own * num_blocks * block_size + slot
+                cached_head = (kv_layers[row] + layout[KV_INDEX]) * kv_heads + head
+                place = cached_head * num_blocks * block_size + slot
                 if part == KEY:
                     key = keys + ((place - slot % lanes) * dim + slot % lanes)
                     for i in range(dim):

@@ -47,7 +47,10 @@ def norm(
     out: Ptr,
     stride: int,
 ) -> None:
-    """`width` is a group's. What a group's last vector spills is overwritten by the next group."""
+    """Normalise each group of `width` columns.
+
+    A group's last vector may spill, and the next group overwrites that.
+    """
     start, stop = share(task, tasks, rows)
     for row in range(start * stride, stop * stride, stride):
         for group in range(0, groups * width, width):
@@ -77,7 +80,7 @@ def copy_rows(
     out: Ptr,
     stride: int,
 ) -> None:
-    """The rest of a row's last vector is written as zeros."""
+    """Copy rows. The rest of a row's last vector is written as zeros."""
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
         source = x + (indices[row] if has_indices else row) * x_stride

@@ -105,7 +105,10 @@ def process(
     extras: Ptr,
     out: Ptr,
 ) -> None:
-    """A greedy row is edited and masked, and no more. At a temperature of 1, no bit moves."""
+    """Write the logits that sampling draws from.
+
+    A greedy row is only edited and masked, and a temperature of 1 changes no bit.
+    """
     size = (vocab + 15) // 16 * 16
     weights, heap = scratch, scratch + size
     start, stop = share(task, tasks, rows)
@@ -141,7 +144,10 @@ def score(
     logprobs: Ptr,
     ranks: Ptr,
 ) -> None:
-    """A row of `tokens` starts with the token to score; the `top` best are written after it."""
+    """Score one token in each row.
+
+    A row of `tokens` starts with that token, and the `top` best are written after it.
+    """
     size, z = (vocab + 15) // 16 * 16, scratch
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
@@ -152,16 +158,18 @@ def score(
             given = first(load(logits + (row * stride + i)), vocab - i, -np.inf)
             total = total + exp(given - splat(peak))
         normaliser = _log(np.float64(lane_sum(total)))
-        own = tokens + row * (top + 1)
+        row_tokens = tokens + row * (top + 1)
         if top:
-            heap = own + 1
+            heap = row_tokens + 1
             _leaders(z, size, top, heap)
             for end in range(top - 1, 0, -1):
                 heap[0], heap[end] = heap[end], heap[0]
                 _sink(z, heap, end, 0)
         for i in range(top + 1):
-            logprobs[row * (top + 1) + i] = np.float64(z[own[i]]) - np.float64(peak) - normaliser
-        token, value, before = own[0], z[own[0]], 0
+            logprobs[row * (top + 1) + i] = (
+                np.float64(z[row_tokens[i]]) - np.float64(peak) - normaliser
+            )
+        token, value, before = row_tokens[0], z[row_tokens[0]], 0
         for t in range(vocab):
             before += _precedes(z[t], t, value, token)
         ranks[row] = before + 1
@@ -169,14 +177,17 @@ def score(
 
 @helper
 def _copy(logits: Ptr, vocab: int, z: Ptr) -> None:
-    """NaN becomes impossible, as do the lanes past the vocabulary."""
+    """Copy logits. NaN and the lanes past the vocabulary become -inf."""
     for i in range(0, vocab, 16):
         store(z + i, first(maximum(load(logits + i), splat(-np.inf)), vocab - i, -np.inf))
 
 
 @helper
 def _weigh(z: Ptr, size: int, best: int, ints: Ptr, settings: Ptr, weights: Ptr, heap: Ptr) -> None:
-    """Each token's weight beside the best one's. What min-p or top-k drops has none."""
+    """Write each token's weight relative to the best token's.
+
+    Tokens that min-p or top-k drops get 0.
+    """
     top, temperature = splat(z[best]), splat(settings[TEMPERATURE])
     for i in range(0, size, 16):
         store(weights + i, exp((load(z + i) - top) / temperature))
@@ -191,9 +202,12 @@ def _weigh(z: Ptr, size: int, best: int, ints: Ptr, settings: Ptr, weights: Ptr,
 
 @helper
 def _keep_nucleus(z: Ptr, weights: Ptr, size: int, best: int, top_p: float) -> None:
-    """Each token that is tested decides all on one side of it. In a scrambled order, few are."""
+    """Drop the tokens outside the top-p nucleus.
+
+    Each tested token decides all tokens on one side of it, so in a scrambled order few need a test.
+    """
     nucleus = np.float64(top_p) * _mass_before(z, weights, size, -np.inf, 0)
-    inside = best  # the last that is known to be
+    inside = best  # the last token known to be inside
     for i in range(size):
         t = i * LARGE_PRIME % size
         if weights[t] > 0 and _precedes(z[inside], inside, z[t], t):
@@ -296,7 +310,9 @@ def _hash(key: int, token: int) -> Any:
 
 @helper
 def _time(key: int, token: int) -> Any:
-    """Exponential noise: always finite, at least 2**-33, and never below the token's floor."""
+    """A token's exponential noise: always finite, at least 2**-33, and never below the token's
+    floor.
+    """
     return -_log(1.0 - (np.float64(_hash(key, token)) + 0.5) * 2.0**-32)
 
 

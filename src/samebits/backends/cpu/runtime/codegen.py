@@ -24,8 +24,10 @@ class VecType(types.Type):
 
 
 class PointerType(types.CPointer):
-    """A bare pointer. Where Numba lacks the type, `stored` says what its integers mean: it is a
-    16-bit float, or a format of bytes.
+    """A bare pointer.
+
+    If Numba lacks the element type, `stored` says what the integers mean: a 16-bit float, or a byte
+    format.
     """
 
     def __init__(self, stored: str) -> None:
@@ -101,12 +103,18 @@ def write(b: Builder, pointer: Value, value: Value) -> None:
 
 
 def keep_order(b: Builder) -> None:
-    """No load moves past this. LLVM would take them early, and spill sums to make room."""
+    """Emit a fence that no load moves past.
+
+    LLVM would otherwise load early, and spill sums to make room.
+    """
     b.fence("acq_rel", "singlethread")
 
 
 def pin(context: Any, b: Builder, x: Value) -> Value:
-    """It is computed here and as written. LLVM would put sums off or regroup them, and spill."""
+    """Force a value to be computed here and as written.
+
+    LLVM would otherwise delay or regroup sums, and spill.
+    """
     if not has_feature(context, "avx2"):
         return x
     count = x.type.count
@@ -123,7 +131,7 @@ def prefetch(b: Builder, pointer: Value) -> None:
 
 
 def pick(b: Builder, x: Value, y: Value, indices: abc.Iterable[int]) -> Value:
-    """Lanes of x and y, which are numbered end to end."""
+    """Shuffle lanes of x and y, which are numbered end to end."""
     chosen = list(indices)
     return b.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
 
@@ -150,7 +158,7 @@ def look_up(context: Any, b: Builder, table: Value, codes: Value) -> Value:
 
 
 def widen(context: Any, b: Builder, pointer: Value, stored: str, count: int = LANES) -> Value:
-    """Load so many numbers as float32, which is exact."""
+    """Load `count` numbers as float32, which is exact."""
     if count < LANES:  # LLVM loads only those that are kept
         whole = widen(context, b, pointer, stored)
         return pick(b, whole, whole, range(count))

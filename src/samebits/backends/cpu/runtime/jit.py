@@ -11,9 +11,10 @@ from numba.extending import register_jitable
 from .codegen import PointerType
 from .kernel_cache import KernelFile
 
-# A function that kernels call. It is compiled into each of them.
+# The decorator for a function that kernels call. It is compiled into each of them.
 helper = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
-# A large one that calls other large ones, from one place. Pasted there, it is compiled only once.
+# The decorator for a large function with one caller. It is inlined there, so it is compiled only
+# once.
 section = njit(inline="always")
 
 

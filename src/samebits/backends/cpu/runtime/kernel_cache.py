@@ -60,7 +60,10 @@ class KernelFile:
             _warn_once(draft.parent, error.strerror)
 
     def _checksum(self, pickled: bytes) -> bytes:
-        """It covers the names too, so that a whole file in the wrong place fails."""
+        """A kernel file's checksum.
+
+        It covers the file's name too, so that an intact file in the wrong place fails.
+        """
         return _digest("/".join(self._path.parts[-2:]).encode() + pickled)
 
 
@@ -71,9 +74,10 @@ def _warn_once(folder: Path, cause: str | None) -> None:
 
 @functools.cache
 def _folder() -> Path:
-    """Named after the CPU, the compiler and all kernel sources."""
+    """The kernel cache's folder, named after the CPU, the compiler and all kernel sources."""
     cpu = Path(__file__).parents[1]
-    files = [*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]  # kernels share constants with those
+    # Kernels share constants with the back-end interface.
+    files = [*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]
     sources = [path.read_bytes() for path in sorted(files)]
     target: Any = cpu_target.target_context.codegen().magic_tuple()
     tools = (target, numba.__version__, sys.implementation.cache_tag)

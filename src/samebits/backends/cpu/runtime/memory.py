@@ -21,7 +21,9 @@ def round_up(size: int, unit: int) -> int:
 
 
 def row_stride(width: int) -> int:
-    """One cache line more than the padded width, or rows would compete for the same cache sets."""
+    """The floats between rows: one cache line more than the padded width, or rows would compete for
+    the same cache sets.
+    """
     return round_up(width, GROUP) + 16
 
 

@@ -20,11 +20,11 @@ class Input(NamedTuple):
     number: int
     kind: str  # "int", or the dtype of an array
     offset: int = 0  # bytes into the array
-    times: int = 1  # multiplies an int
+    times: int = 1  # a multiplier for an int
 
 
 class Formatted(NamedTuple):
-    """Bytes. A kernel is compiled for the format that they are in."""
+    """A pointer to bytes in a named format. A kernel is compiled for each format."""
 
     data: Array
     format: str

@@ -94,7 +94,10 @@ def _open(state: Ptr, address: int) -> None:
 
 
 def _work(state: Ptr, thread: int, calls: int) -> None:
-    """Thread 0 brings the calls and returns when they are done; the others return once idle."""
+    """One thread's work loop.
+
+    Thread 0 brings the calls and returns when they are done, and the others return once idle.
+    """
     if thread == 0:
         _set(state + BUSY, 1)
         _open(state, calls)
@@ -148,7 +151,7 @@ class Threads:
 
     @property
     def tasks_done(self) -> int:
-        """Any thread may ask, also during a run."""
+        """How many tasks have finished. Any thread may ask, even during a run."""
         return int(self._state[DONE])
 
     def run(self, calls: int, scratch_bytes: int) -> None:
@@ -176,5 +179,5 @@ def _stop(workers: list[threading.Thread], wake_locks: list[Any], state: Array) 
     state[CLOSED] = 1
     _wake(wake_locks)
     for worker in workers:
-        with contextlib.suppress(RuntimeError):  # the collector may call this on a worker
+        with contextlib.suppress(RuntimeError):  # the garbage collector may call this on a worker
             worker.join()

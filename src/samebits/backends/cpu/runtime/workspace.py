@@ -27,7 +27,10 @@ class Workspace:
         self.address = 0
 
     def take(self, floats: int) -> Array:
-        """At least so many floats. What a large run took goes back once a smaller one follows."""
+        """Memory for at least `floats` floats.
+
+        A large run's memory is returned once a smaller run follows.
+        """
         if not floats <= len(self._memory) <= max(floats, KEPT_FLOATS):
             self._memory = allocate((floats,), np.float32)
             self.address = self._memory.ctypes.data

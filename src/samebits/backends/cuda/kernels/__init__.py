@@ -1,1 +1,1 @@
-"""The arithmetic. Every sum here has one order."""
+"""The GPU's kernels. Every sum here has one fixed order."""

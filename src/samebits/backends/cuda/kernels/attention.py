@@ -24,7 +24,8 @@ NO_PEAK = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)  # for powers of 2 in place of e
 # A stored split is its mixed values, its peak and its total, padded to stay aligned.
 EXTRA = tl.constexpr(4)
-SPLITS = {torch.float16: 64, torch.float32: 32}  # positions; more would not stay in registers
+# Positions in a split; more would not stay in registers.
+SPLITS = {torch.float16: 64, torch.float32: 32}
 MAX_PARTIAL_BYTES = 128 << 20
 FOLDED_TOGETHER = 4  # queries in one program of the second kernel
 
@@ -61,7 +62,7 @@ def attend(
         SCALE=float(layer.scale),
         CAP=float(layer.softcap or 0),
         num_warps=8 if dim > (128 if device.architecture == "sm_90" else 64) else 4,
-        maxnreg=255,  # unasked, ptxas may settle for 32 registers and spill everything else
+        maxnreg=255,  # without this, ptxas may use only 32 registers and spill the rest
         **sizes,
     )
     if apart:
@@ -73,7 +74,7 @@ def attend(
 
 @triton.jit
 def first_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    """A WINDOW of 0 is none."""
+    """The first position that a row sees. A WINDOW of 0 means no window."""
     return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
 
 
@@ -95,7 +96,10 @@ def fold(
     own_total: tl.tensor,
     own_mixed: tl.tensor,
 ) -> tl.tuple:
-    """Add a split to those before it. An empty one changes no bit: it scales by 1 and adds 0."""
+    """Fold a split into the earlier ones.
+
+    An empty split changes no bit: it scales by 1 and adds 0.
+    """
     highest = tl.maximum(peak, own_peak)
     old, new = tl.exp2(peak - highest), tl.exp2(own_peak - highest)
     return highest, total * old + own_total * new, mixed * old[:, None] + own_mixed * new[:, None]
@@ -127,7 +131,10 @@ def attend_to_splits(
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """A tile's queries for one KV head are numbered row by row; a program takes a run of them."""
+    """Attend over splits.
+
+    A tile's queries for one KV head are numbered row by row, and each program takes a run of them.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, workers = tiles + 2 * tl.program_id(0), tl.num_programs(2)
     first, count = tl.load(tile), tl.load(tile + 1) * GROUP

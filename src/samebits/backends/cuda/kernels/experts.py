@@ -14,7 +14,10 @@ from .rowwise import ELEMENTS
 
 
 def route(device: Device, logits: torch.Tensor, mixture: Mixture) -> tuple[Picks, torch.Tensor]:
-    """Also returns the picks' weights. A row's picks are ranked by their experts' ids."""
+    """Choose each row's experts, and return the picks and their weights.
+
+    A row's picks are ranked by expert id.
+    """
     rows, experts = logits.shape
     ranks, numbers = (device.empty(experts, rows, dtype=torch.int32) for _ in range(2))
     weights = device.empty(rows, mixture.top_k, dtype=torch.float32)
@@ -63,7 +66,7 @@ def choose_experts(
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """`ranks` is [expert, row], and -1 where the row did not choose the expert."""
+    """Write `ranks`, which is [expert, row], with -1 where the row did not choose the expert."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     expert = tl.arange(0, LANES)[None, :]
     exists = expert < EXPERTS
@@ -132,8 +135,8 @@ def add_picks(
     sums = tl.full((ROWS, LANES), 0, tl.float32)
     for rank in range(TOP_K):
         pick = row * TOP_K + rank
-        own = tl.load(results + pick * WIDTH + lane, real, 0.0).to(tl.float32)
-        sums += own * tl.load(weights + pick, row < rows, 0.0)
+        result = tl.load(results + pick * WIDTH + lane, real, 0.0).to(tl.float32)
+        sums += result * tl.load(weights + pick, row < rows, 0.0)
     if residual is not None:
         sums += tl.load(residual + row * WIDTH + lane, real, 0.0).to(tl.float32)
     put(out + row * WIDTH + lane, sums, real)

@@ -21,7 +21,7 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu_tanh(x: tl.tensor) -> tl.tensor:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    """GELU in its tanh form. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
     return x * sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
 
@@ -42,5 +42,5 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """It keeps a NaN."""
+    """Clamp a value, but keep a NaN."""
     return tl.where(x < low, low, tl.where(x > high, high, x))

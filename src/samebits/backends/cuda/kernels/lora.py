@@ -29,9 +29,11 @@ class CudaAdapter:
             by_matrix.setdefault(term.matrix, []).append(term)
         table = np.zeros((matrices, WORDS.value), np.int64)
         self._factors: list[torch.Tensor] = []  # the table points into these
-        for matrix, own in by_matrix.items():
-            down = device.move(np.concatenate([term.down for term in own]))
-            up = device.move(np.concatenate([_over_all_outputs(matrix, term) for term in own]))
+        for matrix, matrix_terms in by_matrix.items():
+            down = device.move(np.concatenate([term.down for term in matrix_terms]))
+            up = device.move(
+                np.concatenate([_over_all_outputs(matrix, term) for term in matrix_terms])
+            )
             table[matrix.index] = down.data_ptr(), up.data_ptr(), len(down)
             self._factors += [down, up]
         self._table = device.move(table)
@@ -47,10 +49,14 @@ def _over_all_outputs(matrix: CudaMatrix, term: LowRank) -> np.ndarray:
 def adapt(
     device: Device, x: torch.Tensor, weight: CudaMatrix, adapters: torch.Tensor, rank: int
 ) -> torch.Tensor:
-    """What the rows' adapters add to a product's sums. `rank` is no less than any of theirs."""
+    """The terms that the rows' adapters add to a product's sums.
+
+    `rank` is at least the highest of their ranks.
+    """
     (rows, inputs), outputs = x.shape, weight.spec.outputs
     lowered, out = (device.empty(rows, width, dtype=torch.float32) for width in (rank, outputs))
-    together = 64 if device.interpreted else 1  # its time goes by programs
+    # The interpreter's time grows with the program count.
+    together = 64 if device.interpreted else 1
     shared = (adapters, weight.index, rows, lowered, rank)
     sizes = {"ROWS": together, "LANES": LANES}
     grid = (ceil_div(rows, together), rank // RANKS)

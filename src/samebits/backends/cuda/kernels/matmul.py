@@ -21,7 +21,7 @@ from .stored import STEP, Stored, read_weights
 
 
 class Picks(NamedTuple):
-    """Each expert's share of the rows. A pick's number is its row times top_k, plus its rank."""
+    """The rows that each expert takes. A pick's number is its row times top_k, plus its rank."""
 
     numbers: torch.Tensor  # [expert, row], of which each expert has the first `counts`
     counts: torch.Tensor
@@ -55,7 +55,7 @@ def choose_tile(
     if device.interpreted:
         return MatmulTile(
             64, min(power_of_two(outputs, 16), 512), 4, 1
-        )  # its time goes by programs
+        )  # the interpreter's time grows with the program count
     if dtype == torch.float32:
         return FLOAT32_TILE
     for tile in QUANTIZED_TILES if is_quantized else TILES:
@@ -75,8 +75,10 @@ def linear(
     residual: torch.Tensor | None = None,
     picks: Picks | None = None,
 ) -> torch.Tensor:
-    """`adapted` is added to the sums. With `picks`, the result has a row for each pick, and `x` for
-    each pick or for each row that made them.
+    """Launch a matrix product, and add `adapted` to its sums.
+
+    With `picks`, the result has a row for each pick, and `x` has one for each pick or for each
+    original row.
     """
     spec = weight.spec
     rows = picks.numbers.shape[1] if picks else len(x)
@@ -149,7 +151,7 @@ def multiply(
     COLUMNS: tl.constexpr,
     K_STEP: tl.constexpr,
 ) -> None:
-    """`sharers` picks share a row of `x`."""
+    """Compute one tile of a product. `sharers` is how many picks share a row of `x`."""
     expert, count = tl.program_id(2).to(tl.int64), rows
     if picks is not None:
         count = tl.load(counts + expert)

@@ -15,7 +15,7 @@ HIGHEST = tl.constexpr(1 << 56)
 
 
 def row_options(vocab: int, stride: int) -> dict[str, int]:
-    """For a kernel in which one program walks one row of logits."""
+    """The launch options for a kernel in which one program walks one row of logits."""
     lanes = min(power_of_two(vocab), 4096)
     return {"VOCAB": vocab, "STRIDE": stride, "LANES": lanes, "num_warps": max(lanes // 256, 1)}
 

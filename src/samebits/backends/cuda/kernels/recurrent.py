@@ -19,9 +19,9 @@ ROWS, LANES = 16, 128  # in one program of a convolution
 
 
 class Slots(NamedTuple):
-    states: torch.Tensor  # from the layer's part of the first slot on
+    states: torch.Tensor  # starts at this layer's part of the first slot
     size: int
-    sources: torch.Tensor  # for each row
+    sources: torch.Tensor  # each row's starting slot
     targets: torch.Tensor
 
     @classmethod
@@ -55,10 +55,10 @@ def scan(
     layer: Recurrence,
     *inputs: torch.Tensor,
 ) -> torch.Tensor:
-    """The inputs are the queries, keys, values, steps and shares."""
+    """Launch a recurrence. The inputs are the queries, keys, values, steps and beta."""
     out = device.empty(len(inputs[0]), layer.heads * layer.value_dim, dtype=inputs[0].dtype)
     heads, columns = 1, STATE_COLUMNS
-    if device.interpreted:  # its time goes by programs
+    if device.interpreted:  # the interpreter's time grows with the program count
         heads, columns = power_of_two(layer.heads), power_of_two(layer.value_dim)
     device.launch(
         scan_spans,
@@ -100,7 +100,10 @@ def convolve_rows(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Rows go side by side: what lies before a row's span is in the state that it starts from."""
+    """Convolve rows in parallel.
+
+    The inputs before a row's span come from the span's starting state.
+    """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     lane = (tl.program_id(1) * LANES + tl.arange(0, LANES))[None, :]
     real = (row < rows) & (lane < WIDTH)
@@ -161,7 +164,10 @@ def scan_spans(
     KEY_LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes some columns of some heads' states, [head, key, value], through a span."""
+    """Scan spans.
+
+    Each program takes some columns of some heads' states, [head, key, value], through one span.
+    """
     row = tl.load(spans + 2 * tl.program_id(0)).to(tl.int64)
     stop = row + tl.load(spans + 2 * tl.program_id(0) + 1)
     if row == stop:
@@ -172,13 +178,13 @@ def scan_spans(
     real_head = head < HEADS
     real_key, real_value = real_head & (key_lane < KEY_DIM), real_head & (column < VALUE_DIM)
     of_key, of_value = head // SHARERS * KEY_DIM + key_lane, head * VALUE_DIM + column
-    own, real = states + (head * KEY_DIM + key_lane) * PADDED + column, real_key & real_value
+    state_at, real = states + (head * KEY_DIM + key_lane) * PADDED + column, real_key & real_value
     rate, bias = tl.load(rates + head, real_head, 0.0), tl.load(step_bias + head, real_head, 0.0)
 
     source = tl.load(sources + row).to(tl.int64)
     state = tl.full((TOGETHER, KEY_LANES, COLUMNS), 0, tl.float32)
     if source >= 0:
-        state = tl.load(own + source * slot_size, real, 0.0)
+        state = tl.load(state_at + source * slot_size, real, 0.0)
     while row < stop:
         query = tl.load(q + row * q_stride + of_key, real_key, 0.0).to(tl.float32)
         key = tl.load(k + row * k_stride + of_key, real_key, 0.0).to(tl.float32)
@@ -200,5 +206,5 @@ def scan_spans(
         put(out + row * (HEADS * VALUE_DIM) + of_value, mixed, real_value)
         target = tl.load(targets + row).to(tl.int64)
         if target >= 0:
-            tl.store(own + target * slot_size, state, real)
+            tl.store(state_at + target * slot_size, state, real)
         row += 1

@@ -26,10 +26,10 @@ def rotate_and_cache(
     k: torch.Tensor,
     v: torch.Tensor,
 ) -> torch.Tensor:
-    """Returns the queries, as [row, head, dim] in the cache's type.
+    """Rotate and cache, and return the queries as [row, head, dim] in the cache's type.
 
-    A layer that shares keys and values reads neither, but runs the binary of one that has its own,
-    as it does in a policy.
+    A layer with a `kv_source` reads no keys or values, but runs the same binary as a layer that has
+    its own, as it does in a policy.
     """
     rows, source = len(q), layer.kv_source or layer
     queries = device.empty(rows, layer.heads, layer.head_dim, dtype=cache.data.dtype)
@@ -105,7 +105,10 @@ def rotate(
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    """A vector is one query, key or value head of one row. Its first 2 * HALF lanes are turned."""
+    """Rotate vectors, each of which is one query, key or value head of one row.
+
+    The first 2 * HALF lanes are rotated.
+    """
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
     row, head = (vector // all_heads).to(tl.int64), vector % all_heads
     lane = tl.arange(0, LANES)[None, :]

@@ -64,7 +64,7 @@ def copy(
     rows: torch.Tensor | None = None,
     columns: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Of those rows and columns, or by default of all."""
+    """Copy these rows and columns, by default all of them."""
     out = device.empty(len(x if rows is None else rows), x.shape[1], dtype=dtype)
     _by_rows(device, gather, out, ELEMENTS, x, rows, columns, STRIDE=x.stride(0))
     return out
@@ -73,7 +73,7 @@ def copy(
 def _by_rows(
     device: Device, function: Any, out: torch.Tensor, most: int, *arguments: Any, **named: Any
 ) -> None:
-    """A program takes about `most` columns at most."""
+    """Launch a row-wise kernel, with about `most` columns at most in each program."""
     rows, width = out.shape
     lanes = power_of_two(min(width, most))
     together = max(ELEMENTS // lanes, 1)
@@ -137,7 +137,7 @@ def normalise(
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each group counts as a row."""
+    """Normalise rows. Each group of columns counts as a row."""
     row, lane, real = _own_elements(rows, WIDTH, LANES, ROWS)
     at, column = row * WIDTH + lane, row % GROUPS * WIDTH + lane
     values = tl.load(x + at, real, 0.0).to(tl.float32)

@@ -75,7 +75,7 @@ def _edit(queue: Queue, logits: LazyTensor, draws: abc.Sequence[Draw]) -> None:
     if not given:
         return
     edits = np.concatenate(list(given.values()))
-    rows = np.repeat(list(given), [len(own) for own in given.values()])
+    rows = np.repeat(list(given), [len(row_edits) for row_edits in given.values()])
     places = rows.astype(np.int64) << 32 | edits["token"]
     order = np.argsort(places, kind="stable")
 
@@ -111,7 +111,10 @@ def edit_logits(
     STRIDE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Edits of one logit are neighbours. The lane of the first applies them all, in order."""
+    """Apply edits to logits.
+
+    One logit's edits are adjacent, and the first one's lane applies them all in order.
+    """
     edit = tl.program_id(0) * LANES + tl.arange(0, LANES)
     place = tl.load(places + edit, edit < count, -1)
     leads = place != tl.load(places + edit - 1, (edit > 0) & (edit < count), -1)
@@ -269,7 +272,10 @@ def process_row(
     STRIDE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """In place. A greedy row stays as it is, and at a temperature of 1 no bit moves."""
+    """Turn a row's logits into those that sampling draws from, in place.
+
+    A greedy row is unchanged, and a temperature of 1 changes no bit.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * STRIDE
     reals += row * REALS
@@ -283,7 +289,7 @@ def process_row(
         floor = floor_of_best(logits, top_k, VOCAB, LANES)
     if top_p < 1:
         nucleus = top_p.to(tl.float64) * mass_from(logits, reals, peak, floor, VOCAB, LANES)
-        # Bisect for the lowest sort key whose betters leave the nucleus short.
+        # Bisect for the lowest sort key whose better tokens do not yet fill the nucleus.
         high = best
         while floor < high:
             middle = floor + (high - floor) // 2

@@ -18,14 +18,14 @@ STEP = 128  # the most inputs that are read at once
 class Stored(NamedTuple):
     data: Any  # floats, or codes
     high_codes: Any = None
-    scales: Any = None  # as int16 if they are bfloat16, which the interpreter gets wrong
+    scales: Any = None  # int16 for bfloat16 scales, which the interpreter gets wrong
     scale_steps: Any = None
     offsets: Any = None
     offset_steps: Any = None
 
 
 def depth_of(inputs: int, form: BlockFormat | None) -> int:
-    """The inputs that a stored row has."""
+    """How many inputs a stored row has, padding included."""
     unit = max(STEP, form.span) if form else 1
     return ceil_div(inputs, unit) * unit
 
@@ -40,7 +40,10 @@ def read_weights(
     K: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """[row, K] from `start` on. `row` is a column. Quantised weights come exactly, in float32."""
+    """Read weights as [row, K] from `start` on.
+
+    `row` is a column vector. Quantised weights come exactly, in float32.
+    """
     k = tl.arange(0, K)[None, :]
     if FORMAT is None:
         if DEPTH % K != 0:
@@ -69,11 +72,13 @@ def _spread(
     K: tl.constexpr,
     SHARERS: tl.constexpr,
 ) -> tl.tensor:
-    """An entry for each input, of an array that has one for every so many."""
+    """Read an array that has one entry for every SHARERS inputs, repeated to one entry for each
+    input.
+    """
     ROWS: tl.constexpr = row.shape[0]
     COUNT: tl.constexpr = (K + SHARERS - 1) // SHARERS
-    own = row * (DEPTH // SHARERS) + start // SHARERS + tl.arange(0, COUNT)[None, :]
-    entries = tl.load(array + own, real, 0)[:, :, None]
+    offsets = row * (DEPTH // SHARERS) + start // SHARERS + tl.arange(0, COUNT)[None, :]
+    entries = tl.load(array + offsets, real, 0)[:, :, None]
     return tl.reshape(tl.broadcast_to(entries, (ROWS, COUNT, K // COUNT)), (ROWS, K))
 
 
@@ -102,7 +107,10 @@ def _codes(
 
 @triton.jit
 def _levels(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """A small float's bits are those of a float16 that is too small by a power of two."""
+    """The levels of codes.
+
+    A small float's bits read as a float16 that is too small by a power of two.
+    """
     if FORMAT.table == "float8":
         levels = _as_float16((codes & 0x80) << 8 | (codes & 0x7F) << 7) * 2.0**8
     elif FORMAT.table == "float4":

@@ -20,22 +20,25 @@ class Device(ABC):
     place: torch.device
     architecture: str
     processors: int
-    shared_bytes: int  # the most that one program may use
+    shared_bytes: int  # the most shared memory for one program
     interpreted = False
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
         kernel[grid](*arguments, **named, **OPTIONS)
 
-    @torch.inference_mode(False)  # what is made in it could never be written outside it
+    @torch.inference_mode(False)  # a tensor made in inference mode is read-only outside it
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
 
     def move(self, values: Array) -> torch.Tensor:
-        """At once, and not through a queue. It may share the array's memory."""
-        own = np.require(values, requirements=["C", "W"])
-        if own.dtype == BFLOAT16:
-            return torch.from_numpy(own.view(np.int16)).view(torch.bfloat16).to(self.place)
-        return torch.from_numpy(own).to(self.place)
+        """Copy an array to the device at once, without the queue.
+
+        The result may share the array's memory.
+        """
+        contiguous = np.require(values, requirements=["C", "W"])
+        if contiguous.dtype == BFLOAT16:
+            return torch.from_numpy(contiguous.view(np.int16)).view(torch.bfloat16).to(self.place)
+        return torch.from_numpy(contiguous).to(self.place)
 
     def pinned(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         """Host memory that the GPU reads and writes directly."""

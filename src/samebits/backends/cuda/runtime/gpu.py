@@ -20,7 +20,8 @@ class Gpu(Device):
         self.architecture = f"sm_{facts.major}{facts.minor}"
         self.processors = facts.multi_processor_count
         self.shared_bytes = facts.shared_memory_per_block_optin
-        # What this process holds already is not this engine's, and does not count against it.
+        # Memory that this process already holds is not this engine's, and does not count against
+        # its limit.
         self._limit = int(memory_share * facts.total_memory)
         self._limit += torch.cuda.memory_allocated(self.place)
         self._capturing = torch.cuda.Stream(self.place)  # the default stream cannot capture

@@ -37,7 +37,7 @@ class Interpreter(Device):
             self._recording.append(call)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        """Full of NaN, as a GPU's memory may be, unless it is too large to touch."""
+        """A tensor full of NaN, as a GPU's memory may be, unless it is too large to fill."""
         fresh = super().empty(*shape, dtype=dtype)
         return fresh.fill_(np.nan) if dtype.is_floating_point and fresh.nbytes < 1 << 24 else fresh
 
@@ -65,17 +65,20 @@ class Interpreter(Device):
         return replay, results
 
     def wait(self) -> None:
-        """Each launch has run by the time it returns."""
+        """Do nothing, since each launch has run by the time it returns."""
 
     def release(self) -> None:
-        """PyTorch keeps no host memory back."""
+        """Do nothing, since PyTorch keeps no host memory back."""
 
     def free_memory(self) -> int:
         return int(self._memory_share * host.free_memory())
 
 
 def _dot(a: Any, b: Any, sums: Any, *_: Any) -> Any:
-    """Treats all rows alike, as a tensor core does. The interpreter's BLAS rounds them by place."""
+    """A product that treats all rows alike, as a tensor core does.
+
+    The interpreter's BLAS rounds rows by their place.
+    """
     right = np.ascontiguousarray(b.data, np.float64)
     products = np.zeros(sums.data.shape)
     rows = a.data.any(axis=1) | ~np.isfinite(right).all()  # padding gives 0, but 0 * NaN is NaN

@@ -1,4 +1,4 @@
-"""What all kernels share."""
+"""The decorator and helpers that all kernels share."""
 
 from collections.abc import Callable
 from typing import Any

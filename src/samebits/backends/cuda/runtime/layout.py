@@ -17,7 +17,7 @@ from .queue import ALIGNMENT
 TILE_ROWS = 64  # the most rows of one span that attention takes as a tile
 # The first row and the row count of each tile, and of each span. A padded one has no rows.
 TILES, SPANS = (Column(name, length="tiles", width=2) for name in ("tiles", "spans"))
-# Of each row's span.
+# The first row and last position of each row's span.
 FIRST_ROWS, LAST_POSITIONS = Column("first_rows"), Column("last_positions")
 # The id of each row's adapter, in two words.
 ADAPTERS, WANTED_ADAPTERS = Column("adapters", width=2), Column("adapters", None, "wanted", 2)
@@ -25,18 +25,21 @@ PADDED_WITH_MINUS_ONE = {POSITIONS, LAST_POSITIONS, STATE_IN, STATE_OUT}
 
 
 class Capacity(NamedTuple):
-    """These, and nothing else about a batch, decide the launches of a stage."""
+    """The padded sizes of a batch. They alone decide a stage's launches."""
 
     rows: int
     wanted: int = 0
     tiles: int = 0
     context: int = 0
     blocks: int = 0
-    rank: int = 0  # of adapters
+    rank: int = 0  # the adapters' rank
 
 
 class DeviceBatch(NamedTuple):
-    """A padded row has position -1, and neither caches, attends nor keeps a state."""
+    """A batch on the device.
+
+    A padded row has position -1, and neither caches, attends nor keeps a state.
+    """
 
     capacity: Capacity
     columns: dict[Column, torch.Tensor]
@@ -73,8 +76,8 @@ class Layout:
         for column, place in places.items():
             if column in PADDED_WITH_MINUS_ONE:
                 words[place] = -1
-            own = values[column].ravel().view(np.int32)
-            words[place.start : place.start + len(own)] = own
+            column_words = values[column].ravel().view(np.int32)
+            words[place.start : place.start + len(column_words)] = column_words
         return capacity, words
 
     def count_words(self, capacity: Capacity) -> int:

@@ -11,7 +11,7 @@ from .queue import LazyTensor, Queue
 
 
 class Memory:
-    """Once freed, it is taken again when it is next used."""
+    """A device tensor that can be freed. It is allocated again on its next use."""
 
     def __init__(self, device: Device, *shape: int, dtype: torch.dtype) -> None:
         self.dtype, self._take = dtype, partial(device.empty, *shape, dtype=dtype)
@@ -24,14 +24,20 @@ class Memory:
         return self._data
 
     def free(self) -> None:
-        """At once, whoever still holds the tensor. Graphs that use it must be dropped."""
+        """Free the memory at once, whoever still holds the tensor.
+
+        Graphs that use it must be dropped.
+        """
         if self._data is not None:
             self._data.untyped_storage().resize_(0)
             self._data = None
 
 
 class LastingRows:
-    """Unlike a `LazyTensor`, these are written in place, and so read by copy."""
+    """Rows that outlast a step.
+
+    Unlike a `LazyTensor`, they are written in place, so a read makes a copy.
+    """
 
     def __init__(self, queue: Queue, rows: int, width: int) -> None:
         self._queue, self.memory = queue, Memory(queue.device, rows, width, dtype=torch.float32)

@@ -62,7 +62,10 @@ def _unfit_gpu() -> str | None:
 
 
 def _stalled_triton() -> str | None:
-    """Its first use builds a C module, which takes Python's headers and the driver's library."""
+    """Why Triton cannot start, or None.
+
+    Its first use builds a C module, which needs Python's headers and the driver's library.
+    """
     try:
         importlib.import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:  # from the compiler, the loader or Triton's own assertions

@@ -23,7 +23,10 @@ class Deferred(NamedTuple):
 
 
 class Queue:
-    """Every run ends by waiting, so no work is under way between runs, on any stream."""
+    """Deferred device work.
+
+    Every run ends by waiting, so between runs no work is under way on any stream.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -31,11 +34,11 @@ class Queue:
         self._held: list[object] = []
 
     def add(self, work: Callable[..., Any], *arrays: Any) -> None:
-        """The arrays are read when the queue runs."""
+        """Queue some work. Its arrays are read when the queue runs."""
         self.deferred.append(Deferred(work, arrays))
 
     def hold(self, owner: object) -> None:
-        """Keep it alive until the work so far has run."""
+        """Keep an object alive until the work queued so far has run."""
         self._held.append(owner)
 
     def fetch(self, work: Callable[..., torch.Tensor], *arrays: Array) -> Array:
@@ -57,8 +60,8 @@ class Queue:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For work that has run by the end of the block."""
-        # What is made in a caller's inference mode could never be written outside it.
+        """A context for work that is not queued, and has finished when the context exits."""
+        # A tensor made in a caller's inference mode could never be written outside that mode.
         with self.device.active(), torch.inference_mode(False):
             try:
                 yield
@@ -127,7 +130,10 @@ class LazyTensor:
         self._queue.add(assign, *(() if chosen is None else (chosen,)))
 
     def _resolve(self, index: Any) -> Array | None:
-        """None for every row in order. On a GPU, an index out of range would end the context."""
+        """An index as checked row numbers, or None for all rows in order.
+
+        On a GPU, an index out of range would end the context.
+        """
         every = np.arange(self._count, dtype=np.int64)
         chosen = every[index]
         return None if chosen.tobytes() == every.tobytes() else chosen

@@ -90,7 +90,10 @@ def _all_parts(content: Any, in_result: bool) -> Iterator[Json]:
 
 
 def _parts(block: Block, in_result: bool) -> Iterator[Json]:
-    """A tool's result stays in the history, so what cannot be read there gets a placeholder."""
+    """A block's content as chat parts.
+
+    Unreadable content in a tool's result gets a placeholder, since the result stays in the history.
+    """
     source = block.source if isinstance(block.source, dict) else {}
     origin = block.source if isinstance(block.source, str) else None
     heading = {"Title": block.title, "Source": origin, "Context": block.context}

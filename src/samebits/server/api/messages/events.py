@@ -11,7 +11,7 @@ from ..encoding import Json
 from ..events import EventApi
 from .request import MessagesRequest
 
-DELTAS = {  # the type and the field
+DELTAS = {  # each block's delta type and field
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
@@ -24,7 +24,7 @@ class Messages(EventApi):
 
     def __init__(self, served: Served, body: MessagesRequest) -> None:
         super().__init__(served, body)
-        self._content: list[Json] = []  # the blocks that are closed
+        self._content: list[Json] = []  # the closed blocks
 
     def begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.response()}
@@ -37,7 +37,7 @@ class Messages(EventApi):
         yield self._of_block("delta", delta={"type": kind, field: text})
 
     def close(self, block: Block, last: Delta | None) -> Iterator[Json]:
-        if block.kind == "reasoning":  # clients need a signature, and nobody checks it
+        if block.kind == "reasoning":  # clients need a signature, but nothing checks it
             yield self._of_block("delta", delta={"type": "signature_delta", "signature": block.id})
         yield self._of_block("stop")
         self._content.append(_shown(block, block.text, signature=block.id))
@@ -58,8 +58,8 @@ class Messages(EventApi):
 
     def response(self) -> Json:
         heading = {"id": self.id, "type": "message", "role": "assistant", "model": self.model_name}
-        own = {"content": self._content, **self._stop(), "usage": self._usage()}
-        return {**heading, **own, **self.extras()}
+        fields = {"content": self._content, **self._stop(), "usage": self._usage()}
+        return {**heading, **fields, **self.extras()}
 
     def _of_block(self, name: str, **fields: object) -> Json:
         return {"type": f"content_block_{name}", "index": len(self._content), **fields}

@@ -73,7 +73,7 @@ class CountRequest(EventRequest):
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
-    output_format: ResponseFormat | None = None  # the older place
+    output_format: ResponseFormat | None = None  # the older name of output_config.format
     cache_control: Any = None
     context_management: Any = None
     thread: Any = None
@@ -81,7 +81,9 @@ class CountRequest(EventRequest):
     @field_validator("thread")
     @classmethod
     def _refuse_threads(cls, value: Any) -> None:
-        """On this error code, Anthropic's SDK sends the whole conversation by itself."""
+        """Refuse `thread`, with the error code on which Anthropic's SDK resends the whole
+        conversation.
+        """
         if value is not None:
             message = "this server stores nothing; send the whole conversation, without thread"
             raise ApiError(400, message, "thread", {"error_code": "thread_unsupported_request"})

@@ -42,7 +42,10 @@ class Responses(EventApi):
             yield self._within("content_part.added", part=_text_part("", []))
 
     def grow(self, block: Block, text: str) -> Iterator[Json]:
-        """A custom tool's input is known only once its arguments are whole."""
+        """The events for a block's new text.
+
+        A custom tool has none, since its input is known only once it is whole.
+        """
         if (kind := self._items[-1]["type"]) != "custom_tool_call":
             extra: Json = {"logprobs": []} if kind == "message" else {}
             yield self._within(f"{KINDS[kind][1]}.delta", delta=text, **extra)
@@ -72,7 +75,7 @@ class Responses(EventApi):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def keep_alive(self) -> Json:
-        """Some clients' timers pass over a comment."""
+        """A keep-alive event. Some clients' timers ignore a comment."""
         return {"type": "response.in_progress", "response": self.response() | {"output": []}}
 
     def fail(self, error: ApiError) -> Json:
@@ -112,18 +115,22 @@ class Responses(EventApi):
         } | self.extras()
 
     def _item(self, block: Block) -> Json:
-        own: Json
+        fields: Json
         if block.kind == "content":
-            kind, own = "message", {"role": "assistant", "content": []}
+            kind, fields = "message", {"role": "assistant", "content": []}
         elif block.kind == "reasoning":
-            kind, own = "reasoning", {"summary": [], "content": []}
+            kind, fields = "reasoning", {"summary": [], "content": []}
         else:
             tool, namespace = self.body.offered.get(block.name, (None, None))
             kind = "custom_tool_call" if tool and tool.type == "custom" else "function_call"
             name = tool.name if tool else block.name
-            own = {"call_id": block.as_tool_call()["id"], "name": name, KINDS[kind][2]: ""}
-            own |= {"namespace": namespace} if namespace else {}
-        return {"type": kind, "id": f"{KINDS[kind][0]}_{block.id}", "status": "in_progress"} | own
+            fields = {"call_id": block.as_tool_call()["id"], "name": name, KINDS[kind][2]: ""}
+            fields |= {"namespace": namespace} if namespace else {}
+        return {
+            "type": kind,
+            "id": f"{KINDS[kind][0]}_{block.id}",
+            "status": "in_progress",
+        } | fields
 
     def _of_item(self, name: str) -> Json:
         index = len(self._items) - 1
@@ -136,7 +143,7 @@ class Responses(EventApi):
         return {"type": f"response.{event}"} | place | fields
 
     def _logprobs(self) -> list[Json]:
-        """Of every token, as in a chat."""
+        """The logprobs of every token, as in a chat."""
         [whole] = join(self.deltas)
         return list(map(self.position, whole.token_ids, whole.logprobs or ()))
 

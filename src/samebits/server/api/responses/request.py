@@ -120,14 +120,14 @@ def _offered(tools: list[Any]) -> dict[str, Offered]:
     found = [Offered(Tool.model_validate(tool), None) for tool in checks.items("tools", tools)]
     found += [Offered(inner, x.tool.name) for x in found for inner in x.tool.tools or ()]
     offered: dict[str, Offered] = {}
-    for own in found:
-        if own.tool.type in ("function", "custom"):
-            if (name := full_name(own.tool.name, own.namespace)) in offered:
+    for offer in found:
+        if offer.tool.type in ("function", "custom"):
+            if (name := full_name(offer.tool.name, offer.namespace)) in offered:
                 raise ValueError(f"two tools are named {name!r}")
-            offered[name] = own
-        elif own.tool.type != "namespace" and not _is_hosted(own.tool):
+            offered[name] = offer
+        elif offer.tool.type != "namespace" and not _is_hosted(offer.tool):
             raise ValueError(
-                f"a tool of type {own.tool.type[:100]!r} is not supported; describe it as a "
+                f"a tool of type {offer.tool.type[:100]!r} is not supported; describe it as a "
                 "function or a custom tool"
             )
     return offered
@@ -143,7 +143,10 @@ def _is_hosted(tool: Tool) -> bool:
 
 
 def _as_function(name: str, tool: Tool) -> Json:
-    """A custom tool is a function of one string. Its grammar is shown, and not enforced."""
+    """A tool as a function.
+
+    A custom tool becomes a function of one string, whose grammar is shown but not enforced.
+    """
     if tool.type == "function":
         return function_tool(name, tool.description, tool.parameters, tool.strict)
     description = tool.description or ""
