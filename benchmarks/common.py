@@ -70,11 +70,6 @@ def weight_bytes(model, precision="16-bit"):
     return open_model(open_checkpoint(model), CpuBackend(1), config).bytes
 
 
-def count_weights(model):
-    config = EngineConfig(dtype="float32")
-    return open_model(open_checkpoint(model), CpuBackend(1), config).bytes // 4
-
-
 def gguf(python, model, precision):
     """The model in the peers' format, converted once."""
     path = CACHE / f"{model.split('/')[-1]}-{GGUF_TYPES[precision]}.gguf"

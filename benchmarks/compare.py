@@ -15,16 +15,13 @@ from common import (
     SAMEBITS,
     SMALL,
     alternate,
-    count_weights,
     gguf,
     json_of,
     quantization,
     ratio,
-    weight_bytes,
 )
 from matplotlib.figure import Figure
 
-from samebits.checkpoints.opening import open_checkpoint
 from samebits.util import host
 
 CASES = {"prefill": 512, "decode 1": 1, "decode 4": 4, "decode 16": 16}
@@ -51,43 +48,26 @@ def contestants(peers, model, threads):
     return found
 
 
-def ceilings(model, precision, arithmetic, reading):
-    """Tokens a second at the float32 multiply-add limit, and steps a second at the memory limit."""
-    weights = count_weights(model)
-    config = open_checkpoint(model).config
-    head = config["vocab_size"] * config["hidden_size"]
-    return {
-        case: (
-            arithmetic / (weights - head * (case == "prefill")),
-            rows * reading / weight_bytes(model, precision),
-        )
-        for case, rows in CASES.items()
-    }
-
-
-def table(model, runs, machine):
+def table(model, runs):
     lines = [f"| {model.split('/')[-1]} | Prefill 512 | Decode 1 | Decode 4 | Decode 16 |"]
     lines += ["|---|---:|---:|---:|---:|"]
 
     def row(title, cell):
         lines.append(f"| {title} | " + " | ".join(map(cell, CASES)) + " |")
 
-    def figure(name, best, case):
-        rates = [x[case] for x in runs[name]]
-        middle = statistics.median(rates)
-        spread, shares = (max(rates) - min(rates)) / middle / 2, [middle / x for x in best[case]]
-        return f"{middle:.{int(middle < 100)}f} ±{spread:.0%} ({shares[0]:.0%}, {shares[1]:.0%})"
+    def figure(name, case):
+        middle = statistics.median(x[case] for x in runs[name])
+        return f"{middle:.{int(middle < 100)}f}"
 
     def versus(ours, theirs, case):
         return f"**{ratio(*([x[case] for x in runs[name]] for name in (ours, theirs))):.2f}×**"
 
-    row(DEFAULTS, partial(figure, DEFAULTS, ceilings(model, "16-bit", *machine)))
+    row(DEFAULTS, partial(figure, DEFAULTS))
     for precision, kind in GGUF_TYPES.items():
         names = [name for name in runs if name.endswith(precision)]
-        best = ceilings(model, precision, *machine)
         for name in names:
             title = name if name == names[0] else name.replace(precision, kind.upper())
-            row(title, partial(figure, name, best))
+            row(title, partial(figure, name))
         for name in names[1:]:
             row(f"**samebits ÷ {name.split()[0]}**", partial(versus, names[0], name))
     return "\n".join(lines)
@@ -132,7 +112,7 @@ def main():
     parts = [
         f"Measured limits on {given.threads} threads: {2 * machine[0] / 1e9:.0f} GFLOP/s in float32, "
         f"and {machine[1] / 1e9:.0f} GB/s from memory. Rounds: {given.rounds}.",
-        *(table(model, runs, machine) for model, runs in results.items()),
+        *(table(model, runs) for model, runs in results.items()),
     ]
     print(text := "\n\n".join(parts))
     page = Path(DOCS, "performance.md")
