@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run serve test quick test-nightly test-random fuzz faults lint install-check arm-check gpu-check
+.PHONY: setup run serve test test-rest test-all quick test-random fuzz faults lint install-check arm-check gpu-check
 
 setup: .venv/installed
 
@@ -18,28 +18,33 @@ serve: .venv/installed
 	$(BIN)/samebits serve $(MODEL)
 
 # The suite checks the CPU, and CUDA in the interpreter. gpu-check is for a GPU.
-SUITES := test quick test-nightly test-random fuzz faults
+SUITES := test test-rest quick test-random fuzz faults
 $(SUITES): export CUDA_VISIBLE_DEVICES :=
 # Each core has a process of its own, which PyTorch's and NumPy's idle threads would spin against.
 $(SUITES): export OMP_NUM_THREADS := 1
 
-PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal --durations 40
 
 # Ray runs only in network namespaces. A user namespace lets anybody make and leave those.
 UNSHARE := unshare --user --map-root-user --net
 SEALED = $(shell $(UNSHARE) true 2>/dev/null && echo $(UNSHARE))
 
-test: MARKED := not nightly
-test-nightly: MARKED := nightly
-test test-nightly: .venv/installed-dev
-	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster -m "$(MARKED)"
-	$(SEALED) $(BIN)/pytest tests/cluster -m "$(MARKED)"
+test: .venv/installed-dev
+	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster -m "not full"
+
+test-all: test test-rest
+
+# The cases that `test` leaves out. The cluster's tests mostly wait, so they run beside the others.
+test-rest: .venv/installed-dev
+	$(SEALED) $(BIN)/pytest tests/cluster > .venv/cluster.log 2>&1 & cluster=$$!; \
+	$(BIN)/pytest $(PARALLEL) --ignore tests/cluster -m full; others=$$?; \
+	wait $$cluster; cluster=$$?; cat .venv/cluster.log; test $$others = 0 && test $$cluster = 0
 
 # The scheduler, the engine, and the promise: goldens, and each feature against its oracle.
 QUICK := backends/test_shapes.py chat/test_reply.py engine/test_core.py models/test_features.py \
 	promise/test_golden_bits.py promise/test_schedules.py scheduling test_options.py text
 quick: .venv/installed-dev
-	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,$(QUICK)) -m "not slow and not nightly" --exitfirst
+	$(BIN)/pytest $(PARALLEL) $(addprefix tests/,$(QUICK)) -m "not slow and not full" --exitfirst
 
 test-random: .venv/installed-dev
 	$(BIN)/pytest tests/promise/test_schedules.py tests/text tests/chat --hypothesis-profile random

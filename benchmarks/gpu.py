@@ -183,6 +183,22 @@ def report(name: str, tokens_a_second: float, ratio: float, of: str, target: flo
     print(f"; H100 target {target}×: {verdict}", flush=True)
 
 
+def report_shape(
+    device: Device, dtype: torch.dtype, shape: Shape, load: Load, bandwidth: float
+) -> None:
+    print(f"\n{shape.name}")
+    cublas = compare_matmuls(device, dtype, shape, load)
+    step, prefill, batch = time_samebits(shape, load)
+    read = shape.decode_bytes(load.prompt + load.output // 2) / step
+    report("decode 1", 1 / step, read / bandwidth, "memory bandwidth", 0.6)
+    share = shape.prefill_flops(load.prefill) / prefill / cublas
+    against = f"cuBLAS's {cublas / 1e12:.0f} TFLOP/s"
+    report(f"prefill {load.prefill}", load.prefill / prefill, share, against, 0.5)
+    theirs, tokens = time_transformers(device, dtype, shape, load), load.sequences * load.output
+    against = f"transformers' {tokens / theirs:.0f} tokens/s"
+    report(f"generate {load.sequences}", tokens / batch, theirs / batch, against, 5)
+
+
 def main() -> None:
     if obstacle := probe.obstacle():
         raise SystemExit(f"The benchmark cannot run: {obstacle}")
@@ -196,17 +212,7 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:.0f} GB/s at its peak")
     print(f"PyTorch {torch.__version__}, Triton {triton.__version__}")
     for shape in shapes:
-        print(f"\n{shape.name}")
-        cublas = compare_matmuls(device, dtype, shape, load)
-        step, prefill, batch = time_samebits(shape, load)
-        read = shape.decode_bytes(load.prompt + load.output // 2) / step
-        report("decode 1", 1 / step, read / bandwidth, "memory bandwidth", 0.6)
-        share = shape.prefill_flops(load.prefill) / prefill / cublas
-        against = f"cuBLAS's {cublas / 1e12:.0f} TFLOP/s"
-        report(f"prefill {load.prefill}", load.prefill / prefill, share, against, 0.5)
-        theirs, tokens = time_transformers(device, dtype, shape, load), load.sequences * load.output
-        against = f"transformers' {tokens / theirs:.0f} tokens/s"
-        report(f"generate {load.sequences}", tokens / batch, theirs / batch, against, 5)
+        report_shape(device, dtype, shape, load, bandwidth)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,10 @@ from samebits.torch import Policy
 TEMPERATURE = 0.8
 
 
+def policy_loss(logprobs, advantages):
+    return -(advantages * torch.stack([sequence.mean() for sequence in logprobs])).mean()
+
+
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
     with LLM(model, logprobs_mode="processed_logprobs") as llm:
         policy = Policy(llm)
@@ -30,11 +34,14 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
             sampled = zip(choice.token_ids, choice.logprobs, strict=True)
             assert own.tolist() == [entries[token].logprob for token, entries in sampled]
 
-        loss = -(advantages * torch.stack([own.mean() for own in logprobs])).mean()
+        loss = policy_loss(logprobs, advantages)
         loss.backward()
         optimiser.step()
         policy.sync()
         print(f"The weights went from {group.fingerprint} to {llm.fingerprint}")
+
+        logprobs = policy.logprobs(sequences, TEMPERATURE, completion_lengths=lengths)
+        print(f"That took the loss from {loss:.5f} to {policy_loss(logprobs, advantages):.5f}")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ FAULTS = {
         "storage/snapshots.py",
         "[stop - count : stop], saved[-count:]",
         "[stop - count : stop - 1], saved[-count:-1]",
-        "tests/execution/test_snapshots.py",
+        "tests/storage/test_snapshots.py",
     ),
     "an exited token's deepest loop is left unwritten": Fault(
         "execution/runner.py",
@@ -139,6 +139,63 @@ FAULTS = {
         "logits[expert] > logits[best]",
         "logits[expert] >= logits[best]",
         "tests/ops/test_experts.py::test_ties_go_to_the_lowest_id",
+    ),
+    "an update keeps the prefix cache": Fault(
+        "engine/updates.py",
+        "                engine.reset_prefix_cache()\n",
+        "",
+        "tests/training/test_updates.py",
+    ),
+    "after an update, snapshots keep the old fingerprint": Fault(
+        "engine/updates.py",
+        "identify(identity.fingerprint,",
+        "identify(engine.info.base_fingerprint,",
+        "tests/training/test_updates.py",
+    ),
+    "the disk's identity omits RoPE's angles": Fault(
+        "loading/fingerprint.py", ', "angles": angles', "", "tests/storage/test_disk.py"
+    ),
+    "the fingerprint omits quantization": Fault(
+        "loading/fingerprint.py",
+        '"quantization": config.quantization,',
+        "",
+        "tests/promise/test_fingerprint.py",
+    ),
+    "a snapshot's images are not compared": Fault(
+        "storage/snapshots.py",
+        "and snapshot.tiles == tile_digests(seq.tiles)",
+        "",
+        "tests/engine/test_resuming.py",
+    ),
+    "penalties ignore drafts": Fault(
+        "execution/sampler.py",
+        "self._edits(seq, drafts)",
+        "self._edits(seq, [])",
+        "tests/execution/test_speculation.py",
+    ),
+    "penalties ignore drafts, in the property test": Fault(
+        "execution/sampler.py",
+        "self._edits(seq, drafts)",
+        "self._edits(seq, [])",
+        "tests/promise/test_schedules.py::test_no_schedule_changes_an_answer[3-penalised drafts]",
+    ),
+    "the noise key ignores the prompt": Fault(
+        "intake/seeds.py",
+        'b"noise %d/" % high + digest',
+        'b"noise %d/" % high',
+        "tests/promise/test_noise.py",
+    ),
+    "a stop string cuts a constrained answer": Fault(
+        "engine/request.py", ", stops.may_cut)", ")", "tests/engine/test_stops.py"
+    ),
+    "any host may call a server with no key": Fault(
+        "server/access.py", "if not is_private or", "if True or", "tests/server/test_access.py"
+    ),
+    "an unused tensor is passed over": Fault(
+        "weights/loader.py",
+        "if HARMLESS.search(unused):",
+        "if True:",
+        "tests/checkpoints/test_other_models.py",
     ),
     "drafts are not charged to the budget": Fault(
         "scheduling/scheduler.py",

@@ -1,8 +1,11 @@
 """The scripts in `examples/`. Each asserts its own part of the promise."""
 
 import json
+import re
 import runpy
 from pathlib import Path
+
+from samebits import LLM
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -17,8 +20,11 @@ def test_an_evaluation(capsys):
 
 
 def test_an_rl_step(tiny, capsys):
-    *_, before, _, after = printed_by("rl_step.py", capsys, tiny).split()
-    assert before != after
+    printed = printed_by("rl_step.py", capsys, tiny)
+    before, after = re.search(r"weights went from (\S+) to (\S+)", printed).groups()
+    assert before == LLM(tiny, logprobs_mode="processed_logprobs").fingerprint != after
+    loss_before, loss_after = re.search(r"loss from (\S+) to (\S+)", printed).groups()
+    assert float(loss_after) < float(loss_before)
 
 
 def test_an_agent(capsys):

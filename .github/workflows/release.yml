@@ -1,4 +1,3 @@
-# Untried: this workflow has been linted, and has never run.
 name: Release
 
 on:
@@ -22,7 +21,6 @@ jobs:
       # Ray runs in a user namespace, which Ubuntu restricts by default.
       - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
-      - run: make test-nightly
       - name: The tag names this version
         run: test "v$(.venv/bin/samebits --version)" = "$GITHUB_REF_NAME"
       - run: make install-check

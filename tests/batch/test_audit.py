@@ -7,7 +7,7 @@ import pytest
 from support.batches import write_lines as write
 from support.commands import samebits
 from support.driving import greedy, run
-from support.schedules import lone_engine
+from support.schedules.driver import lone_engine
 from support.serving import HI
 
 from samebits.batch import audit

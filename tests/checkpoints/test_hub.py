@@ -1,12 +1,15 @@
 """Downloads, from a Hub of our own on loopback."""
 
+import os
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
-from support.checkpoints import edit_json, publish
+from support.checkpoints import REAL, edit_json, publish
 from support.gguf_files import converted, rewrite
 from support.hub import COMMIT, serving
 
@@ -156,3 +159,13 @@ def test_only_the_named_gguf_file_is_downloaded(copy, cache, tmp_path, monkeypat
         LLM("org/model:F16", download_dir=cache)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert LLM("org/model:Q8_0", download_dir=cache).fingerprint == expected
+
+
+def test_a_hub_model_loads_offline_once_it_is_cached(real):
+    code = f"import samebits, sys; print(samebits.LLM({REAL!r}).fingerprint, *sys.modules)"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    fingerprint, *modules = subprocess.check_output(
+        [sys.executable, "-c", code], env=environment, text=True
+    ).split()
+    assert fingerprint == real.fingerprint
+    assert not {"torch", "transformers", "fastapi"} & set(modules)

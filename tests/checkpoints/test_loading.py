@@ -1,13 +1,9 @@
 """Checkpoints as they are really saved, and as they break."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.checkpoints import REAL, edit_json, edit_tensors, read_tensors
+from support.checkpoints import edit_json, edit_tensors, read_tensors
 from support.driving import answer, greedy, random_tokens, run
 
 from samebits import LLM
@@ -73,31 +69,6 @@ def test_damage_is_named(copy, damage, message):
         LLM(copy)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        (
-            {"architectures": ["BloomForCausalLM"], "model_type": "bloom"},
-            "unknown architecture.*BloomForCausalLM",
-        ),
-        ({"hidden_act": "relu2"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method"),
-        ({"architectures": ["LlamaForQuestionAnswering"]}, "unknown architecture"),
-        ({"rope_scaling": {"type": "su", "factor": 2}}, "rope_scaling.type .*su"),
-        ({"rope_parameters": {"rope_type": "axial"}}, "axial"),
-        ({"rope_parameters": {"mrope_section": [2, 4]}}, "mrope_section"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"hidden_size": "100"}, "hidden_size"),
-    ],
-)
-def test_settings_that_are_not_implemented_are_refused_by_name(copy, changes, message):
-    edit_json(copy / "config.json", **changes)
-    with pytest.raises(ValueError, match=message):
-        LLM(copy)
-
-
 def test_a_tied_head(copy, tiny, caplog):
     embedding = read_tensors(copy)["model.embed_tokens.weight"]
     edit_json(copy / "config.json", tie_word_embeddings=True)
@@ -107,13 +78,3 @@ def test_a_tied_head(copy, tiny, caplog):
     stored = result(copy)
     edit_tensors(copy, {"lm_head.weight": None})
     assert result(copy) == stored != result(tiny) and not caplog.text
-
-
-def test_a_hub_model_loads_offline_once_it_is_cached(real):
-    code = f"import samebits, sys; print(samebits.LLM({REAL!r}).fingerprint, *sys.modules)"
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    fingerprint, *modules = subprocess.check_output(
-        [sys.executable, "-c", code], env=environment, text=True
-    ).split()
-    assert fingerprint == real.fingerprint
-    assert not {"torch", "transformers", "fastapi"} & set(modules)

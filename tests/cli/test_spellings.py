@@ -1,6 +1,5 @@
 """Command lines and --config files as vLLM's users write them."""
 
-import json
 import shlex
 import subprocess
 import sys
@@ -179,7 +178,8 @@ def test_a_server_starts_from_a_config_file(tiny, config):
 
 
 def test_help_waits_for_no_heavy_import():
-    program = "import json, sys, samebits.cli; print(json.dumps(list(sys.modules)))"
-    modules = json.loads(subprocess.check_output([sys.executable, "-c", program]))
-    assert not {"numpy", "pydantic", "yaml", "jinja2", "fastapi"} & set(modules)
+    command = [sys.executable, "-X", "importtime", "-m", "samebits", "--help"]
+    imported = set(subprocess.run(command, capture_output=True, text=True).stderr.split())
+    assert "cyclopts" in imported
+    assert not {"numpy", "pydantic", "yaml", "jinja2", "fastapi"} & imported
     assert "--max-model-len" in samebits("serve", "-tp", 2, "--help=all").stdout

@@ -145,7 +145,6 @@ class TestPlainModel:
         wait_for(lambda: "gets no work: its fingerprint" in server.log)
 
 
-@pytest.mark.nightly
 def test_a_replica_that_cannot_load_ends_the_command_with_the_cause(nodes):
     result = samebits("serve", LOOPED, *JOINING, "--num-blocks", 2)
     assert result.returncode == 1
@@ -153,7 +152,6 @@ def test_a_replica_that_cannot_load_ends_the_command_with_the_cause(nodes):
     assert last.startswith("error: max_model_len is") and "the cache holds only 32 tokens" in last
 
 
-@pytest.mark.nightly
 def test_a_looped_model_hands_over_every_kv_layer_and_outlives_its_only_decoder(
     nodes, looped_alone, pool
 ):
@@ -189,7 +187,6 @@ def test_a_looped_model_hands_over_every_kv_layer_and_outlives_its_only_decoder(
         assert server.process.wait(120) == 0
 
 
-@pytest.mark.nightly
 def test_serve_run_deploys_looped_replicas_that_survive_a_death(
     nodes, looped_alone, pool, tmp_path
 ):

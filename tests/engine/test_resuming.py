@@ -12,6 +12,7 @@ from support.driving import (
     random_tokens,
     run,
 )
+from support.images import picture, seeing
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 from samebits.engine.request import ResumeState
@@ -135,7 +136,7 @@ def test_a_snapshot_waits_for_admission_and_can_be_aborted_there(tiny):
         ({"kv_cache_dtype": "float32"}, PROMPT, "fingerprint"),
         ({"max_model_len": 100}, PROMPT, "fingerprint"),
         ({"block_size": 8}, PROMPT, "block_size"),
-        ({}, PROMPT[::-1], "earlier tokens"),
+        ({}, PROMPT[::-1], "does not match"),
     ],
 )
 def test_a_foreign_snapshot_is_refused(tiny, options, prompt, cause):
@@ -143,3 +144,18 @@ def test_a_foreign_snapshot_is_refused(tiny, options, prompt, cause):
         with pytest.raises(ValueError, match=cause):
             submit(second, sampled(), prefill(first, sampled()), prompt)
         assert_nothing_leaked(second)
+
+
+def test_a_snapshot_of_other_images_is_refused(folders):
+    with LLM(folders["idefics3"], block_size=4) as llm:
+        engine, params = llm.engine, sampled()
+        one, other = (
+            engine.intake.check(seeing("idefics3", picture(9, 9, seed=x), "?"), params)
+            for x in (0, 1)
+        )
+        engine.submit([request := engine.build("r", one, ResumeState(prefill_only=True))])
+        history = history_of(drain(engine)[0]["r"], [1])
+        resume = ResumeState(history=history, snapshot=request.snapshot)
+        assert one.tokens == other.tokens and engine.build("same", one, resume).snapshot
+        with pytest.raises(ValueError, match="does not match this request's tokens"):
+            engine.build("other", other, resume)

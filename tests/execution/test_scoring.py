@@ -12,7 +12,7 @@ from support.driving import (
     random_tokens,
     run,
 )
-from support.schedules import lone_engine
+from support.schedules.driver import lone_engine
 from support.training import write_adapter
 
 from samebits import LLM

@@ -6,93 +6,27 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.checkpoints import edit_json, write_model, write_parrot
+from support.checkpoints import write_model, write_parrot
 from support.driving import (
     answer,
     assert_follows,
     assert_nothing_leaked,
+    draft_runner_of,
     drain,
     greedy,
     ids,
     random_tokens,
     run,
 )
-from support.schedules import lone_engine
+from support.schedules.driver import lone_engine
 from support.serving import HI, Server
+from support.speculation import drafting, speculate, twin
 from support.training import write_adapter
 from tokenizers import Tokenizer
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 
 PROMPT = random_tokens(40)
-
-
-def drafting(method, most=4, **options):
-    return {"method": method, "num_speculative_tokens": most, "adaptive": False} | options
-
-
-def twin(folder, most=4, **options):
-    """Drafts with the target's own weights, so only a fault can get a draft rejected."""
-    return LLM(folder, speculative_config=drafting("draft_model", most, model=folder), **options)
-
-
-def speculate(llm, prompt, params):
-    """The output, and how many tokens were drafted and accepted."""
-    llm.engine.add_request("r", prompt if isinstance(prompt, str) else ids(prompt), params)
-    outputs, steps = drain(llm.engine)
-    return outputs["r"], sum(x.drafted for x in steps), sum(x.accepted for x in steps)
-
-
-def test_lookahead_is_asked_for_at_admission_and_in_decode_only(tiny):
-    llm = twin(tiny, max_num_batched_tokens=32, num_blocks=20)
-    engine, tables, asked = llm.engine, llm.engine.parts.scheduler.tables, []
-    grow = tables.grow
-    tables.grow = lambda seq, positions: asked.append(positions) or grow(seq, positions)
-    engine.add_request("r", ids(random_tokens(96)), greedy(50))
-    seen = []
-    for _ in range(4):
-        engine.step()
-        step = engine.last_step
-        seen.append((max(asked), step.grants["r"], step.lookahead["r"], 20 - step.free_blocks))
-    assert seen == [(36, 32, 4, 3), (64, 32, 0, 4), (96, 32, 0, 6), (101, 5, 4, 7)]
-
-
-def test_a_second_request_fits_because_later_chunks_have_no_lookahead(tiny):
-    options = {"long_prefill_token_threshold": 32, "max_num_batched_tokens": 128, "num_blocks": 6}
-    engine = twin(tiny, **options).engine
-    engine.add_request("long", ids(random_tokens(90)), greedy(1))
-    engine.step()
-    engine.add_request("short", ids(random_tokens(32, seed=1)), greedy(1))
-    engine.step()  # 64 positions and 32 fill all six blocks; four more for either would not fit
-    step = engine.last_step
-    assert step.grants == {"long": 32, "short": 32} and step.lookahead == {"long": 0, "short": 0}
-    assert not step.preempted
-
-
-@pytest.mark.parametrize(
-    ("length", "max_tokens", "options", "grants"),
-    [
-        (80, 50, {"max_num_batched_tokens": 50}, [50, 30, 4]),
-        (97, 50, {"max_model_len": 100}, [97, 2]),
-        (10, 3, {}, [10, 2]),
-        (10, 50, {"max_num_batched_tokens": 3}, [3, 3, 3, 1, 3]),
-        (4, 50, {"long_prefill_token_threshold": 2}, [2, 2, 2]),
-    ],
-)
-def test_drafts_shrink_to_every_limit(tiny, length, max_tokens, options, grants):
-    engine = twin(tiny, 3, **{"max_num_batched_tokens": 200} | options).engine
-    engine.add_request("r", ids(random_tokens(length)), greedy(max_tokens))
-    assert [step.grants["r"] for step in drain(engine)[1]][: len(grants)] == grants
-
-
-def test_drafts_take_only_blocks_that_nobody_needs(tiny):
-    engine = twin(tiny, block_size=4, num_blocks=5, max_num_batched_tokens=64).engine
-    for seed, (name, length) in enumerate({"a": 6, "b": 8}.items()):
-        engine.add_request(name, ids(random_tokens(length, seed)), greedy(9))
-    engine.step()
-    assert engine.last_step.lookahead == {"a": 4, "b": 0}
-    engine.step()  # b needs the block that a held for lookahead
-    assert engine.last_step.grants == {"a": 2, "b": 4} and not engine.last_step.preempted
 
 
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
@@ -111,7 +45,7 @@ def test_a_draft_model_catches_up_after_hits_and_preemption(tiny, mode):
 
 def test_a_draft_model_works_only_when_about_to_draft_and_only_once(tiny):
     llm, rows = twin(tiny, block_size=4, max_num_batched_tokens=16), []
-    runner = llm.engine.parts.executor.drafter.drafters[-1]._runner
+    runner = draft_runner_of(llm)
     original = runner.run
     runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
     run(llm, PROMPT, greedy(1))
@@ -127,7 +61,7 @@ def test_self_drafting_runs_each_loop_of_a_position_once(folders, family, loops)
     llm, rows = LLM(folders[family], speculative_config=drafting("self", 2)), []
     for runner in (
         llm.engine.parts.executor.runner,
-        llm.engine.parts.executor.drafter.drafters[-1]._runner,
+        draft_runner_of(llm),
     ):
         runner._core = lambda batch, *x, core=runner._core: (
             rows.append(batch.rows) or core(batch, *x)
@@ -137,18 +71,6 @@ def test_self_drafting_runs_each_loop_of_a_position_once(folders, family, loops)
     assert answer(output) == answer(run(LLM(folders[family]), PROMPT, params))
     assert 0 < accepted < drafted
     assert sum(rows) == loops * (len(PROMPT) + 39 + drafted - accepted)
-
-
-def test_rejected_positions_never_reach_the_prefix_cache(tiny, tmp_path):
-    other = drafting("draft_model", model=write_model(tmp_path, seed=1))
-    llm = LLM(tiny, block_size=2, speculative_config=other)
-    output, drafted, accepted = speculate(llm, PROMPT, greedy(12))
-    assert accepted < drafted
-    assert len(llm.engine.parts.scheduler.tables.groups[0].pool._keys) == (40 + 11) // 2
-    turn = PROMPT + list(output.outputs[0].token_ids)
-    again = run(llm, turn, greedy())
-    assert again.num_cached_tokens == 50
-    assert answer(again) == answer(run(LLM(tiny), turn, greedy()))
 
 
 @pytest.mark.parametrize("ending", [{"stop": ["D"]}, {"max_tokens": 5}, {"stop_token_ids": [70]}])
@@ -239,27 +161,10 @@ def test_bad_settings_are_refused(folders, family, config, options, cause):
         LLM(folders[family], speculative_config=config, **options)
 
 
-def test_the_server_speculates_and_counts_it(copy):
-    edit_json(copy / "generation_config.json", do_sample=False)
-    config = '{"method": "ngram", "num_speculative_tokens": 3, "adaptive": false}'
-    options = {"allowed_token_ids": [69, 70, 71], "max_tokens": 60}
-    with Server(copy, "--speculative-config", config) as server:
-        chunks = list(server.complete(PROMPT, stream=True, logprobs=0, **options))
-        drafted, accepted = (
-            server.metric(f"spec_decode_num_{x}_tokens_total") for x in ("draft", "accepted")
-        )
-    expected = run(LLM(copy), PROMPT, greedy(**options)).outputs[0]
-    assert 0 < accepted < drafted
-    assert "".join(x.choices[0].text for x in chunks) == expected.text
-    assert sum(y for x in chunks for y in x.choices[0].logprobs.token_logprobs) == (
-        expected.cumulative_logprob
-    )
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_moe", "qwen3_5", "lfm2", "ouro"])
 def test_a_quantised_copy_drafts_without_a_prefill(folders, family):
     llm, rows = LLM(folders[family], speculative_config=drafting("quantized")), []
-    runner = llm.engine.parts.executor.drafter.drafters[-1]._runner
+    runner = draft_runner_of(llm)
     original = runner.run
     runner.run = lambda flights: rows.append(len(flights[0].tokens)) or original(flights)
     params = greedy(60, temperature=1, seed=0)
@@ -335,3 +240,15 @@ def test_a_prediction_is_drafted_and_found_again_after_an_edit(tiny):
         )
     assert text == exact[0] == edited[0] == wrong[0]
     assert unaided == wrong[1] == 0 and 45 < edited[1] < exact[1]
+
+
+@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
+def test_penalties_count_the_drafts_before_a_position(tiny, penalty):
+    params = greedy(20, allowed_token_ids=range(60, 80), **{penalty: 2.0})
+    output, _, accepted = speculate(twin(tiny), PROMPT, params)
+    assert accepted > 8 and answer(output) == answer(run(lone_engine(tiny), PROMPT, params))
+
+
+def test_the_shared_layout_refuses_speculation(folders):
+    with pytest.raises(ValueError, match="speculation could gain nothing"):
+        LLM(folders["ouro"], kv_layout="shared", speculative_config=drafting("ngram"))

@@ -82,7 +82,7 @@ def test_smolvlms_prompt_ids_and_pixels_are_its_processors(processor):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "longest"),
-    [((640, 480), 512), pytest.param((150, 400), 1024, marks=pytest.mark.nightly)],
+    [((640, 480), 512), pytest.param((150, 400), 1024, marks=pytest.mark.full)],
 )
 def test_smolvlms_logprobs_are_transformers(processor, size, longest):
     smaller, image = {"size": {"longest_edge": longest}}, picture(*size)

@@ -4,6 +4,7 @@ Expected values come from transformers or the dense oracle. Between schedules th
 """
 
 import functools
+from itertools import product
 
 import numpy as np
 import pytest
@@ -37,6 +38,16 @@ CASES = [(family, "last_exited", "full") for family in [*ORDINARY, *CONFIGS]] + 
     for family in LOOPED
     for layout in ("last_exited", "shared")
     for depth in ("full", "early")
+]
+
+
+EACH_KIND_OF_CACHE = [
+    *(
+        (family, "last_exited", "full")
+        for family in ("llama", "gemma4", "mistral_windowed", "qwen3_5")
+    ),
+    ("ouro", "last_exited", "early"),
+    ("huginn", "shared", "early"),
 ]
 
 
@@ -80,10 +91,27 @@ def marked(case):
     return pytest.param(case, marks=pytest.mark.slow if case[0] in CONFIGS else ())
 
 
-@pytest.fixture(scope="module", params=list(map(marked, CASES)), ids="-".join)
+@functools.cache
+def case_of(folder, family, layout, depth):
+    return Case(family, folder, layout, SHALLOW[family] if depth == "early" else {})
+
+
+@pytest.fixture(params=list(map(marked, CASES)), ids="-".join)
 def case(request, folders):
-    family, layout, depth = request.param
-    return Case(family, folders[family], layout, SHALLOW[family] if depth == "early" else {})
+    return case_of(folders[request.param[0]], *request.param)
+
+
+def grid(*points):
+    """Every case at every point. `make test` takes all the points for one family of each kind of
+    cache, and one point, by turns, for each other case.
+    """
+    params = []
+    for place, case in enumerate(CASES):
+        for nth, point in enumerate(points):
+            is_due = case in EACH_KIND_OF_CACHE or nth == place % len(points)
+            marks = marked(case).marks if is_due else pytest.mark.full
+            params.append(pytest.param(case, point, marks=marks, id="-".join([*case, str(point)])))
+    return pytest.mark.parametrize(("case", "point"), params, indirect=["case"])
 
 
 def test_layout_against_the_oracle(case):
@@ -92,8 +120,9 @@ def test_layout_against_the_oracle(case):
     assert (min(depths) < depths[0]) == bool(case.exits)
 
 
-@pytest.mark.parametrize("chunk", [2, 3, 4])
-def test_chunked_prefill(case, chunk):
+@grid(2, 3, 4)
+def test_chunked_prefill(case, point):
+    chunk = point
     engine = case.llm(max_num_batched_tokens=chunk).engine
     engine.add_request("a", ids(PROMPT), case.params)
     outputs, steps = drain(engine)
@@ -103,14 +132,12 @@ def test_chunked_prefill(case, chunk):
     case.check(outputs["a"])
 
 
-@pytest.mark.parametrize("mode", ["recompute", "swap"])
-@pytest.mark.parametrize(
-    "short_of", [{"max_num_seqs": 1}, {"num_blocks": 10}], ids=["slots", "blocks"]
-)
-@pytest.mark.parametrize(("wait", "computed"), [(2, 14), (10, 29)], ids=["prefill", "decode"])
-def test_priority_preemption(case, mode, short_of, wait, computed):
-    if "num_blocks" in short_of and case.family == "mistral_windowed":
-        short_of = {"num_blocks": 4}
+@grid(*map(" ".join, product(("recompute", "swap"), ("slots", "blocks"), ("prefill", "decode"))))
+def test_priority_preemption(case, point):
+    mode, lacking, phase = point.split()
+    wait, computed = (2, 14) if phase == "prefill" else (10, 29)
+    blocks = 4 if case.family == "mistral_windowed" else 10
+    short_of = {"max_num_seqs": 1} if lacking == "slots" else {"num_blocks": blocks}
     options = {"scheduling_policy": "priority", "preemption_mode": mode, **short_of}
     llm = case.llm(max_num_batched_tokens=7, enable_prefix_caching=False, **options)
     llm.engine.add_request("slow", ids(PROMPT), case.params, priority=5)
@@ -146,13 +173,12 @@ def test_a_later_turn_reuses_output_only_as_far_as_it_ran_the_full_depth(case):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "quantized"])
+@pytest.mark.parametrize(
+    "case", [marked(x) for x in CASES if x[1] != "shared"], ids="-".join, indirect=True
+)
 def test_speculation(case, method):
     own = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": case.folder}}.get(method, {})
     drafts = {"method": method, "num_speculative_tokens": 3, "adaptive": False} | own
-    if case.layout == "shared":
-        with pytest.raises(ValueError, match="speculation could gain nothing"):
-            case.llm(speculative_config=drafts)
-        return
     params = greedy(40, **case.exits)
     engine = case.llm(speculative_config=drafts).engine
     engine.add_request("a", ids(PROMPT), params)
@@ -163,16 +189,18 @@ def test_speculation(case, method):
 
 @pytest.mark.parametrize("family", [*ORDINARY, *LOOPED, *CONFIGS])
 def test_quantisation_stays_near_the_model_and_keeps_its_bits(folders, family):
-    params, fingerprints, logprobs = greedy(4, prompt_logprobs=0), set(), {}
+    params, fingerprints, logprobs = greedy(4, prompt_logprobs=-1), set(), {}
     for kind in (None, "int8", "int4"):
         llm = LLM(folders[family], quantization=kind, max_num_batched_tokens=64)
         chunked = LLM(folders[family], quantization=kind, max_num_batched_tokens=3, threads=3)
         output = run(llm, PROMPT, params)
         assert answer(run(chunked, PROMPT, params)) == answer(output)
         fingerprints.add(llm.fingerprint)
-        logprobs[kind] = np.array(chosen_logprobs(output.prompt_logprobs, PROMPT))
-    errors = {kind: abs(x - logprobs[None]).mean() / x.std() for kind, x in logprobs.items()}
-    # In random models, routers and Gemma 4's unscaled scores magnify a small error.
-    int8, int4 = (0.2, 1.5) if family in CONFIGS else (0.05, 0.5)
-    assert 0 < errors["int8"] < int8 and errors["int8"] < errors["int4"] < int4
+        positions = output.prompt_logprobs[1:]
+        logprobs[kind] = np.array([[x[token].logprob for token in sorted(x)] for x in positions])
+    # Over the whole vocabulary, at the median position. Unrelated logits would give 1.41.
+    plain = logprobs[None]
+    errors = {kind: np.median((x - plain).std(1) / plain.std(1)) for kind, x in logprobs.items()}
+    int8, int4 = (0.12, 0.7) if "gemma4" in family else (0.05, 0.56)  # its scores are unscaled
+    assert 0 < errors["int8"] < int8 and 4 * errors["int8"] < errors["int4"] < int4
     assert len(fingerprints) == 3

@@ -6,6 +6,7 @@ import pytest
 from support.driving import (
     answer,
     assert_nothing_leaked,
+    draft_runner_of,
     drain,
     granted,
     greedy,
@@ -14,7 +15,7 @@ from support.driving import (
     random_tokens,
     run,
 )
-from support.schedules import lone_engine
+from support.schedules.driver import lone_engine
 
 from samebits import LLM
 from samebits.engine.request import ResumeState
@@ -181,7 +182,7 @@ def test_a_step_that_fails_after_its_states_were_written(open_llm, check, failin
 def test_a_hybrid_drafter_resumes_from_its_own_saved_states(open_llm, check, family):
     llm, rows = open_llm("qwen3_5", family), []
     first = run(llm, PROMPT, greedy(30))
-    runner = llm.engine.parts.executor.drafter.drafters[-1]._runner
+    runner = draft_runner_of(llm)
     whole = runner.run
     runner.run = lambda flights: rows.append(flights[0].start) or whole(flights)
     second, _ = serve(llm, PROMPT + first.outputs[0].token_ids + [7] * 20, greedy())

@@ -25,6 +25,11 @@ def test_the_fingerprint_covers_what_changes_answers_and_nothing_else(copy, fold
     assert fingerprint(**scheduling, preemption_mode="swap", num_loops=6) == fingerprint()
     changes = [{}, {"num_loops": 2}, {"kv_layout": "shared"}, {"initial_state": "zeros"}]
     changes += [{"kv_cache_dtype": "float32"}, {"max_model_len": 99}, {"num_blocks": 4}]
+    changes += [{"quantization": "int8"}, {"quantization": "int4"}]
+    changes += [
+        {"logprobs_mode": "processed_logprobs"},
+        {"pooler_config": {"pooling_type": "MEAN"}},
+    ]
     seen = [fingerprint(**options) for options in [*changes, {"load_format": "dummy"}]]
     seen += [fingerprint(dtype="float16"), fingerprint(hf_overrides={"norm_eps": 0.1})]
     tokenizer = json.loads((copy / "tokenizer.json").read_text())

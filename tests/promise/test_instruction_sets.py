@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.formats import VARIED, recorded_products
 from support.goldens import recorded
-from support.marks import nightly_except
+from support.marks import full_except
 
 CASES = [
     ("llama", "bfloat16, plain, auto cache"),
@@ -51,7 +51,7 @@ assert wide <= asked
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of features")
-@pytest.mark.parametrize("target", nightly_except(TARGETS, "avx2", "avx512 tiles"))
+@pytest.mark.parametrize("target", full_except(TARGETS, "avx2", "avx512 tiles"))
 def test_other_instruction_sets_give_the_golden_bits(tmp_path, target):
     features = Path("/proc/cpuinfo").read_text()
     if "avx2" not in features:

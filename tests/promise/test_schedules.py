@@ -1,4 +1,4 @@
-"""The promise within a release. `support/schedules.py` describes the examples."""
+"""The promise within a release. `support/schedules/` describes the examples."""
 
 from dataclasses import replace
 
@@ -7,15 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.families import CONFIGS
 from support.images import VISION
-from support.schedules import (
-    ADAPTED,
-    MIXED,
-    SEEING,
-    STEMS,
-    Scale,
+from support.schedules.driver import check_example
+from support.schedules.scenarios import (
     Scenario,
     adapter_scenarios,
-    check_example,
     hybrid_scenarios,
     image_scenarios,
     mixed_scenarios,
@@ -24,6 +19,7 @@ from support.schedules import (
     small_scenarios,
     window_scenarios,
 )
+from support.schedules.strategies import ADAPTED, MIXED, SEEING, STEMS, Scale
 
 SMALL = small_scenarios() | window_scenarios() | hybrid_scenarios()
 # Sums deeper than one run along K, and contexts past several attention groups.
@@ -55,7 +51,7 @@ def check(scenario, scale, folders, tmp_path, examples):
 
 
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.full)])
 def test_no_schedule_changes_an_answer(name, folders, tmp_path, examples):
     check(SMALL[name], Scale(), folders, tmp_path, examples)
 
@@ -66,11 +62,18 @@ def test_nor_that_of_a_wide_model_on_long_prompts(name, folders, tmp_path):
     check(LARGE[name], WIDE_AND_LONG, folders, tmp_path, examples=8)
 
 
-@pytest.mark.nightly
-@pytest.mark.parametrize("family", CONFIGS)
-def test_nor_that_of_any_family(family, folders, tmp_path):
-    for name in ("chunks", "hits", "displacements", "swaps", "draft_model"):
-        check(SMALL[name], replace(Scale(), families=(family,)), folders, tmp_path, examples=2)
+FOR_EVERY_FAMILY = ("chunks", "hits", "displacements", "swaps", "draft_model")
+# `make test` gives each family one of those scenarios, by turns.
+FAMILY_CASES = [
+    pytest.param(family, name, marks=pytest.mark.slow if nth == place % 5 else pytest.mark.full)
+    for place, family in enumerate(CONFIGS)
+    for nth, name in enumerate(FOR_EVERY_FAMILY)
+]
+
+
+@pytest.mark.parametrize(("family", "name"), FAMILY_CASES)
+def test_nor_that_of_any_family(family, name, folders, tmp_path):
+    check(SMALL[name], replace(Scale(), families=(family,)), folders, tmp_path, examples=2)
 
 
 @pytest.mark.slow

@@ -4,14 +4,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
-import jsonschema
 import openai
 import pytest
 from support.checkpoints import TINY
 from support.driving import chosen_logprobs, greedy, random_tokens, run
-from support.serving import HI, Server
+from support.serving import Server
 
-import samebits
 from samebits import LLM, SamplingParams
 
 OURO = TINY / "ouro"
@@ -244,58 +242,3 @@ def test_other_refusals(server):
         server.client.completions.create(model="other", prompt="a")
     assert server.fetch("/v1/completions", b"", **{"Content-Length": str(2**25)})[0] == 413
     assert "error" in json.loads(server.fetch("/v1/embeddings", {})[2])
-
-
-def test_small_routes(server):
-    assert [x.id for x in server.client.models.list()] == ["m"]
-    assert server.json("/version") == {"version": "0.35.0", "samebits": samebits.__version__}
-    assert server.fetch("/health")[0] == server.fetch("/docs")[0] == 200
-    assert "/v1/chat/completions" in server.json("/openapi.json")["paths"]
-    assert server.json("/tokenizer_info")["eos_token"] == "<|im_end|>"
-    tokens = server.json("/tokenize", {"prompt": "ďa"})["tokens"]
-    assert len(tokens) == 3 and server.json("/detokenize", {"tokens": tokens}) == {"prompt": "ďa"}
-    counted = server.json("/tokenize", {"messages": HI})["count"]
-    assert counted == server.chat(max_tokens=1).usage.prompt_tokens
-
-
-def test_the_openapi_spec_describes_what_is_sent(server):
-    spec = server.json("/openapi.json")
-    replies = spec["paths"]["/v1/completions"]["post"]["responses"]
-    assert set(replies) == {"200", "default"} and "text/event-stream" in replies["200"]["content"]
-    schema = replies["default"]["content"]["application/json"]["schema"]
-    error = json.loads(server.fetch("/v1/completions", {})[2])
-    jsonschema.validate(error, schema | {"components": spec["components"]})
-    for path in ("/health", "/metrics", "/version"):
-        sent = server.fetch(path)[1].get("Content-Type", "").split(";")[0]
-        assert "".join(spec["paths"][path]["get"]["responses"]["200"].get("content", "")) == sent
-
-
-def test_metrics_count_what_happened(server):
-    expected = {
-        "prompt_tokens_total": 18,
-        "generation_tokens_total": 10,
-        "request_success_total": 2,
-        "prefix_cache_queries_total": 18,
-        "prefix_cache_hits_total": 8,
-        "gpu_prefix_cache_hits_total": 8,
-        "spec_decode_num_drafts_total": 0,
-        "inter_token_latency_seconds_count": 8,
-        "request_prompt_tokens_sum": 18,
-        "request_generation_tokens_sum": 10,
-    }
-    for name in ("time_to_first_token", "e2e_request_latency", "request_time_per_output_token"):
-        expected[f"{name}_seconds_count"] = 2
-    for phase in ("queue", "prefill", "decode"):
-        expected[f"request_{phase}_time_seconds_count"] = 2
-    before = {name: server.metric(name) for name in expected}
-    for _ in range(2):
-        server.complete(random_tokens(9, seed=77), max_tokens=5, ignore_eos=True)
-    assert {name: server.metric(name) - before[name] for name in expected} == expected
-    shown = 'vllm:cache_config_info{block_size="4",model_name="m",num_gpu_blocks="48"} 1.0'
-    assert shown in server.fetch("/metrics")[2]
-
-
-def test_prompts_are_not_logged(server):
-    server.complete("a secret", max_tokens=1)
-    server.fetch("/v1/completions", {"prompt": "a secret", "n": 0})
-    assert "secret" not in server.log and "Traceback" not in server.log

@@ -1,12 +1,9 @@
-"""The pooling routes, and images in chat, against the library."""
+"""The pooling routes, against the library."""
 
 import base64
 import json
 
-import numpy as np
 import pytest
-from support.driving import greedy
-from support.images import message, picture
 from support.pooling import MINILM, RERANKER, TEXTS
 from support.serving import Server
 
@@ -18,15 +15,14 @@ from samebits.server.options import ServerOptions
 
 def served(model):
     @pytest.fixture(scope="module")
-    def both(folders):
-        name = model if "/" in model else folders[model]
-        with Server(name) as server, LLM(name) as llm:
+    def both():
+        with Server(model) as server, LLM(model) as llm:
             yield server, llm
 
     return both
 
 
-embedder, reranker, seer = map(served, (MINILM, RERANKER, "idefics3"))
+embedder, reranker = map(served, (MINILM, RERANKER))
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}, {"dimensions": 7}])
@@ -115,47 +111,6 @@ def test_a_batch_file_resumes_with_the_same_results(embedder, tmp_path):
     for line, (url, body) in zip(target.read_text().splitlines(), bodies.items(), strict=True):
         key, found = "results" if "rerank" in url else "data", json.loads(line)["response"]["body"]
         assert found[key] == embedder[0].json(url, body)[key]
-
-
-def test_images_in_chat(seer):
-    server, llm = seer
-    messages = [message("Compare", picture(30, 20), picture(9, 40))]
-    [expected] = llm.chat(messages, greedy(logprobs=0))
-    reply = server.chat(messages, max_tokens=8, ignore_eos=True, logprobs=True)
-    assert sum(x.logprob for x in reply.choices[0].logprobs.content) == pytest.approx(
-        expected.outputs[0].cumulative_logprob, rel=1e-15
-    )
-    assert server.metric("encoded_tiles_total") == 8
-    assert server.json("/tokenize", {"messages": messages})["tokens"] == expected.prompt_token_ids
-
-    body = {"messages": messages, "add_generation_prompt": True}
-    prompt = {
-        "prompt": expected.prompt,
-        "multi_modal_data": {"image": [picture(30, 20), picture(9, 40)]},
-    }
-    [found], [embedded] = server.json("/v1/embeddings", body)["data"], llm.embed(prompt)
-    assert np.array_equal(found["embedding"], embedded.outputs.data)
-
-
-def test_the_server_neither_fetches_nor_reads(seer, tmp_path):
-    server, _ = seer
-    picture(9, 9).save(path := tmp_path / "a.png")
-    for url in (f"{server.url}/health", path.as_uri(), str(path)):
-        content = [{"type": "image_url", "image_url": {"url": url}}]
-        body = {"messages": [{"role": "user", "content": content}]}
-        status, _, text = server.fetch("/v1/chat/completions", body)
-        assert status == 400 and "must be a data: URL" in text
-
-
-def test_a_rendered_chat_with_images_generates_as_the_chat_does(seer):
-    server, llm = seer
-    messages = [message("Compare", picture(30, 20), picture(9, 40))]
-    [expected] = llm.chat(messages, greedy())
-    rendered = server.json("/v1/chat/completions/render", {"messages": messages})
-    assert rendered["token_ids"] == expected.prompt_token_ids
-    sampling = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
-    reply = server.json("/inference/v1/generate", rendered | {"sampling_params": sampling})
-    assert reply["choices"][0]["token_ids"] == expected.outputs[0].token_ids
 
 
 def test_another_tokenizers_ids_are_refused_with_the_way_out(embedder):

@@ -57,6 +57,10 @@ def drain(engine):
     return outputs, steps
 
 
+def draft_runner_of(llm):
+    return llm.engine.parts.executor.drafter.drafters[-1]._runner
+
+
 def granted(steps, request_id):
     return sum(step.grants.get(request_id, 0) for step in steps)
 
@@ -77,7 +81,7 @@ def poison_new_blocks(llm):
     if group := tables.states:
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, runner)
     if group := tables.draft_states:
-        drafting = llm.engine.parts.executor.drafter.drafters[-1]._runner
+        drafting = draft_runner_of(llm)
         group.pool.allocate = partial(poisoning_state, group.pool.allocate, drafting)
 
     def poisoning(allocate, window):

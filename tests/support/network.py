@@ -30,7 +30,7 @@ def ip(*arguments, inside=()):
 def sealed():
     """Move this thread, and the threads and processes that it starts, into a new namespace.
 
-    That takes root, or a process under `unshare --user --map-root-user --net`, as in `make test`.
+    That takes root, or a process under `unshare --user --map-root-user --net`, as in the Makefile.
     """
     if sys.platform != "linux" or not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
         unavailable("Ray runs only in a network namespace, which needs Linux and iproute2")

@@ -96,7 +96,7 @@ def test_each_family_has_the_rollouts_bits_and_transformers_gradients(folders, f
         assert_on_policy_through_training(llm, Policy(llm, model, recompute=True))
 
 
-@pytest.mark.nightly
+@pytest.mark.full
 def test_the_real_model():
     model, prompts = open_reference(REAL), ["The sea is", "def f(x):\n    return"]
     with engine(REAL, kv_cache_dtype="float32") as llm:

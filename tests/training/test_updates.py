@@ -22,6 +22,7 @@ from support.reference import open_reference
 from support.training import nudge
 
 from samebits import LLM, PoolingParams
+from samebits.engine.request import ResumeState
 
 PROMPT, PARAMS = random_tokens(40), greedy(6)
 HEAD = "lm_head.weight"
@@ -239,3 +240,20 @@ def test_tied_tensors_that_disagree_are_named_as_they_were_given(folders):
         LLM(folders["huginn"]).update_weights(
             {HEAD: embedding * 2, "transformer.wte.weight": embedding}
         )
+
+
+def test_a_snapshot_from_before_an_update_is_refused_and_a_later_one_is_taken(llm, tiny, tmp_path):
+    def prefill(engine):
+        checked = engine.intake.check(ids(PROMPT), PARAMS)
+        engine.submit([request := engine.build("r", checked, ResumeState(prefill_only=True))])
+        [choice] = drain(engine)[0]["r"].outputs
+        history = ([(choice.token_ids[0], 1)],)
+        return checked, ResumeState(history=history, snapshot=request.snapshot)
+
+    before = prefill(llm.engine)
+    changed_copy(tiny, tmp_path / "new")
+    llm.update_weights(tmp_path / "new")
+    with pytest.raises(ValueError, match="the snapshot's fingerprint is"):
+        llm.engine.build("old", *before)
+    with LLM(tmp_path / "new", block_size=4) as other:
+        assert llm.engine.build("new", *prefill(other.engine)).snapshot

@@ -17,6 +17,23 @@ def test_the_shapes_have_the_sizes_in_their_names():
     assert ouro.prefill_flops(1) / 2 / 4 + 2 * embedding == pytest.approx(1.43e9, rel=0.005)
 
 
+def test_the_figures_follow_from_the_times(monkeypatch, capsys):
+    """The expected values are worked out by hand, for the first shape on an imaginary GPU."""
+    module = BENCHMARK["report_shape"].__globals__
+    monkeypatch.setitem(module, "compare_matmuls", lambda *_: 400e12)
+    monkeypatch.setitem(module, "time_samebits", lambda *_: (0.002, 0.04, 2.0))
+    monkeypatch.setitem(module, "time_transformers", lambda *_: 12.0)
+    BENCHMARK["report_shape"](None, None, BENCHMARK["SHAPES"][0], BENCHMARK["LOAD"], 3e12)
+    found = re.findall(r"(\d+) tokens/s +(\S+)× .*: (\w+)$", capsys.readouterr().out, re.M)
+    # 3.46 GB read in 2 ms; 2 * 1.61e9 * 2048 operations in 40 ms; 4096 tokens in 2 s.
+    assert found == [
+        ("500", "0.58", "missed"),
+        ("51200", "0.41", "missed"),
+        ("2048", "6.00", "met"),
+    ]
+
+
+@pytest.mark.full
 @pytest.mark.skipif(NATIVE, reason="make gpu-check runs it in full")
 def test_a_rehearsal_reports_every_figure_and_disowns_them(capsys):
     BENCHMARK["main"]()

@@ -23,7 +23,7 @@ from support.driving import (
     random_tokens,
     run,
 )
-from support.marks import nightly_except
+from support.marks import full_except
 from support.oracle import Oracle
 from support.reference import generate_with_transformers
 
@@ -123,7 +123,7 @@ class Case:
         return outputs, steps
 
 
-@pytest.fixture(scope="module", params=nightly_except(["llama", *LOOPED], "llama", "ouro"))
+@pytest.fixture(scope="module", params=full_except(["llama", *LOOPED], "llama", "ouro"))
 def case(request, folders):
     return Case(request.param, folders[request.param])
 

@@ -5,22 +5,20 @@ from dataclasses import replace
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import schedules
 from support.checkpoints import write_model
 from support.cuda import NATIVE
 from support.families import CONFIGS, save_family
-from support.marks import nightly_except
-from support.schedules import (
-    ADAPTED,
-    Scale,
+from support.marks import full_except
+from support.schedules import driver
+from support.schedules.driver import check_example, lone_engine
+from support.schedules.scenarios import (
     adapter_scenarios,
-    check_example,
     hybrid_scenarios,
-    lone_engine,
     scenarios,
     small_scenarios,
     window_scenarios,
 )
+from support.schedules.strategies import ADAPTED, Scale
 
 from samebits.backends.cuda.kernels import attention, matmul
 from samebits.engine import gpu_trial
@@ -72,7 +70,7 @@ def check(scenario, scale, folders, tmp_path):
     example()
 
 
-@pytest.mark.parametrize("name", nightly_except(CASES, "chunks", "hits"))
+@pytest.mark.parametrize("name", full_except(CASES, "chunks", "hits"))
 def test_no_schedule_changes_an_answer(name, folders, tmp_path):
     check(*CASES[name], folders, tmp_path)
 
@@ -109,6 +107,6 @@ def test_it_fails_if_a_large_batch_sums_in_another_order(plant, folders, tmp_pat
     open_device = gpu_trial.open_device
     monkeypatch.setattr(gpu_trial, "open_device", open_faulty)
     monkeypatch.setattr(gpu_trial, "find_fault", lambda config: None)
-    monkeypatch.setattr(schedules, "lone_engine", lone_engine.__wrapped__)
+    monkeypatch.setattr(driver, "lone_engine", lone_engine.__wrapped__)
     with pytest.raises(AssertionError, match="the schedule changed an answer"):
         check(EXACT["chunks"], SMALL, folders, tmp_path)
