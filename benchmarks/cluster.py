@@ -46,7 +46,7 @@ def timings(endpoint):
 
 
 def cpu_seconds(title):
-    """Of the Ray workers in this network namespace whose title holds `title`."""
+    """The CPU time of the Ray workers in this network namespace whose title holds `title`."""
     ticks, namespace = 0, os.readlink("/proc/self/ns/net")
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

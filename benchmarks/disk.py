@@ -49,7 +49,10 @@ def restart(model, folder):
 
 
 def decode(model, folder):
-    """One engine, with the tier on and off in turn: two engines differ by more than it costs."""
+    """Time decode on one engine, with the tier on and off in turn.
+
+    Two engines differ by more than the tier costs.
+    """
     with LLM(model, kv_cache_dir=folder, speculative_config={"method": "none"}) as llm:
         disk = llm.engine.parts.offload.disk
         for streams, rounds in ((1, 21), (16, 11)):

@@ -21,14 +21,14 @@ BATCH_SIZES = (1, 8, 32)
 
 
 def mixed_texts(count):
-    """From 4 to 180 words, evenly on a log scale: queries, sentences and passages."""
+    """Texts of 4 to 180 words, spread evenly on a log scale: queries, sentences and passages."""
     words, chance = (HERE / "prompts/prose.txt").read_text().split(), random.Random(0)
     lengths = [int(4 * 45 ** chance.random()) for _ in range(count)]
     return [" ".join(words[chance.randrange(len(words) - n) :][:n]) for n in lengths]
 
 
 def onnx_embedder():
-    """It sorts by length before batching, as sentence-transformers does."""
+    """An ONNX Runtime embedder that sorts by length before batching, as sentence-transformers does."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()

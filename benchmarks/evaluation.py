@@ -23,7 +23,9 @@ QUESTIONS = 8
 
 
 def scoring(rounds):
-    """As lm-evaluation-harness asks: 400 tokens of shots, a question of 24, and a choice of 3."""
+    """Time scoring as lm-evaluation-harness asks for it: 400 tokens of shots, a question of 24, and
+    a choice of 3.
+    """
     engines = {caching: LLM(SMALL, enable_prefix_caching=caching) for caching in (True, False)}
     shots, *rest = (random.choices(range(100, 9000), k=k) for k in (400, *[24] * QUESTIONS))
     prompts = [{"prompt_token_ids": [*shots, *own, 50 + x, 7, 8]} for own in rest for x in range(4)]

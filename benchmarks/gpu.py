@@ -58,7 +58,10 @@ class Shape(NamedTuple):
         return 2 * (self.layers * self.loops * layer + self.vocab * self.hidden)
 
     def prefill_flops(self, rows: int) -> int:
-        """Of the matmuls alone. Without loops, prompt rows stop at the last layer's cache write."""
+        """The operations of a prefill's matmuls.
+
+        Without loops, prompt rows stop at the last layer's cache write.
+        """
         skipped = 0 if self.loops > 1 else self.layer_weights - 3 * self.hidden**2
         return 2 * rows * (self.layers * self.loops * self.layer_weights - skipped)
 
@@ -160,7 +163,10 @@ def time_samebits(shape: Shape, load: Load) -> tuple[float, float, float]:
 
 
 def time_transformers(device: Device, dtype: torch.dtype, shape: Shape, load: Load) -> float:
-    """It has no Ouro of its own, so it runs a Llama with the loops unrolled, and fewer norms."""
+    """Time transformers' `generate`.
+
+    It has no Ouro, so it runs a Llama with the loops unrolled, and fewer norms.
+    """
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     sizes = shape.sizes() | {"num_hidden_layers": shape.layers * shape.loops}

@@ -31,7 +31,7 @@ def theirs(processor, model, image):
 
 
 def pauses(llm, prompt):
-    """Of a stream, while the image's prompt is computed."""
+    """A stream's pauses while the image's prompt is computed."""
     engine, steps = llm.engine, []
     llm.reset_prefix_cache()
     engine.add_request(

@@ -217,7 +217,7 @@ def metrics(url):
 
 
 def hostile_client(url, deadline):
-    """It leaves whatever has not been answered after a moment."""
+    """Send costly requests, and abandon any that is not answered after a moment."""
     chance, seen = random.Random(0), Counter()
     for serial in itertools.count():
         for name, body in (PAST_A_LIMIT | costly(serial)).items():
@@ -254,7 +254,7 @@ def family_of(pid):
 
 
 def total_memory(pid):
-    """In MiB. A page that forks share counts once."""
+    """The memory of a process tree in MiB. A page that forks share counts once."""
     kib = 0
     for member in family_of(pid):
         with contextlib.suppress(OSError, TypeError):  # it has just ended
@@ -302,7 +302,7 @@ def soak(url, server, requests, expected, updates, seconds):
 
 
 def answers_alone(url, requests, updates):
-    """For each request, whole and streamed: its answer under each set of weights."""
+    """Each request's answer, whole and streamed, under each set of weights."""
     expected = defaultdict(list)
     for folder in updates:
         update(url, folder)

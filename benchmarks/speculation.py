@@ -21,7 +21,7 @@ CASES = ["editing", "chat", "sampled", "json", "failing", "spoiled", "16", "spoi
 
 
 def race(engines, prompts, tokens):
-    """For each engine: decode seconds, tokens, drafts and accepted drafts."""
+    """Each engine's decode seconds, tokens, drafts and accepted drafts."""
     totals, outputs = ({name: kind() for name in engines} for kind in (Counter, dict))
 
     def made(name):

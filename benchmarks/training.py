@@ -82,7 +82,10 @@ class Clock(TrainerCallback):
 
 
 def step():
-    """Both run the example's first step. Completions have their full length, for equal work."""
+    """Time the example's first step in both trainers.
+
+    Completions have their full length, for equal work.
+    """
 
     def run(kind, full_length):
         with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,7 @@ TEXTS = [
 
 
 def metadata_of(files, pre):
-    """As llama.cpp's converter lists a byte-level vocabulary."""
+    """The metadata in which llama.cpp's converter lists a byte-level vocabulary."""
     own = Tokenizer(files)
     tokens = [own.library.id_to_token(i) for i in range(own.size)]
     listed = {

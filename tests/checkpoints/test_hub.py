@@ -24,7 +24,7 @@ LACKING = {
 
 @pytest.fixture
 def hub(copy, monkeypatch):
-    """It serves `copy`."""
+    """A Hub on loopback that serves `copy`."""
     monkeypatch.setattr(
         "huggingface_hub.utils._http.time",
         SimpleNamespace(**vars(time) | {"sleep": lambda _: None}),

@@ -36,7 +36,9 @@ def kernel_weights(llm):
 
 
 def assert_runs_as(folder, weights, error):
-    """As a checkpoint of those very values does, and with the same bits in any schedule."""
+    """Check that a folder runs as a float checkpoint of the same values does, and with the same
+    bits in any schedule.
+    """
     plain = shutil.copytree(folder, folder.with_name("plain"))
     stored, modules = (
         load_file(folder / "model.safetensors"),

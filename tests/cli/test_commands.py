@@ -67,7 +67,7 @@ def test_bench_gives_a_drafter_no_greedy_loop_to_guess(tiny, method, temperature
     ("arguments", "message"),
     [
         (["{}", ""], "the prompt is empty"),
-        (["{}", "hi", "--temperature", "nan"], "temperature must be"),
+        (["{}", "hi", "--temperature", "nan"], "temperature: Input should be a finite number"),
         (["{}", "hi", "--block-size", "3"], "block_size must be"),
         (["{}/no/such/folder", "hi"], "neither a folder nor a Hub id"),
     ],

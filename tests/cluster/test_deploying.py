@@ -65,9 +65,9 @@ def test_the_builder_reads_strings_and_settles_one_length(namespace, tiny):
     mistakes = {
         "model must be a string": {"model": None},
         "did you mean max_model_len": {"max_model_length": 5},
-        "replicas must be an integer": {"replicas": "two"},
-        "routing must be one of": {"routing": "fair"},
-        "port is not the application's": {"port": 1},
+        "replicas: Input should be a valid integer": {"replicas": "two"},
+        "routing: Input should be .prefix. or .random.": {"routing": "fair"},
+        "port is a setting of Ray Serve": {"port": 1},
         "needs prefill_replicas": {"prefill_threshold": 5},
         "at most 512": {"max_model_len": 513},
     }
@@ -106,7 +106,7 @@ def test_an_ingress_with_another_template_than_the_replicas_does_not_start(names
 
 
 def test_mistakes_are_named_before_ray_starts(namespace, tmp_path):
-    for count, cause in {0: "replicas must be an integer", 2: "has no config.json"}.items():
+    for count, cause in {0: "replicas: Input should be greater", 2: "has no config.json"}.items():
         result = samebits("serve", tmp_path, "--replicas", count)
         assert result.returncode == 1 and cause in result.stderr
         assert "Traceback" not in result.stderr

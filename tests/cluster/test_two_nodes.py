@@ -58,7 +58,10 @@ def looped_alone(namespace):
 
 
 def assert_hands_over(server, alone, length, token_bytes, **extra):
-    """With two choices, and a prompt that ends inside a block. Returns the snapshot's size."""
+    """Check a hand-over with two choices, and a prompt that ends inside a block.
+
+    Returns the snapshot's size.
+    """
     body = SAMPLED | {"prompt": random_tokens(length, seed=50), "n": 2, "max_tokens": 20} | extra
     ours = server.json("/v1/completions", body)
     assert promised(ours) == promised(alone.json("/v1/completions", body))

@@ -47,7 +47,10 @@ def prefill(llm, params):
 
 
 def assert_continues(llm, params, resume, expected):
-    """Returns how many positions it took."""
+    """Check that a resumed request gives the expected answer.
+
+    Returns how many positions it computed.
+    """
     submit(llm, params, resume)
     outputs, steps = drain(llm.engine)
     for ours, theirs, old in zip(

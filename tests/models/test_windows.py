@@ -37,7 +37,7 @@ def pools(llm):
 
 
 def alone(folder, prompt, params):
-    """In one chunk, so that nothing has slid out before it is read."""
+    """The answer from one chunk, so that nothing has left the window before it is read."""
     return answer(run(LLM(folder, enable_chunked_prefill=False), prompt, params))
 
 

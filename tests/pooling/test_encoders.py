@@ -85,7 +85,7 @@ def test_no_batch_order_or_thread_count_moves_a_bit(quantization, rows, folders)
 
 
 def released_embeddings(name, texts, longest):
-    """As the model cards compute them."""
+    """Embeddings as the model cards compute them."""
     batch = AutoTokenizer.from_pretrained(name)(
         texts, padding=True, truncation=True, max_length=longest, return_tensors="pt"
     )

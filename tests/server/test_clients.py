@@ -26,7 +26,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Its tokenizer has a token for each byte, and adds BOS."""
+    """A model whose tokenizer has a token for each byte, and adds BOS."""
     written = write_model(tmp_path_factory.mktemp("bos"))
     tokenizer = Tokenizer.from_file(str(written / "tokenizer.json"))
     bos = tokenizer.id_to_token(1)

@@ -22,7 +22,7 @@ def line(name, url="completions", **body):
 
 
 def run_file(model, folder, names=(), **options):
-    """From the folder's `in` to its `out`. Returns the results."""
+    """Run a batch from the folder's `in` to its `out`, and return the results."""
     server = ServerOptions(served_model_name=list(names))
     run_batch(str(model), EngineConfig(**options), server, folder / "in", folder / "out")
     return read_lines(folder / "out")

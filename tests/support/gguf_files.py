@@ -74,7 +74,7 @@ FUSED = ("qwen2", "qwen3_5_moe")  # converted with --fuse-qkv and --fuse-gate-up
 
 
 def save_original(folder, name):
-    """Its weights take few values, so that the files shrink well."""
+    """Save a tiny original. Its weights take few values, so that the files compress well."""
     import transformers
 
     config = {key: SIZES.get(key, x) if x else x for key, x in ORIGINALS[name].items()}
@@ -115,7 +115,10 @@ def rewrite(
     added=None,
     **options,
 ):
-    """With the gguf package alone. `kind_of` gives a matrix's new type, or None to keep its own."""
+    """Rewrite a file with the gguf package alone.
+
+    `kind_of` gives a matrix's new type, or None to keep its type.
+    """
     reader = gguf.GGUFReader(source)
     given = {key: x.contents() for key, x in reader.fields.items() if not key.startswith("GGUF.")}
     given |= metadata or {}

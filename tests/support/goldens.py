@@ -98,7 +98,10 @@ TEXT = "The keeper counted 214 stairs, two letters and 天气, then asked about 
 
 
 class Case(NamedTuple):
-    """With a config, the weights are seeded ones. Otherwise `model` is a stored checkpoint."""
+    """One golden.
+
+    With a config, the weights are seeded. Otherwise `model` is a stored checkpoint.
+    """
 
     options: dict
     config: dict | None = None

@@ -24,7 +24,7 @@ def chained_rules(depth):
 
 
 def doubling_schema(depth):
-    """It is short, but has 2**depth alternatives once its references are followed."""
+    """A short schema that has 2**depth alternatives once its references are followed."""
     either = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(depth)]
     return {"type": "object", "allOf": either}
 

@@ -16,7 +16,7 @@ CLONE_NEWNET = 0x40000000
 
 
 def unavailable(reason):
-    """In CI a skip would go unnoticed."""
+    """Skip a test, or fail it in CI, where a skip would go unnoticed."""
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)

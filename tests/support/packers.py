@@ -43,7 +43,7 @@ def write_packed(folder, method, **changes):
 
 
 def _on_a_grid(weight, bits):
-    """With the groups of an activation order, which modules of one input share."""
+    """Quantise a weight in the groups of an activation order, shared by modules of one input."""
     order = np.random.default_rng(weight.shape[1]).permutation(weight.shape[1])
     groups = torch.from_numpy(order // GROUP).int()
     random, shape = torch.Generator().manual_seed(len(weight)), (len(weight), len(groups) // GROUP)

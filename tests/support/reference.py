@@ -10,7 +10,7 @@ from .driving import chosen_logprobs, greedy, random_tokens, run
 
 
 def open_reference(model):
-    """Only the eager code has every feature, such as soft caps, and takes every size."""
+    """transformers' model with eager attention, which alone has soft caps and takes every size."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options)
 

@@ -16,7 +16,7 @@ from samebits.util import host
 
 
 class ReferenceBackend:
-    """It never quantises: a weight keeps the values that it was given."""
+    """A back end that never quantises: a weight keeps the values that it was given."""
 
     name = "reference"
     cache_dtype = np.dtype(np.float16)

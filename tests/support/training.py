@@ -32,7 +32,7 @@ def with_lora(model, seed=0, **settings):
 
 
 def write_adapter(folder, model, seed=0, rank=3, modules=("_proj", "Wqkv", "mlp.fc"), **settings):
-    """As PEFT would save it, for any family, and without importing PEFT."""
+    """Write an adapter as PEFT would save it, for any family, without importing PEFT."""
     random, tensors = np.random.default_rng(seed), {}
     for name, weight in sorted(read_tensors(model).items()):
         module = name.removesuffix(".weight")

@@ -45,7 +45,7 @@ def take_gradients(model, logprobs):
 
 
 def own_logprobs(model, rollouts):
-    """From the module's own forward pass."""
+    """Logprobs from the module's own forward pass."""
     found = []
     for tokens, choice in zip(rollouts.sequences, rollouts.choices, strict=True):
         count = len(choice.token_ids)

@@ -39,7 +39,7 @@ def fresh(folder, prompt=PROMPT, params=PARAMS, **options):
 
 
 def changed_copy(folder, to, only=""):
-    """Returns the new tensors in float32, before the rounding that the copy has."""
+    """Copy a model with changed tensors. Returns those in float32, before the copy's rounding."""
     shutil.copytree(folder, to)
     random, old = np.random.default_rng(0), read_tensors(folder)
     new = {

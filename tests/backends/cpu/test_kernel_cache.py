@@ -28,7 +28,10 @@ def folder(tmp_path, monkeypatch):
 
 
 def start(function=double):
-    """As a new process would. Gives what the kernel makes of 21, and whether it was loaded."""
+    """Compile or load a kernel as a new process would.
+
+    Returns its result for 21, and whether it was loaded.
+    """
     kernel, x = compiled.__wrapped__(function, ("int64",)), np.array([21])
     kernel.ctypes(x.ctypes.data_as(kernel.ctypes.argtypes[0]))
     return x[0], bool(kernel.cache_hits)

@@ -43,7 +43,10 @@ def cuda(folder, **options):
 
 
 def assert_continues(llm, prompt, tokens, logprobs, error):
-    """Without a GPU, all but the last two tokens are scored as prompt, which takes one step."""
+    """Check a continuation's logprobs.
+
+    Without a GPU, all but the last two tokens are scored as prompt, in one step.
+    """
     given = 0 if NATIVE else max(len(tokens) - 2, 0)
     output = run(llm, prompt + tokens[:given], greedy(len(tokens) - given, prompt_logprobs=0))
     [choice] = output.outputs

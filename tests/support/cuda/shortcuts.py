@@ -23,7 +23,7 @@ def taken():
 
 
 def _remember_types(patch):
-    """It would describe the same few types and shapes afresh for every operation."""
+    """Cache the types and shapes that the interpreter describes afresh for every operation."""
     find_dtype, new_block, new_tensor = (
         interpreter._get_np_dtype,
         tl.block_type.__init__,

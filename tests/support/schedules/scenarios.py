@@ -35,7 +35,7 @@ def request(prompt, priority=0, aborts_after=None, adapter=None, after=None, **p
 
 
 def scenarios(scale):
-    """For any scale whose longest stem is at least 32."""
+    """The basic scenarios, for any scale whose longest stem is at least 32."""
     long, other = STEMS[0][: max(scale.stems)], STEMS[1][:9]
     tokens = {"max_tokens": scale.max_tokens[0]}
     roomy = {"max_num_batched_tokens": scale.longest, "threshold": 0, "spare_blocks": 100}
@@ -81,7 +81,7 @@ def scenarios(scale):
 
 
 def small_scenarios():
-    """Those that need many steps, or a looped model."""
+    """The basic scenarios, and those that need many steps or a looped model."""
     base, prompt, other = scenarios(Scale()), STEMS[0][:17], STEMS[1][:9]
     roomy = base["mixed batches"].schedule
     # Whatever drafts, a lone allowed token is kept. Of many random ones, some are not.
