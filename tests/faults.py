@@ -31,8 +31,8 @@ FAULTS = {
     ),
     "a long context's last bit depends on the tile": Fault(
         f"{KERNELS}/attention.py",
-        "cap[0], sink)",
-        "cap[0], sink) * np.float32(1 + 2.0**-23 * (shortest > 192 and count > 1))",
+        "= mixed[i] / total",
+        "= mixed[i] / total * np.float32(1 + 2.0**-23 * (shortest > 192 and many > group))",
         "tests/promise/test_schedules.py::test_nor_that_of_a_wide_model_on_long_prompts",
     ),
     "a convolution forgets the rows before its span": Fault(
@@ -47,9 +47,21 @@ FAULTS = {
         "slots.fresh.pop(max(slots.fresh))\n",
         "tests/models/test_hybrids.py",
     ),
-    "a tile runs past its span": Fault(
+    "a team shares more than all its spans do": Fault(
+        f"{KERNELS}/tiling.py",
+        "min(shared, lengths[other])",
+        "shared",
+        "tests/backends/cpu/test_tiling.py",
+    ),
+    "a team mixes its prefix twice": Fault(
         f"{KERNELS}/attention.py",
-        "min(span_starts[span + 1] - top,",
+        "latest = max(shortest + reach - window, shared)",
+        "latest = max(shortest + reach - window, 0)",
+        "tests/ops/test_attend.py::test_rows_that_share_a_prefix_get_the_bits_that_they_get_alone",
+    ),
+    "a tile runs past its span": Fault(
+        f"{KERNELS}/tiling.py",
+        "min(stop - top,",
         "min(rows - top,",
         "tests/ops/test_attend.py",
     ),
@@ -130,8 +142,8 @@ FAULTS = {
     ),
     "a window starts where its tile's first row's does": Fault(
         f"{KERNELS}/attention.py",
-        "max(length - window, 0), length",
-        "earliest, length",
+        "earliest = max(length - window, 0)",
+        "earliest = max(shortest - window, 0)",
         "tests/ops/test_attend.py",
     ),
     "experts tie to the highest id": Fault(

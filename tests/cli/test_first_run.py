@@ -18,6 +18,7 @@ print(*sys.modules, file=sys.stderr)
 def test_a_llama_compiles_only_what_it_uses_and_imports_no_pytorch(tiny):
     result = subprocess.run([sys.executable, "-c", KERNELS, tiny], capture_output=True, text=True)
     kernels = {name.partition("-")[0] for name in result.stdout.split()}
-    used = "_pack _transpose _work attend copy_rows embed linear norm rotate_and_cache sample"
+    used = "_pack _transpose _work attend copy_rows embed linear norm plan_tiles rotate_and_cache"
+    used += " sample"
     assert kernels == set(used.split()), result.stderr
     assert not {"torch", "transformers", "fastapi", "gguf"} & set(result.stderr.split())

@@ -5,6 +5,7 @@ import pytest
 from support.ops import MIXED_STEPS, Span, attend, attend_in_steps, cpu_bench, normal
 
 from samebits.backends.batch import CacheGroup
+from samebits.backends.cpu.kernels.attention import head_splits
 
 SHAPES = {
     "one pair": {"heads": 1, "kv_heads": 1, "dim": 2},
@@ -153,3 +154,43 @@ def test_attention_in_both_directions(make_bench, shape):
     together = conforming(make_bench(), compute)
     apart = [[(1, range(5))], [(0, range(131))]]
     assert compute(make_bench(block_size=32), apart).tobytes() == together.tobytes()
+
+
+@pytest.mark.parametrize("block_size", [4, 32])
+@pytest.mark.parametrize("shape", [(9, 3, 64), (2, 2, 96), (32, 1, 8)])
+def test_rows_that_share_a_prefix_get_the_bits_that_they_get_alone(shape, block_size):
+    """Three branch at 160 and two at 96, in any order. Some have drafts, and one shares nothing."""
+    branches = [(160, 170, 1), (96, 101, 3), (160, 161, 2), (0, 70, 1), (96, 96, 1), (160, 230, 1)]
+
+    def compute(bench, together):
+        layer, each = bench.attention(*shape, sinks=True), 256 // block_size
+        width = (layer.heads + 2 * layer.kv_heads) * layer.head_dim
+        stage, stem = bench.stage(lambda ops, x: attend(ops, x, layer), width), np.arange(each)
+        stage(normal(160, width), spans=[Span(range(160), stem)])
+        rows, spans = [], []
+        for seed, (shared, start, count) in enumerate(branches, 1):
+            table = np.where(stem < shared // block_size, stem, stem + seed * each)
+            qkv = normal(start + count - shared, width, seed=seed)
+            if start > shared:
+                stage(qkv[:-count], spans=[Span(range(shared, start), table)])
+            rows.append(qkv[-count:])
+            spans.append(Span(range(start, start + count), table))
+        if together:
+            return stage(np.concatenate(rows), spans=spans)
+        return np.concatenate([stage(x, spans=[span]) for x, span in zip(rows, spans, strict=True)])
+
+    options = {"block_size": block_size, "blocks": 7 * 256 // block_size}
+    alone = conforming(cpu_bench(**options), lambda bench: compute(bench, together=False))
+    for threads in (1, 3):
+        assert compute(cpu_bench(threads, **options), together=True).tobytes() == alone.tobytes()
+
+
+def test_query_heads_are_divided_among_more_threads_than_there_are_kv_heads():
+    def compute(bench):
+        steps = [[(0, range(70))], *([(0, [position])] for position in range(70, 73))]
+        return attend_in_steps(bench, bench.attention(12, 2, 24, sinks=True), steps)
+
+    layer = cpu_bench().attention(12, 2, 24)
+    assert [head_splits(layer, 1, threads) for threads in (2, 3, 5, 64)] == [1, 2, 3, 6]
+    whole = conforming(cpu_bench(2), compute)
+    assert all(compute(cpu_bench(threads)).tobytes() == whole.tobytes() for threads in (3, 5, 12))

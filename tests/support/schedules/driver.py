@@ -7,6 +7,7 @@ Random requests join as soon as the scenario's events have happened.
 import functools
 import tempfile
 from collections import Counter
+from itertools import pairwise
 
 from hypothesis import strategies as st
 
@@ -108,6 +109,10 @@ class Run:
             "grammar": any(self.requests[x]["params"].structured_outputs for x in sampled),
             "draft kept": step.accepted,
             "draft rejected": step.drafted > step.accepted,
+            "decodes behind a shared prefix": any(
+                a.decoding and b.decoding and a.tables[None][0] == b.tables[None][0]
+                for a, b in pairwise(x for x in running if None in x.tables and x.computed > 64)
+            ),
             "long context": any(len(x.prompt_token_ids) > 3 * 64 for x in fresh.values()),
             "chunk longer than the window": slid and max(step.grants.values(), default=0) > WINDOW,
             "hit on blocks that slid out": any(

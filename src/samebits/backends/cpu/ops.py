@@ -42,6 +42,7 @@ from .kernels import (
     recurrent,
     rope,
     rowwise,
+    tiling,
 )
 from .matrix import CpuMatrix
 from .runtime.memory import round_up, row_stride
@@ -91,6 +92,7 @@ class Recorder:
         self._threads, self._capacity = threads, capacity
         self._adapter_rank = adapter_rank
         self.calls: list[Call] = []
+        self._tile_plans: dict[tuple[CacheGroup, tuple[int, ...]], Activations] = {}
         self.scratch_per_position = 0  # bytes that attention needs for each position it sees
 
     def embed(self, table: CpuMatrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Activations:
@@ -177,7 +179,7 @@ class Recorder:
         group = CacheGroup.of(layer)
         cache = self._caches[group]
         layout = attention.layout_of(layer, self._trace.kv_index[layer], cache)
-        paging = map(self._column, (POSITIONS, *Paging.of(group)))
+        positions, *paging = map(self._column, (POSITIONS, *Paging.of(group)))
         context: tuple[Argument, ...] = (*paging, cache.keys, cache.values, layout)
 
         queries, k, v = self._new(ROW_COUNT, q.width), k or q, v or q
@@ -185,16 +187,18 @@ class Recorder:
         self._by_rows(
             rope.rotate_and_cache,
             queries,
-            *(*context, q, q.stride, k, k.stride, v, v.stride),
+            *(positions, *context, q, q.stride, k, k.stride, v, v.stride),
             *(angles, *rope.head_settings(layer)),
             scratch_bytes=attention.scratch_bytes(layer),
         )
         out = self._new(ROW_COUNT, q.width)
         softmax = (float(layer.softcap or 0), NO_FLOATS if layer.sinks is None else layer.sinks)
+        rows, plan = self._capacity[ROW_COUNT], self._tile_plan(layer)
+        splits = attention.head_splits(layer, rows, self._threads)
         self._call(
             attention.attend,
-            min(self._capacity[ROW_COUNT] * layer.kv_heads, 16 * self._threads),
-            *(ROW_COUNT, SPAN_STARTS, *context, *softmax, queries, out, out.stride),
+            min(rows * layer.kv_heads * splits, 16 * self._threads),
+            *(ROW_COUNT, plan, plan.stride, splits, *context, *softmax, queries, out, out.stride),
             scratch_bytes=attention.scratch_bytes(layer),
         )
         needed = attention.scratch_bytes_per_position(layer)
@@ -337,6 +341,19 @@ class Recorder:
         out = self._new(x.count, x.width)
         self._by_rows(rowwise.copy_rows, out, False, NO_INDICES, x, x.stride, x.width)
         return out
+
+    def _tile_plan(self, layer: Attention) -> Activations:
+        """The tiles and teams of a layer's rows. Layers of one shape share a plan."""
+        group = CacheGroup.of(layer)
+        team_rows = attention.team_rows(layer, self._capacity[ROW_COUNT], self._threads)
+        sizes = (layer.causal, attention.tile_rows(layer), team_rows)
+        if (group, sizes) not in self._tile_plans:
+            plan = self._tile_plans[group, sizes] = self._new(ROW_COUNT, tiling.COLUMNS, "int32")
+            paging = map(self._column, (POSITIONS, *Paging.of(group)))
+            batch = (ROW_COUNT, SPAN_STARTS, *paging, self._caches[group].spec.block_size)
+            arguments: tuple[Any, ...] = (*batch, *sizes, plan, plan.stride)
+            self._call(tiling.plan_tiles, 1, *arguments, scratch_bytes=tiling.SCRATCH_BYTES)
+        return self._tile_plans[group, sizes]
 
     def _column(self, column: Column) -> Input:
         return Input(FIRST_COLUMN + self._trace.columns.index(column), column.dtype)

@@ -1,12 +1,15 @@
 """Paged attention. `../cache.py` describes the layout.
 
 A score is one chain over the head's dimensions. The softmax sums lanes that follow absolute
-position. A mixed value is one chain over positions. Tiles only decide what is computed together.
+position. A mixed value is one chain over positions. Tiles and teams (`tiling.py`) only decide what
+is computed together: a team scores its shared prefix and then each tail, takes each row's softmax
+whole, and mixes the prefix and then each tail.
 A window is a mask: no block before it is read, and no lane moves.
 """
 
 import numpy as np
 
+from ....util.integers import ceil_div
 from ...ops import Array, Attention
 from ..cache import CpuCache
 from ..runtime.jit import helper, section
@@ -26,30 +29,49 @@ from ..runtime.simd import (
 from ..runtime.threads import share
 from .chain import ROWS, chain, streams
 from .pointwise import softcap
+from .tiling import FIRST_LENGTH, FOLLOWS, NEXT, NONE, SHARED, TILE_ROWS
 
 QUERIES = 48  # how many queries, at most, share one pass over the keys and values
 NO_WINDOW = 2**31
 # The entries of the kernels' `layout`.
 KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, WINDOW, HAS_SINKS, CAUSAL = range(10)
+TEAMS_PER_THREAD = 3  # so that the threads finish evenly
 
 
 def layout_of(layer: Attention, kv_index: int, cache: CpuCache) -> Array:
     sizes = [layer.heads, layer.kv_heads, layer.head_dim, cache.num_blocks, cache.spec.block_size]
-    options = [_tile_rows(layer), layer.window or NO_WINDOW, layer.sinks is not None, layer.causal]
+    options = [tile_rows(layer), layer.window or NO_WINDOW, layer.sinks is not None, layer.causal]
     return np.array([kv_index, *sizes, *options], np.int64)
 
 
 def scratch_bytes(layer: Attention) -> int:
     padded = round_up(layer.head_dim, GROUP)
-    return 4 * 2 * GROUP * padded + scratch_bytes_per_position(layer) * 2 * (padded + GROUP)
+    return 4 * 2 * GROUP * padded + scratch_bytes_per_position(layer) * 2 * (padded + 2 * GROUP)
 
 
 def scratch_bytes_per_position(layer: Attention) -> int:
     """The scratch bytes for each position: a float for each query of a tile."""
-    return 4 * _tile_rows(layer) * (layer.heads // layer.kv_heads)
+    return 4 * tile_rows(layer) * (layer.heads // layer.kv_heads)
 
 
-def _tile_rows(layer: Attention) -> int:
+def team_rows(layer: Attention, rows: int, threads: int) -> int:
+    """The most rows in a team. Larger teams read less, but leave fewer tasks for the threads."""
+    if layer.window or not layer.causal:
+        return 0
+    fills_a_chain = ceil_div(ROWS, layer.heads // layer.kv_heads)
+    return min(
+        max(rows * layer.kv_heads // (TEAMS_PER_THREAD * threads), fills_a_chain), tile_rows(layer)
+    )
+
+
+def head_splits(layer: Attention, rows: int, threads: int) -> int:
+    """Among how many tasks to divide each KV head's queries, so that every thread gets a task."""
+    group = layer.heads // layer.kv_heads
+    enough = (n for n in range(1, group) if group % n == 0 and n * rows * layer.kv_heads >= threads)
+    return next(enough, group)
+
+
+def tile_rows(layer: Attention) -> int:
     """The rows in a tile.
 
     They never exceed the window, so that some position is visible to them all.
@@ -62,8 +84,9 @@ def attend(
     tasks: int,
     scratch: Ptr,
     rows: int,
-    span_starts: Ptr,
-    positions: Ptr,
+    plan: Ptr,
+    plan_stride: int,
+    splits: int,
     kv_layers: Ptr,
     tables: Ptr,
     blocks: Ptr,
@@ -76,78 +99,93 @@ def attend(
     out: Ptr,
     stride: int,
 ) -> None:
-    """Attend for a batch, with tasks dividing the (KV head, row) pairs.
+    """Attend for a batch, with tasks dividing the (run of query heads, row) pairs.
 
-    The first row of a tile does the whole tile's work. A tile ends with its span, or at a position
-    that is a multiple of its size.
+    Each KV head's queries form `splits` runs. The first row of a team does the whole team's work.
     """
-    heads, kv_heads, dim = layout[HEADS], layout[KV_HEADS], layout[DIM]
-    num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
-    group, padded = heads // kv_heads, (dim + GROUP - 1) // GROUP * GROUP
-    tile, window, span = layout[TILE], layout[WINDOW], 0
+    kv_heads, dim, block_size = layout[KV_HEADS], layout[DIM], layout[BLOCK_SIZE]
+    group, padded = layout[HEADS] // (kv_heads * splits), (dim + GROUP - 1) // GROUP * GROUP
+    window, growth = layout[WINDOW], layout[CAUSAL]  # each row sees `growth` more than the last
     q = scratch + 2 * GROUP * padded
-    sums = q + tile * group * padded
-    start, stop = share(task, tasks, kv_heads * rows)
+    sums = q + layout[TILE] * group * padded
+    start, stop = share(task, tasks, kv_heads * splits * rows)
     for pair in range(start, stop):
-        head, top = pair // rows, pair % rows
-        if top == 0:
-            span = 0
-        while span_starts[span + 1] <= top:
-            span += 1
-        within_tile = positions[top] % tile
-        if top > span_starts[span] and within_tile > 0:
+        run, leader = pair // rows, pair % rows
+        shared = plan[leader * plan_stride + SHARED]
+        if shared == FOLLOWS or plan[leader * plan_stride + TILE_ROWS] == 0:
             continue
-        count = min(span_starts[span + 1] - top, tile - within_tile)
-        for j in range(count * group):
-            source = queries + ((top + j // group) * stride + (head * group + j % group) * dim)
-            for i in range(0, padded, 16):
-                store(q + (j * padded + i), load(source + i))
-                store(sums + (j * padded + i), splat(0.0))
+        top, count, longest = leader, 0, 0  # `count` is the team's queries
+        while top != NONE:
+            tile = plan + top * plan_stride
+            for j in range(tile[TILE_ROWS] * group):
+                source = queries + ((top + j // group) * stride + (run * group + j % group) * dim)
+                for i in range(0, padded, 16):
+                    store(q + (count * padded + i), load(source + i))
+                    store(sums + (count * padded + i), splat(0.0))
+                count += 1
+            longest = max(longest, tile[FIRST_LENGTH] + growth * (tile[TILE_ROWS] - 1))
+            top = tile[NEXT]
 
-        kv_layer = kv_layers[top] + layout[KV_INDEX]
-        head_start = (kv_layer * kv_heads + head) * num_blocks * block_size * dim
-        paging = (blocks + tables[top], block_size, dim)
-        growth = layout[CAUSAL]  # how many more positions each row sees than the one before
-        shortest = positions[top if growth else span_starts[span + 1] - 1] + 1
-        longest = shortest + growth * (count - 1)
-        # Where the windows start.
-        earliest, latest = max(shortest - window, 0), max(longest - window, 0)
-        skipped = earliest // 16 * 16
-        pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + 16
-        scores = sums + (tile * group * padded - skipped)  # indexed by position
-        seen = (earliest, longest)
-        _score(q, padded, count * group, keys + head_start, paging, seen, scores, pitch, scratch)
-        for j in range(count * group):
-            length = shortest + growth * (j // group)
-            sink = sinks[head * group + j % group] if layout[HAS_SINKS] else np.float32(-np.inf)
-            q[j] = _weigh(scores + j * pitch, max(length - window, 0), length, cap[0], sink)
-        # Mix in order of position: the first few of each earlier row, then those that all rows see,
-        # then each later row's extra ones.
-        for part in range(shortest - longest, longest - shortest + 1):
-            if part < 0:
-                row = part + count - 1
-                seen = (max(shortest + row - window, 0), latest)
-            elif part == 0:
-                row, seen = 0, (latest, shortest)
-            else:
-                row, seen = part, (shortest, shortest + part)
-            j, many = row * group, group if part else count * group
-            _mix(
-                scores + j * pitch,
-                pitch,
-                many,
-                values + head_start,
-                paging,
-                seen,
-                sums + j * padded,
-                scratch,
+        cached_head = (kv_layers[leader] + layout[KV_INDEX]) * kv_heads + run // splits
+        head_start = cached_head * layout[NUM_BLOCKS] * block_size * dim
+        skipped = max(plan[leader * plan_stride + FIRST_LENGTH] - window, 0) // 16 * 16
+        pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + (GROUP if shared else 0) + 16
+        scores = sums + (layout[TILE] * group * padded - skipped)  # indexed by position
+
+        # Each loop over the tiles starts with the shared prefix, for all the team's queries.
+        top, j, is_prefix = leader, 0, shared > 0
+        while top != NONE:
+            tile, paging = plan + top * plan_stride, (blocks + tables[top], block_size, dim)
+            many, shortest = tile[TILE_ROWS] * group, tile[FIRST_LENGTH]
+            seen = (max(shortest - window, shared), shortest + growth * (tile[TILE_ROWS] - 1))
+            if is_prefix:
+                many, seen = count, (0, shared)
+            tile_q, tile_scores = q + j * padded, scores + j * pitch
+            _score(
+                tile_q, padded, many, keys + head_start, paging, seen, tile_scores, pitch, scratch
             )
+            if not is_prefix:
+                for k in range(many):
+                    length, head = shortest + growth * (k // group), run * group + k % group
+                    sink = sinks[head] if layout[HAS_SINKS] else np.float32(-np.inf)
+                    earliest = max(length - window, 0)
+                    # The sum of the weights takes the place of a query that has been used.
+                    tile_q[k * padded] = _weigh(
+                        tile_scores + k * pitch, earliest, length, cap[0], sink
+                    )
+                top, j = tile[NEXT], j + many
+            is_prefix = False
 
-        for j in range(count * group):
-            target = out + ((top + j // group) * stride + (head * group + j % group) * dim)
-            mixed, total = sums + j * padded, q[j]
-            for i in range(dim):
-                target[i] = mixed[i] / total
+        top, j, is_prefix = leader, 0, shared > 0
+        while top != NONE:
+            tile, paging = plan + top * plan_stride, (blocks + tables[top], block_size, dim)
+            many, shortest = tile[TILE_ROWS] * group, tile[FIRST_LENGTH]
+            reach = 0 if is_prefix else growth * (tile[TILE_ROWS] - 1)
+            latest = max(shortest + reach - window, shared)  # where the last row's window starts
+            # Mix in order of position: the first few of each earlier row, then those that all rows
+            # see, then each later row's extra ones.
+            for part in range(-reach, reach + 1):
+                row, width = part, group
+                if is_prefix:
+                    width, seen = count, (0, shared)
+                elif part < 0:
+                    row = part + reach
+                    seen = (max(shortest + row - window, shared), latest)
+                elif part == 0:
+                    width, seen = many, (latest, shortest)
+                else:
+                    seen = (shortest, shortest + part)
+                k = j + row * group
+                weights, mixed = scores + k * pitch, sums + k * padded
+                _mix(weights, pitch, width, values + head_start, paging, seen, mixed, scratch)
+            if not is_prefix:
+                for k in range(many):
+                    target = out + ((top + k // group) * stride + (run * group + k % group) * dim)
+                    mixed, total = sums + (j + k) * padded, q[(j + k) * padded]
+                    for i in range(dim):
+                        target[i] = mixed[i] / total
+                top, j = tile[NEXT], j + many
+            is_prefix = False
 
 
 @helper
