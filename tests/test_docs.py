@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.checkpoints import REAL
+from support.marks import full_except
 from support.serving import Server
 
 from samebits import PoolingParams, SamplingParams
@@ -29,7 +30,7 @@ def url():
         yield server.url
 
 
-@each_page
+@pytest.mark.parametrize("page", full_except(PAGES, PAGES[0]), ids=lambda page: page.name)
 def test_examples(page, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

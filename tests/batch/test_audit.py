@@ -65,6 +65,7 @@ def test_honest_results_are_confirmed_in_one_pass(batch, tiny, tmp_path, monkeyp
     assert drafted == accepted > 9 * (COUNT - 8)
 
 
+@pytest.mark.full
 def test_each_forgery_is_named(batch, tiny, tmp_path):
     def spoiled(text, at):
         return text[:at] + "!" + text[at + 1 :]
@@ -95,6 +96,7 @@ def test_each_forgery_is_named(batch, tiny, tmp_path):
         assert finding in result.stdout
 
 
+@pytest.mark.full
 def test_only_the_stated_model_passes(batch, folders, tiny):
     files = ("-i", batch / "in", "-o", batch / "out")
     assert samebits("audit", tiny, *files).returncode == 0

@@ -21,6 +21,7 @@ def choices(results):
     return [x["response"]["body"]["choices"] for x in results]
 
 
+@pytest.mark.full
 def test_a_finished_output_is_no_result_of_another_model(tiny, folders, tmp_path):
     write_lines(tmp_path / "in", [line("a", **SCORED)])
     written = run_file(tiny, tmp_path)
@@ -31,6 +32,7 @@ def test_a_finished_output_is_no_result_of_another_model(tiny, folders, tmp_path
     assert read_lines(tmp_path / "out") == written
 
 
+@pytest.mark.full
 def test_an_overwritten_adapter_is_noticed_though_the_last_result_is_the_base_models(
     tiny, tmp_path
 ):
@@ -45,6 +47,7 @@ def test_an_overwritten_adapter_is_noticed_though_the_last_result_is_the_base_mo
         run_file(tiny, tmp_path, lora_modules=adapters)
 
 
+@pytest.mark.full
 def test_an_upgrade_of_llguidance_strands_nothing(tiny, tmp_path, monkeypatch, caplog):
     write_lines(tmp_path / "in", [line(str(i), seed=i, **SCORED) for i in range(12)])
     whole = run_file(tiny, tmp_path)
@@ -64,6 +67,7 @@ def test_an_upgrade_of_llguidance_strands_nothing(tiny, tmp_path, monkeypatch, c
     assert audit_file(tiny, tmp_path) == ({"true": 12, "tokens": 48}, [])
 
 
+@pytest.mark.full
 def test_another_engine_seed_is_refused(tiny, tmp_path):
     write_lines(tmp_path / "in", [line(str(i), **SCORED) for i in range(2)])
     run_file(tiny, tmp_path, seed=1)
@@ -109,6 +113,7 @@ def test_a_kill_among_the_second_tries_loses_nothing(tmp_path, is_removed):
     assert [x.name for x in killed.iterdir()] == ["out"]
 
 
+@pytest.mark.full
 def test_a_batch_keeps_its_date(copy, tmp_path, monkeypatch):
     class LongAgo(datetime):
         now = staticmethod(lambda: datetime(2001, 2, 3))
@@ -125,6 +130,7 @@ def test_a_batch_keeps_its_date(copy, tmp_path, monkeypatch):
     assert audit_file(copy, tmp_path) == ({"true": 2, "tokens": 6}, [])
 
 
+@pytest.mark.full
 def test_a_pipe_resumes_under_an_engine_seed(tiny, tmp_path):
     text = write_lines(tmp_path / "in", [line(str(i), **SCORED) for i in range(3)]).read_text()
     whole = run_file(tiny, tmp_path, seed=1)

@@ -59,6 +59,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_run(llm, tiny, tmp_path, 
     assert chatted["message"]["content"].strip() == expected.outputs[0].text.strip()
 
 
+@pytest.mark.full
 def test_a_killed_run_resumes_and_loses_or_repeats_nothing(llm, tiny, tmp_path):
     source, target, count = tmp_path / "in", tmp_path / "out", 700
     lines = (request(str(i), prompt="a", seed=i, logprobs=0) for i in range(count))
@@ -181,6 +182,7 @@ def test_a_line_that_fails_the_engine_fails_alone(llm, tiny, tmp_path, monkeypat
     assert {x["body"]["choices"][0]["text"] for x in (first, last)} == {expected.outputs[0].text}
 
 
+@pytest.mark.full
 def test_a_resumed_run_draws_the_seeds_of_a_whole_one(tiny, tmp_path):
     (tmp_path / "in").write_text("\n".join([request("same", prompt="a")] * 6))
     command = ["run-batch", tiny, "--seed", 5, "-i", tmp_path / "in", "-o", tmp_path / "out"]

@@ -84,7 +84,7 @@ def test_other_names_of_a_pre_tokenizer(pre, same_as, tmp_path):
     assert list(map(found.encode, TEXTS)) == list(map(expected.encode, TEXTS))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("model", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
 def test_the_encoders_tokenizers_with_their_pairs(model, tmp_path):
     expected = Tokenizer(original := Files(model))

@@ -27,7 +27,7 @@ def test_every_schedule_acts_and_matches(tiny):
     assert not re.search(r"\b0 (?!drafts kept)", result.stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["ouro", "qwen3_5_vl"])
 def test_loops_states_and_images_are_checked_with_everything_else(folders, family):
     *others, together = verify_model(str(folders[family]), {}, None)
@@ -41,6 +41,7 @@ def test_a_cache_that_outlives_an_update_is_caught(tiny, monkeypatch):
     assert next(x.check for x in findings if x.differences) == "updated"
 
 
+@pytest.mark.full
 def test_the_pool_is_outgrown_with_a_real_tokenizer_too(tmp_path):
     """Its prompts are a fifth as long as a byte tokenizer's."""
     write_model(tmp_path, vocab_size=49152)
@@ -62,6 +63,7 @@ def test_one_wrong_bit_in_batches_is_caught(tiny, monkeypatch):
     assert "had the logprobs" in next(x for x in batched.differences if x.startswith("short"))
 
 
+@pytest.mark.full
 def test_a_samebits_server_passes(tmp_path):
     with Server(write_model(tmp_path, max_position_embeddings=2048)) as server:
         result = samebits("verify", "--url", server.url)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from support.checkpoints import write_model
 from support.driving import assert_nothing_leaked
 from support.fuzzing import chances, damage_bytes, damage_value
@@ -56,6 +57,7 @@ BODIES = {
 PATHS = [path for path, bodies in BODIES.items() for _ in bodies]
 
 
+@pytest.mark.full
 def test_damaged_bodies(tmp_path):
     model, statuses = write_model(tmp_path / "model", max_position_embeddings=1536), set()
     (model / "generation_config.json").write_text('{"max_new_tokens": 3}')

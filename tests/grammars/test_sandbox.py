@@ -35,7 +35,7 @@ class Runs:
 
 def compile_in(llm, statement, cpu_seconds=60, cancelled=None):
     order = Compile(pickle.dumps(Runs(statement)), frozenset(), cpu_seconds)
-    llm.engine.grammars.start_process(order, cancelled or threading.Event())
+    llm.engine.parts.grammars.compiler.start_process(order, cancelled or threading.Event())
 
 
 def live_processes():

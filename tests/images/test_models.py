@@ -79,10 +79,10 @@ def test_smolvlms_prompt_ids_and_pixels_are_its_processors(processor):
         assert (tiles == levels.numpy()).all()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("size", "longest"),
-    [((640, 480), 512), pytest.param((150, 400), 1024, marks=pytest.mark.full)],
+    [((640, 480), 512), ((150, 400), 1024)],
 )
 def test_smolvlms_logprobs_are_transformers(processor, size, longest):
     smaller, image = {"size": {"longest_edge": longest}}, picture(*size)

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from support.formats import VARIED, recorded_products
 from support.goldens import recorded
-from support.marks import full_except
 
 CASES = [
     ("llama", "bfloat16, plain, auto cache"),
@@ -49,9 +48,9 @@ assert wide <= asked
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of features")
-@pytest.mark.parametrize("target", full_except(TARGETS, "avx2", "avx512 tiles"))
+@pytest.mark.parametrize("target", TARGETS)
 def test_other_instruction_sets_give_the_golden_bits(tmp_path, target):
     features = Path("/proc/cpuinfo").read_text()
     if "avx2" not in features:
@@ -88,7 +87,7 @@ print(quantized.fused_sums_agree(FORMATS["Q4_1"]), product_digest("Q4_1"))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("terms", "trusted"), [(4, True), (3, False)])
 def test_a_fused_instruction_is_used_only_if_its_sums_agree(tmp_path, terms, trusted):
     result = subprocess.run(

@@ -154,6 +154,7 @@ def test_a_batch_passes_its_audit_and_resumes(release, answers, errors, tmp_path
     assert audited(release, target) == (answers, answers - 2, errors)
 
 
+@pytest.mark.full
 def test_a_batch_under_an_engine_seed_goes_on_with_the_answers_that_it_would_have_had(tmp_path):
     def texts(path):
         lines = map(json.loads, path.read_text().splitlines())
@@ -166,7 +167,7 @@ def test_a_batch_under_an_engine_seed_goes_on_with_the_answers_that_it_would_hav
     assert samebits(*command, "--seed", 1).returncode == 0 and texts(target) == texts(whole)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("change", ["last bits", "chat template"])
 def test_a_batch_whose_answers_would_differ_is_refused(tmp_path, change):
     model, flags = shutil.copytree(TINY / "ouro", tmp_path / "model"), []

@@ -37,7 +37,12 @@ LARGE = scenarios(WIDE_AND_LONG) | {
         events=("chunk of over 48 rows", "long context"),
         opening=(request(STEMS[0][:260], prompt_logprobs=0),),
         schedule={"max_num_batched_tokens": 100, "threshold": 0},
-    )
+    ),
+    "samples behind one prompt": Scenario(
+        events=("decodes behind a shared prefix",),
+        opening=(request(STEMS[0][:130], n=4, temperature=1, seed=0, max_tokens=6),),
+        schedule={"max_num_seqs": 8, "spare_blocks": 100},
+    ),
 }
 
 
@@ -58,8 +63,9 @@ def test_no_schedule_changes_an_answer(name, folders, tmp_path, examples):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LARGE)
-def test_nor_that_of_a_wide_model_on_long_prompts(name, folders, tmp_path):
-    check(LARGE[name], WIDE_AND_LONG, folders, tmp_path, examples=8)
+@pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.full)])
+def test_nor_that_of_a_wide_model_on_long_prompts(name, folders, tmp_path, examples):
+    check(LARGE[name], WIDE_AND_LONG, folders, tmp_path, examples)
 
 
 FOR_EVERY_FAMILY = ("chunks", "hits", "displacements", "swaps", "draft_model")

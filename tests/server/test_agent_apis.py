@@ -244,7 +244,7 @@ def test_each_api_has_its_own_errors(server):
         "input_file": {"input": user([{"type": "input_file", "file_id": "a"}])},
         "role": {"input": [{"content": "a"}]},
         "tool_choice": {"input": "a", "tool_choice": "often"},
-        "n must": {"input": "a", "n": 2},
+        "n: Input should": {"input": "a", "n": 2},
     }
     for cause, body in causes.items():
         status, shown = refusal("/v1/responses", body)
@@ -265,6 +265,7 @@ def test_an_error_within_a_stream(server):
     assert (last.type, last.response.error.code) == ("response.failed", "invalid_prompt")
 
 
+@pytest.mark.full
 def test_a_silent_engine_gets_keep_alives(server):
     own = {"model": "m", "extra_body": {"ignore_eos": True}, "stream": True}
     with (
@@ -282,6 +283,7 @@ def test_a_silent_engine_gets_keep_alives(server):
             os.kill(server.engine_pid, signal.SIGCONT)
 
 
+@pytest.mark.full
 def test_batch_files(parrot, server, tmp_path):
     bodies = {"responses": {"input": "@call", "tools": FLAT_TOOLS}}
     bodies["messages"] = {"messages": user("@call"), "tools": THEIR_TOOLS, "max_tokens": 50}

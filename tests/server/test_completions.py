@@ -201,7 +201,7 @@ BAD_COMPLETIONS = [
     ({"prompt": "\ud800"}, "surrogate"),
     ({"prompt": ["a"] * 1025}, "number of prompts"),
     ({"prompt": ["a"] * 64, "n": 128}, "prompts times n"),
-    ({"n": 129}, "n must"),
+    ({"n": 129}, "n: Input should"),
     ({"temperature": float("nan")}, "temperature"),
     ({"temperature": "hot"}, "temperature"),
     ({"max_tokens": -1}, "max_tokens"),

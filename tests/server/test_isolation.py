@@ -97,6 +97,7 @@ def test_the_engines_own_error_is_a_500_for_its_request_alone(server, prompt, ca
     server.wait_until_idle()
 
 
+@pytest.mark.full
 def test_shutdown_does_not_wait_for_ever(roomy):
     with Server(roomy, "--shutdown-timeout", 1) as server:
         with server.send("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20, "n": 16}):

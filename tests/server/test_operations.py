@@ -53,6 +53,7 @@ def test_a_disconnect_aborts_in_every_phase(server, stream):
     assert server.metric("request_success_total") == finished
 
 
+@pytest.mark.full
 def test_swapped_caches_are_counted(roomy):
     flags = ["--max-num-seqs", 2, "--scheduling-policy", "priority", "--preemption-mode", "swap"]
     with Server(roomy, *flags) as server:
@@ -72,6 +73,7 @@ def test_overload_is_a_503_and_passes(server):
     assert server.complete("a", max_tokens=1).usage.completion_tokens == 1
 
 
+@pytest.mark.full
 def test_an_urgent_request_displaces_one_that_then_resumes(server):
     body = {"n": 2, "max_tokens": 3000, "temperature": 1, "seed": 1, "ignore_eos": True}
     before = server.metric("num_preemptions_total")
@@ -114,6 +116,7 @@ def test_keys_and_origins(tiny):
             assert headers["Access-Control-Allow-Origin"] == allowed
 
 
+@pytest.mark.full
 def test_sigterm_drains(roomy):
     with Server(roomy) as server:
         usage = {"stream_options": {"include_usage": True}}
@@ -149,6 +152,7 @@ def test_the_servers_death_ends_the_engine(roomy):
         wait_for(lambda: not is_running(server.engine_pid))
 
 
+@pytest.mark.full
 def test_start_up_errors_are_one_line(server, copy):
     (copy / "model.safetensors").unlink()
     for port, cause in {server.port: "cannot listen", 0: "lacks the weights"}.items():

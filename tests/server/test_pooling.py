@@ -87,7 +87,11 @@ def test_classify(reranker):
         ("/pooling", {"input": ["a " * 250] * 200, "task": "token_embed"}, "values in the resp"),
         ("/classify", {"input": "a"}, "cannot classify"),
         ("/score", {"queries": "a", "documents": "b", "instruction": "c"}, "instruction is not"),
-        ("/rerank", {"query": "a", "documents": [1]}, "documents must be a list of strings"),
+        (
+            "/rerank",
+            {"query": "a", "documents": [1]},
+            "documents: Input should be a list of strings",
+        ),
         ("/v1/completions", {"prompt": "a"}, "can only embed"),
     ],
 )

@@ -36,6 +36,7 @@ def test_a_silent_chat_gets_comments(monkeypatch):
     assert asyncio.run(first_events()) == [b": keep-alive\n\n"] * 2
 
 
+@pytest.mark.full
 def test_a_stream_that_is_never_read_is_ended_at_its_backlog(roomy):
     body = ENDLESS | {"messages": HI, "n": 64, "logprobs": True, "top_logprobs": 20}
     with Server(roomy) as server, server.send("/v1/chat/completions", body) as connection:

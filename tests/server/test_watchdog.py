@@ -46,6 +46,7 @@ def test_it_gives_up_only_after_enough_looks_in_a_row_without_a_beat(pulse, excu
     assert looks == 100 + LOOKS + 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "hang", ["time.sleep(3600)", "while True: pass"], ids=["asleep", "spinning"]
 )

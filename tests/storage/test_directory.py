@@ -76,7 +76,7 @@ for _ in sys.stdin:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_writers_are_killed_and_files_are_damaged(folders, family, tmp_path):
     chance, room, hits = random.Random(0), 100 * BLOCK_BYTES * (1 if family == "llama" else 8), 0

@@ -143,6 +143,7 @@ def test_trls_client(server, models, monkeypatch):
         client.reset_prefix_cache()
 
 
+@pytest.mark.full
 def test_the_routes_need_the_flag_and_the_key(models, tmp_path):
     lora = write_adapter(tmp_path, models[0])
     with Server(
@@ -157,6 +158,7 @@ def test_the_routes_need_the_flag_and_the_key(models, tmp_path):
         assert guarded.fetch("/pause", {}, Authorization="Bearer made-up")[0] == 200
 
 
+@pytest.mark.full
 def test_a_batch_names_adapters_and_resumes(models, tmp_path):
     lora, out = write_adapter(tmp_path, models[0]), tmp_path / "out"
     body = SAMPLED | {"model": "a", "prompt": PROMPT, "return_token_ids": True}

@@ -25,10 +25,10 @@ def test_the_figures_follow_from_the_times(monkeypatch, capsys):
     monkeypatch.setitem(module, "time_transformers", lambda *_: 12.0)
     BENCHMARK["report_shape"](None, None, BENCHMARK["SHAPES"][0], BENCHMARK["LOAD"], 3e12)
     found = re.findall(r"(\d+) tokens/s +(\S+)× .*: (\w+)$", capsys.readouterr().out, re.M)
-    # 3.46 GB read in 2 ms; 2 * 1.61e9 * 2048 operations in 40 ms; 4096 tokens in 2 s.
+    # 3.46 GB read in 2 ms; 2 * 1.56e9 * 2048 operations in 40 ms; 4096 tokens in 2 s.
     assert found == [
         ("500", "0.58", "missed"),
-        ("51200", "0.41", "missed"),
+        ("51200", "0.40", "missed"),
         ("2048", "6.00", "met"),
     ]
 

@@ -70,7 +70,7 @@ def check(scenario, scale, folders, tmp_path):
     example()
 
 
-@pytest.mark.parametrize("name", full_except(CASES, "chunks", "hits"))
+@pytest.mark.parametrize("name", full_except(CASES, "chunks"))
 def test_no_schedule_changes_an_answer(name, folders, tmp_path):
     check(*CASES[name], folders, tmp_path)
 
@@ -95,6 +95,7 @@ def step_by_rows(launch):
 
 
 # A GPU's float32 product is one chain, however long its steps are.
+@pytest.mark.full
 @pytest.mark.parametrize("plant", [split_by_rows] if NATIVE else [split_by_rows, step_by_rows])
 def test_it_fails_if_a_large_batch_sums_in_another_order(plant, folders, tmp_path, monkeypatch):
     """Each fault leaves every value right but for its last bits."""

@@ -8,6 +8,8 @@ import pytest
 
 from samebits.backends.cuda.kernels import matmul
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module")
 def printed(compiler):

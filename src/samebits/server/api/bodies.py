@@ -56,7 +56,7 @@ def must_be(expected: str) -> WrapValidator:
         try:
             return handler(value)
         except ValidationError:
-            raise ValueError(f"it must be {expected}") from None
+            raise ValueError(f"Input should be {expected}") from None
 
     return WrapValidator(validate)
 
