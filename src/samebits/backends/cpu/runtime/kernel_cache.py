@@ -35,7 +35,8 @@ class KernelFile:
         self._path = _folder() / f"{function.__name__}-{_digest(identity.encode()).hex()}.kernel"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Numba's own cache imports the whole compiler here, which slows every start. Kernels
+        # do not use Numba's runtime, so their machine code loads without it.
         try:
             stored = self._path.read_bytes()
         except OSError:
