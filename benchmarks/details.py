@@ -10,6 +10,7 @@ import tempfile
 import time
 from array import array
 from functools import partial
+from unittest.mock import patch
 
 from common import (
     HERE,
@@ -28,6 +29,7 @@ from common import (
 )
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
+from samebits.backends.cpu.runtime.threads import Threads
 from samebits.config import EngineConfig
 from samebits.execution.sampler import Sampler
 from samebits.scheduling.cache.tables import BlockTables
@@ -76,26 +78,22 @@ def cliffs(_):
         )
 
 
-def overhead(_):
-    """Everything in a step but the forward pass and the head."""
-    llm, forward = LLM(SMALL), []
-    engine, runner = llm.engine, llm.engine.parts.executor.runner
-
-    def timed(function, *arguments):
-        began, result = time.perf_counter(), function(*arguments)
-        forward.append(time.perf_counter() - began)
-        return result
-
-    runner.run, runner.logits = partial(timed, runner.run), partial(timed, runner.logits)
-    for size in (1, 16):
-        params, shares = SamplingParams(max_tokens=100, top_p=0.9, ignore_eos=True), []
-        for i in range(size):
-            engine.add_request(str(i), f"{i}. Once upon a time", params)
-        while engine.has_unfinished_requests():
-            forward.clear()
-            seconds = seconds_of(engine.step)
-            shares.append(1 - sum(forward) / seconds)
-        print(f"scheduling, sampling and text at batch {size}: {statistics.median(shares):.1%}")
+def host_time(_):
+    """The time of a decode step that is spent outside the kernels."""
+    llm, kernels, run = LLM(SMALL), [], Threads.run
+    engine, params = llm.engine, SamplingParams(max_tokens=40, top_p=0.9, seed=0, ignore_eos=True)
+    with patch.object(Threads, "run", lambda *given: kernels.append(seconds_of(run, *given))):
+        for size in (1, 16, 256):
+            steps = []
+            for i in range(size):
+                engine.add_request(str(i), f"{i}. Once upon a time", params)
+            while engine.has_unfinished_requests():
+                kernels.clear()
+                seconds = seconds_of(engine.step)
+                if engine.last_step.grants == dict.fromkeys(map(str, range(size)), 1):
+                    steps.append((seconds - sum(kernels), 1 - sum(kernels) / seconds))
+            host, share = map(statistics.median, zip(*steps, strict=True))
+            print(f"host time with {size} sequences: {1000 * host:.2f} ms, {share:.1%} of a step")
 
 
 def constraints(_):
@@ -210,7 +208,7 @@ def growth(_):
 
 
 if __name__ == "__main__":
-    parts = [long_context, chunks, cliffs, overhead, constraints, scheduler, lost_core]
+    parts = [long_context, chunks, cliffs, host_time, constraints, scheduler, lost_core]
     parts += [start_up, memory, growth]
     parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__, epilog=" ".join(parts))

@@ -97,19 +97,30 @@ class _PackedChain(Chain):
             self.some_of(b.extract_value(self.panels, i), first, width) for i in (0, 1)
         )
         unpackers = [Unpacker(self.context, b, block) for block in blocks]
-        if len(sums) > 2:
+        if len(sums) <= 2:
+            self._add_from_registers(sums, unpackers, rooms[0])
+        elif len(sums) * width > 4:
             self._add_from_memory(sums, unpackers, rooms)
-            return
-        with cgutils.for_range_slice(b, g.I64(0), self.depth, g.I64(UNIT_DEPTH)) as (k, _):
-            for _ in unpackers:
-                self.prefetch.two()
-            for nth, panel in itertools.product(range(2), range(width)):
-                line = unpackers[panel].line(k, nth, rooms[0], keep=False)
-                for half in range(2):
-                    self.add(sums, {panel: line}, b.add(k, g.I64(2 * nth)), half)
+        else:
+            with b.if_else(b.icmp_signed("==", self.step, g.I64(0))) as (if_alone, if_reused):
+                with if_alone:
+                    self._add_from_registers(sums, unpackers, rooms[0])
+                with if_reused:
+                    self._add_from_memory(sums, unpackers, rooms)
 
     def fma(self, value: Value, weight: Value, total: Value) -> Value:
         return g.pin(self.context, self.b, super().fma(value, weight, total))
+
+    def _add_from_registers(self, sums: Sums, unpackers: list[Unpacker], room: Value) -> None:
+        """Add terms straight from each unpacked line, which is not kept for later tiles."""
+        b = self.b
+        with cgutils.for_range_slice(b, g.I64(0), self.depth, g.I64(UNIT_DEPTH)) as (k, _):
+            for _ in unpackers:
+                self.prefetch.two()
+            for nth, (panel, unpacker) in itertools.product(range(2), enumerate(unpackers)):
+                line = unpacker.line(k, nth, room, keep=False)
+                for half in range(2):
+                    self.add(sums, {panel: line}, b.add(k, g.I64(2 * nth)), half)
 
     def _add_from_memory(self, sums: Sums, unpackers: list[Unpacker], rooms: list[Value]) -> None:
         """Add terms from unpacked memory.
@@ -152,8 +163,9 @@ def packed_chain(
 ) -> Any:
     """The packed form of `chain`, on four blocks.
 
-    `panels` holds those blocks, and the plain panels into which three or more rows unpack them. The
-    plain panels need room for one extra unit, or for only two units if `step` is 0.
+    `panels` holds those blocks, and the plain panels that keep them unpacked for later tiles. That
+    takes at least three rows, and room for one extra unit. If `step` is 0, nothing is kept, and
+    the plain panels need room for only two units.
     """
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
