@@ -80,7 +80,7 @@ def cliffs(_):
 
 def host_time(_):
     """The time of a decode step that is spent outside the kernels."""
-    llm, kernels, run = LLM(SMALL), [], Threads.run
+    llm, kernels, run = LLM(SMALL, max_num_seqs=256), [], Threads.run
     engine, params = llm.engine, SamplingParams(max_tokens=40, top_p=0.9, seed=0, ignore_eos=True)
     with patch.object(Threads, "run", lambda *given: kernels.append(seconds_of(run, *given))):
         for size in (1, 16, 256):
@@ -94,6 +94,23 @@ def host_time(_):
                     steps.append((seconds - sum(kernels), 1 - sum(kernels) / seconds))
             host, share = map(statistics.median, zip(*steps, strict=True))
             print(f"host time with {size} sequences: {1000 * host:.2f} ms, {share:.1%} of a step")
+
+
+def decode_seconds(engine, streams):
+    params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
+    for i in range(streams):
+        engine.add_request(str(i), {"prompt_token_ids": [100 + i]}, params)
+    return statistics.median([seconds_of(engine.step) for _ in range(4)][1:])
+
+
+def packing(_):
+    """Decode with packed weights against plain ones, on the 1.7B model."""
+    options = {"max_num_batched_tokens": 512, "enable_prefix_caching": False}
+    engines = {packs: LLM(LARGE, pack_weights=packs, **options).engine for packs in (True, False)}
+    for streams in (1, 2, 4, 8, 16):
+        steps = {packs: partial(decode_seconds, x, streams) for packs, x in engines.items()}
+        seconds = alternate(steps, 11)
+        print(f"packed ÷ plain, {streams} streams: {ratio(seconds[False], seconds[True]):.2f}")
 
 
 def constraints(_):
@@ -208,8 +225,8 @@ def growth(_):
 
 
 if __name__ == "__main__":
-    parts = [long_context, chunks, cliffs, host_time, constraints, scheduler, lost_core]
-    parts += [start_up, memory, growth]
+    parts = [long_context, chunks, cliffs, host_time, packing, constraints, scheduler]
+    parts += [lost_core, start_up, memory, growth]
     parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__, epilog=" ".join(parts))
     parser.add_argument("parts", nargs="*", default=parts)

@@ -18,14 +18,15 @@ LENGTHS = {"short": 16, "long": 2000}
 
 def decode_rate(llm, prompt):
     """Tokens a second, at the median step. The prompt comes from the cache after its first use."""
-    params = SamplingParams(n=SAMPLES, max_tokens=STEPS + 3, seed=0, ignore_eos=True)
+    params = SamplingParams(n=SAMPLES, max_tokens=None, seed=0, ignore_eos=True)
     engine, seconds = llm.engine, []
     engine.add_request("samples", prompt, params)
-    while engine.has_unfinished_requests():
+    while len(seconds) < STEPS:
         began = time.perf_counter()
         engine.step()
         if engine.last_step.grants == {"samples": SAMPLES}:
             seconds.append(time.perf_counter() - began)
+    engine.abort_request("samples")
     return SAMPLES / statistics.median(seconds)
 
 
