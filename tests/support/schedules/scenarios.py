@@ -145,6 +145,12 @@ def small_scenarios():
             schedule=roomy,
             drafts=_drafts("draft_model", model="own"),
         ),
+        "drafts under a given noise": Scenario(
+            events=("draft kept",),
+            opening=(request(other, temperature=1, noise_key=7, noise_offset=0),),
+            schedule=roomy,
+            drafts=_drafts("draft_model", model="own"),
+        ),
         "quantized": Scenario(
             events=("draft kept",),
             opening=kept_then_rejected,

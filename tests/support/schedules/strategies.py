@@ -127,6 +127,8 @@ def requests(draw, family, scale):
         "allowed_token_ids": some([2, 69, 70, 71, 200]),
         "stop": some(["b"], ["ab", "!"]),
         "prompt_logprobs": some(0, 2),
+        "noise_key": some(0, 7),
+        "noise_offset": some(0, 5),
     }
     names = draw(st.lists(some(*optional), max_size=3, unique=True))
     params = {name: draw(optional[name]) for name in names}
