@@ -6,26 +6,21 @@ from dataclasses import fields
 
 import openai
 import pytest
-from support.checkpoints import TINY
 from support.driving import chosen_logprobs, greedy, random_tokens, run
-from support.serving import Server
+from support.serving import OURO, OURO_LENGTH, small_ouro_server
 
 from samebits import LLM, SamplingParams
-
-OURO = TINY / "ouro"
-LENGTH = 128
 
 
 @pytest.fixture(scope="module")
 def server():
-    small = ["--block-size", 4, "--num-blocks", 48, "--max-model-len", LENGTH]
-    with Server(OURO, *small, "--kv-cache-dtype", "float32") as started:
+    with small_ouro_server() as started:
         yield started
 
 
 @pytest.fixture(scope="module")
 def offline():
-    with LLM(OURO, max_model_len=LENGTH, kv_cache_dtype="float32") as llm:
+    with LLM(OURO, max_model_len=OURO_LENGTH, kv_cache_dtype="float32") as llm:
         yield llm
 
 

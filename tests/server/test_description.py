@@ -4,19 +4,14 @@ import json
 
 import jsonschema
 import pytest
-from support.checkpoints import TINY
-from support.serving import HI, Server
+from support.serving import HI, small_ouro_server
 
 import samebits
-
-OURO = TINY / "ouro"
-LENGTH = 128
 
 
 @pytest.fixture(scope="module")
 def server():
-    small = ["--block-size", 4, "--num-blocks", 48, "--max-model-len", LENGTH]
-    with Server(OURO, *small, "--kv-cache-dtype", "float32") as started:
+    with small_ouro_server() as started:
         yield started
 
 

@@ -1,18 +1,13 @@
 """What the server counts, and what it logs."""
 
 import pytest
-from support.checkpoints import TINY
 from support.driving import random_tokens
-from support.serving import Server
-
-OURO = TINY / "ouro"
-LENGTH = 128
+from support.serving import small_ouro_server
 
 
 @pytest.fixture(scope="module")
 def server():
-    small = ["--block-size", 4, "--num-blocks", 48, "--max-model-len", LENGTH]
-    with Server(OURO, *small, "--kv-cache-dtype", "float32") as started:
+    with small_ouro_server() as started:
         yield started
 
 

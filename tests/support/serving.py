@@ -15,7 +15,10 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from .checkpoints import TINY
+
 HI = [{"role": "user", "content": "hi"}]
+OURO, OURO_LENGTH = TINY / "ouro", 128
 
 
 def wait_for(condition, seconds=120):
@@ -128,3 +131,9 @@ class Server(Client):
     @property
     def engine_pid(self):
         return int(re.search(r"engine is process (\d+)", self.log)[1])
+
+
+def small_ouro_server():
+    """A server of the tiny looped model, with a cache of only 192 tokens."""
+    small = ["--block-size", 4, "--num-blocks", 48, "--max-model-len", OURO_LENGTH]
+    return Server(OURO, *small, "--kv-cache-dtype", "float32")
