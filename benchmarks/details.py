@@ -96,21 +96,12 @@ def host_time(_):
             print(f"host time with {size} sequences: {1000 * host:.2f} ms, {share:.1%} of a step")
 
 
-def decode_seconds(engine, streams):
-    params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
-    for i in range(streams):
-        engine.add_request(str(i), {"prompt_token_ids": [100 + i]}, params)
-    return statistics.median([seconds_of(engine.step) for _ in range(4)][1:])
-
-
 def packing(_):
     """Decode with packed weights against plain ones, on the 1.7B model."""
-    options = {"max_num_batched_tokens": 512, "enable_prefix_caching": False}
-    engines = {packs: LLM(LARGE, pack_weights=packs, **options).engine for packs in (True, False)}
+    llms = {x: LLM(LARGE, pack_weights=x, max_num_batched_tokens=512) for x in (True, False)}
     for streams in (1, 2, 4, 8, 16):
-        steps = {packs: partial(decode_seconds, x, streams) for packs, x in engines.items()}
-        seconds = alternate(steps, 11)
-        print(f"packed ÷ plain, {streams} streams: {ratio(seconds[False], seconds[True]):.2f}")
+        runs = alternate({x: partial(decode_rate, llms[x], streams, 1, 3) for x in llms}, 11)
+        print(f"packed ÷ plain, {streams} streams: {ratio(runs[True], runs[False]):.2f}")
 
 
 def constraints(_):
