@@ -39,6 +39,31 @@ def test_cores_follow_the_mask_and_the_quota(tmp_path, monkeypatch, membership, 
 
 
 @pytest.mark.parametrize(
+    ("cores", "quota", "threads"),
+    [
+        ([(2, 1024)] * 8, "max", 8),
+        ([(2, 1024)] * 8, 3, 3),
+        ([(2, 1024)], "max", 2),
+        ([(2, 1024)] * 3, "max", 4),
+        ([(1, 1024)] * 4 + [(1, 380)] * 4, "max", 4),
+        ([(2, 1024)] * 8 + [(1, 700)] * 16, "max", 24),
+        ([(1, "")] * 6, "max", 6),
+    ],
+)
+def test_threads_prefer_physical_and_fast_cores(tmp_path, monkeypatch, cores, quota, threads):
+    """`cores` has each core's hyperthreads and its speed."""
+    cpus = [(core, speed) for core, (count, speed) in enumerate(cores) for _ in range(count)]
+    for cpu, (core, speed) in enumerate(cpus):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        (folder / "topology").mkdir(parents=True)
+        siblings = (str(other) for other, x in enumerate(cpus) if x[0] == core)
+        (folder / "topology/thread_siblings_list").write_text(",".join(siblings))
+        (folder / "cpu_capacity").write_text(str(speed))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(len(cpus)), raising=False)
+    assert host.best_thread_count(fake_root(tmp_path, "0::/", {"cpu.max": f"{quota} 1"})) == threads
+
+
+@pytest.mark.parametrize(
     ("membership", "files", "gib"),
     [
         ("0::/", {"memory.max": "max"}, 64),

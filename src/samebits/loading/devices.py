@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 def cpu_backend(config: EngineConfig) -> Backend:
     from ..backends.cpu.backend import CpuBackend  # Numba is slow to import
 
-    cores = host.usable_cores()
-    log.info("Using %d threads; %d cores are usable", config.threads or cores, cores)
-    return CpuBackend(config.threads or cores, config.pack_weights)
+    threads = config.threads or host.best_thread_count()
+    log.info("Using %d threads; %d cores are usable", threads, host.usable_cores())
+    return CpuBackend(threads, config.pack_weights)
 
 
 def wants_cuda(config: EngineConfig) -> bool:

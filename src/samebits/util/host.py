@@ -4,18 +4,17 @@ import os
 import re
 import resource
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+# Up to this many threads, hyperthreads count as cores, since so few cannot keep memory busy.
+FEW_THREADS = 4
 
 
 def usable_cores(root: Path = ROOT) -> int:
     """The smaller of the affinity mask and the cgroup quota, rounded down, and at least one."""
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    else:
-        cores = os.cpu_count() or 1
+    cores = len(_allowed_cpus())
     for group in _cgroups(root, "cpu"):
         words = _words(group / "cpu.max") or (
             _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -23,6 +22,25 @@ def usable_cores(root: Path = ROOT) -> int:
         if len(words) == 2 and words[0].isdigit():
             cores = min(cores, int(words[0]) // int(words[1]))
     return max(cores, 1)
+
+
+def best_thread_count(root: Path = ROOT) -> int:
+    """How many threads the kernels should use: one for each physical core that is worth using.
+
+    A product ends with its slowest thread, so slow cores count only if there are enough of them.
+    The operating system then puts those threads on the fastest idle cores.
+    """
+    speeds: dict[str, int] = {}
+    for cpu in _allowed_cpus():
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        core = _text(folder / "topology/thread_siblings_list") or str(cpu)
+        speed = _number(folder / "cpu_capacity") or _number(folder / "cpufreq/cpuinfo_max_freq")
+        speeds[core] = speed or 1
+    usable, fastest_first = usable_cores(root), sorted(speeds.values(), reverse=True)
+    if len(speeds) < FEW_THREADS:
+        return min(usable, FEW_THREADS)
+    counts = range(1, min(len(speeds), usable) + 1)
+    return max(counts, key=lambda count: count * fastest_first[count - 1])
 
 
 def free_memory(root: Path = ROOT) -> int:
@@ -37,6 +55,12 @@ def free_memory(root: Path = ROOT) -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             rooms.append(limit - _figures(root / "proc/self/status")[used] * 1024)
     return max(min(rooms), 0)
+
+
+def _allowed_cpus() -> Collection[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return range(os.cpu_count() or 1)
 
 
 def _unreclaimable(group: Path) -> int:
