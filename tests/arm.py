@@ -7,7 +7,7 @@ from support.formats import VARIED, product_digest, recorded_products
 from support.goldens import cases_of, compute, recorded
 
 from samebits.backends.blocks import OWN_FORMATS
-from samebits.backends.cpu.kernels.quantized import fused_sums_agree
+from samebits.backends.cpu.instructions import FUSED, for_few_rows
 
 CASES = [
     ("llama", "bfloat16, plain, auto cache"),
@@ -19,7 +19,7 @@ CASES = [
 
 if __name__ == "__main__":
     assert platform.machine() == "aarch64"
-    assert fused_sums_agree(OWN_FORMATS[4]), "the dot-product instruction is not in use"
+    assert for_few_rows(OWN_FORMATS[4]) == FUSED, "the dot-product instruction is not in use"
     agreeing = {name: product_digest(name) == recorded_products()[name] for name in VARIED}
     for family, name in CASES:
         agreeing[f"{family}, {name}"] = (

@@ -100,9 +100,9 @@ class EngineConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     threads: Annotated[int, Interval(ge=1, le=1024)] | None = None
-    """CPU threads. Default: the affinity mask or the cgroup quota, whichever is smaller."""
-    pack_weights: bool = True
-    """On a CPU, keep bfloat16 weights in 12 bits without loss. Large batches are faster without."""
+    """CPU threads. Default: one for each physical core, within the affinity mask and the quota."""
+    pack_weights: bool | None = None
+    """On a CPU, keep bfloat16 weights in 12 bits without loss. Default: while that is faster."""
 
     num_loops: PositiveInt | None = None
     """Depth of a looped model, for prompts and outputs. Default: the checkpoint's."""

@@ -68,7 +68,8 @@ def test_other_instruction_sets_give_the_golden_bits(tmp_path, target):
 
 # VNNI's instruction, in others that any AVX2 has.
 EMULATED = """
-from samebits.backends.cpu.kernels import dots, quantized
+from samebits.backends.cpu import instructions
+from samebits.backends.cpu.kernels import dots
 from samebits.backends.cpu.runtime import codegen as g
 from support.formats import FORMATS, product_digest
 real = g.call
@@ -82,8 +83,7 @@ def call(b, name, returns, *arguments):
         total = b.add(total, g.pick(b, products, products, range(i, wide.count, 4)))
     return total
 g.call, dots.fused_instruction = call, lambda context, form: "fused"
-quantized.fused_instruction = dots.fused_instruction
-print(quantized.fused_sums_agree(FORMATS["Q4_1"]), product_digest("Q4_1"))
+print(instructions.for_few_rows(FORMATS["Q4_1"]) == instructions.FUSED, product_digest("Q4_1"))
 """
 
 
@@ -104,23 +104,59 @@ def test_a_fused_instruction_is_used_only_if_its_sums_agree(tmp_path, terms, tru
 # It is compiled, and cannot be run.
 ASSEMBLED = """
 from samebits.backends.blocks import OWN_FORMATS
-from samebits.backends.cpu.kernels import dots, layouts, quantized
-from samebits.backends.cpu.runtime.jit import compiled
+from samebits.backends.cpu import instructions
+from samebits.backends.cpu.runtime import program
+real = program.compiled
+program.compiled = lambda *x: print(real(*x)._library.get_asm_str()) or real(*x)
+instructions.Threads = lambda count: None
 for form in OWN_FORMATS.values():
-    weights = layouts.name_of(form) + dots.FUSED
-    kinds = ("int", "int", "float32", "float32", "int", weights, "int", "int", "float32")
-    print(compiled(quantized._probe, kinds)._library.get_asm_str())
+    instructions._trial(instructions.CHOICE, form, 1)
+"""
+AVX512 = "+avx512f,+avx512bw,+avx512vnni"
+
+
+@pytest.mark.full
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
+@pytest.mark.parametrize(
+    ("cpu", "features", "choice", "expected"),
+    [
+        ("alderlake", "+avxvnni", "FUSED", "vpdpbusd vpdpwssd"),
+        ("icelake-server", AVX512, "FUSED", "vpdpbusd vpdpwssd"),
+        ("sapphirerapids", f"{AVX512},+amx-tile,+amx-int8", "TILED", "tdpbusd tdpbssd tdpbsud"),
+    ],
+)
+def test_instructions_are_compiled_where_a_cpu_has_them(tmp_path, cpu, features, choice, expected):
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": f"+avx2,+fma,+f16c,{features}"}
+    environment = os.environ | target | {"SAMEBITS_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", ASSEMBLED.replace("CHOICE", choice)]
+    code = subprocess.check_output(command, env=environment, text=True)
+    assert all(instruction in code for instruction in expected.split())
+
+
+# The tile instructions are emulated, and made to look faster.
+WITH_TILES = """
+from samebits.backends.cpu import instructions
+from support import tiles
+from support.formats import FORMATS, product_digest
+tiles.emulate(TERMS)
+instructions._seconds = lambda choice, form: choice != instructions.TILED
+for name in NAMES:
+    print(product_digest(name, times=3), instructions.for_many_rows.cache_info().misses)
+    print(instructions.for_many_rows(FORMATS[name]) == instructions.TILED)
 """
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("cpu", "features"),
-    [("alderlake", "+avxvnni"), ("icelake-server", "+avx512f,+avx512bw,+avx512vnni")],
+    ("terms", "names"), [(4, ["Q8_0", "Q4_0", "Q4_K with Q6_K", "MXFP4"]), (3, ["Q4_0"])]
 )
-def test_vnni_is_compiled_where_a_cpu_has_it(tmp_path, cpu, features):
-    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": f"+avx2,+fma,+f16c,{features}"}
-    environment = os.environ | target | {"SAMEBITS_CACHE_DIR": str(tmp_path)}
-    code = subprocess.check_output([sys.executable, "-c", ASSEMBLED], env=environment, text=True)
-    assert "vpdpbusd" in code and "vpdpwssd" in code
+def test_tiles_give_the_golden_bits_or_are_not_used(tmp_path, terms, names):
+    script = WITH_TILES.replace("TERMS", str(terms)).replace("NAMES", str(names))
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"SAMEBITS_CACHE_DIR": str(tmp_path)},
+        text=True,
+    )
+    expected = [f"{recorded_products()[x]} {i}\n{terms == 4}\n" for i, x in enumerate(names, 1)]
+    assert printed == "".join(expected)

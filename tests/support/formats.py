@@ -38,14 +38,15 @@ def random_blocks(name, random, outputs=OUTPUTS, inputs=INPUTS):
     return Blocks(format=form, codes=codes & 0xF7 if name == "FP8" else codes, **factors)
 
 
-def product_digest(name):
+def product_digest(name, times=1):
+    """`times` repeats the rows, so that they make a taller tile."""
     form, random, bench = FORMATS[name], np.random.default_rng(0), cpu_bench()
     blocks = random_blocks(name, random)
     spec = MatrixSpec(outputs=OUTPUTS, inputs=INPUTS, dtype=np.dtype("f"), stored=form)
     matrix = bench.backend.matrix(spec, [blocks], None)
     x = random.integers(-(10**6), 10**6, (ROWS, INPUTS)) / 10**6
     stage = bench.stage(lambda ops, x: ops.linear(x, matrix), INPUTS)
-    found = np.vstack([stage(x), stage(x[:1]), stage(x[:2])])
+    found = np.vstack([stage(np.tile(x, (times, 1)))[-ROWS:], stage(x[:1]), stage(x[:2])])
     exact = x @ blocks.widen().T
     assert abs(found[:ROWS] - exact).max() < 0.02 * abs(exact).max()
     return hashlib.sha256(found.tobytes()).hexdigest()[:16]

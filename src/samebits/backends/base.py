@@ -1,9 +1,9 @@
 """The interface between the engine and a device."""
 
 from collections import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from .batch import Batch, CacheGroup
 from .draws import Draw, Score
 from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Piece, Tensor, Vector
 from .shapes import StageTrace
+
+HostJob: TypeAlias = Callable[[], None]  # work that does not use the back end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +48,10 @@ class Cache(Protocol):
 
 
 class Stage(Protocol):
-    def __call__(self, batch: Batch | None, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Run the stage.
+    def __call__(
+        self, batch: Batch | None, *inputs: Tensor, meanwhile: HostJob | None = None
+    ) -> tuple[Tensor, ...]:
+        """Run the stage, and have the host do `meanwhile` beside it.
 
         Its next call overwrites the results. A stage that has inputs and needs no columns may be
         called without a batch.

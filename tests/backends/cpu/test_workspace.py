@@ -107,6 +107,6 @@ def test_attention_stays_within_the_scratch_memory_that_it_asks_for(monkeypatch,
     Program(team).run(extra_scratch_bytes=1 << 20)
     team._scratch[:] = 0xAB
     replay = team.run
-    monkeypatch.setattr(team, "run", lambda calls, size: (asked.append(size), replay(calls, size)))
+    monkeypatch.setattr(team, "run", lambda *given: (asked.append(given[1]), replay(*given)))
     stage(normal(512, 66 * 8), spans=[Span(range(512), range(128))])
     assert asked[0] / 2 < np.flatnonzero(team._scratch[0] != 0xAB).max() < asked[0]

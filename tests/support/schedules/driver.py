@@ -9,12 +9,15 @@ import tempfile
 from collections import Counter
 from itertools import pairwise
 
+import pytest
 from hypothesis import strategies as st
 
 from samebits import LLM, RequestOutput
+from samebits.backends.cpu.kernels.matmul import PlainWeights
 
 from ..driving import answer, assert_nothing_leaked, poison_new_blocks, run
 from ..families import WINDOW
+from ..forms import pretend_plain_wins_from
 from ..training import write_adapter, write_trained
 from .strategies import (
     answer_options,
@@ -93,6 +96,7 @@ class Run:
         in_prefill = [x for x in running if not x.decoding]
         images = [(x.computed, tile.image) for x in running for tile in x.tiles]
         slid = [x for x in self.engine.parts.scheduler.running if -1 in x.tables.get(WINDOW, ())]
+        embedding = self.engine.parts.executor.runner.model.embedding
         happened = {
             "chunk": step.grants.keys() - fresh.keys() and not in_flight,
             "mixed batch": len(set(step.grants.values())) > 1,
@@ -125,6 +129,7 @@ class Run:
             "chunk of over 48 rows": max(step.grants.values(), default=0) > 48,
             "several adapters in a step": len({self.requests[x]["adapter"] for x in step.grants})
             > 2,
+            "unpacked weights": isinstance(getattr(embedding, "storage", None), PlainWeights),
             "pooling": fresh.keys() - sampled.keys(),
             "short overtakes long": any(
                 x.is_long and x.arrival < other.arrival for x in waiting for other in running
@@ -178,7 +183,8 @@ def check_example(data, scenario, scale, folders, trace):
             yield folders[family]
             yield write_trained(trace.parent / f"trained {family}", folders[family])
 
-    with LLM(folders[family], **options, **schedule) as llm:
+    with pytest.MonkeyPatch.context() as patch, LLM(folders[family], **options, **schedule) as llm:
+        pretend_plain_wins_from(2, patch)
         poison_new_blocks(llm)
         served = Run(llm, loras, versions())
         served.open_with(scenario)

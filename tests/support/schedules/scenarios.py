@@ -107,6 +107,13 @@ def small_scenarios():
             opening=(request(prompt, max_tokens=None), request(other, max_tokens=None)),
             schedule={"spare_blocks": 0, "watermark": 0, "max_num_seqs": 2},
         ),
+        "a change of the weights' form": Scenario(
+            events=("unpacked weights",),
+            opening=(request(prompt, n=3),),
+            families=("llama",),
+            options={"dtype": "bfloat16", "quantization": None},
+            schedule=roomy | {"pack_weights": None},
+        ),
         "aborts": Scenario(events=("abort",), opening=(request(prompt, aborts_after=2),)),
         "grammars": Scenario(
             events=("grammar",), opening=(request(prompt, structured_outputs=form),)

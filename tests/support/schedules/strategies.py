@@ -87,7 +87,7 @@ def schedules(draw, scale, fixed):
         "target_step_ms": pick("target_step_ms", None, 0.01) if chunking and not budget else None,
         "watermark": pick("watermark", 0, 0, 0.2),
         "threads": pick("threads", 1, 2, 3),
-        "pack_weights": pick("pack_weights", True, True, False),
+        "pack_weights": pick("pack_weights", None, None, True, False),
         "scheduling_policy": pick("scheduling_policy", "priority", "priority", "fcfs"),
         "preemption_mode": pick("preemption_mode", "recompute", "swap"),
         "swap_space": pick("swap_space", 1, 1, 5e-5),

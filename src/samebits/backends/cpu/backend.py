@@ -3,6 +3,7 @@
 import itertools
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from ..draws import Draw, Score, pack_draws
 from ..ops import Array, LowRank, MatrixSpec, Piece
 from ..shapes import StageTrace
 from .cache import CpuCache
+from .forms import FormChooser
 from .kernels import lora, products, sampling
 from .matrix import CpuMatrix
 from .runtime.memory import HUGE_PAGE, Arena, allocate, give_back, row_stride
@@ -30,11 +32,14 @@ class CpuBackend:
     cache_share = 0.5
     allocates_lazily = True
 
-    def __init__(self, threads: int, packs: bool = True) -> None:
-        self._threads, self._packs = Threads(threads), packs
+    def __init__(self, threads: int, packs: bool | None = True) -> None:
+        """If `packs` is None, weights start packed, and then take the form that suits the load."""
+        self._threads, self._packs = Threads(threads), packs is not False
         self._arena = Arena()
         self._intermediates = Workspace()  # stages run one at a time, so they share it
         self._stages = WeakSet[CpuStage]()
+        self._forget_recordings = partial(_forget_recordings, self._stages)
+        self._forms = FormChooser(self._threads, self._forget_recordings) if packs is None else None
         # Keyed by kernel and rows.
         self._programs: dict[tuple[Callable[..., None], int], Program] = {}
         self._matrices = 0
@@ -57,14 +62,15 @@ class CpuBackend:
         self.write_rows(matrix, np.arange(spec.experts * spec.outputs), pieces)
         if bias is not None:
             self.write_bias(matrix, bias)
+        if self._forms and matrix.may_pack:
+            self._forms.add(matrix)
         return matrix
 
     def write_rows(self, matrix: CpuMatrix, rows: Array, pieces: Iterable[Piece]) -> None:
         storage = matrix.storage
         matrix.write(self._threads, rows, pieces)
         if matrix.storage is not storage:
-            for stage in self._stages:
-                stage.forget_recordings()
+            self._forget_recordings()
 
     def write_bias(self, matrix: CpuMatrix, bias: Array) -> None:
         matrix.bias[products.columns(matrix.spec)] = bias
@@ -105,15 +111,20 @@ class CpuBackend:
         return padded
 
     def cache(self, spec: CacheSpec, num_blocks: int) -> CpuCache:
+        if self._forms:
+            self._forms.set_aside(spec.block_bytes * num_blocks)
         return CpuCache(spec, num_blocks)
 
     def empty(self, rows: int, width: int) -> Array:
+        if self._forms:
+            self._forms.set_aside(4 * rows * width)
         return allocate((rows, row_stride(width)), np.float32, huge_pages=4 * width >= HUGE_PAGE)
 
     def stage(
         self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache], states: Array | None = None
     ) -> CpuStage:
-        stage = CpuStage(self._threads, self._intermediates, trace, caches, states)
+        observe = self._forms.observe if self._forms else None
+        stage = CpuStage(self._threads, self._intermediates, trace, caches, states, observe)
         self._stages.add(stage)
         return stage
 
@@ -160,6 +171,11 @@ class CpuBackend:
             program.call(kernel, rows, *itertools.starmap(Input, enumerate(kinds)))
             self._programs[key] = program
         self._programs[key].run(given, sampling.scratch_bytes(vocab))
+
+
+def _forget_recordings(stages: Iterable[CpuStage]) -> None:
+    for stage in stages:
+        stage.forget_recordings()
 
 
 def _packed(draws: abc.Sequence[Draw], vocab: int) -> tuple[Array, ...]:

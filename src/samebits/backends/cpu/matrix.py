@@ -43,6 +43,8 @@ class CpuMatrix:
         """`index` is the matrix's number within its back end."""
         self.spec, self.index, self._arena = spec, index, arena
         self.storage: Storage = _storage_for(spec, packs)(spec, arena)
+        self.may_pack = isinstance(self.storage, PackedWeights)
+        self.weights = spec.experts * spec.outputs * spec.inputs
         self.bias = np.zeros(count_groups(spec) * GROUP, np.float32)
         self.copies: list[CpuMatrix] = []
 
@@ -76,6 +78,20 @@ class CpuMatrix:
         self.copies.append(copy)
         return copy
 
+    def convert(self, threads: Threads, arena: Arena, packs: bool) -> None:
+        """Move a bfloat16 matrix into `arena`, packed or plain. Recordings of it become stale."""
+        old, new = self.storage, _storage_for(self.spec, packs and self.may_pack)
+        if isinstance(old, new):
+            return
+        storage = new(self.spec, arena)
+        if isinstance(old, PackedWeights):
+            old.unpack_into(threads, storage.data)
+        elif isinstance(storage, PackedWeights):
+            storage.pack_from(threads, old.data)
+        self.storage, self._arena = storage, arena
+        give_back(old.data)
+        self._unpack_if_patchy(threads)
+
     def discard(self) -> None:
         for matrix in (self, *self.copies):
             give_back(matrix.storage.data)
@@ -101,12 +117,14 @@ class CpuMatrix:
         return rows[:, : self.spec.inputs]
 
     def _write(self, threads: Threads, places: Array, rows: Piece) -> None:
-        """Write rows. A matrix that turns out not to pack well is stored plain from then on."""
         self.storage.write(threads, places, rows)
-        if isinstance(packed := self.storage, PackedWeights) and not packed.packs_well:
-            self.storage = PlainWeights(self.spec, self._arena)
-            packed.unpack_into(threads, self.storage.data)
-            give_back(packed.data)
+        self._unpack_if_patchy(threads)
+
+    def _unpack_if_patchy(self, threads: Threads) -> None:
+        """A matrix that turns out not to pack well is stored plain from then on."""
+        if isinstance(self.storage, PackedWeights) and not self.storage.packs_well:
+            self.may_pack = False
+            self.convert(threads, self._arena, packs=False)
 
 
 def _storage_for(

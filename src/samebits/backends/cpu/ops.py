@@ -1,5 +1,6 @@
 """The `Ops` of the CPU. It computes nothing itself, but records the kernel calls that do."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -30,8 +31,10 @@ from ..ops import (
     Recurrence,
 )
 from ..shapes import StageTrace
+from . import instructions
 from .cache import CpuCache
 from .kernels import (
+    amx,
     attention,
     dots,
     experts,
@@ -93,6 +96,8 @@ class Recorder:
         self._adapter_rank = adapter_rank
         self.calls: list[Call] = []
         self._tile_plans: dict[tuple[CacheGroup, tuple[int, ...]], Activations] = {}
+        # The weights that may be packed, by their matrices' experts and the row count they meet.
+        self.packable = Counter[tuple[int, Input]]()
         self.scratch_per_position = 0  # bytes that attention needs for each position it sees
 
     def embed(self, table: CpuMatrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Activations:
@@ -290,20 +295,31 @@ class Recorder:
         residual: Activations | None = None,
     ) -> Activations:
         out, storage = self._new(x.count, weight.spec.width), weight.storage
-        pointer = storage.pointer
-        if isinstance(storage, quantized.QuantizedWeights):
-            pointer = storage.multiplied
+        kernel, pointer = self._kernel_for(x, weight)
+        if weight.may_pack:
+            self.packable[weight.spec.experts, x.count] += weight.weights
         operands = (x.count, weight.spec.experts, starts, x, x.stride, pointer)
         adapted = (lowered, lowered.stride) if lowered else (NO_FLOATS, 0)
         added = self.whole(residual) if residual else out
         mode = products.mode_of(weight.spec, has_residual=residual is not None)
         self._call(
-            storage.linear,
+            kernel,
             self._product_tasks(x, weight),
             *(*operands, *storage.layout, *adapted, weight.bias, *mode, added, out, out.stride),
             scratch_bytes=storage.scratch_bytes,
         )
         return out
+
+    def _kernel_for(
+        self, x: Activations, weight: CpuMatrix
+    ) -> tuple[Callable[..., None], Argument]:
+        """A product's kernel, and the weight's pointer under the name that the kernel expects."""
+        if not isinstance(storage := weight.storage, quantized.QuantizedWeights):
+            return storage.linear, storage.pointer
+        fills_tiles = self._most(x.count) >= amx.ROWS * weight.spec.experts
+        choose = instructions.for_many_rows if fills_tiles else instructions.for_few_rows
+        kernel, suffix = choose(storage.format)
+        return kernel, storage.pointer._replace(format=storage.pointer.format + suffix)
 
     def _product_tasks(self, x: Activations, weight: CpuMatrix) -> int:
         """How many tasks a product gets.

@@ -1,10 +1,12 @@
 """Records a stage as kernel calls, once for each power-of-two row count, and replays them."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base import HostJob
 from ..batch import POSITIONS, Batch, CacheGroup, RowAdapters
 from ..ops import Array
 from ..shapes import StageTrace
@@ -26,6 +28,14 @@ from .runtime.workspace import Buffer, Workspace, place_buffers
 NO_ADAPTERS = RowAdapters(np.zeros(1, np.int64), 0)
 
 
+class Product(NamedTuple):
+    """Packable weights that one run of a stage has multiplied."""
+
+    experts: int
+    rows: int  # over all experts
+    weights: int
+
+
 class Recording:
     def __init__(self, trace: StageTrace, recorder: Recorder, threads: Threads) -> None:
         inputs = [
@@ -38,7 +48,7 @@ class Recording:
             for number, shape in enumerate(trace.inputs, FIRST_COLUMN + len(trace.columns))
         ]
         self.results = [recorder.whole(x) for x in trace.function(recorder, *inputs)]
-        self.scratch_per_position = recorder.scratch_per_position
+        self.scratch_per_position, self.packable = recorder.scratch_per_position, recorder.packable
         results = _buffers_of(self.results)
         uses = [
             [x for x in _buffers_of(call.arguments) if x not in results] for call in recorder.calls
@@ -74,12 +84,17 @@ class CpuStage:
         trace: StageTrace,
         caches: Mapping[CacheGroup, CpuCache],
         states: Array | None,
+        observe: Callable[[Iterable[Product]], None] | None = None,
     ) -> None:
         self._threads, self._trace, self._caches, self._states = threads, trace, caches, states
         self._recordings: dict[tuple[int, int, int], Recording] = {}
         self._intermediates, self.results = intermediates, Workspace()
+        self._observe = observe
+        self.seconds = 0.0  # how long the latest run's kernels took
 
-    def __call__(self, batch: Batch | None, *inputs: Array) -> tuple[Array, ...]:
+    def __call__(
+        self, batch: Batch | None, *inputs: Array, meanwhile: HostJob | None = None
+    ) -> tuple[Array, ...]:
         if batch is None:
             batch = Batch(np.array([0, len(inputs[0])], np.int32), {})
         rows, wanted = batch.rows, batch.wanted
@@ -91,7 +106,14 @@ class CpuStage:
         memory = (self._intermediates.address, self.results.address)
         given: list[Any] = [rows, wanted, *memory, batch.starts, adapters, *columns, *inputs]
         context = int(batch.columns[POSITIONS].max()) if recording.scratch_per_position else 0
-        recording.program.run(given, context * recording.scratch_per_position)
+        began = time.perf_counter()
+        recording.program.run(given, context * recording.scratch_per_position, meanwhile)
+        self.seconds = time.perf_counter() - began
+        if self._observe and recording.packable:
+            self._observe(
+                Product(experts, given[count.number] * count.times, weights)
+                for (experts, count), weights in recording.packable.items()
+            )
 
         results = []
         for x in recording.results:

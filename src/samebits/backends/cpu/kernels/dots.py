@@ -9,7 +9,8 @@ into the usual chain.
 """
 
 from enum import IntEnum
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -22,12 +23,12 @@ from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from ..runtime.memory import GROUP
 from .chain import Prefetcher, at, call_outlined, for_each_count
-from .layouts import FORMATS, BlockReader, span_type, zero_of
+from .layouts import FORMATS, BlockReader, format_named, span_type, zero_of
 
 Sums = dict[tuple[int, int], Value]  # keyed by row and register
 
 ROWS = 4  # the most rows in one call
-FUSED = "_fused"  # a suffix to a format's name that selects the fused dot instructions
+FUSED = "+fused"  # a suffix to a format's name that selects the fused dot instructions
 # Multiply lanes, and add each pair of neighbours. By the lanes of 32 bits that a register has.
 PAIRS_OF_SHORTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
@@ -37,6 +38,14 @@ class Tail(IntEnum):
     SCALE = 0
     SUM = 1  # the negated float sum of the rounded activations, for the offsets
     ZEROS = 2  # for each group, the integer that cancels its codes' zero
+
+
+class Factors(NamedTuple):
+    """The scales and any offsets of one group of a block, for a register of outputs."""
+
+    group: int
+    scales: Value
+    offsets: Value | None
 
 
 def integer_words(form: BlockFormat) -> int:
@@ -85,7 +94,7 @@ def dots(
     size, name = types.int64, weights.stored
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        kind = _Float8Dots if FORMATS[name.removesuffix(FUSED)].table == "float8" else _Dots
+        kind = _Float8Dots if format_named(name).table == "float8" else Dots
         call_outlined(b, f"dots_{name}", args, lambda b, *a: kind(context, b, name).emit(*a))
 
     return types.void(x, size, size, weights, size, size, out, ahead, size), emit
@@ -157,14 +166,14 @@ def read_block(typing: Any, strip: Any, block: Any, column: Any, out: Any) -> An
     return types.void(strip, types.int64, types.int64, out), emit
 
 
-class _Dots:
+class Dots:
     """Emits the body of `dots`.
 
     It works in the CPU's native registers, each of which holds `lanes` outputs.
     """
 
     def __init__(self, context: Any, b: Builder, name: str) -> None:
-        self.context, self.b, self.form = context, b, FORMATS[name.removesuffix(FUSED)]
+        self.context, self.b, self.form = context, b, format_named(name)
         self.fused = fused_instruction(context, self.form) if name.endswith(FUSED) else None
         self.lanes, self.words = lanes_of(context), integer_words(self.form)
         self.accumulators = 16 if self.lanes == 16 or g.has_feature(context, "neon") else 8
@@ -172,11 +181,7 @@ class _Dots:
     def emit(self, *args: Value) -> None:
         x, x_stride, rows, weights, gap, blocks, out, ahead, pace = args
         b, form, self.prefetch = self.b, self.form, Prefetcher(self.b, ahead, pace)
-
-        def reader(block: Value, column: Value) -> BlockReader:
-            strip = at(b, weights, b.udiv(column, g.I64(LANES)), gap)
-            first = b.urem(column, g.I64(LANES))
-            return BlockReader(self.context, b, form, strip, block, first, self.lanes)
+        reader = partial(self.reader, weights, gap)
 
         def tile(count: int) -> None:
             width = min(self.lanes << (self.accumulators // count).bit_length() - 1, GROUP)
@@ -192,25 +197,39 @@ class _Dots:
 
         for_each_count(b, rows, ROWS, tile)
 
+    def reader(self, weights: Value, gap: Value, block: Value, column: Value) -> BlockReader:
+        b = self.b
+        strip, first = (
+            at(b, weights, b.udiv(column, g.I64(LANES)), gap),
+            b.urem(column, g.I64(LANES)),
+        )
+        return BlockReader(self.context, b, self.form, strip, block, first, self.lanes)
+
+    def factors(self, reader: BlockReader, group: int) -> Factors:
+        offsets = reader.offsets() if self.form.offsets and group == 0 else None
+        return Factors(group, reader.scales(group), offsets)
+
+    def add_scaled(self, total: Value, x: Value, factors: Factors, place: Value) -> None:
+        """Continue the chains at `place` with one row's integer sums of one group."""
+        b = self.b
+        if zero_of(self.form):
+            total = b.add(total, self._tail(x, Tail.ZEROS + factors.group, g.I32))
+        scale = b.fmul(factors.scales, self._tail(x, Tail.SCALE, g.F32))
+        value = self._fma(b.sitofp(total, scale.type), scale, g.read(b, place, scale.type))
+        if factors.offsets:
+            value = self._fma(factors.offsets, self._tail(x, Tail.SUM, g.F32), value)
+        g.write(b, place, value)
+
     def _add_block(self, xs: list[Value], readers: list[BlockReader], out: Value) -> None:
-        b, form, groups = self.b, self.form, BLOCK // self.form.group
+        b, groups = self.b, BLOCK // self.form.group
         each = self.words // groups
         for group in range(groups):
             sums = self._multiply(xs, readers, range(group * each, (group + 1) * each))
             for i, reader in enumerate(readers):
-                scales = reader.scales(group)
-                offsets = reader.offsets() if form.offsets and group == 0 else None
+                factors = self.factors(reader, group)
                 for row, x in enumerate(xs):
-                    total, place = sums[row, i], at(b, out, row * GROUP + i * self.lanes)
-                    if zero_of(form):
-                        total = b.add(total, self._tail(x, Tail.ZEROS + group, g.I32))
-                    scale = b.fmul(scales, self._tail(x, Tail.SCALE, g.F32))
-                    value = self._fma(
-                        b.sitofp(total, scale.type), scale, g.read(b, place, scale.type)
-                    )
-                    if offsets:
-                        value = self._fma(offsets, self._tail(x, Tail.SUM, g.F32), value)
-                    g.write(b, place, value)
+                    place = at(b, out, row * GROUP + i * self.lanes)
+                    self.add_scaled(sums[row, i], x, factors, place)
                 g.keep_order(b)  # or LLVM keeps all of `out` in registers, and spills them
 
     def _multiply(self, xs: list[Value], readers: list[BlockReader], words: range) -> Sums:
@@ -221,7 +240,7 @@ class _Dots:
         b, sums, short = self.b, Sums(), Sums()
         in_short = 2**15 // (2 * 127 * len(self.form.levels))
         for nth, word in enumerate(words, 1):
-            self._prefetch_for(word, self.lanes * len(readers))
+            self.prefetch_for(word, self.lanes * len(readers))
             loaded = [reader.word(word) for reader in readers]
             for row, x in enumerate(xs):
                 value = g.splat(b, g.read(b, at(b, x, word), g.I32), self.lanes)
@@ -238,7 +257,7 @@ class _Dots:
                 short.clear()
         return sums
 
-    def _prefetch_for(self, word: int, outputs: int) -> None:
+    def prefetch_for(self, word: int, outputs: int) -> None:
         """Spreads a block's prefetches over its words."""
         lines = ceil_div(
             span_type(self.form).itemsize * BLOCK * outputs, self.form.span * LANES * 64
@@ -266,7 +285,7 @@ class _Dots:
         return g.splat(self.b, g.read(self.b, at(self.b, x, self.words + word), kind), self.lanes)
 
 
-class _Float8Dots(_Dots):
+class _Float8Dots(Dots):
     def __init__(self, context: Any, b: Builder, name: str) -> None:
         super().__init__(context, b, name)
         self.accumulators, self.lanes = max(self.accumulators * self.lanes // LANES, ROWS), LANES
@@ -281,7 +300,7 @@ class _Float8Dots(_Dots):
         }
         sums = {key: g.read(b, place, g.FLOATS) for key, place in places.items()}
         for k in range(BLOCK):
-            self._prefetch_for(k, LANES * len(readers))
+            self.prefetch_for(k, LANES * len(readers))
             for i, reader in enumerate(readers):
                 weights = reader.floats(k, scales[i])
                 for row, x in enumerate(xs):

@@ -33,6 +33,11 @@ def name_of(form: BlockFormat) -> str:
     return name
 
 
+def format_named(name: str) -> BlockFormat:
+    """The format of a pointer's name, which may end in "+" and a choice of instructions."""
+    return FORMATS[name.partition("+")[0]]
+
+
 @functools.cache
 def span_type(form: BlockFormat) -> np.dtype[Any]:
     block: list[Any] = [

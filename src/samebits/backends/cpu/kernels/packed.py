@@ -59,15 +59,30 @@ class PackedWeights:
         return bool(self._patch_counts.sum() <= MAX_PATCHES * weights)
 
     def write(self, threads: Threads, columns: Array, rows: Array) -> None:
-        groups, depth, size = self.layout
+        groups, depth, _ = self.layout
         strips, which = np.unique(strip(columns, groups), return_inverse=True)
         sources = np.full((len(strips), 16), -1)
-        sources[which, columns % 16] = np.arange(len(rows))
+        sources[which, columns % 16] = np.arange(len(rows)) * (depth // 2)
+        self._pack(threads, strips, np.ascontiguousarray(rows), sources, step=1)
+
+    def pack_from(self, threads: Threads, plain: Array) -> None:
+        strips = np.arange(len(self._patches))
+        sources = strips[:, None] * (8 * self.layout[1]) + np.arange(16)
+        self._pack(threads, strips, plain, sources, step=16)
+
+    def unpack_into(self, threads: Threads, plain: Array) -> None:
+        groups, depth, size = self.layout
+        run_once(threads, _unpack, threads.count, self.pointer, PANELS * groups, depth, size, plain)
+
+    def _pack(
+        self, threads: Threads, strips: Array, weights: Array, sources: Array, step: int
+    ) -> None:
+        _, depth, size = self.layout
         blocks = ceil_div(depth, RUN)
         counts = np.empty((len(strips), blocks), np.int64)
         # Untouched pages take no memory.
         room = allocate((len(strips), 16 * depth + blocks), np.int32)
-        given = (np.ascontiguousarray(rows).view(np.int32), len(strips), strips, sources)
+        given = (weights.view(np.int32), len(strips), strips, sources, step)
         arguments = (*given, self.pointer, depth, size, room, counts)
         run_once(threads, _pack, threads.count, *arguments, scratch_bytes=2 * 16 * RUN)
 
@@ -83,10 +98,6 @@ class PackedWeights:
         for index in strips:
             self._patches[index] = patches
 
-    def unpack_into(self, threads: Threads, plain: Array) -> None:
-        groups, depth, size = self.layout
-        run_once(threads, _unpack, threads.count, self.pointer, PANELS * groups, depth, size, plain)
-
 
 def _pack(
     task: int,
@@ -96,6 +107,7 @@ def _pack(
     count: int,
     strips: Ptr,
     sources: Ptr,
+    step: int,
     weight: Ptr,
     depth: int,
     size: int,
@@ -104,7 +116,8 @@ def _pack(
 ) -> None:
     """Pack rows into strips.
 
-    `sources` has the row of `pairs` for each column, or -1 to keep that column.
+    `sources` says where each column begins in `pairs`, or has -1 to keep that column. A column's
+    pairs are `step` apart.
     """
     blocks, plain = (depth + RUN - 1) // RUN, as_int32(scratch)
     start, stop = share(task, tasks, count)
@@ -119,9 +132,9 @@ def _pack(
                     break
             for column in range(16):
                 if rows[column] >= 0:
-                    source = pairs + (rows[column] * depth + block * RUN) // 2
+                    source = pairs + (rows[column] + block * RUN // 2 * step)
                     for pair in range(length // 2):
-                        plain[16 * pair + column] = source[pair]
+                        plain[16 * pair + column] = source[pair * step]
             counts[index * blocks + block] = _pack_block(
                 as_uint16(plain), 16 * length, target, strip_patches
             )

@@ -14,6 +14,7 @@ from ...ops import Array
 GROUP = 64  # columns that a matmul computes together; every row is padded to whole groups
 SLACK = 1024  # bytes after each array, because vector loads may run past its end
 HUGE_PAGE = 2 << 20
+SLAB = 256 << 20  # what an arena maps at once
 
 
 def round_up(size: int, unit: int) -> int:
@@ -50,7 +51,7 @@ def give_back(array: Array) -> None:
 class Arena:
     """Lays weights end to end on huge pages, in the order in which a forward pass reads them."""
 
-    def __init__(self, slab: int = 256 << 20) -> None:
+    def __init__(self, slab: int = SLAB) -> None:
         self._slab = slab
         self._rest: Array = np.empty(0, np.uint8)
 

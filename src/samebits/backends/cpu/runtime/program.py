@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ...base import HostJob
 from ...ops import Array
 from .jit import compiled
 from .threads import CALL_WORDS, Threads
@@ -69,7 +70,12 @@ class Program:
         self._words += words + [0] * (CALL_WORDS - len(words))
         self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
 
-    def run(self, inputs: abc.Sequence[int | Array] = (), extra_scratch_bytes: int = 0) -> None:
+    def run(
+        self,
+        inputs: abc.Sequence[int | Array] = (),
+        extra_scratch_bytes: int = 0,
+        meanwhile: HostJob | None = None,
+    ) -> None:
         if self._calls is None:
             table = np.array(self._inputs, np.int64).reshape(-1, 4)
             self._where, self._which, self._offsets, self._times = table.T.copy()
@@ -78,7 +84,7 @@ class Program:
         if inputs:
             values = np.array([x if isinstance(x, int) else x.ctypes.data for x in inputs])
             self._calls[self._where] = values[self._which] * self._times + self._offsets
-        self.threads.run(self._address, self._scratch_bytes + extra_scratch_bytes)
+        self.threads.run(self._address, self._scratch_bytes + extra_scratch_bytes, meanwhile)
 
 
 def run_once(

@@ -17,6 +17,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from ...base import HostJob
 from ...ops import Array
 from . import codegen as g
 from .codegen import Builder, Value
@@ -93,14 +94,17 @@ def _open(state: Ptr, address: int) -> None:
         _set(state + LIMIT, state[LIMIT] + tasks)
 
 
-def _work(state: Ptr, thread: int, calls: int) -> None:
+def _work(state: Ptr, thread: int, calls: int, joins: int) -> None:
     """One thread's work loop.
 
-    Thread 0 brings the calls and returns when they are done, and the others return once idle.
+    Thread 0 brings any new calls, and if it `joins` in, it returns when all calls are done. The
+    others return once idle.
     """
-    if thread == 0:
+    if calls:
         _set(state + BUSY, 1)
         _open(state, calls)
+    if not joins:
+        return
     polls = done = 0
     while _get(state + BUSY) or (thread > 0 and polls < SPINS * IDLE_OFFERS):
         ticket = _get(state + NEXT)
@@ -133,7 +137,7 @@ class Threads:
         self.count = count
         self._state = allocate((8,), np.int64)
         self._scratch: Array = np.empty((count, 0), np.uint8)
-        self._work: Any = compiled(_work, ("int64", "int", "int")).ctypes
+        self._work: Any = compiled(_work, ("int64", "int", "int", "int")).ctypes
         self._address = self._state.ctypes.data_as(self._work.argtypes[0])
         self._wake_locks = [threading.Lock() for _ in range(count - 1)]
         workers = [
@@ -154,19 +158,29 @@ class Threads:
         """How many tasks have finished. Any thread may ask, even during a run."""
         return int(self._state[DONE])
 
-    def run(self, calls: int, scratch_bytes: int) -> None:
-        """Run the list at address `calls`, with that much private memory for each thread."""
+    def run(self, calls: int, scratch_bytes: int, meanwhile: HostJob | None = None) -> None:
+        """Run the list at address `calls`, with that much private memory for each thread.
+
+        The other threads start at once, and the caller joins them after it has done `meanwhile`.
+        """
         if scratch_bytes > self._scratch.shape[1]:
             self._scratch = allocate((self.count, 1 << scratch_bytes.bit_length()), np.uint8)
             self._state[SCRATCH] = self._scratch.ctypes.data
             self._state[SCRATCH_BYTES] = self._scratch.shape[1]
         _wake(self._wake_locks)
-        self._work(self._address, 0, calls)
+        if not meanwhile:
+            self._work(self._address, 0, calls, True)
+            return
+        try:
+            self._work(self._address, 0, calls, False)
+            meanwhile()
+        finally:  # the other threads are using the caller's memory
+            self._work(self._address, 0, 0, True)
 
 
 def _serve(work: Any, state: Any, number: int, wake_lock: Any) -> None:
     while not state[CLOSED] and wake_lock.acquire():
-        work(state, number, 0)
+        work(state, number, 0, True)
 
 
 def _wake(wake_locks: list[Any]) -> None:
