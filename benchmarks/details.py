@@ -79,7 +79,7 @@ def cliffs(_):
 
 
 def host_time(_):
-    """The time of a decode step that is spent outside the kernels."""
+    """The time of a decode step in which the kernels wait for the host, as a server steps."""
     llm, kernels, run = LLM(SMALL, max_num_seqs=256), [], Threads.run
     engine, params = llm.engine, SamplingParams(max_tokens=40, top_p=0.9, seed=0, ignore_eos=True)
     with patch.object(Threads, "run", lambda *given: kernels.append(seconds_of(run, *given))):
@@ -87,21 +87,24 @@ def host_time(_):
             steps = []
             for i in range(size):
                 engine.add_request(str(i), f"{i}. Once upon a time", params)
-            while engine.has_unfinished_requests():
+            while engine.parts.scheduler.has_work():
                 kernels.clear()
-                seconds = seconds_of(engine.step)
+                seconds = seconds_of(engine.advance, engine.requests.collect)
                 if engine.last_step.grants == dict.fromkeys(map(str, range(size)), 1):
                     steps.append((seconds - sum(kernels), 1 - sum(kernels) / seconds))
+            engine.requests.collect()
             host, share = map(statistics.median, zip(*steps, strict=True))
             print(f"host time with {size} sequences: {1000 * host:.2f} ms, {share:.1%} of a step")
 
 
 def packing(_):
-    """Decode with packed weights against plain ones, on the 1.7B model."""
-    llms = {x: LLM(LARGE, pack_weights=x, max_num_batched_tokens=512) for x in (True, False)}
+    """Decode in the default form, and always packed, against plain weights, on the 1.7B model."""
+    llms = {x: LLM(LARGE, pack_weights=x) for x in (None, True, False)}
     for streams in (1, 2, 4, 8, 16):
+        decode_rate(llms[None], streams, 1, 60)  # lets the form settle
         runs = alternate({x: partial(decode_rate, llms[x], streams, 1, 3) for x in llms}, 11)
-        print(f"packed ÷ plain, {streams} streams: {ratio(runs[True], runs[False]):.2f}")
+        default, packed = (ratio(runs[x], runs[False]) for x in (None, True))
+        print(f"{streams} streams, ÷ plain: default {default:.2f}, packed {packed:.2f}")
 
 
 def constraints(_):

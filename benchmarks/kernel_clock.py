@@ -25,7 +25,9 @@ class KernelClock(ExitStack):
             kernels[compiled(kernel, parameters).address] = kernel
             return compiled(kernel, parameters)
 
-        def one_by_one(threads, calls, scratch_bytes):
+        def one_by_one(threads, calls, scratch_bytes, meanwhile=None):
+            if meanwhile:
+                meanwhile()
             while ctypes.memmove(address, calls, size) and alone[0]:
                 began = time.perf_counter()
                 run(threads, address, scratch_bytes)

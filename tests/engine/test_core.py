@@ -120,7 +120,7 @@ def test_a_failed_step_loses_nothing_and_leaves_no_false_hit(llm, tiny, monkeypa
     for name in "ab":
         llm.engine.add_request(name, ids(PROMPT), greedy())
 
-    def fail(*_):
+    def fail(*_, **__):
         raise failure
 
     with monkeypatch.context() as patch, pytest.raises(failure):
@@ -211,3 +211,24 @@ def test_other_misuse(llm):
     llm.close()
     with pytest.raises(ValueError, match="closed"):
         llm.generate("a")
+
+
+def test_text_is_made_while_the_next_step_runs(tiny, monkeypatch):
+    engine, params = LLM(tiny).engine, greedy(6, logprobs=2)
+    engine.add_request("a", ids(PROMPT), params)
+    [choice], made, inside = engine.requests.choices.values(), [], []
+    work = engine.parts.executor.runner.backend._threads._work
+
+    def noting(state, thread, calls, joins):
+        if not calls:  # the caller joins a run that it started earlier
+            inside.append(len(choice._pieces))
+        work(state, thread, calls, joins)
+
+    monkeypatch.setattr(engine.parts.executor.runner.backend._threads, "_work", noting)
+    while not choice.done:
+        engine.advance()
+        made.append(len(choice._pieces))
+    assert made[:-1] == inside[:-1] and made[0] == 0 and made[-1] == 6 > inside[-1]
+    # A stop string makes the text at once.
+    eager = run(LLM(tiny), PROMPT, greedy(6, logprobs=2, stop="never said"))
+    assert answer(engine.requests.collect()[0]) == answer(eager)

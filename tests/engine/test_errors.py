@@ -63,7 +63,7 @@ def test_a_failed_step_can_end_just_the_requests_in_it(tiny, llm, monkeypatch):
     monkeypatch.setattr(small.engine.parts.scheduler, "max_seqs", 1)
     small.engine.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(small.engine.parts.executor.runner, "_core", lambda *_: 1 / 0)
+        patch.setattr(small.engine.parts.executor.runner, "_core", lambda *_, **__: 1 / 0)
         small.engine.step()
     [failed] = small.engine.fail_step(EngineError("the cause"))
     assert failed.request_id == "inside" and failed.finished
@@ -77,7 +77,7 @@ def test_aborting_all_just_after_a_failed_step_ends_every_request(tiny, monkeypa
     for name in "ab":
         engine.add_request(name, ids([5] * 4), greedy())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(engine.parts.executor.runner, "_core", lambda *_: 1 / 0)
+        patch.setattr(engine.parts.executor.runner, "_core", lambda *_, **__: 1 / 0)
         engine.step()
     assert [x.request_id for x in engine.fail_step(EngineError("a bug"))] == ["a"]
     [aborted] = engine.abort_all(EngineError("paused"))

@@ -41,7 +41,7 @@ def test_depths_share_passes_and_exited_rows_are_replaced_at_once():
         engine.add_request(str(depth), ids(PROMPT), greedy(100, max_loops=depth))
     engine.step()
     core = runner._core
-    runner._core = lambda batch, *x: passes.append(kv_layers(batch)) or core(batch, *x)
+    runner._core = lambda batch, *x, **y: passes.append(kv_layers(batch)) or core(batch, *x, **y)
     lengths = {x.request_id: len(x.outputs[0].token_ids) for _ in range(12) for x in engine.step()}
     assert lengths == {"1": 13, "2": 7, "3": 5, "4": 4}
     assert [len(rows) for rows in passes] == [4] * 12 and len(set(passes[3])) == 3

@@ -63,8 +63,8 @@ def test_self_drafting_runs_each_loop_of_a_position_once(folders, family, loops)
         llm.engine.parts.executor.runner,
         draft_runner_of(llm),
     ):
-        runner._core = lambda batch, *x, core=runner._core: (
-            rows.append(batch.rows) or core(batch, *x)
+        runner._core = lambda batch, *x, core=runner._core, **y: (
+            rows.append(batch.rows) or core(batch, *x, **y)
         )
     params = greedy(40, temperature=2, seed=0)
     output, drafted, accepted = speculate(llm, PROMPT, params)

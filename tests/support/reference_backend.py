@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from samebits.backends.base import CacheSpec, Stage
-from samebits.backends.batch import Batch, CacheGroup
+from samebits.backends.batch import CacheGroup
 from samebits.backends.blocks import Blocks
 from samebits.backends.ops import Array, MatrixSpec, Piece
 from samebits.backends.reference.ops import ReferenceCache, ReferenceOps, Weight
@@ -52,7 +52,9 @@ class ReferenceBackend:
         caches: Mapping[CacheGroup, ReferenceCache],
         states: torch.Tensor | None = None,
     ) -> Stage:
-        def run(batch: Batch | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        def run(batch, *inputs, meanwhile=None):
+            if meanwhile:
+                meanwhile()
             copies = (x.clone() for x in inputs)  # gradients need them, and the runner reuses them
             return trace.function(ReferenceOps(trace, caches, states, batch), *copies)
 

@@ -37,4 +37,7 @@ class Choice(Protocol):
 
     def take(self, result: SpanResult) -> Taken: ...
 
+    def transcribe(self) -> None:
+        """Make the text and logprob entries that `take` has left for later."""
+
     def fail(self, error: RequestError | EngineError) -> None: ...

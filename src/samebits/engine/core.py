@@ -7,6 +7,7 @@ from collections import abc
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from ..backends.base import HostJob
 from ..backends.ops import Adapter
 from ..intake.checked import Checked, CheckedPooling, ModelInfo
 from ..intake.intake import Intake
@@ -136,13 +137,25 @@ class Engine:
         An output is a `RequestOutput`, or for `PoolingParams` a `PoolingRequestOutput`.
         """
         with self._lock:
-            self._advance()
+            self.advance()
             return self.requests.collect()
+
+    def advance(self, meanwhile: HostJob | None = None) -> None:
+        """Run a step, and leave its outputs in `requests`.
+
+        `meanwhile` is called while the kernels run, at least once unless the step fails. It may
+        collect earlier steps' outputs.
+        """
+        with self._lock:
+            stepper = self._open_stepper()
+            stepper.flying = []
+            self.updates.prepare_step()
+            self.last_step = stepper.step(self.info, meanwhile)
 
     def step_for(self, request_ids: Collection[str]) -> list[AnyOutput]:
         """Run a step, and return only the final outputs of these requests. Other outputs stay."""
         with self._lock:
-            self._advance()
+            self.advance()
             ready = self.requests.with_output.values()
             outputs = self.requests.collect(
                 x.id for x in ready if x.id in request_ids and x.finished
@@ -155,7 +168,7 @@ class Engine:
         """Finish all requests, and keep their outputs. Requests that wait through a sleep stay."""
         with self._lock:
             while self.parts.scheduler.has_work() and not self.updates.asleep:
-                self._advance()
+                self.advance()
 
     def fail_step(self, error: EngineError | RequestError) -> list[AnyOutput]:
         """End the requests of the step that has just raised, or all requests if it had none."""
@@ -189,12 +202,6 @@ class Engine:
                 self.abort_request(self.requests.by_id)
                 self._stepper = None
                 stepper.close()
-
-    def _advance(self) -> None:
-        stepper = self._open_stepper()
-        stepper.flying = []
-        self.updates.prepare_step()
-        self.last_step = stepper.step(self.info)
 
     def _fail(self, ids: Iterable[str], error: EngineError | RequestError) -> list[AnyOutput]:
         for choice in self.requests.choices_of(ids):

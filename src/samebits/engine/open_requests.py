@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from ..outputs import PoolingRequestOutput, RequestOutput
 from ..scheduling.sequence import Sequence
+from ..util.interrupts import HeldInterrupts
 from .choices import Choice
 from .pooling_request import PoolingRequest
 from .request import Request
@@ -43,7 +44,8 @@ class OpenRequests:
     def collect(self, request_ids: Iterable[str] | None = None) -> list[AnyOutput]:
         """The new outputs of these requests, or of all. A finished request is then forgotten."""
         ids = self.with_output if request_ids is None else request_ids
-        outputs = [self.with_output[request_id].output() for request_id in ids]
+        with HeldInterrupts():
+            outputs = [self.with_output[request_id].output() for request_id in ids]
         for output in outputs:
             del self.with_output[output.request_id]
             if output.finished:

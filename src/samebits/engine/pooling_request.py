@@ -78,6 +78,9 @@ class PoolingRequest:
             self.finished = True
         return Taken([], has_output=self.finished)
 
+    def transcribe(self) -> None:
+        """Do nothing, since pooling makes no text."""
+
     def fail(self, error: RequestError | EngineError) -> None:
         self.error, self.finished = error, True
 

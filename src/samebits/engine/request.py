@@ -161,6 +161,9 @@ class GeneratingChoice:
         self._logprobs: list[Logprobs] = []
         self._candidates: list[list[int]] = []
         self._cumulative = 0.0
+        self._untranscribed: list[Sampled] = []
+        # Without these, only a stop token or the length ends the choice, so its text can wait.
+        self._text_can_wait = not (self.cursor or checked.params.stop or request.prefill_only)
 
     @property
     def done(self) -> bool:
@@ -178,7 +181,7 @@ class GeneratingChoice:
     def replay(self, pairs: list[tuple[int, int]]) -> None:
         """Adopt tokens that another engine made. Their logprobs are not made again."""
         for token, depth in pairs:
-            self._transcribe(token, self._state([]))
+            self._add_text(token, self._state([]))
             self._logprobs.append({})
             self._candidates.append([])
             self.seq.append(token, depth)
@@ -202,6 +205,11 @@ class GeneratingChoice:
             self._transcript.finish_reason = "length"
             return kept
         for sampled in result.sampled:
+            if self._surely_goes_on(sampled.token, len(kept)):
+                self._untranscribed.append(sampled)
+                kept.append((sampled.token, sampled.depth))
+                continue
+            self.transcribe()
             state = self._state(result.drafts[: len(kept)])
             if error := _obstacle(state, sampled.token):
                 self.fail(error)
@@ -215,11 +223,18 @@ class GeneratingChoice:
                 break
         return kept
 
+    def transcribe(self) -> None:
+        for sampled in self._untranscribed:
+            self._add(sampled, None)
+        self._untranscribed.clear()
+
     def fail(self, error: RequestError | EngineError) -> None:
+        self.transcribe()
         self.error = error
         self._transcript.finish_reason, self._transcript.stop_reason = "error", str(error)
 
     def output(self, is_delta: bool) -> CompletionOutput:
+        self.transcribe()
         start, count, checked = self.seq.prompt_len, self.token_count, self.request.checked
         first = self._reported if is_delta else 0
         new_text = "".join(self._pieces[self._reported : count])
@@ -246,7 +261,16 @@ class GeneratingChoice:
     def _state(self, drafts: list[int]) -> GrammarState | None:
         return self.cursor.state(drafts) if self.cursor else None
 
-    def _transcribe(self, token: int, state: GrammarState | None) -> None:
+    def _surely_goes_on(self, token: int, kept: int) -> bool:
+        """Whether the choice goes on after this token, whatever its text is."""
+        return (
+            self._text_can_wait
+            and token >= 0
+            and token not in self.request.checked.stop_ids
+            and len(self.seq.tokens) + kept + 1 < self.seq.max_len
+        )
+
+    def _add_text(self, token: int, state: GrammarState | None) -> None:
         """Add a token's text. Under a grammar, a stop waits until the text would be complete."""
         transcript, stops = self._transcript, self._stops
         if not state:
@@ -264,7 +288,7 @@ class GeneratingChoice:
         if sampled.score:
             self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
             self._cumulative += sampled.score.logprob
-        self._transcribe(sampled.token, state)
+        self._add_text(sampled.token, state)
 
 
 def _obstacle(state: GrammarState | None, token: int) -> RequestError | EngineError | None:

@@ -1,7 +1,9 @@
 """One step: schedule, run, commit. This is the only place where a request makes progress."""
 
 import time
+from functools import partial
 
+from ..backends.base import HostJob
 from ..execution.executor import SpanResult
 from ..intake.checked import ModelInfo
 from ..loading.startup import EngineParts
@@ -34,8 +36,11 @@ class Stepper:
         if self._trace:
             self._trace.arrive(request.id)
 
-    def step(self, info: ModelInfo) -> StepRecord:
-        """Run one step. After an error, nothing of the step remains but `flying`."""
+    def step(self, info: ModelInfo, meanwhile: HostJob | None) -> StepRecord:
+        """Run one step. After an error, nothing of the step remains but `flying`.
+
+        While the kernels run, the host transcribes the previous step's tokens and does `meanwhile`.
+        """
         parts, scheduler, executor = self.parts, self.parts.scheduler, self.parts.executor
         held = parts.grammars.late_sequences(len(scheduler.running))
         held |= parts.offload.read_ahead(scheduler)
@@ -44,7 +49,9 @@ class Stepper:
             with HeldInterrupts():
                 plan = parts.planner.plan(held, executor.runner.rows_in_flight)
             self.flying = [seq.span for seq in scheduler.running if seq.span]
-            results = executor.run(plan.spans, plan.tiles.values())
+            results = executor.run(
+                plan.spans, plan.tiles.values(), partial(self._catch_up, meanwhile)
+            )
             with HeldInterrupts():
                 seconds = executor.full_depth_seconds(time.perf_counter() - began)
                 if self.flying and seconds is not None:
@@ -74,6 +81,14 @@ class Stepper:
         self.parts.close()
         if self._trace:
             self._trace.close()
+
+    def _catch_up(self, meanwhile: HostJob | None) -> None:
+        with HeldInterrupts():
+            for span in self.flying:
+                if choice := self._requests.choices.get(span.seq):
+                    choice.transcribe()
+        if meanwhile:
+            meanwhile()
 
     def _commit(self, result: SpanResult, info: ModelInfo) -> int:
         """Commit a span that has landed. Returns how many of its drafts became output."""

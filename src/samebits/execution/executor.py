@@ -1,13 +1,14 @@
 """Runs spans and reads their tokens, logprobs and pooled rows out of the rows that land."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ..backends.base import HostJob
 from ..backends.draws import Draw, Score
 from ..backends.ops import Array, Tensor
 from ..scheduling.cache.scores import ScoreIndex
@@ -35,6 +36,7 @@ class SpanResult:
     span: Span
     sampler: Sampler | None  # None for a pooled span
     drafts: list[int] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)  # one for each row that may be sampled
     sampled: list[Sampled] = field(default_factory=list)  # ends at the first rejected draft
     prompt_scores: list[Score] = field(default_factory=list)
     rows: Array | None = None  # the rows to pool
@@ -92,9 +94,16 @@ class Executor:
         assert self.drafter
         return self.drafter.offer(seq, self._samplers[seq], most)
 
-    def run(self, spans: list[Span], tiles: Iterable[Tile] = ()) -> list[SpanResult]:
-        """Start these spans, and return the spans that land next, which may be earlier ones."""
+    def run(
+        self, spans: list[Span], tiles: Collection[Tile], meanwhile: HostJob
+    ) -> list[SpanResult]:
+        """Start these spans, and return the spans that land next, which may be earlier ones.
+
+        `meanwhile` is host work that should overlap with the kernels. It is called at least once.
+        """
         started = {_flight(span): SpanResult(span, self._samplers.get(span.seq)) for span in spans}
+        if tiles or not (started or self._pending):  # encoding would delay it for long
+            meanwhile()
         began = time.perf_counter()
         self._add_images(started, tiles)
         self._add_drafts(started)
@@ -102,7 +111,13 @@ class Executor:
         self._pending |= started
         if not self._pending:
             return []
-        flights, hidden = self.runner.run(list(started))
+
+        def host_work() -> None:
+            meanwhile()
+            for result in started.values():
+                _add_draws(result)
+
+        flights, hidden = self.runner.run(list(started), host_work)
         landed = {flight: self._pending.pop(flight) for flight in flights}
         self._read_out(landed, hidden)
         return list(landed.values())
@@ -181,10 +196,9 @@ class Executor:
                 if following < len(seq.tokens):
                     scoring.append(_Scoring(row, result, seq.tokens[following], seq.scored_top))
                     continue
-                drafts = result.drafts[: following - len(seq.tokens)]
-                if not sampler.can_judge(drafts):
+                if following - len(seq.tokens) == len(result.draws):
                     break
-                draw, top = sampler.draw(seq, drafts), sampler.params.logprobs
+                draw, top = result.draws[following - len(seq.tokens)], sampler.params.logprobs
                 sampling.append(_Sampling(row, result, draw, flight.depths[flight_row], top))
         self._pool(pooling, hidden)
         if kept_rows:
@@ -257,6 +271,15 @@ class Executor:
             for row, score in zip(rows, found, strict=True):
                 scores[row] = score
         return scores
+
+
+def _add_draws(result: SpanResult) -> None:
+    """Describe the draw after the known tokens, and one after each draft that a grammar allows."""
+    if (sampler := result.sampler) and result.span.samples:
+        for count in range(len(result.drafts) + 1):
+            if not sampler.can_judge(drafts := result.drafts[:count]):
+                break
+            result.draws.append(sampler.draw(result.span.seq, drafts))
 
 
 def _flight(span: Span) -> Flight:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..backends.base import Backend
+from ..backends.base import Backend, HostJob
 from ..backends.ops import Adapter, Array, Tensor
 from ..config import EngineConfig
 from ..layers.model import Model
@@ -73,8 +73,10 @@ class Runner:
     def rows_in_flight(self) -> int:
         return sum(len(flight.active) + flight.queued for flight in self.flights)
 
-    def run(self, flights: list[Flight]) -> tuple[list[Flight], Tensor]:
-        """Add flights, and run core passes until some land.
+    def run(
+        self, flights: list[Flight], meanwhile: HostJob | None = None
+    ) -> tuple[list[Flight], Tensor]:
+        """Add flights, and run core passes until some land. The host does `meanwhile` in the first.
 
         Returns the landed flights and their wanted rows.
         """
@@ -82,8 +84,10 @@ class Runner:
             self._take_off(flights)
         self.passes = 0
         while not (landing := self._ready_to_land()):
-            self._make_pass()
+            self._make_pass(None if self.passes else meanwhile)
             self.passes += 1
+        if meanwhile and not self.passes:
+            meanwhile()
         return landing, self._land(landing)
 
     def logits(self, hidden: Tensor, adapters: abc.Sequence[Adapter | None] = ()) -> Tensor:
@@ -129,12 +133,12 @@ class Runner:
             offset += len(flight.tokens)
         return [*map(self.backend.upload, from_host), *embedded]
 
-    def _make_pass(self) -> None:
+    def _make_pass(self, meanwhile: HostJob | None) -> None:
         flying = [flight for flight in self.flights if flight.active]
         parts = [Part(flight, flight.active, self._core_kv_layer[flight.loop]) for flight in flying]
         batch = make_batch(self.trace.core.columns, parts)
         rows = index_of([flight.offset + row for flight in flying for row in flight.active])
-        [x] = self._core(batch, *(tensor[rows] for tensor in self._state))
+        [x] = self._core(batch, *(tensor[rows] for tensor in self._state), meanwhile=meanwhile)
         self._state[0][rows] = x
         for flight in flying:
             flight.loop += 1

@@ -135,6 +135,7 @@ class Worker:
         self._engine, self._pipe, self._inbox = engine, pipe, inbox
         self._jobs: dict[str, Job] = {}  # kept until the client releases them
         self._commands = deque[Command]()
+        self._unreported: StepRecord | None = None
 
     def run(self, pulse: Pulse) -> None:
         while True:
@@ -145,7 +146,7 @@ class Worker:
                 self._handle(message)
             for _ in range(self._inbox.qsize()):
                 self._handle(self._inbox.get())
-            self._pipe.send(self._step())
+            self._step()
             while self._commands and not (self._commands[0].drains and self._is_busy()):
                 self._pipe.send(self._obey(self._commands.popleft()))
 
@@ -167,6 +168,7 @@ class Worker:
         return Outcome(engine.info, value=value)
 
     def _handle(self, message: _Built | Abort | Command) -> None:
+        self._report_step()
         if isinstance(message, Command):
             self._commands.append(message)
             # At once, since an earlier command may be waiting for the requests.
@@ -184,15 +186,28 @@ class Worker:
             choices = sum(not x.done for request in message.requests for x in request.choices)
             self._pipe.send(Acceptance(message.job, message.error, choices))
 
-    def _step(self) -> Report:
-        if self._engine.updates.asleep:
-            return self._report([], StepRecord())
+    def _step(self) -> None:
+        """Run a step. If another follows at once, the report is made while that one runs."""
+        engine = self._engine
         try:
-            outputs, step = self._engine.step(), self._engine.last_step
+            if not engine.updates.asleep:
+                engine.advance(meanwhile=self._report_step)
         except Exception as error:
+            self._report_step()
             told = error if isinstance(error, RequestError) else _logged("finish a step", error)
-            outputs, step = self._engine.fail_step(told), StepRecord()
-        return self._report(outputs, step)
+            self._pipe.send(self._report(engine.fail_step(told), StepRecord()))
+            return
+        self._unreported = StepRecord() if engine.updates.asleep else engine.last_step
+        # A report also lets a job's next prompts enter.
+        is_backlogged = any(job.held_back for job in self._jobs.values())
+        goes_on = engine.parts.scheduler.running and not engine.updates.asleep
+        if self._commands or is_backlogged or not goes_on:
+            self._report_step()
+
+    def _report_step(self) -> None:
+        if step := self._unreported:
+            self._unreported = None
+            self._pipe.send(self._report(self._engine.requests.collect(), step))
 
     def _report(self, outputs: list[AnyOutput], step: StepRecord) -> Report:
         granted = map(job_and_prompt, step.grants)

@@ -6,10 +6,10 @@ from samebits.execution.executor import Executor
 run, build = Executor.run, Request.__init__
 
 
-def failing_run(self, spans, tiles):
+def failing_run(self, spans, *others):
     if any(span.seq.tokens[:3].tolist() == [66] * 3 for span in spans):
         raise ValueError("a bug in the step")
-    return run(self, spans, tiles)
+    return run(self, spans, *others)
 
 
 def failing_build(self, request_id, checked, *others):

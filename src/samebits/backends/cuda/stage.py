@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..base import HostJob
 from ..batch import Batch, CacheGroup
 from ..shapes import StageTrace
 from .cache import CudaCache
@@ -55,7 +56,11 @@ class CudaStage:
         # has run only once.
         self.graphs: dict[tuple[object, ...], Graph | None] = {}
 
-    def __call__(self, batch: Batch | None, *inputs: LazyTensor) -> tuple[LazyTensor, ...]:
+    def __call__(
+        self, batch: Batch | None, *inputs: LazyTensor, meanwhile: HostJob | None = None
+    ) -> tuple[LazyTensor, ...]:
+        if meanwhile:  # a step is launched whole, at its end, so nothing can overlap
+            meanwhile()
         rows, wanted = (batch.rows, batch.wanted) if batch else (len(inputs[0]), 0)
         counts = [wanted if shape.wanted else rows for shape in self._trace.outputs]
         results = tuple(LazyTensor(self._queue, count) for count in counts)
