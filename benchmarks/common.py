@@ -81,6 +81,18 @@ def gguf(python, model, precision):
     return path
 
 
+def vllm_python(python, threads):
+    """The command that starts the Python of vLLM's environment, with its advised settings."""
+    settings = {
+        "LD_PRELOAD": Path(python).parents[1] / "lib/libiomp5.so",
+        "VLLM_CPU_KVCACHE_SPACE": 3,
+        "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}",
+        "VLLM_NO_USAGE_STATS": 1,
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    }
+    return ["env", *(f"{name}={value}" for name, value in settings.items()), python]
+
+
 @contextlib.contextmanager
 def serving(model, *flags):
     """A server on loopback. Gives its URL, its process and the path of its log."""
