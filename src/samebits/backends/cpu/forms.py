@@ -60,6 +60,9 @@ class Probe:
 
     def plain_saving(self, rows: int) -> float:
         """The seconds for each weight that the plain form saves. It may be negative."""
+        self._stages[0](
+            None, self._x[:0]
+        )  # or the first timing would include the host's cold start
         for stage in self._stages:
             stage(None, self._x[:rows])
         packed, plain = self._stages

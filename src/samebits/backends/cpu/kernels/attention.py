@@ -182,7 +182,9 @@ def attend(
                 for k in range(many):
                     target = out + ((top + k // group) * stride + (run * group + k % group) * dim)
                     mixed, total = sums + (j + k) * padded, q[(j + k) * padded]
-                    for i in range(dim):
+                    for i in range(0, dim - 15, 16):
+                        store(target + i, load(mixed + i) / splat(total))
+                    for i in range(dim // 16 * 16, dim):
                         target[i] = mixed[i] / total
                 top, j = tile[NEXT], j + many
             is_prefix = False

@@ -94,6 +94,7 @@ def lower(
 ) -> None:
     passes, pitch = most_ranks // AT_ONCE, (width + 15) // 16 * 16
     start, stop = share(task, tasks, rows * passes)
+    previous = 0  # the factors that the previous item read
     for item in range(start, stop):
         rank, row = item // rows * AT_ONCE, item % rows
         table = adapters[indices[row] if has_indices else row]
@@ -104,10 +105,12 @@ def lower(
         if rank >= ranks:
             continue
         down = as_float32(as_int64(address)[DOWN]) + rank * pitch
+        is_new, previous = table + rank != previous, table + rank
         a = b = c = d = splat(0.0)
         for k in range(0, width, 16):
-            for later in range(AT_ONCE, 2 * AT_ONCE):
-                prefetch(down + (later * pitch + k))
+            if is_new:
+                for later in range(AT_ONCE, 2 * AT_ONCE):
+                    prefetch(down + (later * pitch + k))
             value = load(x + (row * x_stride + k))
             if width - k < 16:
                 value = first(value, width - k, 0.0)
@@ -119,22 +122,24 @@ def lower(
 
 
 @helper
-def add_raised(sums: Ptr, lowered: Ptr, group: int) -> None:
+def add_raised(sums: Ptr, lowered: Ptr, stride: int, row: int, group: int) -> None:
     """Add the adapter's term to one row's 64 sums.
 
     A row with no term for this matrix is left as it is.
     """
-    address = as_int64(lowered)[0]
+    address = as_int64(lowered + row * stride)[0]
     if address == 0:
         return
+    is_new = row == 0 or address != as_int64(lowered + (row - 1) * stride)[0]
     words = as_int64(as_int64(address)[GROUPS]) + group * GROUP_WORDS
     up, count = as_float32(as_int64(address)[UP]) + words[OFFSET], words[RANKS]
-    firsts, values = words + FIRST_RANKS, lowered + HEADER
+    firsts, values = words + FIRST_RANKS, lowered + (row * stride + HEADER)
     a, b, c, d = load(sums), load(sums + 16), load(sums + 32), load(sums + 48)
     for rank in range(count):
         up_row = up + GROUP * rank
-        for line in range(0, GROUP, 16):
-            prefetch(up_row + (GROUP * count + line))  # for the next group
+        if is_new:
+            for line in range(0, GROUP, 16):
+                prefetch(up_row + (GROUP * count + line))  # for the next group
         a = fma(splat(values[firsts[0] + rank]), load(up_row), a)
         b = fma(splat(values[firsts[1] + rank]), load(up_row + 16), b)
         c = fma(splat(values[firsts[2] + rank]), load(up_row + 32), c)

@@ -140,7 +140,7 @@ def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, endin
     for row in range(top, bottom):
         row_sums = sums + (row - top) * GROUP
         if lowered_stride:
-            add_raised(row_sums, lowered + row * lowered_stride, group)
+            add_raised(row_sums, lowered, lowered_stride, row, group)
         for i in range(0, width, 16):
             place = row * stride + group * width + i
             value = load(row_sums + i) + load(bias + i)

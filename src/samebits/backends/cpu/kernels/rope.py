@@ -75,8 +75,8 @@ def rotate_and_cache(
                         store(turned + i, load(x + i))
                     x = turned
                 if part == QUERY:
-                    for i in range(dim):
-                        queries[row * stride + head * dim + i] = x[i] * scale
+                    for i in range(0, dim, 16):  # the next head overwrites what spills
+                        store(queries + (row * stride + head * dim + i), load(x + i) * splat(scale))
                     continue
                 for i in range(0, dim, 16):
                     store(narrow + i, load(x + i))
