@@ -101,7 +101,7 @@ def packing(_):
     """Decode in the default form, and always packed, against plain weights, on the 1.7B model."""
     llms = {x: LLM(LARGE, pack_weights=x) for x in (None, True, False)}
     for streams in (1, 2, 4, 8, 16):
-        decode_rate(llms[None], streams, 1, 60)  # lets the form settle
+        decode_rate(llms[None], streams, 1, 100)  # lets the form settle
         runs = alternate({x: partial(decode_rate, llms[x], streams, 1, 3) for x in llms}, 11)
         default, packed = (ratio(runs[x], runs[False]) for x in (None, True))
         print(f"{streams} streams, ÷ plain: default {default:.2f}, packed {packed:.2f}")

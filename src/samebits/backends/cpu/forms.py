@@ -33,6 +33,8 @@ FIRST_PASSES = 3  # passes over the weights before the first timing, so that no 
 TIMINGS = 5  # for each row count; their median counts
 RETIME_EVERY = 32  # passes
 PROBE_INPUTS, PROBE_OUTPUTS_PER_THREAD = 2048, 1024
+# Where the probe's forms are level, a whole model is some 5% slower packed. So that form must win.
+PACKED_HANDICAP = 1.1
 
 
 class Conversions(NamedTuple):
@@ -60,13 +62,12 @@ class Probe:
 
     def plain_saving(self, rows: int) -> float:
         """The seconds for each weight that the plain form saves. It may be negative."""
-        self._stages[0](
-            None, self._x[:0]
-        )  # or the first timing would include the host's cold start
+        # An empty run first, or the first timing would include the host's cold start.
+        self._stages[0](None, self._x[:0])
         for stage in self._stages:
             stage(None, self._x[:rows])
         packed, plain = self._stages
-        return (packed.seconds - plain.seconds) / self._weights
+        return (PACKED_HANDICAP * packed.seconds - plain.seconds) / self._weights
 
     def _convert(self, matrix: CpuMatrix, packs: bool) -> float:
         began = time.perf_counter()
