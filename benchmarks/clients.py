@@ -82,14 +82,30 @@ async def with_anthropic(url, model):
     return "".join(block.text for block in reply.content if block.type == "text")
 
 
-async def with_openai_agents(url, model):
+async def with_tool_runner(url, model):
+    """Anthropic's own loop, which keeps its conversation in a thread on the server."""
+    client, tool = anthropic.Anthropic(base_url=url, api_key=KEY), anthropic.beta_tool(strict=True)
+    runner = client.beta.messages.tool_runner(
+        model=model,
+        max_tokens=100,
+        tools=[tool(get_temperature)],
+        messages=[{"role": "user", "content": QUESTION}],
+        max_iterations=2,
+    )
+    return "".join(block.text for block in runner.until_done().content if block.type == "text")
+
+
+async def with_openai_agents(url, model, **options):
     agents.set_default_openai_client(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY), False)
     tools, settings = (
         [agents.function_tool(get_temperature)],
         agents.ModelSettings(temperature=0, max_tokens=100),
     )
     result = agents.Runner.run_streamed(
-        agents.Agent("a", model=model, tools=tools, model_settings=settings), QUESTION, max_turns=2
+        agents.Agent("a", model=f"openai/{model}", tools=tools, model_settings=settings),
+        QUESTION,
+        max_turns=2,
+        **options,
     )
     async for _ in result.stream_events():
         pass
@@ -124,7 +140,11 @@ async def main(url):
     loops = {
         "openai": with_openai(url, name),
         "anthropic": with_anthropic(url, name),
+        "anthropic's tool_runner": with_tool_runner(url, name),
         "openai-agents": with_openai_agents(url, name),
+        "openai-agents, previous_response_id": with_openai_agents(
+            url, name, auto_previous_response_id=True
+        ),
         "pydantic-ai, Responses": with_pydantic_ai(responses),
         "pydantic-ai, Messages": with_pydantic_ai(messages),
     }

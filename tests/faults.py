@@ -31,9 +31,45 @@ FAULTS = {
     ),
     "a long context's last bit depends on the tile": Fault(
         f"{KERNELS}/attention.py",
-        "= mixed[i] / total",
-        "= mixed[i] / total * np.float32(1 + 2.0**-23 * (shortest > 192 and many > group))",
+        "/ splat(total))",
+        "/ splat(total * np.float32(1 + 2.0**-23 * (shortest > 192 and many > group))))",
         "tests/promise/test_schedules.py::test_nor_that_of_a_wide_model_on_long_prompts",
+    ),
+    "weights are packed again from the wrong places": Fault(
+        f"{KERNELS}/packed.py",
+        "sources, step=16",
+        "sources, step=1",
+        "tests/backends/cpu/test_forms.py",
+    ),
+    "text that could wait misses a stop token": Fault(
+        "engine/request.py",
+        "and token not in self.request.checked.stop_ids",
+        "",
+        "tests/engine/test_stops.py",
+    ),
+    "a fork draws other noise for a longer prompt": Fault(
+        "journal/reruns.py",
+        ', "noise_offset": step.noise_offset',
+        "",
+        "tests/journal/test_commands.py",
+    ),
+    "a replay compares no logprobs": Fault(
+        "episodes/replay.py", "if bits or prompt", "if prompt", "tests/journal/test_commands.py"
+    ),
+    "a turn shares no chunks with the one before": Fault(
+        "journal/chunks.py",
+        "for chunk in _chunks(part)]",
+        "for chunk in [part]]",
+        "tests/journal/test_recording.py",
+    ),
+    "a record keeps an API key": Fault(
+        "journal/recorder.py", "redacted(step, keys)", "step", "tests/server/test_recording.py"
+    ),
+    "items that differ share an id": Fault(
+        "server/api/responses/events.py",
+        "(block.id, self._settings)",
+        "block.id",
+        "tests/server/test_stored.py",
     ),
     "a convolution forgets the rows before its span": Fault(
         f"{KERNELS}/recurrent.py",

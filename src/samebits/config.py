@@ -19,6 +19,15 @@ MAX_PACED_TOKENS = 2048  # the most prefill tokens in one paced step
 MAX_IMAGES = 256  # the default limit for one prompt
 
 
+# The speculation that checks claimed answers. More drafts would run no faster, and would waste more
+# where a text tokenises differently.
+CHECKING_DRAFTS: dict[str, Any] = {
+    "method": "prediction",
+    "num_speculative_tokens": 47,
+    "adaptive": False,
+}
+
+
 def _exceeds(value: int | None, limit: int | None) -> bool:
     return value is not None and limit is not None and value > limit
 
@@ -187,6 +196,10 @@ class EngineConfig:
 
     trace_file: str | None = None
     """Record every step here, for `samebits timeline`."""
+    record: str | None = None
+    """A folder that keeps every request and its answer, for `samebits replay`. It holds prompts."""
+    record_bytes: Annotated[int, Ge(1 << 20)] = 16 << 30
+    """Most that the record holds. The episodes that ended longest ago go first."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.speculative_config, SpeculativeConfig | None):

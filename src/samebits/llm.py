@@ -19,6 +19,8 @@ from .engine.transcript import with_messages
 from .intake.checked import Checked, CheckedParams, CheckedRequest
 from .intake.intake import CheckedChat, Intake
 from .intake.per_prompt import PromptList, batch_of
+from .journal.in_process import record_engine
+from .journal.recorder import Recorder
 from .loading.model import find_checkpoint
 from .outputs import PoolingOutput, PoolingRequestOutput, RequestOutput, with_lists
 from .params import LoRARequest, PoolingParams, PoolingTask, SamplingParams, with_defaults
@@ -49,7 +51,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(options)
-        self.engine = start_engine(find_checkpoint(model, config), config)
+        checkpoint = find_checkpoint(model, config)
+        self._recorder = Recorder.open(model, checkpoint, config)
+        self.engine = start_engine(checkpoint, config)
+        if self._recorder:
+            record_engine(self.engine, self._recorder)
         self._ids = map(str, itertools.count())
 
     @property
@@ -70,6 +76,8 @@ class LLM:
         GENERATE.sift(vllm_keywords, {})
         batch = PromptList(batch_of(prompts), sampling_params, priority, lora_request)
         checked = batch.check(self.engine.intake_for, Intake.check, self.engine.intake.check_params)
+        if self._recorder:
+            checked = list(map(self._recorder.with_fork_noise, checked))
         return list(map(with_lists, self._run(checked, use_tqdm)))
 
     def chat(
@@ -112,9 +120,13 @@ class LLM:
                 continue_final_message=continue_final_message,
                 # A structured output is all of the text, unless calls were asked for.
                 reply=None if params.constraint and tool_choice is None else rules,
+                shows_tags=False,
             )
-            chats.append(intake.check_chat(turn, params, priority))
-            return replace(chats[-1].request, kept_tokens=frozenset())
+            chat = intake.check_chat(turn, params, priority)
+            if self._recorder:
+                chat = replace(chat, request=self._recorder.with_fork_noise(chat.request))
+            chats.append(chat)
+            return chats[-1].request
 
         conversations = PromptList(batch, sampling_params, priority, lora_request)
         checked = conversations.check(
@@ -232,6 +244,8 @@ class LLM:
     def close(self) -> None:
         """Stop the threads and free the weights and the cache."""
         self.engine.close()
+        if self._recorder:
+            self._recorder.close()
 
     def __enter__(self) -> Self:
         return self

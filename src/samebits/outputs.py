@@ -1,5 +1,6 @@
 """What a request gets back."""
 
+import math
 from collections import abc
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -50,6 +51,11 @@ class Logprob:
 
 
 Logprobs: TypeAlias = dict[int, Logprob]
+
+
+def finite(logprob: float) -> float:
+    """A logprob that JSON can hold, since JSON has no infinities."""
+    return logprob if math.isfinite(logprob) else -9999.0
 
 
 @dataclass(frozen=True)

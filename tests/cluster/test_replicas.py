@@ -18,6 +18,7 @@ from support.cluster import (
     total,
     wait_for_replicas,
 )
+from support.commands import in_process
 from support.driving import random_tokens
 from support.serving import Server, is_running, wait_for
 from support.training import write_adapter
@@ -42,6 +43,7 @@ def traces(tmp_path_factory):
 def server(namespace, plain, alone, traces, tmp_path_factory):
     flags = ["--replicas", 2, "--trace-file", traces / "t", "--prefill-schedule-interval", 2]
     flags += ["--enable-updates", "--kv-cache-dir", tmp_path_factory.mktemp("kv")]
+    flags += ["--record", traces.parent / "runs"]
     env = {"SAMEBITS_HANG_SECONDS": "10"}
     with patiently(Server, plain, *flags, env=env) as started:
         wait_for_replicas(started, decode=2)
@@ -55,6 +57,15 @@ def test_two_replicas_give_the_bits_of_one_process(server, alone):
         alone.json("/v1/completions", body)
     )
     assert all(by_replica(server, "generation_tokens_total").values())
+
+
+def test_a_clusters_episode_is_recorded_and_replays_on_one_process(server, alone, traces):
+    first = server.json("/v1/responses", {"input": "An episode", "max_output_tokens": 8})
+    body = {"input": "More", "max_output_tokens": 8, "previous_response_id": first["id"]}
+    server.json("/v1/responses", body)
+    for url in (alone.url, server.url):
+        status, printed = in_process("replay", traces.parent / "runs", first["id"], "--url", url)
+        assert status == 0 and printed.startswith("2 steps"), printed
 
 
 def test_embeddings_and_scores_are_those_of_one_process(server, alone):

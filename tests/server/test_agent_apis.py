@@ -7,44 +7,25 @@ import signal
 import anthropic
 import openai
 import pytest
-from support.checkpoints import edit_json, write_parrot
+from support.agents import (
+    CHAT_TOOLS,
+    FLAT_TOOLS,
+    IDS,
+    KEY,
+    THEIR_TOOLS,
+    user,
+    write_agent,
+)
 from support.commands import samebits
 from support.images import message, picture
 from support.serving import Server
 
 from samebits import LLM, SamplingParams
 
-# The last message picks the script.
-TEMPLATE = """{% if tools %}<tool_call>{{ tools | tojson }}{% endif %}
-{%- for m in messages %}<|im_start|>{{ m.role }}:{{ m.reasoning_content }}{{ m.content }}
-{%- for x in m.tool_calls %}{{ x.id }}{{ x.function | tojson }}{% endfor %}{{ m.tool_call_id }}
-{%- if not loop.last %}<|im_end|>{% endif %}{% endfor %}
-{{- "@done" if messages[-1].role == "tool" }}"""
-CALLS = '<tool_call>\n{"name": "look", "arguments": {"city"', ': "Oslo"}}\n</tool_call>'
-SCRIPTS = [
-    ["@call", 3, "Hmm", 4, "On it.", *CALLS],
-    ["@done", "It is", " cold."],
-    ["@patch", '<tool_call>{"name": "patch", "arguments": {"input": "a\\nb"}}</tool_call>'],
-    ["@nested", '<tool_call>{"name": "maps__look", "arguments": {}}</tool_call>'],
-]
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
-LOOK = {"name": "look", "description": "Looks.", "parameters": CITY}
-CHAT_TOOLS, FLAT_TOOLS = [{"type": "function", "function": LOOK}], [{"type": "function"} | LOOK]
-THEIR_TOOLS = [{"name": "look", "description": "Looks.", "input_schema": CITY}]
-IDS = {"return_token_ids": True, "seed": 5}
-KEY = "made-up"
-
-
-def user(content):
-    return [{"role": "user", "content": content}]
-
 
 @pytest.fixture(scope="module")
 def parrot(tmp_path_factory):
-    folder = write_parrot(tmp_path_factory.mktemp("parrot"), SCRIPTS)
-    edit_json(folder / "generation_config.json", do_sample=False)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
+    return write_agent(tmp_path_factory.mktemp("parrot"))
 
 
 @pytest.fixture(scope="module")
@@ -240,7 +221,7 @@ def test_each_api_has_its_own_errors(server):
         == "context_length_exceeded"
     )
     causes = {
-        "whole history": {"input": "a", "previous_response_id": "resp_1"},
+        "no response 'resp_1'": {"input": "a", "previous_response_id": "resp_1"},
         "input_file": {"input": user([{"type": "input_file", "file_id": "a"}])},
         "role": {"input": [{"content": "a"}]},
         "tool_choice": {"input": "a", "tool_choice": "often"},

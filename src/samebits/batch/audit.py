@@ -17,7 +17,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..config import EngineConfig, SpeculativeConfig
+from ..config import CHECKING_DRAFTS, EngineConfig, SpeculativeConfig
 from ..intake.checked import with_adapter
 from ..server.options import ServerOptions
 from ..version import NUMERICS
@@ -28,9 +28,6 @@ from .claims import Claim, adapter_of, under_any_name
 from .lines import Entry, Result, read_entries
 from .records import read_records
 from .stored import MALFORMED, StoredResult
-
-# More drafts would run no faster, and would waste more where a text tokenises differently.
-DRAFTS = SpeculativeConfig(method="prediction", num_speculative_tokens=47, adaptive=False)
 
 
 def audit(
@@ -50,8 +47,8 @@ def audit(
     first = next(entries, None)
     if first is None:
         raise ValueError(f"{source} holds no requests")
-    if config.kv_layout != "shared":
-        config = replace(config, speculative_config=config.speculative_config or DRAFTS)
+    if config.kv_layout != "shared" and not config.speculative_config:
+        config = replace(config, speculative_config=SpeculativeConfig(**CHECKING_DRAFTS))
     with Service(model, config, model) as service:
         auditor = _Auditor(service, model, results, names, report)
         asyncio.run(auditor.run(itertools.chain([first], entries)))

@@ -2,7 +2,6 @@
 it.
 """
 
-from collections import abc
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from ..intake.checked import CheckedRequest, ModelInfo
 from ..intake.seeds import noise_key_for
 from ..server.api.common import Api, Generating
 from ..text.tokenizer import Tokenizer
+from ..util.sequences import count_agreeing
 from .comparing import first_difference
 from .lines import Entry, Result
 from .stored import StoredResult, choices_in
@@ -104,7 +104,7 @@ class Claim:
         prompt, choice = divmod(index, api.requests[0].choices)
         tokenizer, tokens = api.intake.tokenizer, api.tokens[prompt, choice]
         if (ids := self._ids[index]) and ids != tokens:
-            at = _count_agreeing(ids, tokens)
+            at = count_agreeing(ids, tokens)
             return (
                 f"token {at}: the result has {_shown(tokenizer, ids[at:])}, "
                 f"and the model gives {_shown(tokenizer, tokens[at:])}"
@@ -112,7 +112,7 @@ class Claim:
         claimed, text = self._texts[index], _written(claimed_choice)
         if claimed == text:
             return None
-        agreed = text[: _count_agreeing(claimed, text)]
+        agreed = text[: count_agreeing(claimed, text)]
         echoed = len(_echoed(api, api.requests[prompt]))
         at = _token_after(tokenizer, tokens, text[echoed : len(agreed)])
         has, gives = claimed[len(agreed) :][:CONTEXT], _shown(tokenizer, tokens[at:])
@@ -139,11 +139,6 @@ def adapter_of(entry: Entry, info: ModelInfo) -> bytes | None:
 
 def _integers(values: Any) -> list[int]:
     return [x for x in values if type(x) is int] if isinstance(values, list) else []
-
-
-def _count_agreeing(a: abc.Sequence[object], b: abc.Sequence[object]) -> int:
-    shorter = min(len(a), len(b))
-    return next((i for i in range(shorter) if a[i] != b[i]), shorter)
 
 
 def _written(part: Any) -> str:

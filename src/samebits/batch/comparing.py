@@ -32,6 +32,8 @@ def first_difference(stored: StoredResult, body: dict[str, Any]) -> Path | None:
     def is_excused(key: str, old: dict[str, Any]) -> bool:
         if not stored.has_seeds_as_keys or (key == "noise_key" and key in old):
             return False
+        if key == "id" and "status" in old:  # a Responses item, whose id covered only the prompt
+            return True
         is_first_release = stored.numerics == 1
         return key == "noise_key" or (
             is_first_release and (key not in old or key in UNSTABLE_IN_FIRST_RELEASE)

@@ -53,6 +53,12 @@ class ChatTemplate:
         other._capabilities = {}  # or every request's template would be kept
         return other
 
+    def at(self, time: datetime) -> "ChatTemplate":
+        """The same template, with its clock stopped at that time."""
+        other = copy.copy(self)
+        other.now = time
+        return other
+
     @property
     def present(self) -> bool:
         return "default" in self.sources

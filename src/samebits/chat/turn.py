@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal
 
 from ..util import checks
@@ -45,6 +46,10 @@ class ChatTurn:
     add_special_tokens: bool = False
     continue_final_message: bool = False
     reply: ReplyRules | None = None  # None leaves the reply as one text
+    shows_tags: bool = (
+        True  # whether the output's text keeps the special tokens that a parser reads
+    )
+    time: datetime | None = None  # what a template that reads the clock sees; by default, now
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +69,8 @@ def prepare_prompt(
     """Render a turn. `placeholder` is the model's image placeholder, if it takes images."""
     if turn.template is not None:
         template = template.replaced_by(turn.template)
+    if turn.time:
+        template = template.at(turn.time)
     if not isinstance(variables := turn.template_variables, Mapping | None):
         checks.refuse("chat_template_kwargs", "a dict", variables)
     if (

@@ -1,4 +1,4 @@
-"""The `samebits` command. A file for each subcommand, and three for their flags."""
+"""The `samebits` command. Its files hold subcommands, and three hold their flags."""
 
 import io
 import os
@@ -7,11 +7,14 @@ import sys
 from cyclopts import App
 
 from ..util.process import log_to_stderr
+from ..util.terminal import one_line
 from ..version import VERSION
 from .audit import audit
 from .bench import bench
 from .chat import chat
+from .episodes import diff, episodes, forget, show
 from .generate import generate
+from .replay import fork, replay
 from .run_batch import run_batch
 from .serve import serve
 from .spellings import plain_arguments
@@ -24,7 +27,8 @@ app = App(
     version=VERSION,
     suppress_keyboard_interrupt=False,
 )
-for command in (generate, chat, serve, run_batch, audit, verify, bench, timeline):
+RECORD_COMMANDS = (episodes, show, replay, fork, diff, forget)
+for command in (generate, chat, serve, run_batch, audit, verify, bench, timeline, *RECORD_COMMANDS):
     app.command(command)
 
 
@@ -38,7 +42,8 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (ValueError, OSError, MemoryError) as error:
-        sys.exit(f"error: {error or 'out of memory'}")
+        lines = str(error or "out of memory").split("\n")
+        sys.exit("error: " + "\n".join(map(one_line, lines)))
     except KeyboardInterrupt:
         print(file=sys.stderr)
         sys.exit(130)

@@ -54,9 +54,9 @@ class ConfigBesideSampling(GivenConfig):
     seed: Annotated[None, Parameter(parse=False)] = None  # --seed is the request's
 
 
-_ENGINE = Parameter(name="*", group="Engine", negative_iterable=(), negative_none=())
-EngineFlags: TypeAlias = Annotated[GivenConfig | None, _ENGINE]
-EngineFlagsBesideSampling: TypeAlias = Annotated[ConfigBesideSampling | None, _ENGINE]
+ENGINE_GROUP = Parameter(name="*", group="Engine", negative_iterable=(), negative_none=())
+EngineFlags: TypeAlias = Annotated[GivenConfig | None, ENGINE_GROUP]
+EngineFlagsBesideSampling: TypeAlias = Annotated[ConfigBesideSampling | None, ENGINE_GROUP]
 
 
 @dataclass(kw_only=True)

@@ -33,11 +33,12 @@ def plain_arguments(app: App, words: list[str]) -> list[str]:
     reader = FlagReader(command)
     given, positional = reader.read(rest[:end])
     positional += rest[end + 1 :]
-    if len(positional) >= reader.positions and "model" in given:
+    is_positional = "model" not in reader.own
+    if is_positional and len(positional) >= reader.positions and "model" in given:
         raise ValueError(f"the model is given twice: as {positional[0]}, and with --model")
     if "config" in given:
         given = reader.collect(read_config(Path(given.pop("config")))) | given
-    if (model := given.pop("model", None)) and len(positional) < reader.positions:
+    if is_positional and (model := given.pop("model", None)) and len(positional) < reader.positions:
         positional.insert(0, model)
 
     given = SERVER.sift(given, reader.own, _spell)

@@ -1,6 +1,5 @@
 """Builds the Serve application. `build` is the entry point for `serve run` and KubeRay."""
 
-import os
 from dataclasses import fields, replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from ray import serve
 
 from ..backends.cpu.backend import CpuBackend
 from ..config import EngineConfig, SpeculativeConfig
-from ..loading.model import find_checkpoint, portable, resolve
+from ..loading.model import find_checkpoint, pinned, resolve
 from ..server.options import ServerOptions
 from ..util import checks, host
 from ..util.fields import from_text
@@ -60,21 +59,11 @@ class ClusterPlan:
         checkpoint = find_checkpoint(model, config)
         backend = CpuBackend(1, config.pack_weights)
         processor, loader, config, longest = resolve(checkpoint, config, backend)
-        config = portable(config)
+        self._model, config = pinned(model, checkpoint, config)
         # Left unset, max_model_len would follow each replica's cache, and answers could differ.
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
-        if config.kv_cache_dir:  # a replica starts in another folder
-            config = replace(
-                config, kv_cache_dir=os.path.abspath(os.path.expanduser(config.kv_cache_dir))
-            )
-        # A replica that starts next week must load the same commits.
         config = replace(config, tokenizer_revision=processor.commit)
-        files = checkpoint.adapter or checkpoint.origin
-        if files.on_hub:
-            self._model, config = model, replace(config, revision=files.folder.name)
-        else:
-            self._model = os.path.abspath(files.folder if checkpoint.adapter else checkpoint.path)
         self._server = replace(server.named(model), api_key=server.keys())
         self.config, self._cluster, self._weights = config, cluster, loader.bytes
 

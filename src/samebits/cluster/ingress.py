@@ -12,6 +12,8 @@ from starlette.types import ASGIApp
 from ..config import EngineConfig
 from ..intake.checked import ModelInfo
 from ..intake.processor import Processor
+from ..journal.recorder import Recorder
+from ..journal.stored import Store
 from ..loading.fingerprint import take_input_identity
 from ..loading.model import find_checkpoint
 from ..server.api.common import Served
@@ -86,7 +88,11 @@ class Ingress:
         handles: dict[str, DeploymentHandle[Any]],
     ) -> None:
         log_to_stderr()
-        processor = Processor(find_checkpoint(model, config), config)
+        checkpoint = find_checkpoint(model, config)
+        processor, recorder = (
+            Processor(checkpoint, config),
+            Recorder.open(model, checkpoint, config),
+        )
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()
         ready, fingerprint = await asked
@@ -98,7 +104,8 @@ class Ingress:
         self._pools = {
             role: Pool(role, handle, ready, fingerprint) for role, handle in handles.items()
         }
-        served = Served(options, ready.info, processor, config)
+        served = Served(options, ready.info, processor, config, recorder)
+        served.store = Store(recorder)
         self._cluster = Cluster(self._pools, threshold, ready.info)
         self._handler = Handler(served, self._cluster, options.max_num_queued_reqs)
         self._app = create_app(self._handler)

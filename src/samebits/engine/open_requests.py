@@ -1,6 +1,6 @@
 """The requests that an engine holds, from their submission until their last output is returned."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from ..outputs import PoolingRequestOutput, RequestOutput
@@ -19,6 +19,9 @@ class OpenRequests:
         self.by_id: dict[str, AnyRequest] = {}
         self.choices: dict[Sequence, Choice] = {}  # only unfinished choices
         self.with_output: dict[str, AnyRequest] = {}  # requests whose new output is uncollected
+
+        # Called with each request that ends, before its last output is returned.
+        self.on_end: Callable[[AnyRequest], None] = lambda request: None
 
     def check_new(self, requests: Iterable[AnyRequest]) -> None:
         if used := next((x for x in requests if x.id in self.by_id), None):
@@ -39,7 +42,8 @@ class OpenRequests:
     def forget(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
             self.with_output.pop(request_id, None)
-            self.by_id.pop(request_id, None)
+            if request := self.by_id.pop(request_id, None):
+                self.on_end(request)
 
     def collect(self, request_ids: Iterable[str] | None = None) -> list[AnyOutput]:
         """The new outputs of these requests, or of all. A finished request is then forgotten."""
@@ -49,5 +53,5 @@ class OpenRequests:
         for output in outputs:
             del self.with_output[output.request_id]
             if output.finished:
-                del self.by_id[output.request_id]
+                self.on_end(self.by_id.pop(output.request_id))
         return outputs

@@ -1,5 +1,6 @@
 """A request's choices: when each one stops, and the text and logprobs that it has so far."""
 
+import time
 from array import array
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from ..text.tokenizer import Tokenizer
 from ..util.errors import EngineError, RequestError, too_long_for_memory
 from .choices import Taken
 from .stops import GrammarStops
-from .transcript import Transcript
+from .transcript import Generated, Transcript
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,8 @@ class Request:
     ) -> None:
         self.id, self.checked, self.tokenizer = request_id, checked, tokenizer
         self.fingerprint: str | None = None  # set by the request's first step
+        self.arrived = time.monotonic()
+        self.first_token_at: float | None = None
         self.prefill_only, self._has_reported = resume.prefill_only, False
         self.snapshot = resume.snapshot  # a cache that is entering or leaving the engine
         params, length = checked.params, len(checked.tokens)
@@ -153,12 +156,15 @@ class GeneratingChoice:
         self.sampler = Sampler(
             checked.params, checked.rules, checked.noise_key, index, self.cursor, prediction
         )
+        if checked.source and self.sampler.top_logprobs is None:
+            self.sampler.top_logprobs = 0
         self.error: RequestError | EngineError | None = None
         self._transcript = Transcript(checked, info, request.tokenizer)
         self._stops, self._capacity = GrammarStops(checked, request.tokenizer), info.capacity
         self._pieces: list[str] = []  # the text that each token released
         self._text, self._reported = "", 0  # the latest output's text and token count
         self._logprobs: list[Logprobs] = []
+        self.token_logprobs: list[float] = []
         self._candidates: list[list[int]] = []
         self._cumulative = 0.0
         self._untranscribed: list[Sampled] = []
@@ -183,6 +189,7 @@ class GeneratingChoice:
         for token, depth in pairs:
             self._add_text(token, self._state([]))
             self._logprobs.append({})
+            self.token_logprobs.append(0.0)
             self._candidates.append([])
             self.seq.append(token, depth)
         if self.cursor and not self.done:
@@ -190,6 +197,8 @@ class GeneratingChoice:
 
     def take(self, result: SpanResult) -> Taken:
         request, seq, kept = self.request, self.seq, self._keep(result)
+        if kept and not request.first_token_at:
+            request.first_token_at = time.monotonic()
         goes_on = bool(kept) and seq.max_len > len(seq.tokens) + len(kept)
         hands_over = request.prefill_only and seq is request.leader and goes_on
         return Taken(kept, bool(result.sampled) and request.has_output, hands_over)
@@ -254,6 +263,21 @@ class GeneratingChoice:
             lora_request=checked.lora_request,
         )
 
+    def generated(self) -> Generated:
+        self.transcribe()
+        start, count, transcript = self.seq.prompt_len, self.token_count, self._transcript
+        return Generated(
+            token_ids=self.seq.tokens[start:].tolist(),
+            token_logprobs=self.token_logprobs[:count],
+            logprobs=None
+            if self.request.checked.params.logprobs is None
+            else self._logprobs[:count],
+            exit_loops=self.seq.depths[start - 1 : start - 1 + count].tolist(),
+            text="".join(self._pieces[:count]),
+            finish_reason=transcript.finish_reason,
+            stop_reason=transcript.stop_reason,
+        )
+
     def text_after(self, count: int) -> str:
         """The text released by the tokens after the first `count`."""
         return "".join(self._pieces[count:])
@@ -286,8 +310,10 @@ class GeneratingChoice:
         if sampled.candidates:
             self._candidates.append(sampled.candidates)
         if sampled.score:
-            self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
+            self.token_logprobs.append(sampled.score.logprob)
             self._cumulative += sampled.score.logprob
+            if self.request.checked.params.logprobs is not None:
+                self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
         self._add_text(sampled.token, state)
 
 

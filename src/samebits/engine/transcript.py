@@ -1,12 +1,25 @@
 """A choice's text and the reason it ends, which follow from its request and its tokens alone."""
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ..intake.checked import CheckedRequest, ModelInfo
 from ..intake.intake import CheckedChat, Intake
-from ..outputs import RequestOutput
+from ..outputs import CompletionOutput, Logprobs, RequestOutput
 from ..text.stream import MayCut, TextStream
 from ..text.tokenizer import Tokenizer
+
+
+class Generated(NamedTuple):
+    """All that one choice has generated, for a record."""
+
+    token_ids: list[int]
+    token_logprobs: list[float]
+    logprobs: list[Logprobs] | None  # only if the request asked for them
+    exit_loops: list[int]
+    text: str
+    finish_reason: str | None  # None if the choice was aborted
+    stop_reason: int | str | None
 
 
 class Transcript:
@@ -44,20 +57,26 @@ class Transcript:
 
 
 def with_messages(intake: Intake, output: RequestOutput, chat: CheckedChat) -> RequestOutput:
-    """The output with a parsed message on each choice.
-
-    The text is decoded again, because the parser needs special tokens that `choice.text` omits.
-    """
-    choices = []
-    for choice in output.outputs:
-        transcript = Transcript(chat.request, intake.info, intake.tokenizer)
-        pieces = [transcript.add(token, False, _never) for token in choice.token_ids[:-1]]
-        may_cut = None if isinstance(choice.stop_reason, str) else _never
-        pieces += [transcript.add(token, True, may_cut) for token in choice.token_ids[-1:]]
-        reply = chat.reply(choice.index)
-        reply.feed("".join(pieces), choice.finish_reason)
-        choices.append(replace(choice, message=reply.message()))
+    """The output with a parsed message on each choice."""
+    choices = [replace(x, message=message_of(intake, chat, x.index, x)) for x in output.outputs]
     return replace(output, outputs=choices)
+
+
+def message_of(
+    intake: Intake, chat: CheckedChat, index: int, choice: "CompletionOutput | Generated"
+) -> dict[str, Any]:
+    """A choice as an assistant message.
+
+    The text is decoded again, because the parser needs special tokens that `choice.text` may omit.
+    """
+    request = replace(chat.request, kept_tokens=chat.tags)
+    transcript = Transcript(request, intake.info, intake.tokenizer)
+    pieces = [transcript.add(token, False, _never) for token in choice.token_ids[:-1]]
+    may_cut = None if isinstance(choice.stop_reason, str) else _never
+    pieces += [transcript.add(token, True, may_cut) for token in choice.token_ids[-1:]]
+    reply = chat.reply(index)
+    reply.feed("".join(pieces), choice.finish_reason or "length")
+    return reply.message()
 
 
 def _never(dropped_bytes: int) -> bool:

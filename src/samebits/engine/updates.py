@@ -2,11 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..intake.checked import NamedAdapter
+from ..intake.checked import ModelInfo, NamedAdapter
 from ..loading.adapters import LoadedAdapter
 from ..loading.same_model import require_same_model
 from ..util import checks
@@ -28,6 +28,7 @@ class Updates:
     def __init__(self, engine: "Engine") -> None:
         self._engine: Engine = weakref.proxy(engine)  # so that a dropped engine is freed at once
         self.asleep: set[str] = set()  # the parts that must be woken before a step
+        self.on_change: Callable[[ModelInfo], None] = lambda info: None
         if files := engine.parts.weights.loader.checkpoint.adapter:
             self.set_default_adapter(engine.parts.adapters.read(files))
         for name, path in engine.config.named_adapters().items():
@@ -61,12 +62,16 @@ class Updates:
                 engine.reset_prefix_cache()
                 identity = parts.weights.write(staged)
                 parts.offload.identify(identity.fingerprint, identity.cache_identity)
-                self._change_info(base_fingerprint=identity.fingerprint, updates=folders)
+                self._change_info(
+                    base_fingerprint=identity.fingerprint,
+                    fingerprint_parts=identity.parts,
+                    updates=folders,
+                )
 
     def fingerprint_under(self, libraries: dict[str, str]) -> str:
         """The base fingerprint that these weights would have under other library versions."""
         with self._engine.turn() as parts:
-            return parts.weights.fingerprint(libraries)
+            return parts.weights.fingerprint(libraries).value
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache, and at level 2 the weights too."""
@@ -110,3 +115,4 @@ class Updates:
 
     def _change_info(self, **changes: Any) -> None:
         self._engine.intake = self._engine.intake.with_info(replace(self._engine.info, **changes))
+        self.on_change(self._engine.info)

@@ -198,7 +198,7 @@ class Executor:
                     continue
                 if following - len(seq.tokens) == len(result.draws):
                     break
-                draw, top = result.draws[following - len(seq.tokens)], sampler.params.logprobs
+                draw, top = result.draws[following - len(seq.tokens)], sampler.top_logprobs
                 sampling.append(_Sampling(row, result, draw, flight.depths[flight_row], top))
         self._pool(pooling, hidden)
         if kept_rows:

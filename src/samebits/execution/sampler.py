@@ -65,6 +65,7 @@ class Sampler:
     ) -> None:
         self.prediction = prediction  # used only for drafts
         self.params, self._rules, self.grammar = params, rules, grammar
+        self.top_logprobs = params.logprobs  # None if no logprob is needed, not even the token's
         self._stream = f"{noise_key}/{choice}/".encode()
 
     def can_judge(self, drafts: list[int]) -> bool:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
 
+from ..chat.formats import ReplyFormat
+from ..chat.tools import Functions
 from ..checkpoints.config.pooling import Activation, Modules, Rows
 from ..execution.sampler import TokenRules
 from ..grammars.rules import Constraint
@@ -40,6 +42,7 @@ class ModelInfo:
     """The facts about a loaded model that requests are checked against."""
 
     base_fingerprint: str  # without any adapter
+    fingerprint_parts: dict[str, Any]  # a digest of each part of that, or the part if it is short
     input_identity: str  # a hash of the tokenizer, chat template and image settings
     vocab: int
     max_model_len: int
@@ -62,6 +65,11 @@ class ModelInfo:
     def fingerprint_with(self, adapter: bytes | None) -> str:
         """The fingerprint of answers under the adapter with this digest."""
         return with_adapter(self.base_fingerprint, adapter) if adapter else self.base_fingerprint
+
+    def adapter_named(self, digest: str | None) -> str | None:
+        """A name under which the adapter with this hexadecimal digest is loaded, if it is."""
+        named = self.named_adapters.items()
+        return next((name for name, adapter in named if adapter.digest.hex() == digest), None)
 
     def check_length(self, prompt_tokens: int, output_tokens: int, advice: str = "") -> None:
         """Refuse a prompt that leaves no room for so many output tokens."""
@@ -115,6 +123,17 @@ class CheckedParams:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Source:
+    """The chat turn or the prompt behind a recorded request, which keeps each token's logprob."""
+
+    given: dict[str, Any]  # in JSON's types
+    # For a chat: what it takes to parse a reply.
+    format: ReplyFormat | None = None
+    functions: Functions | None = None
+    tags: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckedRequest(CheckedParams, CheckedPrompt):
     """A request that is ready to run.
 
@@ -125,6 +144,7 @@ class CheckedRequest(CheckedParams, CheckedPrompt):
     noise_key: int
     kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
     opening_phase: str = "answer"  # only a reply that will be split may begin with reasoning
+    source: Source | None = None  # set if the request is recorded
 
     @property
     def choices(self) -> int:

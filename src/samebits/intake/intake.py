@@ -6,6 +6,7 @@ import itertools
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,11 +19,12 @@ from ..execution.sampler import TokenRules
 from ..grammars.rules import constraint_for
 from ..params import LoRARequest, SamplingParams, with_defaults
 from ..util import checks
-from .checked import CheckedParams, CheckedPrompt, CheckedRequest, ModelInfo
+from .checked import CheckedParams, CheckedPrompt, CheckedRequest, ModelInfo, Source
 from .pooling import PoolingIntake
 from .processor import Processor
 from .prompts import Prompt, PromptReader, refuse_to_cut_images
 from .seeds import Seeds
+from .source import Json, describe_prompt, describe_turn, prompt_from, turn_from
 
 PREDICTED_CHARACTERS = 8  # characters of a prediction that are read, for each token of context
 
@@ -34,6 +36,7 @@ class CheckedChat:
     request: CheckedRequest
     functions: Functions | None
     format: ReplyFormat
+    tags: frozenset[int]  # the special tokens that the reply's parser reads
 
     def reply(self, choice: int) -> Reply:
         identity = self._identity + b"%d/" % choice
@@ -56,7 +59,7 @@ class Intake:
         self._max_logprobs = (
             info.vocab if config.max_logprobs in (None, -1) else config.max_logprobs
         )
-        self.seeds = Seeds(config.seed)
+        self.seeds, self.keeps_sources = Seeds(config.seed), bool(config.record)
         self.prompts = PromptReader(info, processor, config)
         self.pooling = PoolingIntake(info, self.tokenizer, self.prompts)
 
@@ -108,15 +111,23 @@ class Intake:
     def check(
         self, prompt: Any, params: Params, priority: int = 0, add_special_tokens: bool = True
     ) -> CheckedRequest:
-        checked = self.check_params(params)
-        fitted = self._fit(Prompt.of(prompt), checked, priority, add_special_tokens)
-        seed, key = self.seeds.noise_for(fitted, checked.params)
-        return CheckedRequest(**vars(checked), **vars(fitted), seed=seed, noise_key=key)
+        checked, prompt = self.check_params(params), Prompt.of(prompt)
+        if self.keeps_sources and prompt.tokens is not None:  # an iterator is read only once
+            prompt = replace(prompt, tokens=checks.items("the prompt", prompt.tokens))
+        request = self._request(prompt, checked, priority, add_special_tokens)
+        if not self.keeps_sources:
+            return request
+        return replace(request, source=Source(given=describe_prompt(prompt, add_special_tokens)))
 
     def check_chat(
         self, turn: ChatTurn, params: Params, priority: int = 0, cache_salt: str | None = None
     ) -> CheckedChat:
         checked = self.check_params(params)
+        turn = replace(
+            turn,
+            messages=checks.items("a conversation", turn.messages),
+            time=turn.time or self.template.now or datetime.now(),
+        )
         prompt, chat = self.prompts.render(turn, cache_salt)
         form = chat.format if turn.reply else ReplyFormat()
         constraint = constraint_for(
@@ -126,7 +137,7 @@ class Intake:
             raise ValueError("allowed_token_ids cannot be combined with a required or strict call")
         if constraint and form.has_channels and turn.continue_final_message:
             raise ValueError("under this chat template, a continued message cannot be constrained")
-        request = self.check(prompt, checked, priority, turn.add_special_tokens)
+        request = self._request(prompt, checked, priority, turn.add_special_tokens)
         request = replace(request, constraint=constraint)
         if turn.reply:
             may_think = chat.thinks or constraint is None or constraint.allows_prose
@@ -136,7 +147,25 @@ class Intake:
                 opening_phase=chat.phase
                 or opening_phase(self.tokenizer, request.tokens, form, may_think),
             )
-        return CheckedChat(request=request, functions=chat.functions, format=form)
+        tags, source = request.kept_tokens, None
+        if self.keeps_sources:
+            given = describe_turn(turn)
+            source = Source(given=given, format=form, functions=chat.functions, tags=tags)
+        request = replace(
+            request, kept_tokens=tags if turn.shows_tags else frozenset(), source=source
+        )
+        return CheckedChat(request=request, functions=chat.functions, format=form, tags=tags)
+
+    def check_source(
+        self, given: Json, params: Params, cache_salt: str | None = None
+    ) -> CheckedRequest:
+        """Check a recorded request again. The result has a source, whatever the options say."""
+        intake = copy.copy(self)
+        intake.keeps_sources = True
+        if "messages" in given:
+            return intake.check_chat(turn_from(given), params, 0, cache_salt).request
+        prompt = prompt_from(given, cache_salt)
+        return intake.check(prompt, params, 0, given.get("add_special_tokens", True))
 
     def predicted_tokens(self, prediction: str | list[int]) -> "array[int]":
         """A prediction's tokens.
@@ -152,6 +181,13 @@ class Intake:
     def count_tokens(self, turn: ChatTurn) -> int:
         prompt, _ = self.prompts.render(turn)
         return len(self.prompts.read(prompt, 0, turn.add_special_tokens, must_fit=False).tokens)
+
+    def _request(
+        self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool
+    ) -> CheckedRequest:
+        fitted = self._fit(prompt, checked, priority, add_special_tokens)
+        seed, key = self.seeds.noise_for(fitted, checked.params)
+        return CheckedRequest(**vars(checked), **vars(fitted), seed=seed, noise_key=key)
 
     def _fit(
         self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool

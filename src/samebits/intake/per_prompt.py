@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from ..util import checks
 from ..util.errors import naming
 from .checked import Checked
 from .intake import Intake
+
+C = TypeVar("C", bound=Checked)
 
 
 def batch_of(prompts: Any) -> list[Any]:
@@ -28,9 +30,9 @@ class PromptList:
     def check(
         self,
         intake_for: Callable[[Any], tuple[Intake, object]],
-        check: Callable[..., Checked],
+        check: Callable[..., C],
         check_params: Callable[[Any], Any],
-    ) -> list[Checked]:
+    ) -> list[C]:
         requests = []
         checked: dict[int, Any] = {}  # parameters that prompts share are checked once
         each = zip(self._prompts, self._params, self._priorities, self._loras, strict=True)

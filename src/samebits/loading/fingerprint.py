@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -15,6 +15,16 @@ from ..checkpoints.config.pooling import Modules, read_modules
 from ..execution.runner import Runner
 from ..intake.processor import Processor
 from ..version import CACHE_NUMERICS, NUMERICS
+
+# The keys of the hash are a stored format. These are the users' names for some of them.
+PART_NAMES = {"tensors": "weights", "chat_templates": "chat_template", "backend": "device"}
+RELEASE_PARTS = ("numerics", "llguidance", "images")  # the parts that an upgrade can change
+LONGEST_SHOWN = 40  # characters of a part that stands for itself
+
+
+class Fingerprint(NamedTuple):
+    value: str
+    parts: dict[str, Any]  # so that two fingerprints can say where they differ
 
 
 def library_versions() -> dict[str, str]:
@@ -28,7 +38,7 @@ def take_fingerprint(
     runner: Runner,
     tensor_hashes: dict[str, str],
     libraries: Mapping[str, str] | None = None,
-) -> str:
+) -> Fingerprint:
     """The fingerprint, as it would be under `libraries`: by default, the installed versions."""
     config, libraries = runner.config, {**library_versions(), **(libraries or {})}
     identity = _of_activations(checkpoint, runner, tensor_hashes) | _of_text(processor)
@@ -44,7 +54,8 @@ def take_fingerprint(
         identity["pooler_config"] = asdict(config.pooler_config)
     if config.logprobs_mode != "raw_logprobs":
         identity["logprobs_mode"] = config.logprobs_mode
-    return _hash(identity, NUMERICS)
+    parts = {PART_NAMES.get(name, name): _shortened(value) for name, value in identity.items()}
+    return Fingerprint(_hash(identity, NUMERICS), parts | {"numerics": NUMERICS})
 
 
 def take_cache_identity(
@@ -97,6 +108,14 @@ def _of_images(processor: Processor, libraries: Mapping[str, str]) -> dict[str, 
     if not processor.tiler:
         return {}
     return {"images": {"pillow": libraries["pillow"], "tiles": processor.tiler.settings.values}}
+
+
+def _shortened(part: Any) -> Any:
+    """A short number or name as it is, and anything else as its digest."""
+    if isinstance(part, int | None) or (isinstance(part, str) and len(part) <= LONGEST_SHOWN):
+        return part
+    text = part if isinstance(part, str) else json.dumps(part, sort_keys=True)
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
 
 
 def _hash(identity: dict[str, Any], numerics: int) -> str:

@@ -11,10 +11,12 @@ from ..weights.ledger import Ledger, hash_of, start_hash
 from ..weights.loader import Loader
 from ..weights.pieces import matrix_rows
 from ..weights.updates import Rewriting, stage
+from .fingerprint import Fingerprint
 
 
 class Identity(NamedTuple):
     fingerprint: str
+    parts: dict[str, Any]
     cache_identity: str
 
 
@@ -24,7 +26,7 @@ class LiveWeights:
         loader: Loader[Model],
         ledger: Ledger,
         backend: Backend,
-        fingerprint_of: Callable[[dict[str, str], Mapping[str, str] | None], str],
+        fingerprint_of: Callable[[dict[str, str], Mapping[str, str] | None], Fingerprint],
         cache_identity_of: Callable[[dict[str, str]], str],
     ) -> None:
         self.loader, self.ledger, self.backend = loader, ledger, backend
@@ -32,7 +34,7 @@ class LiveWeights:
         self.discarded: set[str] = set()  # tensors whose values the back end does not hold
         self._saved_floats: dict[str, Array] = {}  # values from before a failed update
 
-    def fingerprint(self, libraries: Mapping[str, str] | None = None) -> str:
+    def fingerprint(self, libraries: Mapping[str, str] | None = None) -> Fingerprint:
         return self._fingerprint_of(self.ledger.hashes, libraries)
 
     def cache_identity(self) -> str:
@@ -57,7 +59,7 @@ class LiveWeights:
         of memory, the next step first reads the old values again, or else raises.
         """
         hashes = self.ledger.hashes | {name: hash_of(values) for name, values in staged.items()}
-        identity = Identity(self._fingerprint_of(hashes, None), self._cache_identity_of(hashes))
+        identity = Identity(*self._fingerprint_of(hashes, None), self._cache_identity_of(hashes))
         floats, still_discarded = self.ledger.floats, self.discarded - staged.keys()
         saved = {name: floats[name].copy() for name in staged.keys() & floats.keys()}
         self._saved_floats = saved | self._saved_floats

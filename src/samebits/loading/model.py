@@ -115,14 +115,29 @@ def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, model: Model) -> fr
     return frozenset(found)
 
 
-def portable(config: EngineConfig) -> EngineConfig:
-    """The same options for a process on another node, which has another working directory."""
+def pinned(
+    model: str | os.PathLike[str], checkpoint: Checkpoint, config: EngineConfig
+) -> tuple[str, EngineConfig]:
+    """The model and its options for another process, which may start next week, in another folder.
+
+    Paths become absolute, and a Hub model gets its commit.
+    """
+    config, files = _with_absolute_paths(config), checkpoint.adapter or checkpoint.origin
+    if files.on_hub:
+        return os.fspath(model), replace(config, revision=files.folder.name)
+    return os.path.abspath(files.folder if checkpoint.adapter else checkpoint.path), config
+
+
+def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
     paths = {"tokenizer": config.tokenizer, "download_dir": config.download_dir}
     if config.generation_config not in ("auto", "vllm"):
         paths["generation_config"] = config.generation_config
     folders: dict[str, Any] = {
         name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
     }
+    for name in ("kv_cache_dir", "record"):
+        if path := getattr(config, name):
+            folders[name] = os.path.abspath(os.path.expanduser(path))
     adapters = [
         json.dumps({"name": name, "path": os.path.abspath(path) if os.path.isdir(path) else path})
         for name, path in config.named_adapters().items()

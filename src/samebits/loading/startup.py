@@ -91,8 +91,10 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
     cache_identity_of = partial(take_cache_identity, checkpoint, processor, runner)
     weights = LiveWeights(target, ledger, backend, fingerprint_of, cache_identity_of)
     adapters = Adapters(ledger, backend, config)
+    fingerprint = weights.fingerprint()
     info = ModelInfo(
-        base_fingerprint=weights.fingerprint(),
+        base_fingerprint=fingerprint.value,
+        fingerprint_parts=fingerprint.parts,
         input_identity=take_input_identity(processor),
         vocab=runner.vocab,
         max_model_len=longest,

@@ -27,11 +27,7 @@ class Access:
             self._check_key(headers)
 
     def _check_key(self, headers: Headers) -> None:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-        pairs = (
-            (offered.encode("latin-1"), key) for offered in given if offered for key in self._keys
-        )
+        pairs = ((x.encode("latin-1"), key) for x in offered_keys(headers) for key in self._keys)
         if not any(secrets.compare_digest(*pair) for pair in pairs):
             raise ApiError(401, "the API key is missing or wrong")
 
@@ -64,6 +60,12 @@ class Access:
                 f"a web page at {origin[:200]!r} may not call this server; name it in "
                 "--allowed-origins, or set an API key",
             )
+
+
+def offered_keys(headers: Headers) -> list[str]:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    given = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+    return list(filter(None, given))
 
 
 def _host_name(host: str) -> str:

@@ -131,7 +131,7 @@ class Admin:
             self._admit()
             try:
                 info = await self._handler.engines.command(command)
-                self._served.intake = self._served.intake.with_info(info)
+                await self._served.adopt(info)
                 if command.name == "sleep":
                     self._asleep = set(SLEEPING_PARTS)
                 elif command.name == "wake_up":

@@ -17,7 +17,7 @@ from .admin import Admin
 from .api.bodies import Body
 from .api.chat import ChatRequest
 from .api.common import Api, Generating
-from .api.encoding import Json, encode_large
+from .api.encoding import Json, json_response
 from .api.events import EventRequest
 from .api.generation import Generation
 from .api.messages.request import CountRequest
@@ -25,12 +25,15 @@ from .api.responses.request import ResponsesRequest
 from .api.table import MODEL_ROUTES
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from .api.tokens import render
+from .conversations import Conversations
 from .description import Description
 from .errors import EXPECTED, ApiError, ErrorBody, checking_request, explain
 from .handler import Handler
 from .middleware import RequestMiddleware
+from .recording import Caller
+from .stored_responses import StoredResponses
 
-SEED_HEADER = "X-Samebits-Seed"
+SEED_HEADER, FINGERPRINT_HEADER = "X-Samebits-Seed", "X-Samebits-Fingerprint"
 
 
 class Routes:
@@ -44,6 +47,8 @@ class Routes:
 
     def endpoint_for(self, api: type[Api]) -> Callable[..., Awaitable[Response]]:
         async def endpoint(body: Any, request: Request) -> Response:
+            if wanted := request.headers.get(FINGERPRINT_HEADER):
+                body.system_fingerprint = body.system_fingerprint or wanted
             if issubclass(api, Generating):
                 return await self._generate(api, body, request)
             return await self._whole(api, body, request)
@@ -59,15 +64,15 @@ class Routes:
 
     def render(self, body: ChatRequest) -> Response:
         with checking_request():
-            return _json(render(self._served, body))
+            return json_response(render(self._served, body))
 
     def tokenize(self, body: TokenizeRequest) -> Response:
         with checking_request():
-            return _json(tokenize(self._served, body))
+            return json_response(tokenize(self._served, body))
 
     def detokenize(self, body: DetokenizeRequest) -> Response:
         with checking_request():
-            return _json(detokenize(self._served, body))
+            return json_response(detokenize(self._served, body))
 
     async def tokenizer_info(self) -> Json:
         intake = self._served.intake
@@ -88,18 +93,22 @@ class Routes:
                 raise ApiError(400, f"{SEED_HEADER} must be an integer, got {seed[:40]!r}")
             body.seed = int(seed)
         if body.stream:
-            events = await self._handler.stream(api, body, request.state.cleanup)
+            caller = self._caller(request)
+            events = await self._handler.stream(api, body, request.state.cleanup, caller)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(events, 200, headers, "text/event-stream")
         return await self._whole(api, body, request)
 
     async def _whole(self, api: type[Api], body: Body, request: Request) -> Response:
-        whole = await self._handler.whole(api, body, request.state.cleanup)
-        return await asyncio.to_thread(_json, whole)
+        whole = await self._handler.whole(api, body, request.state.cleanup, self._caller(request))
+        return await asyncio.to_thread(json_response, whole)
+
+    def _caller(self, request: Request) -> Caller:
+        return Caller.of(request.headers, self._served.options.keys())
 
     def _count(self, body: EventRequest) -> int:
         with checking_request():
-            turn = self._served.with_template(body.turn(), body)
+            turn = self._served.with_template(body.with_history(self._served.store).turn(), body)
             return self._served.intake_for(body.model).count_tokens(turn)
 
 
@@ -122,16 +131,15 @@ def create_app(handler: Handler) -> ASGIApp:
     app.head("/health", include_in_schema=False)(routes.health)
     app.get("/metrics", response_class=PlainTextResponse)(routes.metrics)
     Description(handler, app).add_routes()
+    if store := handler.served.store:
+        StoredResponses(store).add_routes(app)
+        Conversations(store, options).add_routes(app)
     if options.enable_updates:
         Admin(handler).add_routes(app)
     for kind in (*EXPECTED, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     guarded, origins = RequestMiddleware(app, options), options.allowed_origins
     return CORSMiddleware(guarded, origins, ["*"], ["*"]) if origins else guarded
-
-
-def _json(value: Json) -> Response:
-    return Response(encode_large(value), media_type="application/json")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -39,22 +39,22 @@ class ApiError(Exception):
         status: int,
         message: str,
         param: str | None = None,
-        details: dict[str, str] | None = None,  # only Anthropic's errors have them
+        code: str | None = None,  # by default, the status
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self._details = status, param, details
+        self.status, self.param, self._code = status, param, code
 
     @property
     def message(self) -> str:
         return str(self).encode(errors="replace").decode()  # it may quote a lone surrogate
 
     def body(self, path: str = "") -> dict[str, Any]:
-        message, code = self.message, str(self.status)
+        message, code = self.message, self._code or str(self.status)
         if TOO_LONG in message:  # some clients recognise an overflow by its code, some by its words
             message, code = f"prompt is too long: {message}", "context_length_exceeded"
         if path.startswith(MESSAGES):
             kind = ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
-            details = {"details": self._details} if self._details else {}
+            details = {"details": {"error_code": self._code}} if self._code else {}
             return {"type": "error", "error": {"type": kind, "message": message, **details}}
         kind = KINDS.get(self.status, "invalid_request_error")
         detail = ErrorDetail(message=message, type=kind, param=self.param, code=code)

@@ -20,9 +20,12 @@ from .api.encoding import Json
 from .api.generation import Generation
 from .errors import ApiError, checking_request
 from .options import ServerOptions
+from .recording import Caller, Recording
 from .streaming import EventStream
 
 MAX_PLACES = 64  # the most queue places for one request
+
+NOBODY = Caller()
 
 A = TypeVar("A", bound=Api)
 
@@ -68,24 +71,33 @@ class Handler:
     @classmethod
     def of(cls, service: Service, options: ServerOptions, max_queued: int | None = None) -> Self:
         """A handler in front of one engine process."""
-        served = Served(options, service.engine.info, service.processor, service.config)
+        info = service.engine.info
+        served = Served(options, info, service.processor, service.config, service.recorder)
         return cls(served, service.engine, max_queued)
 
-    async def whole(self, api: Callable[[Served, Any], Api], body: Any, cleanup: ExitStack) -> Json:
+    async def whole(
+        self,
+        api: Callable[[Served, Any], Api],
+        body: Any,
+        cleanup: ExitStack,
+        caller: Caller = NOBODY,
+    ) -> Json:
         async with self._until_stopped():
-            builder, deltas = await self._start(api, body, cleanup)
+            builder, deltas = await self._start(api, body, cleanup, caller)
             received = [delta async for delta in deltas]
-        return await asyncio.to_thread(builder.whole, received)
+        whole = await asyncio.to_thread(builder.whole, received)
+        await _store(builder, caller)
+        return whole
 
     async def stream(
-        self, api: type[Generating], body: Generation, cleanup: ExitStack
+        self, api: type[Generating], body: Generation, cleanup: ExitStack, caller: Caller = NOBODY
     ) -> EventStream:
         """Start a request, and return its stream.
 
         A refusal is raised here, before the stream starts.
         """
         async with self._until_stopped():
-            builder, deltas = await self._start(api, body, cleanup)
+            builder, deltas = await self._start(api, body, cleanup, caller)
 
         async def until_stopped() -> AsyncIterator[Delta]:
             while True:
@@ -95,7 +107,8 @@ class Handler:
                     return
                 yield delta
 
-        stream = EventStream(builder, until_stopped(), partial(self.engines.release, builder.id))
+        release = partial(self.engines.release, builder.id)
+        stream = EventStream(builder, until_stopped(), release, partial(_store, builder, caller))
         cleanup.callback(stream.close)
         return stream
 
@@ -123,7 +136,7 @@ class Handler:
             raise Aborted("the server is stopping, and its --shutdown-timeout has passed") from None
 
     async def _start(
-        self, api: Callable[[Served, Any], A], body: Any, cleanup: ExitStack
+        self, api: Callable[[Served, Any], A], body: Any, cleanup: ExitStack, caller: Caller
     ) -> tuple[A, AsyncIterator[Delta]]:
         arrived = time.monotonic()
         self.served.check_name(body.model)
@@ -131,14 +144,26 @@ class Handler:
             raise ApiError(503, f"the server is at its limit of {self._max_queued} open requests")
         self._hold(1, cleanup)
         with checking_request():
-            builder = await to_cancellable_thread(api, self.served, body)
+            builder = await to_cancellable_thread(self._check, api, body, caller)
         half = math.ceil((self._max_queued or 1) / 2)
         self._hold(min(len(builder.requests), MAX_PLACES, half) - 1, cleanup)
         cleanup.callback(self.engines.release, builder.id)
         while not self.admitting.is_set():
             await self.admitting.wait()
         batches = await self.engines.submit(builder.id, builder.requests, arrived)
-        return builder, _one_by_one(batches, builder)
+        recording = None
+        if self.served.recorder and isinstance(builder, Generating):
+            recording = Recording(self.served.recorder, builder, caller, arrived)
+            cleanup.callback(recording.close)
+        return builder, _one_by_one(batches, builder, recording)
+
+    def _check(self, api: Callable[[Served, Any], A], body: Any, caller: Caller) -> A:
+        builder = api(self.served, body)
+        if (recorder := self.served.recorder) and isinstance(builder, Generating):
+            builder.requests = [
+                recorder.with_fork_noise(x, caller.session) for x in builder.requests
+            ]
+        return builder
 
     def _hold(self, places: int, cleanup: ExitStack) -> None:
         def give_back() -> None:
@@ -148,10 +173,20 @@ class Handler:
         cleanup.callback(give_back)
 
 
-async def _one_by_one(batches: AsyncIterator[list[Delta]], api: Api) -> AsyncIterator[Delta]:
+async def _one_by_one(
+    batches: AsyncIterator[list[Delta]], api: Api, recording: Recording | None
+) -> AsyncIterator[Delta]:
     async for batch in batches:
         for delta in batch:
-            if delta.error:
+            if delta.fingerprint:  # an update may have come first
+                api.answer_under(delta.fingerprint)
+            if recording:
+                await recording.take(delta)
+            if delta.error and not api.reports_errors:
                 raise delta.error
-            api.fingerprint = delta.fingerprint or api.fingerprint  # an update may have come first
             yield delta
+
+
+async def _store(api: Api, caller: Caller) -> None:
+    if api.is_stored:
+        await asyncio.to_thread(api.store, caller.keys)

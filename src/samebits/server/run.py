@@ -8,6 +8,7 @@ import socket
 import uvicorn
 
 from ..config import EngineConfig
+from ..journal.stored import Store
 from ..util.process import shorten_pauses
 from ..worker.client import DEAD
 from ..worker.service import Service
@@ -43,7 +44,9 @@ def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
     listener = bind(options.host, options.port)  # before loading, so a taken port shows at once
     options = options.named(model)
     with Service(model, config, options.served_model_name[0]) as service:
-        server = _Server(Handler.of(service, options, options.max_num_queued_reqs))
+        handler = Handler.of(service, options, options.max_num_queued_reqs)
+        handler.served.store = Store(service.recorder)
+        server = _Server(handler)
         # uvicorn drains on these signals and then raises them again, when nothing is left to do.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from ..util.errors import RequestError
 from ..worker.messages import Delta
@@ -20,10 +20,14 @@ class EventStream:
     """
 
     def __init__(
-        self, api: Generating, deltas: AsyncIterator[Delta], release: Callable[[], None]
+        self,
+        api: Generating,
+        deltas: AsyncIterator[Delta],
+        release: Callable[[], None],
+        store: Callable[[], Awaitable[None]],
     ) -> None:
-        """`release` aborts the request in the engine."""
-        self._api, self._release = api, release
+        """`release` aborts the request in the engine, and `store` keeps the finished reply."""
+        self._api, self._release, self._store = api, release, store
         self._unread = deque[tuple[bytes, int]]()  # events, each with its share of the backlog
         self._backlog, self._changed = 0, asyncio.Event()
         self._add(api.stream_start())
@@ -59,7 +63,10 @@ class EventStream:
                 if delta.prompt_logprobs:  # these are slow to encode, and have their own limit
                     self._add(await asyncio.to_thread(self._api.stream_delta, delta))
                 else:
-                    self._add(events := self._api.stream_delta(delta), len(events))
+                    events = self._api.stream_delta(delta)
+                    if delta.finish_reason:  # the client may refer to the reply once it ends
+                        await self._store()
+                    self._add(events, len(events))
                 await asyncio.sleep(0)  # so that a burst of deltas is sent as it is encoded
             self._add(self._api.stream_end())
         except EXPECTED as error:

@@ -124,6 +124,7 @@ class Job:
                 text=choice.text_after(old),
                 exit_loops=list(made.exit_loops[old:]),
                 logprobs=None if made.logprobs is None else list(made.logprobs[old:]),
+                token_logprobs=choice.token_logprobs[old : len(made.token_ids)],
                 finish_reason=made.finish_reason,
                 stop_reason=made.stop_reason,
                 error=choice.error,

@@ -4,13 +4,14 @@ A job is a group of requests from one API call.
 """
 
 from collections import abc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ..backends.ops import Array
 from ..config import EngineConfig
 from ..engine.records import Stats
 from ..engine.request import ResumeState
+from ..engine.transcript import Generated
 from ..intake.checked import Checked, ModelInfo
 from ..outputs import Logprobs
 from ..storage.snapshots import Snapshot
@@ -82,6 +83,7 @@ class Delta:
     text: str
     exit_loops: list[int]
     logprobs: list[Logprobs] | None = None
+    token_logprobs: list[float] = field(default_factory=list)  # if the request has a source
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     error: RequestError | EngineError | None = None  # with the finish reason "error"
@@ -107,6 +109,7 @@ def join(deltas: list[Delta]) -> list[Delta]:
             and [x for delta in choice_deltas for x in delta.logprobs or ()],
             sampling_mask=choice_deltas[0].sampling_mask
             and [x for delta in choice_deltas for x in delta.sampling_mask or ()],
+            token_logprobs=[x for delta in choice_deltas for x in delta.token_logprobs],
             exit_loops=[depth for delta in choice_deltas for depth in delta.exit_loops],
             finish_reason=choice_deltas[-1].finish_reason,
             stop_reason=choice_deltas[-1].stop_reason,
@@ -114,6 +117,14 @@ def join(deltas: list[Delta]) -> list[Delta]:
         )
         for _, choice_deltas in sorted(choices.items())
     ]
+
+
+def generated(deltas: list[Delta], choices: int) -> list[Generated]:
+    """What each choice of one prompt has generated in these deltas, which may be nothing."""
+    found = [Generated([], [], None, [], "", None, None)] * choices
+    for whole in join(deltas):
+        found[whole.choice] = Generated(*(getattr(whole, name) for name in Generated._fields))
+    return found
 
 
 class PromptScores(NamedTuple):

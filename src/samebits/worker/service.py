@@ -4,6 +4,7 @@ from typing import Self
 
 from ..config import EngineConfig
 from ..intake.processor import Processor
+from ..journal.recorder import Recorder
 from ..loading.model import find_checkpoint
 from .client import EngineClient
 
@@ -13,6 +14,7 @@ class Service:
         """`name` labels the engine's metrics."""
         checkpoint = find_checkpoint(model, config)
         self.config, self.processor = config, Processor(checkpoint, config)
+        self.recorder = Recorder.open(model, checkpoint, config)
         self.engine = EngineClient(checkpoint, config, name)
 
     def __enter__(self) -> Self:
@@ -20,3 +22,5 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.engine.close()
+        if self.recorder:
+            self.recorder.close()

@@ -170,6 +170,7 @@ def check_example(data, scenario, scale, folders, trace):
             del schedule["kv_cache_dir"]
     trace.unlink(missing_ok=True)
     schedule["trace_file"] = data.draw(some(None, trace))
+    schedule["record"] = data.draw(some(None, None, trace.parent / "runs"))
     workload = data.draw(
         st.lists(requests(family, scale), min_size=1, max_size=scale.most_requests)
     )

@@ -1,5 +1,6 @@
 """What APIs share: turning deltas into one response, or into a stream of chunks."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -12,14 +13,16 @@ from ...config import EngineConfig
 from ...intake.checked import Checked, CheckedParams, CheckedRequest, ModelInfo
 from ...intake.intake import Intake
 from ...intake.processor import Processor
-from ...outputs import Logprobs
+from ...journal.recorder import Recorder
+from ...journal.stored import Store
+from ...outputs import Logprobs, finite
 from ...util import checks
 from ...util.errors import RequestError
 from ...worker.messages import Delta, join
 from ..errors import ApiError
 from ..limits import MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, MAX_SEQUENCE_TOKENS, MAX_TRAINER_LOGPROBS
 from ..options import ServerOptions
-from .encoding import Json, encode, encode_large, finite
+from .encoding import Json, encode, encode_large
 from .generation import Generation, StreamOptions
 
 DONE = b"data: [DONE]\n\n"
@@ -29,7 +32,12 @@ class Served:
     """The served model: its names, its options and its intake."""
 
     def __init__(
-        self, options: ServerOptions, info: ModelInfo, processor: Processor, config: EngineConfig
+        self,
+        options: ServerOptions,
+        info: ModelInfo,
+        processor: Processor,
+        config: EngineConfig,
+        recorder: Recorder | None = None,
     ) -> None:
         if config.max_logprobs is None:
             limit = MAX_TRAINER_LOGPROBS if options.enable_updates else MAX_LOGPROBS
@@ -38,6 +46,16 @@ class Served:
         self.config, self.intake = config, Intake(info, processor, config)
         for name in info.named_adapters:
             self.check_adapter_name(name)
+        self.store: Store | None = None  # a batch has none
+        self.recorder = recorder
+        if recorder:
+            recorder.note(info)
+
+    async def adopt(self, info: ModelInfo) -> None:
+        """Go on under the weights and adapters that a command has left."""
+        self.intake = self.intake.with_info(info)
+        if self.recorder:
+            await asyncio.wrap_future(self.recorder.thread.submit(self.recorder.note, info))
 
     @property
     def names(self) -> list[str]:
@@ -50,11 +68,12 @@ class Served:
 
     def with_template(self, turn: ChatTurn, body: Any) -> ChatTurn:
         """The turn, under the request's own chat template if it has one."""
-        if not body.chat_template:
-            return turn
-        if not self.options.trust_request_chat_template:
+        self.check_template(body.chat_template or None)
+        return replace(turn, template=body.chat_template) if body.chat_template else turn
+
+    def check_template(self, template: str | None) -> None:
+        if template is not None and not self.options.trust_request_chat_template:
             raise ValueError("chat_template in a request needs --trust-request-chat-template")
-        return replace(turn, template=body.chat_template)
 
     def check_adapter_name(self, name: str) -> None:
         if name in self.model_names:
@@ -76,14 +95,28 @@ class Api(ABC):
     body_type: Any
     id_prefix: str  # with its separator
     requests: abc.Sequence[Checked]
+    reports_errors = False  # whether a choice's error is part of the reply, and not the request's
 
     def __init__(self, served: Served, body: Any) -> None:
         self.intake, self.body = served.intake_for(body.model), body
-        self.model_name, self.fingerprint = (
-            body.model or served.names[0],
-            self.intake.info.fingerprint,
-        )
+        self.served, self.model_name = served, body.model or served.names[0]
+        self.answer_under(self.intake.info.fingerprint)
         self.id, self.created = self.new_id(), int(time.time())
+
+    def answer_under(self, fingerprint: str) -> None:
+        """Note the answer's fingerprint, unless the request insists on another."""
+        self.fingerprint = fingerprint
+        if (wanted := self.body.system_fingerprint) not in (None, "", fingerprint):
+            message = f"the request insists on {wanted[:100]!r}, and the model has {fingerprint!r}"
+            raise ApiError(400, message, "system_fingerprint", "fingerprint_mismatch")
+
+    def store(self, keys: abc.Collection[str]) -> None:
+        """Keep the finished reply for later requests, if `is_stored`. `keys` are API keys."""
+        raise NotImplementedError
+
+    @property
+    def is_stored(self) -> bool:
+        return False
 
     def new_id(self) -> str:
         return self.id_prefix + uuid.uuid4().hex

@@ -1,6 +1,6 @@
 """/v1/completions."""
 
-from ...outputs import Logprobs
+from ...outputs import Logprobs, finite
 from ...params import SamplingParams
 from ...text.offsets import Offsets, offsets_in
 from ...util import checks
@@ -8,7 +8,7 @@ from ...worker.messages import Delta
 from ..limits import MAX_PROMPTS, MAX_SEQUENCES
 from .bodies import LogprobCount, Prompts, each_prompt
 from .common import ResponseBuilder, Served
-from .encoding import Json, finite
+from .encoding import Json
 from .generation import Generation
 
 

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from ...chat.reply import Reply
-from ...outputs import Logprob, Logprobs
+from ...outputs import Logprob, Logprobs, finite
 from .common import Generating, Served
-from .encoding import Json, finite
+from .encoding import Json
 from .forms import check_schema_size
 
 

@@ -1,18 +1,14 @@
 """Responses as bytes."""
 
 import json
-import math
 from collections.abc import Iterator
 from typing import Any
+
+from starlette.responses import Response
 
 Json = dict[str, Any]
 
 SLICE = 256  # list entries that are encoded at a time
-
-
-def finite(logprob: float) -> float:
-    """A logprob that JSON can hold, since JSON has no infinities."""
-    return logprob if math.isfinite(logprob) else -9999.0
 
 
 def encode(value: Any) -> bytes:
@@ -24,6 +20,10 @@ def encode_large(value: Json) -> bytes:
     stream.
     """
     return b"".join(_pieces(value))
+
+
+def json_response(value: Json) -> Response:
+    return Response(encode_large(value), media_type="application/json")
 
 
 def _pieces(value: Any) -> Iterator[bytes]:

@@ -3,15 +3,18 @@
 A whole response is what the stream's events add up to, so the two cannot differ.
 """
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from ...chat.reply import Block, Reply
 from ...chat.turn import ChatTurn
 from ...intake.checked import CheckedRequest
+from ...journal.stored import Store
 from ...worker.messages import Delta, join
 from ..errors import ApiError
+from ..limits import MAX_BODY_BYTES, MAX_MESSAGES
 from .common import Served
 from .conversation import Conversing
 from .encoding import Json, encode
@@ -35,13 +38,17 @@ class EventRequest(Generation):
     @abstractmethod
     def turn(self) -> ChatTurn: ...
 
+    @abstractmethod
+    def with_history(self, store: Store | None) -> Self:
+        """The body with the stored history that it refers to, as if it had been sent whole."""
+
     def logprob_count(self) -> int | None:
         return None
 
 
 class EventApi(Conversing):
     def __init__(self, served: Served, body: EventRequest) -> None:
-        super().__init__(served, body)
+        super().__init__(served, body.with_history(served.store))
         self.block: Block | None = None  # the open block
         self.deltas: list[Delta] = []
 
@@ -135,6 +142,20 @@ class EventApi(Conversing):
         return b"".join(
             b"event: %s\ndata: %s\n\n" % (x["type"].encode(), encode(x)) for x in stamped
         )
+
+
+def within_limits(history: Iterable[Json]) -> list[Json]:
+    """A history's items or messages, unless they are more than one body could bring."""
+    taken, size = [], 0
+    for entry in history:
+        taken.append(entry)
+        size += len(json.dumps(entry, ensure_ascii=False, separators=(",", ":")))
+        if len(taken) > MAX_MESSAGES or size > MAX_BODY_BYTES:
+            raise ValueError(
+                f"the whole history is past the limit of {MAX_MESSAGES} entries or of "
+                f"{MAX_BODY_BYTES} bytes"
+            )
+    return taken
 
 
 def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> Json:

@@ -66,6 +66,7 @@ class Prediction(Body):
 
 class Generation(Sampling):  # type: ignore[misc]
     model: str | None = None
+    system_fingerprint: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     priority: int | None = None

@@ -35,6 +35,7 @@ def _named(*names: str, **others: Any) -> Any:
 
 class PoolingBody(Body):
     model: str | None = None
+    system_fingerprint: str | None = None
     use_activation: bool | None = _named("use_activation", "normalize", "activation", default=None)
     truncate_prompt_tokens: Annotated[int, Ge(-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None

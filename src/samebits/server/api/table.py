@@ -7,6 +7,7 @@ from .common import Api
 from .completions import Completion
 from .messages.events import Messages
 from .pooling import Classify, Embeddings, Pooling, Rerank, ScoreApi
+from .replay import Replay
 from .responses.events import Responses
 from .tokens import Tokens
 
@@ -23,6 +24,7 @@ MODEL_ROUTES = (
     ModelRoute(Responses, ("/v1/responses",), "/v1/responses"),
     ModelRoute(Messages, ("/v1/messages",), "/v1/messages"),
     ModelRoute(Tokens, ("/inference/v1/generate",), None),
+    ModelRoute(Replay, ("/v1/replay",), None),
     ModelRoute(Embeddings, ("/v1/embeddings",), "/v1/embeddings"),
     ModelRoute(Pooling, ("/pooling",), "/v1/pooling"),
     ModelRoute(Classify, ("/classify",), "/v1/classify"),

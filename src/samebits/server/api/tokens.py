@@ -5,13 +5,13 @@ from typing import Any
 from pydantic import model_validator
 
 from ...intake.prompts import Prompt
-from ...outputs import Logprobs
+from ...outputs import Logprobs, finite
 from ...params import SamplingParams
 from ...worker.messages import Delta
 from .bodies import Integers, LogprobCount, Strings, Tolerant
 from .chat import ChatRequest
 from .common import ResponseBuilder, Served
-from .encoding import Json, finite
+from .encoding import Json
 from .generation import Generation
 
 

@@ -1,6 +1,6 @@
 """A reply, as the blocks and events of a message."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ....chat.parsing.values import decode
 from ....chat.reply import Block
@@ -25,6 +25,16 @@ class Messages(EventApi):
     def __init__(self, served: Served, body: MessagesRequest) -> None:
         super().__init__(served, body)
         self._content: list[Json] = []  # the closed blocks
+
+    @property
+    def is_stored(self) -> bool:
+        return self.body.thread is not None
+
+    def store(self, keys: Collection[str]) -> None:
+        assert self.served.store
+        thread = self.body.thread_fields()
+        thread["messages"].append({"role": "assistant", "content": self._content})
+        self.served.store.put(self.id, {(self.id, "thread"): thread}, keys)
 
     def begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.response()}

@@ -3,12 +3,13 @@
 import functools
 import logging
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from ....chat.capabilities import effort_variables
 from ....chat.turn import ChatTurn, ReplyRules
+from ....journal.stored import Store
 from ....params import SamplingParams
 from ....util import checks
 from ....util.fields import Count
@@ -16,7 +17,7 @@ from ...errors import ApiError
 from ...limits import MAX_MESSAGES
 from ..bodies import Tolerant
 from ..encoding import Json
-from ..events import EventRequest, function_tool
+from ..events import EventRequest, function_tool, within_limits
 from ..forms import ResponseFormat
 from ..generation import Stops
 from .blocks import Content, Message, add_message
@@ -66,6 +67,11 @@ class OutputConfig(Tolerant):
     format: ResponseFormat | None = None
 
 
+class Thread(Tolerant):
+    type: Literal["create", "continue"]
+    previous_message_id: str | None = None
+
+
 class CountRequest(EventRequest):
     messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     system: Content | None = None
@@ -76,17 +82,33 @@ class CountRequest(EventRequest):
     output_format: ResponseFormat | None = None  # the older name of output_config.format
     cache_control: Any = None
     context_management: Any = None
-    thread: Any = None
+    thread: Thread | None = None
 
-    @field_validator("thread")
-    @classmethod
-    def _refuse_threads(cls, value: Any) -> None:
-        """Refuse `thread`, with the error code on which Anthropic's SDK resends the whole
-        conversation.
+    def with_history(self, store: Store | None) -> Self:
+        """The body with its thread's system prompt, tools and messages.
+
+        Anthropic's SDK knows these errors' codes, and then sends the whole conversation again.
         """
-        if value is not None:
-            message = "this server stores nothing; send the whole conversation, without thread"
-            raise ApiError(400, message, "thread", {"error_code": "thread_unsupported_request"})
+        if self.thread and not store:
+            message = "a batch stores nothing; send the whole conversation, without thread"
+            raise ApiError(400, message, "thread", "thread_unsupported_request")
+        if not (store and self.thread and self.thread.type == "continue"):
+            return self
+        name = checks.text("thread.previous_message_id", self.thread.previous_message_id)
+        if (held := store.get("thread", name)) is None:
+            message = f"no thread ends at {name[:200]!r}: it is unknown, or has been evicted"
+            raise ApiError(404, message, "thread", "thread_not_found")
+        given = self.thread_fields()
+        if changed := [x for x in ("system", "tools") if given.get(x) and given[x] != held.get(x)]:
+            message = f"a thread keeps the {' and '.join(changed)} that it was created with"
+            raise ApiError(400, message, "thread", "thread_fingerprint_mismatch")
+        held["messages"] = within_limits(held["messages"] + given["messages"])
+        whole = CountRequest.model_validate(held)
+        return self.model_copy(update={name: getattr(whole, name) for name in held})
+
+    def thread_fields(self) -> Json:
+        fields = {"system", "tools", "messages"}
+        return self.model_dump(include=fields, exclude_unset=True, warnings=False)
 
     def turn(self) -> ChatTurn:
         messages: list[Json] = []

@@ -1,1 +1,1 @@
-"""/v1/responses. Nothing is stored, so each request brings its whole history."""
+"""/v1/responses."""

@@ -1,15 +1,22 @@
 """A reply, as the items and events of a response."""
 
+import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
 
 from ....chat.parsing.values import decode
 from ....chat.reply import Block
+from ....intake.source import describe_params
+from ....journal.stored import Kind
+from ....loading.fingerprint import RELEASE_PARTS
 from ....worker.messages import Delta, join
-from ...errors import ApiError
+from ...errors import ApiError, checking_request
 from ..common import Served
 from ..encoding import Json
 from ..events import EventApi
+from .history import extend_conversation, resolved
 from .request import ResponsesRequest
 
 # For each type of item: its id's prefix, the name of its text's events, and that text's field.
@@ -23,13 +30,32 @@ KINDS = {
 
 class Responses(EventApi):
     body_type = ResponsesRequest
-    id_prefix = "resp-"  # after "resp_", LangChain would send only a previous_response_id
+    id_prefix = "resp_"
 
     def __init__(self, served: Served, body: ResponsesRequest) -> None:
         super().__init__(served, body)
         self._params = self.request.params  # as asked for; an audit may shorten the request's
         self._items: list[Json] = []
         self._numbers = itertools.count()
+        self._earlier = len(self.body.input) - len(body.input)  # items that came from the store
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.served.store and (self.body.store is not False or self.body.conversation))
+
+    def store(self, keys: Collection[str]) -> None:
+        store, body = self.served.store, self.body
+        assert store
+        given = list(resolved(store, body.input))
+        if body.store is not False:
+            entries: dict[tuple[str, Kind], Json] = {(x["id"], "item"): x for x in self._items}
+            entries[self.id, "response"] = {"input": given} | self.response()
+            store.put(self.id, entries, keys)
+        if body.conversation:
+            with checking_request():
+                extend_conversation(
+                    store, body.conversation, given[self._earlier :] + self._items, keys
+                )
 
     def begin(self) -> Iterator[Json]:
         yield {"type": "response.created", "response": self.response()}
@@ -91,28 +117,50 @@ class Responses(EventApi):
     def response(self) -> Json:
         body, params = self.body, self._params
         status = _status(self.finished) if self.finished else "in_progress"
-        return {
-            "id": self.id,
-            "object": "response",
-            "created_at": self.created,
-            "model": self.model_name,
-            "status": status,
-            "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
-            else None,
-            "output": self._items,
-            "usage": self._usage() if self.finished else None,
-            "instructions": body.instructions,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools or ()],
-            "tool_choice": body.tool_choice or "auto",
-            "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "max_output_tokens": params.max_tokens,
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "metadata": body.metadata,
-            "store": False,
-        } | self.extras()
+        return (
+            {
+                "id": self.id,
+                "object": "response",
+                "created_at": self.created,
+                "model": self.model_name,
+                "status": status,
+                "error": None,
+                "incomplete_details": {"reason": "max_output_tokens"}
+                if status == "incomplete"
+                else None,
+                "output": self._items,
+                "usage": self._usage() if self.finished else None,
+                "instructions": body.instructions,
+                "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools or ()],
+                "tool_choice": body.tool_choice or "auto",
+                "parallel_tool_calls": body.parallel_tool_calls is not False,
+                "max_output_tokens": params.max_tokens,
+                "temperature": params.temperature,
+                "top_p": params.top_p,
+                "metadata": body.metadata,
+                "store": bool(self.served.store) and body.store is not False,
+            }
+            | self._history()
+            | self.extras()
+        )
+
+    def _history(self) -> Json:
+        if name := self.body.conversation:
+            return {"conversation": {"id": name}}
+        previous = self.body.previous_response_id
+        return {"previous_response_id": previous} if previous else {}
+
+    @cached_property
+    def _settings(self) -> str:
+        """All that decides an item, besides the tokens and the noise, which its block's id covers.
+
+        An `item_reference` names only the id, so items that differ must never share one.
+        """
+        params = describe_params(replace(self._params, seed=None, noise_key=None))
+        parts = self.served.intake.info.fingerprint_parts
+        model = [value for name, value in parts.items() if name not in RELEASE_PARTS]
+        images = [tile.picture.digest for tile in self.request.tiles]
+        return repr((params, model, self.request.adapter, images, self._chat.functions))
 
     def _item(self, block: Block) -> Json:
         fields: Json
@@ -126,11 +174,8 @@ class Responses(EventApi):
             name = tool.name if tool else block.name
             fields = {"call_id": block.as_tool_call()["id"], "name": name, KINDS[kind][2]: ""}
             fields |= {"namespace": namespace} if namespace else {}
-        return {
-            "type": kind,
-            "id": f"{KINDS[kind][0]}_{block.id}",
-            "status": "in_progress",
-        } | fields
+        digest = hashlib.sha256(ascii((block.id, self._settings)).encode()).hexdigest()[:24]
+        return {"type": kind, "id": f"{KINDS[kind][0]}_{digest}", "status": "in_progress"} | fields
 
     def _of_item(self, name: str) -> Json:
         index = len(self._items) - 1

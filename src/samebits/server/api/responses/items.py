@@ -13,10 +13,6 @@ from ..bodies import Objects, Tolerant, must_be
 from ..encoding import Json
 from ..events import add_to_assistant, tool_call
 
-STATELESS = (
-    "this server stores nothing, so send the whole history in input. With store=false most clients "
-    "do; in the AI SDK, set providerOptions.openai.store to false, or use openai.chat(model)"
-)
 # What OpenAI's own tools leave in a history.
 HOSTED_ITEMS = re.compile(
     "(web_search|file_search|code_interpreter|image_generation|clock)_call(_output)?|mcp_.*"
@@ -67,14 +63,17 @@ class Item(Tolerant):
     tools: Any = None
 
     @property
+    def kind(self) -> str:
+        return self.type or ("item_reference" if self.id and not self.role else "message")
+
+    @property
     def adds_tools(self) -> bool:
         return self.type in ("additional_tools", "tool_search_output") and bool(self.tools)
 
 
 def add_item(messages: list[Json], item: Item) -> None:
     """Translate an item, pass over what a hosted tool has left, and refuse anything else."""
-    kind = item.type or ("item_reference" if item.id and not item.role else "message")
-    match kind:
+    match kind := item.kind:
         case "message" if item.role == "assistant":
             add_to_assistant(messages, "content", text_of(_content(item.content)))
         case "message":
@@ -108,8 +107,8 @@ def add_item(messages: list[Json], item: Item) -> None:
         case _ if kind.removesuffix("_output") in CLIENT_CALLS:
             output = item.output or (item.model_extra or {}).get("status", "")
             _add_result(messages, item, output if isinstance(output, str) else dump(output))
-        case "item_reference" | "compaction":
-            raise ValueError(f"an item of type {kind} cannot be read: {STATELESS}")
+        case "compaction":
+            raise ValueError("an item of type compaction is OpenAI's own, and cannot be read here")
         case _ if not HOSTED_ITEMS.fullmatch(kind):
             raise ValueError(f"an input item of type {kind[:100]!r} is not supported")
 

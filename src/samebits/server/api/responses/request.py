@@ -1,22 +1,25 @@
 """A Responses body, as a turn."""
 
+import itertools
 import re
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ....chat.capabilities import effort_variables
 from ....chat.turn import ChatTurn, ReplyRules
+from ....journal.stored import Store
 from ....util import checks
 from ....util.fields import Count
 from ...limits import MAX_MESSAGES
 from ..bodies import LogprobCount, Strings, Tolerant
 from ..encoding import Json
-from ..events import EventRequest, function_tool
+from ..events import EventRequest, function_tool, within_limits
 from ..forms import ResponseFormat
-from .items import STATELESS, Item, Tool, add_item, full_name
+from .history import earlier_items, resolved
+from .items import Item, Tool, add_item, full_name
 
 # Tools that OpenAI's servers run. Clients add them unasked, so they are passed over.
 HOSTED_TOOLS = re.compile(
@@ -52,16 +55,30 @@ class ResponsesRequest(EventRequest):
     truncation: Literal["disabled"] | None = None
     store: bool | None = None
     prompt_cache_key: str | None = None
-    previous_response_id: Any = None
-    conversation: Any = None
+    previous_response_id: str | None = None
+    conversation: str | None = None
     prompt: Any = None
     background: Any = None
 
-    @field_validator("previous_response_id", "conversation", "prompt", "background")
+    @field_validator("prompt", "background")
     @classmethod
-    def _refuse_state(cls, value: Any) -> None:
+    def _refuse(cls, value: Any) -> None:
         if value:
-            raise ValueError(STATELESS)
+            raise ValueError("this server has no saved prompts and no background responses")
+
+    @field_validator("conversation", mode="before")
+    @classmethod
+    def _read_the_id(cls, value: Any) -> Any:
+        return value.get("id", value) if isinstance(value, dict) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_a_history_stand_alone(cls, body: Any) -> Any:
+        if isinstance(body, dict) and (
+            body.get("previous_response_id") or body.get("conversation")
+        ):
+            return body | {"input": body.get("input") or []}
+        return body
 
     @field_validator("input", mode="before")
     @classmethod
@@ -73,6 +90,13 @@ class ResponsesRequest(EventRequest):
         """The tools, by the name that the model sees. An input item may add or replace some."""
         added = (item.tools for item in self.input if item.adds_tools)
         return {k: x for tools in (self.tools, *added) for k, x in _offered(tools or []).items()}
+
+    def with_history(self, store: Store | None) -> Self:
+        earlier = earlier_items(store, self.previous_response_id, self.conversation)
+        if not earlier and all(item.kind != "item_reference" for item in self.input):
+            return self
+        items = within_limits(itertools.chain(earlier, resolved(store, self.input)))
+        return self.model_copy(update={"input": list(map(Item.model_validate, items))})
 
     def turn(self) -> ChatTurn:
         rules, allowed = self._tool_rules()

@@ -1,0 +1,1 @@
+"""The record of requests and answers, and the stored conversations that share its database."""
