@@ -10,13 +10,15 @@ from .sampling_params import RequestOutputKind, SamplingParams, StructuredOutput
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from .comparison.run import compare
     from .engine_args import EngineArgs
     from .llm import LLM
 else:
 
     def __getattr__(name):
         """Import the engine on first use, so that `samebits --help` need not wait for it."""
-        if module := {"LLM": ".llm", "EngineArgs": ".engine_args"}.get(name):
+        modules = {"LLM": ".llm", "EngineArgs": ".engine_args", "compare": ".comparison.run"}
+        if module := modules.get(name):
             return getattr(import_module(module, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -37,4 +39,5 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "__version__",
+    "compare",
 ]

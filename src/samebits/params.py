@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from annotated_types import Ge, Interval, MinLen
+from annotated_types import Ge, Interval, MaxLen, MinLen
 
 from .util import checks
 from .util.fields import Count, PositiveInt, Share, TokenId, check_fields
@@ -116,8 +116,10 @@ class SamplingParams:
     """Leave special tokens out of the text."""
     logprobs: Annotated[int, Ge(-1)] | None = None
     """Report each generated token's logprob, and those of this many of the likeliest; -1 is all."""
+    logprob_token_ids: Annotated[list[TokenId], MaxLen(128)] | None = None
+    """Report these tokens' logprobs at each generated position, in place of the likeliest's."""
     prompt_logprobs: Annotated[int, Ge(-1)] | None = None
-    """The same for the prompt's tokens."""
+    """Like `logprobs`, for the prompt's tokens."""
     truncate_prompt_tokens: Annotated[int, Ge(-1)] | None = None
     """Keep only this many of the prompt's last tokens. -1 keeps what fits beside max_tokens."""
     structured_outputs: StructuredOutputsParams | None = None

@@ -14,6 +14,7 @@ from ..server.api.table import BATCH_APIS
 from ..server.limits import MAX_BODY_BYTES, MAX_NESTING, check_shape
 from .records import read_records
 
+OWN_KEYS = ("custom_id", "method", "url", "body")
 UNDECODABLE = "it is not UTF-8 or UTF-16 text, or has a \\x escape; save it as JSON in UTF-8"
 
 
@@ -26,6 +27,7 @@ class Entry:
     custom_id: Any = None
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)  # the line's other keys
     problem: str | None = None  # why the request cannot be sent at all
     time: datetime | None = None  # the time that the chat template sees
     adjust: Callable[[Api], None] | None = None  # may edit the checked request before it runs
@@ -83,6 +85,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
             entry = replace(entry, custom_id=_custom_id(request))
             check_shape(text.encode(), "it", MAX_NESTING + 1)  # the body is one level down
             entry = replace(entry, url=_url(request), body=_body(request))
+            entry.extras.update({name: x for name, x in request.items() if name not in OWN_KEYS})
         except ValueError as error:
             entry = replace(entry, problem=str(error))
         except RecursionError:

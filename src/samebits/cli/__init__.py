@@ -12,6 +12,7 @@ from ..version import VERSION
 from .audit import audit
 from .bench import bench
 from .chat import chat
+from .compare import compare
 from .episodes import diff, episodes, forget, show
 from .generate import generate
 from .replay import fork, replay
@@ -27,8 +28,9 @@ app = App(
     version=VERSION,
     suppress_keyboard_interrupt=False,
 )
+MODEL_COMMANDS = (generate, chat, serve, run_batch, audit, compare, verify, bench)
 RECORD_COMMANDS = (episodes, show, replay, fork, diff, forget)
-for command in (generate, chat, serve, run_batch, audit, verify, bench, timeline, *RECORD_COMMANDS):
+for command in (*MODEL_COMMANDS, timeline, *RECORD_COMMANDS):
     app.command(command)
 
 

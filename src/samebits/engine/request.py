@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from collections import abc
 from dataclasses import dataclass
 
 from ..backends.draws import NO_CHOICE, NOT_FINITE, Score
@@ -126,13 +127,15 @@ class Request:
             fingerprint=self.fingerprint,
         )
 
-    def logprobs(self, token: int, score: Score) -> Logprobs:
+    def logprobs(self, token: int, score: Score, listed: abc.Sequence[Score] = ()) -> Logprobs:
         text = self.tokenizer.token_text
         entries = {token: Logprob(score.logprob, score.rank, text(token))}
         for rank, (other, logprob) in enumerate(
             zip(score.top_tokens, score.top_logprobs, strict=True), 1
         ):
             entries[other] = Logprob(logprob, rank, text(other))
+        for other, found in zip(self.checked.params.logprob_token_ids or (), listed, strict=False):
+            entries[other] = Logprob(found.logprob, found.rank, text(other))
         return entries
 
 
@@ -313,7 +316,9 @@ class GeneratingChoice:
             self.token_logprobs.append(sampled.score.logprob)
             self._cumulative += sampled.score.logprob
             if self.request.checked.params.logprobs is not None:
-                self._logprobs.append(self.request.logprobs(sampled.token, sampled.score))
+                self._logprobs.append(
+                    self.request.logprobs(sampled.token, sampled.score, sampled.listed)
+                )
         self._add_text(sampled.token, state)
 
 

@@ -1,6 +1,7 @@
 """Runs spans and reads their tokens, logprobs and pooled rows out of the rows that land."""
 
 import time
+from collections import abc
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,6 +30,7 @@ class Sampled(NamedTuple):
     depth: int
     score: Score | None
     candidates: list[int] | None = None  # the tokens that sampling chose among
+    listed: abc.Sequence[Score] = ()  # the scores of the request's `logprob_token_ids`
 
 
 @dataclass(slots=True)
@@ -244,10 +246,13 @@ class Executor:
             if self._returns_masks:
                 candidates = self._candidates(processed, draws)
         scores = self._score(logits, tokens, tops)
-        for task, token, score, drawn_from in zip(tasks, tokens, scores, candidates, strict=True):
-            result = task.result
+        for row, (task, token, score) in enumerate(zip(tasks, tokens, scores, strict=True)):
+            result, listed = task.result, []
             if len(result.sampled) == result.accepted:
-                result.sampled.append(Sampled(token, task.depth, score, drawn_from))
+                assert result.sampler
+                if score and (ids := result.sampler.params.logprob_token_ids):
+                    listed = self._backend.score(logits[[row] * len(ids)], self._vocab, ids, 0)
+                result.sampled.append(Sampled(token, task.depth, score, candidates[row], listed))
 
     def _candidates(self, processed: Tensor, draws: list[Draw]) -> list[list[int] | None]:
         rows = self._backend.download(processed, self._vocab)

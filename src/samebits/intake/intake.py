@@ -95,6 +95,8 @@ class Intake:
         )
         for name in ("logprobs", "prompt_logprobs"):
             setattr(params, name, self._logprob_count(name, getattr(params, name)))
+        if params.logprob_token_ids:
+            params.logprobs = 0
         own_stops = frozenset(params.stop_token_ids or ())
         ending_ids = own_stops | self.info.eos_ids
         self._check_against_model(params, ending_ids)
@@ -239,7 +241,7 @@ class Intake:
 
     def _check_against_model(self, params: SamplingParams, ending_ids: frozenset[int]) -> None:
         info = self.info
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
             checks.token_ids(name, list(getattr(params, name) or ()), info.vocab)
         for name in ("min_loops", "max_loops"):
             if (loops := getattr(params, name) or 1) > info.num_loops:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _NEVER = """
     audio disable_additional_properties disable_any_whitespace documents
     ec_transfer_params echo functions guided_whitespace_pattern kv_transfer_params logits_processors
-    logprob_token_ids mm_payload prompt_embeds repetition_detection return_prompt_text
+    mm_payload prompt_embeds repetition_detection return_prompt_text
     return_token_offsets return_weight_versions structural_tag suffix use_beam_search vllm_xargs
     watermarking web_search_options whitespace_pattern
 """

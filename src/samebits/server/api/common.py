@@ -181,6 +181,11 @@ class Generating(Api):
             return f"token_id:{token}"
         return self.intake.tokenizer.token_text(token)
 
+    def alternatives(self, entries: Logprobs) -> list[int]:
+        """The tokens of a position's `top_logprobs`, likeliest first."""
+        params, ranked = self.requests[0].params, sorted(entries, key=lambda x: entries[x].rank)
+        return ranked if params.logprob_token_ids else ranked[: params.logprobs]
+
     def take(self, delta: Delta) -> Delta:
         """Count a delta's tokens."""
         self.generated += len(delta.token_ids)

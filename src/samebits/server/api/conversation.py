@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ...chat.reply import Reply
-from ...outputs import Logprob, Logprobs, finite
+from ...outputs import Logprobs, finite
 from .common import Generating, Served
 from .encoding import Json
 from .forms import check_schema_size
@@ -35,9 +35,9 @@ class Conversing(Generating):
         return [chat.reply(choice) for choice in range(chat.request.choices)]
 
     def position(self, token: int, entries: Logprobs) -> Json:
-        def shown(token: int, entry: Logprob) -> Json:
+        def shown(token: int) -> Json:
+            entry = entries[token]
             data = list(self.intake.tokenizer.token_bytes(token))
             return {"token": self.spell(token), "logprob": finite(entry.logprob), "bytes": data}
 
-        best = sorted(entries.items(), key=lambda x: x[1].rank)[: self.requests[0].params.logprobs]
-        return shown(token, entries[token]) | {"top_logprobs": [shown(*pair) for pair in best]}
+        return shown(token) | {"top_logprobs": list(map(shown, self.alternatives(entries)))}

@@ -71,8 +71,7 @@ class Tokens(ResponseBuilder):
             logprob = finite(entries[token].logprob)
             return {"token_id": token, "token": f"token_id:{token}", "logprob": logprob}
 
-        best = sorted(entries, key=lambda x: entries[x].rank)[: self.requests[0].params.logprobs]
-        return shown(token) | {"top_logprobs": list(map(shown, best))}
+        return shown(token) | {"top_logprobs": list(map(shown, self.alternatives(entries)))}
 
 
 def render(served: Served, body: ChatRequest) -> Json:

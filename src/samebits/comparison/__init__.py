@@ -1,0 +1,1 @@
+"""Compares two runs of the same items, with the same noise on both sides."""

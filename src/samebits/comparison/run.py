@@ -1,0 +1,156 @@
+"""Runs a comparison: one side after the other, and then the scores."""
+
+import contextlib
+import importlib.util
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import date, datetime, time
+from pathlib import Path
+from typing import Any
+
+from ..config import EngineConfig
+from ..intake.processor import Processor
+from ..loading.model import find_checkpoint
+from ..util import checks
+from ..util.files import cache_folder
+from .items import GivenItems, Item, paired_items
+from .progress import Progress, key_of
+from .results import Comparison, ItemResult, judge
+from .scoring import ScoreFunction, Scorer, scorer_for
+from .side import Outcome, Settings, Side, load_step
+
+MAX_SAMPLES = 4096
+
+
+def compare(
+    model: str | os.PathLike[str],
+    items: GivenItems,
+    *,
+    against: str | os.PathLike[str] | None = None,
+    against_quantization: str | None = None,
+    against_input: GivenItems | None = None,
+    against_options: Mapping[str, Any] | None = None,
+    samples: int | None = None,
+    score: str | ScoreFunction | None = None,
+    pattern: str | None = None,
+    progress_file: str | os.PathLike[str] | None = None,
+    use_tqdm: bool = True,
+    **options: Any,
+) -> Comparison:
+    """Answer the items with a model (A) and with a changed one (B), under the same noise.
+
+    `items` is a batch file, or its lines as dicts. `options` are `LLM`'s, for both sides.
+    """
+    changes = dict(against_options or {})
+    if against_quantization:
+        changes["quantization"] = None if against_quantization == "none" else against_quantization
+    if against is None and against_input is None and not changes:
+        raise ValueError("give something to compare against: a model, a quantization or an input")
+    models = os.fspath(model), os.fspath(model if against is None else against)
+    configs = _configs(models, options, changes)
+    scorer, paired = scorer_for(score, pattern), paired_items(items, against_input)
+    _check_before_loading(models, configs, paired, scorer, needs_scores=bool(score or pattern))
+    if samples is not None:
+        checks.integer("samples", samples, 1, MAX_SAMPLES)
+
+    path = (
+        Path(progress_file).expanduser()
+        if progress_file
+        else _default_file(models, changes, paired)
+    )
+    settings = Settings(
+        samples, configs[0].seed or 0, datetime.combine(date.today(), time()), use_tqdm
+    )
+    with contextlib.closing(Progress(path)) as progress:
+        with contextlib.ExitStack() as loaded:
+            side = Side(models[0], configs[0], settings, progress)
+            loaded.callback(side.engine.close)
+            entries, info, vocabulary = (
+                [item.a for item in paired],
+                side.engine.info,
+                side.vocabulary,
+            )
+            side.read(entries, ours := side.answer(entries, "A"), None, "A")
+            if (models[0], configs[0]) != (models[1], configs[1]):
+                loaded.close()  # so that only one model needs to fit
+                side = Side(models[1], configs[1], settings, progress)
+                loaded.callback(side.engine.close)
+            entries, other = [item.b for item in paired], side.engine.info
+            theirs = side.answer(entries, "B")
+            if is_alike := side.vocabulary == vocabulary:
+                side.read(entries, theirs, ours, "B")
+        results = [
+            _result(item, (a, b), progress, scorer, is_alike)
+            for item, a, b in zip(paired, ours, theirs, strict=True)
+        ]
+    if not any(result.samples for result in results):
+        raise ValueError(
+            f"no item was answered on both sides: {next(filter(None, results[0].errors))}"
+        )
+    if not progress_file:
+        path.unlink(missing_ok=True)
+    parts = info.fingerprint_parts, other.fingerprint_parts
+    return Comparison(
+        names=(models[0], _name_of(models[1], changes, against_input)),
+        fingerprints=(info.fingerprint, other.fingerprint),
+        fingerprint_differences=[
+            x for x in parts[0] | parts[1] if parts[0].get(x) != parts[1].get(x)
+        ],
+        results=results,
+    )
+
+
+def _configs(
+    models: tuple[str, str], options: dict[str, Any], changes: dict[str, Any]
+) -> tuple[EngineConfig, EngineConfig]:
+    if "record" in options | changes and (options | changes)["record"]:
+        raise ValueError("a comparison is not recorded; its JSON holds every answer")
+    shared = {x: value for x, value in options.items() if x != "revision" or models[0] == models[1]}
+    first = EngineConfig.from_options(options)
+    return first, replace(EngineConfig.from_options(shared | changes), seed=first.seed)
+
+
+def _check_before_loading(
+    models: tuple[str, str],
+    configs: tuple[EngineConfig, EngineConfig],
+    items: list[Item],
+    scorer: Scorer,
+    needs_scores: bool,
+) -> None:
+    """Raise now whatever would otherwise come after the first side's work."""
+    needs_scores = needs_scores or any("expected" in item.a.extras for item in items)
+    if needs_scores and not importlib.util.find_spec("scipy"):
+        raise ValueError('scores need SciPy: pip install "samebits[compare]"')
+    Processor(find_checkpoint(models[1], configs[1]), configs[1])
+
+
+def _result(
+    item: Item,
+    outcomes: tuple[Outcome, Outcome],
+    progress: Progress,
+    scorer: Scorer,
+    is_alike: bool,
+) -> ItemResult:
+    a, b = outcomes
+    if a.error or b.error:
+        return ItemResult(custom_id=item.name, errors=(a.error, b.error))
+    kl = json.loads(progress[b.reading]) if b.reading else [] if is_alike else None
+    steps = load_step(progress, a), load_step(progress, b)
+    try:
+        return judge(item.name, steps, (item.a.extras, item.b.extras), scorer, kl)
+    except ValueError as error:
+        raise ValueError(f"line {item.a.line}: {error}") from error
+
+
+def _default_file(models: tuple[str, str], changes: dict[str, Any], items: list[Item]) -> Path:
+    name = key_of(models, changes, [item.name for item in items]).hex()[:24]
+    return cache_folder() / "comparisons" / f"{name}.sqlite"
+
+
+def _name_of(model: str, changes: dict[str, Any], items: GivenItems | None) -> str:
+    notes = [f"{name}={value}" for name, value in changes.items()]
+    if items is not None:
+        notes.append(f"on {items}" if isinstance(items, str | os.PathLike) else "on other items")
+    return ", ".join([model, *notes])
