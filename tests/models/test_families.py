@@ -216,7 +216,7 @@ def test_gpt2_on_its_released_weights(caplog):
         ("gemma2", "hidden_activation", "relu"),
         ("gemma2", "layer_types", [FULL, "chunked_attention", SLIDING]),
         ("gemma2", "layer_types", [FULL]),
-        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma2", "use_bidirectional_attention", True),
         ("gemma3", "attn_logit_softcapping", 50.0),
         ("gemma4", "use_bidirectional_attention", "all"),
         ("gemma4", "num_kv_shared_layers", 4),

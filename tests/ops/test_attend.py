@@ -25,6 +25,7 @@ SHAPES = {
     "very wide": {"heads": 1, "kv_heads": 1, "dim": 130, "window": 40},
     "a soft cap": {"heads": 2, "kv_heads": 1, "dim": 6, "softcap": 0.7, "window": 20},
     "sinks": {"heads": 6, "kv_heads": 2, "dim": 6, "sinks": True, "window": 3},
+    "a distance bias": {"heads": 4, "kv_heads": 2, "dim": 6, "rotary": 0, "bias_reach": 140},
 }
 # A key that lies between two float16 values may round to either.
 CACHE_ERRORS = {"float32": 0, "float16": 1e-3}
@@ -146,7 +147,10 @@ def test_copied_kv_layers_are_read_as_if_they_had_been_written(bench):
     conforming(bench, compute)
 
 
-@pytest.mark.parametrize("shape", ["grouped, with norms", "no RoPE, an odd head", "wide"])
+@pytest.mark.parametrize(
+    "shape",
+    ["grouped, with norms", "no RoPE, an odd head", "wide", "a window", "sinks", "a distance bias"],
+)
 def test_attention_in_both_directions(make_bench, shape):
     def compute(bench, steps=(((0, range(131)), (1, range(5))),)):
         return attend_in_steps(bench, bench.attention(**SHAPES[shape], causal=False), steps)

@@ -12,7 +12,9 @@ from support.pooling import (
     E5,
     ENCODERS,
     MINILM,
+    MPNET,
     RERANKER,
+    SENTIMENT,
     TEXTS,
     add_modules,
     reference_rows,
@@ -25,6 +27,7 @@ from samebits.checkpoints.files import Files
 from samebits.text.tokenizer import Tokenizer
 
 QUIET = {"use_tqdm": False}
+OTHER_DECODERS = ("llama", "qwen2", "gemma2", "phi3", "olmo3", "granite", "mixtral", "gpt_oss")
 RAW = PoolingParams(task="token_embed", use_activation=False)
 TOKENS = [*random_tokens(140), 1, 7, 0, *random_tokens(30)]  # each family's padding token too
 
@@ -65,15 +68,63 @@ def test_heads_are_transformers(family, head, tmp_path):
     assert abs(probs - torch.tensor(expected).softmax(-1).numpy()).max() < 1e-5
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-@pytest.mark.parametrize("rows", ["CLS", "MEAN"])
-def test_no_batch_order_or_thread_count_moves_a_bit(quantization, rows, folders):
+def test_a_classifier_of_the_mean_with_every_bias(tmp_path):
+    head, biases = "ForSequenceClassification", ("norm", "attention", "mlp", "classifier")
+    changes = {f"{name}_bias": True for name in biases} | {"classifier_pooling": "mean"}
+    folder = save_with_head(tmp_path, "modernbert", head, num_labels=3, **changes)
+    [logits] = LLM(folder).reward(ids(TOKENS), **QUIET)
+    assert abs(logits.outputs.data - reference_rows(folder, TOKENS, head)).max() < 1e-4
+    with pytest.raises(ValueError, match="trained with: the mean"):
+        LLM(folder, pooler_config={"pooling_type": "ALL"})
+
+
+def test_modernberts_released_config_layout(folders, tmp_path):
+    folder = shutil.copytree(folders["modernbert"], tmp_path / "older")
+    older = {"global_rope_theta": 160000.0, "local_rope_theta": 50.0}
+    older |= {"global_attn_every_n_layers": 2, "position_embedding_type": "absolute"}
+    edit_json(folder / "config.json", rope_parameters=None, layer_types=None, **older)
+    assert run(LLM(folder), TOKENS, RAW).outputs == run(LLM(folders["modernbert"]), TOKENS, RAW).outputs
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3", {"use_bidirectional_attention": True, "sliding_window": 23}),
+        *(pytest.param(x, {"is_causal": False}, marks=pytest.mark.full) for x in OTHER_DECODERS),
+        ("qwen3", {"is_causal": False}),
+        ("mistral", {"is_causal": False, "sliding_window": 11}),
+    ],
+)
+def test_a_decoder_that_attends_both_ways(family, changes, tmp_path):
+    folder = save_with_head(tmp_path, family, **changes)
+    expected, llm = reference_rows(folder, TOKENS), LLM(folder, max_num_batched_tokens=16)
+    assert abs(expected[:9] - reference_rows(folder, TOKENS[:9])).max() > 0.01
+    assert abs(run(llm, TOKENS, RAW).outputs.data - expected).max() < 1e-4
+    with pytest.raises(ValueError, match="no head to generate with"):
+        llm.generate("a")
+
+
+@pytest.mark.parametrize("family", ["lfm2", "gemma4", "gpt2", "ouro"])
+def test_other_decoders_refuse_to_attend_both_ways(family, folders):
+    with pytest.raises(ValueError, match=r"is_causal in config\.json"):
+        LLM(folders[family], hf_overrides={"is_causal": False})
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "quantization"),
+    [
+        *(("bert", rows, x) for rows in ("CLS", "MEAN") for x in (None, "int8", "int4")),
+        ("mpnet", "MEAN", None),
+        ("modernbert", "MEAN", None),
+    ],
+)
+def test_no_batch_order_or_thread_count_moves_a_bit(family, rows, quantization, folders):
     prompts = [ids(random_tokens(n, n)) for n in (1, 2, 15, 16, 17, 47, 49, 64, 65, 130, 290)]
     options = {"quantization": quantization, "pooler_config": {"pooling_type": rows}}
-    with LLM(folders["bert"], threads=1, max_num_seqs=1, **options) as lone:
+    with LLM(folders[family], threads=1, max_num_seqs=1, **options) as lone:
         expected = [output.outputs for output in lone.embed(prompts, **QUIET)]
     for schedule in ({"threads": 3, "block_size": 2}, {"threads": 2, "max_num_batched_tokens": 7}):
-        with LLM(folders["bert"], **options, **schedule) as llm:
+        with LLM(folders[family], **options, **schedule) as llm:
             poison_new_blocks(llm)
             for index in reversed(range(len(prompts))):
                 llm.engine.add_request(str(index), prompts[index], PoolingParams())
@@ -94,7 +145,7 @@ def released_embeddings(name, texts, longest):
     return torch.nn.functional.normalize(rows.sum(1)).numpy()
 
 
-@pytest.mark.parametrize(("name", "longest"), [(MINILM, 256), (E5, 512)])
+@pytest.mark.parametrize(("name", "longest"), [(MINILM, 256), (E5, 512), pytest.param(MPNET, 384, marks=pytest.mark.full)])
 def test_released_embeddings(name, longest):
     texts = [*TEXTS, TEXTS[-1] * 5]
     with LLM(name) as llm:
@@ -103,6 +154,16 @@ def test_released_embeddings(name, longest):
     found = np.array([output.outputs.embedding for output in outputs])
     assert abs(found - released_embeddings(name, texts, longest)).max() < 1e-5
     assert len(outputs[-1].prompt_token_ids) == longest
+
+
+@pytest.mark.full
+def test_released_sentiment():
+    outputs = LLM(SENTIMENT).classify(texts := [*TEXTS, "A lovely film."], **QUIET)
+    batch = AutoTokenizer.from_pretrained(SENTIMENT)(texts, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        logits = AutoModelForSequenceClassification.from_pretrained(SENTIMENT)(**batch).logits
+    found = np.array([output.outputs.probs for output in outputs])
+    assert abs(found - logits.softmax(-1).numpy()).max() < 1e-5 and found[-1, 1] > 0.99
 
 
 @pytest.mark.parametrize("kept", [-1, 40, 41])
@@ -210,9 +271,9 @@ def test_the_default_prompt_and_lower_case(bert):
 @pytest.mark.parametrize(
     ("pooling", "later", "message"),
     [
-        ({"pooling_mode_max_tokens": True}, (), "pooling_mode in 1_Pooling/config.json .*max"),
-        ({"pooling_mode": ["cls", "mean"]}, (), "pooling_mode in 1_Pooling"),
-        ({}, ("Dense",), "type in modules.json is .*Dense"),
+        ({"pooling_mode_median": True}, (), "pooling_mode in 1_Pooling/config.json .*median"),
+        ({}, ("LSTM",), "type in modules.json is .*LSTM"),
+        ({}, ("Normalize", "Dense"), "Dense.* after Normalize"),
     ],
 )
 def test_other_modules_are_refused_by_name(bert, copy, pooling, later, message):

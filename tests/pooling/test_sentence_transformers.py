@@ -1,14 +1,18 @@
 """Models that sentence-transformers has saved, against that library's own results."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
+from safetensors.numpy import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from support.checkpoints import edit_json, write_model
 from support.driving import greedy, run
 from support.gguf_files import converted, rewrite, save_original
-from support.pooling import MINILM, TEXTS, add_modules
+from support.pooling import MINILM, TEXTS, add_modules, save_with_head
 from transformers import AutoModelForSequenceClassification
 
 from samebits import LLM, PoolingParams
@@ -37,6 +41,63 @@ def test_a_chat_models_texts_go_through_its_template(qwen3, tmp_path, prompts):
     model.max_seq_length = 90
     model.save(str(tmp_path / "saved"))
     assert_embeds_alike(tmp_path / "saved")
+
+
+def save_pipeline(body, folder, pooling, *later, **settings):
+    """sentence-transformers' own save of a body, a pooling and the modules after it."""
+    edit_json(body / "tokenizer_config.json", pad_token="<|endoftext|>", chat_template=None)
+    first = modules.Transformer(str(body), max_seq_length=90)
+    pipeline = [first, modules.Pooling(first.get_embedding_dimension(), **pooling), *later]
+    SentenceTransformer(modules=pipeline, **settings).save(str(folder))
+    return folder
+
+
+MODES = ("lasttoken", "max", "cls", "weightedmean", "mean_sqrt_len_tokens", "mean")
+PROMPTED = {"prompts": {"a": "Embed: "}, "default_prompt_name": "a"}
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_every_pooling_mode_in_any_chunks(qwen3, tmp_path, include_prompt):
+    pooling = {"pooling_mode": MODES, "include_prompt": include_prompt}
+    folder = save_pipeline(qwen3, tmp_path / "saved", pooling, **PROMPTED)
+    assert_embeds_alike(folder)
+    whole, chunked = (LLM(folder, max_num_batched_tokens=x).embed(SOME, **CUT) for x in (512, 5))
+    assert [x.outputs for x in chunked] == [x.outputs for x in whole]
+
+
+def test_older_flags_join_their_modes_in_a_fixed_order(qwen3, tmp_path):
+    folder = save_pipeline(qwen3, tmp_path / "saved", {})
+    flags = ("lasttoken", "weightedmean_tokens", "mean_tokens", "max_tokens", "cls_token")
+    older = {f"pooling_mode_{flag}": True for flag in flags} | {"word_embedding_dimension": 1}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(older))
+    assert_embeds_alike(folder)
+
+
+def test_embeddinggemmas_shape_with_its_dense_modules(tmp_path):
+    changes = {"use_bidirectional_attention": True, "sliding_window": 20}
+    body = save_with_head(tmp_path / "body", "gemma3", **changes)
+    hidden = json.loads((body / "config.json").read_text())["hidden_size"]
+    later = [
+        modules.Dense(hidden, 70, bias=False, activation_function=None),
+        modules.Dense(70, 50),
+        modules.Dense(50, 21, activation_function=torch.nn.ReLU()),
+        modules.Normalize(),
+    ]
+    assert_embeds_alike(folder := save_pipeline(body, tmp_path / "saved", {}, *later))
+
+    llm, weights = LLM(folder), folder / "3_Dense/model.safetensors"
+    [before] = llm.embed(SOME[0], **CUT)
+    assert llm.embed(SOME, **CUT)[0].outputs == before.outputs and len(before.outputs.data) == 21
+    assert llm.encode("ab", pooling_task="token_embed")[0].outputs.data.shape[1] == hidden
+    save_file({name: -x for name, x in load_file(weights).items()}, weights)
+    llm.update_weights(folder)
+    fresh = LLM(folder)
+    assert llm.fingerprint == fresh.fingerprint != before.fingerprint
+    assert llm.embed(SOME[0])[0].outputs == fresh.embed(SOME[0])[0].outputs != before.outputs
+
+    edit_json(folder / "3_Dense/config.json", activation_function="my.Tanh")
+    with pytest.raises(ValueError, match=r"activation_function in 3_Dense/config\.json"):
+        LLM(folder)
 
 
 def test_a_rerankers_pairs_go_through_its_template(qwen3, tmp_path):

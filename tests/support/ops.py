@@ -6,7 +6,7 @@ import numpy as np
 
 from samebits.backends.base import CacheSpec
 from samebits.backends.batch import Batch, RowAdapters
-from samebits.backends.ops import Attention, MatrixSpec, Norm
+from samebits.backends.ops import DistanceBias, Attention, MatrixSpec, Norm
 from samebits.backends.shapes import TensorShape, trace_stage
 from samebits.layers.rope import Rope
 
@@ -62,11 +62,15 @@ class Bench:
         base=1e4,
         rotary=None,
         sinks=False,
+        bias_reach=None,
         **others,
     ):
         """`norms` has the letters of the heads that get one."""
         epsilons = {"q": 1e-3, "k": 0.3, "v": 0.1}
         rotary = dim if rotary is None else rotary
+        if bias_reach:
+            biases = self.backend.vector(normal(heads * (2 * bias_reach + 1)))
+            others["distance_bias"] = DistanceBias(biases, bias_reach)
         return Attention(
             heads=heads,
             kv_heads=kv_heads,

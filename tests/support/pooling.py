@@ -7,6 +7,8 @@ from .families import CONFIGS, save_randomised
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 SIZES = {"vocab_size": 301, "hidden_size": 100, "intermediate_size": 77, "num_hidden_layers": 2}
@@ -15,6 +17,13 @@ ENCODERS = {
     "bert": SIZES | {"model_type": "bert"},
     "roberta": SIZES | {"model_type": "roberta", "type_vocab_size": 1, "pad_token_id": 1},
     "xlm-roberta": SIZES | {"model_type": "xlm-roberta", "pad_token_id": 7},
+    "mpnet": SIZES | {"model_type": "mpnet"},
+    "distilbert": {"model_type": "distilbert", "vocab_size": 301, "dim": 100, "hidden_dim": 77}
+    | {"n_layers": 2, "n_heads": 4, "max_position_embeddings": 300},
+    "modernbert": SIZES
+    | {"model_type": "modernbert", "hidden_size": 96, "num_hidden_layers": 3, "norm_eps": 1e-3}
+    | {"local_attention": 38, "global_attn_every_n_layers": 2, "local_rope_theta": 50.0}
+    | {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")},
 }
 TEXTS = [
     "How many people live in Berlin?",

@@ -24,7 +24,7 @@ class CacheGroup(NamedTuple):
 
     @classmethod
     def of(cls, layer: Attention) -> "CacheGroup":
-        return cls(layer.kv_heads, layer.head_dim, layer.window)
+        return cls(layer.kv_heads, layer.head_dim, layer.window if layer.causal else None)
 
 
 class Column(NamedTuple):

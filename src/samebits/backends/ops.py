@@ -39,7 +39,7 @@ class ClampedSwiglu(NamedTuple):
     limit: float
 
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"] | ClampedSwiglu
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"] | ClampedSwiglu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +131,13 @@ class Rotary(Protocol):
         """
 
 
+class DistanceBias(NamedTuple):
+    """A term of each score that depends on the head, and on the key's position less the query's."""
+
+    values: Vector  # for each head, the distances from -reach to reach
+    reach: int  # at least the longest sequence's last position
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Attention:
     """One layer's attention. A causal layer without a `kv_source` has its own KV layer."""
@@ -143,12 +150,13 @@ class Attention:
     q_norm: Norm | None = None  # RMSNorms of each head
     k_norm: Norm | None = None
     v_norm: Norm | None = None
-    window: int | None = None  # the most positions that a row sees, its own included
+    window: int | None = None  # a row sees only positions that are less than this far from its own
+    distance_bias: DistanceBias | None = None  # added before any soft cap
     softcap: float | None = None  # a soft cap on scores
     sinks: Vector | None = None  # for each head, a score that joins the softmax and has no value
     kv_source: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
-    # If false, a row sees its whole span, which is a whole sequence. No later step reads those keys
-    # and values, so each such layer overwrites the last one's.
+    # If false, a row also sees the later rows of its span, which is a whole sequence. No later step
+    # reads those keys and values, so each such layer overwrites the last one's.
     causal: bool = True
 
 

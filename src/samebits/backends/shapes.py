@@ -216,8 +216,8 @@ def _check_heads(layer: Attention) -> None:
             raise TypeError(f"the norms of attend must be RMSNorms of width {layer.head_dim}")
     if layer.rope and layer.rope.dim > layer.head_dim:
         raise TypeError(f"the RoPE of attend must have a width of at most {layer.head_dim}")
-    if layer.window and not layer.causal:
-        raise TypeError("only causal attention can have a window")
+    if layer.kv_source and not layer.causal:
+        raise TypeError("only causal attention can share keys and values")
     if layer.kv_source and CacheGroup.of(layer.kv_source) != CacheGroup.of(layer):
         raise TypeError("a layer can share only keys and values of its own geometry and window")
 

@@ -2,6 +2,7 @@
 
 from .checkpoint import Checkpoint, ConfigOptions
 from .config.multimodal import text_config
+from .config.pooling import adapter_with_modules
 from .config.settings import Settings
 from .files import Files
 from .quantized.tensors import QuantizedTensors
@@ -19,7 +20,8 @@ class FolderCheckpoint(Checkpoint):
         self.is_trainable = not self.is_quantized
 
     def tensors(self) -> Tensors:
-        stored = StoredTensors(self.origin, self.config.get("transformers_weights"))
+        named = self.config.get("transformers_weights")
+        stored = StoredTensors(self.origin, named, adapter_with_modules(self))
         if self.is_quantized:
             return QuantizedTensors(stored, self._text_config.section("quantization_config"))
         return stored

@@ -27,7 +27,7 @@ def reading_of(engine: Engine, request: CheckedRequest, answer: list[int]) -> Ch
         **prompt | {"tokens": tokens, "text": None},
         positions=range(len(request.tokens) - 1, len(tokens)),
         rows="all",
-        width=engine.info.pooling.width,
+        width=engine.info.pooling.row_width,
         activation=None,
     )
 

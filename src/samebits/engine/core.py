@@ -97,7 +97,9 @@ class Engine:
         checks.text("request_id", request_id)
         adapter = parts.adapters.find(checked.adapter)
         if isinstance(checked, CheckedPooling):
-            return PoolingRequest(request_id, checked, self.info, self.config, adapter)
+            return PoolingRequest(
+                request_id, checked, self.info, self.config, adapter, parts.executor
+            )
         grammar, tokenizer = None, self.intake.tokenizer
         if constraint := checked.constraint:
             grammar = parts.grammars.compiler.compile(constraint, checked.kept_stops, cancelled)

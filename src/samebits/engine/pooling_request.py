@@ -1,20 +1,24 @@
 """A pooling request in the engine: the rows read so far, and the result that they give."""
 
 from array import array
+from typing import Any
 
 import numpy as np
 
 from ..backends.ops import Adapter, Array
+from ..checkpoints.config.pooling import modes_of
 from ..config import EngineConfig
-from ..execution.executor import SpanResult
+from ..execution.executor import Executor, SpanResult
 from ..intake.checked import CheckedPooling, ModelInfo
-from ..intake.vectors import activate, continue_sum
+from ..intake.vectors import activate, finish, fold
 from ..outputs import PoolingOutput, PoolingRequestOutput
 from ..scheduling.cache.keys import key_root
 from ..scheduling.sequence import Sequence
 from ..storage.snapshots import Snapshot
 from ..util.errors import EngineError, RequestError
 from .choices import Taken
+
+NOT_FINITE = "the model's output is not finite: a weight is NaN, or an activation overflowed"
 
 
 class PoolingRequest:
@@ -31,6 +35,7 @@ class PoolingRequest:
         info: ModelInfo,
         config: EngineConfig,
         adapter: Adapter | None,
+        executor: Executor,
     ) -> None:
         self.id, self.checked, length = request_id, checked, len(checked.tokens)
         self.seq = self.leader = Sequence(
@@ -51,10 +56,11 @@ class PoolingRequest:
         self.error: RequestError | EngineError | None = None
         self.finished = False
         self.fingerprint: str | None = None  # set by the request's first step
-        # Running sums of rows, keyed by the next position, so that a span can be retaken after a
-        # failed step.
-        self._sums: dict[int, Array] = {0: np.zeros(checked.width)}
-        self._rows: Array = np.empty((0, checked.width), np.float32)
+        self._executor, self._modes = executor, modes_of(checked.rows)
+        # Each mode's running value, keyed by the next position, so that a span can be retaken after
+        # a failed step.
+        self._folded: dict[int, list[Any]] = {checked.positions.start: [None] * len(self._modes)}
+        self._rows: Array = np.empty((0, checked.width), np.float32)  # before the activation
 
     @property
     def request(self) -> "PoolingRequest":
@@ -73,7 +79,7 @@ class PoolingRequest:
 
     def take(self, result: SpanResult) -> Taken:
         if result.rows is not None and len(result.rows):
-            self._add(self.seq.first_wanted or 0, result.rows[:, : self.checked.width])
+            self._add(self.seq.first_wanted or 0, result.rows)
         if result.span.stop == self.seq.prompt_len:
             self.finished = True
         return Taken([], has_output=self.finished)
@@ -95,21 +101,29 @@ class PoolingRequest:
         )
 
     def _add(self, start: int, rows: Array) -> None:
-        positions = self.checked.positions
+        positions, width, stop = self.checked.positions, self.checked.width, start + len(rows)
         if not np.isfinite(rows).all():
-            cause = "a weight is NaN, or an activation overflowed"
-            self.fail(EngineError(f"the model's output is not finite: {cause}"))
-        elif self.checked.rows == "mean":
-            before = self._sums[start]
-            self._sums = {start: before, start + len(rows): continue_sum(before, rows)}
-        else:
+            self.fail(EngineError(NOT_FINITE))
+        elif not self._modes:
             if not len(self._rows):
-                self._rows = np.empty((len(positions), self.checked.width), np.float32)
-            self._rows[start - positions.start :][: len(rows)] = rows
+                self._rows = np.empty((len(positions), width), np.float32)
+            self._rows[start - positions.start : stop - positions.start] = rows[:, :width]
+        else:
+            before = self._folded[start]
+            after = [fold(*x, rows, start) for x in zip(self._modes, before, strict=True)]
+            self._folded = {start: before, stop: after}
+            if stop == positions.stop:
+                self._pool(after)
+
+    def _pool(self, folded: list[Array]) -> None:
+        parts = [finish(*x, self.checked.positions) for x in zip(self._modes, folded, strict=True)]
+        row = self._executor.runner.read_pooled(np.concatenate(parts), self.seq.adapter)
+        self._rows = row[None, : self.checked.width]
+        if not np.isfinite(row).all():
+            self.fail(EngineError(NOT_FINITE))
 
     def _data(self) -> Array:
-        checked, length = self.checked, len(self.checked.tokens)
-        rows = [self._sums[length] / length] if checked.rows == "mean" else list(self._rows)
+        checked, rows = self.checked, list(self._rows)
         if checked.contrast:
             yes, no = checked.contrast
             rows = [row[[yes]].astype(np.float64) - row[[no]] for row in rows]

@@ -50,6 +50,8 @@ class ModelTrace:
             )
         self.hidden = hidden.width
         self.head = trace_stage(_head_of(model), TensorShape(hidden.width))
+        pooled = TensorShape(model.pooled_width)
+        self.pooled_head = trace_stage(model.pooled_head, pooled) if model.pooled_head else None
         self.exit_logit = trace_stage(model.exit_logit, state[0]) if model.exit_gate else None
         self.vocab = model.embedding.spec.outputs
         self.tower = TowerTrace(model.tower) if model.tower else None
@@ -118,6 +120,6 @@ class ModelTrace:
 
 
 def _head_of(model: Model) -> StageFunction:
-    if model.classifier:
+    if model.classifier and not model.pooled_head:
         return model.classifier
     return model.head if model.unembedding else lambda ops, x: (x,)

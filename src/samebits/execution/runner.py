@@ -43,6 +43,8 @@ class Runner:
             backend.stage(stage, self.caches.kv, self.caches.states)
             for stage in (trace.prelude, trace.core, trace.coda, trace.head)
         )
+        if trace.pooled_head:
+            self._pooled_head = backend.stage(trace.pooled_head, self.caches.kv)
         if trace.exit_logit:
             self._exit_logit = backend.stage(trace.exit_logit, self.caches.kv)
         self._prelude_kv_layer = dict.fromkeys(trace.groups, 0)
@@ -99,10 +101,18 @@ class Runner:
 
     def read_rows(self, hidden: Tensor, adapters: abc.Sequence[Adapter | None]) -> Array:
         """The values to pool: a classifier's logits, or else the hidden rows themselves."""
-        if self.model.classifier:
+        if self.model.classifier and not self.model.pooled_head:
             logits = self.logits(hidden, adapters)
             return self.backend.download(logits, self.trace.head.outputs[0].width)
         return self.backend.download(hidden, self.trace.hidden)
+
+    def read_pooled(self, row: Array, adapter: Adapter | None) -> Array:
+        """A pooled row, after the head that reads it if the model has one."""
+        if not (trace := self.trace.pooled_head):
+            return row
+        given = self.backend.upload(row.astype("float32")[None])
+        [out] = self._pooled_head(adapted_rows([adapter]), given)
+        return self.backend.download(out, trace.outputs[0].width)[0]
 
     def clear(self) -> None:
         self.flights, self._state = [], []

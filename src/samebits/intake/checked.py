@@ -24,7 +24,8 @@ from ..version import NUMERICS
 class PoolingInfo:
     modules: Modules
     rows: Rows
-    width: int  # the width of a row that is read
+    row_width: int  # of a row that is read
+    width: int  # of a pooled result
     labels: tuple[str, ...]  # a classifier's labels
     activation: Activation
     use_activation: bool  # the default

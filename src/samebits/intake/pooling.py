@@ -61,8 +61,9 @@ class PoolingIntake:
         if params.dimensions and info.labels:
             raise ValueError("dimensions applies to embeddings, and this model is a classifier")
         if not info.labels:
-            dimensions = params.dimensions or info.modules.dimensions or info.width
-            params.dimensions = checks.integer("dimensions", dimensions, 1, info.width)
+            width = info.row_width if params.task == "token_embed" else info.width
+            dimensions = params.dimensions or info.modules.dimensions or width
+            params.dimensions = checks.integer("dimensions", dimensions, 1, width)
         if params.use_activation is None:
             params.use_activation = info.use_activation
         if params.truncate_prompt_tokens == -1:
@@ -80,17 +81,17 @@ class PoolingIntake:
     ) -> CheckedPooling:
         """Check one input. `params` must come from `check_params`."""
         prompt, kept = Prompt.of(given), params.truncate_prompt_tokens
-        types: list[int] = []
+        encoded = Encoded([], [])
         if prompt.tokens is None and not prompt.images:
             encoder = TextEncoder(self.info, self._prompts, params)
-            tokens, types = encoder.encode([prompt.text], add_special_tokens)
-            prompt = replace(prompt, tokens=tokens)
+            encoded = encoder.encode([prompt.text], add_special_tokens)
+            prompt = replace(prompt, tokens=encoded.tokens)
         read = self._prompts.read(prompt, priority, add_special_tokens, must_fit=True)
         if kept and len(read.tokens) > kept:
             refuse_to_cut_images(read, kept)
             [tokens] = truncate([read.tokens], kept, str(params.truncation_side))
             read = replace(read, tokens=tokens)
-        return self._request(read, types, params)
+        return self._request(read, encoded, params)
 
     def has_special_tokens(self, tokens: list[int]) -> bool:
         """Whether token ids have what this model's tokenizer puts around a text, at either end."""
@@ -141,15 +142,14 @@ class PoolingIntake:
     def _check_encoded(
         self, encoded: Encoded, params: PoolingParams, priority: int, cache_salt: Any
     ) -> CheckedPooling:
-        tokens, types = encoded
-        prompt = Prompt(tokens=tokens, cache_salt=cache_salt)
-        request = self._request(self._prompts.read(prompt, priority, False, True), types, params)
+        prompt = Prompt(tokens=encoded.tokens, cache_salt=cache_salt)
+        request = self._request(self._prompts.read(prompt, priority, False, True), encoded, params)
         if self.info.labels and params.use_activation:
             return replace(request, activation=self.info.modules.score_activation)
         return request
 
     def _request(
-        self, prompt: CheckedPrompt, types: list[int], params: PoolingParams
+        self, prompt: CheckedPrompt, encoded: Encoded, params: PoolingParams
     ) -> CheckedPooling:
         is_over = len(prompt.tokens) > self._longest
         advice = "; truncate_prompt_tokens=-1 would cut it to fit" if is_over else ""
@@ -157,19 +157,21 @@ class PoolingIntake:
         rows: Rows = "all" if params.task in ("token_embed", "token_classify") else self.info.rows
         return CheckedPooling(
             **vars(prompt),
-            token_types=tuple(types) if any(types) else (),
-            positions=self._positions(prompt.tokens, rows),
+            token_types=tuple(encoded.types) if any(encoded.types) else (),
+            positions=self._positions(prompt.tokens, rows, encoded.skipped),
             rows=rows,
             width=params.dimensions or self.info.width,
             contrast=self.info.contrast,
             activation=self.info.activation if params.use_activation else None,
         )
 
-    def _positions(self, tokens: list[int], rows: Rows) -> range:
-        if rows == "first":
-            return range(1)
-        if rows != "last":
+    def _positions(self, tokens: list[int], rows: Rows, skipped: int) -> range:
+        if rows == "all":
             return range(len(tokens))
+        if skipped >= len(tokens):
+            raise ValueError("the text has no token after the model's own prompt, so none to pool")
+        if rows != "last":
+            return range(skipped, skipped + 1 if rows == "first" else len(tokens))
         backwards = reversed(range(len(tokens)))
         last = next((index for index in backwards if tokens[index] != self.info.padding), 0)
         return range(last, last + 1)

@@ -23,6 +23,7 @@ Limits = abc.Sequence[int | None]  # the most tokens of each text
 class Encoded(NamedTuple):
     tokens: list[int]
     types: list[int]
+    skipped: int = 0  # the leading tokens that pooling leaves out
 
 
 class TextEncoder:
@@ -53,13 +54,19 @@ class TextEncoder:
 
         Truncation keeps the special tokens.
         """
-        texts = [self._modules.prompt + texts[0], *texts[1:]]
+        prompt = self._modules.prompt
+        texts = [prompt + texts[0], *texts[1:]]
         encoded = [self._tokens(*pair) for pair in zip(texts, limits, strict=True)]
         frame = self._frame(len(texts), add_special_tokens)
         if self._kept:
             room = checks.integer("truncate_prompt_tokens", self._kept, frame.specials + 1)
             encoded = truncate(encoded, room - frame.specials, self._side)
-        return Encoded(*frame.around(encoded))
+        tokens, types = frame.around(encoded)
+        if not self._modules.skips_prompt:
+            return Encoded(tokens, types)
+        # As sentence-transformers counts: the prompt alone, less a special token at its end.
+        alone, _ = self._frame(1, add_special_tokens).around([self._tokens(prompt, None)])
+        return Encoded(tokens, types, len(alone) - (alone[-1] in self._tokenizer.special))
 
     def _tokens_afresh(self, text: str, limit: int | None) -> list[int]:
         text = text.lower() if self._modules.lower_case else text

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 
 from ..backends.ops import Matrix, Ops, Tensor
+from ..checkpoints.config.pooling import Rows
 from ..weights.reader import Weights
+from .dense import Dense
 
 
 @dataclass(frozen=True, kw_only=True)
 class Classifier:
     out: Matrix
-    dense: Matrix | None = None  # an optional layer with a tanh, before `out`
-    per_token: bool = False  # whether every row is classified, or only one
+    dense: Dense | None = None  # comes before `out`
+    rows: Rows | None = None  # what it reads; by default an encoder's first row, or else the last
 
     def __call__(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        if self.dense:
-            x = ops.pointwise("softcap", ops.linear(x, self.dense), constant=1.0)
-        return (ops.linear(x, self.out),)
+        return (ops.linear(self.dense(ops, x) if self.dense else x, self.out),)
 
 
 def read_labels(weights: Weights, module: str, labels: int, hidden: int) -> Matrix:

@@ -1,6 +1,7 @@
 """The skeleton that most families share. A family overrides only the steps where it differs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ..backends.ops import Attention, Norm
@@ -22,14 +23,17 @@ class StandardDecoder(Decoder):
     final_norm = "model.norm"
     norm_offset = 0.0  # added to the weights of every norm
     may_have_mlp_bias = True
+    may_attend_both_ways = True  # false where a layer could not, such as a recurrent one
     is_tied_by_default = False
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         config = config.with_defaults(**self.defaults)
-        config.require(is_causal=True)
+        self.causal = self.is_causal(config)
+        if not self.causal:
+            weights.lm_head = "none"
         config.forbid("rope_interleaved", "per_layer_config")
         self.read_settings(config, weights)
-        self.sizes = sizes = self.read_sizes(config)
+        self.sizes = sizes = replace(self.read_sizes(config), causal=self.causal)
         self.activation = read_activation(config, *self.activation_setting)
         self.rope, self.max_len = self.read_rope(config, weights)
         count, windows = config.size("num_hidden_layers"), self.read_windows(config)
@@ -60,6 +64,12 @@ class StandardDecoder(Decoder):
     def read_windows(self, config: Settings) -> list[int | None] | None:
         """Each layer's sliding window, or None for a family that has no windows."""
         return None
+
+    def is_causal(self, config: Settings) -> bool:
+        """Whether a row sees only earlier ones. Otherwise the model is an encoder."""
+        if self.looped or not self.may_attend_both_ways:
+            config.require(is_causal=True)
+        return config.flag("is_causal", True)
 
     def is_tied(self, config: Settings) -> bool:
         return config.flag("tie_word_embeddings", self.is_tied_by_default)

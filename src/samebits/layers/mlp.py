@@ -11,6 +11,7 @@ from .sizes import Sizes
 ACTIVATIONS: dict[str, Activation] = {  # keyed by transformers' names
     "silu": "silu",
     "swish": "silu",
+    "relu": "relu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",

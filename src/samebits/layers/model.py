@@ -37,6 +37,9 @@ class Model(ABC):
     embedding_scale = 1.0
     unembedding: Matrix | None = None  # None for a model that cannot generate
     classifier: Classifier | None = None
+    # A head that reads the pooled row: a projection, or a classifier of the mean.
+    pooled_head: Callable[[Ops, Tensor], tuple[Tensor]] | None = None
+    pooled_width = 0  # of that head's input
     tower: "Tower | None" = None
     max_len: int
     logit_cap: float | None = None
@@ -51,7 +54,7 @@ class Model(ABC):
     def read_classifier(self, weights: Weights, labels: int, per_token: bool) -> Classifier:
         module = "classifier" if weights.has("classifier.weight") else "score"
         out = read_labels(weights, module, labels, self.embedding.spec.inputs)
-        return Classifier(out=out, per_token=per_token)
+        return Classifier(out=out, rows="all" if per_token else None)
 
     def initial_state(self, positions: Array, noise: bool) -> tuple[Array, ...]:
         """The parts of the state that the host makes. They come before the prelude's parts."""

@@ -14,6 +14,7 @@ class Sizes:
     kv_heads: int
     head_dim: int
     eps: float
+    causal: bool = True  # if false, attention goes both ways
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

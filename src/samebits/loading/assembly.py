@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from ..checkpoints.config.architecture import CLASSIFYING_HEADS, read_architecture
+from ..checkpoints.config.dense_module import DenseModule
 from ..checkpoints.config.pooling import label_names
 from ..checkpoints.config.settings import Settings
 from ..config import EngineConfig
 from ..layers.classifier import read_token_classifier
+from ..layers.dense import Projection
 from ..layers.model import Model
 from ..models import TOWERS, Family
 from ..weights.reader import Weights
@@ -21,6 +23,7 @@ class Assembly:
     options: EngineConfig
     with_vision: bool
     label_tokens: list[int]  # tokens whose rows of the language model's head form a classifier
+    dense: tuple[DenseModule, ...]  # they follow an embedding's pooling
 
     def __call__(self, config: Settings, weights: Weights) -> Model:
         options, named = self.options, read_architecture(self.whole)
@@ -40,6 +43,12 @@ class Assembly:
         elif classifies:
             labels, per_token = len(label_names(self.whole)), named.head == "ForTokenClassification"
             model.classifier = model.read_classifier(weights, labels, per_token)
+            if model.classifier.rows == "mean":
+                model.pooled_head = model.classifier
+                model.pooled_width = model.embedding.spec.inputs
+        elif self.dense:
+            model.pooled_head = Projection.read(weights, self.dense)
+            model.pooled_width = self.dense[0].shape[1]
         if self.with_vision:
             tower = TOWERS[self.whole.get("model_type")]
             model.tower = tower(self.whole, weights.unquantised(), model.embedding.spec.inputs)

@@ -55,7 +55,8 @@ def open_model(
     checkpoint: Checkpoint, backend: Backend, config: EngineConfig, with_vision: bool = False
 ) -> Loader[Model]:
     whole = Settings(checkpoint.config)
-    assembly = Assembly(whole, find_family(whole), config, with_vision, _label_tokens(checkpoint))
+    heads = _label_tokens(checkpoint), read_modules(checkpoint).dense
+    assembly = Assembly(whole, find_family(whole), config, with_vision, *heads)
     return Loader(checkpoint, assembly, backend, config.quantization, config.dtype, not with_vision)
 
 

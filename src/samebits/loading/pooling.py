@@ -5,10 +5,12 @@ from dataclasses import replace
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.config.multimodal import text_config
 from ..checkpoints.config.pooling import (
+    Modules,
     Rows,
     contrasted_labels,
     label_activation,
     label_names,
+    modes_of,
     read_modules,
 )
 from ..checkpoints.config.settings import Settings
@@ -28,21 +30,22 @@ def resolve_pooling(checkpoint: Checkpoint, model: Model, config: EngineConfig) 
     chosen = ROWS.get(options.pooling_type)
     if not model.classifier:
         normalize = options.use_activation
+        rows = chosen or modules.rows or ("last" if model.causal else "mean")
         return PoolingInfo(
             modules=modules,
-            rows=chosen or modules.rows or ("last" if model.causal else "mean"),
-            width=model.embedding.spec.inputs,
+            rows=rows,
+            row_width=model.embedding.spec.inputs,
+            width=_embedding_width(model, rows, modules),
             labels=(),
             activation="normalize",
             use_activation=modules.normalize if normalize is None else normalize,
             padding=None,
         )
 
-    trained: Rows = "last" if model.causal else "first"
-    if model.classifier.per_token:
-        trained = "all"
-    if chosen not in (None, trained, "all"):
-        expected = f"ALL, or what this classifier was trained with: the {trained} of the rows"
+    trained = model.classifier.rows or ("last" if model.causal else "first")
+    if chosen not in (None, trained) and (chosen != "all" or model.pooled_head):
+        expected = f"what this classifier was trained with: the {trained} of the rows"
+        expected = expected if model.pooled_head else f"ALL, or {expected}"
         checks.refuse("pooling_type", expected, options.pooling_type)
     whole = Settings(checkpoint.config)
     labels, padding = label_names(whole), text_config(checkpoint.config).get("pad_token_id")
@@ -50,6 +53,7 @@ def resolve_pooling(checkpoint: Checkpoint, model: Model, config: EngineConfig) 
     return PoolingInfo(
         modules=modules,
         rows=chosen or trained,
+        row_width=len(labels),
         width=len(labels),
         labels=(labels[contrast[0]],) if contrast else labels,
         contrast=contrast,
@@ -57,3 +61,14 @@ def resolve_pooling(checkpoint: Checkpoint, model: Model, config: EngineConfig) 
         use_activation=options.use_activation is not False,
         padding=padding if type(padding) is int else None,
     )
+
+
+def _embedding_width(model: Model, rows: Rows, modules: Modules) -> int:
+    if rows == "all":
+        return model.embedding.spec.inputs
+    width = model.embedding.spec.inputs * len(modes_of(rows))
+    for dense in modules.dense:
+        if dense.shape[1] != width:
+            raise ValueError(f"{dense.name} takes {dense.shape[1]} features, but is given {width}")
+        width = dense.shape[0]
+    return width

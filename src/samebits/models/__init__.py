@@ -7,7 +7,7 @@ from ..checkpoints.config.architecture import GENERATING_HEADS, parse_class, rea
 from ..checkpoints.config.settings import Settings
 from ..layers.model import Model, Tower
 from ..weights.reader import Weights
-from .bert import Bert, Roberta
+from .bert import Bert, DistilBert, MpNet, Roberta
 from .gemma import Gemma2, Gemma3
 from .gemma4 import Gemma4
 from .gpt2 import Gpt2
@@ -18,6 +18,7 @@ from .idefics3 import Idefics3, Idefics3Tower
 from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama
 from .mistral import Mistral, Mixtral
+from .modernbert import ModernBert
 from .nanbeige import Nanbeige
 from .olmo import Olmo2, Olmo3
 from .ouro import Ouro
@@ -74,6 +75,9 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("BertModel", "bert"): Bert,
     ("RobertaModel", "roberta"): Roberta,
     ("XLMRobertaModel", "xlm-roberta"): Roberta,
+    ("MPNetModel", "mpnet"): MpNet,
+    ("DistilBertModel", "distilbert"): DistilBert,
+    ("ModernBertModel", "modernbert"): ModernBert,
 }
 # Image encoders by model_type. Each takes the whole config, and the width of the text model.
 TOWERS: dict[str, Callable[[Settings, Weights, int], Tower]] = {

@@ -48,7 +48,8 @@ class Gemma2(StandardDecoder):
     overflows_float16 = True
 
     def read_settings(self, config: Settings, weights: Weights) -> None:
-        config.forbid("use_bidirectional_attention")
+        if self.causal:
+            config.forbid("use_bidirectional_attention")  # only Gemma 3 has that
         self.embedding_scale = math.sqrt(config.size("hidden_size"))
         self.logit_cap = config.optional_number("final_logit_softcapping")
 
@@ -92,8 +93,14 @@ class Gemma3(Gemma2):
         self.ropes, max_len = read_ropes(config, dims, sliding_theta, weights.warn)
         return self.ropes[FULL], max_len
 
+    def is_causal(self, config: Settings) -> bool:
+        return super().is_causal(config) and not config.flag("use_bidirectional_attention")
+
     def read_windows(self, config: Settings) -> list[int | None]:
-        return read_windows(config, self._slides)
+        windows = read_windows(config, self._slides)
+        if config.flag("use_bidirectional_attention"):  # EmbeddingGemma's covers both sides
+            return [window and window // 2 for window in windows]
+        return windows
 
     def read_attention_spec(self, config: Settings, weights: Weights, index: int) -> Attention:
         return attention_spec(

@@ -108,7 +108,8 @@ class Gemma4(Model):
     def __init__(self, config: Settings, weights: Weights) -> None:
         is_unified = "unified" in str(config.get("model_type"))
         config = config.with_defaults(**DEFAULTS | (UNIFIED if is_unified else {}))
-        config.require(use_bidirectional_attention="vision")  # only image tokens attend both ways
+        # Only image tokens attend both ways.
+        config.require(use_bidirectional_attention="vision", is_causal=True)
         self.sizes = sizes = read_sizes(config)
         self.activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
         self.kinds = [*read_layer_types(config, lambda index: index % 6 != 5)[:-1], FULL]

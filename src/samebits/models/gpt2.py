@@ -15,6 +15,7 @@ from ..weights.reader import Weights
 class Gpt2(Decoder):
     def __init__(self, config: Settings, weights: Weights) -> None:
         config.forbid("add_cross_attention")
+        config.require(is_causal=True)
         hidden, heads = config.size("n_embd", 768), config.size("n_head", 12)
         self.sizes = sizes = Sizes(
             vocab=config.size("vocab_size", 50257),

@@ -37,6 +37,7 @@ class ScaledSublayer:
 
 
 class GraniteHybrid(StandardDecoder):
+    may_attend_both_ways = False
     defaults = DEFAULTS
 
     def read_settings(self, config: Settings, weights: Weights) -> None:
@@ -121,6 +122,7 @@ class GraniteHybrid(StandardDecoder):
 class GraniteMoe(GraniteHybrid):
     """Granite with experts. Every layer attends, and a shared expert is optional."""
 
+    may_attend_both_ways = True
     defaults = DEFAULTS | {"shared_intermediate_size": 0}
 
     def read_layer_kinds(self, config: Settings) -> tuple[list[bool], bool]:

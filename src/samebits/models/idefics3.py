@@ -29,6 +29,7 @@ VISION_DEFAULTS = {
 
 
 class Idefics3(StandardDecoder):
+    may_attend_both_ways = False
     defaults = TEXT_DEFAULTS
 
     def read_settings(self, config: Settings, weights: Weights) -> None:

@@ -32,6 +32,7 @@ MOE_DEFAULTS = {
 
 
 class Lfm2(StandardDecoder):
+    may_attend_both_ways = False
     defaults = DEFAULTS
     final_norm = "model.embedding_norm"
 

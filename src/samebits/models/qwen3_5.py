@@ -43,6 +43,7 @@ NEXT_DEFAULTS = {"vocab_size": 151936, "num_experts": 512, "num_experts_per_tok"
 
 
 class Qwen35(StandardDecoder):
+    may_attend_both_ways = False
     defaults = DEFAULTS
     norm_offset = 1.0
     may_have_mlp_bias = False

@@ -68,9 +68,8 @@ def _attend(layer: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor)
     blocks = []
     for start, block in zip(range(0, len(q), QUERY_BLOCK), q.split(QUERY_BLOCK), strict=True):
         first, stop = max(start + 1 - window, 0), start + len(block)
-        behind = torch.arange(start, stop)[:, None] - torch.arange(first, stop)
-        sees = (behind >= 0) & (behind < window)
-        blocks.append(mix(block, k[first:stop], v[first:stop], layer, sees))
+        distances = torch.arange(first, stop) - torch.arange(start, stop)[:, None]
+        blocks.append(mix(block, k[first:stop], v[first:stop], layer, distances))
     return torch.cat(blocks)
 
 

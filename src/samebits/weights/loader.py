@@ -26,9 +26,10 @@ log = logging.getLogger(__name__)
 BITS = {None: None, "int8": 8, "int4": 4}
 M = TypeVar("M")
 # Stored tensors that are no part of the model's own pass: heads for drafts, values and other tasks,
-# and the scales of a cache that is kept wider here.
+# the scales of a cache that is kept wider here, and an embedding's Dense modules.
 HARMLESS = re.compile(
     r"(^|\.)(mtp\w*|nextn|medusa_head|v_head|score|classifier|qa_outputs)\.|\.(kv|[kvq])_scale$"
+    r"|^modules\."
 )
 
 

@@ -84,10 +84,9 @@ class Weights:
         weight = self.floats(f"{module}.weight", width)
         return Norm(weight=self.vector(weight + offset if offset else weight), width=width, eps=eps)
 
-    def layer_norm(self, module: str, width: int, eps: float) -> Norm:
-        weight, bias = (
-            self.vector(self.floats(f"{module}.{x}", width)) for x in ("weight", "bias")
-        )
+    def layer_norm(self, module: str, width: int, eps: float, has_bias: bool = True) -> Norm:
+        weight = self.vector(self.floats(f"{module}.weight", width))
+        bias = self.vector(self.floats(f"{module}.bias", width)) if has_bias else None
         return Norm(weight=weight, width=width, eps=eps, centred=True, bias=bias)
 
     def linear(

@@ -197,7 +197,9 @@ class Recorder:
             scratch_bytes=attention.scratch_bytes(layer),
         )
         out = self._new(ROW_COUNT, q.width)
-        softmax = (float(layer.softcap or 0), NO_FLOATS if layer.sinks is None else layer.sinks)
+        biases = layer.distance_bias.values if layer.distance_bias else NO_FLOATS
+        sinks = NO_FLOATS if layer.sinks is None else layer.sinks
+        softmax = (biases, float(layer.softcap or 0), sinks)
         rows, plan = self._capacity[ROW_COUNT], self._tile_plan(layer)
         splits = attention.head_splits(layer, rows, self._threads)
         self._call(
@@ -362,7 +364,7 @@ class Recorder:
         """The tiles and teams of a layer's rows. Layers of one shape share a plan."""
         group = CacheGroup.of(layer)
         team_rows = attention.team_rows(layer, self._capacity[ROW_COUNT], self._threads)
-        sizes = (layer.causal, attention.tile_rows(layer), team_rows)
+        sizes = (*attention.reach(layer), attention.tile_rows(layer), team_rows)
         if (group, sizes) not in self._tile_plans:
             plan = self._tile_plans[group, sizes] = self._new(ROW_COUNT, tiling.COLUMNS, "int32")
             paging = map(self._column, (POSITIONS, *Paging.of(group)))

@@ -43,6 +43,7 @@ ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "relu": torch.relu,
 }
 
 
@@ -184,9 +185,10 @@ class ReferenceOps:
             context = torch.stack([cache.slots[slot] for slot in slots])
             context = context.repeat_interleave(layer.heads // layer.kv_heads, 2)
             for row in range(start, stop):
-                last_seen = positions[row if layer.causal else stop - 1]
-                seen = context[first_seen(row) - earliest : last_seen + 1 - earliest]
-                mixed.append(mix(q[row, None], seen[:, 0], seen[:, 1], layer))
+                last_row = row if layer.causal else min(row + (layer.window or stop), stop) - 1
+                seen = context[first_seen(row) - earliest : positions[last_row] + 1 - earliest]
+                distances = torch.arange(len(seen))[None] + first_seen(row) - positions[row]
+                mixed.append(mix(q[row, None], seen[:, 0], seen[:, 1], layer, distances))
         return torch.cat(mixed).flatten(1)
 
     def convolve(self, x: torch.Tensor, layer: Convolution) -> torch.Tensor:
@@ -292,17 +294,21 @@ def mix(
     keys: torch.Tensor,
     values: torch.Tensor,
     layer: Attention,
-    sees: torch.Tensor | None = None,
+    distances: torch.Tensor,
 ) -> torch.Tensor:
     """Attention over [position, head, dim] tensors.
 
-    `sees` is a [query, key] mask, and by default all see all.
+    `distances` is [query, key]: the key's position less the query's.
     """
     scores = torch.einsum("qhd,phd->hqp", queries, keys) * layer.scale
+    if bias := layer.distance_bias:
+        scores = scores + bias.values.view(layer.heads, -1)[:, distances + bias.reach]
     if layer.softcap:
         scores = _softcap(scores, layer.softcap)
-    if sees is not None:
-        scores = scores.masked_fill(~sees, -torch.inf)
+    if layer.causal:
+        scores = scores.masked_fill(distances > 0, -torch.inf)
+    if layer.window:
+        scores = scores.masked_fill(distances.abs() >= layer.window, -torch.inf)
     if layer.sinks is not None:
         scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(queries), 1)], -1)
     return torch.einsum("hqp,phd->qhd", scores.softmax(-1)[..., : len(values)], values)

@@ -6,16 +6,28 @@ from typing import Any, Literal, TypeAlias
 
 from ...util import checks
 from ..checkpoint import Checkpoint
-from ..files import SmallFiles
+from ..files import Files, SmallFiles
+from .dense_module import DenseModule, read_dense_module
 from .settings import Settings
 from .transformer_module import InputForm, read_transformer_module
 
-Rows: TypeAlias = Literal["first", "last", "mean", "all"]
+# `root_mean` divides the sum by the root of the length. `weighted_mean` weighs by position.
+Mode: TypeAlias = Literal["first", "last", "mean", "max", "root_mean", "weighted_mean"]
+Rows: TypeAlias = Mode | tuple[Mode, ...] | Literal["all"]  # several modes' results are joined
 Activation: TypeAlias = Literal["normalize", "sigmoid", "softmax"] | None
 
-MODES: dict[str, Rows] = {"cls": "first", "lasttoken": "last", "mean": "mean"}
+MODES: dict[str, Mode] = {  # in the order in which older flags join their results
+    "cls": "first",
+    "max": "max",
+    "mean": "mean",
+    "mean_sqrt_len_tokens": "root_mean",
+    "weightedmean": "weighted_mean",
+    "lasttoken": "last",
+}
 # Older flags, each prefixed with "pooling_mode_".
-OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
+OLDER_MODES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
+OLDER_MODES |= {"weightedmean_tokens": "weightedmean"}
+SETTINGS_FILE = "config_sentence_transformers.json"
 POOLING_KEYS = "pooling_mode.*|include_prompt|(word_)?embedding_dimension"
 ACTIVATIONS: dict[str, Activation] = {"Identity": None, "Sigmoid": "sigmoid", "Softmax": "softmax"}
 PROBLEMS: dict[str, Activation] = {
@@ -41,11 +53,18 @@ class Modules:
     score_activation: Activation = "sigmoid"
     obstacle: str | None = None  # an error message, if the files ask for something unimplemented
     form: InputForm | None = None  # None for plain texts with their special tokens
+    skips_prompt: bool = False  # whether the prompt's rows are left out of the pooling
+    dense: tuple[DenseModule, ...] = ()
 
     def identity(self) -> dict[str, Any]:
-        """The fields that the fingerprint covers. `form` is included only if it is set."""
+        """The fields that the fingerprint covers. The last three count only if they are set."""
         fields = asdict(self) | {"obstacle": bool(self.obstacle)}
-        return {name: x for name, x in fields.items() if name != "form" or x}
+        optional = ("form", "skips_prompt", "dense")
+        return {name: x for name, x in fields.items() if name not in optional or x}
+
+
+def modes_of(rows: Rows) -> tuple[Mode, ...]:
+    return () if rows == "all" else rows if isinstance(rows, tuple) else (rows,)
 
 
 def label_names(config: Settings) -> tuple[str, ...]:
@@ -87,11 +106,14 @@ def read_modules(checkpoint: Checkpoint) -> Modules:
         return Modules(obstacle=str(error))
 
 
-def _read(checkpoint: Checkpoint) -> Modules:
-    name = "config_sentence_transformers.json"
+def adapter_with_modules(checkpoint: Checkpoint) -> Files | None:
+    """The files of the adapter that the user named, if they have their own module files."""
     adapter = checkpoint.adapter
-    has_own = adapter and (adapter.has("modules.json") or adapter.has(name))
-    files: SmallFiles = adapter if adapter and has_own else checkpoint.files
+    return adapter if adapter and any(map(adapter.has, ("modules.json", SETTINGS_FILE))) else None
+
+
+def _read(checkpoint: Checkpoint) -> Modules:
+    name, files = SETTINGS_FILE, adapter_with_modules(checkpoint) or checkpoint.files
     settings = Settings(files.json(name), file=name)
     modules = Modules(score_activation=_score_activation(settings, Settings(checkpoint.config)))
     if not files.has("modules.json"):
@@ -119,9 +141,16 @@ def _read(checkpoint: Checkpoint) -> Modules:
             case "Pooling":
                 pooling = _settings_of(files, module, required=True)
                 pooling.forbid(*(x for x in pooling.values if not re.fullmatch(POOLING_KEYS, x)))
-                if prompt and not body.form.messages:
-                    pooling.require(include_prompt=True)
-                modules = replace(modules, rows=_rows(pooling))
+                skips = not (pooling.flag("include_prompt", True) or body.form.messages)
+                modules = replace(modules, rows=_rows(pooling), skips_prompt=bool(skips and prompt))
+            case "Dense":
+                if modules.normalize or not modules.rows:
+                    module.refuse("type", " before Pooling or after Normalize")
+                own = _settings_of(files, module, required=True)
+                dense = read_dense_module(own, module.get("path"))
+                modules = replace(modules, dense=(*modules.dense, dense))
+            case "Dropout":
+                pass
             case "Normalize":
                 names = dict.fromkeys(
                     ("module_input_name", "module_output_name"), "sentence_embedding"
@@ -141,12 +170,13 @@ def _settings_of(files: SmallFiles, module: Settings, required: bool) -> Setting
 def _rows(pooling: Settings) -> Rows:
     flags = (x for x in pooling.values if x.startswith("pooling_mode_") and pooling.flag(x))
     older = [OLDER_MODES.get(x, x) for x in (flag.removeprefix("pooling_mode_") for flag in flags)]
-    modes: Any = pooling.get("pooling_mode", older or "mean")
-    mode = str(modes[0] if isinstance(modes, list) and len(modes) == 1 else modes)
-    if mode not in MODES:
-        named = pooling.with_values(pooling_mode=modes)
+    older.sort(key=lambda mode: [*MODES, mode].index(mode))
+    given = pooling.get("pooling_mode", older or "mean")
+    names = list(map(str, given if isinstance(given, list) else [given]))
+    if not names or not MODES.keys() >= set(names):
+        named = pooling.with_values(pooling_mode=given)
         named.refuse("pooling_mode", f"; these are: {', '.join(MODES)}")
-    return MODES[mode]
+    return tuple(MODES[name] for name in names) if names[1:] else MODES[names[0]]
 
 
 def _score_activation(library_settings: Settings, config: Settings) -> Activation:

@@ -12,10 +12,13 @@ BODIES = (
     "language_model.",
     "model.text_model.",
     "roberta.",
+    "mpnet.",
+    "distilbert.",
     "",
 )
 USUAL_BODIES = {  # keyed by the embedding's name
     "embed_tokens.weight": "model.",
+    "embeddings.tok_embeddings.weight": "model.",
     "wte.weight": "transformer.",
     "embeddings.word_embeddings.weight": "bert.",
 }

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...backends.ops import BFLOAT16, Array
 from ...util import checks
+from ..config.dense_module import PREFIX, dense_folders
 from ..files import Files
 from . import pytorch, safetensors
 from .base import Shape, TensorEntry
@@ -26,19 +27,22 @@ class StoredTensors:
     A tensor that an index lists comes only from the file named there.
     """
 
-    def __init__(self, checkpoint: Files, named: Any = None) -> None:
-        """`named` is the file to read in place of the usual ones."""
+    def __init__(self, checkpoint: Files, named: Any = None, modules: Files | None = None) -> None:
+        """`named` is the file to read in place of the usual ones.
+
+        `modules` has sentence-transformers' module folders, if the checkpoint itself does not.
+        """
         files, index = _find_files(checkpoint, named)
         entries: dict[str, TensorEntry] = {}
         for file, path in zip(files, checkpoint.fetch(*files), strict=True):
-            reader = safetensors if file.endswith(".safetensors") else pytorch
-            for name, entry in reader.read_entries(path).items():
+            for name, entry in _read_entries(file, path).items():
                 # Such as a step count.
                 is_counter = entry.dtype == "I64" and math.prod(entry.shape) == 1
                 if index.get(name, file) == file and not is_counter:
                     entries[name] = entry
         usual = usual_names(entries.keys() | index.keys())
         self.entries = {usual[name]: entry for name, entry in entries.items()}
+        self.entries |= _dense_entries(modules or checkpoint)
         self._index = {usual[name]: file for name, file in index.items()}
 
     def names(self) -> Set[str]:
@@ -73,6 +77,17 @@ class StoredTensors:
         offset = entry.offset + start * size * dtype.itemsize
         values = np.fromfile(entry.path, dtype, (stop - start) * size, offset=offset)
         return values.reshape(stop - start, *row).astype(self.dtype(name, shape), copy=False)
+
+
+def _read_entries(file: str, path: Path) -> dict[str, TensorEntry]:
+    return (safetensors if file.endswith(".safetensors") else pytorch).read_entries(path)
+
+
+def _dense_entries(files: Files) -> Iterator[tuple[str, TensorEntry]]:
+    for folder in dense_folders(files):
+        if file := next(filter(files.has, (_inside(f"{folder}/{x}") for x in WHOLE)), None):
+            for name, entry in _read_entries(file, *files.fetch(file)).items():
+                yield f"{PREFIX}{folder}.{name}", entry
 
 
 def _find_files(checkpoint: Files, named: Any) -> tuple[list[str], dict[str, str]]:

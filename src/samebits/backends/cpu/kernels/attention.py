@@ -29,19 +29,26 @@ from ..runtime.simd import (
 from ..runtime.threads import share
 from .chain import ROWS, chain, streams
 from .pointwise import softcap
-from .tiling import FIRST_LENGTH, FOLLOWS, NEXT, NONE, SHARED, TILE_ROWS
+from .tiling import FOLLOWS, NEXT, NONE, POSITION, SEES_FROM, SEES_TO, SHARED, TILE_ROWS
 
 QUERIES = 48  # how many queries, at most, share one pass over the keys and values
 NO_WINDOW = 2**31
 # The entries of the kernels' `layout`.
-KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, WINDOW, HAS_SINKS, CAUSAL = range(10)
+KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, HAS_SINKS, BIAS_REACH = range(9)
 TEAMS_PER_THREAD = 3  # so that the threads finish evenly
 
 
 def layout_of(layer: Attention, kv_index: int, cache: CpuCache) -> Array:
     sizes = [layer.heads, layer.kv_heads, layer.head_dim, cache.num_blocks, cache.spec.block_size]
-    options = [tile_rows(layer), layer.window or NO_WINDOW, layer.sinks is not None, layer.causal]
+    bias_reach = layer.distance_bias.reach if layer.distance_bias else 0
+    options = [tile_rows(layer), layer.sinks is not None, bias_reach]
     return np.array([kv_index, *sizes, *options], np.int64)
+
+
+def reach(layer: Attention) -> tuple[int, int]:
+    """How many positions a row may see before its own, and after it."""
+    behind = (layer.window or NO_WINDOW) - 1
+    return behind, 0 if layer.causal else behind
 
 
 def scratch_bytes(layer: Attention) -> int:
@@ -93,6 +100,7 @@ def attend(
     keys: Ptr,
     values: Ptr,
     layout: Ptr,
+    biases: Ptr,
     cap: Ptr,
     sinks: Ptr,
     queries: Ptr,
@@ -105,7 +113,6 @@ def attend(
     """
     kv_heads, dim, block_size = layout[KV_HEADS], layout[DIM], layout[BLOCK_SIZE]
     group, padded = layout[HEADS] // (kv_heads * splits), (dim + GROUP - 1) // GROUP * GROUP
-    window, growth = layout[WINDOW], layout[CAUSAL]  # each row sees `growth` more than the last
     q = scratch + 2 * GROUP * padded
     sums = q + layout[TILE] * group * padded
     start, stop = share(task, tasks, kv_heads * splits * rows)
@@ -123,12 +130,12 @@ def attend(
                     store(q + (count * padded + i), load(source + i))
                     store(sums + (count * padded + i), splat(0.0))
                 count += 1
-            longest = max(longest, tile[FIRST_LENGTH] + growth * (tile[TILE_ROWS] - 1))
+            longest = max(longest, tile[(tile[TILE_ROWS] - 1) * plan_stride + SEES_TO])
             top = tile[NEXT]
 
         cached_head = (kv_layers[leader] + layout[KV_INDEX]) * kv_heads + run // splits
         head_start = cached_head * layout[NUM_BLOCKS] * block_size * dim
-        skipped = max(plan[leader * plan_stride + FIRST_LENGTH] - window, 0) // 16 * 16
+        skipped = plan[leader * plan_stride + SEES_FROM] // 16 * 16
         pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + (GROUP if shared else 0) + 16
         scores = sums + (layout[TILE] * group * padded - skipped)  # indexed by position
 
@@ -136,8 +143,8 @@ def attend(
         top, j, is_prefix = leader, 0, shared > 0
         while top != NONE:
             tile, paging = plan + top * plan_stride, (blocks + tables[top], block_size, dim)
-            many, shortest = tile[TILE_ROWS] * group, tile[FIRST_LENGTH]
-            seen = (max(shortest - window, shared), shortest + growth * (tile[TILE_ROWS] - 1))
+            many, bottom = tile[TILE_ROWS] * group, tile + (tile[TILE_ROWS] - 1) * plan_stride
+            seen = (max(tile[SEES_FROM], shared), bottom[SEES_TO])
             if is_prefix:
                 many, seen = count, (0, shared)
             tile_q, tile_scores = q + j * padded, scores + j * pitch
@@ -146,9 +153,13 @@ def attend(
             )
             if not is_prefix:
                 for k in range(many):
-                    length, head = shortest + growth * (k // group), run * group + k % group
+                    own, head = tile + k // group * plan_stride, run * group + k % group
+                    earliest, length = own[SEES_FROM], own[SEES_TO]
+                    if layout[BIAS_REACH]:
+                        middle = (2 * head + 1) * layout[BIAS_REACH] + head
+                        bias = biases + (middle - own[POSITION])  # indexed by position
+                        _add(tile_scores + k * pitch, bias, earliest, length)
                     sink = sinks[head] if layout[HAS_SINKS] else np.float32(-np.inf)
-                    earliest = max(length - window, 0)
                     # The sum of the weights takes the place of a query that has been used.
                     tile_q[k * padded] = _weigh(
                         tile_scores + k * pitch, earliest, length, cap[0], sink
@@ -159,22 +170,23 @@ def attend(
         top, j, is_prefix = leader, 0, shared > 0
         while top != NONE:
             tile, paging = plan + top * plan_stride, (blocks + tables[top], block_size, dim)
-            many, shortest = tile[TILE_ROWS] * group, tile[FIRST_LENGTH]
-            reach = 0 if is_prefix else growth * (tile[TILE_ROWS] - 1)
-            latest = max(shortest + reach - window, shared)  # where the last row's window starts
+            many, bottom = tile[TILE_ROWS] * group, tile + (tile[TILE_ROWS] - 1) * plan_stride
+            latest, shortest = max(bottom[SEES_FROM], shared), tile[SEES_TO]  # all rows see those
+            is_even = is_prefix or (bottom[SEES_FROM] == 0 and bottom[SEES_TO] == shortest)
+            others = 0 if is_even else tile[TILE_ROWS] - 1
             # Mix in order of position: the first few of each earlier row, then those that all rows
             # see, then each later row's extra ones.
-            for part in range(-reach, reach + 1):
+            for part in range(-others, others + 1):
                 row, width = part, group
                 if is_prefix:
                     width, seen = count, (0, shared)
                 elif part < 0:
-                    row = part + reach
-                    seen = (max(shortest + row - window, shared), latest)
+                    row = part + others
+                    seen = (max(tile[row * plan_stride + SEES_FROM], shared), latest)
                 elif part == 0:
                     width, seen = many, (latest, shortest)
                 else:
-                    seen = (shortest, shortest + part)
+                    seen = (shortest, tile[row * plan_stride + SEES_TO])
                 k = j + row * group
                 weights, mixed = scores + k * pitch, sums + k * padded
                 _mix(weights, pitch, width, values + head_start, paging, seen, mixed, scratch)
@@ -266,6 +278,15 @@ def _products(
         top, bottom = share(tile, tiles, count)
         part, rows, to = x + top * x_stride, bottom - top, out + top * stride
         chain(part, x_stride, rows, wide, columns, 16, depth, to, stride, resume, ahead, pace)
+
+
+@helper
+def _add(scores: Ptr, terms: Ptr, start: int, stop: int) -> None:
+    whole = start + (stop - start) // 16 * 16
+    for i in range(start, whole, 16):
+        store(scores + i, load(scores + i) + load(terms + i))
+    for i in range(whole, stop):
+        scores[i] += terms[i]
 
 
 @helper

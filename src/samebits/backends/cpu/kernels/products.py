@@ -20,8 +20,9 @@ from .lora import add_raised
 from .pointwise import gelu, gelu_tanh, times_sigmoid
 
 HALF = GROUP // 2
-SILU, GELU, GELU_TANH, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16, 32  # the bits of a product's mode
-ACTIVATIONS = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH}
+# The bits of a product's mode.
+SILU, GELU, GELU_TANH, RELU, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16, 32, 64
+ACTIVATIONS = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
 # A product's epilogue: the rows that adapters have lowered, and their stride, which is 0 if there
 # are none; the bias; the mode and its constants; the residual; and the output and its stride.
 Ending: TypeAlias = tuple[Ptr, int, Ptr, int, Ptr, Ptr, Ptr, int]
@@ -150,6 +151,8 @@ def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, endin
                 value = gelu(value)
             elif mode & GELU_TANH:
                 value = gelu_tanh(value)
+            elif mode & RELU:
+                value = maximum(splat(0.0), value)
             elif mode & CLAMPED:
                 value = minimum(splat(constants[1]), value)
                 value = times_sigmoid(value, value * splat(constants[0]))

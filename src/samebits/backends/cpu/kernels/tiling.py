@@ -7,12 +7,13 @@ team, which reads the shared keys and values once for all its rows. Neither chan
 from ..runtime.jit import helper
 from ..runtime.simd import Ptr, as_int32
 
-# The plan has these columns for each row of the batch. Only a tile's first row counts.
-TILE_ROWS = 0  # the tile's rows, or 0 if no tile starts here
-FIRST_LENGTH = 1  # how many positions the tile's first row sees
-NEXT = 2  # the first row of the team's next tile, or NONE
-SHARED = 3  # how many leading positions the team shares, or FOLLOWS if another tile leads it
-COLUMNS = 4
+# The plan has these columns for each row of the batch.
+SEES_FROM, SEES_TO, POSITION = 0, 1, 2  # the range of positions that the row sees, and its own
+# The other columns count only in a tile's first row.
+TILE_ROWS = 3  # the tile's rows, or 0 if no tile starts here
+NEXT = 4  # the first row of the team's next tile, or NONE
+SHARED = 5  # how many leading positions the team shares, or FOLLOWS if another tile leads it
+COLUMNS = 6
 NONE = FOLLOWS = -1
 
 MIN_SHARED = 64  # a shorter prefix is not worth a team
@@ -31,13 +32,17 @@ def plan_tiles(
     tables: Ptr,
     blocks: Ptr,
     block_size: int,
-    causal: int,
+    behind: int,
+    ahead: int,
     tile_rows: int,
     team_rows: int,
     plan: Ptr,
     stride: int,
 ) -> None:
-    """Write the plan. A long span is cut at the positions that are multiples of `tile_rows`."""
+    """Write the plan. A long span is cut at the positions that are multiples of `tile_rows`.
+
+    A row sees up to `behind` positions before its own, and up to `ahead` after it.
+    """
     spans = 0
     while span_starts[spans] < rows:
         start, stop = span_starts[spans], span_starts[spans + 1]
@@ -49,7 +54,8 @@ def plan_tiles(
                 entry[TILE_ROWS] = (
                     min(stop - top, tile_rows - within) if top == start or not within else 0
                 )
-            entry[FIRST_LENGTH] = positions[top if causal else stop - 1] + 1
+            entry[SEES_FROM], entry[POSITION] = max(positions[top] - behind, 0), positions[top]
+            entry[SEES_TO] = min(positions[top] + ahead, positions[stop - 1]) + 1
             entry[NEXT], entry[SHARED] = NONE, 0
         spans += 1
     paging = (positions, kv_layers, tables, blocks, block_size)

@@ -43,7 +43,8 @@ def attend(
     lanes, capacity = power_of_two(dim, 16), batch.capacity
     # Wider heads go fewer at a time, both in positions and in queries.
     length, run = (max(x * 128 // max(lanes, 128), 16) for x in (SPLITS[queries.dtype], TILE_ROWS))
-    last_seen = batch.columns[POSITIONS if layer.causal else LAST_POSITIONS]
+    places = (batch.columns[POSITIONS], None if layer.causal else batch.columns[LAST_POSITIONS])
+    biases, bias_reach = layer.distance_bias or (None, 0)
     splits = capacity.context // length
     workers = min(2 * device.processors // (capacity.tiles * cache.spec.kv_heads), splits)
     partial_size = rows * heads * splits * (dim + EXTRA.value)
@@ -55,27 +56,41 @@ def attend(
     device.launch(
         attend_to_splits,
         (capacity.tiles, heads * TILE_ROWS // run, workers if apart else 1),
-        *(queries, cache.data, layer.sinks, batch.columns[TILES], last_seen, *batch.paging(layer)),
+        *(queries, cache.data, layer.sinks, biases, batch.columns[TILES], *places),
+        *batch.paging(layer),
         *(out, partials, splits, kv_index, *cache.geometry),
         KV_HEADS=cache.spec.kv_heads,
         QUERIES=run,
         SCALE=float(layer.scale),
         CAP=float(layer.softcap or 0),
+        BIAS_REACH=bias_reach,
         num_warps=8 if dim > (128 if device.architecture == "sm_90" else 64) else 4,
         maxnreg=255,  # without this, ptxas may use only 32 registers and spill the rest
         **sizes,
     )
     if apart:
         grid = (ceil_div(rows * heads, FOLDED_TOGETHER),)
-        arguments = (partials, layer.sinks, last_seen, out, splits, rows)
+        arguments = (partials, layer.sinks, *places, out, splits, rows)
         device.launch(fold_splits, grid, *arguments, QUERIES=FOLDED_TOGETHER, **sizes)
     return out
 
 
 @triton.jit
-def first_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    """The first position that a row sees. A WINDOW of 0 means no window."""
-    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+def seen_by(
+    positions: tl.tensor, span_ends: tl.tensor, row: tl.tensor, real: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tuple:
+    """Each row's own position, and the first and the last that it sees.
+
+    A WINDOW of 0 means no window, and `span_ends` is None for causal attention. A row that is not
+    real sees nothing.
+    """
+    own = tl.load(positions + row, real, -1)
+    first, last = tl.maximum(own + 1 - WINDOW, 0) if WINDOW else own * 0, own
+    if span_ends is not None:
+        last = tl.load(span_ends + row, real, -1)
+        if WINDOW:
+            last = tl.minimum(last, own + (WINDOW - 1))
+    return own, first, last
 
 
 @triton.jit
@@ -110,8 +125,10 @@ def attend_to_splits(
     queries: tl.tensor,
     cache: tl.tensor,
     sinks: tl.tensor,
+    biases: tl.tensor,
     tiles: tl.tensor,
-    last_seen: tl.tensor,
+    positions: tl.tensor,
+    span_ends: tl.tensor,
     kv_layers: tl.tensor,
     tables: tl.tensor,
     blocks: tl.tensor,
@@ -129,6 +146,7 @@ def attend_to_splits(
     QUERIES: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    BIAS_REACH: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
     """Attend over splits.
@@ -148,9 +166,8 @@ def attend_to_splits(
     query = row.to(tl.int64) * HEADS + head
     at, real_lane = query[:, None] * DIM + lane, real[:, None] & inside
     q = tl.load(queries + at, real_lane, 0.0)
-    position = tl.load(last_seen + row, real, -1)
-    own_first = first_seen(position, WINDOW)
-    last = tl.max(position, 0)
+    own, own_first, own_last = seen_by(positions, span_ends, row, real, WINDOW)
+    last = tl.max(own_last, 0)
     earliest = tl.min(tl.where(real, own_first, last), 0)
     table, kv_layer = blocks + tl.load(tables + first), tl.load(kv_layers + first) + kv_index
     to_values, slot_mask = (KV_HEADS << slot_bits) * DIM, (1 << slot_bits) - 1
@@ -166,13 +183,16 @@ def attend_to_splits(
         keys, readable = cache + place[:, None] * DIM + lane, written[:, None] & inside
         k, v = tl.load(keys, readable, 0.0), tl.load(keys + to_values, readable, 0.0)
 
+        visible = (seen[None, :] >= own_first[:, None]) & (seen[None, :] <= own_last[:, None])
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if biases is not None:
+            bias = biases + (head * (2 * BIAS_REACH + 1) + BIAS_REACH - own)[:, None]
+            scores += tl.load(bias + seen[None, :], visible, 0.0) * (1 / SCALE)
         scores = softcap(scores * SCALE, CAP) * LOG2_E if CAP > 0 else scores * (SCALE * LOG2_E)
         # A weight of 0 would not hide a later row's NaN either. It moves from value to score.
         finite = tl.abs(v.to(tl.float32)) < float("inf")
         v = tl.where(finite, v, 0.0)
         scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
-        visible = (seen[None, :] >= own_first[:, None]) & (seen[None, :] <= position[:, None])
         scores = tl.where(visible, scores, float("-inf"))
         own_peak = tl.maximum(tl.max(scores, 1), NO_PEAK)
         weights = tl.exp2(scores - own_peak[:, None])
@@ -194,7 +214,8 @@ def attend_to_splits(
 def fold_splits(
     partials: tl.tensor,
     sinks: tl.tensor,
-    last_seen: tl.tensor,
+    positions: tl.tensor,
+    span_ends: tl.tensor,
     out: tl.tensor,
     splits: tl.int32,
     rows: tl.int32,
@@ -207,19 +228,20 @@ def fold_splits(
 ) -> None:
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     lane = tl.arange(0, LANES)[None, :]
-    position = tl.load(last_seen + query // HEADS, query < rows * HEADS, -1)
-    last = tl.max(position, 0)
+    row = query // HEADS
+    _, own_first, own_last = seen_by(positions, span_ends, row, row < rows, WINDOW)
+    last = tl.max(own_last, 0)
     peak, total, mixed = before_any_split(sinks, query % HEADS, LANES)
-    own_start = first_seen(position, WINDOW) // SPLIT
-    start = tl.min(tl.where(position >= 0, own_start, tl.max(own_start, 0)), 0)
+    own_start = own_first // SPLIT
+    start = tl.min(tl.where(own_last >= 0, own_start, tl.max(own_start, 0)), 0)
     while start * SPLIT <= last:
         for ahead in tl.static_range(4):  # unrolled, so that the loads overlap
-            stored = (start + ahead >= own_start) & ((start + ahead) * SPLIT <= position)
+            stored = (start + ahead >= own_start) & ((start + ahead) * SPLIT <= own_last)
             partial = partials + (query * splits + start + ahead) * (DIM + EXTRA)
             own_mixed = tl.load(partial[:, None] + lane, stored[:, None] & (lane < DIM), 0.0)
             own_peak = tl.load(partial + DIM, stored, NO_PEAK)
             own_total = tl.load(partial + DIM + 1, stored, 0.0)
             peak, total, mixed = fold(peak, total, mixed, own_peak, own_total, own_mixed)
         start += 4
-    real = (position[:, None] >= 0) & (lane < DIM)
+    real = (own_last[:, None] >= 0) & (lane < DIM)
     put(out + query[:, None] * DIM + lane, mixed * tl.div_rn(1.0, total)[:, None], real)

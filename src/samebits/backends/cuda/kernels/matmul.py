@@ -121,6 +121,8 @@ def activate(
         x = gelu(x)
     elif ACTIVATION == "gelu_tanh":
         x = gelu_tanh(x)
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "clamped":
         x = tl.where(x > LIMIT, LIMIT, x)
         x *= sigmoid(ALPHA * x)
