@@ -15,7 +15,7 @@ from support.driving import (
 from support.schedules.driver import lone_engine
 from support.training import write_adapter
 
-from samebits import LLM
+from samebits import LLM, SamplingParams
 
 SHOTS = random_tokens(41)
 KINDS = ["llama", "mistral_windowed", "gemma4", "qwen3_5", "ouro", "huginn"]
@@ -87,3 +87,15 @@ def test_scores_outlast_a_restart(folders, family, tmp_path):
     for cached in (0, 40):
         with LLM(folders[family], block_size=4, kv_cache_dir=tmp_path) as llm:
             assert hit(llm, folders[family], [*SHOTS, cached], scoring()) == cached
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_listed_tokens_have_the_logprobs_and_ranks_of_the_whole_vocabulary(tiny, mode):
+    llm, listed = LLM(tiny, max_logprobs=-1, logprobs_mode=mode), [11, 4, 200]
+    sampled = {"temperature": 0.7, "seed": 3, "logit_bias": {4: 2}, "max_tokens": 6}
+    [whole] = run(llm, SHOTS, SamplingParams(logprobs=-1, **sampled)).outputs
+    [some] = run(llm, SHOTS, SamplingParams(logprob_token_ids=listed, **sampled)).outputs
+    assert some.logprobs == [
+        {token: entries[token] for token in (chosen, *listed)}
+        for chosen, entries in zip(whole.token_ids, whole.logprobs, strict=True)
+    ]

@@ -10,6 +10,7 @@ MODES = {
     "residual": {"bias": True, "residual": True},
     "activated": {"activation": "silu"},
     "gated": {"bias": True, "activation": "silu", "gated": True},
+    "ReLU": {"bias": True, "activation": "relu"},
     "GELU": {"bias": True, "activation": "gelu_tanh"},
     "exact GELU": {"bias": True, "activation": "gelu"},
     "clamped": {"activation": ClampedSwiglu(1.7, 0.8), "gated": True},

@@ -83,7 +83,10 @@ def test_modernberts_released_config_layout(folders, tmp_path):
     older = {"global_rope_theta": 160000.0, "local_rope_theta": 50.0}
     older |= {"global_attn_every_n_layers": 2, "position_embedding_type": "absolute"}
     edit_json(folder / "config.json", rope_parameters=None, layer_types=None, **older)
-    assert run(LLM(folder), TOKENS, RAW).outputs == run(LLM(folders["modernbert"]), TOKENS, RAW).outputs
+    assert (
+        run(LLM(folder), TOKENS, RAW).outputs
+        == run(LLM(folders["modernbert"]), TOKENS, RAW).outputs
+    )
 
 
 @pytest.mark.parametrize(
@@ -145,7 +148,10 @@ def released_embeddings(name, texts, longest):
     return torch.nn.functional.normalize(rows.sum(1)).numpy()
 
 
-@pytest.mark.parametrize(("name", "longest"), [(MINILM, 256), (E5, 512), pytest.param(MPNET, 384, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("name", "longest"),
+    [(MINILM, 256), (E5, 512), pytest.param(MPNET, 384, marks=pytest.mark.full)],
+)
 def test_released_embeddings(name, longest):
     texts = [*TEXTS, TEXTS[-1] * 5]
     with LLM(name) as llm:

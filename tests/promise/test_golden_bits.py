@@ -54,7 +54,12 @@ SEALS[2] = SEALS[1] | {
 }
 
 
-SEALS[3] = SEALS[2]  # with their seeds given as noise keys
+# Earlier goldens hold with their seeds given as noise keys.
+SEALS[3] = SEALS[2] | {
+    "mpnet": "020953e2b5c8a525",
+    "distilbert": "c4adc7d356f8998c",
+    "modernbert": "0e4d7cb605bcc834",
+}
 
 
 def each_case():

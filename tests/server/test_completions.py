@@ -41,6 +41,20 @@ def test_a_looped_model_matches_its_authors_code(server):
         assert choice.logprobs.token_logprobs == pytest.approx(case["greedy_logprobs"], abs=1e-3)
 
 
+def test_listed_tokens_take_the_place_of_the_likeliest(server, offline):
+    given = {"logprob_token_ids": [9, 4], "return_tokens_as_token_ids": True, "max_tokens": 1}
+    [choice] = server.complete([5, 6], logprobs=1, **given).choices
+    [made] = run(offline, [5, 6], greedy(1, logprobs=-1)).outputs
+    expected = {f"token_id:{x}": made.logprobs[0][x].logprob for x in (9, 4, *made.token_ids)}
+    assert choice.logprobs.top_logprobs == [expected]
+    chat = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "temperature": 0}
+    [position] = server.json("/v1/chat/completions", chat | given)["choices"][0]["logprobs"][
+        "content"
+    ]
+    listed = {entry["token"] for entry in position["top_logprobs"]}
+    assert listed == {"token_id:9", "token_id:4", position["token"]}
+
+
 def test_every_sampling_field_is_honoured(server, offline):
     given = {
         "n": 2,
@@ -66,6 +80,7 @@ def test_every_sampling_field_is_honoured(server, offline):
         "ignore_eos": True,
         "skip_special_tokens": False,
         "logprobs": 1,
+        "logprob_token_ids": [3],
         "prompt_logprobs": 1,
         "structured_outputs": None,
         "min_loops": 2,
@@ -206,7 +221,7 @@ BAD_COMPLETIONS = [
     ({"stop": "a" * 1025}, "stop string"),
     ({"stream": "yes"}, "stream"),
     ({"best_of": 3}, "best_of"),
-    ({"logprob_token_ids": [5]}, "logprob_token_ids is not supported"),
+    ({"logprob_token_ids": [10**6]}, "logprob_token_ids"),
     ({"thinking_token_budget": 0}, "thinking_token_budget is not supported"),
     ({"truncation_side": "right"}, "truncation_side is not supported"),
     ({"max_tokens": 4.5}, "max_tokens: Input should be a valid integer"),

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-import os
+import tempfile
 
 import pytest
 from support.serving import wait_for
@@ -15,9 +15,15 @@ from samebits.worker.watchdog import LOOKS, VARIABLE, Pulse, watch
 
 
 @pytest.fixture
-def pulse(monkeypatch):
+def file():
+    with tempfile.TemporaryFile() as shared:
+        yield shared.fileno()
+
+
+@pytest.fixture
+def pulse(monkeypatch, file):
     monkeypatch.setenv(VARIABLE, "0.02")
-    return Pulse()
+    return Pulse(file)
 
 
 @pytest.mark.parametrize("excuse", ["beats", "is not needed"])
@@ -53,7 +59,7 @@ def test_it_gives_up_only_after_enough_looks_in_a_row_without_a_beat(pulse, excu
 def test_a_load_that_hangs_fails(tiny, tmp_path, monkeypatch, hang):
     code = f"import time, samebits.engine.start as s\ndef load(*_):\n  {hang}\ns.load = load"
     (tmp_path / "sitecustomize.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv(VARIABLE, "1")
     monkeypatch.setattr(watchdog, "MIN_LOADING_SECONDS", 4)
     with pytest.raises(EngineDied, match=f"no progress in loading.*{VARIABLE}"):
@@ -83,15 +89,15 @@ def test_the_pulse_beats_while_tasks_finish_or_the_engine_rests_and_not_otherwis
 
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan", "inf"])
-def test_a_bad_limit_is_named(monkeypatch, text):
+def test_a_bad_limit_is_named(monkeypatch, text, file):
     monkeypatch.setenv(VARIABLE, text)
     with pytest.raises(ValueError, match=f"{VARIABLE} must be a number of seconds.*{text}"):
-        Pulse()
+        Pulse(file)
 
 
-def test_zero_turns_it_off(monkeypatch):
+def test_zero_turns_it_off(monkeypatch, file):
     async def look():
-        watch(Pulse(), lambda: asked.append(1) or True, lambda: None)
+        watch(Pulse(file), lambda: asked.append(1) or True, lambda: None)
 
     monkeypatch.setenv(VARIABLE, "0")
     asked = []

@@ -109,6 +109,8 @@ class Case(NamedTuple):
 
 
 def wide_config(family):
+    if family == "distilbert":
+        return ENCODERS[family] | {"dim": HIDDEN, "hidden_dim": INNER}
     if family in ENCODERS:
         return ENCODERS[family] | {"hidden_size": HIDDEN, "intermediate_size": INNER}
     if family in VISION:

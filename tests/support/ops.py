@@ -6,7 +6,7 @@ import numpy as np
 
 from samebits.backends.base import CacheSpec
 from samebits.backends.batch import Batch, RowAdapters
-from samebits.backends.ops import DistanceBias, Attention, MatrixSpec, Norm
+from samebits.backends.ops import Attention, DistanceBias, MatrixSpec, Norm
 from samebits.backends.shapes import TensorShape, trace_stage
 from samebits.layers.rope import Rope
 

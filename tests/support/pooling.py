@@ -38,7 +38,8 @@ def save_with_head(folder, family, head="", **changes):
     """`head` ends the name of transformers' class, as "ForSequenceClassification" does."""
     import transformers
 
-    config = json.loads(json.dumps((ENCODERS | CONFIGS)[family] | changes))
+    plain = SIZES | {"model_type": family, "hidden_size": 96, "num_key_value_heads": 2}
+    config = json.loads(json.dumps((ENCODERS | CONFIGS).get(family, plain) | changes))
     model = getattr(transformers, f"AutoModel{head}").from_config(
         transformers.AutoConfig.for_model(**config)
     )

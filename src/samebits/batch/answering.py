@@ -24,7 +24,7 @@ def start_handler(service: Service, options: ServerOptions) -> Handler:
     """A handler for a batch. Call this within the event loop."""
     # With one thread, requests are checked in the file's order, and draw their seeds in it.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
-    service.engine.listen(on_death=lambda: None)  # open requests fail, which ends the run
+    service.engine.listen()  # if the engine dies, open requests fail, which ends the run
     return Handler.of(service, options)
 
 

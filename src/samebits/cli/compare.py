@@ -51,7 +51,7 @@ def compare(
     html
         Also write a page with plots, and the answers side by side.
     fail_if_worse
-        Exit with 1 if the score is lower by more than noise, or if only the second side fails an item.
+        Exit with 1 if the second side scores lower by more than noise, or alone fails an item.
     """
     from ..comparison import page, run, summary
 

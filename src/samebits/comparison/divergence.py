@@ -1,7 +1,7 @@
 """The KL divergence between two models that are never loaded together.
 
-The first leaves its likeliest tokens at each position of its own answer, and the second is asked for
-the same. All other tokens count as one, so the result is a lower bound.
+The first leaves its likeliest tokens at each position of its own answer, and the second is asked
+for the same. All other tokens count as one, so the result is a lower bound.
 """
 
 from collections.abc import Iterator
@@ -22,9 +22,9 @@ LEAST_MASS = 1e-7  # of all other tokens; less would be rounding
 def reading_of(engine: Engine, request: CheckedRequest, answer: list[int]) -> CheckedPooling:
     """A request for the hidden rows that predict an answer's tokens, as far as the context goes."""
     prompt = {field.name: getattr(request, field.name) for field in fields(CheckedPrompt)}
-    tokens = (request.tokens + answer[:-1])[: engine.info.capacity]
+    prompt["tokens"] = tokens = (request.tokens + answer[:-1])[: engine.info.capacity]
     return CheckedPooling(
-        **prompt | {"tokens": tokens, "text": None},
+        **prompt,
         positions=range(len(request.tokens) - 1, len(tokens)),
         rows="all",
         width=engine.info.pooling.row_width,

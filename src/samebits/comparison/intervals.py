@@ -24,7 +24,7 @@ def paired_difference(differences: abc.Sequence[float], score_range: float) -> D
     """Student's interval over the items' differences.
 
     It adds Agresti and Min's two made-up items: one that ties, and one that is half a whole win and
-    half a whole loss. Without them, few changed items would give an interval that is far too narrow.
+    half a whole loss. Without them, few changed items would give far too narrow an interval.
     """
     from scipy import stats
 

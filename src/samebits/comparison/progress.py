@@ -21,7 +21,8 @@ class Progress:
             self._connection = connection = sqlite3.connect(path, 60, isolation_level=None)
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
                 connection.executescript(
-                    f"BEGIN; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};"
+                    f"BEGIN; PRAGMA application_id = {APPLICATION_ID};"
+                    f"PRAGMA user_version = {VERSION};"
                     "CREATE TABLE work (key BLOB PRIMARY KEY, value BLOB); COMMIT"
                 )
             marks = connection.execute("SELECT * FROM pragma_application_id, pragma_user_version")

@@ -181,7 +181,7 @@ def _first_difference(a: Answer, b: Answer, has_same_ids: bool) -> Json:
             return None
         found = {"text": own.tokens[at], "logprob": own.logprobs[at], "margin": None}
         if has_same_ids and own.top_logprobs and at < len(other.tokens):
-            top = dict(own.top_logprobs[at])
+            top: dict[Any, Any] = dict(own.top_logprobs[at])
             others = [x for token, x in own.top_logprobs[at] if token != own.token_ids[at]]
             found["margin"] = own.logprobs[at] - top.get(other.token_ids[at], min(others))
             found["margin_is_a_lower_bound"] = other.token_ids[at] not in top

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import date, datetime, time
 from pathlib import Path
@@ -51,7 +51,9 @@ def compare(
     models = os.fspath(model), os.fspath(model if against is None else against)
     configs = _configs(models, options, changes)
     scorer, paired = scorer_for(score, pattern), paired_items(items, against_input)
-    _check_before_loading(models, configs, paired, scorer, needs_scores=bool(score or pattern))
+    _check_scores(paired, scorer, score, pattern)
+    # Raise now whatever would otherwise come after the first side's work.
+    Processor(find_checkpoint(models[1], configs[1]), configs[1])
     if samples is not None:
         checks.integer("samples", samples, 1, MAX_SAMPLES)
 
@@ -112,18 +114,25 @@ def _configs(
     return first, replace(EngineConfig.from_options(shared | changes), seed=first.seed)
 
 
-def _check_before_loading(
-    models: tuple[str, str],
-    configs: tuple[EngineConfig, EngineConfig],
-    items: list[Item],
-    scorer: Scorer,
-    needs_scores: bool,
+def _check_scores(
+    items: list[Item], scorer: Scorer, score: str | ScoreFunction | None, pattern: str | None
 ) -> None:
-    """Raise now whatever would otherwise come after the first side's work."""
-    needs_scores = needs_scores or any("expected" in item.a.extras for item in items)
-    if needs_scores and not importlib.util.find_spec("scipy"):
+    has_expected = any("expected" in item.a.extras for item in items)
+    if score in ("exact", "choice") and not has_expected:
+        raise ValueError(f"the score is {score}, but no line has `expected`")
+    if (has_expected or score or pattern) and not importlib.util.find_spec("scipy"):
         raise ValueError('scores need SciPy: pip install "samebits[compare]"')
-    Processor(find_checkpoint(models[1], configs[1]), configs[1])
+    for item in items if score == "choice" else ():
+        with _naming_line(item):
+            scorer("", item.a.extras)
+
+
+@contextlib.contextmanager
+def _naming_line(item: Item) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"line {item.a.line}: {error}") from error
 
 
 def _result(
@@ -138,10 +147,8 @@ def _result(
         return ItemResult(custom_id=item.name, errors=(a.error, b.error))
     kl = json.loads(progress[b.reading]) if b.reading else [] if is_alike else None
     steps = load_step(progress, a), load_step(progress, b)
-    try:
+    with _naming_line(item):
         return judge(item.name, steps, (item.a.extras, item.b.extras), scorer, kl)
-    except ValueError as error:
-        raise ValueError(f"line {item.a.line}: {error}") from error
 
 
 def _default_file(models: tuple[str, str], changes: dict[str, Any], items: list[Item]) -> Path:

@@ -34,8 +34,8 @@ def scorer_for(score: str | ScoreFunction | None, pattern: str | None) -> Scorer
         return _by_choice
     if score == "pattern":
         raise ValueError('the score "pattern" needs a pattern')
+    assert score is not None
     function = _import(score) if isinstance(score, str) else score
-    assert function
 
     def by_function(answer: str, line: Mapping[str, Any]) -> float | None:
         value = function(answer, line.get("expected"))

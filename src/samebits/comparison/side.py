@@ -14,11 +14,12 @@ from ..batch.claims import under_any_name
 from ..batch.lines import Entry
 from ..config import EngineConfig
 from ..engine.open_requests import AnyRequest
+from ..engine.pooling_request import PoolingRequest
 from ..engine.request import Request
 from ..engine.start import start_engine
 from ..intake.checked import Checked, CheckedRequest
 from ..intake.processor import Processor
-from ..intake.seeds import SEED_BITS
+from ..intake.seeds import derived_seed
 from ..intake.source import describe_params
 from ..journal.describing import describe_request, describe_setup
 from ..journal.steps import Step, encode
@@ -109,7 +110,7 @@ class Side:
             key = key_of(own[index].step, leader.reading)
             own[index] = own[index]._replace(reading=key)
 
-            def finish(done: AnyRequest) -> None:
+            def finish(done: PoolingRequest) -> None:
                 rows = divergence.logprobs_of(self.engine, request, done.output().outputs.data)
                 if not first:
                     self._progress[key] = b"".join(
@@ -129,7 +130,7 @@ class Side:
             own[index] = own[index]._replace(reading=b"")
 
     def _check(self, entry: Entry) -> CheckedRequest:
-        """An entry's request, with noise that follows from its custom_id and not from its prompt."""
+        """An entry's request, with noise that follows from its custom_id, not its prompt."""
         settings = self._settings
         entry = replace(under_any_name(entry, self.engine.info), time=settings.time)
         with checking_request():
@@ -138,7 +139,7 @@ class Side:
                 raise ValueError("an item must have one prompt")
         [request] = requests
         assert isinstance(request, CheckedRequest)
-        key = int.from_bytes(key_of(settings.seed, str(entry.custom_id))) % 2**SEED_BITS
+        key = derived_seed(settings.seed, str(entry.custom_id))
         params = replace(
             request.params,
             n=(settings.samples or request.params.n) if request.params.temperature else 1,

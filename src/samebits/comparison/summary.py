@@ -36,7 +36,7 @@ def findings(comparison: Comparison) -> Iterator[str]:
         yield f"B is {score['verdict']}, by more than noise."
     elif score["items_needed"]:
         needed = max(score["items_needed"], score["items"] + 1)
-        yield f"That is within the noise. About {needed} items would settle a difference of this size."
+        yield f"That is within the noise. About {needed} items would settle such a difference."
     else:
         yield "The scores are equal. Four times the items would at least halve the interval."
 

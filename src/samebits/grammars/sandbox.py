@@ -8,12 +8,12 @@ import itertools
 import os
 import socket
 import subprocess
-import sys
 import threading
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from ..util.errors import EngineError, RequestError
+from ..util.process import start_python
 from . import matchers
 from .matchers import START, Advance, Compile, NextMask
 
@@ -58,10 +58,9 @@ class Sandbox:
     def _start_forker(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = Pipe()
         with ours, theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {matchers.__name__} import main; main()"],
+            process = start_python(
+                f"from {matchers.__name__} import main; main()",
                 stdin=theirs.fileno(),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # so that Ctrl-C does not reach it
             )
             theirs.close()

@@ -104,3 +104,8 @@ def _mix(seed: int, digest: bytes) -> int:
 def _hash(data: bytes) -> int:
     digest = hashlib.blake2b(data, digest_size=8).digest()
     return int.from_bytes(digest, "little") >> (64 - SEED_BITS)
+
+
+def derived_seed(*parts: object) -> int:
+    """A seed that follows from these numbers and texts alone."""
+    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()) % 2**SEED_BITS

@@ -58,20 +58,19 @@ class SelfAttention:
         )
 
 
-def attention_spec(
-    sizes: Sizes, rope: Rope | None, window: int | None = None, **others: Any
-) -> Attention:
+def attention_spec(sizes: Sizes, rope: Rope | None, **others: Any) -> Attention:
     """The `Attention` spec for these sizes. `others` override its fields.
 
-    `window` is as configs give it: where attention goes both ways, the farthest distance seen.
+    Where attention goes both ways, a `window` is the farthest distance seen, as configs give it.
     """
+    if not sizes.causal and others.get("window") is not None:
+        others["window"] += 1
     usual = Attention(
         heads=sizes.heads,
         kv_heads=sizes.kv_heads,
         head_dim=sizes.head_dim,
         scale=float(1 / np.sqrt(np.float32(sizes.head_dim))),  # float32, as the goldens need
         rope=rope,
-        window=window if sizes.causal or window is None else window + 1,
         causal=sizes.causal,
     )
     return replace(usual, **others)

@@ -59,7 +59,7 @@ class ModernBert(Decoder):
         config, hidden, inner = self.config, self.sizes.hidden, self.sizes.inner
         radius = config.size("local_attention", 128) // 2 if kind == SLIDING else None
         bias, mlp_bias = config.flag("attention_bias"), config.flag("mlp_bias")
-        gating = {"activation": read_activation(config, "hidden_activation", "gelu"), "gated": True}
+        activation, halves = read_activation(config, "hidden_activation", "gelu"), 2 * inner
         return PreNormLayer(
             before_mixer=self.read_norm(weights, "attn_norm") if index else None,
             mixer=SelfAttention(
@@ -69,7 +69,9 @@ class ModernBert(Decoder):
             ),
             before_mlp=self.read_norm(weights, "mlp_norm"),
             mlp=Mlp(
-                up=weights.linear({"mlp.Wi": 2 * inner}, hidden, bias=mlp_bias, **gating),
+                up=weights.linear(
+                    {"mlp.Wi": halves}, hidden, bias=mlp_bias, activation=activation, gated=True
+                ),
                 down=weights.linear({"mlp.Wo": hidden}, inner, bias=mlp_bias),
             ),
         )

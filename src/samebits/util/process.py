@@ -1,8 +1,20 @@
-"""Settings for processes that samebits starts. They are never applied to the user's process."""
+"""Starts samebits' own processes. Their settings are never applied to the user's process."""
 
 import gc
 import logging
+import os
+import subprocess
 import sys
+from typing import Any
+
+
+def start_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
+    """Run code in a new interpreter that finds the same modules.
+
+    Unlike `multiprocessing`, this does not run the user's script again.
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    return subprocess.Popen([sys.executable, "-P", "-c", code], env=environment, **options)
 
 
 def log_to_stderr() -> None:

@@ -1,15 +1,16 @@
 """A handle on an engine process."""
 
 import asyncio
-import atexit
 import contextlib
 import logging
-import multiprocessing
+import subprocess
+import tempfile
 import threading
 from collections import abc, deque
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from multiprocessing.connection import Pipe
 from typing import Any
 
 from ..checkpoints.checkpoint import Checkpoint
@@ -18,7 +19,8 @@ from ..engine.request import ResumeState
 from ..intake.checked import Checked, ModelInfo
 from ..outputs import Logprobs
 from ..util.errors import EngineError
-from . import process, watchdog
+from ..util.process import start_python
+from . import watchdog
 from .messages import Abort, Acceptance, Command, Delta, Outcome, Ready, Report, Submit
 from .metrics import Metrics
 
@@ -26,6 +28,14 @@ log = logging.getLogger(__name__)
 
 DEAD = "the engine process has died"
 FLUSH_SECONDS = 30  # how long a closing engine may go on writing to kv_cache_dir
+# The process ignores signals that reach its whole group: its client drains, and closes the pipe.
+START = """
+import signal
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.SIG_IGN)
+from samebits.worker.process import main
+main(*{files})
+"""
 
 
 class EngineDied(OSError):
@@ -41,18 +51,17 @@ class _OpenJob:
 class EngineClient:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, name: str) -> None:
         """Starts the process, and waits until it has loaded the model."""
-        spawn = multiprocessing.get_context("spawn")
-        self._pipe, theirs = spawn.Pipe()
-        self._pulse = watchdog.Pulse()
-        arguments = (theirs, checkpoint, config, self._pulse)
-        self._process = spawn.Process(target=process.main, args=arguments)
-        self._process.start()
-        atexit.register(self._process.kill)  # or an error before `close` would hang the exit
-        theirs.close()
+        self._pipe, theirs = Pipe()
+        with theirs, tempfile.TemporaryFile() as shared:
+            self._pulse, files = watchdog.Pulse(shared.fileno()), (theirs.fileno(), shared.fileno())
+            code = START.format(files=files)
+            self._process = start_python(code, pass_fds=files, stdin=subprocess.DEVNULL)
         self.alive, self._closed, self._flushes = True, False, False
         self._jobs: dict[str, _OpenJob] = {}
-        self._commands = deque[asyncio.Future[Outcome]]()
+        self._commands, self._command_lock = deque[Future[Outcome]](), threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
+        self._sender.submit(self._send, (checkpoint, config))
         try:
             if not self._pulse.wait_for_load(self._pipe.poll):
                 raise EngineDied(
@@ -62,7 +71,7 @@ class EngineClient:
             ready = self._pipe.recv()
         except BaseException as error:
             self.close()
-            if isinstance(error, EOFError):
+            if isinstance(error, EOFError | ConnectionError):
                 raise EngineDied(f"{DEAD} while loading") from None
             raise
         if not isinstance(ready, Ready):
@@ -73,42 +82,63 @@ class EngineClient:
         self.metrics, self.pid = Metrics(name, self.config), self._process.pid
         log.info("The engine is process %d", self.pid)
 
-    def listen(self, on_death: Callable[[], None]) -> None:
-        loop = asyncio.get_running_loop()
+    def listen(self, on_death: Callable[[], None] = lambda: None) -> None:
+        """Deliver the engine's messages on the running event loop.
 
-        def receive(message: Report | Acceptance | Outcome | None) -> None:
-            if message is None:
-                self.alive = False
-                for job in self._jobs.values():
-                    job.inbox.put_nowait(None)
-                while self._commands:
-                    self._commands.popleft().set_result(Outcome(self.info, EngineError(DEAD)))
-                if not self._closed:
-                    on_death()
-            elif isinstance(message, Report):
-                self._deliver(message)
-                self.metrics.record(message)
-            elif isinstance(message, Outcome):
-                self.info = message.info
-                self._commands.popleft().set_result(message)
-            elif message.job in self._jobs:
-                self._jobs[message.job].inbox.put_nowait(message)
-
-        def read() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                try:
-                    with contextlib.suppress(EOFError, OSError):
-                        while True:
-                            loop.call_soon_threadsafe(receive, self._pipe.recv())
-                finally:
-                    loop.call_soon_threadsafe(receive, None)
+        Call it again to move to another loop, once the earlier one has stopped.
+        """
+        earlier, loop = self._loop, asyncio.get_running_loop()
+        if earlier is loop:
+            return
+        if earlier and earlier.is_running():
+            raise ValueError("this engine is in use by the event loop of another thread")
+        self._loop, self._on_death = loop, on_death
+        if not earlier:
+            threading.Thread(target=self._read, daemon=True).start()
 
         def give_up() -> None:
             self._process.kill()
-            receive(None)  # a process stuck in a driver may not die
+            self._mourn()  # a process stuck in a driver may not die
 
-        threading.Thread(target=read, daemon=True).start()
         watchdog.watch(self._pulse, lambda: self.alive and bool(self._jobs), give_up)
+
+    def _read(self) -> None:
+        """Outcomes are settled on this thread, so that none is lost with a loop that closes."""
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    if isinstance(message := self._pipe.recv(), Outcome):
+                        self.info = message.info
+                        self._commands.popleft().set_result(message)
+                    else:
+                        self._post(self._receive, message)
+        finally:
+            self._mourn()
+
+    def _post(self, call: Callable[..., None], *arguments: Any) -> None:
+        assert self._loop
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and its jobs have ended
+            self._loop.call_soon_threadsafe(call, *arguments)
+
+    def _mourn(self) -> None:
+        def end_jobs() -> None:
+            for job in self._jobs.values():
+                job.inbox.put_nowait(None)
+            if not self._closed:
+                self._on_death()
+
+        with self._command_lock:
+            self.alive = False
+            while self._commands:
+                self._commands.popleft().set_result(Outcome(self.info, EngineError(DEAD)))
+        self._post(end_jobs)
+
+    def _receive(self, message: Report | Acceptance) -> None:
+        if isinstance(message, Report):
+            self._deliver(message)
+            self.metrics.record(message)
+        elif message.job in self._jobs:
+            self._jobs[message.job].inbox.put_nowait(message)
 
     def _deliver(self, report: Report) -> None:
         for name, prompt, logprobs in report.prompt_scores:
@@ -181,11 +211,12 @@ class EngineClient:
         return (await self.call(command)).info
 
     async def call(self, command: Command) -> Outcome:
-        if not self.alive:
-            raise EngineDied(DEAD)
-        self._commands.append(pending := asyncio.get_running_loop().create_future())
+        with self._command_lock:
+            if not self.alive:
+                raise EngineDied(DEAD)
+            self._commands.append(pending := Future[Outcome]())
         self._sender.submit(self._send, command)
-        if (outcome := await asyncio.shield(pending)).error:
+        if (outcome := await asyncio.shield(asyncio.wrap_future(pending))).error:
             raise outcome.error
         return outcome
 
@@ -195,7 +226,7 @@ class EngineClient:
             self.metrics.forget(job)
             self._sender.submit(self._send, Abort(job))
 
-    def _send(self, message: Submit | Abort | Command | None) -> None:
+    def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # every open job hears that the engine has died
             self._pipe.send(message)
 
@@ -203,6 +234,7 @@ class EngineClient:
         self._closed = True
         if self._flushes:
             self._sender.submit(self._send, None)
-            self._process.join(FLUSH_SECONDS)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(FLUSH_SECONDS)
         self._process.kill()
-        self._process.join()
+        self._process.wait()

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import queue
-import signal
 import threading
 from collections import deque
 from functools import partial
@@ -13,8 +12,6 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..config import EngineConfig
 from ..engine.core import Engine
 from ..engine.open_requests import AnyOutput, AnyRequest
 from ..engine.records import StepRecord
@@ -37,9 +34,9 @@ class _Built(NamedTuple):
     error: RequestError | EngineError | None = None
 
 
-def main(pipe: Connection, checkpoint: Checkpoint, config: EngineConfig, pulse: Pulse) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # the server drains, and then closes the pipe
-        signal.signal(number, signal.SIG_IGN)
+def main(pipe_file: int, pulse_file: int) -> None:
+    pipe, pulse = Connection(pipe_file), Pulse(pulse_file)
+    checkpoint, config = pipe.recv()
     log_to_stderr()
     tqdm.set_lock(threading.RLock())  # tqdm's own lock would be reported as a leaked semaphore
     listener = Listener(pipe)

@@ -9,12 +9,12 @@ import contextlib
 import ctypes
 import logging
 import math
+import mmap
 import os
 import resource
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.sharedctypes import RawValue
 from typing import Protocol, runtime_checkable
 
 from ..checkpoints.files import Files
@@ -37,11 +37,12 @@ class CountsTasks(Protocol):
 
 
 class Pulse:
-    """A counter in shared memory. The client creates it, and the engine's process increments it."""
+    """A counter in a file that both processes map. The engine's process increments it."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: int) -> None:
         self.patience = _patience()
-        self._beats = RawValue(ctypes.c_uint64)
+        os.ftruncate(file, size := ctypes.sizeof(ctypes.c_uint64))
+        self._beats = ctypes.c_uint64.from_buffer(mmap.mmap(file, size))
         self._resting = False
         self._progress: Progress | None = None
 

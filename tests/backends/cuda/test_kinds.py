@@ -10,6 +10,7 @@ from support.driving import answer, chosen_logprobs, greedy, poison_new_blocks, 
 from support.families import CONFIGS
 from support.gguf_files import converted, rewrite
 from support.images import VISION, picture, seeing
+from support.marks import full_except
 from support.pooling import reference_rows, save_with_head
 from support.reference import error_against_transformers, open_reference
 from support.training import Rollouts, lists, nudge, with_lora, write_adapter
@@ -52,9 +53,13 @@ def test_images_follow_the_cpu_and_a_chunk_may_end_in_one(folders, family):
     assert (scores(chunked, prompt) == whole).all()
 
 
-def test_an_encoder_follows_transformers_in_any_batch(tmp_path):
-    head = "ForSequenceClassification"
-    llm, prompts = engine(save_with_head(tmp_path, "roberta", head)), [PROMPT, PROMPT[:4]]
+@pytest.mark.parametrize("family", full_except(["roberta", "mpnet", "modernbert"], "roberta"))
+def test_an_encoder_follows_transformers_in_any_batch(family, tmp_path):
+    head, changes = (
+        "ForSequenceClassification",
+        {"classifier_pooling": "mean", "local_attention": 6},
+    )
+    llm, prompts = engine(save_with_head(tmp_path, family, head, **changes)), [PROMPT, PROMPT[:4]]
     params = PoolingParams(task="classify", use_activation=False)
     together = llm.encode([{"prompt_token_ids": x} for x in prompts], params, use_tqdm=False)
     assert answer(together[1]) == answer(run(llm, prompts[1], params))

@@ -127,6 +127,7 @@ def requests(draw, family, scale):
         "allowed_token_ids": some([2, 69, 70, 71, 200]),
         "stop": some(["b"], ["ab", "!"]),
         "prompt_logprobs": some(0, 2),
+        "logprob_token_ids": some([7, 3]),
         "noise_key": some(0, 7),
         "noise_offset": some(0, 5),
     }

@@ -77,7 +77,11 @@ def attend(
 
 @triton.jit
 def seen_by(
-    positions: tl.tensor, span_ends: tl.tensor, row: tl.tensor, real: tl.tensor, WINDOW: tl.constexpr
+    positions: tl.tensor,
+    span_ends: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    WINDOW: tl.constexpr,
 ) -> tl.tuple:
     """Each row's own position, and the first and the last that it sees.
 
