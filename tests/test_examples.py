@@ -5,6 +5,8 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 from samebits import LLM
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -30,3 +32,11 @@ def test_an_rl_step(tiny, capsys):
 def test_an_agent(capsys):
     _, call, result, answer = map(json.loads, printed_by("agent.py", capsys).splitlines())
     assert call["tool_calls"][0]["id"] == result["tool_call_id"] and answer["content"]
+
+
+@pytest.mark.full
+def test_asynchronous_training(tiny, tmp_path, capfd):
+    printed = printed_by("async_rl.py", capfd, tmp_path, tiny, 40, 200, 3e-3)
+    before, after, mixed = re.search(r"from (\S+) to (\S+)\. (\d+) rollouts", printed).groups()
+    assert float(after) > 1.5 * float(before) and int(mixed) > 0
+    assert "of 64000 tokens. Not confirmed: 0. Of other weights or options: 0." in printed

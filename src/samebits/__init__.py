@@ -10,14 +10,18 @@ from .sampling_params import RequestOutputKind, SamplingParams, StructuredOutput
 from .version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from .async_llm import AsyncLLM
+    from .async_llm import AsyncLLM as AsyncLLMEngine
     from .comparison.run import compare
-    from .engine_args import EngineArgs
+    from .engine_args import AsyncEngineArgs, EngineArgs
     from .llm import LLM
 else:
 
     def __getattr__(name):
         """Import the engine on first use, so that `samebits --help` need not wait for it."""
-        modules = {"LLM": ".llm", "EngineArgs": ".engine_args", "compare": ".comparison.run"}
+        name = "AsyncLLM" if name == "AsyncLLMEngine" else name
+        modules = {"LLM": ".llm", "AsyncLLM": ".async_llm", "compare": ".comparison.run"}
+        modules |= dict.fromkeys(("EngineArgs", "AsyncEngineArgs"), ".engine_args")
         if module := modules.get(name):
             return getattr(import_module(module, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -25,6 +29,9 @@ else:
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
     "LoRARequest",

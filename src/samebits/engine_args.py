@@ -43,3 +43,7 @@ class EngineArgs(EngineConfig):
         """Read the engine's arguments from parsed flags, leaving out the script's own."""
         known = annotations(cls) | ENGINE.samples
         return cls(**{name: x for name, x in vars(args).items() if name in known})
+
+
+class AsyncEngineArgs(EngineArgs):
+    """The same options, for `AsyncLLM.from_engine_args`."""

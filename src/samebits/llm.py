@@ -16,6 +16,7 @@ from .engine.core import Engine
 from .engine.open_requests import AnyRequest
 from .engine.start import start_engine
 from .engine.transcript import with_messages
+from .engine.updates import Running
 from .intake.checked import Checked, CheckedParams, CheckedRequest
 from .intake.intake import CheckedChat, Intake
 from .intake.per_prompt import PromptList, batch_of
@@ -227,12 +228,12 @@ class LLM:
         self.engine.reset_prefix_cache()
         return True
 
-    def update_weights(self, weights: Any) -> None:
+    def update_weights(self, weights: Any, running: Running = "wait") -> None:
         """Replace some or all tensors, from (name, tensor) pairs, a dict or a folder.
 
-        After any error, the old weights stay whole.
+        After any error, the old weights stay whole. `running` says what becomes of open requests.
         """
-        self.engine.updates.update_weights(weights)
+        self.engine.updates.update_weights(weights, running)
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache, and at level 2 the weights too."""

@@ -4,7 +4,7 @@ import math
 from collections import abc
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .params import LoRARequest
 
@@ -63,9 +63,17 @@ class SamplingMask:
     token_ids: abc.Sequence[list[int]]  # for each token, the tokens that sampling chose among
 
 
+class Segment(NamedTuple):
+    """A run of a choice's tokens that one set of weights made. Positions count output tokens."""
+
+    fingerprint: str
+    start: int
+    stop: int
+
+
 @dataclass
 class CompletionOutput:
-    """One choice, so far. `finish_reason` is None, "stop", "length" or "error"."""
+    """One choice, so far. `finish_reason` is None, "stop", "length", "abort" or "error"."""
 
     index: int
     text: str
@@ -79,6 +87,8 @@ class CompletionOutput:
     # From `LLM.chat`: the reply in OpenAI's form, with any "reasoning" and "tool_calls" parsed.
     message: dict[str, Any] | None = field(default=None, compare=False)
     lora_request: LoRARequest | None = field(default=None, compare=False)
+
+    segments: abc.Sequence[Segment] = field(default=(), compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -101,7 +111,7 @@ class RequestOutput:
     num_cached_tokens: int = 0
     seed: int | None = None  # None if the request gave only a noise key
     noise_key: int | None = None
-    # Covers the weights and the adapter.
+    # Covers the weights and the adapter. After an update in mid-answer, it is the latest segment's.
     fingerprint: str | None = field(default=None, compare=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

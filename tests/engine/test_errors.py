@@ -80,6 +80,7 @@ def test_aborting_all_just_after_a_failed_step_ends_every_request(tiny, monkeypa
         patch.setattr(engine.parts.executor.runner, "_core", lambda *_, **__: 1 / 0)
         engine.step()
     assert [x.request_id for x in engine.fail_step(EngineError("a bug"))] == ["a"]
-    [aborted] = engine.abort_all(EngineError("paused"))
-    assert (aborted.request_id, aborted.outputs[0].stop_reason) == ("b", "paused")
+    engine.interrupt("ab")
+    [aborted] = engine.step()
+    assert (aborted.request_id, aborted.outputs[0].finish_reason) == ("b", "abort")
     assert not engine.has_unfinished_requests()

@@ -1,13 +1,17 @@
 """The routes of --enable-updates, against the library."""
 
 import asyncio
+import io
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
-from support.checkpoints import write_model
+import torch
+from support.checkpoints import read_tensors, write_model
 from support.commands import samebits
 from support.driving import chosen_logprobs, random_tokens
 from support.serving import HI, Server, wait_for
@@ -16,10 +20,12 @@ from trl.generation import vllm_client
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
 
 from samebits import LLM, SamplingParams
+from samebits.client import UpdateClient
 
 PROMPT = random_tokens(40)
 SAMPLED = {"temperature": 0.7, "seed": 3, "max_tokens": 6, "logprobs": 0, "ignore_eos": True}
-ENDLESS = {"prompt": [5], "max_tokens": 100_000, "ignore_eos": True}
+ENDLESS = SAMPLED | {"prompt": PROMPT, "max_tokens": 100_000, "return_token_ids": True}
+KEY = "made-up"
 OPTIONS = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
 FLAGS = ["--logprobs-mode", "processed_logprobs", "--return-sampling-mask", "--enable-updates"]
 
@@ -32,7 +38,9 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def started(models):
-    with Server(models[0], *FLAGS) as server:
+    with Server(models[0], *FLAGS, "--admin-api-key", KEY) as server:
+        assert server.fetch("/pause", {})[0] == 401 and server.fetch("/tokenizer_info")[0] == 200
+        server.fetch = partial(server.fetch, **{"x-api-key": KEY})
         yield server
 
 
@@ -46,7 +54,7 @@ def server(started, models):
 
 @pytest.fixture
 def pool():
-    with ThreadPoolExecutor(2) as threads:
+    with ThreadPoolExecutor(3) as threads:
         yield threads
 
 
@@ -102,7 +110,56 @@ def test_a_pause_aborts_what_runs_even_behind_an_update(server, models, pool):
     assert wait([updating], 0.3).not_done
     server.json("/pause", {})
     status, _, text = running.result()
-    assert status == 503 and "aborted" in text and updating.result()["success"]
+    [choice] = json.loads(text)["choices"]
+    assert (status, choice["finish_reason"]) == (200, "abort") and updating.result()["success"]
+    count, noise = len(choice["token_ids"]), {"noise_key": choice["noise_key"], "seed": None}
+    found = (choice["segments"][0]["fingerprint"], choice["token_ids"])
+    assert (*found, choice["logprobs"]["token_logprobs"]) == expected(
+        models[0], max_tokens=count, **noise
+    )
+
+
+def test_a_pause_aborts_every_api_and_prompts_that_have_not_begun(server, pool):
+    many = ENDLESS | {"prompt": [[5, 6]] * 300, "echo": True}
+    chat = {"messages": HI, "max_tokens": 100_000, "ignore_eos": True}
+    bodies = {"/v1/messages": chat, "/v1/responses": {"input": HI, "ignore_eos": True}}
+    running = [pool.submit(server.json, *pair) for pair in bodies.items()]
+    wait_for(lambda: server.metric("num_requests_running") == 2)
+    running.append(pool.submit(server.json, "/v1/completions", many))
+    wait_for(lambda: server.metric("num_requests_waiting"))
+    server.json("/pause", {})
+    message, response, completion = (x.result() for x in running)
+    assert (message["stop_reason"], response["incomplete_details"]) == (
+        "abort",
+        {"reason": "abort"},
+    )
+    assert {x["finish_reason"] for x in completion["choices"]} == {"abort"}
+    assert completion["choices"][299]["token_ids"] == []
+
+
+def test_tensors_land_in_mid_answer(server, models, pool):
+    running = pool.submit(server.json, "/v1/completions", ENDLESS)
+    wait_for(lambda: server.metric("num_requests_running"))
+    fingerprint = UpdateClient(server.url, KEY).update_weights(read_tensors(models[1]), "continue")
+    assert served(server) == expected(models[1]) and fingerprint == expected(models[1])[0]
+    server.json("/pause", {})
+    segments = running.result()["choices"][0]["segments"]
+    assert [x["fingerprint"] for x in segments] == [expected(x)[0] for x in models]
+
+
+def test_tensors_that_are_not_whole_change_nothing(server, models):
+    path, whole = "/update_weights_from_tensors", (models[1] / "model.safetensors").read_bytes()
+    for declared in (len(whole), 2**40):
+        with socket.create_connection(("127.0.0.1", server.port)) as sender:
+            head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nx-api-key: {KEY}\r\n"
+            sender.sendall(f"{head}Content-Length: {declared}\r\n\r\n".encode() + whole[:9000])
+            assert declared == len(whole) or b" 413 " in sender.recv(99)
+    torch.save({"model.norm.weight": torch.ones(3)}, pickled := io.BytesIO())
+    for body in (whole[:-1], pickled.getvalue(), b""):
+        status, _, text = server.fetch(path, body)
+        assert status == 400 and "not a whole safetensors file" in text
+    assert served(server) == expected(models[0]) and "Traceback" not in server.log
+    assert server.fetch(path, whole)[0] == 200 and served(server) == expected(models[1])
 
 
 def test_adapters_are_loaded_replaced_and_unloaded(server, models, tmp_path):
@@ -124,6 +181,7 @@ def test_adapters_are_loaded_replaced_and_unloaded(server, models, tmp_path):
 def test_trls_client(server, models, monkeypatch):
     monkeypatch.setattr(vllm_client, "is_vllm_available", lambda *_, **__: True)
     client = vllm_client.VLLMClient(base_url=server.url)
+    client.session.headers["x-api-key"] = KEY
     assert client.get_world_size() == 1
     assert OPTIONS.items() <= client.get_server_info()["model_config"].items()
     own = {"temperature": 0.7, "max_tokens": 6, "top_k": 5}
@@ -151,11 +209,18 @@ def test_the_routes_need_the_flag_and_the_key(models, tmp_path):
     ) as plain:
         assert plain.fetch("/sleep", {})[0] == plain.fetch("/v1/load_lora_adapter", {})[0] == 404
         assert served(plain, "a") == expected(models[0], lora)
+    with Server(models[0], *FLAGS) as keyless, pytest.raises(ValueError, match="--admin-api-key"):
+        UpdateClient(keyless.url).update_weights({"model.norm.weight": torch.ones(10**7)})
     with Server(models[0], *FLAGS, "--api-key", "made-up") as guarded:
-        for path in ("/update_weights", "/pause", "/sleep", "/v1/load_lora_adapter"):
+        for path in ("/update_weights", "/update_weights_from_tensors", "/pause", "/sleep"):
             assert guarded.fetch(path, {})[0] == 401
         assert guarded.fetch("/server_info")[0] == 401
         assert guarded.fetch("/pause", {}, Authorization="Bearer made-up")[0] == 200
+    with Server(models[0], *FLAGS, "--api-key", "user", "--admin-api-key", KEY) as parted:
+        paths = ("/tokenize", "/resume")
+        for key, statuses in (("user", [200, 401]), (KEY, [200, 200])):
+            asked = (parted.fetch(x, {"prompt": "a"}, **{"x-api-key": key}) for x in paths)
+            assert [status for status, *_ in asked] == statuses
 
 
 @pytest.mark.full

@@ -5,38 +5,14 @@ from functools import partial
 import pytest
 import torch
 import trl
-from datasets import Dataset
 from peft import LoraConfig
 from support.driving import answer, chosen_logprobs, greedy, run
 from support.reference import open_reference
+from support.trainers import QUESTIONS, logged, odd_ids, trainer, weights
 from transformers import TrainerCallback
 
 from samebits import LLM, SamplingParams
 from samebits.trl import GRPOTrainer
-
-QUESTIONS = Dataset.from_dict({"prompt": ["a" * length for length in range(1, 33)]})
-
-
-def odd_ids(completion_ids, **_):
-    return [sum(token % 2 for token in own) / len(own) for own in completion_ids]
-
-
-def trainer(model, folder, kind=GRPOTrainer, peft_config=None, rollout_func=None, **settings):
-    usual = {"max_steps": 3, "learning_rate": 3e-3, "logging_steps": 1, "max_completion_length": 8}
-    usual |= {"per_device_train_batch_size": 8, "num_generations": 4, "temperature": 0.8}
-    usual |= {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    args = trl.GRPOConfig(str(folder), **usual | settings)
-    return kind(
-        str(model), odd_ids, args, QUESTIONS, peft_config=peft_config, rollout_func=rollout_func
-    )
-
-
-def logged(trained, name):
-    return [entry[name] for entry in trained.state.log_history if name in entry]
-
-
-def weights(trained):
-    return torch.cat([parameter.detach().flatten() for parameter in trained.model.parameters()])
 
 
 @pytest.mark.parametrize(
@@ -57,6 +33,8 @@ def test_every_importance_ratio_is_exactly_one(folders, tmp_path, family, settin
     assert logged(trained, "sampling/sampling_logp_difference/max") == [0] * 3
     for end in ("min", "max"):
         assert logged(trained, f"sampling/importance_sampling_ratio/{end}") == [1] * 3
+    if "beta" in settings:
+        assert logged(trained, "kl")[0] == 0 < logged(trained, "kl")[-1]
     assert not torch.equal(weights(trained), before) and trained.llm.fingerprint != fingerprint
 
 

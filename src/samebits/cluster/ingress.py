@@ -22,6 +22,7 @@ from ..server.errors import ApiError
 from ..server.handler import Handler
 from ..server.options import ServerOptions
 from ..util.process import log_to_stderr
+from ..weights.transfer import ReceivedTensors
 from ..worker.messages import Command
 from .messages import Version
 from .pool import Pool
@@ -42,6 +43,12 @@ class Cluster(Relay):
 
         It succeeds if any replica applies it, and the others catch up before their next request.
         """
+        # A replica that starts later repeats updates from their folders, and a failover resumes an
+        # answer under one set of weights.
+        if any(isinstance(argument, ReceivedTensors) for argument in command.arguments):
+            raise ApiError(400, "a cluster takes weights and adapters only from folders")
+        if command.running != "wait":
+            raise ApiError(400, "a cluster's update waits for running requests; /pause aborts them")
         if command.drains:
             await self.wait_until_idle()  # so that no failover meets other weights
         assert self.info

@@ -1,5 +1,5 @@
 """vLLM's module of `EngineArgs`."""
 
-from ..engine_args import EngineArgs
+from ..engine_args import AsyncEngineArgs, EngineArgs
 
-__all__ = ["EngineArgs"]
+__all__ = ["AsyncEngineArgs", "EngineArgs"]

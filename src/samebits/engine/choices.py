@@ -41,3 +41,9 @@ class Choice(Protocol):
         """Make the text and logprob entries that `take` has left for later."""
 
     def fail(self, error: RequestError | EngineError) -> None: ...
+
+    def abort(self) -> None:
+        """End here, and keep what has been generated."""
+
+    def restart(self) -> None:
+        """Forget the unfinished prompt logprobs or pooled rows, since the weights will change."""

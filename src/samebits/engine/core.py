@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections import abc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ..backends.base import HostJob
@@ -16,6 +16,7 @@ from ..params import LoRARequest, PoolingParams, SamplingParams
 from ..util import checks
 from ..util.errors import EngineError, RequestError
 from ..util.interrupts import HeldInterrupts
+from .choices import Choice
 from .open_requests import AnyOutput, AnyRequest, OpenRequests
 from .pooling_request import PoolingRequest
 from .records import Stats, StepRecord
@@ -178,12 +179,18 @@ class Engine:
             stepper = self._open_stepper()
             stepper.parts.executor.check_device()
             failed, stepper.flying = [span.seq.request_id for span in stepper.flying], []
-            return self._fail(failed or self.requests.by_id, error)
+            self._end(failed or self.requests.by_id, lambda choice: choice.fail(error))
+            return self.requests.collect()
 
-    def abort_all(self, error: EngineError) -> list[AnyOutput]:
-        """End every request with this error, and return their last outputs."""
+    def interrupt(self, request_ids: Iterable[str]) -> None:
+        """End these requests as aborted. The next step returns their tokens so far."""
         with self._lock, HeldInterrupts():
-            return self._fail(self.requests.by_id, error)
+            self._end(request_ids, lambda choice: choice.abort())
+
+    def restart_requests(self) -> None:
+        """Forget all cached and computed state. Open requests go on by recomputing theirs."""
+        with self._lock, HeldInterrupts():
+            self._open_stepper().restart_all()
 
     def stats(self) -> Stats:
         with self.turn() as parts:
@@ -205,12 +212,11 @@ class Engine:
                 self._stepper = None
                 stepper.close()
 
-    def _fail(self, ids: Iterable[str], error: EngineError | RequestError) -> list[AnyOutput]:
+    def _end(self, ids: Iterable[str], end: Callable[[Choice], None]) -> None:
         for choice in self.requests.choices_of(ids):
-            choice.fail(error)
+            end(choice)
             self._open_stepper().retire(choice)
             self.requests.with_output[choice.request.id] = choice.request
-        return self.requests.collect()
 
     def _warn_of_unused_priority(self, request: AnyRequest) -> None:
         if (

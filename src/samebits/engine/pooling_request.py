@@ -15,7 +15,7 @@ from ..outputs import PoolingOutput, PoolingRequestOutput
 from ..scheduling.cache.keys import key_root
 from ..scheduling.sequence import Sequence
 from ..storage.snapshots import Snapshot
-from ..util.errors import EngineError, RequestError
+from ..util.errors import Aborted, EngineError, RequestError
 from .choices import Taken
 
 NOT_FINITE = "the model's output is not finite: a weight is NaN, or an activation overflowed"
@@ -50,17 +50,17 @@ class PoolingRequest:
             tiles=checked.tiles,
             token_types=checked.token_types,
             pooled=checked.positions,
-            first_wanted=checked.positions.start,
         )
         self.seq.hash_prompt(config.block_size)
         self.error: RequestError | EngineError | None = None
         self.finished = False
-        self.fingerprint: str | None = None  # set by the request's first step
+        self.fingerprint: str | None = None  # of the request's latest step
         self._executor, self._modes = executor, modes_of(checked.rows)
         # Each mode's running value, keyed by the next position, so that a span can be retaken after
         # a failed step.
-        self._folded: dict[int, list[Any]] = {checked.positions.start: [None] * len(self._modes)}
+        self._folded: dict[int, list[Any]] = {}
         self._rows: Array = np.empty((0, checked.width), np.float32)  # before the activation
+        self.restart()
 
     @property
     def request(self) -> "PoolingRequest":
@@ -89,6 +89,13 @@ class PoolingRequest:
 
     def fail(self, error: RequestError | EngineError) -> None:
         self.error, self.finished = error, True
+
+    def abort(self) -> None:
+        self.fail(Aborted("the request was aborted"))
+
+    def restart(self) -> None:
+        self.seq.first_wanted = start = self.checked.positions.start
+        self._folded = {start: [None] * len(self._modes)}
 
     def output(self) -> PoolingRequestOutput:
         return PoolingRequestOutput(

@@ -13,7 +13,15 @@ from ..execution.sampler import Sampler
 from ..grammars.compiler import CompiledGrammar
 from ..grammars.cursor import GrammarCursor, GrammarState
 from ..intake.checked import CheckedRequest, ModelInfo
-from ..outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, SamplingMask, View
+from ..outputs import (
+    CompletionOutput,
+    Logprob,
+    Logprobs,
+    RequestOutput,
+    SamplingMask,
+    Segment,
+    View,
+)
 from ..params import RequestOutputKind
 from ..scheduling.cache.keys import key_root, private_root
 from ..scheduling.sequence import ExitRule, Sequence
@@ -35,6 +43,7 @@ class ResumeState:
     history: tuple[list[tuple[int, int]], ...] = ()  # each choice's (token, depth) pairs so far
     snapshot: Snapshot | None = None  # the prompt's cache; any missing part is recomputed
     prefill_only: bool = False  # stop at each choice's first token, and leave a snapshot
+    first_choice: int = 0  # the index whose noise the first choice gets
 
 
 class Request:
@@ -50,10 +59,11 @@ class Request:
         adapter: Adapter | None,
     ) -> None:
         self.id, self.checked, self.tokenizer = request_id, checked, tokenizer
-        self.fingerprint: str | None = None  # set by the request's first step
+        self.fingerprint: str | None = None  # of the request's latest step
         self.arrived = time.monotonic()
         self.first_token_at: float | None = None
         self.prefill_only, self._has_reported = resume.prefill_only, False
+        self.first_choice = resume.first_choice
         self.snapshot = resume.snapshot  # a cache that is entering or leaving the engine
         params, length = checked.params, len(checked.tokens)
         root, cacheable = key_root(checked.cache_salt, checked.adapter), info.max_model_len
@@ -155,9 +165,9 @@ class GeneratingChoice:
             self.cursor = GrammarCursor(
                 grammar, seq, checked.opening_phase, checked.constraint.format
             )
-        prediction = checked.prediction_for(index)
+        prediction, stream = checked.prediction_for(index), request.first_choice + index
         self.sampler = Sampler(
-            checked.params, checked.rules, checked.noise_key, index, self.cursor, prediction
+            checked.params, checked.rules, checked.noise_key, stream, self.cursor, prediction
         )
         if checked.source and self.sampler.top_logprobs is None:
             self.sampler.top_logprobs = 0
@@ -165,6 +175,8 @@ class GeneratingChoice:
         self._transcript = Transcript(checked, info, request.tokenizer)
         self._stops, self._capacity = GrammarStops(checked, request.tokenizer), info.capacity
         self._pieces: list[str] = []  # the text that each token released
+        self._last_piece = ""  # the text that an abort released
+        self._segment_starts: list[tuple[str, int]] = []  # each segment's fingerprint and start
         self._text, self._reported = "", 0  # the latest output's text and token count
         self._logprobs: list[Logprobs] = []
         self.token_logprobs: list[float] = []
@@ -187,6 +199,11 @@ class GeneratingChoice:
         """
         return len(self.seq.tokens) - self.seq.prompt_len
 
+    @property
+    def segments(self) -> list[Segment]:
+        stops = [*(start for _, start in self._segment_starts[1:]), self.token_count]
+        return [Segment(*x, stop) for x, stop in zip(self._segment_starts, stops, strict=False)]
+
     def replay(self, pairs: list[tuple[int, int]]) -> None:
         """Adopt tokens that another engine made. Their logprobs are not made again."""
         for token, depth in pairs:
@@ -202,6 +219,9 @@ class GeneratingChoice:
         request, seq, kept = self.request, self.seq, self._keep(result)
         if kept and not request.first_token_at:
             request.first_token_at = time.monotonic()
+        starts, fingerprint = self._segment_starts, str(request.fingerprint)
+        if kept and (not starts or starts[-1][0] != fingerprint):
+            starts.append((fingerprint, self.token_count if starts else 0))
         goes_on = bool(kept) and seq.max_len > len(seq.tokens) + len(kept)
         hands_over = request.prefill_only and seq is request.leader and goes_on
         return Taken(kept, bool(result.sampled) and request.has_output, hands_over)
@@ -245,11 +265,21 @@ class GeneratingChoice:
         self.error = error
         self._transcript.finish_reason, self._transcript.stop_reason = "error", str(error)
 
+    def abort(self) -> None:
+        self.transcribe()
+        self._last_piece = self._transcript.abort()
+        if (scored := self.request.prompt_logprobs) is not None:
+            scored += [None] * (self.seq.prompt_len - len(scored))
+
+    def restart(self) -> None:
+        if self.seq.first_wanted:
+            self.seq.first_wanted, self.request.prompt_logprobs = 0, [None]
+
     def output(self, is_delta: bool) -> CompletionOutput:
         self.transcribe()
         start, count, checked = self.seq.prompt_len, self.token_count, self.request.checked
         first = self._reported if is_delta else 0
-        new_text = "".join(self._pieces[self._reported : count])
+        new_text = self.text_after(self._reported)
         self._text, self._reported = new_text if is_delta else self._text + new_text, count
         scored = checked.params.logprobs is not None
         is_masked = bool(self._candidates and self._candidates[-1])
@@ -264,6 +294,7 @@ class GeneratingChoice:
             exit_loops=View(self.seq.depths, start - 1 + first, start - 1 + count),
             sampling_mask=SamplingMask(View(self._candidates, first, count)) if is_masked else None,
             lora_request=checked.lora_request,
+            segments=self.segments,
         )
 
     def generated(self) -> Generated:
@@ -276,14 +307,15 @@ class GeneratingChoice:
             if self.request.checked.params.logprobs is None
             else self._logprobs[:count],
             exit_loops=self.seq.depths[start - 1 : start - 1 + count].tolist(),
-            text="".join(self._pieces[:count]),
+            text=self.text_after(0),
+            segments=self.segments,
             finish_reason=transcript.finish_reason,
             stop_reason=transcript.stop_reason,
         )
 
     def text_after(self, count: int) -> str:
         """The text released by the tokens after the first `count`."""
-        return "".join(self._pieces[count:])
+        return "".join(self._pieces[count : self.token_count]) + self._last_piece
 
     def _state(self, drafts: list[int]) -> GrammarState | None:
         return self.cursor.state(drafts) if self.cursor else None

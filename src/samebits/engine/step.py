@@ -68,6 +68,18 @@ class Stepper:
                 scheduler.roll_back()
             raise
 
+    def restart_all(self) -> None:
+        """Drop all computed state. Open requests keep their tokens, and compute it again."""
+        parts, choices = self.parts, self._requests.choices
+        parts.executor.clear()
+        parts.scheduler.roll_back()
+        for seq, choice in choices.items():
+            parts.offload.release(seq)
+            choice.restart()
+        parts.scheduler.restart(choices)
+        parts.scheduler.tables.forget_all()
+        parts.executor.forget_tiles()
+
     def retire(self, choice: Choice) -> None:
         """Free all that a finished or aborted choice holds."""
         self.parts.offload.release(choice.seq)
@@ -94,6 +106,8 @@ class Stepper:
         """Commit a span that has landed. Returns how many of its drafts became output."""
         parts, seq = self.parts, result.span.seq
         choice = self._requests.choices.get(seq)  # None if it was aborted in flight
+        if choice:
+            choice.request.fingerprint = info.fingerprint_with(choice.request.checked.adapter)
         taken = choice.take(result) if choice else Taken([])
         parts.offload.landed(result.span)
         parts.scheduler.commit(result.span, taken.tokens)
@@ -101,9 +115,6 @@ class Stepper:
             parts.planner.record_acceptance(seq, len(result.drafts), result.accepted)
         if choice:
             request = choice.request
-            request.fingerprint = request.fingerprint or info.fingerprint_with(
-                request.checked.adapter
-            )
             if taken.has_output:
                 self._requests.with_output[request.id] = request
             if taken.needs_snapshot:

@@ -1,11 +1,12 @@
 """A choice's text and the reason it ends, which follow from its request and its tokens alone."""
 
+from collections import abc
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..intake.checked import CheckedRequest, ModelInfo
 from ..intake.intake import CheckedChat, Intake
-from ..outputs import CompletionOutput, Logprobs, RequestOutput
+from ..outputs import CompletionOutput, Logprobs, RequestOutput, Segment
 from ..text.stream import MayCut, TextStream
 from ..text.tokenizer import Tokenizer
 
@@ -18,8 +19,9 @@ class Generated(NamedTuple):
     logprobs: list[Logprobs] | None  # only if the request asked for them
     exit_loops: list[int]
     text: str
-    finish_reason: str | None  # None if the choice was aborted
+    finish_reason: str | None  # None if the choice was dropped
     stop_reason: int | str | None
+    segments: abc.Sequence[Segment] = ()
 
 
 class Transcript:
@@ -54,6 +56,11 @@ class Transcript:
         elif self._count >= self._most:
             self.finish_reason = "length"
         return text + self._stream.flush() if self.finish_reason else text
+
+    def abort(self) -> str:
+        """End here, and return the text that was still held back."""
+        self.finish_reason = "abort"
+        return self._stream.flush()
 
 
 def with_messages(intake: Intake, output: RequestOutput, chat: CheckedChat) -> RequestOutput:

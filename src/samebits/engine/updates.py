@@ -4,25 +4,30 @@ import os
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from ..intake.checked import ModelInfo, NamedAdapter
 from ..loading.adapters import LoadedAdapter
 from ..loading.same_model import require_same_model
 from ..util import checks
 from ..util.interrupts import HeldInterrupts
+from ..weights.lora import factors_from
+from ..weights.transfer import ReceivedTensors
 from ..weights.updates import tensors_in
 
 if TYPE_CHECKING:
     from .core import Engine
 
 SLEEPING_PARTS = ("weights", "kv_cache")
+# What becomes of open requests: they finish first, end with the tokens that they have, or recompute
+# their state and go on.
+Running = Literal["wait", "abort", "continue"]
 
 
 class Updates:
     """An engine's weight updates, sleep and adapters.
 
-    An update or a sleep first lets the requests finish. The next step returns their outputs.
+    The next step returns the outputs of the requests that an update or a sleep has ended.
     """
 
     def __init__(self, engine: "Engine") -> None:
@@ -44,7 +49,8 @@ class Updates:
         if parts.weights.discarded and parts.scheduler.has_work():
             parts.weights.restore()
 
-    def update_weights(self, weights: Any) -> None:
+    def update_weights(self, weights: Any, running: Running = "wait") -> None:
+        checks.one_of("running", running, get_args(Running))
         engine = self._engine
         with engine.turn() as parts:
             parts.weights.require_trainable()
@@ -57,9 +63,9 @@ class Updates:
             if is_folder:
                 is_whole = len(staged) == len(parts.weights.ledger.kinds)
                 folders = (folder,) if is_whole else (*(x for x in folders if x != folder), folder)
-            engine.drain()
+            self._settle(running)
             with HeldInterrupts():
-                engine.reset_prefix_cache()
+                engine.restart_requests()
                 identity = parts.weights.write(staged)
                 parts.offload.identify(identity.fingerprint, identity.cache_identity)
                 self._change_info(
@@ -73,13 +79,13 @@ class Updates:
         with self._engine.turn() as parts:
             return parts.weights.fingerprint(libraries).value
 
-    def sleep(self, level: int = 1) -> None:
+    def sleep(self, level: int = 1, running: Running = "wait") -> None:
         """Free the cache, and at level 2 the weights too."""
         checks.integer("level", level, 1, 2)
         with self._engine.turn() as parts:
-            self._engine.drain()
+            self._settle(running)
             with HeldInterrupts():
-                self._engine.reset_prefix_cache()
+                self._engine.restart_requests()
                 parts.executor.discard_caches()
                 if level == 2:
                     parts.weights.discard()
@@ -100,11 +106,15 @@ class Updates:
                 parts.adapters.held[None] = loaded.adapter
             self._change_info(adapter=loaded.digest if loaded else None)
 
-    def load_adapter(self, name: str, path: str) -> None:
+    def load_adapter(self, name: str, source: str | ReceivedTensors) -> None:
         """Load an adapter under a name. Running requests keep the adapter that had the name."""
         with self._engine.turn() as parts:
-            digest, parts.adapters.held[name] = parts.adapters.read(path)
-            named = NamedAdapter(os.path.abspath(path) if os.path.isdir(path) else path, digest)
+            if isinstance(source, ReceivedTensors):
+                path, loaded = "", parts.adapters.load(factors_from(source))
+            else:
+                path = os.path.abspath(source) if os.path.isdir(source) else source
+                loaded = parts.adapters.read(source)
+            named, parts.adapters.held[name] = NamedAdapter(path, loaded.digest), loaded.adapter
             self._change_info(named_adapters=self._engine.info.named_adapters | {name: named})
 
     def unload_adapter(self, name: str) -> None:
@@ -112,6 +122,12 @@ class Updates:
             parts.adapters.held.pop(name, None)
             named = self._engine.info.named_adapters
             self._change_info(named_adapters={x: named[x] for x in named if x != name})
+
+    def _settle(self, running: Running) -> None:
+        if running == "wait":
+            self._engine.drain()
+        elif running == "abort":
+            self._engine.interrupt(self._engine.requests.by_id)
 
     def _change_info(self, **changes: Any) -> None:
         self._engine.intake = self._engine.intake.with_info(replace(self._engine.info, **changes))

@@ -1,6 +1,7 @@
 """Asks a model for recorded steps again, and says which of them come out differently."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from sqlite3 import Row
 
 from ..journal.reading import Reader
@@ -33,6 +34,8 @@ def replay(
 
 def judge(placed: Placed, again: Step | ValueError) -> Json:
     recorded, verdict = placed.step, {"episode": placed.episode, "step": placed.number}
+    answers = [answer.made_under(recorded.setup.fingerprint) for answer in recorded.answers]
+    recorded = replace(recorded, answers=answers)
     if isinstance(again, ValueError):
         return verdict | {"result": "refused", "error": str(again)}
     parts = {

@@ -45,7 +45,7 @@ class Samebits(ModelAPI):
         self._asked_outside = Counter[str]()
 
     def close(self) -> None:
-        self._service.__exit__()
+        self._service.close()
 
     def max_connections(self) -> int:
         return CONNECTIONS

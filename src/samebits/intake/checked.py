@@ -46,6 +46,7 @@ class ModelInfo:
     fingerprint_parts: dict[str, Any]  # a digest of each part of that, or the part if it is short
     input_identity: str  # a hash of the tokenizer, chat template and image settings
     vocab: int
+    parameters: int
     max_model_len: int
     capacity: int  # the longest sequence that the cache holds; at most max_model_len
     num_loops: int

@@ -73,6 +73,9 @@ def describe_step(
             logprobs=list(map(finite, choice.token_logprobs)),
             top_logprobs=None if choice.logprobs is None else list(map(_pairs, choice.logprobs)),
             exit_loops=choice.exit_loops if intake.info.num_loops > 1 else None,
+            segments=[segment._asdict() for segment in choice.segments]
+            if any(segment.fingerprint != setup.fingerprint for segment in choice.segments)
+            else None,
         )
         for index, choice in enumerate(choices)
     ]
@@ -93,6 +96,11 @@ def describe_request(intake: Intake, request: Request, setup: Setup) -> Step:
     choices = [choice.generated() for choice in request.choices]
     step = describe_step(intake, request.checked, setup, choices, request.prompt_logprobs)
     return timed(step, request.arrived, request.first_token_at, request.leader.cached or 0)
+
+
+def first_fingerprint(choices: abc.Sequence[Generated]) -> str | None:
+    """The fingerprint under which a request began, if it has any token."""
+    return next((x.segments[0].fingerprint for x in choices if x.segments), None)
 
 
 def timed(step: Step, arrived: float, first_token_at: float | None, cached_tokens: int) -> Step:

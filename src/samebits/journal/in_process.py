@@ -3,7 +3,7 @@
 from ..engine.core import Engine
 from ..engine.open_requests import AnyRequest
 from ..engine.request import Request
-from .describing import describe_request
+from .describing import describe_request, first_fingerprint
 from .recorder import Recorder
 
 
@@ -12,7 +12,8 @@ def record_engine(engine: Engine, recorder: Recorder) -> None:
 
     def record(request: AnyRequest) -> None:
         if isinstance(request, Request) and request.checked.source and request.fingerprint:
-            setup = recorder.setup_of(request.checked, request.fingerprint)
+            first = first_fingerprint([choice.generated() for choice in request.choices])
+            setup = recorder.setup_of(request.checked, first or request.fingerprint)
             recorder.record(describe_request(intake, request, setup))
 
     recorder.note(engine.info)

@@ -52,6 +52,8 @@ class Recorder:
     def note(self, info: ModelInfo) -> None:
         """Follow the model's info. Its start and each later change become events."""
         before = self._infos[-1] if self._infos else None
+        if info == before:
+            return
         self._infos.append(info)
         if not before:
             self._add_event("start", model=self._model, fingerprint=info.fingerprint)

@@ -39,6 +39,16 @@ class Answer:
     logprobs: list[float]
     top_logprobs: list[TopLogprobs] | None  # only if the request asked for logprobs
     exit_loops: list[int] | None  # only for a looped model
+    segments: list[Json] | None = None  # only if the weights changed in mid-answer
+
+    def made_under(self, fingerprint: str) -> "Answer":
+        """The beginning of the answer that came before any other weights, as if it were aborted."""
+        if not self.segments:
+            return self
+        stop = self.segments[0]["stop"] if self.segments[0]["fingerprint"] == fingerprint else 0
+        lists = ("token_ids", "tokens", "logprobs", "top_logprobs", "exit_loops")
+        cut: Json = {name: (getattr(self, name) or [])[:stop] for name in lists}
+        return replace(self, finish_reason="abort", **cut)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Start-up: loads a model, sizes the cache, and builds the parts of an engine."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -97,6 +98,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         fingerprint_parts=fingerprint.parts,
         input_identity=take_input_identity(processor),
         vocab=runner.vocab,
+        parameters=sum(math.prod(kind.shape) for kind in ledger.kinds.values()),
         max_model_len=longest,
         capacity=capacity,
         num_loops=runner.loops,

@@ -164,6 +164,15 @@ class Scheduler:
             elif seq in misled:
                 self._requeue(seq)
 
+    def restart(self, seqs: Iterable[Sequence]) -> None:
+        """Make every open sequence wait, with nothing computed. No span may be in flight."""
+        for seq in list(self.running):
+            self._requeue(seq)
+        for seq in seqs:
+            seq.found, seq.scored = None, []
+            if self.swap:
+                self.swap.drop(seq)
+
     def _open_plan(self, limits: Limits, prefills: bool) -> Plan:
         budget, encoder_budget = limits.budget, limits.encoder_budget
         plan = Plan(

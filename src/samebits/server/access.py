@@ -15,7 +15,7 @@ OPEN_PATHS = {"/health", "/v1/models", "/metrics", "/version", "/docs", "/openap
 
 class Access:
     def __init__(self, options: ServerOptions) -> None:
-        self._options, self._keys = options, [key.encode() for key in options.keys()]  # noqa: SIM118
+        self._options, self._keys = options, options.all_keys() if options.keys() else []
         self._hosts = {_host_name(host) for host in (*options.allowed_hosts, options.host)}
 
     def check(self, scope: Scope) -> None:
@@ -24,12 +24,7 @@ class Access:
             self._check_host(headers.get("host"), scope)
             self._check_origin(headers.get("origin"), headers.get("host"))
         elif scope["path"] not in OPEN_PATHS and not scope["path"].startswith("/v1/models/"):
-            self._check_key(headers)
-
-    def _check_key(self, headers: Headers) -> None:
-        pairs = ((x.encode("latin-1"), key) for x in offered_keys(headers) for key in self._keys)
-        if not any(secrets.compare_digest(*pair) for pair in pairs):
-            raise ApiError(401, "the API key is missing or wrong")
+            check_key(headers, self._keys, "API key")
 
     def _check_host(self, host: str | None, scope: Scope) -> None:
         """Refuse a foreign Host on loopback.
@@ -60,6 +55,12 @@ class Access:
                 f"a web page at {origin[:200]!r} may not call this server; name it in "
                 "--allowed-origins, or set an API key",
             )
+
+
+def check_key(headers: Headers, keys: list[str], noun: str) -> None:
+    pairs = ((x.encode("latin-1"), key.encode()) for x in offered_keys(headers) for key in keys)
+    if not any(secrets.compare_digest(*pair) for pair in pairs):
+        raise ApiError(401, f"the {noun} is missing or wrong")
 
 
 def offered_keys(headers: Headers) -> list[str]:

@@ -1,22 +1,30 @@
 """The routes of `--enable-updates`, which change what the server answers with."""
 
 import asyncio
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Literal
 
-from fastapi import FastAPI, Query
+from fastapi import APIRouter, Depends, FastAPI, Query, Request
 from fastapi.responses import PlainTextResponse
 from pydantic import AliasChoices, Field
 
-from ..engine.updates import SLEEPING_PARTS
+from ..engine.updates import SLEEPING_PARTS, Running
+from ..intake.checked import ModelInfo
+from ..weights.transfer import ReceivedTensors
 from ..worker.messages import Command
+from .access import check_key
 from .api.bodies import Body
 from .api.encoding import Json
 from .errors import ApiError
 from .handler import Handler
+from .uploads import ADAPTER_PATH, WEIGHTS_PATH, received
+
+TENSORS = {"requestBody": {"required": True, "content": {"application/octet-stream": {}}}}
 
 
 class UpdateRequest(Body):
     weight_dir: str = Field(validation_alias=AliasChoices("weight_dir", "model_path", "path"))
+    running: Running = "wait"
 
 
 class UnloadRequest(Body):
@@ -40,18 +48,40 @@ class Admin:
         self._paused, self._draining, self._asleep = False, False, set[str]()
 
     def add_routes(self, app: FastAPI) -> None:
+        routes = APIRouter(dependencies=[Depends(self._check_key)])
         for path in ("/update_weights", "/update_weights_from_disk"):
-            app.post(path)(self.update_weights)
+            routes.post(path)(self.update_weights)
+        routes.post(WEIGHTS_PATH, openapi_extra=TENSORS)(self.update_weights_from_tensors)
+        routes.post(ADAPTER_PATH, openapi_extra=TENSORS)(self.load_lora_adapter_from_tensors)
         for route in (self.pause, self.resume, self.sleep, self.wake_up, self.reset_prefix_cache):
-            app.post(f"/{route.__name__}")(route)
+            routes.post(f"/{route.__name__}")(route)
         for probe in (self.is_paused, self.is_sleeping, self.server_info, self.get_world_size):
-            app.get(f"/{probe.__name__}")(probe)
+            app.get(f"/{probe.__name__}")(probe)  # these change nothing
         for change in (self.load_lora_adapter, self.unload_lora_adapter):
-            app.post(f"/v1/{change.__name__}", response_class=PlainTextResponse)(change)
+            routes.post(f"/v1/{change.__name__}", response_class=PlainTextResponse)(change)
+        app.include_router(routes)
 
     async def update_weights(self, body: UpdateRequest) -> Json:
-        await self._run(Command("update_weights", (body.weight_dir,)))
-        return {"success": True, "fingerprint": self._served.intake.info.fingerprint}
+        info = await self._run(Command("update_weights", (body.weight_dir,), body.running))
+        return {"success": True, "fingerprint": info.fingerprint}
+
+    async def update_weights_from_tensors(
+        self, request: Request, running: Running = "wait"
+    ) -> Json:
+        """Update from a safetensors body. Nothing changes unless all of it arrives and fits."""
+        async with self._received(request) as tensors:
+            info = await self._run(Command("update_weights", (tensors,), running))
+        return {"success": True, "fingerprint": info.fingerprint}
+
+    async def load_lora_adapter_from_tensors(
+        self, request: Request, lora_name: Annotated[str, Query(min_length=1)]
+    ) -> Json:
+        """Load or replace an adapter from a safetensors body."""
+        self._served.check_adapter_name(lora_name)
+        async with self._received(request) as tensors:
+            info = await self._run(Command("load_adapter", (lora_name, tensors)))
+        digest = info.named_adapters[lora_name].digest
+        return {"success": True, "fingerprint": info.fingerprint_with(digest)}
 
     async def pause(self, mode: Literal["abort", "wait", "keep"] = "abort") -> Json:
         """Make new requests wait.
@@ -104,7 +134,8 @@ class Admin:
             "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
             "weight_transfer_config": None,
         }
-        return {"vllm_config": settings, "fingerprint": info.fingerprint}
+        own = {"fingerprint": info.fingerprint, "fingerprint_parts": info.fingerprint_parts}
+        return {"vllm_config": settings} | own
 
     async def get_world_size(self) -> Json:
         return {"world_size": 1}
@@ -122,10 +153,19 @@ class Admin:
         await self._run(Command("unload_adapter", (name,)))
         return f"The adapter {name} is unloaded"
 
-    async def _run(self, command: Command) -> None:
-        await asyncio.shield(self._run_in_turn(command))
+    async def _check_key(self, request: Request) -> None:
+        if keys := self._served.options.admin_keys():
+            check_key(request.headers, keys, "admin's key")
 
-    async def _run_in_turn(self, command: Command) -> None:
+    def _received(self, request: Request) -> AbstractAsyncContextManager[ReceivedTensors]:
+        if not self._served.options.admin_keys():
+            raise ApiError(403, "tensors need the admin's key; start with --admin-api-key")
+        return received(request, self._served.intake.info.parameters)
+
+    async def _run(self, command: Command) -> ModelInfo:
+        return await asyncio.shield(self._run_in_turn(command))
+
+    async def _run_in_turn(self, command: Command) -> ModelInfo:
         async with self._turn:
             self._draining = command.drains
             self._admit()
@@ -136,6 +176,7 @@ class Admin:
                     self._asleep = set(SLEEPING_PARTS)
                 elif command.name == "wake_up":
                     self._asleep -= set(*command.arguments)
+                return info
             finally:
                 self._draining = False
                 self._admit()

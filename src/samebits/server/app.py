@@ -104,7 +104,7 @@ class Routes:
         return await asyncio.to_thread(json_response, whole)
 
     def _caller(self, request: Request) -> Caller:
-        return Caller.of(request.headers, self._served.options.keys())
+        return Caller.of(request.headers, self._served.options.all_keys())
 
     def _count(self, body: EventRequest) -> int:
         with checking_request():

@@ -108,7 +108,7 @@ class Conversations:
         self._store.put(name, {(name, "conversation"): conversation}, self._keys(request))
 
     def _keys(self, request: Request) -> tuple[str, ...]:
-        return Caller.of(request.headers, self._options.keys()).keys
+        return Caller.of(request.headers, self._options.all_keys()).keys
 
 
 def _described(conversation: Json) -> Response:

@@ -10,6 +10,7 @@ from .access import Access
 from .errors import EXPECTED, ApiError, checking_request, explain
 from .limits import MAX_BODY_BYTES, check_shape, may_break_limits
 from .options import ServerOptions
+from .uploads import ADAPTER_PATH, WEIGHTS_PATH
 
 LARGE_BODY = 1 << 18
 LARGE_BYTES_A_SECOND = 16 << 20
@@ -25,6 +26,7 @@ class RequestMiddleware:
         self._app, self._access = app, Access(options)
         self._prefix = f"/{options.root_path.strip('/')}".rstrip("/")
         self._turn = asyncio.Lock()
+        self._streamed_paths = (WEIGHTS_PATH, ADAPTER_PATH) if options.enable_updates else ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -32,6 +34,8 @@ class RequestMiddleware:
         scope["path"] = self._route_path(scope["path"])
         try:
             self._access.check(scope)
+            if scope["path"] in self._streamed_paths:  # the route reads the body, and limits it
+                return await self._app(scope, receive, send)
             body = await _read_body(scope, receive)
             await self._admit(body)
         except EXPECTED as error:

@@ -3,6 +3,8 @@
 `execution/runner.py` has the same loop for the engine. A change to loops belongs in both.
 """
 
+from collections import abc
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -20,6 +22,8 @@ from .sequences import Scored
 from .weights import TrainedWeights
 
 HEAD_ROWS = 512  # rows of logits that are made at once
+# Makes a number for each row of some logits. The slice says which of all the targets those are.
+Column = Callable[[Targets, torch.Tensor, slice], torch.Tensor]
 
 
 class Forward:
@@ -57,9 +61,19 @@ class Forward:
             packing=packing,
         )
 
-    def scores(self, temperature: float, with_entropies: bool) -> torch.Tensor:
-        """A row for each target: its logprob, and then any entropy."""
-        sequences, wanted = self._sequences, self._hidden().index_select(0, self._packing.wanted)
+    def logits(self) -> Callable[[slice], torch.Tensor]:
+        """A function that gives the logits of a slice of the targets, without gradients."""
+        wanted = self._hidden()
+
+        @torch.no_grad()
+        def logits(rows: slice) -> torch.Tensor:
+            return self._model.head(self._head_ops(wanted[rows]), wanted[rows])[0]
+
+        return logits
+
+    def scores(self, temperature: float, columns: abc.Sequence[Column]) -> torch.Tensor:
+        """A row for each target: its logprob, and then the columns."""
+        sequences, wanted = self._sequences, self._hidden()
         tokens = list(chain.from_iterable(x.targets for x in sequences))
         masks = list(chain.from_iterable(x.masks for x in sequences))
         is_processed = self._engine.config.logprobs_mode == "processed_logprobs"
@@ -70,11 +84,15 @@ class Forward:
             targets = Targets(
                 tokens=tokens[piece], masks=masks[piece], temperature=temperature, banned=banned
             )
-            ops = PolicyOps(self._common, plain_batch(len(hidden), self._common.adapter))
-            pieces.append(ops.run_layer(partial(self._read_out, targets, with_entropies), hidden))
+            read_out = partial(self._read_out, targets, columns, piece)
+            pieces.append(self._head_ops(hidden).run_layer(read_out, hidden))
         return torch.cat(pieces)
 
+    def _head_ops(self, hidden: torch.Tensor) -> Any:
+        return PolicyOps(self._common, plain_batch(len(hidden), self._common.adapter))
+
     def _hidden(self) -> torch.Tensor:
+        """The hidden row before each target."""
         model, batch, depths = self._model, self._packing.rows, self._packing.depths
         ops: Any = PolicyOps(self._common, batch)
         is_noisy = self._engine.config.initial_state == "noise"
@@ -87,11 +105,16 @@ class Forward:
             [looped] = model.core(ops, x, *others)
             x = looped if active.all() else torch.where(active, looped, x)
         ops = PolicyOps(self._common, batch, earlier=ops.kept)
-        return model.coda(ops, x, *others)[0]
+        return model.coda(ops, x, *others)[0].index_select(0, self._packing.wanted)
 
     def _read_out(
-        self, targets: Targets, with_entropies: bool, ops: Any, hidden: torch.Tensor
+        self,
+        targets: Targets,
+        columns: abc.Sequence[Column],
+        piece: slice,
+        ops: Any,
+        hidden: torch.Tensor,
     ) -> torch.Tensor:
         [logits] = self._model.head(ops, hidden)
-        entropies = [targets.entropies(logits)] if with_entropies else []
-        return torch.stack([targets.logprobs(self._engine, logits), *entropies], 1)
+        others = (column(targets, logits, piece) for column in columns)
+        return torch.stack([targets.logprobs(self._engine, logits), *others], 1)

@@ -1,6 +1,7 @@
 """A trainer's logprobs, with the rollout's bits."""
 
 from collections import abc
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ import xxhash
 
 from ..llm import LLM
 from ..params import SamplingParams
-from .forward import Forward
+from .forward import Column, Forward
 from .modules import adapter_of, module_from, tensors_of
-from .sequences import check_sequences
+from .sequences import Scored, check_sequences
 from .weights import TrainedWeights
 
 Ids = abc.Sequence[int]
@@ -26,6 +27,10 @@ class Policy:
     def __init__(
         self, llm: LLM, model: torch.nn.Module | None = None, *, recompute: bool = False
     ) -> None:
+        if not isinstance(llm, LLM):
+            raise ValueError(
+                "a policy runs its engine's kernels in this process, so it needs an LLM"
+            )
         self._engine = engine = llm.engine
         if not engine.info.generates:
             raise ValueError("a policy needs a model that generates, and this one only pools")
@@ -35,7 +40,7 @@ class Policy:
             raise ValueError("the engine has an adapter; pass the PEFT model that it belongs to")
         self.model = module_from(engine.parts.weights.ledger) if model is None else model
         self.recompute = recompute
-        self._synced: dict[str, bytes] = {}  # a digest of each tensor that the engine has had
+        self.digests: dict[str, bytes] = {}  # a digest of each tensor that the engine has had
         self._fingerprint = ""  # the engine's fingerprint after the last sync
 
     def sync(self) -> None:
@@ -43,7 +48,7 @@ class Policy:
         engine = self._engine
         with engine.turn():
             if engine.info.base_fingerprint != self._fingerprint or engine.parts.weights.discarded:
-                self._synced = {}
+                self.digests = {}
             adapter, tensors = (
                 adapter_of(self.model),
                 tensors_of(self.model, engine.parts.weights.ledger),
@@ -51,13 +56,13 @@ class Policy:
             # Version counters would miss what is written through `.data`, as some optimisers do.
             digests = {name: _digest(tensor) for name, tensor in tensors.items()}
             changed = {
-                name: x for name, x in tensors.items() if digests[name] != self._synced.get(name)
+                name: x for name, x in tensors.items() if digests[name] != self.digests.get(name)
             }
             loaded = engine.parts.adapters.load(adapter) if adapter else None
             if changed or not tensors:
                 engine.updates.update_weights(changed)
             engine.updates.set_default_adapter(loaded)
-            self._synced, self._fingerprint = digests, engine.info.base_fingerprint
+            self.digests, self._fingerprint = digests, engine.info.base_fingerprint
 
     def logprobs(
         self,
@@ -85,19 +90,32 @@ class Policy:
         lengths: Any,
         masks: Any,
         exit_loops: Any = None,
-        with_entropies: bool = False,
+        columns: abc.Sequence[Column] = (),
     ) -> list[torch.Tensor]:
+        """Each sequence's table: a row for each target, of its logprob and then of `columns`."""
         engine, temperature = self._engine, SamplingParams(temperature=temperature).temperature
         sequences = check_sequences(engine.info, token_ids, lengths, masks, exit_loops)
-        scores = torch.empty(0, 1 + with_entropies)
+        scores = torch.empty(0, 1 + len(columns))
         with engine.turn(), torch.autocast("cpu", enabled=False):
-            self.sync()
-            if scored := [sequence for sequence in sequences if sequence.targets]:
-                weights = TrainedWeights(engine.parts.weights, self.model)
-                adapter = engine.parts.adapters.find(engine.info.adapter)
-                forward = Forward(engine, weights, adapter, scored, self.recompute)
-                scores = forward.scores(temperature, with_entropies)
+            if forward := self._forward(sequences):
+                scores = forward.scores(temperature, columns)
         return list(scores.split([len(sequence.targets) for sequence in sequences]))
+
+    def _logits(self, token_ids: Any, lengths: Any) -> Callable[[slice], torch.Tensor]:
+        """A function that gives the logits of a slice of all the targets, without gradients."""
+        sequences = check_sequences(self._engine.info, token_ids, lengths, None, None)
+        with self._engine.turn(), torch.autocast("cpu", enabled=False), torch.no_grad():
+            forward = self._forward(sequences)
+            return forward.logits() if forward else lambda rows: torch.empty(0)
+
+    def _forward(self, sequences: list[Scored]) -> Forward | None:
+        self.sync()
+        if not (scored := [sequence for sequence in sequences if sequence.targets]):
+            return None
+        engine = self._engine
+        weights = TrainedWeights(engine.parts.weights, self.model)
+        adapter = engine.parts.adapters.find(engine.info.adapter)
+        return Forward(engine, weights, adapter, scored, self.recompute)
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

@@ -38,7 +38,7 @@ class Targets:
 
         return Operation.apply(compute, meaning, logits)
 
-    def entropies(self, logits: torch.Tensor) -> torch.Tensor:
+    def entropies(self, logits: torch.Tensor, _: slice) -> torch.Tensor:
         """Each row's entropy. A rollout reports none to match, so PyTorch computes them."""
 
         def meaning(logits: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
-"""TRL's GRPO, with samebits for rollouts and logprobs. It needs `samebits[trl]`."""
+"""TRL's online trainers, with samebits for rollouts and logprobs. They need `samebits[trl]`."""
 
-from .trainer import GRPOTrainer
+from .distillation import DistillationTrainer
+from .grpo import GRPOTrainer
+from .rloo import RLOOTrainer
 
-__all__ = ["GRPOTrainer"]
+__all__ = ["DistillationTrainer", "GRPOTrainer", "RLOOTrainer"]

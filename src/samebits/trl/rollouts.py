@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -15,82 +16,94 @@ from ..intake.seeds import SEED_BITS
 from ..params import SamplingParams, StructuredOutputsParams
 from ..torch import Policy
 from .model_files import save_model_files
-from .recording import RecordedSamples, RecordingLLM, require_on_policy
+from .recording import RecordedSamples, RecordingLLM, Sample, is_truncated, require_on_policy
+from .remote import RemoteSampler
 
 IMAGES = "samebits trains on text only, and a prompt has an image"
 KEEPS_ALL = 2**31 - 1  # as top_k it cuts nothing, but the mask then shows what was allowed
 
 
+def engine_of(model: Any, trainer: Any, options: Mapping[str, Any]) -> RecordingLLM:
+    """An engine of a model's shape, which still lacks that model's weights.
+
+    The model may have been changed since it was loaded, so the engine starts from its config.
+    """
+    args, folder = trainer.args, tempfile.TemporaryDirectory()
+    save_model_files(model, trainer.processing_class, folder.name)
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
+    usual = {"dtype": str(dtype).removeprefix("torch."), "device": "cpu", "seed": args.seed}
+    usual["max_model_len"] = args.vllm_max_model_length
+    llm = RecordingLLM(
+        folder.name, load_format="dummy", logprobs_mode="processed_logprobs", **{**usual, **options}
+    )
+    weakref.finalize(llm.engine, folder.cleanup)
+    return llm
+
+
 class Rollouts:
     """A replacement for TRL's `VLLMGeneration`."""
 
-    def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, options: Mapping[str, Any], server: RemoteSampler | None
+    ) -> None:
+        """With a server, the engine here gives only the policy's logprobs."""
         args, model = trainer.args, trainer.accelerator.unwrap_model(trainer.model)
         self._trainer, self._calls = trainer, Counter[tuple[int, int, bool]]()
         self._params = params = self._on_policy(_sampling_params(trainer))
-        is_truncated = (params.top_k or 0) > 0 or params.top_p < 1 or params.min_p > 0
-        self.return_sampling_mask = is_truncated and params.temperature > 0
+        self.return_sampling_mask = is_truncated(params) and params.temperature > 0
 
-        # The model may have been changed since it was loaded, so the engine starts from its config.
-        self._folder = tempfile.TemporaryDirectory()
-        save_model_files(model, trainer.processing_class, self._folder.name)
-        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
-        usual = {"dtype": str(dtype).removeprefix("torch."), "device": "cpu", "seed": args.seed}
-        self.llm = RecordingLLM(
-            self._folder.name,
-            load_format="dummy",
-            logprobs_mode="processed_logprobs",
-            return_sampling_mask=self.return_sampling_mask or trainer.rollout_func is not None,
-            **{**usual, "max_model_len": args.vllm_max_model_length, **options},
-        )
+        has_rollout_func = getattr(trainer, "rollout_func", None) is not None
+        masks = {"return_sampling_mask": self.return_sampling_mask or has_rollout_func}
+        self.llm, self._server = engine_of(model, trainer, {**options, **masks}), server
+        self.latest: list[Sample] = []
         if any(len(banned) > 1 for banned in self.llm.engine.info.banned):
             raise ValueError(
                 "the policy cannot follow bad_words_ids of several tokens; remove them from the "
                 "model's generation_config"
             )
         self.policy = Policy(self.llm, model, recompute=args.gradient_checkpointing)
-        self.policy.sync()
+        self.sync_weights()
 
     def sync_weights(self) -> None:
         """Leave the engine ready to generate from the model as it is now."""
         self.policy.sync()
         self.llm.wake_up()
+        if self._server:
+            self._server.sync(self.llm, self.policy)
 
     def generate(
         self,
         prompts: list[list[int]],
         images: list[Any] | None,
         num_generations: int,
-        profiler: AbstractContextManager[Any],
+        profiler: AbstractContextManager[Any] | None = None,
     ) -> tuple[Any, ...]:
         """Generate for TRL, which has already repeated each prompt once for each generation."""
         if any(images or ()):
             raise ValueError(IMAGES)
-        with profiler:
-            tokens, logprobs, masks = self.sample(prompts, {})
+        with profiler or contextlib.nullcontext():
+            self.latest = samples = self.sample(prompts, {})
         if self._trainer.args.vllm_enable_sleep_mode:
             self.llm.sleep()  # the policy needs the weights
-        nested = [[[logprob] for logprob in completion] for completion in logprobs]
-        return prompts, tokens, nested, None, masks if self.return_sampling_mask else None
+        nested = [[[logprob] for logprob in sample.logprobs] for sample in samples]
+        masks = [sample.masks for sample in samples] if self.return_sampling_mask else None
+        return prompts, [list(sample.tokens) for sample in samples], nested, None, masks
 
-    def sample(
-        self, prompts: list[list[int]], overrides: Mapping[str, Any]
-    ) -> tuple[list[list[int]], list[list[float]], list[Any]]:
-        """Each completion's tokens, their logprobs, and their sampling masks."""
+    def sample(self, prompts: list[list[int]], overrides: Mapping[str, Any]) -> list[Sample]:
         shared, seeds = self._on_policy(replace(self._params, **overrides)), self._next_seeds()
         # Each rollout has a key of its own, whatever its prompt.
         params = [replace(shared, noise_key=seeds.getrandbits(SEED_BITS)) for _ in prompts]
         self.sync_weights()  # a reference pass may have left the adapter off
+        if self._server:
+            samples = self._server.sample(prompts, params)
+            if self.llm.recorded:
+                self.llm.recorded.samples += samples
+            return samples
         outputs = self.llm.generate(prompts, params, use_tqdm=False)
         choices: list[Any] = [output.outputs[0] for output in outputs]
         if any(choice.finish_reason == "error" for choice in choices):
             raise RuntimeError(next(x.stop_reason for x in choices if x.finish_reason == "error"))
-        logprobs = [
-            [entries[token].logprob for token, entries in zip(x.token_ids, x.logprobs, strict=True)]
-            for x in choices
-        ]
-        masks = [x.sampling_mask and x.sampling_mask.token_ids for x in choices]
-        return [choice.token_ids for choice in choices], logprobs, masks
+        return list(map(Sample.of, params, prompts, choices))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[RecordedSamples]:

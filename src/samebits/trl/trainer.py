@@ -1,6 +1,7 @@
-"""The trainer: TRL's own, with the engine's rollouts and the policy's logprobs."""
+"""What the trainers share: TRL's own loop, with the engine's rollouts and the policy's logprobs."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,66 +10,99 @@ import torch
 import transformers
 import trl
 
-from .rollouts import IMAGES, Rollouts
+from ..torch import Policy
+from ..torch.scores import Targets
+from .remote import RemoteSampler
+from .rollouts import IMAGES, Rollouts, engine_of
 
-SUPPORTED = "1.20."  # the trainer builds on methods that TRL does not promise to keep
+SUPPORTED = "1.20."  # the trainers build on methods that TRL does not promise to keep
 # A checkpoint within a generation cycle holds the rollouts that later steps still train on.
 SAVED_ROLLOUTS, SAVED_ROLLOUTS_VERSION = "samebits_rollouts.pt", 1
-TOOL_MASK, SAMPLING_MASK = 2, 5  # their places in what TRL's `_generate` returns
+GAP = "sampling/sampling_logp_difference/max"
 
 
-class GRPOTrainer(trl.GRPOTrainer):
-    """TRL's GRPOTrainer on samebits. It takes TRL's arguments, and `engine_options` for its `llm`.
+# A base of unknown type, since most attributes come from the next base of each subclass.
+Base: Any = object
 
-    TRL sees an engine in its own process, as with `use_vllm`, and logs the importance ratios.
+
+class OnSamebits(Base):
+    """A base to put before one of TRL's trainers.
+
+    It takes TRL's arguments, `engine_options` for its `llm`, and `api_key` for a server. TRL sees
+    an engine in its own process, as with `use_vllm`.
     """
 
     def __init__(
         self,
-        model: Any,
-        reward_funcs: Any = None,
-        args: Any = None,
-        *others: Any,
+        *given: Any,
         engine_options: Mapping[str, Any] | None = None,
+        api_key: str | None = None,
         **keywords: Any,
     ) -> None:
         if not trl.__version__.startswith(SUPPORTED):
             raise ImportError(f"samebits supports trl {SUPPORTED}x, and this is {trl.__version__}")
-        if args is not None:
-            args = copy.copy(args)
+        bound, server = inspect.signature(super().__init__).bind(*given, **keywords), None
+        if args := bound.arguments.get("args"):
+            if args.use_vllm and args.vllm_mode == "server":
+                server = RemoteSampler(args, api_key)
+            bound.arguments["args"] = args = copy.copy(args)
             args.use_vllm = False
-        super().__init__(model, reward_funcs, args, *others, **keywords)
+        super().__init__(*bound.args, **bound.kwargs)
         if self.accelerator.num_processes > 1:
             raise ValueError("samebits trains in one process, which uses all the cores")
-        if self.aux_loss_enabled:
+        if getattr(self, "aux_loss_enabled", False):
             raise ValueError("samebits has no router loss; set router_aux_loss_coef=0")
-        self.vllm_generation = Rollouts(self, engine_options or {})
+        self._engine_options = engine_options or {}
+        self._frozen: dict[torch.nn.Module, Policy] = {}
+        self.vllm_generation = Rollouts(self, self._engine_options, server)
         self.callback_handler.callbacks.insert(0, _Synchronise(self.vllm_generation))
         self.llm, self.policy = self.vllm_generation.llm, self.vllm_generation.policy
         self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "colocate", -1
 
-    def generate(self, prompt_ids: list[list[int]], **overrides: Any) -> dict[str, Any]:
-        """One completion for each prompt, under the trainer's sampling settings and seeds.
+    def _frozen_policy(self, model: torch.nn.Module) -> Policy:
+        """A policy for a reference model or a teacher, on an engine of its own."""
+        if model not in self._frozen:
+            unwrapped = self.accelerator.unwrap_model(model)
+            options = {**self._engine_options, "record": None, "kv_cache_dir": None}
+            options["trace_file"] = None
+            self._frozen[model] = Policy(engine_of(unwrapped, self, options), unwrapped)
+        return self._frozen[model]
 
-        The result has the keys that a `rollout_func` must return. `overrides` are fields of
-        `SamplingParams`, such as `max_tokens` or `stop`.
-        """
-        tokens, logprobs, _ = self.vllm_generation.sample(prompt_ids, overrides)
-        return {"prompt_ids": prompt_ids, "completion_ids": tokens, "logprobs": logprobs}
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        **others: Any,
+    ) -> Any:
+        if others.get("pixel_values") is not None:
+            raise ValueError(IMAGES)
+        policy = self._frozen_policy(model) if model is self.ref_model else self.policy
+        sequences, is_scored = unpadded(input_ids, attention_mask, logits_to_keep)
+        lengths = is_scored.sum(1).tolist()
+        masks: list[Any] = [None] * len(sequences)
+        if (padded := others.get("sampling_mask")) is not None:
+            pairs = zip(padded, lengths, strict=True)
+            masks = [[ids[ids >= 0] for ids in row_masks[:length]] for row_masks, length in pairs]
+        scores, size = [], batch_size or len(sequences)
+        for chunk in (slice(start, start + size) for start in range(0, len(sequences), size)):
+            arguments = (sequences[chunk], self.temperature, lengths[chunk], masks[chunk])
+            scores += policy._scores(*arguments, columns=[Targets.entropies] * compute_entropy)
+        table = as_table(scores, is_scored)
+        return table[..., 0], table[..., 1] if compute_entropy else None, None
 
-    def _generate(self, prompts: list[Any]) -> Any:
-        """Generate as TRL does, and put back the sampling masks that TRL drops from a
-        `rollout_func`.
-        """
-        if self.rollout_func is None:
-            return super()._generate(prompts)
-        with self.vllm_generation.recording() as recorded:
-            generated = list(super()._generate(prompts))
-        generated[SAMPLING_MASK] = recorded.masks(generated[0], generated[1], generated[TOOL_MASK])
-        return tuple(generated)
+    def _log_gap(self, sampled: list[list[float]], trained: list[torch.Tensor]) -> None:
+        """Log the largest difference between the rollouts' logprobs and the trainer's."""
+        pairs = (zip(a, b.tolist(), strict=False) for a, b in zip(sampled, trained, strict=True))
+        gap = max((abs(a - b) for each in pairs for a, b in each), default=0.0)
+        self._metrics["train" if self.model.training else "eval"][GAP].append(gap)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._step % (self.args.steps_per_generation * self.num_iterations):
+        cycle = getattr(self.args, "steps_per_generation", 1) * getattr(self, "num_iterations", 1)
+        if self._step % cycle:
             folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             saved = {"version": SAVED_ROLLOUTS_VERSION, "step": self._step}
@@ -82,40 +116,24 @@ class GRPOTrainer(trl.GRPOTrainer):
             saved = torch.load(path, self.accelerator.device, weights_only=True)
             if saved["version"] != SAVED_ROLLOUTS_VERSION:
                 raise ValueError(f"{path} is of version {saved['version']}, from a later release")
-            self._step, self._buffered_inputs = saved["step"], saved["batches"]
+            self._step: int = saved["step"]
+            self._buffered_inputs: Any = saved["batches"]
 
-    def _get_per_token_logps_and_entropies(
-        self,
-        model: Any,
-        input_ids: torch.Tensor,
-        attention_mask: torch.Tensor,
-        logits_to_keep: int,
-        batch_size: int | None = None,
-        compute_entropy: bool = False,
-        **others: Any,
-    ) -> Any:
-        if model is self.ref_model:
-            return super()._get_per_token_logps_and_entropies(
-                model, input_ids, attention_mask, logits_to_keep, batch_size, **others
-            )
-        if others.get("pixel_values") is not None:
-            raise ValueError(IMAGES)
-        is_token = attention_mask.bool()
-        is_scored = is_token[:, -logits_to_keep:]
-        sequences = [ids[present] for ids, present in zip(input_ids, is_token, strict=True)]
-        lengths = is_scored.sum(1).tolist()
-        masks: list[Any] = [None] * len(sequences)
-        if (padded := others.get("sampling_mask")) is not None:
-            pairs = zip(padded, lengths, strict=True)
-            masks = [[ids[ids >= 0] for ids in row_masks[:length]] for row_masks, length in pairs]
-        scores, size = [], batch_size or len(sequences)
-        for chunk in (slice(start, start + size) for start in range(0, len(sequences), size)):
-            arguments = (sequences[chunk], self.temperature, lengths[chunk], masks[chunk])
-            scores += self.policy._scores(*arguments, with_entropies=compute_entropy)
-        # A batch whose completions are all masked must still have a backward pass.
-        table = torch.zeros(*is_scored.shape, 1 + compute_entropy, requires_grad=True)
-        table = table.index_put((is_scored.cpu(),), torch.cat(scores)).to(input_ids.device)
-        return table[..., 0], table[..., 1] if compute_entropy else None, None
+
+def unpadded(
+    input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int
+) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Each row's tokens, and which of the last `logits_to_keep` columns hold one."""
+    is_token = attention_mask.bool()
+    sequences = [ids[present] for ids, present in zip(input_ids, is_token, strict=True)]
+    return sequences, is_token[:, -logits_to_keep:]
+
+
+def as_table(scores: list[torch.Tensor], is_scored: torch.Tensor) -> torch.Tensor:
+    """Each sequence's scores in TRL's padded layout: [sequence, position, column]."""
+    # A batch whose completions are all masked must still have a backward pass.
+    table = torch.zeros(*is_scored.shape, scores[0].shape[1], requires_grad=True)
+    return table.index_put((is_scored.cpu(),), torch.cat(scores)).to(is_scored.device)
 
 
 class _Synchronise(transformers.TrainerCallback):

@@ -55,6 +55,16 @@ GENERATE = KeywordTable(
     },
 )
 
+ASYNC_REQUEST = replace(
+    GENERATE, ignored=each(VALUE, "trace_headers prompt_text data_parallel_rank")
+)
+
+ASYNC_START = KeywordTable(
+    noun="keyword",
+    ignored=each(VALUE, "start_engine_loop usage_context"),
+    neutral=each(([],), "stat_loggers"),
+)
+
 CHAT = replace(
     GENERATE,
     neutral={**GENERATE.neutral, "chat_template_content_format": ("auto", "string", "openai")},

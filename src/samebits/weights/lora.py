@@ -38,6 +38,28 @@ class Factors(NamedTuple):
     scale: float
 
 
+PARTS = ("lora_A.weight", "lora_B.weight", "lora_scale")  # a module's `Factors`, when they are sent
+
+
+def tensors_from(factors: Mapping[str, Factors]) -> dict[str, Any]:
+    """An adapter as tensors to send."""
+    return {
+        f"{module}.{part}": tensor
+        for module, (down, up, scale) in factors.items()
+        for part, tensor in zip(PARTS, (down, up, np.array(float(scale))), strict=True)
+    }
+
+
+def factors_from(tensors: Mapping[str, Array]) -> dict[str, Factors]:
+    modules = {name.rpartition(".lora_")[0] for name in tensors}
+    if not modules or tensors.keys() != {f"{module}.{x}" for module in modules for x in PARTS}:
+        raise ValueError(f"an adapter needs exactly {', '.join(PARTS)} for each of its modules")
+    each = {module: [tensors[f"{module}.{part}"] for part in PARTS] for module in sorted(modules)}
+    if any((x.ndim, y.ndim, scale.size) != (2, 2, 1) for x, y, scale in each.values()):
+        raise ValueError("an adapter's factors must be matrices, and each scale one number")
+    return {module: Factors(down, up, scale.item()) for module, (down, up, scale) in each.items()}
+
+
 def check_settings(config: Settings) -> None:
     config.require(peft_type="LORA", bias="none")
     config.forbid(*sorted(config.values.keys() - KNOWN.split()))

@@ -23,20 +23,26 @@ def tensors_in(folder: str | os.PathLike[str]) -> Iterator[tuple[str, Array]]:
     return StoredTensors(files, files.json("config.json").get("transformers_weights")).items()
 
 
+def named_tensors(given: Any) -> Iterator[tuple[str, Any]]:
+    """The pairs of a dict, or of an iterable of (name, tensor) pairs."""
+    if not isinstance(given, Mapping) and not checks.is_list_like(given):
+        checks.refuse("the weights", "a folder, a dict, or (name, tensor) pairs", given)
+    for pair in given.items() if isinstance(given, Mapping) else given:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            checks.refuse("each of the weights", "a (name, tensor) pair", pair)
+        yield checks.text("a tensor's name", pair[0]), pair[1]
+
+
 def stage(ledger: Ledger, given: Any) -> dict[str, Array]:
     """Check and round an update.
 
     Returns each tensor under its ledger name, in the type that it was loaded in.
     """
-    if not isinstance(given, Mapping) and not checks.is_list_like(given):
-        checks.refuse("the weights", "a folder, a dict, or (name, tensor) pairs", given)
     lasts = isinstance(given, Mapping | list | tuple)  # an iterator may fill one buffer again
     staged: dict[str, Array] = {}
     given_names: dict[str, str] = {}
-    for pair in given.items() if isinstance(given, Mapping) else given:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            checks.refuse("each of the weights", "a (name, tensor) pair", pair)
-        for name, values in _parts(ledger, checks.text("a tensor's name", pair[0]), pair[1]):
+    for pair in named_tensors(given):
+        for name, values in _parts(ledger, *pair):
             if name in staged and not np.array_equal(_words(staged[name]), _words(values)):
                 first = given_names[name]
                 raise ValueError(

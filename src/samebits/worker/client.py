@@ -21,7 +21,7 @@ from ..outputs import Logprobs
 from ..util.errors import EngineError
 from ..util.process import start_python
 from . import watchdog
-from .messages import Abort, Acceptance, Command, Delta, Outcome, Ready, Report, Submit
+from .messages import Abort, Acceptance, Command, Delta, Interrupt, Outcome, Ready, Report, Submit
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -141,9 +141,9 @@ class EngineClient:
             self._jobs[message.job].inbox.put_nowait(message)
 
     def _deliver(self, report: Report) -> None:
-        for name, prompt, logprobs in report.prompt_scores:
+        for name, prompt, start, logprobs in report.prompt_scores:
             if job := self._jobs.get(name):
-                job.prompt_logprobs.setdefault(prompt, []).extend(logprobs)
+                job.prompt_logprobs.setdefault(prompt, [])[start:] = logprobs
         for delta in report.deltas:
             if job := self._jobs.get(delta.job):
                 if delta.first:
@@ -219,6 +219,11 @@ class EngineClient:
         if (outcome := await asyncio.shield(asyncio.wrap_future(pending))).error:
             raise outcome.error
         return outcome
+
+    def interrupt(self, job: str) -> None:
+        """End a job early. Its last deltas have the finish reason "abort"."""
+        if job in self._jobs:
+            self._sender.submit(self._send, Interrupt(job))
 
     def release(self, job: str) -> None:
         """Abort whatever is left of a job."""

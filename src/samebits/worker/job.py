@@ -27,7 +27,8 @@ def job_and_prompt(request_id: str) -> tuple[str, int]:
 class _Sent:
     request: AnyRequest
     tokens: dict[int, int]  # tokens sent so far, for each unfinished choice
-    prompt_scores: int = 0
+    scored: object = None  # the list of prompt logprobs, which an update replaces
+    prompt_scores: int = 0  # how many of that list's entries are sent
     started: bool = False
 
 
@@ -51,14 +52,15 @@ class Job:
     def request_ids(self) -> list[str]:
         return [sent.request.id for sent in self._entered.values()]
 
-    def take_next(self) -> list[AnyRequest]:
+    def take_next(self, takes_all: bool = False) -> list[AnyRequest]:
         """The requests that may enter the engine now."""
         sequences = sum(len(sent.tokens) for sent in self._entered.values())
         waiting = sum(not sent.started for sent in self._entered.values())
         taken: list[AnyRequest] = []
-        while self._backlog and waiting + len(taken) < MAX_WAITING:
+        while self._backlog:
             prompt, request = self._backlog[0]
-            if sequences and sequences + len(request.choices) > self._share:
+            is_full = sequences and sequences + len(request.choices) > self._share
+            if (is_full or waiting + len(taken) >= MAX_WAITING) and not takes_all:
                 break
             self._backlog.popleft()
             tokens = {x.index: x.token_count for x in request.choices if not x.done}
@@ -79,9 +81,11 @@ class Job:
         A long prompt's would take seconds to send at once.
         """
         for prompt, sent in self._entered.items():
-            if new := (sent.request.prompt_logprobs or [])[sent.prompt_scores :]:
-                sent.prompt_scores += len(new)
-                yield PromptScores(self.name, prompt, new)
+            scored = sent.request.prompt_logprobs
+            start = sent.prompt_scores if scored is sent.scored else 0
+            if scored and scored[start:]:
+                sent.scored, sent.prompt_scores = scored, len(scored)
+                yield PromptScores(self.name, prompt, start, scored[start:])
 
     def deltas(self, prompt: int, output: AnyOutput) -> Iterator[Delta]:
         sent = self._entered.pop(prompt) if output.finished else self._entered[prompt]
@@ -130,6 +134,7 @@ class Job:
                 error=choice.error,
                 cached_tokens=output.num_cached_tokens,
                 fingerprint=output.fingerprint,
+                segments=made.segments,
                 sampling_mask=list(made.sampling_mask.token_ids[old:])
                 if made.sampling_mask
                 else None,

@@ -12,8 +12,9 @@ from ..config import EngineConfig
 from ..engine.records import Stats
 from ..engine.request import ResumeState
 from ..engine.transcript import Generated
+from ..engine.updates import Running
 from ..intake.checked import Checked, ModelInfo
-from ..outputs import Logprobs
+from ..outputs import Logprobs, Segment
 from ..storage.snapshots import Snapshot
 from ..util.errors import EngineError, RequestError
 
@@ -30,12 +31,20 @@ class Abort(NamedTuple):
     job: str
 
 
+class Interrupt(NamedTuple):
+    """Ends a job early. Unlike after `Abort`, its last deltas still come."""
+
+    job: str
+
+
 class Command(NamedTuple):
-    """Calls a method of the engine or of its `Updates`. "abort" ends every request."""
+    """Calls a method of the engine or of its `Updates`. "abort" interrupts every job."""
 
     name: Literal[
         "abort",
         "drain",
+        "pause",
+        "resume",
         "update_weights",
         "sleep",
         "wake_up",
@@ -45,11 +54,12 @@ class Command(NamedTuple):
         "fingerprint_under",
     ]
     arguments: tuple[Any, ...] = ()
+    running: Running = "wait"  # for a pause, an update or a sleep
 
     @property
     def drains(self) -> bool:
         """Whether the command waits for running requests to finish."""
-        return self.name in ("drain", "update_weights", "sleep")
+        return self.name in ("drain", "pause", "update_weights", "sleep") and self.running == "wait"
 
 
 class Outcome(NamedTuple):
@@ -90,6 +100,7 @@ class Delta:
     cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] | None = None  # the client adds these to the first delta
     fingerprint: str | None = None
+    segments: abc.Sequence[Segment] = ()  # of the whole choice so far
     sampling_mask: list[list[int]] | None = None
     pooled: Array | None = None  # a pooling request's whole result
     snapshot: Snapshot | None = None  # set on one delta of a job that only prefills
@@ -114,6 +125,7 @@ def join(deltas: list[Delta]) -> list[Delta]:
             finish_reason=choice_deltas[-1].finish_reason,
             stop_reason=choice_deltas[-1].stop_reason,
             error=choice_deltas[-1].error,
+            segments=choice_deltas[-1].segments,
         )
         for _, choice_deltas in sorted(choices.items())
     ]
@@ -128,10 +140,11 @@ def generated(deltas: list[Delta], choices: int) -> list[Generated]:
 
 
 class PromptScores(NamedTuple):
-    """The next stretch of a prompt's logprobs."""
+    """A prompt's logprobs from `start` on. They start again from 0 after an update."""
 
     job: str
     prompt: int
+    start: int
     logprobs: list[Logprobs | None]
 
 

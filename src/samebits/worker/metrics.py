@@ -179,7 +179,7 @@ class Metrics:
         job.choices[delta.prompt, delta.choice] = first, now, tokens
         if tokens > len(delta.token_ids):
             self._observe(inter_token_latency_seconds=now - latest)
-        elif delta.first and delta.choice == 0:
+        elif delta.first and delta.choice == 0 and delta.prompt in job.started:
             length = job.prompt_lengths[delta.prompt]
             self._count(
                 prompt_tokens=length,

@@ -21,6 +21,9 @@ class Service:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.engine.close()
         if self.recorder:
             self.recorder.close()

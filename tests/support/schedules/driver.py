@@ -63,6 +63,8 @@ class Run:
             self.seen["update beside running requests"] += self.engine.has_unfinished_requests()
             self.weights = next(self.versions)
             self.engine.updates.update_weights(self.weights)
+        elif one["after"] == "recompute":  # the weights stay, so the answers must too
+            self.engine.updates.update_weights(self.weights, running="continue")
         elif one["after"] == "forget":  # as a restart would
             if self.engine.parts.offload.disk:
                 self.engine.parts.offload.disk.writer.flush()

@@ -36,7 +36,9 @@ class Scale:
 
 SEEING = Scale(longest=128, max_tokens=(12, 1, 6), methods=(None, "ngram"), most_requests=4)
 ADAPTED = Scale(families=("ouro", "llama", "huginn", "qwen3_5", "gemma4"), adapters=(None, 3, 18))
-MIXED = replace(SEEING, adapters=(None, 3), interludes=(None, None, "update", "forget"))
+MIXED = replace(
+    SEEING, adapters=(None, 3), interludes=(None, None, "update", "forget", "recompute")
+)
 MIXED = replace(MIXED, methods=Scale.methods)
 
 

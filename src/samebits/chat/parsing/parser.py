@@ -32,7 +32,7 @@ class ReplyParser:
     def feed(self, piece: str, finish_reason: str | None = None) -> list[Part]:
         text = self._text
         text.buffer += piece
-        text.ended, text.is_cut = finish_reason is not None, finish_reason == "length"
+        text.ended, text.is_cut = finish_reason is not None, finish_reason in ("length", "abort")
         next(self._parsing, None)
         parts, text.parts = text.parts, []
         return parts

@@ -186,6 +186,12 @@ class Generating(Api):
         params, ranked = self.requests[0].params, sorted(entries, key=lambda x: entries[x].rank)
         return ranked if params.logprob_token_ids else ranked[: params.logprobs]
 
+    def segments(self, delta: Delta | None) -> Json:
+        """The field `segments`, for the end of a choice on a server whose weights can change."""
+        if not (delta and delta.finish_reason and self.served.options.enable_updates):
+            return {}
+        return {"segments": [segment._asdict() for segment in delta.segments]}
+
     def take(self, delta: Delta) -> Delta:
         """Count a delta's tokens."""
         self.generated += len(delta.token_ids)
@@ -258,7 +264,7 @@ class ResponseBuilder(Generating):
                 scores = [_by_id(x) if x else None for x in delta.prompt_logprobs]
                 self._prompt_logprobs[delta.prompt] = scores
             choice["prompt_logprobs"] = self._prompt_logprobs[delta.prompt]
-        return choice | described
+        return choice | self.segments(delta) | described
 
     def is_silent(self, delta: Delta) -> bool:
         """Whether a delta has nothing to report besides its text."""

@@ -113,7 +113,7 @@ class EventApi(Conversing):
         fingerprint.
         """
         extras: Json = {"seed": self.request.seed, "noise_key": self.request.noise_key}
-        extras["system_fingerprint"] = self.fingerprint
+        extras |= {"system_fingerprint": self.fingerprint} | self.segments(self.finished)
         if self.body.return_token_ids and self.finished:
             [whole] = join(self.deltas)
             return extras | {"prompt_token_ids": self.request.tokens, "token_ids": whole.token_ids}

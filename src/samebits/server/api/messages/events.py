@@ -78,6 +78,8 @@ class Messages(EventApi):
         last, sequence = self.finished, None
         if last is None:
             reason = None
+        elif last.finish_reason == "abort":
+            reason = "abort"
         elif last.finish_reason == "length":
             is_full = self.generated < self.body.max_tokens
             reason = "model_context_window_exceeded" if is_full else "max_tokens"

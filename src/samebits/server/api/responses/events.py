@@ -117,6 +117,7 @@ class Responses(EventApi):
     def response(self) -> Json:
         body, params = self.body, self._params
         status = _status(self.finished) if self.finished else "in_progress"
+        is_aborted = self.finished and self.finished.finish_reason == "abort"
         return (
             {
                 "id": self.id,
@@ -125,7 +126,7 @@ class Responses(EventApi):
                 "model": self.model_name,
                 "status": status,
                 "error": None,
-                "incomplete_details": {"reason": "max_output_tokens"}
+                "incomplete_details": {"reason": "abort" if is_aborted else "max_output_tokens"}
                 if status == "incomplete"
                 else None,
                 "output": self._items,
@@ -205,7 +206,7 @@ class Responses(EventApi):
 
 
 def _status(last: Delta) -> str:
-    return "incomplete" if last.finish_reason == "length" else "completed"
+    return "incomplete" if last.finish_reason in ("length", "abort") else "completed"
 
 
 def _text_part(text: str, logprobs: list[Json]) -> Json:
