@@ -80,8 +80,8 @@ def update(llm, engine, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=21)
     given = parser.parse_args()
     with LLM(SMALL) as llm, AsyncLLM(SMALL) as engine:
         throughput(llm, engine, given.rounds)
-        update(llm, engine, 7)
+        update(llm, engine, given.rounds // 3)

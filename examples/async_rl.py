@@ -46,13 +46,14 @@ def learn(policy, optimiser, group):
     return rewards.mean().item()
 
 
-async def roll_out(engine, groups, length, names):
-    """Sample groups for as long as the trainer takes them."""
-    for name in names:
+async def roll_out(engine, groups, length, log):
+    """Sample one group after another, and never wait for the trainer."""
+    for name in itertools.count():
         params = SamplingParams(n=8, max_tokens=length, logprobs=0, seed=name, ignore_eos=True)
         params.output_kind = RequestOutputKind.FINAL_ONLY
         async for group in engine.generate(TOPICS[name % len(TOPICS)], params, str(name)):
-            await groups.put((group, params))
+            log.writelines(rollout_lines(group, params))
+            groups.put_nowait(group)
 
 
 async def train(model, folder, steps, length, rate):
@@ -66,11 +67,12 @@ async def train(model, folder, steps, length, rate):
     optimiser, rewards, mixed = torch.optim.Adam(trained.values(), rate), [], 0
 
     with AsyncLLM(model, threads=1) as engine, open(folder / "rollouts.jsonl", "w") as log:
-        groups, names = asyncio.Queue(1), itertools.count()
-        sampling = asyncio.create_task(roll_out(engine, groups, length, names))
+        groups = asyncio.Queue()
+        sampling = asyncio.create_task(roll_out(engine, groups, length, log))
         for step in range(1, steps + 1):
-            group, params = await groups.get()
-            log.writelines(rollout_lines(group, params))
+            group = await groups.get()
+            while not groups.empty():  # dropping the others keeps the trainer from falling behind
+                groups.get_nowait()
             mixed += sum(len(choice.segments) > 1 for choice in group.outputs)
             rewards.append(await asyncio.to_thread(learn, policy, optimiser, group))
             await engine.update_weights(trained, running="continue")
@@ -79,7 +81,7 @@ async def train(model, folder, steps, length, rate):
             print(f"Step {step}: reward {rewards[-1]:.3f}", flush=True)
         sampling.cancel()
     first, final = (statistics.fmean(x) for x in (rewards[: steps // 4], rewards[-(steps // 4) :]))
-    print(f"The reward went from {first:.3f} to {final:.3f}. {mixed} rollouts span an update.")
+    print(f"The reward went from {first:.3f} to {final:.3f}; {mixed} rollouts span an update.")
     return [folder / f"step-{step:03}" for step in range(1, steps + 1)]
 
 

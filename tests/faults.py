@@ -245,6 +245,57 @@ FAULTS = {
         "if True:",
         "tests/checkpoints/test_other_models.py",
     ),
+    "a two-way window is one too narrow": Fault(
+        "layers/attention.py", 'others["window"] += 1', "pass", "tests/pooling/test_encoders.py"
+    ),
+    "the sides of a comparison have noise of their own": Fault(
+        "comparison/side.py",
+        "noise_offset=0,",
+        "noise_offset=None,",
+        "tests/comparison/test_compare.py",
+    ),
+    "an interval counts too few changes as certain": Fault(
+        "comparison/intervals.py",
+        "[*differences, 0, score_range, -score_range]",
+        "[*differences, 0, 0, 0]",
+        "tests/comparison/test_intervals.py",
+    ),
+    "a comparison's page takes an answer for markup": Fault(
+        "comparison/page.py", "autoescape=True", "autoescape=False", "tests/comparison"
+    ),
+    "listed tokens are scored in the first row": Fault(
+        "execution/executor.py",
+        "logits[[row] * len(ids)]",
+        "logits[[0] * len(ids)]",
+        "tests/execution/test_scoring.py",
+    ),
+    "a harness's repeats share a seed": Fault(
+        "lm_eval.py", "*item, repeats[item])", "*item)", "tests/harnesses/test_lm_eval.py"
+    ),
+    "epochs share a seed": Fault(
+        "inspect_ai/provider.py", "sample.epoch)", "0)", "tests/harnesses/test_inspect.py"
+    ),
+    "a swapped cache outlives its weights": Fault(
+        "scheduling/scheduler.py",
+        "seq.scored = None, []\n            if self.swap:",
+        "seq.scored = None, []\n            if False:",
+        "tests/training/test_segments.py",
+    ),
+    "a prompt's scores mix two sets of weights": Fault(
+        "engine/step.py", "choice.restart()", "pass", "tests/training/test_segments.py"
+    ),
+    "a cancelled request runs on": Fault(
+        "async_llm.py",
+        "self._engine.release(opened.job)",
+        "pass",
+        "tests/training/test_async_llm.py::test_cancelling_a_task_frees_its_request",
+    ),
+    "RLOO trains without its sampling masks": Fault(
+        "trl/rloo.py",
+        'inputs.get("sampling_mask")',
+        "None",
+        "tests/training/test_more_trainers.py",
+    ),
     "drafts are not charged to the budget": Fault(
         "scheduling/scheduler.py",
         "plan.budget -= count",

@@ -43,6 +43,16 @@ JOBS = {
         python -c "import importlib.util as u; assert not u.find_spec('torch')"
         python "$EXAMPLES/evaluate.py"; python "$EXAMPLES/agent.py"; {SERVE % ""}""",
     "plot": 'samebits generate "$TINY" Hi --trace-file t; samebits timeline t -o t.png',
+    "compare": """
+        echo '{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi"},
+            "expected": "a"}' | tr -d '\\n' > i
+        samebits compare "$TINY" -i i --against-quantization int4 --html page.html""",
+    "lm-eval": """
+        cd "$EXAMPLES/.."; HF_HUB_OFFLINE=1 python -m samebits.lm_eval --model samebits \
+            --model_args pretrained="$TINY" --tasks benchmarks/harness/facts.yaml""",
+    "inspect": """
+        cp "$EXAMPLES"/../benchmarks/harness/few_shot*.py .
+        inspect eval few_shot_inspect.py --model "samebits/$MODEL" --limit 2 | grep accuracy""",
     "torch": 'python "$EXAMPLES/rl_step.py"',
     "trl": 'python "$EXAMPLES/grpo.py" trained --steps 1',
     "ray": SERVE % "--replicas 2",

@@ -37,6 +37,7 @@ def test_an_agent(capsys):
 @pytest.mark.full
 def test_asynchronous_training(tiny, tmp_path, capfd):
     printed = printed_by("async_rl.py", capfd, tmp_path, tiny, 40, 200, 3e-3)
-    before, after, mixed = re.search(r"from (\S+) to (\S+)\. (\d+) rollouts", printed).groups()
+    before, after, mixed = re.search(r"from (\S+) to (\S+); (\d+) rollouts", printed).groups()
     assert float(after) > 1.5 * float(before) and int(mixed) > 0
-    assert "of 64000 tokens. Not confirmed: 0. Of other weights or options: 0." in printed
+    tokens = 200 * len((tmp_path / "rollouts.jsonl").read_text().splitlines())
+    assert f"of {tokens} tokens. Not confirmed: 0. Of other weights or options: 0." in printed

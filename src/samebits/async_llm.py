@@ -42,7 +42,7 @@ class AsyncLLM:
     """A model that streams answers, with `LLM`'s options and bits, under vLLM's names."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        service = Service(os.fspath(model), EngineConfig.from_options(options), os.fspath(model))
+        service = Service(os.fspath(model), EngineConfig.from_options(options), None)
         self._engine, self._recorder = service.engine, service.recorder
         self._close = weakref.finalize(self, service.close)
         self._close.atexit = False  # the process ends by itself when its pipe closes

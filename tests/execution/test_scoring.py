@@ -94,7 +94,8 @@ def test_listed_tokens_have_the_logprobs_and_ranks_of_the_whole_vocabulary(tiny,
     llm, listed = LLM(tiny, max_logprobs=-1, logprobs_mode=mode), [11, 4, 200]
     sampled = {"temperature": 0.7, "seed": 3, "logit_bias": {4: 2}, "max_tokens": 6}
     [whole] = run(llm, SHOTS, SamplingParams(logprobs=-1, **sampled)).outputs
-    [some] = run(llm, SHOTS, SamplingParams(logprob_token_ids=listed, **sampled)).outputs
+    params = SamplingParams(logprob_token_ids=listed, **sampled)
+    [some] = llm.generate([SHOTS[:5], SHOTS], params, use_tqdm=False)[1].outputs
     assert some.logprobs == [
         {token: entries[token] for token in (chosen, *listed)}
         for chosen, entries in zip(whole.token_ids, whole.logprobs, strict=True)

@@ -58,7 +58,8 @@ def test_the_distillation_loss_and_its_gradients_are_like_trls_own(tiny, folders
     found = []
     exact = {"engine_options": {"kv_cache_dtype": "float32"}}
     for kind, options in ((DistillationTrainer, exact), (trl.DistillationTrainer, {})):
-        own = trainer(tiny, tmp_path, kind, folders["stranger"], beta=beta, bf16=False, **options)
+        options |= {"bf16": False, "teacher_model_init_kwargs": {"dtype": "float32"}}
+        own = trainer(tiny, tmp_path, kind, folders["stranger"], beta=beta, **options)
         loss, entropy, count, _ = own._compute_loss(own.model, inputs, None)
         loss.backward()
         found.append(

@@ -39,7 +39,7 @@ class Samebits(ModelAPI):
         if base_url:
             raise ValueError(f"for a server, use the model vllm/{model_name} with that base URL")
         super().__init__(model_name)
-        self._service = Service(model_name, EngineConfig.from_options(options), model_name)
+        self._service = Service(model_name, EngineConfig.from_options(options), None)
         self._handler = Handler.of(self._service, ServerOptions().named(model_name))
         self._asked = WeakKeyDictionary[Any, Counter[str]]()  # each sample's conversations so far
         self._asked_outside = Counter[str]()

@@ -49,8 +49,12 @@ class _OpenJob:
 
 
 class EngineClient:
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, name: str) -> None:
-        """Starts the process, and waits until it has loaded the model."""
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, name: str | None) -> None:
+        """Starts the process, and waits until it has loaded the model.
+
+        `name` labels the metrics. Without one there are none, and steps with no output are silent.
+        """
+        self._is_measured = name is not None
         self._pipe, theirs = Pipe()
         with theirs, tempfile.TemporaryFile() as shared:
             self._pulse, files = watchdog.Pulse(shared.fileno()), (theirs.fileno(), shared.fileno())
@@ -61,7 +65,7 @@ class EngineClient:
         self._commands, self._command_lock = deque[Future[Outcome]](), threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
-        self._sender.submit(self._send, (checkpoint, config))
+        self._sender.submit(self._send, (checkpoint, config, self._is_measured))
         try:
             if not self._pulse.wait_for_load(self._pipe.poll):
                 raise EngineDied(
@@ -79,7 +83,7 @@ class EngineClient:
             raise ready
         self.info, self.config = ready
         self._flushes = bool(self.config.kv_cache_dir)
-        self.metrics, self.pid = Metrics(name, self.config), self._process.pid
+        self.metrics, self.pid = Metrics(name or "", self.config), self._process.pid
         log.info("The engine is process %d", self.pid)
 
     def listen(self, on_death: Callable[[], None] = lambda: None) -> None:
@@ -136,7 +140,8 @@ class EngineClient:
     def _receive(self, message: Report | Acceptance) -> None:
         if isinstance(message, Report):
             self._deliver(message)
-            self.metrics.record(message)
+            if self._is_measured:
+                self.metrics.record(message)
         elif message.job in self._jobs:
             self._jobs[message.job].inbox.put_nowait(message)
 
@@ -190,15 +195,15 @@ class EngineClient:
         async def batches(unfinished: int, prefill_only: bool) -> AsyncIterator[list[Delta]]:
             clock, due = asyncio.get_running_loop().time, 0.0
             while unfinished:
-                batch: list[Delta] = []
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(None) as waiting:
-                        while unfinished and (not batch or clock() < due or not inbox.empty()):
+                batch = [await take()]
+                unfinished -= bool(prefill_only or batch[-1].finish_reason)
+                while unfinished and (clock() < due or not inbox.empty()):
+                    try:
+                        async with asyncio.timeout_at(due if inbox.empty() else None):
                             batch.append(await take())
-                            if prefill_only or batch[-1].finish_reason:
-                                unfinished -= 1
-                            if len(batch) == 1 and clock() < due:
-                                waiting.reschedule(due)
+                    except TimeoutError:
+                        break
+                    unfinished -= bool(prefill_only or batch[-1].finish_reason)
                 due = clock() + pause()
                 yield batch
 

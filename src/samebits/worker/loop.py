@@ -30,7 +30,9 @@ Inbox: TypeAlias = queue.SimpleQueue[Message]
 
 
 class Worker:
-    def __init__(self, engine: Engine, pipe: Connection, inbox: Inbox) -> None:
+    def __init__(self, engine: Engine, pipe: Connection, inbox: Inbox, is_measured: bool) -> None:
+        """Unless the client `is_measured`, it gets only the reports that hold some output."""
+        self._is_measured = is_measured
         self._engine, self._pipe, self._inbox = engine, pipe, inbox
         self._jobs: dict[str, Job] = {}  # kept until the client releases them
         self._commands = deque[Command]()
@@ -149,7 +151,9 @@ class Worker:
     def _report_step(self) -> None:
         if step := self._unreported:
             self._unreported = None
-            self._pipe.send(self._report(self._engine.requests.collect(), step))
+            report = self._report(self._engine.requests.collect(), step)
+            if self._is_measured or report.deltas or report.prompt_scores:
+                self._pipe.send(report)
 
     def _report_ended(self) -> None:
         """Report the requests that have ended outside a step."""

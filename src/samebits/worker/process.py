@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def main(pipe_file: int, pulse_file: int) -> None:
     pipe, pulse = Connection(pipe_file), Pulse(pulse_file)
-    checkpoint, config = pipe.recv()
+    checkpoint, config, is_measured = pipe.recv()
     log_to_stderr()
     tqdm.set_lock(threading.RLock())  # tqdm's own lock would be reported as a leaked semaphore
     listener = Listener(pipe)
@@ -41,7 +41,7 @@ def main(pipe_file: int, pulse_file: int) -> None:
     pulse.follow(tasks_of(engine.parts.weights.backend))
     with contextlib.suppress(BrokenPipeError):
         pipe.send(Ready(engine.info, engine.config))
-        Worker(engine, pipe, listener.inbox).run(pulse)
+        Worker(engine, pipe, listener.inbox, is_measured).run(pulse)
 
 
 def _warm_up(engine: Engine) -> None:

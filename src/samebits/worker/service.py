@@ -10,8 +10,8 @@ from .client import EngineClient
 
 
 class Service:
-    def __init__(self, model: str, config: EngineConfig, name: str) -> None:
-        """`name` labels the engine's metrics."""
+    def __init__(self, model: str, config: EngineConfig, name: str | None) -> None:
+        """`name` labels the engine's metrics. Without one there are none."""
         checkpoint = find_checkpoint(model, config)
         self.config, self.processor = config, Processor(checkpoint, config)
         self.recorder = Recorder.open(model, checkpoint, config)
