@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from samebits import LLM, SamplingParams
 from samebits.config import EngineConfig
-from samebits.loading.model import portable
+from samebits.loading.model import find_checkpoint, pinned
 
 PROMPT = random_tokens(20)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -104,12 +104,14 @@ def test_bad_values_are_named(tiny, tmp_path):
         LLM(tiny, hf_overrides={"dtype": torch.float16})
 
 
-def test_options_for_another_node_have_no_relative_paths(words, monkeypatch):
+def test_options_for_another_node_have_no_relative_paths(tiny, words, monkeypatch):
     monkeypatch.chdir(words.parent)
     given = EngineConfig(tokenizer="words", generation_config="words", download_dir="words")
-    moved = portable(given)
+    checkpoint = find_checkpoint(tiny, EngineConfig())
+    _, moved = pinned(tiny, checkpoint, given)
     assert moved.tokenizer == moved.generation_config == moved.download_dir == str(words)
-    assert portable(EngineConfig(tokenizer="org/words")) == EngineConfig(tokenizer="org/words")
+    on_the_hub = EngineConfig(tokenizer="org/words")
+    assert pinned(tiny, checkpoint, on_the_hub) == (str(tiny), on_the_hub)
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ def test_loops_states_and_images_are_checked_with_everything_else(folders, famil
 
 
 def test_a_cache_that_outlives_an_update_is_caught(tiny, monkeypatch):
-    monkeypatch.setattr(Engine, "reset_prefix_cache", lambda _: None)
+    monkeypatch.setattr(Engine, "restart_requests", lambda _: None)
     findings = verify_model(str(tiny), {"max_model_len": 64}, None)
     assert next(x.check for x in findings if x.differences) == "updated"
 

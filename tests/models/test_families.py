@@ -213,7 +213,7 @@ def test_gpt2_on_its_released_weights(caplog):
 @pytest.mark.parametrize(
     ("family", "name", "value"),
     [
-        ("gemma2", "hidden_activation", "relu"),
+        ("gemma2", "hidden_activation", "mish"),
         ("gemma2", "layer_types", [FULL, "chunked_attention", SLIDING]),
         ("gemma2", "layer_types", [FULL]),
         ("gemma2", "use_bidirectional_attention", True),
@@ -228,7 +228,7 @@ def test_gpt2_on_its_released_weights(caplog):
         ("olmo2", "clip_qkv", 8.0),
         ("smollm3", "no_rope_layers", [1]),
         ("gpt2", "add_cross_attention", True),
-        ("gpt2", "activation_function", "relu"),
+        ("gpt2", "activation_function", "mish"),
         ("mixtral", "num_experts_per_tok", 6),
         ("qwen3_moe", "mlp_only_layers", 1),
         ("qwen3_5", "attn_output_gate", False),

@@ -77,7 +77,8 @@ def test_pickles_open_and_their_request_gets_the_same_output():
 
 def test_pickles_of_the_second_release_open_and_their_requests_get_the_same_outputs():
     old = pickle.loads((SECOND / "objects.pickle").read_bytes())
-    assert old["config"] == EngineConfig(kv_cache_dir="kv", pooler_config={"pooling_type": "MEAN"})
+    stored = {"kv_cache_dir": "kv", "pooler_config": {"pooling_type": "MEAN"}, "pack_weights": True}
+    assert old["config"] == EngineConfig(**stored)
     assert (old["args"].model, old["args"].block_size, old["lora"].lora_path) == (
         "model",
         4,

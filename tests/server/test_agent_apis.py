@@ -376,11 +376,6 @@ def test_what_a_client_made_or_ran_is_translated_or_refused(server):
             {"input": [{"type": "configuration_update"}]},
             "'configuration_update' is not",
         ),
-        (
-            "responses",
-            {"input": [{"type": "item_reference", "id": "a"}]},
-            "providerOptions.openai.store",
-        ),
         ("responses", {"input": user("a") * 16385}, "at most 16384 items"),
         (
             "messages",
@@ -390,6 +385,9 @@ def test_what_a_client_made_or_ran_is_translated_or_refused(server):
     ]:
         status, message = prompt_of(server, f"/v1/{path}", **body)
         assert status == 400 and cause in message
+    reference = {"type": "item_reference", "id": "a"}
+    status, message = prompt_of(server, "/v1/responses", input=[reference])
+    assert status == 404 and "'a'" in message
 
 
 def test_every_block_that_can_be_text_reaches_the_prompt(server):

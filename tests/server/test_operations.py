@@ -86,12 +86,13 @@ def test_an_urgent_request_displaces_one_that_then_resumes(server):
 
 
 def test_a_short_prompt_overtakes_a_long_one(server):
-    with ThreadPoolExecutor(1) as pool:
-        long = pool.submit(server.complete, random_tokens(20_000), max_tokens=1)
+    prefilled = server.metric("prompt_tokens_total")
+    with server.send("/v1/completions", {"prompt": random_tokens(LENGTH - 1), "max_tokens": 1}):
         wait_for(lambda: server.metric("num_requests_running") == 1)
         server.complete([7] * 10, max_tokens=1)
-        assert not long.done()
-    assert long.result().usage.total_tokens == 20_001
+        wait_for(lambda: server.metric("prompt_tokens_total") > prefilled)
+        assert server.metric("prompt_tokens_total") == prefilled + 10
+    server.wait_until_idle()
 
 
 def test_what_the_cache_cannot_hold_is_refused(tiny):

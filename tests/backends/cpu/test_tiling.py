@@ -22,7 +22,8 @@ def teams(spans, team_rows=8):
     batch = batch_of(COLUMNS, spans)
     plan = np.empty((batch.rows, tiling.COLUMNS), np.int32)
     columns = [batch.columns[column] for column in COLUMNS]
-    arguments = (batch.rows, batch.starts, *columns, 16, True, 16, team_rows, plan, tiling.COLUMNS)
+    causal, tiles = (10_000, 0), (16, team_rows)
+    arguments = (batch.rows, batch.starts, *columns, 16, *causal, *tiles, plan, tiling.COLUMNS)
     run_once(Threads(1), tiling.plan_tiles, 1, *arguments, scratch_bytes=tiling.SCRATCH_BYTES)
     found = {}
     for leader in np.flatnonzero(plan[:, tiling.SHARED] > 0):
