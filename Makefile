@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 setup: .venv/installed
 
 run: .venv/installed
-	$(BIN)/samebits generate $(MODEL) "$(PROMPT)" --temperature 0 --max-tokens 200
+	$(BIN)/samebits generate $(MODEL) "$(PROMPT)" --temperature 0 --max-tokens 200 </dev/null
 
 serve: .venv/installed
 	$(BIN)/samebits serve $(MODEL)

@@ -296,6 +296,43 @@ FAULTS = {
         "None",
         "tests/training/test_more_trainers.py",
     ),
+    "a thinking budget overlooks drafts": Fault(
+        "chat/thinking_budget.py",
+        "self._after(self._progress, drafts))",
+        "self._progress)",
+        "tests/chat/test_thinking_budget.py",
+    ),
+    "a default template variable overrules the request's": Fault(
+        "chat/turn.py",
+        "{**template.defaults, **(variables or {})}",
+        "{**(variables or {}), **template.defaults}",
+        "tests/server/test_defaults.py",
+    ),
+    "a model is unloaded under its requests": Fault(
+        "server/hosting/stay.py",
+        "while self.handler and (self.users or not self.is_retired):",
+        "while self.handler and not self.is_retired:",
+        "tests/server/test_several_models.py::"
+        "test_models_that_do_not_fit_together_take_turns_and_lose_no_request",
+    ),
+    "the log holds a path that a client chose": Fault(
+        "server/observing/middleware.py",
+        "self._route_of(scope)",
+        'scope["path"]',
+        "tests/server/test_observing.py",
+    ),
+    "a span starts a trace of its own": Fault(
+        "server/observing/tracing.py",
+        "propagate.extract(headers)",
+        "None",
+        "tests/server/test_observing.py",
+    ),
+    "removing one GGUF file removes its repository": Fault(
+        "checkpoints/downloads.py",
+        "repository.repo_id + own",
+        "repository.repo_id",
+        "tests/cli/test_downloads.py",
+    ),
     "drafts are not charged to the budget": Fault(
         "scheduling/scheduler.py",
         "plan.budget -= count",

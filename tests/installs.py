@@ -42,6 +42,7 @@ JOBS = {
     "": f"""
         python -c "import importlib.util as u; assert not u.find_spec('torch')"
         python "$EXAMPLES/evaluate.py"; python "$EXAMPLES/agent.py"; {SERVE % ""}""",
+    "otel": SERVE % "--otlp-traces-endpoint http://127.0.0.1:4318",
     "plot": 'samebits generate "$TINY" Hi --trace-file t; samebits timeline t -o t.png',
     "compare": """
         echo '{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi"},

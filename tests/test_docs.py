@@ -17,6 +17,7 @@ from samebits import PoolingParams, SamplingParams
 from samebits.cli import app
 from samebits.cli.spellings import plain_arguments
 from samebits.config import EngineConfig, SpeculativeConfig
+from samebits.server.hosting.options import HostingOptions
 from samebits.server.options import ServerOptions
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +42,8 @@ def test_examples(page, url, tmp_path, monkeypatch):
         elif language == "sh":
             result = subprocess.run(["sh", "-ec", code], capture_output=True, text=True)
             assert result.returncode == 0, result.stdout + result.stderr
+        elif language == "yaml":
+            Path("models.yaml").write_text(code)
         elif language == "console":
             for line in re.findall(r"^samebits (.*)", code.replace("\\\n", ""), re.M):
                 words = plain_arguments(app, shlex.split(line, comments=True))
@@ -57,7 +60,8 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "kind", [EngineConfig, SpeculativeConfig, SamplingParams, PoolingParams, ServerOptions]
+    "kind",
+    [EngineConfig, SpeculativeConfig, SamplingParams, PoolingParams, ServerOptions, HostingOptions],
 )
 def test_every_option_is_listed(kind):
     text = (ROOT / "docs/options.md").read_text().replace("`--", "`").replace("-", "_")

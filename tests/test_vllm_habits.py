@@ -45,7 +45,6 @@ def test_vllms_values_are_translated():
                 "tokenizer_mode": "mistral",
                 "quantization": "bitsandbytes",
                 "kv_cache_dtype": "fp8",
-                "override_generation_config": {"temperature": 0.5},
                 "structured_outputs_config": {"disable_any_whitespace": True},
             },
         ),
@@ -59,7 +58,7 @@ def test_all_that_is_refused_is_named_at_once(llm, call, keywords):
         call(llm, **keywords)
     lines = str(caught.value).splitlines()
     assert [line.split()[0] for line in lines] == list(keywords)
-    assert all("docs/vllm.md" in line and "did you mean" not in line for line in lines)
+    assert all("did you mean" not in line for line in lines)
 
 
 def test_a_refused_parameter_cannot_be_set_later():

@@ -216,7 +216,7 @@ class AsyncLLM:
         return set(self._adapters.added)
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",) * self._engine.info.generates + tuple(self._intake.pooling.tasks)
+        return ("generate",) * self._engine.info.generates + tuple(self._engine.info.pooling.tasks)
 
     async def check_health(self) -> None:
         self._listen()

@@ -17,13 +17,15 @@ KEY_VARIABLES = ("SAMEBITS_ADMIN_API_KEY", "SAMEBITS_API_KEY", "VLLM_API_KEY")
 class UpdateClient:
     """A connection to `samebits serve --enable-updates`. Any thread may use it."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+        """`model` chooses one of a server's several models."""
         if not url.startswith(("http://", "https://")):
             checks.refuse("url", "an http or https address", url)
         api_key = api_key or next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
         self._client = httpx2.Client(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            params={"model": model} if model else {},
             timeout=httpx2.Timeout(None, connect=30),  # an update may wait for long answers
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
         )

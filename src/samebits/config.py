@@ -73,6 +73,8 @@ class PoolerConfig:
     """The default of `PoolingParams.use_activation`."""
     dimensions: PositiveInt | None = None
     """The default of `PoolingParams.dimensions`."""
+    truncate_prompt_tokens: Annotated[int, Ge(-1)] | None = None
+    """The default of `PoolingParams.truncate_prompt_tokens`: -1 cuts long inputs to fit."""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -90,10 +92,14 @@ class EngineConfig:
     """Branch, tag or commit of a Hub tokenizer."""
     chat_template: str | None = None
     """A Jinja file, or the template itself, in place of the checkpoint's."""
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    """Template variables for chats that do not set them, as in '{"enable_thinking": false}'."""
     hf_overrides: dict[str, Any] | None = None
     """Values that replace those in config.json, as in '{"rope_theta": 1e6}'."""
     generation_config: str = "auto"
     """Where sampling defaults come from: the checkpoint, a folder, or nowhere with `vllm`."""
+    override_generation_config: dict[str, Any] | None = None
+    """Other sampling defaults, as in '{"temperature": 0.6, "thinking_token_budget": 512}'."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """The type that weights are kept in. `auto` is the stored one."""
     seed: Annotated[int, Interval(ge=-(2**63), lt=2**64)] | None = None
@@ -126,6 +132,8 @@ class EngineConfig:
     """Usable cache blocks, in each cache group."""
     kv_cache_memory_bytes: PositiveInt | None = None
     """Size of the cache. Default: what the weights leave on a GPU, and half of it on a CPU."""
+    max_cache_bytes: PositiveInt | None = None
+    """Most that the cache may take. Unlike a given size, it leaves max_model_len as it is."""
     gpu_memory_utilization: Annotated[float, Interval(gt=0, le=1)] = 0.9
     """Share of a GPU's memory that the weights, the cache and activations may take."""
     kv_cache_dtype: Literal["auto", "float32"] = "auto"

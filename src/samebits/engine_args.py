@@ -22,7 +22,7 @@ class EngineArgs(EngineConfig):
         """Add the engine's flags to a parser, for `LLM(**vars(parser.parse_args()))`. vLLM's own
         flags stay out of the help.
         """
-        group = parser.add_argument_group("Engine", "See samebits' docs/options.md.")
+        group = parser.add_argument_group("Engine", "`samebits serve --help` describes these.")
         group.add_argument("--model")
         defaults = {name: getattr(EngineConfig, name) for name in annotations(EngineConfig)}
         for name, sample in (ENGINE.samples | defaults).items():

@@ -157,7 +157,7 @@ class LLM:
 
         `outputs.data` has a row of logits for each token that the model's head reads.
         """
-        task = self.engine.intake.pooling.tasks[-1]
+        task = self.engine.info.pooling.tasks[-1]
         outputs = self._pool(batch_of(prompts), pooling_params, task, raw=True, **options)
         rows = (x.outputs.data.reshape(-1, x.outputs.data.shape[-1]) for x in outputs)
         return [

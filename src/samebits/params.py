@@ -124,6 +124,8 @@ class SamplingParams:
     """Keep only this many of the prompt's last tokens. -1 keeps what fits beside max_tokens."""
     structured_outputs: StructuredOutputsParams | None = None
     """A JSON schema, regular expression, grammar or list of choices that the output must follow."""
+    thinking_token_budget: Annotated[int, Ge(-1)] | None = None
+    """Most tokens of reasoning. The end tag then follows, and the answer. -1 is no limit."""
     min_loops: PositiveInt = 1
     """Looped models: the earliest loop after which a generated token may exit."""
     max_loops: PositiveInt | None = None
@@ -137,6 +139,8 @@ class SamplingParams:
         check_fields(self)
         if self.seed == -1:
             self.seed = None
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if self.max_loops is not None and self.min_loops > self.max_loops:

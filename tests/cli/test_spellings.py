@@ -93,7 +93,7 @@ def test_engine_flags(flags, options):
     ],
 )
 def test_the_model_may_come_anywhere(line):
-    assert parse(line)["model"] == "m"
+    assert parse(line)["model"] == (("m",) if line.startswith("serve") else "m")
 
 
 @pytest.mark.parametrize("names", ["a b", """'["a", "b"]'""", "a --served-model-name b"])
@@ -112,7 +112,7 @@ def test_generate_keeps_its_seed_and_its_literal_texts():
 def test_a_config_file_gives_way_to_the_command_line(config, encoding, newline):
     config.write_text(CONFIG, encoding, newline=newline)
     given = parse("serve --config c.yaml")
-    assert given["model"] == "org/name"
+    assert given["model"] == ("org/name",)
     assert given["server"] == ServerOptions(
         port=6379, api_key=["0123"], served_model_name=["a", "1.10"]
     )
@@ -123,7 +123,7 @@ def test_a_config_file_gives_way_to_the_command_line(config, encoding, newline):
         hf_overrides={"rope_theta": 1e6},
     )
     given = parse("serve m --port 1 --config c.yaml --api-key k --enable-prefix-caching")
-    assert (given["model"], given["server"].port, given["server"].api_key) == ("m", 1, ["k"])
+    assert (given["model"], given["server"].port, given["server"].api_key) == (("m",), 1, ["k"])
     assert given["engine"].enable_prefix_caching and given["engine"].max_model_len == 8000
 
 
@@ -150,6 +150,16 @@ def test_a_bad_config_file_is_explained(config, text, message):
         ("serve m --model other", "the model is given twice"),
         ("serve m --max-model-len --enforce-eager", "--max-model-len needs a value"),
         ("serve m --max-num-seq 1", "did you mean --max-num-seqs"),
+        ("serve m --prot 1", "option --prot; did you mean --port"),
+        ("serve --modle m", "did you mean --model"),
+        ("serve m --max-model 1", "did you mean --max-model-len"),
+        ("serve m -c 4096", "option -c; did you mean --max-model-len"),
+        ("serve -m m.gguf --ctx-size 9 -ngl 99", "(?s)--model.*--max-model-len.*-ngl.*--device"),
+        ("serve m --jinja", "needs no option for that"),
+        ("serve m --keepalive 5m", "did you mean --unload-after"),
+        ("chat m --temp 1", "did you mean --temperature"),
+        ("serve m --temp 1", "did you mean --override-generation-config"),
+        ("run m", "`samebits chat MODEL` talks"),
         ("serve m --config none.yaml", "cannot read none.yaml"),
         ("serve m --num-blocks 1 --num-gpu-blocks-override 2", "num_blocks is given twice"),
     ],
@@ -160,12 +170,12 @@ def test_a_bad_command_line_is_explained(line, message):
 
 
 def test_all_that_is_refused_is_named_at_once():
-    flags = ["-tp", 2, "--enable-prompt-embeds", "-q", "bitsandbytes", "--uds", "x"]
+    flags = ["-tp", 2, "--enable-prompt-embeds", "-q", "bitsandbytes", "--grpc"]
     result = samebits("serve", "m", "--enforce-eager", *flags)
-    lines = result.stderr.removeprefix("error: ").splitlines()
-    named = ["--tensor-parallel-size", "--enable-prompt-embeds", "--quantization", "--uds"]
+    *lines, last = result.stderr.removeprefix("error: ").splitlines()
+    named = ["--tensor-parallel-size", "--enable-prompt-embeds", "--quantization", "--grpc"]
     assert result.returncode == 1 and [line.split()[0] for line in lines] == named
-    assert all("docs/vllm.md" in line and "did you mean" not in line for line in lines)
+    assert "serve --help" in last and "did you mean" not in result.stderr
 
 
 def test_a_server_starts_from_a_config_file(tiny, config):

@@ -30,7 +30,7 @@ def test_a_silent_chat_gets_comments(monkeypatch):
         async def never():
             yield await asyncio.Event().wait()
 
-        events = aiter(streaming.EventStream(Chat.__new__(Chat), never(), lambda: None, None))
+        events = aiter(streaming.EventStream(Chat.__new__(Chat), never(), lambda: None, None, None))
         return [await anext(events) for _ in range(2)]
 
     assert asyncio.run(first_events()) == [b": keep-alive\n\n"] * 2

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def is_running(pid):
 
 class Client:
     def __init__(self, url):
-        self.url, self.port = url, int(url.rpartition(":")[2])
+        self.url, self.port = url, urllib.parse.urlsplit(url).port
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
     def is_healthy(self):
@@ -97,10 +98,12 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, *flags, env=None):
+    def __init__(self, model, *flags, env=None, until="Serving"):
+        """`model` is served as "m", unless it is a list of the command's first words."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = ["serve", model, "--served-model-name", "m", *flags]
+        models = model if isinstance(model, list) else [model, "--served-model-name", "m"]
+        command = ["serve", *models, *flags]
         command += [] if "--port" in flags else ["--port", 0]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -108,9 +111,10 @@ class Server(Client):
                 stderr=log,
                 env=os.environ | (env or {}),
             )
-        wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, 300)
+        announced = re.compile(rf'{until}.* at ([^\s"]+)[\s"]')
+        wait_for(lambda: announced.search(self.log) or self.process.poll() is not None, 300)
         assert self.process.poll() is None, self.log
-        super().__init__(re.search(r"Serving .* at (http://\S+)", self.log)[1])
+        super().__init__(announced.search(self.log)[1])
 
     def __enter__(self):
         return self

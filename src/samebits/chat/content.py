@@ -9,7 +9,7 @@ from ..util import checks
 
 TEXT_KINDS = ("text", "refusal")
 IMAGE_KINDS = ("image_url", "image", "image_pil", "input_image")  # OpenAI's, transformers', vLLM's
-NO_IMAGES = "this model, as it is loaded, takes no images (see docs/images.md)"
+NO_IMAGES = "this model, as it is loaded, takes no images"
 
 
 UNSEEN_IMAGE = "[An image that this model cannot see]"

@@ -20,7 +20,7 @@ from ..util import checks
 from ..util.files import read_text
 from .capabilities import TemplateCapabilities
 from .content import ImageParts
-from .formats import THINKING, Thinking, call_format_of
+from .formats import HERMES, THINK, THINKING, ReplyFormat, Thinking, call_format_of
 from .history import adapt, normalise, plain_message
 from .tools import simpler_forms
 
@@ -31,8 +31,14 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 class ChatTemplate:
     def __init__(
-        self, files: SmallFiles, tokenizer: Tokenizer, override: str | None = None
+        self,
+        files: SmallFiles,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
+        """`defaults` are the variables of a turn that does not set them."""
+        self.defaults = dict(defaults or {})
         self._name, self._tokens = files.name, tokenizer.named
         if override is not None and not override.strip():
             raise ValueError("--chat-template is empty")
@@ -72,6 +78,11 @@ class ChatTemplate:
         """The template's reasoning tags, or None if it has none."""
         known = (tags for tags in THINKING for x in self.sources.values() if tags.start in x)
         return next(known, None)
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        """The format of replies, as far as the template's source shows it."""
+        return ReplyFormat(self.thinking or THINK, call_format_of(*self.sources.values()) or HERMES)
 
     def capabilities(self, tools: bool, variables: Mapping[str, Any]) -> TemplateCapabilities:
         """What the template can render.

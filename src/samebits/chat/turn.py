@@ -73,19 +73,18 @@ def prepare_prompt(
         template = template.at(turn.time)
     if not isinstance(variables := turn.template_variables, Mapping | None):
         checks.refuse("chat_template_kwargs", "a dict", variables)
-    if (
-        turn.reply and turn.reply.requires_call
-    ):  # JSON is the form whose schemas can be enforced whole
+    if turn.reply and turn.reply.requires_call:  # only JSON's schemas can be enforced whole
         variables = {"tool_call_format": "json", **(variables or {})}
+    variables = {**template.defaults, **(variables or {})}
     calls, functions = call_format_of(template.source(bool(turn.tools))), None
     if turn.reply and turn.tools:
-        calls = template.capabilities(True, variables or {}).call_format
+        calls = template.capabilities(True, variables).call_format
     if turn.reply:
         functions = _callable_functions(turn.tools, turn.reply, calls)
     form = ReplyFormat(template.thinking or THINK, calls or HERMES)
     phase = None
     if turn.continue_final_message:
-        variables = {"add_generation_prompt": False, **(variables or {})}
+        variables = {"add_generation_prompt": False, **variables}
         variables["continue_final_message"] = True
     parts = ImageParts(placeholder) if placeholder else None
     text = template.render(turn.messages, turn.tools, variables, parts)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .config.generation import read_generation_config
+from .config.generation import override_generation, read_generation_config
 from .config.settings import override
 from .files import Files, SmallFiles
 from .tensors.base import Tensors
@@ -15,6 +15,7 @@ class ConfigOptions(NamedTuple):
 
     overrides: dict[str, Any] | None = None
     generation_config: str = "auto"
+    generation_overrides: dict[str, Any] | None = None
 
 
 class Checkpoint(ABC):
@@ -30,9 +31,8 @@ class Checkpoint(ABC):
         self.adapter: Files | None = None  # set if the user named an adapter of this model
         self.overrides = options.overrides or {}
         self.config = override(files.json("config.json"), self.overrides)
-        self.generation_config = read_generation_config(
-            files, self.config, options.generation_config
-        )
+        stored = read_generation_config(files, self.config, options.generation_config)
+        self.generation_config = override_generation(stored, options.generation_overrides or {})
 
     @abstractmethod
     def tensors(self) -> Tensors:

@@ -16,6 +16,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from .downloads import Downloads
+
 LOG_IN = (
     "A gated or private model needs a token: ask for access on its page, and then log in with "
     "`hf auth login` or set HF_TOKEN."
@@ -48,7 +50,8 @@ class Repository:
             )
             self.listing = {file.path for file in files}
         except errors.HFValidationError:
-            raise ValueError(f"{name} is neither a folder nor a Hub id") from None
+            hint = Downloads(cache).hint(name)
+            raise ValueError(f"{name} is neither a folder nor a Hub id. {hint}") from None
         except errors.CachedRepoTreeNotFoundError as error:  # the snapshot came from the cache
             if not constants.is_offline_mode():
                 with contextlib.suppress(ValueError):
@@ -135,10 +138,12 @@ class Repository:
 
     def _refuse(self, error: BaseException, file: str | None = None, advice: str = "") -> NoReturn:
         advice = LOG_IN if isinstance(error, errors.RepositoryNotFoundError) else advice
-        reason = " ".join(f"{error} {advice}".split())
         what = f"the Hub did not give {file} of {self._name}"
         if file is None:
             what = f"{self._name} is not a folder, and the Hub did not give it"
+            if not isinstance(error, errors.GatedRepoError | errors.RevisionNotFoundError):
+                advice += f" {Downloads(self._cache).hint(self._name)}"
+        reason = " ".join(f"{error} {advice}".split())
         raise ValueError(f"{what}: {reason}") from None
 
 

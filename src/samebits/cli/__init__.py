@@ -1,18 +1,20 @@
-"""The `samebits` command. Its files hold subcommands, and three hold their flags."""
+"""The `samebits` command. Most files hold subcommands, and the others read or print for them."""
 
 import io
 import os
 import sys
+from typing import Any
 
-from cyclopts import App
+from cyclopts import App, Group
 
-from ..util.process import log_to_stderr
+from ..util.logs import log_to_stderr
 from ..util.terminal import one_line
 from ..version import VERSION
 from .audit import audit
 from .bench import bench
 from .chat import chat
 from .compare import compare
+from .downloads import list_downloads, pull, rm
 from .episodes import diff, episodes, forget, show
 from .generate import generate
 from .replay import fork, replay
@@ -28,10 +30,18 @@ app = App(
     version=VERSION,
     suppress_keyboard_interrupt=False,
 )
-MODEL_COMMANDS = (generate, chat, serve, run_batch, audit, compare, verify, bench)
-RECORD_COMMANDS = (episodes, show, replay, fork, diff, forget)
-for command in (*MODEL_COMMANDS, timeline, *RECORD_COMMANDS):
-    app.command(command)
+GROUPS: dict[str, tuple[Any, ...]] = {
+    "Run a model": (generate, chat, serve, run_batch),
+    "Downloads": (pull, list_downloads, rm),
+    "Recorded episodes": (episodes, show, replay, fork, diff, forget),
+    "Check and measure": (compare, audit, verify, bench, timeline),
+}
+for title, commands in GROUPS.items():
+    group = Group.create_ordered(title)
+    for place, command in enumerate(commands):
+        app.command(command, name="list" if command is list_downloads else None)
+        added = app[list(app)[-1]]
+        added.group, added.sort_key = group, place
 
 
 def main() -> None:

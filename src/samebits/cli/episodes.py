@@ -14,8 +14,8 @@ from ..journal import listing
 from ..journal.database import Database
 from ..util import checks
 from ..util.terminal import one_line
+from ..util.units import UNIT_SECONDS
 
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 DAYS_AGO = {"today": 0, "yesterday": 1}
 
 Record: TypeAlias = Annotated[Path, Parameter(help="The folder that was given to --record.")]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 
-from cyclopts import Parameter, Token
+from cyclopts import Group, Parameter, Token
 
 import samebits
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..llm import LLM
 
 
-def _json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
+def json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
     def convert(_: Any, tokens: abc.Sequence[Token]) -> Any:
         if not isinstance(value := json.loads(tokens[0].value), dict):
             raise ValueError("expected a JSON object")
@@ -29,8 +29,8 @@ def _json_flag(build: Callable[[dict[str, Any]], Any]) -> Parameter:
 ModelName: TypeAlias = Annotated[
     str,
     Parameter(
-        help="A Hub id or a folder; or give --model. --config FILE.yaml may hold it and any flags. "
-        "docs/vllm.md says which other flags of vLLM's are accepted."
+        help="A Hub id, a folder or a GGUF file; or give --model. --config FILE.yaml may hold it "
+        "and any flags. Most of vLLM's flags are accepted too."
     ),
 ]
 
@@ -42,11 +42,13 @@ ModelNames: TypeAlias = Annotated[tuple[str, ...], Parameter(consume_multiple=Tr
 class GivenConfig(EngineConfig):
     """The engine options, with converters where cyclopts would misread a flag."""
 
-    hf_overrides: Annotated[Any, _json_flag(dict)] = None
+    default_chat_template_kwargs: Annotated[Any, json_flag(dict)] = None
+    hf_overrides: Annotated[Any, json_flag(dict)] = None
+    override_generation_config: Annotated[Any, json_flag(dict)] = None
     lora_modules: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    pooler_config: Annotated[Any, _json_flag(dict)] = None
-    limit_mm_per_prompt: Annotated[Any, _json_flag(dict)] = None
-    mm_processor_kwargs: Annotated[Any, _json_flag(dict)] = None
+    pooler_config: Annotated[Any, json_flag(dict)] = None
+    limit_mm_per_prompt: Annotated[Any, json_flag(dict)] = None
+    mm_processor_kwargs: Annotated[Any, json_flag(dict)] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,9 @@ class ConfigBesideSampling(GivenConfig):
     seed: Annotated[None, Parameter(parse=False)] = None  # --seed is the request's
 
 
-ENGINE_GROUP = Parameter(name="*", group="Engine", negative_iterable=(), negative_none=())
+ENGINE_GROUP = Parameter(
+    name="*", group=Group("Engine", sort_key=3), negative_iterable=(), negative_none=()
+)
 EngineFlags: TypeAlias = Annotated[GivenConfig | None, ENGINE_GROUP]
 EngineFlagsBesideSampling: TypeAlias = Annotated[ConfigBesideSampling | None, ENGINE_GROUP]
 
@@ -67,9 +71,9 @@ class GivenParams(SamplingParams):
 
     max_tokens: int | None = 512
     """Most tokens in an answer."""
-    logit_bias: Annotated[Any, _json_flag(lambda x: {int(key): x[key] for key in x})] = None
+    logit_bias: Annotated[Any, json_flag(lambda x: {int(key): x[key] for key in x})] = None
     """Added to the logits of these tokens, as in '{"198": -5}'."""
-    structured_outputs: Annotated[Any, _json_flag(lambda x: StructuredOutputsParams(**x))] = None
+    structured_outputs: Annotated[Any, json_flag(lambda x: StructuredOutputsParams(**x))] = None
     """The output's form, as in '{"choice": ["yes", "no"]}'; or json, regex or json_object."""
     output_kind: Annotated[int, Parameter(parse=False)] = 0
 
@@ -80,7 +84,8 @@ class GivenParams(SamplingParams):
 
 
 SamplingFlags: TypeAlias = Annotated[
-    GivenParams | None, Parameter(name="*", group="Sampling", negative_iterable=())
+    GivenParams | None,
+    Parameter(name="*", group=Group("Sampling", sort_key=1), negative_iterable=()),
 ]
 
 
@@ -96,7 +101,11 @@ def open_llm(model: str, flags: EngineConfig | None, **defaults: Any) -> "LLM":
     return samebits.LLM(model, **defaults | given)
 
 
+def given_sampling(flags: GivenParams | None) -> dict[str, Any]:
+    return vars(flags)["given"] if flags else {}
+
+
 def sampling_params(llm: "LLM", flags: GivenParams | None) -> SamplingParams:
     defaults: dict[str, Any] = {"max_tokens": GivenParams.max_tokens}
     defaults |= llm.engine.info.defaults
-    return SamplingParams(**with_defaults(defaults, vars(flags)["given"] if flags else {}))
+    return SamplingParams(**with_defaults(defaults, given_sampling(flags)))

@@ -11,9 +11,10 @@ from cyclopts import App
 from ..config import SpeculativeConfig
 from ..util import checks
 from ..util.fields import decoded
+from ..vllm_options import other_engines
 from ..vllm_options.engine import SPECULATION
 from ..vllm_options.server import SERVER, SHORT_FLAGS
-from ..vllm_options.table import annotations
+from ..vllm_options.table import KeywordError, annotations
 from .config_file import read_config
 
 FLAG = re.compile(r"--?[A-Za-z]")  # so a negative number is a value
@@ -23,6 +24,8 @@ def plain_arguments(app: App, words: list[str]) -> list[str]:
     """Rewrite a command line in plain flags. Commands that load no model are left alone."""
     commands, apps, rest = app.parse_commands(words)
     command = apps[-1]
+    if not commands and words and (advice := other_engines.COMMANDS.get(words[0])):
+        raise ValueError(f"there is no command {words[0]}; {advice}")
     if "engine" not in getattr(command.default_command, "__annotations__", ()):
         return words
     end = rest.index("--") if "--" in rest else len(rest)
@@ -41,7 +44,10 @@ def plain_arguments(app: App, words: list[str]) -> list[str]:
     if is_positional and (model := given.pop("model", None)) and len(positional) < reader.positions:
         positional.insert(0, model)
 
-    given = SERVER.sift(given, reader.own, _spell)
+    try:
+        given = SERVER.sift(given, {"model": str, "config": str} | reader.own, reader.as_typed)
+    except KeywordError as error:
+        raise ValueError(f"{error}\n`samebits {commands[0]} --help` lists the options.") from None
     if isinstance(keys := decoded(given.get("speculative_config")), dict):
         given["speculative_config"] = SPECULATION.sift(keys, annotations(SpeculativeConfig))
     flags = [
@@ -63,6 +69,7 @@ class FlagReader:
         self._repeatable, self._short = set(self._greedy), dict(SHORT_FLAGS)
         self.own: dict[str, Any] = {}
         self.positions = 0
+        self._typed: dict[str, str] = {}  # flags with one hyphen, by name
         for argument in command.assemble_argument_collection():
             if argument.name == "*":
                 continue
@@ -91,6 +98,8 @@ class FlagReader:
                 continue
             flag, equals, attached = self._lengthen(word).partition("=")
             name, _ = self._resolve(flag)
+            if not flag.startswith("--"):
+                self._typed[name] = flag
             values = [attached] if equals else []
             if name in self._switches:
                 values = values or ["true"]
@@ -100,6 +109,9 @@ class FlagReader:
                 raise ValueError(f"{flag} needs a value")
             pairs += [(flag, value) for value in values or [""]]
         return self.collect(pairs), positional
+
+    def as_typed(self, name: str) -> str:
+        return self._typed.get(name, _spell(name))
 
     def collect(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         """Merge flags into options.

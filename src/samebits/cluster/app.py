@@ -1,6 +1,6 @@
 """Builds the Serve application. `build` is the entry point for `serve run` and KubeRay."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -11,7 +11,7 @@ from ..config import EngineConfig, SpeculativeConfig
 from ..loading.model import find_checkpoint, pinned, resolve
 from ..server.options import ServerOptions
 from ..util import checks, host
-from ..util.fields import from_text
+from ..util.fields import take_fields
 from ..vllm_options.server import SERVER
 from ..vllm_options.table import annotations
 from .ingress import Ingress
@@ -41,9 +41,9 @@ def build(args: dict[str, Any]) -> serve.Application:
         )
     known = annotations(ServerOptions) | annotations(ClusterOptions) | annotations(EngineConfig)
     given = SERVER.sift(given, known)
-    server = ServerOptions(**_take(ServerOptions, given))
-    cluster = ClusterOptions(**_take(ClusterOptions, given))
-    config = EngineConfig(**_take(EngineConfig, given))
+    server = ServerOptions(**take_fields(ServerOptions, given))
+    cluster = ClusterOptions(**take_fields(ClusterOptions, given))
+    config = EngineConfig(**take_fields(EngineConfig, given))
     return ClusterPlan(model, config, server, cluster).bind()
 
 
@@ -56,6 +56,8 @@ class ClusterPlan:
     def __init__(
         self, model: str, config: EngineConfig, server: ServerOptions, cluster: ClusterOptions
     ) -> None:
+        if server.uds or server.ssl_certfile:
+            raise ValueError("a cluster has neither TLS nor a Unix socket; put a proxy in front")
         checkpoint = find_checkpoint(model, config)
         backend = CpuBackend(1, config.pack_weights)
         processor, loader, config, longest = resolve(checkpoint, config, backend)
@@ -64,7 +66,8 @@ class ClusterPlan:
         threshold = min(config.long_prefill_token_threshold, longest)
         config = replace(config, max_model_len=longest, long_prefill_token_threshold=threshold)
         config = replace(config, tokenizer_revision=processor.commit)
-        self._server = replace(server.named(model), api_key=server.keys())
+        keys: Any = {"api_key": server.keys(), "admin_api_key": server.admin_keys()}
+        self._server = replace(server.named(model), **keys)  # other nodes lack the environment
         self.config, self._cluster, self._weights = config, cluster, loader.bytes
 
     def bind(self) -> serve.Application:
@@ -102,14 +105,3 @@ def _nodes() -> list[Node]:
     if not ray.is_initialized():  # `serve run` builds the application before it starts Ray
         return [{"CPU": host.usable_cores()}]
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def _take(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Remove a dataclass's fields from `given`, and parse them.
-
-    `serve run` passes every value as a string.
-    """
-    taken = {field.name: given.pop(field.name) for field in fields(kind) if field.name in given}
-    return {
-        name: from_text(kind, name, x) if isinstance(x, str) else x for name, x in taken.items()
-    }

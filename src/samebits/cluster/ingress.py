@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import Metric, generate_latest
+from prometheus_client import Metric
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
@@ -13,15 +12,15 @@ from ..config import EngineConfig
 from ..intake.checked import ModelInfo
 from ..intake.processor import Processor
 from ..journal.recorder import Recorder
-from ..journal.stored import Store
 from ..loading.fingerprint import take_input_identity
 from ..loading.model import find_checkpoint
 from ..server.api.common import Served
 from ..server.app import create_app
 from ..server.errors import ApiError
-from ..server.handler import Handler
+from ..server.hosting.one import OneModel
+from ..server.hosting.options import Listed
 from ..server.options import ServerOptions
-from ..util.process import log_to_stderr
+from ..util.logs import log_to_stderr
 from ..weights.transfer import ReceivedTensors
 from ..worker.messages import Command
 from .messages import Version
@@ -64,25 +63,13 @@ class Cluster(Relay):
         self.info = obeyed[0]
         return obeyed[0]
 
-    async def render_metrics(self) -> bytes:
+    async def collect_metrics(self) -> list[Metric]:
         """Every replica's series, told apart by their labels."""
         pools = await asyncio.gather(*(x.ask_all("metrics") for x in self._pools.values()))
-        replicas = [replica for pool in pools for replica in pool]
-        return await asyncio.to_thread(generate_latest, _Merged(replicas))
-
-
-@dataclass
-class _Merged:
-    replicas: list[tuple[dict[str, str], list[Metric]]]
-
-    def collect(self) -> list[Metric]:
-        merged: dict[str, Metric] = {}
-        for labels, families in self.replicas:
-            for family in families:
-                samples = [x._replace(labels=x.labels | labels) for x in family.samples]
-                family.samples = []
-                merged.setdefault(family.name, family).samples += samples
-        return list(merged.values())
+        labelled = [(x, labels) for pool in pools for labels, families in pool for x in families]
+        for family, labels in labelled:
+            family.samples = [x._replace(labels=x.labels | labels) for x in family.samples]
+        return [family for family, _ in labelled]
 
 
 class Ingress:
@@ -94,7 +81,7 @@ class Ingress:
         threshold: int,
         handles: dict[str, DeploymentHandle[Any]],
     ) -> None:
-        log_to_stderr()
+        log_to_stderr(options.log_format)
         checkpoint = find_checkpoint(model, config)
         processor, recorder = (
             Processor(checkpoint, config),
@@ -112,17 +99,16 @@ class Ingress:
             role: Pool(role, handle, ready, fingerprint) for role, handle in handles.items()
         }
         served = Served(options, ready.info, processor, config, recorder)
-        served.store = Store(recorder)
         self._cluster = Cluster(self._pools, threshold, ready.info)
-        self._handler = Handler(served, self._cluster, options.max_num_queued_reqs)
-        self._app = create_app(self._handler)
+        self._catalog = OneModel(Listed(model, config, options))
+        self._catalog.adopt(served, self._cluster)
+        self._app = create_app(self._catalog)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     async def drain(self) -> None:
-        timeout = self._handler.served.options.shutdown_timeout
-        self._handler.stop_at(asyncio.get_running_loop().time() + timeout)
+        self._catalog.drain(self._catalog.options.shutdown_timeout)
         await self._cluster.drain()
 
     async def check_health(self) -> None:

@@ -17,7 +17,7 @@ from ..config import EngineConfig
 from ..loading.model import find_checkpoint
 from ..storage.snapshots import Snapshot
 from ..util.errors import EngineError, RequestError
-from ..util.process import log_to_stderr
+from ..util.logs import log_to_stderr
 from ..worker.client import DEAD, EngineClient
 from ..worker.messages import Command, Delta, Outcome, Ready, join
 from .messages import Assignment, SnapshotRef, Update, Version
@@ -91,7 +91,7 @@ class Replica:
         return Outcome(info, None if is_whole_update else behind)
 
     async def metrics(self) -> tuple[dict[str, str], list[Any]]:
-        return self._labels, list(self._engine.metrics.registry.collect())
+        return self._labels, await self._engine.collect_metrics()
 
     async def run(self, assignment: Assignment) -> AsyncIterator[Update]:
         """Run an assignment, and yield its updates.

@@ -9,8 +9,9 @@ import time
 from typing import Any
 
 from ..config import EngineConfig
+from ..server.listening import announce, bind, http_url
 from ..server.options import ServerOptions
-from ..server.run import FAREWELL_SECONDS, announce, bind
+from ..server.run import FAREWELL_SECONDS
 from ..util import host
 from .options import ClusterOptions
 
@@ -56,7 +57,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
         except (RuntimeError, ray.serve.exceptions.RayServeException) as error:
             raise ValueError(cause_of(_deployment_reports() or str(error))) from None
         with contextlib.suppress(KeyboardInterrupt):
-            announce(model, server.host, port)
+            announce(model, http_url(server.host, port))
             while True:
                 time.sleep(3600)
         log.info("Stopping, once the open requests have ended")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..backends.draws import NO_CHOICE, NOT_FINITE, Score
 from ..backends.ops import Adapter
+from ..chat.thinking_budget import BudgetCursor
 from ..config import EngineConfig
 from ..execution.executor import Sampled, SpanResult
 from ..execution.sampler import Sampler
@@ -166,8 +167,17 @@ class GeneratingChoice:
                 grammar, seq, checked.opening_phase, checked.constraint.format
             )
         prediction, stream = checked.prediction_for(index), request.first_choice + index
+        budget = None
+        if checked.thinking:
+            budget = BudgetCursor(checked.thinking, request.tokenizer, seq.prompt_len)
         self.sampler = Sampler(
-            checked.params, checked.rules, checked.noise_key, stream, self.cursor, prediction
+            checked.params,
+            checked.rules,
+            checked.noise_key,
+            stream,
+            self.cursor,
+            prediction,
+            budget,
         )
         if checked.source and self.sampler.top_logprobs is None:
             self.sampler.top_logprobs = 0

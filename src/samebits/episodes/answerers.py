@@ -93,6 +93,8 @@ class ServedModel:
     def answer(self, setup: Setup, reruns: list[Rerun]) -> list[Step | ValueError]:
         def ask(rerun: Rerun) -> Step | ValueError:
             body = rerun._asdict()
+            if rerun.model not in self._endpoint.models:
+                del body["model"]
             try:
                 step = Step.from_json(self._endpoint.post("/replay", body.pop("params") | body))
             except ValueError as error:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..backends.draws import EDIT, Draw
 from ..backends.ops import Array
+from ..chat.thinking_budget import BudgetCursor
 from ..grammars.cursor import GrammarCursor, GrammarState
 from ..grammars.masks import Mask, to_mask
 from ..params import SamplingParams
@@ -62,7 +63,9 @@ class Sampler:
         choice: int,
         grammar: GrammarCursor | None = None,
         prediction: "array[int] | None" = None,
+        budget: BudgetCursor | None = None,
     ) -> None:
+        self._budget = budget
         self.prediction = prediction  # used only for drafts
         self.params, self._rules, self.grammar = params, rules, grammar
         self.top_logprobs = params.logprobs  # None if no logprob is needed, not even the token's
@@ -109,7 +112,12 @@ class Sampler:
     def _allowed(self, seq: Sequence, drafts: list[int]) -> Mask | None:
         rules, allowed = self._rules, self._rules.allowed
         too_soon = len(seq.tokens) + len(drafts) - seq.prompt_len < self.params.min_tokens
-        if state := self.grammar and self.grammar.state(drafts):
+        state = self.grammar and self.grammar.state(drafts)
+        if self._budget and (token := self._budget.forced(seq.tokens, drafts)) is not None:
+            closing = to_mask([token], rules.vocab)
+            if not state or (state.mask & closing).any():  # only a grammar can hold the tag back
+                return closing
+        if state:
             allowed = self._grammar_mask(state, too_soon)
         elif too_soon:
             allowed = _without(allowed, rules.ending)

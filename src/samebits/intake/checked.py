@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import xxhash
 
 from ..chat.formats import ReplyFormat
+from ..chat.thinking_budget import ThinkingBudget
 from ..chat.tools import Functions
 from ..checkpoints.config.pooling import Activation, Modules, Rows
 from ..execution.sampler import TokenRules
 from ..grammars.rules import Constraint
-from ..params import LoRARequest, SamplingParams
+from ..params import LoRARequest, PoolingTask, SamplingParams
 from ..scheduling.sequence import Tile
 from ..util.errors import too_long, too_long_for_memory
 from ..version import NUMERICS
@@ -29,8 +30,16 @@ class PoolingInfo:
     labels: tuple[str, ...]  # a classifier's labels
     activation: Activation
     use_activation: bool  # the default
+    truncate_prompt_tokens: int | None  # the default
     padding: int | None  # a token that a causal classifier skips at the end
     contrast: tuple[int, int] | None = None  # two columns, whose difference is the only logit
+
+    @property
+    def tasks(self) -> list[PoolingTask]:
+        """The tasks that the model supports. The first is the default."""
+        if not self.labels:
+            return ["token_embed"] if self.rows == "all" else ["embed", "token_embed"]
+        return ["token_classify"] if self.rows == "all" else ["classify"]
 
 
 class NamedAdapter(NamedTuple):
@@ -146,6 +155,7 @@ class CheckedRequest(CheckedParams, CheckedPrompt):
     noise_key: int
     kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs in the text
     opening_phase: str = "answer"  # only a reply that will be split may begin with reasoning
+    thinking: ThinkingBudget | None = None
     source: Source | None = None  # set if the request is recorded
 
     @property

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from ..chat.formats import ReplyFormat, opening_phase
 from ..chat.reply import Reply
+from ..chat.thinking_budget import ThinkingBudget
 from ..chat.tools import Functions
 from ..chat.turn import ChatTurn
 from ..config import EngineConfig
@@ -139,7 +140,7 @@ class Intake:
             raise ValueError("allowed_token_ids cannot be combined with a required or strict call")
         if constraint and form.has_channels and turn.continue_final_message:
             raise ValueError("under this chat template, a continued message cannot be constrained")
-        request = self._request(prompt, checked, priority, turn.add_special_tokens)
+        request = self._request(prompt, checked, priority, turn.add_special_tokens, chat.format)
         request = replace(request, constraint=constraint)
         if turn.reply:
             may_think = chat.thinks or constraint is None or constraint.allows_prose
@@ -185,11 +186,21 @@ class Intake:
         return len(self.prompts.read(prompt, 0, turn.add_special_tokens, must_fit=False).tokens)
 
     def _request(
-        self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool
+        self,
+        prompt: Prompt,
+        checked: CheckedParams,
+        priority: int,
+        add_special_tokens: bool,
+        form: ReplyFormat | None = None,
     ) -> CheckedRequest:
-        fitted = self._fit(prompt, checked, priority, add_special_tokens)
+        fitted, thinking = self._fit(prompt, checked, priority, add_special_tokens), None
+        if (budget := checked.params.thinking_token_budget) is not None:
+            form = form or self.template.reply_format
+            thinking = ThinkingBudget.after(fitted.tokens, budget, form, self.tokenizer)
         seed, key = self.seeds.noise_for(fitted, checked.params)
-        return CheckedRequest(**vars(checked), **vars(fitted), seed=seed, noise_key=key)
+        return CheckedRequest(
+            **vars(checked), **vars(fitted), seed=seed, noise_key=key, thinking=thinking
+        )
 
     def _fit(
         self, prompt: Prompt, checked: CheckedParams, priority: int, add_special_tokens: bool

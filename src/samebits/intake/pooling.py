@@ -38,13 +38,6 @@ class PoolingIntake:
         self._model, self._longest, self.info = info, info.max_model_len, info.pooling
         self._tokenizer, self._prompts = tokenizer, prompts
 
-    @property
-    def tasks(self) -> list[PoolingTask]:
-        """The tasks that this model supports. The first is the default."""
-        if not self.info.labels:
-            return ["token_embed"] if self.info.rows == "all" else ["embed", "token_embed"]
-        return ["token_classify"] if self.info.rows == "all" else ["classify"]
-
     def check_params(self, params: Any, task: PoolingTask | None = None) -> PoolingParams:
         """A checked copy of the parameters, with every default filled in."""
         info = self.info
@@ -55,9 +48,9 @@ class PoolingIntake:
         params = replace(params) if params else PoolingParams()
         if task and params.task not in (None, task):
             checks.refuse("task", f"{task!r} here", params.task)
-        params.task = task or params.task or self.tasks[0]
-        if params.task not in self.tasks:
-            raise ValueError(f"this model cannot {params.task}; its tasks: {', '.join(self.tasks)}")
+        params.task = task or params.task or info.tasks[0]
+        if params.task not in info.tasks:
+            raise ValueError(f"this model cannot {params.task}; its tasks: {', '.join(info.tasks)}")
         if params.dimensions and info.labels:
             raise ValueError("dimensions applies to embeddings, and this model is a classifier")
         if not info.labels:
@@ -66,6 +59,7 @@ class PoolingIntake:
             params.dimensions = checks.integer("dimensions", dimensions, 1, width)
         if params.use_activation is None:
             params.use_activation = info.use_activation
+        params.truncate_prompt_tokens = params.truncate_prompt_tokens or info.truncate_prompt_tokens
         if params.truncate_prompt_tokens == -1:
             params.truncate_prompt_tokens = self._longest
         if (params.truncate_prompt_tokens or 0) > self._longest:

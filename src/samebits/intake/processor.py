@@ -25,7 +25,9 @@ class Processor:
         self.tokenizer = Tokenizer(files)
         if files is not checkpoint.files and not self.tokenizer.present:
             raise ValueError(f"the tokenizer {files.name} has no tokenizer.json")
-        self.template = ChatTemplate(files, self.tokenizer, template_source(config))
+        self.template = ChatTemplate(
+            files, self.tokenizer, template_source(config), config.default_chat_template_kwargs
+        )
         self.tiler = (
             read_tiler(checkpoint, config.mm_processor_kwargs) if config.max_images else None
         )

@@ -17,6 +17,7 @@ class Rerun(NamedTuple):
     adapter: str | None  # the digest of the adapter that answered
     drafts: list[list[int]]  # the recorded answers, which make a replay as fast as a prefill
     longest: int | None  # cuts each answer at so many tokens
+    model: str | None = None  # the name that the recorded request asked for
 
     @classmethod
     def of(cls, step: Step, source: Json | None = None) -> "Rerun":
@@ -26,6 +27,7 @@ class Rerun(NamedTuple):
             source=source or step.source,
             params=step.params | {"noise_key": step.noise_key, "noise_offset": step.noise_offset},
             adapter=step.setup.parts["adapter"],
+            model=(step.request or {}).get("model"),
             drafts=drafts,
             longest=None if source else max(map(len, drafts)) + EXTRA_TOKENS,
         )

@@ -120,6 +120,8 @@ def _memory(
         return size
     # The back end's share of what is left, or more if one whole sequence needs it.
     useful = each * ceil_div(longest, config.block_size) * max(config.max_num_seqs or 0, 128)
+    if config.max_cache_bytes:
+        return min(config.max_cache_bytes, room, useful + 2 * states)
     share = min(int(room * backend.cache_share), useful + 2 * states)
     return max(share, min(least + fewest_states, room * 4 // 5))
 

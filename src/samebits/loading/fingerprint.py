@@ -51,7 +51,9 @@ def take_fingerprint(
     if (modules := read_modules(checkpoint)) != Modules():
         identity["modules"] = modules.identity()
     if config.pooler_config:
-        identity["pooler_config"] = asdict(config.pooler_config)
+        identity["pooler_config"] = pooler = asdict(config.pooler_config)
+        if kept := pooler.pop("truncate_prompt_tokens"):
+            identity["truncate_prompt_tokens"] = kept
     if config.logprobs_mode != "raw_logprobs":
         identity["logprobs_mode"] = config.logprobs_mode
     parts = {PART_NAMES.get(name, name): _shortened(value) for name, value in identity.items()}
@@ -97,11 +99,12 @@ def _of_activations(
 
 
 def _of_text(processor: Processor) -> dict[str, Any]:
+    defaults = processor.template.defaults
     return {
         "tokenizer": processor.tokenizer.source,
         "tokenizer_config": processor.tokenizer.config,
         "chat_templates": processor.template.sources,
-    }
+    } | ({"default_chat_template_kwargs": defaults} if defaults else {})
 
 
 def _of_images(processor: Processor, libraries: Mapping[str, str]) -> dict[str, Any]:

@@ -36,8 +36,13 @@ class ResolvedModel(NamedTuple):
 
 
 def find_checkpoint(model: str | os.PathLike[str], config: EngineConfig) -> Checkpoint:
-    options = ConfigOptions(config.hf_overrides, config.generation_config)
-    return open_checkpoint(model, config.revision, config.download_dir, options)
+    return open_checkpoint(model, config.revision, config.download_dir, config_options(config))
+
+
+def config_options(config: EngineConfig) -> ConfigOptions:
+    return ConfigOptions(
+        config.hf_overrides, config.generation_config, config.override_generation_config
+    )
 
 
 def resolve(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> ResolvedModel:

@@ -22,8 +22,14 @@ from ..util import checks
 ROWS: dict[str | None, Rows] = {"CLS": "first", "LAST": "last", "MEAN": "mean", "ALL": "all"}
 
 
-def resolve_pooling(checkpoint: Checkpoint, model: Model, config: EngineConfig) -> PoolingInfo:
+def resolve_pooling(
+    checkpoint: Checkpoint, model: Model, config: EngineConfig, longest: int
+) -> PoolingInfo:
     modules, options = read_modules(checkpoint), config.pooler_config or PoolerConfig()
+    if (kept := options.truncate_prompt_tokens) not in (None, -1):
+        checks.integer(
+            "truncate_prompt_tokens in pooler_config, unless it is -1,", kept, 1, longest
+        )
     if modules.obstacle and not model.unembedding:
         raise ValueError(modules.obstacle)
     modules = replace(modules, dimensions=options.dimensions or modules.dimensions)
@@ -39,6 +45,7 @@ def resolve_pooling(checkpoint: Checkpoint, model: Model, config: EngineConfig) 
             labels=(),
             activation="normalize",
             use_activation=modules.normalize if normalize is None else normalize,
+            truncate_prompt_tokens=kept,
             padding=None,
         )
 
@@ -59,6 +66,7 @@ def resolve_pooling(checkpoint: Checkpoint, model: Model, config: EngineConfig) 
         contrast=contrast,
         activation="sigmoid" if contrast else label_activation(whole, modules),
         use_activation=options.use_activation is not False,
+        truncate_prompt_tokens=kept,
         padding=padding if type(padding) is int else None,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints.checkpoint import Checkpoint, ConfigOptions
+from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.config.generation import FILE as GENERATION_FILE
 from ..checkpoints.config.generation import banned_tokens, sampling_defaults
 from ..checkpoints.files import Files
@@ -18,7 +18,7 @@ from ..intake.intake import Intake
 from ..intake.processor import Processor
 from ..layers.model import Model
 from ..weights.loader import Loader
-from .model import end_tokens, open_model
+from .model import config_options, end_tokens, open_model
 
 # Keys of config.json that differ between saves of one model.
 INCIDENTAL = {"transformers_version", "dtype", "torch_dtype", "use_cache", "_name_or_path"}
@@ -32,7 +32,7 @@ def require_same_model(
     """Refuse a folder from which a fresh load would answer otherwise. Absent files are no fault."""
     if not (files := Files(folder)).has("config.json"):
         return
-    new = FolderCheckpoint(files, ConfigOptions(config.hf_overrides, config.generation_config))
+    new = FolderCheckpoint(files, config_options(config))
     if difference := _difference(new, loaded, intake, config):
         raise ValueError(
             f"an update takes only tensors, but {folder} also has {difference}; load it as a new "

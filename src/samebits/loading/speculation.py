@@ -68,6 +68,13 @@ class Speculation:
             )
             self._windows = draft_trace.windows
 
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the drafter's own weights."""
+        if self._options and self._options.method == "quantized":
+            return self._target.bytes_under("int4")
+        return self._draft.bytes if self._draft else 0
+
     def load(self, target: Ledger) -> None:
         """Load the drafter's weights.
 

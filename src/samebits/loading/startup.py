@@ -67,7 +67,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
     directory = (
         Directory(path, config.kv_cache_dir_bytes) if (path := config.kv_cache_dir) else None
     )
-    pooling = resolve_pooling(checkpoint, target.dry_model, config)
+    pooling = resolve_pooling(checkpoint, target.dry_model, config, longest)
     trace = ModelTrace(target.dry_model, config)
     speculation = Speculation(target, trace, processor.tokenizer, backend, config)
     block_bytes = trace.block_bytes(backend) + Counter({None: speculation.block_bytes})

@@ -1,55 +1,57 @@
-"""What the server says of itself: its models, its version and its routes."""
+"""What the server says of itself: its health, metrics, models, version and routes."""
 
+import asyncio
 import html
 import time
 from datetime import UTC, datetime
 
-from fastapi import FastAPI, Request
-from fastapi.responses import HTMLResponse
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ..version import VERSION, VLLM_VERSION
 from .api.encoding import Json
-from .handler import Handler
+from .errors import ApiError, unknown_model
+from .hosting.catalog import Card, Catalog
+from .observing.metrics import HttpMetrics
 
 
 class Description:
-    def __init__(self, handler: Handler, app: FastAPI) -> None:
-        self._handler, self._served, self._app = handler, handler.served, app
+    def __init__(self, catalog: Catalog, metrics: HttpMetrics, app: FastAPI) -> None:
+        self._catalog, self._metrics, self._app = catalog, metrics, app
         self._created = int(time.time())
 
     def add_routes(self) -> None:
+        self._app.get("/health")(self.health)
+        self._app.head("/health", include_in_schema=False)(self.health)
+        self._app.get("/metrics", response_class=PlainTextResponse)(self.metrics)
         self._app.get("/v1/models")(self.models)
         self._app.get("/v1/models/{name:path}")(self.model)
         self._app.get("/version")(self.version)
         self._app.get("/openapi.json", include_in_schema=False)(self.openapi)
         self._app.get("/docs", include_in_schema=False)(self.docs)
 
+    async def health(self) -> Response:
+        """Whether the server is loading, ready or draining. Only ready is a 200."""
+        if outage := self._catalog.outage:
+            raise ApiError(503, outage)
+        status = self._catalog.status
+        return JSONResponse({"status": status}, 200 if status == "ready" else 503)
+
+    async def metrics(self) -> Response:
+        page = await asyncio.to_thread(self._metrics.render, await self._catalog.collect_metrics())
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
     async def models(self) -> Json:
-        names = self._served.names
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return {"object": "list", "data": [await self.model(name) for name in names], **page}
+        cards = await self._catalog.cards()
+        page = {"has_more": False, "first_id": cards[0].name, "last_id": cards[-1].name}
+        return {"object": "list", "data": list(map(self._describe, cards)), **page}
 
     async def model(self, name: str) -> Json:
-        """A model, with the fields of both OpenAI's API and Anthropic's."""
-        served, info = self._served, self._served.intake.info
-        self._handler.require_engine()
-        served.check_name(name := name or served.names[0])
-        return {
-            "id": name,
-            "object": "model",
-            "type": "model",
-            "display_name": name,
-            "created": self._created,
-            "created_at": datetime.fromtimestamp(self._created, UTC).isoformat(),
-            "lifecycle": "active",
-            "owned_by": "samebits",
-            "parent": None if name in served.model_names else served.names[0],
-            "max_model_len": info.max_model_len,
-            "max_input_tokens": info.capacity,
-            "max_tokens": info.capacity if info.generates else None,
-            "tasks": self._tasks(),
-            "input_modalities": ["text", "image"] if served.intake.prompts.images else ["text"],
-        }
+        cards = {card.name: card for card in await self._catalog.cards()}
+        if name not in cards:
+            raise unknown_model(name, list(cards))
+        return self._describe(cards[name])
 
     async def version(self) -> Json:
         """The versions.
@@ -77,13 +79,23 @@ class Description:
             f'described in <a href="{html.escape(link)}">openapi.json</a>.<ul>{items}</ul>'
         )
 
-    def _tasks(self) -> list[str]:
-        intake = self._served.intake
-        pools, labels = not intake.info.pooling.modules.obstacle, intake.info.pooling.labels
-        tasks = {
-            "generate": intake.info.generates,
-            "chat": intake.info.generates and intake.template.present,
-            **{str(task): pools for task in intake.pooling.tasks},
-            "rerank": pools and len(labels) <= 1 and intake.info.pooling.rows != "all",
+    def _describe(self, card: Card) -> Json:
+        """A model, with the fields of both OpenAI's API and Anthropic's."""
+        abilities = card.abilities
+        return {
+            "id": card.name,
+            "object": "model",
+            "type": "model",
+            "display_name": card.name,
+            "created": self._created,
+            "created_at": datetime.fromtimestamp(self._created, UTC).isoformat(),
+            "lifecycle": "active",
+            "owned_by": "samebits",
+            "parent": card.parent,
+            "loaded": card.is_loaded,
+            "max_model_len": abilities.max_model_len,
+            "max_input_tokens": abilities.capacity,
+            "max_tokens": abilities.capacity if abilities.generates else None,
+            "tasks": abilities.tasks,
+            "input_modalities": ["text", "image"] if abilities.takes_images else ["text"],
         }
-        return [task for task, is_offered in tasks.items() if is_offered]

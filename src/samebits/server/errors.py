@@ -66,6 +66,11 @@ class ApiError(Exception):
         return JSONResponse(self.body(path), status, headers.get(self.status))
 
 
+def unknown_model(name: str, names: list[str]) -> ApiError:
+    message = f"the model {name[:200]!r} does not exist; this server has {', '.join(names)}"
+    return ApiError(404, message, "model")
+
+
 EXPECTED = (ApiError, EngineDied, EngineError, RequestError, RequestValidationError)
 
 

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .access import Access
 from .errors import EXPECTED, ApiError, checking_request, explain
 from .limits import MAX_BODY_BYTES, check_shape, may_break_limits
+from .observing.report import ABORTED
 from .options import ServerOptions
 from .uploads import ADAPTER_PATH, WEIGHTS_PATH
 
@@ -32,6 +33,11 @@ class RequestMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         scope["path"] = self._route_path(scope["path"])
+        with contextlib.ExitStack() as cleanup:
+            scope["state"] |= {"cleanup": cleanup, "prefix": self._prefix}
+            await self._guard(scope, receive, send)
+
+    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._access.check(scope)
             if scope["path"] in self._streamed_paths:  # the route reads the body, and limits it
@@ -54,12 +60,10 @@ class RequestMiddleware:
             if not answered:
                 handler.cancel()
 
-        with contextlib.ExitStack() as cleanup:
-            scope["state"] = scope.get("state", {}) | {"cleanup": cleanup, "prefix": self._prefix}
-            handler = asyncio.ensure_future(self._app(scope, replay.get, sending))
-            cleanup.callback(asyncio.create_task(watch()).cancel)
-            with contextlib.suppress(asyncio.CancelledError):
-                await handler
+        handler = asyncio.ensure_future(self._app(scope, replay.get, sending))
+        scope["state"]["cleanup"].callback(asyncio.create_task(watch()).cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await handler
 
     async def _admit(self, body: bytes) -> None:
         """Delay a large body.
@@ -89,7 +93,7 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes:
     while more and max(declared, len(body)) <= MAX_BODY_BYTES:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise ApiError(400, "the client left before the body was complete")
+            raise ApiError(ABORTED, "the client left before the body was complete")
         body += message.get("body", b"")
         more = message.get("more_body", False)
     if max(declared, len(body)) > MAX_BODY_BYTES:

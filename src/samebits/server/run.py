@@ -1,81 +1,75 @@
-"""Starts the engine and the HTTP server, and ends both."""
+"""Runs the HTTP server while its models load and answer, and ends both."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import socket
 
 import uvicorn
 
-from ..config import EngineConfig
-from ..journal.stored import Store
-from ..util.process import shorten_pauses
-from ..worker.client import DEAD
-from ..worker.service import Service
 from .app import create_app
-from .handler import Handler
-from .options import ServerOptions
+from .hosting.catalog import Catalog
+from .listening import announce, url_of
 
 log = logging.getLogger(__name__)
 
-
 FAREWELL_SECONDS = 2  # time after the shutdown timeout for clients to read their errors
+FAULT_SECONDS = 3  # the shutdown timeout after a fault
 
 
 class _Server(uvicorn.Server):
-    """A uvicorn server that answers the requests left at the shutdown timeout with an error, where
-    uvicorn would drop them.
+    """A uvicorn server that keeps its port open while it drains.
+
+    It answers the requests left at the shutdown timeout with an error, where uvicorn would drop
+    them.
     """
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        options = catalog.options
+        tls = {name: x for name, x in vars(options).items() if name.startswith("ssl_") and x}
         config = uvicorn.Config(
-            create_app(handler), log_level="warning", lifespan="off", timeout_keep_alive=75
+            create_app(catalog),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=FAREWELL_SECONDS,
+            **tls,
         )
+        try:
+            config.load()
+        except OSError as error:  # ssl's errors name no file
+            files = ", ".join(str(tls[x]) for x in tls if x.endswith(("file", "certs")))
+            raise ValueError(f"cannot set up TLS from {files}: {error}") from None
         super().__init__(config)
-        self._handler, self.shutdown_timeout = handler, handler.served.options.shutdown_timeout
+        self._catalog, self.shutdown_timeout = catalog, options.shutdown_timeout
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._handler.stop_at(asyncio.get_running_loop().time() + self.shutdown_timeout)
-        self.config.timeout_graceful_shutdown = self.shutdown_timeout + FAREWELL_SECONDS
+        deadline = self._catalog.drain(self.shutdown_timeout)
+        clock = asyncio.get_running_loop().time
+        while self._catalog.open_requests and clock() < deadline and not self.force_exit:
+            await asyncio.sleep(0.05)
         await super().shutdown(sockets)
 
 
-def serve(model: str, config: EngineConfig, options: ServerOptions) -> None:
-    listener = bind(options.host, options.port)  # before loading, so a taken port shows at once
-    options = options.named(model)
-    with Service(model, config, options.served_model_name[0]) as service:
-        handler = Handler.of(service, options, options.max_num_queued_reqs)
-        handler.served.store = Store(service.recorder)
-        server = _Server(handler)
-        # uvicorn drains on these signals and then raises them again, when nothing is left to do.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+def serve(catalog: Catalog, listener: socket.socket, what: str) -> None:
+    """Serve until a signal comes, or until the catalog fails. `what` names the models."""
+    server, url = _Server(catalog), url_of(listener, catalog.options)
+    # uvicorn drains on these signals and then raises them again, when nothing is left to do.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
 
-        def on_death() -> None:
-            server.should_exit, server.shutdown_timeout = True, 3
+    def stop_after_fault(_: object) -> None:
+        server.should_exit, server.shutdown_timeout = True, FAULT_SECONDS
 
-        async def run() -> None:
-            service.engine.listen(on_death)
-            listener.listen(server.config.backlog)
-            announce(model, *listener.getsockname()[:2])
-            await server.serve([listener])
+    async def run() -> None:
+        hosting = asyncio.create_task(catalog.run(lambda: announce(what, url)))
+        hosting.add_done_callback(stop_after_fault)
+        await server.serve([listener])
+        if hosting.done():
+            hosting.result()
 
-        shorten_pauses()
+    log.info("Listening at %s", url)
+    with contextlib.closing(catalog):
         asyncio.run(run())
-        if not service.engine.alive:
-            raise OSError(DEAD)
-
-
-def announce(model: str, host: str, port: int) -> None:
-    log.info("Serving %s at http://%s:%d", model, f"[{host}]" if ":" in host else host, port)
-
-
-def bind(host: str, port: int) -> socket.socket:
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, socket.IPPROTO_TCP)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    return listener

@@ -9,6 +9,7 @@ from ..worker.messages import Delta
 from .api.common import Generating
 from .errors import EXPECTED, explain
 from .limits import MAX_UNREAD_BYTES
+from .observing.report import RequestReport
 
 KEEP_ALIVE_SECONDS = 5.0  # clients and proxies give up on a silent stream, and prefills can be long
 
@@ -25,9 +26,10 @@ class EventStream:
         deltas: AsyncIterator[Delta],
         release: Callable[[], None],
         store: Callable[[], Awaitable[None]],
+        report: RequestReport,
     ) -> None:
         """`release` aborts the request in the engine, and `store` keeps the finished reply."""
-        self._api, self._release, self._store = api, release, store
+        self._api, self._release, self._store, self._report = api, release, store, report
         self._unread = deque[tuple[bytes, int]]()  # events, each with its share of the backlog
         self._backlog, self._changed = 0, asyncio.Event()
         self._add(api.stream_start())
@@ -70,7 +72,8 @@ class EventStream:
                 await asyncio.sleep(0)  # so that a burst of deltas is sent as it is encoded
             self._add(self._api.stream_end())
         except EXPECTED as error:
-            self._add(self._api.stream_error(explain(error)))
+            self._report.status = (told := explain(error)).status
+            self._add(self._api.stream_error(told))
         finally:
             self._release()
 

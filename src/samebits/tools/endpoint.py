@@ -33,33 +33,41 @@ class Endpoint:
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             follow_redirects=True,
         )
-        try:
-            self.model = model or self._json("GET", "/models")["data"][0]["id"]
-        except (LookupError, TypeError):
-            raise ValueError(f"{self._base}/models lists no model; name one") from None
+        self.models = [model] if model else self._list_models()
+        self.model = self.models[0]
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         return self._json("POST", path, {"model": self.model} | body)
 
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self._open("POST", path, {"model": self.model, "stream": True} | body) as response:
+            for event in httpx2.EventSource(response):
+                if event.data.strip() not in ("", "[DONE]"):
+                    if "error" in (chunk := json.loads(event.data)):
+                        raise ValueError(f"the server failed in mid-stream: {chunk['error']}")
+                    yield chunk
+
     def complete(self, prompt: Any, max_tokens: int, timing: Timing | None = None) -> Timing:
         # A greedy answer to a random prompt goes in circles, which would flatter any drafter.
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 1}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 1}
+        body |= {"ignore_eos": True, "stream_options": {"include_usage": True}}
         timing = timing or Timing()
         timing.sent = time.perf_counter()
-        with self._open("POST", "/completions", body) as response:
-            for event in httpx2.EventSource(response):
-                if event.data.strip() in ("", "[DONE]"):
-                    continue
-                chunk = json.loads(event.data)
-                if "error" in chunk:
-                    raise ValueError(f"the server failed in mid-stream: {chunk['error']}")
-                if chunk.get("choices"):
-                    timing.chunks.append(time.perf_counter())
-                timing.usage = chunk.get("usage") or timing.usage
+        for chunk in self.stream("/completions", body):
+            if chunk.get("choices"):
+                timing.chunks.append(time.perf_counter())
+            timing.usage = chunk.get("usage") or timing.usage
         if not timing.chunks:
             raise ValueError(f"{self._base}/completions did not stream any tokens")
         return timing
+
+    def _list_models(self) -> list[str]:
+        """The served names, with those first that can generate."""
+        with contextlib.suppress(LookupError, TypeError, AttributeError):
+            if cards := self._json("GET", "/models")["data"]:
+                cards.sort(key=lambda card: "generate" not in card.get("tasks", ()))
+                return [card["id"] for card in cards]
+        raise ValueError(f"{self._base}/models lists no model; name one")
 
     def _json(self, method: str, path: str, body: Any = None) -> Any:
         with self._open(method, path, body) as response:

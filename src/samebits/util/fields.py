@@ -32,6 +32,14 @@ def check_fields(record: Any) -> None:
             raise ValueError(_explain(name, error)) from None
 
 
+def take_fields(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Remove a dataclass's fields from `given`, and parse those that are command-line text."""
+    taken = {x.name: given.pop(x.name) for x in dataclasses.fields(kind) if x.name in given}
+    return {
+        name: from_text(kind, name, x) if isinstance(x, str) else x for name, x in taken.items()
+    }
+
+
 def from_text(kind: type, name: str, text: str) -> Any:
     """A field's value from command-line text, read as a string, as JSON, or as a list of one
     string.

@@ -1,7 +1,6 @@
 """Starts samebits' own processes. Their settings are never applied to the user's process."""
 
 import gc
-import logging
 import os
 import subprocess
 import sys
@@ -15,12 +14,6 @@ def start_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     return subprocess.Popen([sys.executable, "-P", "-c", code], env=environment, **options)
-
-
-def log_to_stderr() -> None:
-    logger = logging.getLogger("samebits")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
 
 
 def shorten_pauses() -> None:

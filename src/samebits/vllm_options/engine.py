@@ -158,7 +158,7 @@ _NEUTRAL = (
     | each(
         ("", {}),
         """model_weights hf_config_path model_class_overrides rope_scaling
-        rope_theta override_generation_config quantization_config model_loader_extra_config
+        rope_theta quantization_config model_loader_extra_config
         scheduler_cls worker_extension_cls io_processor_plugin additional_config
         reasoning_config watermark_config diffusion_config aux_output_config default_mm_loras
         kv_transfer_config kv_events_config ec_transfer_config ec_events_config
@@ -183,7 +183,6 @@ _ADVICE = (
         "task": "use runner and convert",
         "device_ids": "set CUDA_VISIBLE_DEVICES",
         "cpu_offload_gb": "the weights stay on one device",
-        "override_generation_config": "give a folder as generation_config",
         "kv_transfer_config": "use `samebits serve --prefill-replicas`",
         "quantization": "those round 16-bit weights as they load; quantised ones need no option",
         "kv_cache_dtype": "auto is float16",
@@ -219,6 +218,8 @@ def _translate(given: dict[str, Any]) -> dict[str, Any]:
         "max_num_batched_tokens",
         "kv_cache_memory_bytes",
         "kv_cache_dir_bytes",
+        "max_cache_bytes",
+        "record_bytes",
     }
     for name in given.keys() & sizes:
         given[name] = _size(given[name])

@@ -15,7 +15,7 @@ SAMPLING = KeywordTable(
     neutral=each(
         ([], {}),
         """logits_processors guided_decoding extra_args prompt_logprob_token_ids
-        prompt_logprob_start thinking_token_budget repetition_detection trace_decode_token_ids""",
+        prompt_logprob_start repetition_detection trace_decode_token_ids""",
     )
     | each((False,), "watermarking use_beam_search early_stopping")
     | each((1,), "best_of length_penalty"),

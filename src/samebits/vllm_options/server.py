@@ -1,7 +1,9 @@
 """The arguments of `vllm serve` and `vllm run-batch`, which include the engine's."""
 
 from dataclasses import replace
+from typing import Any
 
+from . import other_engines
 from .engine import ENGINE
 from .table import SWITCH, VALUE, each
 
@@ -15,14 +17,13 @@ _IGNORED = each(
         cohere_is_reasoning_model""",
 ) | each(
     VALUE,
-    """uvicorn_log_level disable_access_log_for_endpoints max_log_len log_config_file
+    """uvicorn_log_level max_log_len log_config_file
         api_server_count sse_keep_alive_interval h11_max_incomplete_event_size h11_max_header_count
         max_tokenize_tokens mm_tensor_refs_config cohere_format anthropic_disabled_thinking_effort
         data_parallel_supervisor_port dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s
         dp_supervisor_probe_failure_threshold output_tmp_dir max_inflight""",
 )
 # Options that decide who can reach the server are refused too.
-_TLS = "ssl_keyfile ssl_certfile ssl_ca_certs ssl_ciphers"
 _NEUTRAL = (
     each(
         (False,),
@@ -31,8 +32,8 @@ _NEUTRAL = (
     )
     | each(
         ("", {}),
-        f"""default_chat_template_kwargs reasoning_effort_map tool_strict_level tool_server uds
-        grpc_port headless_client_handshake_address fingerprint_value {_TLS}""",
+        """reasoning_effort_map tool_strict_level tool_server uds grpc_port ssl_keyfile ssl_certfile
+        ssl_ca_certs ssl_ciphers headless_client_handshake_address fingerprint_value""",
     )
     | each(([],), "middleware")
     | each((["*"],), "allowed_methods allowed_headers")
@@ -43,18 +44,26 @@ _NEUTRAL = (
         "ssl_cert_reqs": (0,),
     }
 )
-_ADVICE = each("put a proxy in front of the server", f"{_TLS} uds middleware") | {
-    "default_chat_template_kwargs": "send chat_template_kwargs in each request",
+_ADVICE = {
+    "middleware": "put a proxy in front of the server",
     "return_tokens_as_token_ids": "send it in each request",
-    "enable_force_include_usage": "send stream_options in each request",
+    "disable_uvicorn_access_log": "--no-enable-log-requests turns the request log off",
 }
+
+
+def _translate(given: dict[str, Any]) -> dict[str, Any]:
+    if given.pop("disable_log_requests", False):
+        given["enable_log_requests"] = False
+    return ENGINE.translate(given)
+
 
 SERVER = replace(
     ENGINE,
     noun="option",
     ignored={**ENGINE.ignored, **_IGNORED},
     neutral={**ENGINE.neutral, **_NEUTRAL},
-    advice={**ENGINE.advice, **_ADVICE},
+    advice={**other_engines.ADVICE, **ENGINE.advice, **_ADVICE},
+    translate=_translate,
 )
 
 SHORT_FLAGS = {

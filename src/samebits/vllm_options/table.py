@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
 from ..util.fields import decoded
+from . import other_engines
 
 log = logging.getLogger(__name__)
 
@@ -86,12 +87,23 @@ class KeywordTable:
             problem = f"is not supported as {reprlib.repr(value)}"
         elif name in self.ignored:
             return None
-        elif close := difflib.get_close_matches(name, [*accepted, *self.samples], 1, cutoff=0.86):
-            return f"unknown {self.noun} {spell(name)}; did you mean {spell(close[0])}?"
         else:
-            return f"unknown {self.noun} {spell(name)} (see docs/options.md and docs/vllm.md)"
+            return f"unknown {self.noun} {spell(name)}{self._hint(name, accepted, spell)}"
         advice = f"; {self.advice[name]}" if name in self.advice else ""
-        return f"{spell(name)} {problem}{advice} (see docs/vllm.md)"
+        return f"{spell(name)} {problem}{advice}"
+
+    def _hint(self, name: str, accepted: Mapping[str, Any], spell: Callable[[str], str]) -> str:
+        """What somebody who gave an unknown name has probably meant."""
+        if advice := self.advice.get(name):
+            return f"; {advice}"
+        cutoff = 0.75 if len(name) < 8 else 0.86  # one slip is more of a short name
+        longer = [x for x in accepted if x.startswith(name) and len(name) > 3]
+        meant = (
+            [x for x in other_engines.SYNONYMS.get(name, ()) if x in accepted]
+            or difflib.get_close_matches(name, [*accepted, *self.samples], 1, cutoff)
+            or longer[:3]
+        )
+        return f"; did you mean {' or '.join(map(spell, meant))}?" if meant else ""
 
 
 def each(sample: Any, names: str) -> dict[str, Any]:

@@ -18,12 +18,15 @@ from ..checkpoints.quantized.tensors import (
 from ..checkpoints.tensors.base import Tensors
 from ..checkpoints.tensors.converted import ConvertedTensors
 from ..checkpoints.tensors.dummy import DummyTensors
+from ..util.units import gib
 from .ledger import Ledger
 from .reader import DryWeights, QuantizedCopy, Weights
 
 log = logging.getLogger(__name__)
 
 BITS = {None: None, "int8": 8, "int4": 4}
+INT4_BYTES = 0.6  # for each parameter, with its share of the scales and of the 8-bit head
+LEAST_ROOM = 384 << 20  # what an engine needs beside its weights
 M = TypeVar("M")
 # Stored tensors that are no part of the model's own pass: heads for drafts, values and other tasks,
 # the scales of a cache that is kept wider here, and an embedding's Dense modules.
@@ -77,8 +80,24 @@ class Loader(Generic[M]):
         """A 4-bit copy of the loaded model, and its size as a share of that model's."""
         dry = DryWeights(ledger.tensors, self.backend, BITS["int4"])
         self.build(dry)
-        self._check_memory(dry.bytes, f"the quantised weights of {self.checkpoint.name}")
+        if dry.bytes > (free := self.backend.free_memory()):
+            raise ValueError(_lack(f"the quantised weights of {self.checkpoint.name}", dry, free))
         return self.build(QuantizedCopy(ledger, self.backend, 4)), dry.bytes / self.bytes
+
+    def bytes_under(self, quantization: str) -> int:
+        """The size that the weights would have under this `quantization`."""
+        tensors = self._converted(self.checkpoint.dry_tensors())
+        self.build(weights := DryWeights(tensors, self.backend, BITS[quantization]))
+        return weights.bytes
+
+    def what_would_fit(self, room: int) -> str:
+        """Advice for a model whose weights take more than `room` bytes."""
+        if not self.checkpoint.is_quantized:
+            for quantization in ("int8", "int4"):
+                if (size := self.bytes_under(quantization)) <= room:
+                    return f"with --quantization {quantization} the weights take {gib(size)}"
+        parameters = max(room, 0) / INT4_BYTES / 1e9
+        return f"in 4 bits, a model of up to about {parameters:.2g} billion parameters would fit"
 
     def build(self, weights: Weights) -> M:
         return self._family(self._config, weights)
@@ -91,7 +110,9 @@ class Loader(Generic[M]):
         weights = DryWeights(tensors, self.backend, self.bits)
         self.build(weights)
         self._report_widening(weights)
-        self._check_memory(weights.bytes, f"the weights of {self.checkpoint.name}")
+        if weights.bytes > (free := self.backend.free_memory()):
+            lack = _lack(f"the weights of {self.checkpoint.name}", weights, free)
+            raise ValueError(f"{lack}; {self.what_would_fit(free - LEAST_ROOM)}")
         if self._text_only and is_multimodal(self.checkpoint.config):
             log.warning("%s is multimodal, and is loaded for text only", self.checkpoint.name)
         if unused := [name for name in weights.unused() if not self._is_harmless(name)]:
@@ -127,9 +148,6 @@ class Loader(Generic[M]):
                 advice if self._dtype == "auto" else "",
             )
 
-    def _check_memory(self, size: int, what: str) -> None:
-        if size > (free := self.backend.free_memory()):
-            raise ValueError(
-                f"{what} need {size / 2**30:.2f} GiB, but only {free / 2**30:.2f} GiB of memory "
-                "is free"
-            )
+
+def _lack(what: str, weights: DryWeights, free: int) -> str:
+    return f"{what} need {gib(weights.bytes)}, but only {gib(free)} of memory is free"

@@ -67,12 +67,16 @@ def check_settings(config: Settings) -> None:
         config.refuse("init_lora_weights", "; convert it to a plain adapter as PEFT saves it")
 
 
+def weights_file(adapter: Files) -> str:
+    return next(filter(adapter.has, FILES), FILES[0])
+
+
 def read_adapter(files: Files, ledger: Ledger) -> dict[str, Factors]:
     """The factors, by module. PEFT may save whole tensors too, which must be the base model's."""
     config = Settings(files.json(CONFIG, required=True), file=CONFIG)
     check_settings(config)
     halves: dict[str, dict[str, Array]] = {}
-    for name, values in StoredTensors(files, next(filter(files.has, FILES), FILES[0])).items():
+    for name, values in StoredTensors(files, weights_file(files)).items():
         if match := FACTOR.fullmatch(name):
             halves.setdefault(match[1].removeprefix("base_model.model."), {})[match[2]] = values
         elif ".lora_" in name or ".modules_to_save." in name:

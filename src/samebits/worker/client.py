@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe
 from typing import Any
 
+from prometheus_client import Metric
+
 from ..checkpoints.checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..engine.request import ResumeState
@@ -65,7 +67,7 @@ class EngineClient:
         self._commands, self._command_lock = deque[Future[Outcome]](), threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._sender = ThreadPoolExecutor(1)  # a full pipe must not block the event loop
-        self._sender.submit(self._send, (checkpoint, config, self._is_measured))
+        self._sender.submit(self._send, (checkpoint, config, name))
         try:
             if not self._pulse.wait_for_load(self._pipe.poll):
                 raise EngineDied(
@@ -84,7 +86,7 @@ class EngineClient:
         self.info, self.config = ready
         self._flushes = bool(self.config.kv_cache_dir)
         self.metrics, self.pid = Metrics(name or "", self.config), self._process.pid
-        log.info("The engine is process %d", self.pid)
+        log.info("The engine is process %d", self.pid, extra={"fields": {"model": name}})
 
     def listen(self, on_death: Callable[[], None] = lambda: None) -> None:
         """Deliver the engine's messages on the running event loop.
@@ -97,14 +99,14 @@ class EngineClient:
         if earlier and earlier.is_running():
             raise ValueError("this engine is in use by the event loop of another thread")
         self._loop, self._on_death = loop, on_death
-        if not earlier:
-            threading.Thread(target=self._read, daemon=True).start()
 
         def give_up() -> None:
             self._process.kill()
             self._mourn()  # a process stuck in a driver may not die
 
-        watchdog.watch(self._pulse, lambda: self.alive and bool(self._jobs), give_up)
+        self._end_watch = watchdog.watch(self._pulse, lambda: bool(self._jobs), give_up)
+        if not earlier:
+            threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
         """Outcomes are settled on this thread, so that none is lost with a loop that closes."""
@@ -126,6 +128,7 @@ class EngineClient:
 
     def _mourn(self) -> None:
         def end_jobs() -> None:
+            self._end_watch()
             for job in self._jobs.values():
                 job.inbox.put_nowait(None)
             if not self._closed:
@@ -163,8 +166,8 @@ class EngineClient:
     def outage(self) -> str | None:
         return None if self.alive else DEAD
 
-    async def render_metrics(self) -> bytes:
-        return self.metrics.render()
+    async def collect_metrics(self) -> list[Metric]:
+        return list(self.metrics.registry.collect())
 
     async def submit(
         self,

@@ -7,7 +7,7 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from ..config import EngineConfig
 from ..engine.request import ResumeState
@@ -117,9 +117,6 @@ class Metrics:
         labels = {"model_name": self._name} | facts
         Gauge(name, text, list(labels), registry=self.registry).labels(**labels).set(1)
 
-    def render(self) -> bytes:
-        return generate_latest(self.registry)
-
     def track(
         self, job: str, arrived: float, requests: abc.Sequence[Checked], resume: ResumeState
     ) -> None:
@@ -225,5 +222,5 @@ class Metrics:
                 f"; {recent['spec_decode_num_accepted_tokens'] / drafted:.0%} of drafts accepted"
             )
         if recent.total():
-            log.info(line)
+            log.info(line, extra={"fields": {"model": self._name}})
         self._recent, self._logged = Tally(), now

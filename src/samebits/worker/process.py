@@ -15,7 +15,8 @@ from ..engine.start import start_engine
 from ..grammars.sandbox import Cancelled
 from ..params import PoolingParams, SamplingParams
 from ..util.errors import RequestError
-from ..util.process import log_to_stderr, shorten_pauses
+from ..util.logs import log_to_stderr
+from ..util.process import shorten_pauses
 from .job import request_id
 from .loop import Built, Inbox, Worker, logged
 from .messages import Abort, Command, Interrupt, Ready, Submit
@@ -26,8 +27,8 @@ log = logging.getLogger(__name__)
 
 def main(pipe_file: int, pulse_file: int) -> None:
     pipe, pulse = Connection(pipe_file), Pulse(pulse_file)
-    checkpoint, config, is_measured = pipe.recv()
-    log_to_stderr()
+    checkpoint, config, name = pipe.recv()
+    log_to_stderr(model=name)
     tqdm.set_lock(threading.RLock())  # tqdm's own lock would be reported as a leaked semaphore
     listener = Listener(pipe)
     pulse.follow(partial(loading_progress, checkpoint.origin))
@@ -41,7 +42,7 @@ def main(pipe_file: int, pulse_file: int) -> None:
     pulse.follow(tasks_of(engine.parts.weights.backend))
     with contextlib.suppress(BrokenPipeError):
         pipe.send(Ready(engine.info, engine.config))
-        Worker(engine, pipe, listener.inbox, is_measured).run(pulse)
+        Worker(engine, pipe, listener.inbox, is_measured=name is not None).run(pulse)
 
 
 def _warm_up(engine: Engine) -> None:

@@ -105,17 +105,23 @@ def tasks_of(backend: object) -> Progress:
     return backend.tasks_done if isinstance(backend, CountsTasks) else lambda: 0
 
 
-def watch(pulse: Pulse, needed: Callable[[], bool], on_hang: Callable[[], None]) -> None:
-    """Calls `on_hang` on the running loop, once the pulse has stood still while it was `needed`."""
-    loop = asyncio.get_running_loop()
+def watch(
+    pulse: Pulse, needed: Callable[[], bool], on_hang: Callable[[], None]
+) -> Callable[[], None]:
+    """Call `on_hang` on the running loop, once the pulse has stood still while it was `needed`.
+
+    Returns a function that ends the watch.
+    """
+    loop, timer = asyncio.get_running_loop(), None
 
     # Checks are counted in place of seconds, so a machine that wakes from suspension has missed
     # only one.
     def look(before: int, missed: int) -> None:
+        nonlocal timer
         beats = pulse.beats
         missed = missed + 1 if beats == before and needed() else 0
         if missed <= LOOKS:
-            loop.call_later(pulse.patience / LOOKS, look, beats, missed)
+            timer = loop.call_later(pulse.patience / LOOKS, look, beats, missed)
         else:
             message = "The engine has made no progress for %g s (%s), so it is being ended"
             log.error(message, pulse.patience, VARIABLE)
@@ -123,6 +129,7 @@ def watch(pulse: Pulse, needed: Callable[[], bool], on_hang: Callable[[], None])
 
     if pulse.patience:
         look(pulse.beats, 0)
+    return lambda: timer.cancel() if timer else None
 
 
 def _patience() -> float:

@@ -9,10 +9,15 @@ from ...util.files import read_json
 from ..files import SmallFiles
 
 FILE = "generation_config.json"
-SAME_NAMES = "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty"
+SAME_NAMES = """
+    temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty
+    thinking_token_budget
+"""
 FIELDS = {name: name for name in SAME_NAMES.split()} | {"max_new_tokens": "max_tokens"}
 STOPPING = {"min_new_tokens": "min_tokens", "stop_strings": "stop"}
 BANS = ("suppress_tokens", "bad_words_ids")
+# Keys that set no sampling default.
+OTHER_KEYS = "do_sample eos_token_id bos_token_id pad_token_id use_cache transformers_version"
 # Other keys that transformers obeys, each with the highest value that turns it off.
 UNIMPLEMENTED = dict.fromkeys(
     ("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty", "min_length"), 1
@@ -50,8 +55,19 @@ def read_generation_config(
     return ends | read_json(path)
 
 
-def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
-    """The SamplingParams fields that a generation config sets."""
+def override_generation(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The generation settings under `override_generation_config`."""
+    known = [*FIELDS, *STOPPING, *BANS, *OTHER_KEYS.split()]
+    if unknown := overrides.keys() - {*known, *UNIMPLEMENTED}:
+        checks.one_of("each key of override_generation_config", min(unknown), known)
+    sampling_defaults(overrides, "override_generation_config")
+    if overrides.get("temperature"):  # a stored do_sample=false would overrule it
+        stored = {key: x for key, x in stored.items() if key != "do_sample"}
+    return stored | overrides
+
+
+def sampling_defaults(generation_config: dict[str, Any], source: str = FILE) -> dict[str, Any]:
+    """The SamplingParams fields that a generation config sets. Errors name its `source`."""
     given = {key: x for key, x in generation_config.items() if x is not None}
     defaults = {ours: given[key] for key, ours in FIELDS.items() if key in given}
     defaults |= {ours: given[key] for key, ours in STOPPING.items() if given.get(key)}
@@ -61,11 +77,11 @@ def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
         SamplingParams(**with_defaults(defaults, {"max_tokens": None}))
         SamplingParams(**with_defaults(defaults, {}))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"in {FILE}, {error}") from None
+        raise ValueError(f"in {source}, {error}") from None
     if keys := _unimplemented(given):
         raise ValueError(
-            f"{FILE} sets {', '.join(keys)}, which would change answers and is not implemented; "
-            'generation_config="vllm" ignores that file\'s sampling settings'
+            f"{source} sets {', '.join(keys)}, which would change answers and is not implemented; "
+            'generation_config="vllm" ignores the checkpoint\'s sampling settings'
         )
     return defaults
 

@@ -8,8 +8,8 @@ from ..checkpoint import Checkpoint, ConfigOptions
 from ..config.settings import Settings
 from ..files import Files
 from .config import Described, config_of
-from .finding import parts_of
 from .header import Header, read_header
+from .parts import parts_of
 from .tensors import GgufTensors
 from .tokenizer import GgufVocabulary
 from .types import FLOATS

@@ -5,13 +5,9 @@ import re
 from pathlib import Path
 
 from ..files import Files
+from .parts import names_of_type
 
 MAGIC = b"GGUF"
-PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-
-
-# Files that accompany a model: image encoders, importance matrices and drafters.
-SIDECAR = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash|eagle3|dspark)-[^/]*$", re.IGNORECASE)
 
 
 def find_named_file(
@@ -42,28 +38,16 @@ def choose_file(files: Files, quantization: str | None = None) -> str:
     """The first part of the only model in a repository, or of the only one of this quantisation
     type.
     """
-    names = {parts_of(x)[0] for x in files.ending_in(".gguf") if not SIDECAR.search(x)}
-    ending = rf"(^|[-./]){re.escape(quantization)}\.gguf$" if quantization else ""
-    found = sorted(x for x in names if re.search(ending, PART.sub("", x), re.IGNORECASE))
-    # A type's name is also the end of its variants' names, such as UD-Q4_K_M.
-    if len(usual := [x for x in found if f"-UD-{quantization}".upper() not in x.upper()]) == 1:
-        found = usual
-    if len(found) == 1:
+    names = files.ending_in(".gguf")
+    if len(found := names_of_type(names, quantization)) == 1:
         return found[0]
     if not found and not files.is_listed:
         raise ValueError(
             f"the files of {files.name} cannot be listed here; name one as {files.name}/FILE.gguf"
         )
     wanted = f"GGUF file of the type {quantization}" if quantization else "GGUF file"
-    listed = ", ".join(found or sorted(names)) or "none at all"
+    listed = ", ".join(found or names_of_type(names)) or "none at all"
     raise ValueError(
         f"{files.name} has {'more than one' if found else 'no'} {wanted}; name one as "
         f"{files.name}:TYPE or {files.name}/FILE. It has: {listed}"
     )
-
-
-def parts_of(name: str) -> list[str]:
-    if not (match := PART.search(name)):
-        return [name]
-    count = max(int(match[2]), 1)
-    return [PART.sub(f"-{part:05}-of-{match[2]}", name) for part in range(1, count + 1)]

@@ -43,7 +43,6 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = dict.fromkeys(_NEVER.split(), ("", 0
     "length_penalty": (0, 1),
     "modalities": ([], ["text"]),
     "spaces_between_special_tokens": (True, False),
-    "thinking_token_budget": (-1,),
     "truncation_side": ("left",),
 }
 _reported: set[str] = set()

@@ -6,7 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import abc, defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from ...chat.turn import ChatTurn
 from ...config import EngineConfig
@@ -19,7 +19,8 @@ from ...outputs import Logprobs, finite
 from ...util import checks
 from ...util.errors import RequestError
 from ...worker.messages import Delta, join
-from ..errors import ApiError
+from ...worker.service import Service
+from ..errors import ApiError, unknown_model
 from ..limits import MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, MAX_SEQUENCE_TOKENS, MAX_TRAINER_LOGPROBS
 from ..options import ServerOptions
 from .encoding import Json, encode, encode_large
@@ -51,6 +52,12 @@ class Served:
         if recorder:
             recorder.note(info)
 
+    @classmethod
+    def of(cls, service: Service, options: ServerOptions) -> Self:
+        return cls(
+            options, service.engine.info, service.processor, service.config, service.recorder
+        )
+
     async def adopt(self, info: ModelInfo) -> None:
         """Go on under the weights and adapters that a command has left."""
         self.intake = self.intake.with_info(info)
@@ -81,9 +88,7 @@ class Served:
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
-            names = ", ".join(self.names)
-            message = f"the model {name[:200]!r} does not exist; this server has {names}"
-            raise ApiError(404, message, "model")
+            raise unknown_model(name, self.names)
 
 
 class Api(ABC):
@@ -160,6 +165,8 @@ class Generating(Api):
     def stream_error(self, error: ApiError) -> bytes: ...
 
     def sampling(self, max_tokens: int | None, **resolved: Any) -> CheckedParams:
+        if limit := (self.served.config.override_generation_config or {}).get("max_new_tokens"):
+            max_tokens = limit if max_tokens is None else min(max_tokens, limit)
         params = self.body.sampling(self.intake.info.defaults, max_tokens=max_tokens, **resolved)
         checked = self.intake.check_params(params)
         if prediction := self.body.prediction:
@@ -208,6 +215,8 @@ class ResponseBuilder(Generating):
     def __init__(self, served: Served, body: Generation) -> None:
         super().__init__(served, body)
         self._stream_options = body.stream_options or StreamOptions()
+        if served.options.enable_force_include_usage:
+            self._stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._prompt_logprobs: dict[int, list[Json | None]] = {}
 
     @abstractmethod

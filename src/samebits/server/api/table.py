@@ -16,19 +16,20 @@ class ModelRoute(NamedTuple):
     api: type[Api]
     paths: tuple[str, ...]
     batch_url: str | None  # the route's name in a batch file, if a batch may use it
+    operation: str  # the route's name in a trace
 
 
 MODEL_ROUTES = (
-    ModelRoute(Chat, ("/v1/chat/completions",), "/v1/chat/completions"),
-    ModelRoute(Completion, ("/v1/completions",), "/v1/completions"),
-    ModelRoute(Responses, ("/v1/responses",), "/v1/responses"),
-    ModelRoute(Messages, ("/v1/messages",), "/v1/messages"),
-    ModelRoute(Tokens, ("/inference/v1/generate",), None),
-    ModelRoute(Replay, ("/v1/replay",), None),
-    ModelRoute(Embeddings, ("/v1/embeddings",), "/v1/embeddings"),
-    ModelRoute(Pooling, ("/pooling",), "/v1/pooling"),
-    ModelRoute(Classify, ("/classify",), "/v1/classify"),
-    ModelRoute(ScoreApi, ("/score", "/v1/score"), "/v1/score"),
-    ModelRoute(Rerank, ("/rerank", "/v1/rerank", "/v2/rerank"), "/v1/rerank"),
+    ModelRoute(Chat, ("/v1/chat/completions",), "/v1/chat/completions", "chat"),
+    ModelRoute(Completion, ("/v1/completions",), "/v1/completions", "text_completion"),
+    ModelRoute(Responses, ("/v1/responses",), "/v1/responses", "chat"),
+    ModelRoute(Messages, ("/v1/messages",), "/v1/messages", "chat"),
+    ModelRoute(Tokens, ("/inference/v1/generate",), None, "text_completion"),
+    ModelRoute(Replay, ("/v1/replay",), None, "replay"),
+    ModelRoute(Embeddings, ("/v1/embeddings",), "/v1/embeddings", "embeddings"),
+    ModelRoute(Pooling, ("/pooling",), "/v1/pooling", "pooling"),
+    ModelRoute(Classify, ("/classify",), "/v1/classify", "classify"),
+    ModelRoute(ScoreApi, ("/score", "/v1/score"), "/v1/score", "score"),
+    ModelRoute(Rerank, ("/rerank", "/v1/rerank", "/v2/rerank"), "/v1/rerank", "rerank"),
 )
 BATCH_APIS = {route.batch_url: route.api for route in MODEL_ROUTES if route.batch_url}

@@ -1,7 +1,5 @@
 """A Messages body, as a turn."""
 
-import functools
-import logging
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -21,8 +19,6 @@ from ..events import EventRequest, function_tool, within_limits
 from ..forms import ResponseFormat
 from ..generation import Stops
 from .blocks import Content, Message, add_message
-
-log = logging.getLogger(__name__)
 
 # Tools that Anthropic's servers run. Clients add them unasked, so they are passed over.
 HOSTED_TOOLS = re.compile("web_search|web_fetch|code_execution|advisor|tool_search|mcp_|wait_")
@@ -59,7 +55,7 @@ class ToolChoice(Tolerant):
 
 class Thinking(Tolerant):
     type: str
-    budget_tokens: int | None = None
+    budget_tokens: Count | None = None
 
 
 class OutputConfig(Tolerant):
@@ -131,8 +127,6 @@ class CountRequest(EventRequest):
         variables.pop("enable_thinking", None)  # here an effort does not imply thinking
         if self.thinking and self.thinking.type in ("enabled", "disabled"):
             variables["enable_thinking"] = self.thinking.type == "enabled"
-        if self.thinking and self.thinking.budget_tokens:
-            _warn_once("thinking.budget_tokens is not enforced; only max_tokens bounds thinking")
         return variables
 
 
@@ -144,12 +138,12 @@ class MessagesRequest(CountRequest):
         return (self.max_tokens,)
 
     def sampling(self, defaults: dict[str, Any], **resolved: Any) -> SamplingParams:
-        stops = {"stop": self.stop_sequences} if self.stop_sequences else {}
-        return super().sampling(defaults, **resolved, **stops)
+        if self.stop_sequences:
+            resolved["stop"] = self.stop_sequences
+        if self.thinking and self.thinking.budget_tokens is not None:
+            resolved["thinking_token_budget"] = self.thinking.budget_tokens
+        return super().sampling(defaults, **resolved)
 
     def own_form(self) -> tuple[str, Json] | None:
         form = (self.output_config.format if self.output_config else None) or self.output_format
         return ("output_config.format", form.form()) if form and form.type != "text" else None
-
-
-_warn_once = functools.cache(log.warning)

@@ -1,0 +1,1 @@
+"""The models behind a server: one that is always loaded, or several that load on demand."""
