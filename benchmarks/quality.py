@@ -10,7 +10,7 @@ import numpy as np
 from common import GGUF_TYPES, HERE, SMALL, gguf, output_of, quantization
 
 from samebits import LLM
-from samebits.checkpoints.gguf.types import COMPACT
+from samebits.checkpoints.gguf.block_types import COMPACT
 from samebits.execution.flight import Flight
 
 LENGTH = 256
@@ -39,11 +39,12 @@ def main():
     parser.add_argument("peers", help="the Python of the environment that has llama.cpp")
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--files", nargs="+", default=[], help="GGUF files of that model")
+    parser.add_argument("--rows", type=int, help=f"how many runs of {LENGTH} tokens; default: all")
     given = parser.parse_args()
     text = "\n".join(path.read_text() for path in sorted((HERE / "prompts").glob("*.txt")))
     with LLM(given.model) as llm:
         tokens = np.array(llm.engine.intake.tokenizer.encode(text))
-    rows = tokens[: len(tokens) // LENGTH * LENGTH].reshape(-1, LENGTH)
+    rows = tokens[: len(tokens) // LENGTH * LENGTH].reshape(-1, LENGTH)[: given.rows]
     exact = log_softmax(logits_of(given.model, rows, kv_cache_dtype="float32"))
     following = np.arange(rows.size - 1), rows.flat[1:]
 
@@ -53,6 +54,7 @@ def main():
         print(f"{name:<44}KL {kl:.2e}   logprob error: mean {own.mean():.1e}, most {own.max():.1e}")
 
     print(f"{rows.size} tokens")
+    report("samebits with an int8 cache", logits_of(given.model, rows, kv_cache_dtype="int8"))
     with tempfile.TemporaryDirectory() as folder:
         np.save(source := Path(folder, "tokens.npy"), rows)
 

@@ -118,6 +118,14 @@ class EngineConfig:
     """CPU threads. Default: one for each physical core, within the affinity mask and the quota."""
     pack_weights: bool | None = None
     """On a CPU, keep bfloat16 weights in 12 bits without loss. Default: while that is faster."""
+    map_weights: bool | None = None
+    """Prepare a file of the weights once, and map it. Default: if it exists, or memory is short."""
+    weights_memory_bytes: PositiveInt | None = None
+    """Most memory for weights. Beyond it, experts and large embedding tables stay on disk."""
+    prepared_dir: str | None = None
+    """Where prepared files are kept. Default: `prepared`, beside the compiled kernels."""
+    prepared_dir_bytes: PositiveInt | None = None
+    """Most that the prepared files take. Default: 64 GiB, or one larger file alone."""
 
     num_loops: PositiveInt | None = None
     """Depth of a looped model, for prompts and outputs. Default: the checkpoint's."""
@@ -136,8 +144,8 @@ class EngineConfig:
     """Most that the cache may take. Unlike a given size, it leaves max_model_len as it is."""
     gpu_memory_utilization: Annotated[float, Interval(gt=0, le=1)] = 0.9
     """Share of a GPU's memory that the weights, the cache and activations may take."""
-    kv_cache_dtype: Literal["auto", "float32"] = "auto"
-    """`auto` is float16. With `float32` a GPU computes in float32 too, as a CPU always does."""
+    kv_cache_dtype: Literal["auto", "float32", "int8"] = "auto"
+    """`auto` is float16, and `int8` half its size. With `float32` a GPU computes in float32 too."""
     enable_prefix_caching: bool = True
     """Reuse the cache blocks of earlier requests that began alike."""
     kv_cache_dir: str | None = None
@@ -190,6 +198,8 @@ class EngineConfig:
 
     limit_mm_per_prompt: dict[Literal["image", "video", "audio"], Count] | None = None
     """Most images in a prompt, as in '{"image": 4}'. Default: 256."""
+    mmproj: str | None = None
+    """A GGUF model's image encoder. Default: the one in its repository or its own folder."""
     language_model_only: bool = False
     """Leave out the image encoder, and refuse images."""
     mm_processor_kwargs: dict[str, Any] | None = None
@@ -273,6 +283,16 @@ class EngineConfig:
         """
         return self.kv_cache_dtype == "float32"
 
+    @property
+    def cpu_only(self) -> str | None:
+        """Why these options cannot run on a GPU, if they cannot."""
+        given = {
+            'kv_cache_dtype="int8"': self.kv_cache_dtype == "int8",
+            "map_weights": self.map_weights,
+            "weights_memory_bytes": self.weights_memory_bytes,
+        }
+        return next((f"{name} is implemented only on a CPU" for name in given if given[name]), None)
+
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "EngineConfig":
         """A config from keywords, which may include vLLM's options that make no difference here."""
@@ -297,6 +317,10 @@ def _speculation_from(keys: Any) -> SpeculativeConfig:
 
 
 REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
+    (
+        lambda x: x.weights_memory_bytes and x.map_weights is False,
+        "weights_memory_bytes needs map_weights, since experts are read from the prepared file",
+    ),
     (
         lambda c: c.num_blocks and c.kv_cache_memory_bytes,
         "num_blocks and kv_cache_memory_bytes both set the size of the cache; give one",

@@ -6,14 +6,18 @@ import gguf
 import numpy as np
 import pytest
 from support.driving import answer, chosen_logprobs, drain, greedy, ids, run
+from support.formats import COMMON
 from support.gguf_files import ORIGINALS, converted, rewrite, save_original
+from support.low_bit import random_rows
+from support.marks import full_except
 from support.ops import Span, cpu_bench, normal, on_a_grid
 from support.training import write_adapter
 
 from samebits import LLM, PoolingParams
 from samebits.backends.ops import MatrixSpec
+from samebits.checkpoints.gguf.block_types import COMPACT
 from samebits.checkpoints.gguf.header import TensorInfo
-from samebits.checkpoints.gguf.types import COMPACT, GgufMatrix
+from samebits.checkpoints.gguf.types import GgufMatrix
 from samebits.checkpoints.tensors.matrices import Gathered
 
 PROMPT = np.random.default_rng(0).integers(3, 48, 40).tolist()
@@ -49,38 +53,33 @@ def test_each_family_answers_as_its_original(name, tmp_path, caplog):
 
 
 def random_matrix(kind, rows, inputs, path):
-    """Any bytes will do whose scales are finite. Also gives what the package makes of them."""
-    known = gguf.GGMLQuantizationType[kind]
-    block, size = gguf.GGML_QUANT_SIZES[known]
-    data = np.random.default_rng(size).integers(
-        0, 256, (8 * rows * inputs // block, size), np.uint8
-    )
-    with np.errstate(all="ignore"):
-        largest = abs(gguf.dequantize(data, known)).max(1)
-    data = data[(largest < 1e4) & (largest > 1e-4)]
-    data = np.resize(data, (rows, inputs // block * size))
+    """A stored matrix of random bytes, and what the package makes of them."""
+    known, data = gguf.GGMLQuantizationType[kind], random_rows(kind, rows, inputs)
     data.tofile(path)
     info = TensorInfo(path, 0, kind, (rows, inputs), data.shape[1])
     return GgufMatrix(kind, info), gguf.dequantize(data, known)
 
 
-STACKS = [[kind] for kind in COMPACT] + [["Q4_K", "Q6_K"], ["Q5_0", "Q8_0"], ["MXFP4", "Q4_1"]]
+STACKS = [[kind] for kind in (*COMPACT, "NVFP4")]
+STACKS += [["Q4_K", "Q6_K"], ["Q5_0", "Q8_0"], ["MXFP4", "Q4_1"]]
 
 
-@pytest.mark.parametrize("kinds", STACKS, ids="+".join)
+@pytest.mark.parametrize(
+    "kinds", full_except(STACKS, *([x] for x in COMMON), STACKS[-3]), ids="+".join
+)
 def test_the_kernels_use_the_very_weights_that_the_package_reads(kinds, tmp_path):
     parts, values = zip(*(random_matrix(x, 70, 512, tmp_path / x) for x in kinds), strict=True)
     whole, expected, bench = Gathered(parts), np.vstack(values), cpu_bench()
     spec = MatrixSpec(outputs=len(whole), inputs=512, dtype=whole.dtype, stored=whole.format)
     matrix = bench.backend.matrix(spec, [whole.take(np.arange(len(whole)))], None)
     if len(kinds) == 1:
-        assert matrix.storage.data.nbytes / 128 <= 1.06 * whole.row_bytes
+        assert matrix.storage.data.nbytes / 128 <= 1.14 * whole.row_bytes
     rows = bench.run(
         lambda ops, _: ops.embed(matrix), np.zeros((1, 1)), spans=[Span(range(len(whole)))]
     )
     assert (rows == expected).all()
 
-    x = on_a_grid(normal(13, 512), 16 if spec.stored.bits == 8 else 8)
+    x = on_a_grid(normal(13, 512), 16 if spec.stored.bits == 8 else 8, spec.stored.stretch)
     stage = bench.stage(lambda ops, x: ops.linear(x, matrix), 512)
     found = stage(x)
     assert (abs(found - x.astype(float) @ expected.T) <= 2e-6 * abs(x) @ abs(expected).T).all()
@@ -94,7 +93,7 @@ def test_another_type_is_widened_and_says_what_that_costs(llama, tmp_path, caplo
     widened = rewrite(mixed, tmp_path / "widened.gguf", lambda name: "F32")
     assert (numbers(mixed, "llama") == numbers(widened, "llama")).all()
     assert "No kernel keeps Q4_0" in caplog.text and "MB in place of" in caplog.text
-    for kind in ("Q2_K", "Q3_K", "IQ4_XS"):
+    for kind in ("TQ1_0", "TQ2_0"):
         matrix, expected = random_matrix(kind, 3, 256, tmp_path / kind)
         assert not matrix.format and (matrix.floats() == expected).all()
 

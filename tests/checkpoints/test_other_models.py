@@ -66,8 +66,8 @@ def test_an_unknown_class_with_its_own_code_is_refused(llm, copy):
 
 def test_nvidias_own_file_of_quantisation_is_read_before_any_weights(copy):
     (copy / "model.safetensors").unlink()
-    edit_json(copy / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
-    with pytest.raises(ValueError, match=r'quant_algo in hf_quant_config\.json is "NVFP4"'):
+    edit_json(copy / "hf_quant_config.json", quantization={"quant_algo": "NVFP4_AWQ"})
+    with pytest.raises(ValueError, match=r'quant_algo in hf_quant_config\.json is "NVFP4_AWQ"'):
         LLM(copy)
 
 

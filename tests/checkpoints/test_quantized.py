@@ -16,6 +16,7 @@ from support.packers import FOLDER, GPTQ_BITS, SIZES, digest, write_packed
 
 from samebits import LLM
 from samebits.backends.cpu.kernels.products import columns
+from samebits.checkpoints.opening import open_checkpoint
 
 PROMPT, SCORED = [token % 48 for token in random_tokens(40)], greedy(4, prompt_logprobs=0)
 
@@ -169,6 +170,96 @@ def test_compressed_tensors(name, tmp_path, caplog):
     assert_runs_as(folder, weights, 0 if name.startswith("FP8") else 0.05)
 
 
+def write_microscaled(folder, preset):
+    """Quantise a Llama with compressed-tensors. Returns the weights as it decodes them."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(write_model(folder, **SIZES), dtype=torch.float32)
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    modules = {name: x for name, x in model.named_modules() if hasattr(x, "weight_scale")}
+    for module in modules.values():
+        groups, whole = module.weight.data.unflatten(1, (-1, scheme.weights.group_size)), None
+        if hasattr(module, "weight_global_scale"):
+            module.weight_global_scale.data = whole = generate_gparam(groups.min(), groups.max())
+        module.weight_scale.data = calculate_qparams(
+            groups.amin(2), groups.amax(2), scheme.weights, whole
+        )[0]
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    save_file(
+        {key: x.contiguous() for key, x in model.state_dict().items()}, folder / "model.safetensors"
+    )
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return {f"{name}.weight": x.weight.detach().float().numpy() for name, x in modules.items()}
+
+
+@pytest.mark.parametrize("preset", ["NVFP4A16", "MXFP4A16", "MXFP8A16"])
+def test_microscaled_floats_of_compressed_tensors(preset, tmp_path, caplog):
+    expected = write_microscaled(folder := tmp_path / "model", preset)
+    weights = kernel_weights(llm := LLM(folder))
+    assert len(weights) == 7 and "widened" not in caplog.text
+    # The package decodes into bfloat16.
+    assert all(np.allclose(weights[name], x, rtol=2**-7, atol=0) for name, x in expected.items())
+    matrices = [
+        matrix
+        for binding, matrix in llm.engine.parts.weights.ledger.matrices
+        if binding.spec.stored
+    ]
+    assert {x.spec.stored.bits for x in matrices} == {int(preset[4])}
+    assert_runs_as(folder, weights, 0.05)
+
+
+@pytest.mark.parametrize("declared_in", ["config.json", "hf_quant_config.json"])
+def test_nvfp4_of_modelopt_multiplies_where_compressed_tensors_divides(declared_in, tmp_path):
+    write_microscaled(tmp_path, "NVFP4A16")
+    expected, tensors = kernel_weights(LLM(tmp_path)), {}
+    for name, x in load_file(tmp_path / "model.safetensors").items():
+        if name.endswith("weight_global_scale"):
+            tensors[name.replace("weight_global", "input")] = torch.ones(())
+            name, x = name.replace("global_scale", "scale_2"), 1 / x[0]
+        tensors[name.removesuffix("_packed")] = x
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"quant_algo": "NVFP4", "group_size": 16}
+    if declared_in == "config.json":
+        edit_json(
+            tmp_path / declared_in, quantization_config=settings | {"quant_method": "modelopt"}
+        )
+    else:
+        edit_json(tmp_path / "config.json", drop=["quantization_config"])
+        edit_json(tmp_path / declared_in, quantization=settings)
+    found = kernel_weights(LLM(tmp_path, quantization="modelopt_fp4"))
+    assert len(found) == 7 and all((found[name] == x).all() for name, x in expected.items())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_stacked_experts_of_inkling(bits, tmp_path):
+    from transformers.core_model_loading import Inkling2LoopDequantizeExperts
+
+    torch.manual_seed(0)
+    if bits == 4:
+        parts = {"": torch.randint(256, (3, 5, 32), dtype=torch.uint8)}
+        parts["_scale"] = (torch.rand(3, 5, 4) * 9).to(torch.float8_e4m3fn)
+        parts |= {"_amax": torch.rand(3) + 1, "_outer_scale_denominator": torch.tensor([2688.0])}
+    else:
+        parts = {"": torch.randn(3, 5, 64).to(torch.float8_e4m3fn)}
+        parts["_scale"] = torch.randint(118, 130, (3, 5, 2), dtype=torch.uint8)
+    name = "model.layers.0.mlp.experts.w13_weight"
+    save_file({name + part: x for part, x in parts.items()}, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json")
+    edit_json(tmp_path / "hf_quant_config.json", model={"parameter_groups": [{"tensors": [name]}]})
+    tensors = open_checkpoint(tmp_path).tensors()
+    patterns = ["", "_scale", "_amax", "_outer_scale_denominator"]
+    in_float32 = SimpleNamespace(get_parameter=lambda name: torch.zeros(1))
+    expected = Inkling2LoopDequantizeExperts().convert(parts, patterns, ["x"], in_float32)["x"]
+    assert tensors.names() == {name} and tensors.matrix(name).format.bits == bits
+    assert np.allclose(tensors.matrix(name).floats(), expected.flatten(0, 1), rtol=2e-7, atol=0)
+
+
 def test_fp8_by_blocks_as_transformers_writes_it(tmp_path):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -225,9 +316,9 @@ def test_the_mxfp4_experts_of_gpt_oss(tmp_path):
             {
                 "quant_method": "compressed-tensors",
                 "version": "1",
-                "format": "nvfp4-pack-quantized",
+                "format": "mxfp6-pack-quantized",
             },
-            "nvfp4",
+            "mxfp6",
         ),
         ("awq", {"quant_method": "gptq"}, "_proj are not as gptq stores them"),
         ("gptq", {"transform_config": {"R1": {}}}, "transform_config"),

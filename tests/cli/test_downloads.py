@@ -20,7 +20,8 @@ def cache(copy, tmp_path, monkeypatch):
 
 
 def command(cache, *words):
-    return in_process(*words, "--download-dir", cache)[1]
+    prepared = [] if words[0] == "pull" else ["--prepared-dir", cache / "prepared"]
+    return in_process(*words, "--download-dir", cache, *prepared)[1]
 
 
 def listed(cache):

@@ -28,7 +28,7 @@ SHAPES = {
     "a distance bias": {"heads": 4, "kv_heads": 2, "dim": 6, "rotary": 0, "bias_reach": 140},
 }
 # A key that lies between two float16 values may round to either.
-CACHE_ERRORS = {"float32": 0, "float16": 1e-3}
+CACHE_ERRORS = {"float32": 0, "float16": 1e-3, "int8": 1e-2}
 
 
 def conforming(bench, compute):
@@ -49,7 +49,7 @@ def test_attend(make_bench, shape):
     assert compute(make_bench(block_size=32), pieces).tobytes() == whole.tobytes()
 
 
-@pytest.mark.parametrize("cache", ["float16", "float32"])
+@pytest.mark.parametrize("cache", ["float16", "float32", "int8"])
 @pytest.mark.parametrize("shape", [(4, 2, 24), (9, 3, 64), (2, 2, 96), (32, 1, 128), (64, 1, 8)])
 @pytest.mark.parametrize("window", [None, 5, 70])
 def test_every_block_size_and_tile_of_the_cpu(cache, shape, window):

@@ -90,6 +90,6 @@ def test_the_cpu_uses_no_expert_that_nobody_chose(bits):
     mixture = mixture_of(bench, 6, 2, bits=bits)
     clean = mix(bench, mixture, logits=logits)
     for weight in (mixture.up, mixture.down):
-        panels = weight.storage.data.view(np.uint8).reshape(4, 6, -1)
-        panels[:, [1, 3, 4]] = 0xFF  # NaN, as a weight or a scale
+        experts = weight.storage.data.view(np.uint8).reshape(6, -1)
+        experts[[1, 3, 4]] = 0xFF  # NaN, as a weight or a scale
     assert (mix(bench, mixture, logits=logits) == clean).all()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.formats import FORMATS, random_blocks
+from support.formats import BASIC, COMMON, FORMATS, random_blocks
+from support.marks import full_except
 from support.ops import Span, cpu_bench, normal, on_a_grid
 
 from samebits.backends.ops import MatrixSpec, Mixture
@@ -19,7 +20,7 @@ def rows_of(bench, table):
     return bench.run(lambda ops: ops.embed(table), spans=spans)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", full_except(BASIC, *COMMON))
 def test_each_format(bench, name):
     """The activations lie on a grid that the CPU's rounding keeps."""
     inputs = stored(bench, name, 20).spec.inputs

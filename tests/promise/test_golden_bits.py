@@ -3,8 +3,9 @@
 import pytest
 from support.checkpoints import TINY
 from support.driving import greedy, run
-from support.formats import FORMATS, product_digest, recorded_products
+from support.formats import COMMON, FORMATS, product_digest, recorded_products
 from support.goldens import FAMILIES, FOLDER, TEXT, cases_of, compute, digest, recorded, short_hash
+from support.marks import full_except
 from support.training import write_adapter
 
 from samebits import LLM
@@ -85,6 +86,14 @@ def test_every_golden_is_checked(family):
     assert recorded(family).keys() == cases_of(family).keys()
 
 
+def test_the_bits_of_an_int8_cache():
+    with LLM(TINY / "ouro", kv_cache_dtype="int8") as llm:
+        assert (
+            digest(run(llm, TEXT[:90], greedy(prompt_logprobs=1)))
+            == "51cd8c0633db42af 188137dd4c581955"
+        )
+
+
 def test_the_bits_of_an_adapter_and_of_processed_logprobs(tmp_path):
     lora = write_adapter(tmp_path, TINY / "ouro", rank=18)
     with LLM(TINY / "ouro", logprobs_mode="processed_logprobs") as llm:
@@ -95,6 +104,6 @@ def test_the_bits_of_an_adapter_and_of_processed_logprobs(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", full_except(FORMATS, *COMMON))
 def test_the_bits_of_each_quantised_format(name):
-    assert product_digest(name) == recorded_products()[name]
+    assert product_digest(name) == product_digest(name, times=3) == recorded_products()[name]

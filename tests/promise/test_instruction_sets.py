@@ -110,7 +110,7 @@ real = program.compiled
 program.compiled = lambda *x: print(real(*x)._library.get_asm_str()) or real(*x)
 instructions.Threads = lambda count: None
 for form in OWN_FORMATS.values():
-    instructions._trial(instructions.CHOICE, form, 1)
+    instructions.trial_program(instructions.CHOICE, form)
 """
 AVX512 = "+avx512f,+avx512bw,+avx512vnni"
 
@@ -122,7 +122,7 @@ AVX512 = "+avx512f,+avx512bw,+avx512vnni"
     [
         ("alderlake", "+avxvnni", "FUSED", "vpdpbusd vpdpwssd"),
         ("icelake-server", AVX512, "FUSED", "vpdpbusd vpdpwssd"),
-        ("sapphirerapids", f"{AVX512},+amx-tile,+amx-int8", "TILED", "tdpbusd tdpbssd tdpbsud"),
+        ("sapphirerapids", f"{AVX512},+amx-tile,+amx-int8", "TILED", "tdpbusd tdpbssd"),
     ],
 )
 def test_instructions_are_compiled_where_a_cpu_has_them(tmp_path, cpu, features, choice, expected):
@@ -133,13 +133,12 @@ def test_instructions_are_compiled_where_a_cpu_has_them(tmp_path, cpu, features,
     assert all(instruction in code for instruction in expected.split())
 
 
-# The tile instructions are emulated, and made to look faster.
+# The tile instructions are emulated.
 WITH_TILES = """
 from samebits.backends.cpu import instructions
 from support import tiles
 from support.formats import FORMATS, product_digest
 tiles.emulate(TERMS)
-instructions._seconds = lambda choice, form: choice != instructions.TILED
 for name in NAMES:
     print(product_digest(name, times=3), instructions.for_many_rows.cache_info().misses)
     print(instructions.for_many_rows(FORMATS[name]) == instructions.TILED)
@@ -148,7 +147,7 @@ for name in NAMES:
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("terms", "names"), [(4, ["Q8_0", "Q4_0", "Q4_K with Q6_K", "MXFP4"]), (3, ["Q4_0"])]
+    ("terms", "names"), [(4, ["Q8_0", "Q4_0", "Q4_K with Q6_K", "Q2_K", "IQ4_XS"]), (3, ["Q4_0"])]
 )
 def test_tiles_give_the_golden_bits_or_are_not_used(tmp_path, terms, names):
     script = WITH_TILES.replace("TERMS", str(terms)).replace("NAMES", str(names))

@@ -16,8 +16,9 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from .checkpoints import BF16, DATA, TINY
+from .checkpoints import BF16, DATA, TINY, edit_json
 from .families import BASE, CONFIGS, MROPE, YARN
+from .images import VISION, save_vision_files
 from .pooling import ENCODERS
 
 FOLDER = DATA / "gguf"
@@ -73,6 +74,15 @@ ORIGINALS["qwen3_moe"] = ORIGINALS["qwen3_moe"] | {"norm_topk_prob": True}
 FUSED = ("qwen2", "qwen3_5_moe")  # converted with --fuse-qkv and --fuse-gate-up-exps
 
 
+def _coarsen(folder):
+    tensors = load_file(folder / "model.safetensors")
+    for key, tensor in tensors.items():
+        levels = np.random.default_rng(zlib.crc32(key.encode())).integers(-3, 4, tensor.shape)
+        is_scale = tensor.ndim == 1 and not key.endswith("bias")
+        tensors[key] = (levels / 8 + 0.75 * is_scale).astype(BF16)
+    save_file(tensors, folder / "model.safetensors")
+
+
 def save_original(folder, name):
     """Save a tiny original. Its weights take few values, so that the files compress well."""
     import transformers
@@ -83,12 +93,7 @@ def save_original(folder, name):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(config))
     auto = transformers.AutoModel if name == "bert" else transformers.AutoModelForCausalLM
     auto.from_config(config).save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
-    for key, tensor in tensors.items():
-        levels = np.random.default_rng(zlib.crc32(key.encode())).integers(-3, 4, tensor.shape)
-        is_scale = tensor.ndim == 1 and not key.endswith("bias")
-        tensors[key] = (levels / 8 + 0.75 * is_scale).astype(BF16)
-    save_file(tensors, folder / "model.safetensors")
+    _coarsen(folder)
     written = json.loads((folder / "config.json").read_text())
     if name == "nanbeige":
         written |= {"model_type": name, "architectures": ["NanbeigeForCausalLM"], "num_loops": 2}
@@ -143,12 +148,43 @@ def rewrite(
     return target
 
 
+def save_seeing_original(folder, name):
+    """Save a tiny original that takes images."""
+    import transformers
+
+    text = ORIGINALS["qwen3_5"] if name == "qwen3_5_vl" else VISION[name]["text_config"]
+    config = copy.deepcopy(VISION[name] | {"text_config": text})
+    model = transformers.AutoModelForImageTextToText.from_config(
+        transformers.AutoConfig.for_model(**config)
+    )
+    model.save_pretrained(folder)
+    _coarsen(folder)
+    edit_json(
+        save_vision_files(folder, name) / "preprocessor_config.json",
+        image_mean=[0.5] * 3,
+        image_std=[0.25] * 3,
+    )
+    return folder
+
+
+def _convert_projector(name, folder):
+    import conversion
+
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    family, path = conversion.get_model_class(architecture, mmproj=True), folder / "mmproj.gguf"
+    family(folder, gguf.LlamaFileType.MOSTLY_BF16, path, model_name=name).write()
+    (FOLDER / f"mmproj-{name}.gguf.xz").write_bytes(lzma.compress(path.read_bytes()))
+
+
 def _convert(name, folder):
     import conversion
 
     architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
     (folder / "tokenizer.json").write_bytes((TINY / "ouro" / "tokenizer.json").read_bytes())
-    family = conversion.get_model_class(architecture)
+    # The converter knows Idefics3's text model by the name that released configs give it.
+    family = conversion.get_model_class(
+        "VLlama3ForCausalLM" if name == "idefics3" else architecture
+    )
     family.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
     family.no_mtp = True
     fusing = dict.fromkeys(("fuse_qkv", "fuse_gate_up_exps"), name in FUSED)
@@ -160,6 +196,10 @@ def _convert(name, folder):
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for name in sys.argv[1:] or ORIGINALS:
+    for name in sys.argv[1:] or (*ORIGINALS, *VISION):
         with tempfile.TemporaryDirectory() as temporary:
-            _convert(name, save_original(Path(temporary), name))
+            if name in VISION:
+                _convert_projector(name, save_seeing_original(Path(temporary), name))
+            _convert(
+                name, Path(temporary) if name in VISION else save_original(Path(temporary), name)
+            )

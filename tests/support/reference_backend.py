@@ -27,6 +27,9 @@ class ReferenceBackend:
     def avoid_float16(self) -> None:
         pass
 
+    def keeps(self, spec: MatrixSpec) -> bool:
+        return not spec.mixed
+
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return spec.experts * spec.outputs * spec.inputs * 8
 

@@ -13,6 +13,7 @@ from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Piece, Tensor, Vec
 from .shapes import StageTrace
 
 HostJob: TypeAlias = Callable[[], None]  # work that does not use the back end
+SCALE_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +30,13 @@ class CacheSpec:
     dtype: np.dtype[Any]
 
     @property
+    def width(self) -> int:
+        """The elements of one key or value. In int8 the last four hold its scale, a float32."""
+        return self.head_dim + (SCALE_BYTES if self.dtype == np.int8 else 0)
+
+    @property
     def block_bytes(self) -> int:
-        slot = 2 * self.kv_heads * self.head_dim * self.dtype.itemsize
+        slot = 2 * self.kv_heads * self.width * self.dtype.itemsize
         return self.kv_layers * self.block_size * slot
 
 
@@ -71,6 +77,9 @@ class Backend(Protocol):
 
     def avoid_float16(self) -> None:
         """Keep activations out of float16, whose range is too small. Call it before `matrix`."""
+
+    def keeps(self, spec: MatrixSpec) -> bool:
+        """Whether the kernels read a matrix's stored formats. If not, the matrix is widened."""
 
     def matrix_bytes(self, spec: MatrixSpec) -> int: ...
 

@@ -42,6 +42,13 @@ class ClampedSwiglu(NamedTuple):
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"] | ClampedSwiglu
 
 
+class Run(NamedTuple):
+    """Neighbouring rows of a weight that are stored in one format."""
+
+    format: BlockFormat
+    rows: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class MatrixSpec:
     """A weight of shape [outputs, inputs], and what becomes of its sums."""
@@ -52,15 +59,22 @@ class MatrixSpec:
     experts: int = 1  # how many such weights follow each other
     bits: int | None = None  # the bits to quantise to
     stored: BlockFormat | None = None  # set if the weight is stored quantised
+    # In place of `stored`, if no one format holds all rows: each run of an expert's outputs.
+    mixed: tuple[Run, ...] = ()
     # With `stored`: the input for each of its columns, unless they are in order.
     input_order: Array | None = field(default=None, compare=False)
     activation: Activation | None = None
     gated: bool = False  # the first half of the outputs is activated, and multiplies the second
     float32_out: bool = False  # for logits, which 16-bit activations would round into ties
+    lookup_only: bool = False  # a table that is never multiplied, so a step reads few of its rows
 
     @property
     def format(self) -> BlockFormat | None:
         return OWN_FORMATS[self.bits] if self.bits else self.stored
+
+    @property
+    def stored_formats(self) -> set[BlockFormat]:
+        return {self.stored} if self.stored else {run.format for run in self.mixed}
 
     @property
     def width(self) -> int:

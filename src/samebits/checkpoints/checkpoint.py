@@ -16,6 +16,7 @@ class ConfigOptions(NamedTuple):
     overrides: dict[str, Any] | None = None
     generation_config: str = "auto"
     generation_overrides: dict[str, Any] | None = None
+    mmproj: str | bool = False  # a GGUF model's image encoder, or whether to look for one
 
 
 class Checkpoint(ABC):
@@ -37,6 +38,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensors(self) -> Tensors:
         """The stored tensors. This call downloads the weights files."""
+
+    @abstractmethod
+    def weight_files(self) -> list[Path]:
+        """The files that `tensors` reads."""
 
     @abstractmethod
     def dry_tensors(self) -> Tensors:

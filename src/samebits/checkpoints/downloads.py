@@ -29,6 +29,12 @@ class Download(NamedTuple):
         return any(file.file_name.endswith(WEIGHTS) for file in self.files)
 
     @property
+    def sources(self) -> set[str]:
+        """The real paths of its files and their folders, by which prepared files know a model."""
+        paths = (path for file in self.files for path in (file.file_path, file.file_path.parent))
+        return {str(path.resolve()) for path in paths}
+
+    @property
     def downloaded(self) -> float:
         """When the latest file arrived, in Unix time."""
         return max(file.blob_last_modified for file in self.files)

@@ -14,7 +14,7 @@ from .audit import audit
 from .bench import bench
 from .chat import chat
 from .compare import compare
-from .downloads import list_downloads, pull, rm
+from .downloads import list_downloads, prepare, pull, rm
 from .episodes import diff, episodes, forget, show
 from .generate import generate
 from .replay import fork, replay
@@ -32,7 +32,7 @@ app = App(
 )
 GROUPS: dict[str, tuple[Any, ...]] = {
     "Run a model": (generate, chat, serve, run_batch),
-    "Downloads": (pull, list_downloads, rm),
+    "Downloads": (pull, prepare, list_downloads, rm),
     "Recorded episodes": (episodes, show, replay, fork, diff, forget),
     "Check and measure": (compare, audit, verify, bench, timeline),
 }

@@ -69,14 +69,14 @@ class ModelTrace:
         return {layer.rope for stage in self._passes() for layer in stage.kv_index if layer.rope}
 
     def cache_specs(self, backend: Backend) -> dict[CacheGroup, CacheSpec]:
-        float32 = self._config.kv_cache_dtype == "float32"
+        named = self._config.kv_cache_dtype
         return {
             group: CacheSpec(
                 kv_layers=self.core_kv_layers(group, self.loops - 1).stop,
                 kv_heads=group.kv_heads,
                 head_dim=group.head_dim,
                 block_size=self._config.block_size,
-                dtype=np.dtype(np.float32) if float32 else backend.cache_dtype,
+                dtype=backend.cache_dtype if named == "auto" else np.dtype(named),
             )
             for group in self.groups
         }
@@ -98,6 +98,11 @@ class ModelTrace:
     def token_cost(self) -> int:
         """The multiply-adds with weights that one decoded token takes."""
         return sum(stage.row_cost for stage in (*self._passes(), self.head))
+
+    @property
+    def expert_cost(self) -> int:
+        """The part of `token_cost` that is in experts."""
+        return sum(stage.expert_costs.total() for stage in self._passes())
 
     def relative_costs(self) -> RelativeCosts:
         wanted_only = self.head.row_cost + (self.coda.row_cost if self.coda_only_reads else 0)

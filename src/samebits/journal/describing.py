@@ -20,7 +20,7 @@ ANSWER_OPTIONS = """
     revision tokenizer tokenizer_revision chat_template hf_overrides generation_config dtype
     max_model_len load_format quantization num_loops kv_layout initial_state kv_cache_dtype
     logprobs_mode language_model_only mm_processor_kwargs runner convert pooler_config
-    override_generation_config default_chat_template_kwargs
+    override_generation_config default_chat_template_kwargs mmproj
 """
 
 

@@ -15,16 +15,18 @@ def cpu_backend(config: EngineConfig) -> Backend:
 
     threads = config.threads or host.best_thread_count()
     log.info("Using %d threads; %d cores are usable", threads, host.usable_cores())
-    return CpuBackend(threads, config.pack_weights)
+    # Weights that were unpacked later would outgrow a budget.
+    is_fixed = config.weights_memory_bytes and config.pack_weights is None
+    return CpuBackend(threads, True if is_fixed else config.pack_weights)
 
 
 def wants_cuda(config: EngineConfig) -> bool:
     if config.device == "cuda":
-        if obstacle := probe.obstacle():
+        if obstacle := config.cpu_only or probe.obstacle():
             raise ValueError(f'device="cuda" is not available: {obstacle}')
         return True
     if config.device == "cpu" or probe.interpreting() or not probe.count_gpus():
         return False
-    if obstacle := probe.obstacle():
+    if obstacle := config.cpu_only or probe.obstacle():
         log.warning("Using the CPU although there is a GPU: %s", obstacle)
     return not obstacle

@@ -47,6 +47,12 @@ class LiveWeights:
                 "cannot be updated or trained; load the original, or give an adapter"
             )
 
+        if self.ledger.is_paged:
+            raise ValueError(
+                f"{self.loader.checkpoint.name} stays partly on disk, so its weights cannot be "
+                "updated or trained; give it more memory, or an adapter"
+            )
+
     def stage(self, given: Any) -> dict[str, Array]:
         """Check and round an update's tensors, while the weights are still whole."""
         self.require_trainable()
@@ -70,7 +76,8 @@ class LiveWeights:
 
     def discard(self) -> None:
         matrices = self.ledger.matrices
-        self.discarded |= {source.name for binding, _ in matrices for source in binding.sources}
+        if not self.ledger.is_paged:  # those come back from their file by themselves
+            self.discarded |= {x.name for binding, _ in matrices for x in binding.sources}
         self.backend.discard(matrix for _, matrix in matrices)
 
     def restore(self) -> None:

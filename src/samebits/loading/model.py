@@ -41,7 +41,10 @@ def find_checkpoint(model: str | os.PathLike[str], config: EngineConfig) -> Chec
 
 def config_options(config: EngineConfig) -> ConfigOptions:
     return ConfigOptions(
-        config.hf_overrides, config.generation_config, config.override_generation_config
+        config.hf_overrides,
+        config.generation_config,
+        config.override_generation_config,
+        (config.mmproj or True) if config.max_images else False,
     )
 
 
@@ -141,7 +144,9 @@ def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
     folders: dict[str, Any] = {
         name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
     }
-    for name in ("kv_cache_dir", "record"):
+    if config.mmproj and os.path.isfile(config.mmproj):
+        folders["mmproj"] = os.path.abspath(config.mmproj)
+    for name in ("kv_cache_dir", "record", "prepared_dir"):
         if path := getattr(config, name):
             folders[name] = os.path.abspath(os.path.expanduser(path))
     adapters = [

@@ -73,7 +73,12 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
     block_bytes = trace.block_bytes(backend) + Counter({None: speculation.block_bytes})
     slot_bytes = trace.state_bytes + speculation.state_bytes
 
-    model, ledger = target.load(config.load_format)
+    if backend.name == "cpu":
+        from .residence import load_weights  # it imports Numba, which is slow
+
+        model, ledger = load_weights(target, trace, config)
+    else:
+        model, ledger = target.load(config.load_format)
     speculation.load(ledger)
 
     size = size_cache(config, block_bytes, slot_bytes, longest, backend)

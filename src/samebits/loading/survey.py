@@ -44,10 +44,14 @@ class Survey:
     abilities: Abilities
     footprint: Footprint
     loader: Loader[Model]
+    weight_bytes: int  # in memory
+    has_experts: bool
 
     def advice_for(self, memory: int) -> str:
         """The end of a sentence that says that the model needs more than so much memory."""
-        room = memory - (self.footprint.least - self.loader.bytes)
+        room = memory - (self.footprint.least - self.weight_bytes)
+        if room > 0 and self.has_experts:
+            return f"; with --weights-memory-bytes {room >> 20}M its experts are read from disk"
         return f"; {self.loader.what_would_fit(room)}" if room > 0 else ""
 
 
@@ -68,8 +72,9 @@ def survey(model: str, given: EngineConfig) -> Survey:
 
     least = config.max_model_len or min(LEAST_TOKENS, longest)
     is_sized = config.num_blocks or config.kv_cache_memory_bytes
+    weights = min(loader.bytes, config.weights_memory_bytes or loader.bytes)
     footprint = Footprint(
-        fixed=loader.bytes + speculation.weight_bytes + PROCESS_BYTES + working_memory(config),
+        fixed=weights + speculation.weight_bytes + PROCESS_BYTES + working_memory(config),
         least_cache=cache_for(least),
         usual_cache=cache_for(max(least, USUAL_TOKENS)),
         full_cache=cache_for(max(longest, USUAL_TOKENS)),
@@ -86,5 +91,11 @@ def survey(model: str, given: EngineConfig) -> Survey:
     model, given = pinned(model, checkpoint, given)
     given = replace(given, tokenizer_revision=processor.commit)
     return Survey(
-        model=model, config=given, abilities=abilities, footprint=footprint, loader=loader
+        model=model,
+        config=given,
+        abilities=abilities,
+        footprint=footprint,
+        loader=loader,
+        weight_bytes=weights,
+        has_experts=trace.expert_cost > 0,
     )

@@ -1,12 +1,13 @@
 """Assembles a tokenizer from the files that transformers spreads it over."""
 
 import logging
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from ..checkpoints.files import SmallFiles
+from . import sentencepiece
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def special_tokens(library: Any, config: dict[str, Any]) -> tuple[dict[str, Any]
 
 def assemble(files: SmallFiles, config: dict[str, Any]) -> tuple[Any, str]:
     """The tokenizer, and its JSON source, which is empty if the files hold no tokenizer."""
-    source = ""
+    source, library = "", cast(Any, None)
     try:
         if files.has("tokenizer.json"):
             where = "tokenizer.json"
@@ -65,7 +66,9 @@ def assemble(files: SmallFiles, config: dict[str, Any]) -> tuple[Any, str]:
         elif files.has("vocab.txt"):
             where = "vocab.txt"
             library = _from_word_pieces(files, config)
-        else:
+        elif files.has(where := sentencepiece.FILE):
+            library = sentencepiece.read_sentencepiece(files, config)
+        if library is None:
             return tokenizers.Tokenizer(models.BPE()), ""
         # Some files carry these from training, and they would silently change a prompt.
         library.no_truncation()

@@ -182,7 +182,7 @@ _ADVICE = (
         "hf_token": "set HF_TOKEN",
         "task": "use runner and convert",
         "device_ids": "set CUDA_VISIBLE_DEVICES",
-        "cpu_offload_gb": "the weights stay on one device",
+        "cpu_offload_gb": "on a CPU, weights_memory_bytes leaves experts on disk",
         "kv_transfer_config": "use `samebits serve --prefill-replicas`",
         "quantization": "those round 16-bit weights as they load; quantised ones need no option",
         "kv_cache_dtype": "auto is float16",
@@ -197,6 +197,7 @@ _SAME_AS_DEFAULT = {
         *("none", "null", ""),
         # These values only name the checkpoint's own format.
         *("gguf", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "mxfp4"),
+        *("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
     ),
     "kv_cache_dtype": ("float16",),
     "tokenizer_revision": ("",),
@@ -213,6 +214,13 @@ def _translate(given: dict[str, Any]) -> dict[str, Any]:
     for name, values in _SAME_AS_DEFAULT.items():
         if name in given and str(given[name]).lower() in values:
             given[name] = None
+    if given.get("kv_cache_dtype") in ("int8", "int8_per_token_head"):
+        given["kv_cache_dtype"] = "int8"
+        for name in filter(given.get, ("calculate_kv_scales", "kv_cache_dtype_skip_layers")):
+            raise ValueError(
+                f"{name} cannot go with an int8 cache, in which each position of each layer has "
+                "scales of its own"
+            )
     sizes = {
         "max_model_len",
         "max_num_batched_tokens",
@@ -220,6 +228,8 @@ def _translate(given: dict[str, Any]) -> dict[str, Any]:
         "kv_cache_dir_bytes",
         "max_cache_bytes",
         "record_bytes",
+        "weights_memory_bytes",
+        "prepared_dir_bytes",
     }
     for name in given.keys() & sizes:
         given[name] = _size(given[name])

@@ -9,6 +9,7 @@ _OPTIONS = {
     "threads": "t tb threads_batch num_thread n_threads",
     "device": "ngl n_gpu_layers gpu_layers num_gpu dev",
     "kv_cache_dtype": "ctk ctv cache_type_k cache_type_v",
+    "map_weights": "mmap no_mmap use_mmap",
     "kv_cache_dir": "slot_save_path prompt_cache",
     "speculative_config": "md model_draft draft draft_max spec_type",
     "lora_modules": "lora lora_scaled",

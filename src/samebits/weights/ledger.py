@@ -79,6 +79,7 @@ class Ledger:
     ignored: list[str] = field(default_factory=list)  # prefixes of tensors that are never read
     matrices: list[tuple[Binding, Matrix]] = field(default_factory=list)
     vectors: list[Vector] = field(default_factory=list)
+    is_paged: bool = False  # whether some matrices stay on disk
 
     def find(self, name: str) -> str | None:
         """The ledger's name for a tensor or a stack, or None if the model never reads it."""

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tqdm import tqdm
 
@@ -11,10 +11,7 @@ from ..backends.base import Backend
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.config.multimodal import is_multimodal, is_of_text_model, text_config
 from ..checkpoints.config.settings import Settings
-from ..checkpoints.quantized.tensors import (
-    check_quantization,
-    check_separate_quantization,
-)
+from ..checkpoints.quantized.tensors import check_quantization, quantization_of
 from ..checkpoints.tensors.base import Tensors
 from ..checkpoints.tensors.converted import ConvertedTensors
 from ..checkpoints.tensors.dummy import DummyTensors
@@ -54,8 +51,8 @@ class Loader(Generic[M]):
         self.checkpoint, self._family, self.backend = checkpoint, family, backend
         self.bits, self._dtype, self._text_only = BITS[quantization], dtype, text_only
         self._config = Settings(text_config(checkpoint.config))
-        check_quantization(self._config)
-        check_separate_quantization(checkpoint)
+        if settings := quantization_of(self._config, checkpoint.files):
+            check_quantization(settings)
         if checkpoint.is_quantized and quantization:
             raise ValueError(
                 f"{checkpoint.name} is quantised already, and quantization={quantization!r} would "
@@ -66,14 +63,34 @@ class Loader(Generic[M]):
         self.bytes = weights.bytes
 
     def load(self, load_format: str) -> tuple[M, Ledger]:
+        self.check_memory(dry := self.inspect(load_format))
+        return self.read(dry)
+
+    def inspect(self, load_format: str) -> DryWeights:
+        """Download the tensors, and check them in a dry run."""
         checkpoint = self.checkpoint
         stored = DummyTensors(checkpoint.config) if load_format == "dummy" else checkpoint.tensors()
-        tensors = self._converted(stored)
-        size = self.bytes = self._check(tensors)
-        with tqdm(
-            desc="Loading", total=size, unit="B", unit_scale=True, leave=False, disable=None
-        ) as bar:
-            weights = Weights(tensors, self.backend, self.bits, bar.update)
+        self.build(dry := DryWeights(self._converted(stored), self.backend, self.bits))
+        self.bytes = dry.bytes
+        self._report_widening(dry)
+        if self._text_only and is_multimodal(checkpoint.config):
+            log.warning("%s is multimodal, and is loaded for text only", checkpoint.name)
+        if unused := [name for name in dry.unused() if not self._is_harmless(name)]:
+            raise ValueError(
+                f"{checkpoint.name} has {len(unused)} tensors that its config has no place "
+                f"for, so it is probably another architecture: {', '.join(unused[:4])}"
+            )
+        return dry
+
+    def check_memory(self, dry: DryWeights) -> None:
+        if dry.bytes > (free := self.backend.free_memory()):
+            lack = _lack(f"the weights of {self.checkpoint.name}", dry, free)
+            raise ValueError(f"{lack}; {self.what_would_fit(free - LEAST_ROOM)}")
+
+    def read(self, dry: DryWeights) -> tuple[M, Ledger]:
+        """Copy the tensors of a dry run into the back end's memory."""
+        with progress_bar("Loading", dry.bytes) as bar:
+            weights = Weights(dry.ledger.tensors, self.backend, self.bits, bar.update)
             return self.build(weights), weights.ledger
 
     def quantized_copy(self, ledger: Ledger) -> tuple[M, float]:
@@ -105,23 +122,6 @@ class Loader(Generic[M]):
     def _converted(self, tensors: Tensors) -> Tensors:
         return tensors if self._dtype == "auto" else ConvertedTensors(tensors, self._dtype)
 
-    def _check(self, tensors: Tensors) -> int:
-        """Check the tensors in a dry run, and return the bytes that the weights will take."""
-        weights = DryWeights(tensors, self.backend, self.bits)
-        self.build(weights)
-        self._report_widening(weights)
-        if weights.bytes > (free := self.backend.free_memory()):
-            lack = _lack(f"the weights of {self.checkpoint.name}", weights, free)
-            raise ValueError(f"{lack}; {self.what_would_fit(free - LEAST_ROOM)}")
-        if self._text_only and is_multimodal(self.checkpoint.config):
-            log.warning("%s is multimodal, and is loaded for text only", self.checkpoint.name)
-        if unused := [name for name in weights.unused() if not self._is_harmless(name)]:
-            raise ValueError(
-                f"{self.checkpoint.name} has {len(unused)} tensors that its config has no place "
-                f"for, so it is probably another architecture: {', '.join(unused[:4])}"
-            )
-        return weights.bytes
-
     def _is_harmless(self, unused: str) -> bool:
         """Whether answers are right without this stored tensor."""
         if HARMLESS.search(unused):
@@ -136,7 +136,9 @@ class Loader(Generic[M]):
         return bool(layer and has_spare_layers and int(layer[1]) >= count)
 
     def _report_widening(self, weights: DryWeights) -> None:
-        if widened := [(spec, stored) for spec, stored in weights.quantized() if not spec.stored]:
+        if widened := [
+            (spec, stored) for spec, stored in weights.quantized() if not spec.stored_formats
+        ]:
             advice = '. dtype="bfloat16" would round them to under half of that'
             log.warning(
                 "No kernel keeps %s as it is stored here, so %d matrices are widened: they take "
@@ -147,6 +149,10 @@ class Loader(Generic[M]):
                 sum(len(stored) * stored.row_bytes for _, stored in widened) / 1e6,
                 advice if self._dtype == "auto" else "",
             )
+
+
+def progress_bar(title: str, size: int) -> "tqdm[Any]":
+    return tqdm(desc=title, total=size, unit="B", unit_scale=True, leave=False, disable=None)
 
 
 def _lack(what: str, weights: DryWeights, free: int) -> str:

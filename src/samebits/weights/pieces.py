@@ -9,7 +9,7 @@ import numpy as np
 from ..backends.blocks import Blocks
 from ..backends.ops import Array, MatrixSpec, Piece
 from ..checkpoints.tensors.base import Tensors
-from ..checkpoints.tensors.matrices import StoredMatrix
+from ..checkpoints.tensors.matrices import StoredMatrix, runs_of
 from .ledger import Source, as_it_is
 
 PIECE = 1 << 20  # elements read at once
@@ -68,15 +68,31 @@ def matrix_rows(tensors: Tensors, source: Source, spec: MatrixSpec, digest: Any)
 
 
 def _stored_rows(matrix: StoredMatrix, spec: MatrixSpec, digest: Any) -> Iterator[Piece]:
-    digest.update(f"{matrix.format} {spec.stored}".encode())
+    runs = runs_of(matrix.row_formats(np.arange(len(matrix)))) if spec.mixed else []
+    described = [f"{form} {count}" for form, count in runs] or matrix.format
+    digest.update(f"{described} {spec.stored}".encode())
     if matrix.input_order is not None:
         _hashed(matrix.input_order, digest)
-    rows = _rows_at_once(matrix.shape[1])
-    for top in range(0, len(matrix), rows):
-        piece = matrix.take(np.arange(top, min(top + rows, len(matrix))))
-        for values in piece.arrays().values() if isinstance(piece, Blocks) else [piece]:
-            _hashed(values, digest)
-        yield matrix.convert(piece, spec.stored)
+    most, stop = _rows_at_once(matrix.shape[1]), 0
+    for count in [run.rows for run in runs] or [len(matrix)]:
+        start, stop = stop, stop + count
+        for rows in (np.arange(top, min(top + most, stop)) for top in range(start, stop, most)):
+            piece = matrix.take_as_stored(rows) if runs else matrix.take(rows)
+            for values in piece.arrays().values() if isinstance(piece, Blocks) else [piece]:
+                _hashed(values, digest)
+            yield piece if runs else matrix.convert(piece, spec.stored)
+
+
+def stored_fields(whole: StoredMatrix, order: Array | None, experts: int) -> dict[str, Any]:
+    """The fields of `MatrixSpec` that keep a matrix's rows as they are stored, if any can."""
+    if whole.format:
+        return {"stored": whole.format, "input_order": whole.input_order}
+    if not whole.quantized_as:
+        return {}
+    formats = whole.row_formats(np.arange(len(whole)) if order is None else order)
+    runs, *others = map(runs_of, formats.reshape(experts, -1))
+    is_kept = all(run.format for run in runs) and all(x == runs for x in others)
+    return {"mixed": tuple(runs)} if is_kept else {}
 
 
 def _hashed(values: Array, digest: Any) -> Array:

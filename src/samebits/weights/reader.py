@@ -9,6 +9,7 @@ the rest.
 import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..checkpoints.tensors.base import Shape, Tensors
 from ..checkpoints.tensors.matrices import Gathered, StoredMatrix, concatenate
 from ..util import exact
 from .ledger import Binding, Kind, Ledger, Source, Stack, as_it_is, hash_of, start_hash
-from .pieces import is_stacked, matrix_rows, read, stored_matrix
+from .pieces import is_stacked, matrix_rows, read, stored_fields, stored_matrix
 
 log = logging.getLogger(__name__)
 
@@ -160,16 +161,18 @@ class Weights:
         shape, bias = (outputs, *kernel), self.floats(f"{module}.bias", outputs)
         return self.rearranged(f"{module}.weight", shape, lambda x: x.reshape(outputs, -1), bias)
 
-    def table(self, module: str, rows: int, width: int) -> Matrix:
-        """An embedding table or a head."""
-        return self.linear({module: rows}, width, float32_out=True, min_bits=8)
+    def table(self, module: str, rows: int, width: int, is_head: bool = False) -> Matrix:
+        """An embedding table, or a head, which may serve as a table too."""
+        return self.linear(
+            {module: rows}, width, float32_out=True, min_bits=8, lookup_only=not is_head
+        )
 
     def embedding_and_head(
         self, embedding: str, head: str, vocab: int, hidden: int, *, tied: bool
     ) -> tuple[Matrix, Matrix | None]:
         if tied and self.has(f"{head}.weight") and not self.has(f"{embedding}.weight"):
             embedding, head = head, embedding  # safetensors keeps one name of a shared tensor
-        table = self.table(embedding, vocab, hidden)
+        table = self.table(embedding, vocab, hidden, is_head=tied)
         is_absent = not tied and self._tensors.names() and not self.has(f"{head}.weight")
         if self.lm_head == "none" or (self.lm_head == "if stored" and is_absent):
             self.ignore(head)
@@ -177,7 +180,7 @@ class Weights:
         if tied and not self._differ(f"{embedding}.weight", f"{head}.weight", (vocab, hidden)):
             self.ledger.tied[f"{head}.weight"] = f"{embedding}.weight"
             return table, table
-        return table, self.table(head, vocab, hidden)
+        return table, self.table(head, vocab, hidden, is_head=True)
 
     def warn(self, message: str) -> None:
         log.warning(message)
@@ -213,10 +216,6 @@ class Weights:
         shapes = [source.arranged_shape for source in sources]
         dtypes = {self.ledger.kinds[source.name].dtype for source in sources}
         stored = [stored_matrix(self._tensors, source) for source in sources]
-        if known := list(filter(None, stored)):
-            whole = Gathered(known)
-            if whole.format and len(known) == len(stored) and not others["bits"]:
-                others |= {"stored": whole.format, "input_order": whole.input_order}
         spec = MatrixSpec(
             outputs=sum(rows for rows, _ in shapes) // experts,
             inputs=shapes[0][1],
@@ -224,6 +223,10 @@ class Weights:
             experts=experts,
             **others,
         )
+        known = list(filter(None, stored))
+        if len(known) == len(stored) and not spec.bits:
+            compact = replace(spec, **stored_fields(Gathered(known), order, experts))
+            spec = compact if self._backend.keeps(compact) else spec
         binding = Binding(spec=spec, sources=sources, order=order, bias=bias)
         self.ledger.matrices.append((binding, matrix := self._matrix(binding)))
         return matrix
@@ -231,8 +234,12 @@ class Weights:
     def _matrix(self, binding: Binding) -> Matrix:
         spec = binding.spec
         pieces = (piece for source in binding.sources for piece in self._rows_of(source, spec))
-        ordered = pieces if binding.order is None else _reordered(pieces, binding.order)
-        matrix = self._backend.matrix(spec, ordered, binding.bias)
+        if spec.mixed:  # its pieces cannot be joined, so each goes to its own rows
+            matrix = self._backend.matrix(spec, (), binding.bias)
+            self._backend.write_rows(matrix, np.hstack([x for _, x in binding.places()]), pieces)
+        else:
+            ordered = pieces if binding.order is None else _reordered(pieces, binding.order)
+            matrix = self._backend.matrix(spec, ordered, binding.bias)
         self._progress(self._backend.matrix_bytes(spec))
         return matrix
 
@@ -310,6 +317,7 @@ class QuantizedCopy(Replay):
 
     def _matrix(self, binding: Binding) -> Matrix:
         matrix, bits = next(self._matrices), binding.spec.bits
-        if bits is None or (matrix.spec.format and matrix.spec.format.bits <= bits + 1):
+        form = matrix.spec.format
+        if bits is None or matrix.spec.mixed or (form and form.bits <= bits + 1):
             return matrix
         return self._backend.quantized_copy(matrix, bits)

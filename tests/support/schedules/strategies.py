@@ -51,7 +51,7 @@ def answer_options(draw, family, scale):
     options = {
         "device": scale.device,
         "max_model_len": scale.longest,
-        "kv_cache_dtype": draw(some("auto", "float32")),
+        "kv_cache_dtype": draw(some("auto", "float32", *["int8"] * (scale.device == "cpu"))),
         "quantization": draw(some(*scale.quantizations)),
         "pooler_config": draw(some(None, PoolerConfig(pooling_type="MEAN"))),
     }

@@ -1,5 +1,6 @@
 """The `Backend` of the CPU."""
 
+import copy
 import itertools
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
@@ -10,20 +11,27 @@ from weakref import WeakSet
 import numpy as np
 
 from ...util import host
+from ...util.checked_file import CheckedFile, Extent
 from ..base import CacheSpec
 from ..batch import CacheGroup
 from ..draws import Draw, Score, pack_draws
 from ..ops import Array, LowRank, MatrixSpec, Piece
 from ..shapes import StageTrace
+from . import paging
 from .cache import CpuCache
 from .forms import FormChooser
 from .kernels import lora, products, sampling
+from .kernels.packed import PackedWeights
 from .matrix import CpuMatrix
+from .mixed_matrix import MixedMatrix, part_specs
+from .paging import ExpertPages, Pager, TablePages
 from .runtime.memory import HUGE_PAGE, Arena, allocate, give_back, row_stride
 from .runtime.program import Input, Program
 from .runtime.threads import Threads
 from .runtime.workspace import Workspace
 from .stage import CpuStage
+
+AnyMatrix = CpuMatrix | MixedMatrix
 
 
 class CpuBackend:
@@ -43,9 +51,18 @@ class CpuBackend:
         # Keyed by kernel and rows.
         self._programs: dict[tuple[Callable[..., None], int], Program] = {}
         self._matrices = 0
+        self._files: set[CheckedFile] = set()
+        self.claimed_bytes = 0  # by mapped weights and slots, which the host counts as free
+        self.pager: Pager | None = None
+
+    def for_preparing(self) -> "CpuBackend":
+        """A back end on the same threads, whose matrices are only made to be written to a file."""
+        other = copy.copy(self)
+        other._forms, other._arena = None, Arena(slab=0)
+        return other
 
     def free_memory(self) -> int:
-        return host.free_memory()
+        return max(host.free_memory() - self.claimed_bytes, 0)
 
     def tasks_done(self) -> int:
         return self._threads.tasks_done
@@ -53,26 +70,74 @@ class CpuBackend:
     def avoid_float16(self) -> None:
         """Do nothing, since activations are always float32."""
 
+    def keeps(self, spec: MatrixSpec) -> bool:
+        return True
+
+    def packs(self, spec: MatrixSpec) -> bool:
+        """Whether a matrix starts out packed. None that may stay on disk does, since an expert's or
+        a row's patches would lie elsewhere.
+        """
+        is_paged = self.pager and (spec.experts > 1 or spec.lookup_only)
+        return self._packs and not is_paged and not spec.format and PackedWeights.suits(spec)
+
     def matrix_bytes(self, spec: MatrixSpec) -> int:
-        return CpuMatrix.bytes_for(spec, self._packs)
+        return sum(CpuMatrix.bytes_for(part, self.packs(part)) for part in part_specs(spec))
 
-    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> CpuMatrix:
-        matrix = CpuMatrix(spec, self._matrices, self._arena, self._packs)
-        self._matrices += 1
+    def matrix(self, spec: MatrixSpec, pieces: Iterable[Piece], bias: Array | None) -> AnyMatrix:
+        def new(part: MatrixSpec) -> CpuMatrix:
+            return CpuMatrix(part, self._matrices, self._arena, self.packs(part))
+
+        matrix = self._assemble(spec, new, bias)
         self.write_rows(matrix, np.arange(spec.experts * spec.outputs), pieces)
-        if bias is not None:
-            self.write_bias(matrix, bias)
-        if self._forms and matrix.may_pack:
-            self._forms.add(matrix)
-        return matrix
+        return self._offer_forms(matrix)
 
-    def write_rows(self, matrix: CpuMatrix, rows: Array, pieces: Iterable[Piece]) -> None:
-        storage = matrix.storage
+    def mapped_matrix(
+        self,
+        spec: MatrixSpec,
+        file: CheckedFile,
+        images: Iterable[tuple[Extent, bool]],
+        bias: Array | None,
+    ) -> AnyMatrix:
+        """A matrix from the extents of its parts' images, each with whether it is packed.
+
+        Unless `stays_on_disk` holds for the matrix, the caller must have verified the extents.
+        """
+        self._files.add(file)
+        remaining = iter(images)
+
+        def new(part: MatrixSpec) -> CpuMatrix:
+            extent, is_packed = next(remaining)
+            matrix = CpuMatrix(part, self._matrices, self._arena, is_packed, file.view(extent))
+            claimed, data = extent.size, matrix.storage.data
+            if self.pager and part.experts > 1:
+                matrix.pages = ExpertPages(self.pager, file, extent, data.itemsize)
+                claimed = matrix.pages.slots.nbytes
+            elif self.stays_on_disk(part):
+                matrix.rows_on_disk = TablePages(file, extent, data.shape[1], data[0, 0].nbytes)
+                claimed = paging.TABLE_BYTES
+            self.claimed_bytes += claimed
+            if self._forms:
+                self._forms.set_aside(claimed)
+            return matrix
+
+        return self._offer_forms(self._assemble(spec, new, bias))
+
+    def page(self, share: float) -> Pager:
+        """Leave large tables on disk, and all but this share of the experts. Call it first."""
+        self.pager, self._forms = Pager(share), None
+        return self.pager
+
+    def stays_on_disk(self, spec: MatrixSpec) -> bool:
+        is_large_table = spec.lookup_only and self.matrix_bytes(spec) > paging.TABLE_BYTES
+        return bool(self.pager) and (spec.experts > 1 or is_large_table)
+
+    def write_rows(self, matrix: AnyMatrix, rows: Array, pieces: Iterable[Piece]) -> None:
+        storages = [part.storage for part in matrix.parts]
         matrix.write(self._threads, rows, pieces)
-        if matrix.storage is not storage:
+        if storages != [part.storage for part in matrix.parts]:
             self._forget_recordings()
 
-    def write_bias(self, matrix: CpuMatrix, bias: Array) -> None:
+    def write_bias(self, matrix: AnyMatrix, bias: Array) -> None:
         matrix.bias[products.columns(matrix.spec)] = bias
 
     def write_vector(self, vector: Array, values: Array) -> None:
@@ -81,13 +146,14 @@ class CpuBackend:
     def quantized_copy(self, matrix: CpuMatrix, bits: int) -> CpuMatrix:
         return matrix.quantized_copy(self._threads, bits)
 
-    def discard(self, holders: Iterable[CpuMatrix | CpuCache | Array]) -> None:
+    def discard(self, holders: Iterable[AnyMatrix | CpuCache | Array]) -> None:
         for holder in holders:
             if isinstance(holder, CpuCache):
                 give_back(holder.keys)
                 give_back(holder.values)
-            elif isinstance(holder, CpuMatrix):
-                holder.discard()
+            elif isinstance(holder, AnyMatrix):
+                for part in holder.parts:
+                    part.discard()
             else:
                 give_back(holder)
         self._intermediates.clear()
@@ -97,7 +163,7 @@ class CpuBackend:
     def adapter(self, terms: Iterable[LowRank]) -> lora.CpuAdapter:
         by_matrix: dict[tuple[int, int], list[lora.Term]] = {}
         for matrix, outputs, down, up in terms:
-            assert isinstance(matrix, CpuMatrix)
+            assert isinstance(matrix, AnyMatrix)
             term = lora.Term(products.columns(matrix.spec)[outputs], down, up)
             by_matrix.setdefault((matrix.index, len(matrix.bias)), []).append(term)
         adapter = lora.CpuAdapter(self._matrices)
@@ -124,7 +190,9 @@ class CpuBackend:
         self, trace: StageTrace, caches: Mapping[CacheGroup, CpuCache], states: Array | None = None
     ) -> CpuStage:
         observe = self._forms.observe if self._forms else None
-        stage = CpuStage(self._threads, self._intermediates, trace, caches, states, observe)
+        stage = CpuStage(
+            self._threads, self._intermediates, trace, caches, states, observe, self._files
+        )
         self._stages.add(stage)
         return stage
 
@@ -159,6 +227,23 @@ class CpuBackend:
 
     def close(self) -> None:
         self._threads.close()
+        if self.pager:
+            self.pager.readers.shutdown()
+            self.pager.matrices.clear()  # they refer to the pager, and would outlive the engine
+
+    def _assemble(
+        self, spec: MatrixSpec, new: Callable[[MatrixSpec], CpuMatrix], bias: Array | None
+    ) -> AnyMatrix:
+        matrix = MixedMatrix(spec, self._matrices, new) if spec.mixed else new(spec)
+        self._matrices += 1
+        if bias is not None:
+            self.write_bias(matrix, bias)
+        return matrix
+
+    def _offer_forms(self, matrix: AnyMatrix) -> AnyMatrix:
+        if self._forms and isinstance(matrix, CpuMatrix) and matrix.may_pack:
+            self._forms.add(matrix)
+        return matrix
 
     def _by_rows(
         self, kernel: Callable[..., None], logits: Array, vocab: int, *arguments: int | Array

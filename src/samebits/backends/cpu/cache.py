@@ -10,7 +10,7 @@ from .runtime.memory import allocate
 
 
 class CpuCache:
-    """Keys and values, each as [KV layer, head, block, block_size * head_dim].
+    """Keys and values, each as [KV layer, head, block, block_size * width].
 
     Within a block, values are [slot, dim]. Keys are transposed in runs of `lanes` slots, as [run,
     dim, slot], so that one vector holds the same dimension of neighbouring positions.
@@ -19,7 +19,7 @@ class CpuCache:
     def __init__(self, spec: CacheSpec, num_blocks: int) -> None:
         self.spec, self.num_blocks = spec, num_blocks
         self.lanes = min(spec.block_size, 16)
-        shape = (spec.kv_layers, spec.kv_heads, num_blocks, spec.block_size * spec.head_dim)
+        shape = (spec.kv_layers, spec.kv_heads, num_blocks, spec.block_size * spec.width)
         # On small pages, so that memory is taken only as blocks are used.
         self.keys, self.values = allocate(shape, spec.dtype), allocate(shape, spec.dtype)
 
@@ -32,7 +32,7 @@ class CpuCache:
         self.keys[:, :, list(blocks)], self.values[:, :, list(blocks)] = keys, values
 
     def copy_layers(self, block: int, slot: int, source: range, targets: range) -> None:
-        dim, (run, lane) = self.spec.head_dim, divmod(slot, self.lanes)
+        dim, (run, lane) = self.spec.width, divmod(slot, self.lanes)
         start = run * dim * self.lanes
         key = self.keys[:, :, block, start + lane : start + dim * self.lanes : self.lanes]
         value = self.values[:, :, block, slot * dim : (slot + 1) * dim]

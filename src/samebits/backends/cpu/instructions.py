@@ -6,7 +6,6 @@ uses them. Integer sums are exact, so the choice changes no bit.
 
 import functools
 import logging
-import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,16 +14,17 @@ from numba.core.registry import cpu_target
 
 from ..blocks import BLOCK, BlockFormat
 from ..ops import Array
-from .kernels import amx, dots, quantized
+from .kernels import amx, dots, quantized, terms
 from .kernels.chain import PANELS
 from .kernels.layouts import name_of, span_type
 from .runtime.memory import GROUP, allocate
-from .runtime.program import Formatted, Program
+from .runtime.program import Formatted, Input, Program
 from .runtime.threads import Threads
 
 log = logging.getLogger(__name__)
 
-TRIAL_INPUTS = 1024
+MANY_ROWS = 8  # from so many rows for each expert on, decoding the weights only once pays
+TRIAL_INPUTS, TRIAL_ROWS = 1024, (*range(1, amx.ROWS + 1), 37)
 
 
 class Instructions(NamedTuple):
@@ -33,8 +33,11 @@ class Instructions(NamedTuple):
 
 
 PORTABLE = Instructions(quantized.linear, "")
-FUSED = Instructions(quantized.linear, dots.FUSED)
-TILED = Instructions(quantized.linear_around(amx.tiled_dots, amx.ROWS), amx.TILED)
+FUSED = Instructions(quantized.linear, terms.FUSED)
+TILED = Instructions(
+    quantized.expanding_linear(amx.tiled_dots, amx.ROWS), terms.EXPANDED + terms.TILED
+)
+EXPANDING = quantized.expanding_linear(dots.dots, dots.ROWS)
 
 
 @functools.cache
@@ -45,49 +48,62 @@ def for_few_rows(form: BlockFormat) -> Instructions:
 
 @functools.cache
 def for_many_rows(form: BlockFormat) -> Instructions:
-    """The tile instructions, if they are right and also faster."""
-    others = for_few_rows(form)
-    if form.table == "float8" or not amx.is_usable() or not sums_agree(TILED, form):
-        return others
-    return min(others, TILED, key=lambda choice: _seconds(choice, form))
+    if form.table != "float8" and amx.is_usable() and sums_agree(TILED, form):
+        return TILED
+    few = for_few_rows(form)
+    # A basic format decodes as fast as its expansion is read.
+    return few if form.is_basic else Instructions(EXPANDING, few.suffix + terms.EXPANDED)
 
 
 def sums_agree(instructions: Instructions, form: BlockFormat) -> bool:
-    for rows in (*range(1, amx.ROWS + 1), 37):
-        programs, sums = zip(
-            *(_trial(x, form, rows) for x in (PORTABLE, instructions)), strict=True
-        )
-        for program in programs:
-            program.run()
-        if sums[0].tobytes() != sums[1].tobytes():
-            log.warning("This CPU's dot-product instructions give wrong sums, so they are not used")
-            return False
-    return True
+    if _trial(instructions, form) == _portable_sums(form):
+        return True
+    log.warning("This CPU's dot-product instructions give wrong sums, so they are not used")
+    return False
 
 
-def _seconds(instructions: Instructions, form: BlockFormat) -> float:
-    program, _sums = _trial(instructions, form, 4 * amx.ROWS)
-    return min(timeit.repeat(program.run, number=1, repeat=20))
+@functools.cache
+def _portable_sums(form: BlockFormat) -> bytes:
+    return _trial(PORTABLE, form)
 
 
-def _trial(instructions: Instructions, form: BlockFormat, rows: int) -> tuple[Program, Array]:
-    """A product of random codes and activations, and the array that it fills."""
-    random, span = np.random.default_rng(0), span_type(form)
-    inputs = max(TRIAL_INPUTS, form.span)
-    weights = allocate((PANELS, inputs // form.span * span.itemsize), np.uint8)
+def _trial(instructions: Instructions, form: BlockFormat) -> bytes:
+    """Products of random codes and activations, at every height of a tile."""
+    program, sums = trial_program(instructions, form)
+    found = []
+    for rows in TRIAL_ROWS:
+        program.run([rows])
+        found.append(sums.tobytes())
+    return b"".join(found)
+
+
+def trial_program(instructions: Instructions, form: BlockFormat) -> tuple[Program, Array]:
+    """A product whose input is its number of rows, and the array that it fills."""
+    random, span, name = (
+        np.random.default_rng(0),
+        span_type(form),
+        name_of(form) + instructions.suffix,
+    )
+    weights = allocate((PANELS, TRIAL_INPUTS // form.span * span.itemsize), np.uint8)
     weights[:] = random.integers(0, 256, weights.shape, np.uint8)
-    for name in filter(form.has, ("scales", "offsets")):
-        weights.view(span)[name] = 1
-    shape = (rows, inputs // BLOCK, 4 * dots.activation_words(form))
-    x = random.integers(-127, 128, shape, np.int8).view(np.float32)
-    x[..., dots.integer_words(form) :] = 1
-    sums, zeros = np.zeros((rows, GROUP), np.float32), np.zeros(GROUP, np.float32)
+    for factor in filter(form.has, ("scales", "offsets")):
+        weights.view(span)[factor] = 1
+    if isinstance(form.steps, range) and 16 < len(form.steps) < 256:
+        steps = weights.view(span)["scale_steps"].view(np.int8)
+        steps[:] = random.integers(form.steps.start, form.steps.stop, steps.shape)
+    x = random.standard_normal((max(TRIAL_ROWS), TRIAL_INPUTS), np.float32)
+    words = TRIAL_INPUTS // form.stretch * terms.terms_named(name).stretch_words
+    rounded, sums = np.zeros((len(x), words), np.float32), np.zeros((len(x), GROUP), np.float32)
+    rows, pointer, zeros = Input(0, "int"), Formatted(weights, name), np.zeros(GROUP, np.float32)
     program = Program(Threads(1))
+    program.call(
+        quantized.round_rows, 1, rows, x, TRIAL_INPUTS, TRIAL_INPUTS, pointer, rounded, words
+    )
     program.call(
         instructions.linear,
         1,
-        *(rows, 1, np.zeros(1, np.int32), x, x[0].size),
-        *(Formatted(weights, name_of(form) + instructions.suffix), 1, shape[1], weights.shape[1]),
+        *(rows, 1, np.zeros(1, np.int32), np.zeros(1, np.int64), rounded, words),
+        *(pointer, 1, TRIAL_INPUTS // BLOCK, weights.shape[1]),
         *(zeros, 0, zeros, 0, zeros, sums, sums, GROUP),  # no adapter, bias or activation
         scratch_bytes=quantized.SCRATCH_BYTES,
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from .kernels.matmul import PlainWeights
 from .kernels.packed import PackedWeights
 from .kernels.products import columns, count_groups
 from .kernels.quantized import QuantizedWeights
+from .paging import ExpertPages, TablePages
 from .runtime.memory import GROUP, Arena, give_back, row_stride
 from .runtime.program import Argument, run_once
 from .runtime.threads import Threads
@@ -22,7 +23,7 @@ PIECE = 1 << 21  # elements that are written at once
 
 class Storage(Protocol):
     data: Array
-    layout: tuple[int, int, int]  # the groups, the depth, and the size of a strip
+    layout: tuple[int, int, int]  # an expert's groups, the depth, and the size of a strip
     scratch_bytes: int
 
     @property
@@ -38,15 +39,48 @@ class Storage(Protocol):
         """Put each row in its stored column."""
 
 
+class Image(NamedTuple):
+    """A matrix's storage, as arrays that lie end to end in a file."""
+
+    arrays: list[Array]
+    is_packed: bool
+
+
 class CpuMatrix:
-    def __init__(self, spec: MatrixSpec, index: int, arena: Arena, packs: bool = False) -> None:
-        """`index` is the matrix's number within its back end."""
+    def __init__(
+        self,
+        spec: MatrixSpec,
+        index: int,
+        arena: Arena,
+        packs: bool = False,
+        image: Array | None = None,
+    ) -> None:
+        """`index` is the matrix's number within its back end. `image` is its mapped storage."""
         self.spec, self.index, self._arena = spec, index, arena
-        self.storage: Storage = _storage_for(spec, packs)(spec, arena)
+        memory = arena if image is None else Arena(first=image)
+        self.storage: Storage = _storage_for(spec, packs)(spec, memory)
         self.may_pack = isinstance(self.storage, PackedWeights)
         self.weights = spec.experts * spec.outputs * spec.inputs
-        self.bias = np.zeros(count_groups(spec) * GROUP, np.float32)
+        self.bias = np.zeros(spec.experts * count_groups(spec) * GROUP, np.float32)
         self.copies: list[CpuMatrix] = []
+        # One of these is set if the weights stay on disk.
+        self.pages: ExpertPages | None = None
+        self.rows_on_disk: TablePages | None = None
+
+    @property
+    def parts(self) -> "list[CpuMatrix]":
+        return [self]
+
+    @property
+    def offsets(self) -> Array:
+        """The first element of each expert in the storage."""
+        return np.arange(self.spec.experts) * (self.storage.data.size // self.spec.experts)
+
+    def image(self) -> Image:
+        """The storage's bytes for a file. The matrix is of no use afterwards."""
+        if isinstance(self.storage, PackedWeights):
+            return Image(self.storage.image(), is_packed=True)
+        return Image([self.storage.data], is_packed=False)
 
     @staticmethod
     def bytes_for(spec: MatrixSpec, packs: bool) -> int:
@@ -56,7 +90,7 @@ class CpuMatrix:
         )
 
     def write(self, threads: Threads, rows: Array, pieces: Iterable[Piece]) -> None:
-        places, most = columns(self.spec)[rows], self._rows_at_once
+        places, most = columns(self.spec, rows), self._rows_at_once
         for piece in pieces:
             for start in range(0, len(piece), most):
                 part = piece[start : start + most]
@@ -93,6 +127,8 @@ class CpuMatrix:
         self._unpack_if_patchy(threads)
 
     def discard(self) -> None:
+        if self.pages:
+            self.pages.clear()
         for matrix in (self, *self.copies):
             give_back(matrix.storage.data)
 

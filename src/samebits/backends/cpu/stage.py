@@ -1,25 +1,29 @@
 """Records a stage as kernel calls, once for each power-of-two row count, and replays them."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...util.checked_file import CheckedFile
 from ..base import HostJob
 from ..batch import POSITIONS, Batch, CacheGroup, RowAdapters
 from ..ops import Array
 from ..shapes import StageTrace
 from .cache import CpuCache
-from .ops import (
+from .calls import (
     FIRST_COLUMN,
     INTERMEDIATES,
     RESULTS,
     ROW_COUNT,
     WANTED_COUNT,
     Activations,
-    Recorder,
+    Driver,
 )
+from .ops import Recorder
 from .runtime.memory import row_stride
 from .runtime.program import Input, Program
 from .runtime.threads import Threads
@@ -55,12 +59,26 @@ class Recording:
         ]
         self._offsets, self.intermediate_floats = place_buffers(uses)
         self.result_offsets, self.result_floats = place_buffers([results])
-        self.program = Program(threads)
+        # One program, unless weights are on disk: a call with a driver has a program to itself.
+        self._programs: list[tuple[Program, Driver | None]] = [(Program(threads), None)]
         for call in recorder.calls:
+            if call.driver or self._programs[-1][1]:
+                self._programs.append((Program(threads), call.driver))
             arguments = (
                 self._address(x) if isinstance(x, Activations) else x for x in call.arguments
             )
-            self.program.call(call.kernel, call.tasks, *arguments, scratch_bytes=call.scratch_bytes)
+            program = self._programs[-1][0]
+            program.call(call.kernel, call.tasks, *arguments, scratch_bytes=call.scratch_bytes)
+
+    def run(self, given: list[Any], scratch_bytes: int, meanwhile: HostJob | None) -> None:
+        values = [x if isinstance(x, int) else x.ctypes.data for x in given]
+        self._programs[0][0].run(values, scratch_bytes, meanwhile)
+        for program, driver in itertools.islice(self._programs, 1, None):
+            run = partial(program.run, values, scratch_bytes)
+            if driver:
+                driver(run, given)
+            else:
+                run()
 
     def _address(self, x: Activations) -> Input:
         skipped = x.first_column or 0
@@ -85,11 +103,13 @@ class CpuStage:
         caches: Mapping[CacheGroup, CpuCache],
         states: Array | None,
         observe: Callable[[Iterable[Product]], None] | None = None,
+        files: Iterable[CheckedFile] = (),
     ) -> None:
+        """`files` hold mapped weights."""
         self._threads, self._trace, self._caches, self._states = threads, trace, caches, states
         self._recordings: dict[tuple[int, int, int], Recording] = {}
         self._intermediates, self.results = intermediates, Workspace()
-        self._observe = observe
+        self._observe, self._files = observe, files
         self.seconds = 0.0  # how long the latest run's kernels took
 
     def __call__(
@@ -107,8 +127,10 @@ class CpuStage:
         given: list[Any] = [rows, wanted, *memory, batch.starts, adapters, *columns, *inputs]
         context = int(batch.columns[POSITIONS].max()) if recording.scratch_per_position else 0
         began = time.perf_counter()
-        recording.program.run(given, context * recording.scratch_per_position, meanwhile)
+        self._check_files()  # before the run too, since a cut file would crash the kernels
+        recording.run(given, context * recording.scratch_per_position, meanwhile)
         self.seconds = time.perf_counter() - began
+        self._check_files()
         if self._observe and recording.packable:
             self._observe(
                 Product(experts, given[count.number] * count.times, weights)
@@ -127,6 +149,10 @@ class CpuStage:
 
     def forget_recordings(self) -> None:
         self._recordings.clear()
+
+    def _check_files(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
 
     def _recording_for(self, rows: int, wanted: int, rank: int) -> Recording:
         """The recording for these capacities, made on first use.

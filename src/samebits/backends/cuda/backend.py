@@ -65,6 +65,9 @@ class CudaBackend:
             self._dtype = torch.float32 if self._device.interpreted else torch.bfloat16
             self.identity += ", without float16"
 
+    def keeps(self, spec: MatrixSpec) -> bool:
+        return not spec.mixed and all(form.is_basic for form in spec.stored_formats)
+
     def matrix_bytes(self, spec: MatrixSpec) -> int:
         return CudaMatrix.bytes_for(spec, self._weight_type(spec.dtype))
 

@@ -316,6 +316,10 @@ def mix(
 
 def rounded_to(x: torch.Tensor, dtype: np.dtype[Any]) -> torch.Tensor:
     """Round values as a cache does, saturating. The gradient passes through unchanged."""
+    if dtype == np.int8:  # each head of each row has its own scale
+        top = x.detach().abs().amax(-1, keepdim=True)
+        whole = (x.detach() * torch.where(top > 0, 127 / top, 0)).round()
+        return whole * (top / 127) + _zero_with_gradient(x)
     stored = getattr(torch, dtype.name)
     largest = torch.finfo(stored).max
     return x.detach().clamp(-largest, largest).to(stored).to(x.dtype) + _zero_with_gradient(x)

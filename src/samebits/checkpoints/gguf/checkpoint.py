@@ -1,18 +1,23 @@
 """A GGUF file as a checkpoint."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint import Checkpoint, ConfigOptions
+from ..config.multimodal import text_config
 from ..config.settings import Settings
 from ..files import Files
 from .config import Described, config_of
 from .header import Header, read_header
-from .parts import parts_of
+from .parts import parts_of, projector_among
+from .projector import SEEING_ARCHITECTURES, Projector
 from .tensors import GgufTensors
 from .tokenizer import GgufVocabulary
 from .types import FLOATS
+
+log = logging.getLogger(__name__)
 
 SAMPLING = {
     "temperature": "temp",
@@ -29,12 +34,18 @@ class GgufCheckpoint(Checkpoint):
         paths = origin.fetch(*parts_of(file))
         header = _read_parts(paths)
         self._file = Described(name, header)
-        super().__init__(origin, MetadataFiles(name, self._file, header.metadata), options)
-        self.path, self.is_trainable = paths[0], False
+        self._projector = projector = _open_projector(origin, self._file, options.mmproj)
+        files = MetadataFiles(name, self._file, header.metadata, projector)
+        super().__init__(origin, files, options)
+        self.path, self._paths, self.is_trainable = paths[0], paths, False
         self.is_quantized = any(info.type not in FLOATS for info in header.tensors.values())
 
     def tensors(self) -> GgufTensors:
-        return GgufTensors(self._file, Settings(self.files.json("config.json"), file=self.name))
+        config = Settings(text_config(self.files.json("config.json")), file=self.name)
+        return GgufTensors(self._file, config, self._projector.tensors() if self._projector else ())
+
+    def weight_files(self) -> list[Path]:
+        return self._paths + ([self._projector.path] if self._projector else [])
 
     def dry_tensors(self) -> GgufTensors:
         return self.tensors()
@@ -43,9 +54,13 @@ class GgufCheckpoint(Checkpoint):
 class MetadataFiles:
     """A GGUF file's metadata, presented as the JSON files of transformers."""
 
-    def __init__(self, name: str, file: Described, metadata: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, file: Described, metadata: dict[str, Any], projector: Projector | None
+    ) -> None:
         self.name, vocabulary = name, GgufVocabulary(name, metadata)
         self._shown = _small_files(file, vocabulary, metadata)
+        if projector:
+            self._shown |= projector.small_files(file, self._shown["config.json"])
         self._tokenizer: str | ValueError | None = None
         try:
             self._tokenizer = json.dumps(vocabulary.tokenizer()) if vocabulary.present else None
@@ -72,6 +87,27 @@ class MetadataFiles:
 
     def fetch(self, *names: str) -> list[Path]:
         raise ValueError(f"{self.name} lacks the file {names[0]}")
+
+
+def _open_projector(origin: Files, text: Described, given: str | bool) -> Projector | None:
+    """The named image encoder; or with True, the one that plainly belongs to the model."""
+    if isinstance(given, str):
+        path = Path(given).expanduser()
+        projector = Projector(path if path.is_file() else origin.fetch(given)[0])
+        if misfit := projector.misfit(text):
+            raise ValueError(misfit)
+        return projector
+    if not given or text.architecture not in SEEING_ARCHITECTURES:
+        return None
+    names = origin.ending_in(".gguf")
+    if not (found := projector_among(names, is_one_model=origin.on_hub)):
+        if any("mmproj" in name.lower() for name in names):
+            log.info("For images, name the encoder of %s in the option mmproj", text.name)
+        return None
+    projector = Projector(*origin.fetch(found))
+    if misfit := projector.misfit(text):
+        log.warning("%s, so the model is loaded for text only", misfit)
+    return None if misfit else projector
 
 
 def _read_parts(paths: list[Path]) -> Header:

@@ -44,6 +44,11 @@ WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "gpt-oss": 2}
 WITHOUT_ROPE_BASE = ("bert", "gpt2", "gemma2")  # no RoPE, or llama.cpp's default is the family's
 
 
+def keys_under(metadata: dict[str, Any], prefix: str, file: str) -> Settings:
+    keys = {key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}
+    return Settings(keys, prefix, file)
+
+
 class Described:
     """A GGUF header, with getters for its architecture's keys and for the config that most families
     share.
@@ -52,14 +57,8 @@ class Described:
     def __init__(self, name: str, header: Header) -> None:
         self.name, self.tensors = name, header.tensors
         self.architecture = str(header.metadata.get("general.architecture"))
-        prefix = f"{self.architecture}."
-        family_keys = {
-            k.removeprefix(prefix): x for k, x in header.metadata.items() if k.startswith(prefix)
-        }
-        self.own, self._all = (
-            Settings(family_keys, prefix, name),
-            Settings(header.metadata, file=name),
-        )
+        self.own = keys_under(header.metadata, f"{self.architecture}.", name)
+        self._all = Settings(header.metadata, file=name)
 
     @property
     def layers(self) -> int:

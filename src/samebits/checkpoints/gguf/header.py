@@ -93,7 +93,7 @@ class _Reader:
 
     def _value(self, kind: int) -> Any:
         if kind == STRING:
-            return self._take(self._value(UINT64)).decode(errors="replace")
+            return self._string()
         if kind == ARRAY:
             return self._array(self._value(UINT32), self._count())
         if kind not in SCALARS:
@@ -102,9 +102,12 @@ class _Reader:
         # Recover the config's decimal: 1e-05, and not 9.99999975e-06.
         return float(str(np.float32(value))) if kind == FLOAT32 else value
 
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
     def _array(self, kind: int, count: int) -> list[Any]:
         if kind == STRING:
-            return [self._value(STRING) for _ in range(count)]
+            return [self._string() for _ in range(count)]
         if kind not in SCALARS:
             self._refuse(f"an array has entries of the type {kind}")
         layout = f"<{count}{SCALARS[kind]}"

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,20 @@ from .types import GgufMatrix
 from .undoing import Layer, undo
 
 IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+NVFP4_SCALES = ("scale", "input_scale")  # the tensor's factor, and one for activations
 # Read as floats, though some have several axes.
 SMALL = re.compile(r"(norm|conv|conv1d)\.weight$|\.bias$|^ssm_[ad]$")
 
 
 class GgufTensors:
-    def __init__(self, file: Described, config: Settings) -> None:
-        self._file, self._tensors = file.name, dict[str, Array | StoredMatrix]()
+    def __init__(
+        self,
+        file: Described,
+        config: Settings,
+        others: Iterable[tuple[str, Array | StoredMatrix]] = (),
+    ) -> None:
+        """`others` are an image encoder's tensors."""
+        self._file, self._tensors = file.name, dict(others)
         for index, layer in _by_layer(file).items():
             try:
                 undo(layer, config)
@@ -68,10 +75,22 @@ class GgufTensors:
 def _by_layer(file: Described) -> dict[int | None, Layer]:
     layers, count = defaultdict[int | None, Layer](dict), file.layers
     for name, info in file.tensors.items():
+        module, _, part = name.rpartition(".")
+        weight = file.tensors.get(f"{module}.weight")
+        if part in NVFP4_SCALES and weight and weight.type == "NVFP4":
+            continue
         match = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)
         index, inner_name = (int(match[1]), match[2]) if match else (None, name)
         if name not in IN_THE_CONFIG and (index or 0) < count:
             matrix = GgufMatrix(name, info)
+            if info.type == "NVFP4" and (factors := file.tensors.get(f"{module}.scale")):
+                matrix.factors = GgufMatrix(f"{module}.scale", factors).floats().ravel()
+                if len(matrix.factors) not in (1, math.prod(info.shape[:-2])):
+                    raise ValueError(f"in {file.name}, {module}.scale does not fit its weight")
             is_small = len(info.shape) == 1 or SMALL.search(inner_name)
             layers[index][inner_name] = matrix.floats().reshape(info.shape) if is_small else matrix
+    if file.architecture == "gemma4":  # its converter folds these scales into NVFP4's factors
+        for layer in layers.values():
+            if router := layer.get("ffn_gate_inp.weight"):
+                layer.setdefault("ffn_down_exps.scale", np.ones(len(router), np.float32))
     return layers

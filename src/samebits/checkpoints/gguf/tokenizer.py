@@ -1,11 +1,11 @@
 """The tokenizer.json and tokenizer_config.json that a GGUF file's vocabulary stands for."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from ...util import checks
-from ..config.settings import Settings
+from .config import keys_under
 
 Json: TypeAlias = dict[str, Any]
 
@@ -68,10 +68,8 @@ PRE_TOKENIZERS = {
 
 class GgufVocabulary:
     def __init__(self, name: str, metadata: dict[str, Any]) -> None:
-        prefix = "tokenizer.ggml."
-        keys = {k.removeprefix(prefix): x for k, x in metadata.items() if k.startswith(prefix)}
-        self._name, self._metadata, self._own = name, metadata, Settings(keys, prefix, name)
-        self._model = keys.get("model", "none")
+        self._own = keys = keys_under(metadata, "tokenizer.ggml.", name)
+        self._name, self._metadata, self._model = name, metadata, keys.get("model", "none")
         self._tokens = list(map(str, checks.items(f"the tokens in {name}", keys.get("tokens", []))))
         count = len(self._tokens)
         self._kinds = self._own.one_each("token_type", count, [NORMAL] * count)
@@ -250,16 +248,19 @@ class GgufVocabulary:
         return [[x[:cut], x[cut + 1 :]] for x in merges if (cut := x.find(" ", 1)) > 0]
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[list[str]]:
-        """BPE merges that follow the scores, since SentencePiece joins whichever neighbours make
-        the best piece.
-        """
         scores = self._own.one_each("scores", len(self._tokens))
-        pieces = sorted(
-            (x for x, i in ids.items() if self._kinds[i] == NORMAL), key=lambda x: -scores[ids[x]]
+        return merges_by_score(
+            {x: scores[i] for x, i in ids.items() if self._kinds[i] == NORMAL}, ids
         )
-        return [
-            [piece[:cut], piece[cut:]]
-            for piece in pieces
-            for cut in range(1, min(len(piece), LONGEST_PIECE))
-            if piece[:cut] in ids and piece[cut:] in ids
-        ]
+
+
+def merges_by_score(scores: dict[str, float], known: Container[str]) -> list[list[str]]:
+    """BPE merges that follow the scores, since SentencePiece joins whichever neighbours make the
+    best piece.
+    """
+    return [
+        [piece[:cut], piece[cut:]]
+        for piece in sorted(scores, key=lambda x: -scores[x])
+        for cut in range(1, min(len(piece), LONGEST_PIECE))
+        if piece[:cut] in known and piece[cut:] in known
+    ]

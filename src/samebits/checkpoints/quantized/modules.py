@@ -156,7 +156,7 @@ class Gptq(Grouped):
 
     def values(self, rows: Array) -> Array:
         return _centred(
-            _unpack(self.parts["qweight"][:, rows].T, self._bits, self.shape[1]), self._bits
+            unpack(self.parts["qweight"][:, rows].T, self._bits, self.shape[1]), self._bits
         )
 
     def scales(self, rows: Array) -> Array:
@@ -168,7 +168,7 @@ class Gptq(Grouped):
             ones = (2 ** (8 * words.itemsize) - 1) // (2**self._bits - 1)
             constants = THREE_BIT_CONSTANTS if self._bits == 3 else [ones]
             words = words + np.resize(np.array(constants).astype(words.dtype), words.shape[1])
-        stored = _unpack(words, self._bits, len(self))[:, rows].T
+        stored = unpack(words, self._bits, len(self))[:, rows].T
         return _centred(stored + np.uint8(self._zero_shift) & 2**self._bits - 1, self._bits)
 
 
@@ -218,7 +218,7 @@ class Scaled(Grouped):
         if "weight_packed" not in self.parts:
             return self.parts["weight"][rows]
         return _centred(
-            _unpack(self.parts["weight_packed"][rows], self._bits, self.shape[1]), self._bits
+            unpack(self.parts["weight_packed"][rows], self._bits, self.shape[1]), self._bits
         )
 
     def scales(self, rows: Array) -> Array:
@@ -230,7 +230,7 @@ class Scaled(Grouped):
             return None
         zeros = self.parts["weight_zero_point"]
         if zeros.dtype == np.int32:
-            zeros = _centred(_unpack(zeros.T, self._bits, self._grid[0]).T, self._bits)
+            zeros = _centred(unpack(zeros.T, self._bits, self._grid[0]).T, self._bits)
         return zeros.reshape(self._grid)[self._block_of[rows]].astype(np.int8)
 
 
@@ -252,7 +252,7 @@ class Mxfp4(StoredMatrix):
             for x in ("_blocks", "_scales")
         )
         return Blocks(
-            format=MXFP4, codes=_unpack(packed, 4, self.shape[1]), scales=mxfp4_scales(powers)
+            format=MXFP4, codes=unpack(packed, 4, self.shape[1]), scales=mxfp4_scales(powers)
         )
 
 
@@ -268,7 +268,7 @@ def _in_order(count: int, groups: int, size: int) -> Array:
     return np.arange(count) // size
 
 
-def _unpack(words: Array, bits: int, count: int) -> Array:
+def unpack(words: Array, bits: int, count: int) -> Array:
     """The first `count` unsigned values of each row.
 
     They are packed end to end from the lowest bit.

@@ -9,16 +9,28 @@ from typing import Any
 import numpy as np
 
 from ...backends.ops import Array
-from ..checkpoint import Checkpoint
 from ..config.settings import Settings
+from ..files import SmallFiles
 from ..tensors.base import Shape
 from ..tensors.matrices import StoredMatrix
 from ..tensors.stored import StoredTensors
+from .microscaled import Microscaled, is_microscaled
 from .modules import Awq, Gptq, Mxfp4, Parts, Scaled
 
 log = logging.getLogger(__name__)
 
-METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4")
+METHODS: tuple[str, ...] = (
+    "gptq",
+    "awq",
+    "compressed-tensors",
+    "fp8",
+    "fbgemm_fp8",
+    "mxfp4",
+    "mxfp8",
+)
+METHODS += ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "MXFP8", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+SEPARATE = "hf_quant_config.json"  # where NVIDIA's and Inkling's checkpoints declare their scheme
 LAYOUTS = {  # the supported layouts of each method
     "gptq": ("gptq", "gptq_v2"),
     "awq": ("gemm",),
@@ -28,19 +40,36 @@ LAYOUTS = {  # the supported layouts of each method
         "float-quantized",
         "naive-quantized",
         "mixed-precision",
+        "nvfp4-pack-quantized",
+        "mxfp4-pack-quantized",
+        "mxfp8-quantized",
     ),
 }
-MARKS = re.compile(r"(.*\.)(?:qweight|weight_scale|weight_scale_inv)|(.*_proj)_blocks")
+# A quantised module's name ends in a dot, or is that of all of a layer's experts.
+MARKS = re.compile(r"(.*\.(?:w13_|w2_)?)(?:qweight|weight_scale|weight_scale_inv)|(.*_proj)_blocks")
 # Tensors for quantising activations and the cache, which samebits keeps wider.
 OF_ACTIVATIONS = re.compile(
-    r"\.((input|output|[kvq]|kv)_(scale|zero_point)|activation_scale|input_scale_ub)$"
+    r"\.((input|output|[kvq]|kv)_(scale|zero_point)|activation_scale|input_scale_ub"
+    r"|input_global_scale)$"
 )
 
 
-def check_quantization(config: Settings) -> None:
-    """Refuse an unsupported quantisation config, before any weights are fetched."""
-    if not (quantization := config.section("quantization_config")).values:
-        return
+def quantization_of(config: Settings, files: SmallFiles) -> Settings | None:
+    """The settings of a checkpoint's quantisation, or None if it has none."""
+    declared = config.section("quantization_config")
+    if not declared.values:
+        separate = Settings(files.json(SEPARATE), file=SEPARATE)
+        declared = separate.section("quantization")
+        if separate.section("model").get("parameter_groups"):  # Inkling's tensors say the rest
+            return Settings({"quant_method": "modelopt"}, file=SEPARATE)
+        if not declared.get("quant_algo"):
+            return None
+    is_unnamed = declared.get("quant_algo") and not declared.get("quant_method")
+    return declared.with_values(quant_method="modelopt") if is_unnamed else declared
+
+
+def check_quantization(quantization: Settings) -> None:
+    """Refuse an unsupported quantisation, before any weights are fetched."""
     if (method := quantization.get("quant_method")) not in METHODS:
         quantization.refuse("quant_method", f"; these are: {', '.join(METHODS)}")
     for settings in (quantization, *_groups(quantization)):
@@ -53,15 +82,11 @@ def check_quantization(config: Settings) -> None:
     quantization.section("sparsity_config").require(format="dense")
     if method == "awq":
         quantization.require(bits=4)
-
-
-def check_separate_quantization(checkpoint: Checkpoint) -> None:
-    """Refuse a scheme that only hf_quant_config.json declares, as NVIDIA's checkpoints may."""
-    if not checkpoint.is_quantized:
-        name = "hf_quant_config.json"
-        Settings(checkpoint.files.json(name), file=name).section("quantization").forbid(
-            "quant_algo"
-        )
+    if method.startswith("modelopt"):
+        layers = quantization.section("quantized_layers")
+        for settings in (quantization, *map(layers.section, layers.values)):
+            if settings.get("quant_algo") not in (None, "MIXED_PRECISION", *MODELOPT_ALGORITHMS):
+                settings.refuse("quant_algo", f"; these are: {', '.join(MODELOPT_ALGORITHMS)}")
 
 
 class QuantizedTensors:
@@ -75,9 +100,8 @@ class QuantizedTensors:
         for match in filter(None, map(MARKS.fullmatch, stored.names())):
             parts = Parts(match[1] or match[2], stored.entries)
             try:
-                self._matrices[match[2] or f"{match[1]}weight"] = self._open(
-                    parts, is_stack=bool(match[2])
-                )
+                matrix = self._open(parts, is_stack=bool(match[2]))
+                self._matrices[match[2] or f"{match[1]}weight"] = matrix
             except (ArithmeticError, IndexError, KeyError, TypeError, ValueError) as error:
                 raise ValueError(
                     f"the tensors of {parts.module.rstrip('.')} are not as "
@@ -123,6 +147,11 @@ class QuantizedTensors:
             return Gptq(parts, group_size, is_first_version, _gptqmodel_release(settings))
         if method == "awq":
             return Awq(parts, group_size)
+        layouts = [str(x.get("format")) for x in (settings, *_groups(settings))]
+        if is_microscaled(
+            parts, method.startswith(("modelopt", "mxfp8")) or "mxfp8-quantized" in layouts
+        ):
+            return Microscaled(parts)
         weights = [group.section("weights") for group in _groups(settings)]
         named = [
             settings.sizes("weight_block_size"),

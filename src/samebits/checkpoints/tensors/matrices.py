@@ -1,13 +1,15 @@
 """Matrices as quantised files store them: a row for each output, whatever a family's own layout."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import abc
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...backends.blocks import BlockFormat, Blocks, common_format, join
-from ...backends.ops import Array, Piece
+from ...backends.ops import Array, Piece, Run
 
 
 class StoredMatrix(ABC):
@@ -22,6 +24,14 @@ class StoredMatrix(ABC):
 
     @abstractmethod
     def take(self, rows: Array) -> Piece: ...
+
+    def row_formats(self, rows: Array) -> Array:
+        """The format that `take_as_stored` gives for each row. None if the row must be widened."""
+        return np.full(len(rows), self.format if self.input_order is None else None, object)
+
+    def take_as_stored(self, rows: Array) -> Piece:
+        """Rows that have one format, in that format."""
+        return self.take(rows)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -65,16 +75,34 @@ class Gathered(StoredMatrix):
         self.row_bytes = sum(x.row_bytes * len(x) for x in parts) / max(self._starts[-1], 1)
 
     def take(self, rows: Array) -> Piece:
+        piece = self._gather(rows, lambda part, own: part.convert(part.take(own), self.format))
+        return piece if self.format else np.asarray(piece, self.dtype)
+
+    def row_formats(self, rows: Array) -> Array:
+        if self.format:
+            return super().row_formats(rows)
+        return np.asarray(self._gather(rows, lambda part, own: part.row_formats(own)))
+
+    def take_as_stored(self, rows: Array) -> Piece:
+        if self.format:
+            return self.take(rows)
+        return self._gather(rows, lambda part, own: part.take_as_stored(own))
+
+    def _gather(self, rows: Array, take: Callable[[StoredMatrix, Array], Piece]) -> Piece:
         rows = rows if self._rows is None else self._rows[rows]
-        owners, pieces = np.searchsorted(self._starts, rows, "right") - 1, []
-        for owner in np.unique(owners):
-            part = self._parts[owner]
-            pieces.append(
-                part.convert(part.take(rows[owners == owner] - self._starts[owner]), self.format)
-            )
+        owners = np.searchsorted(self._starts, rows, "right") - 1
+        pieces = [
+            take(self._parts[owner], rows[owners == owner] - self._starts[owner])
+            for owner in np.unique(owners)
+        ]
         if len(pieces) == 1:
-            return pieces[0] if self.format else np.asarray(pieces[0], self.dtype)
+            return pieces[0]
         return concatenate(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+
+
+def runs_of(formats: Array) -> list[Run]:
+    """Rows' formats as runs of equal ones."""
+    return [Run(form, len(list(rows))) for form, rows in itertools.groupby(formats.tolist())]
 
 
 def concatenate(pieces: abc.Sequence[Any]) -> Piece:

@@ -1,8 +1,8 @@
 """The inner loop of quantised products on Intel's tile registers (AMX).
 
-Only a block's integer sums come from the tiles, and those are exact. The chain over the blocks is
-that of `dots.py`. A tile multiplies bytes, so 16-bit activations go in two planes: their low bytes
-meet one copy of the weights, and their high bytes another.
+Only the integer sums come from the tiles, and those are exact. The chains are those of `terms.py`.
+A tile multiplies bytes. So the low and high bytes of 16-bit activations each meet a plane of their
+own, and weights that are wider than a byte are cut into two planes.
 """
 
 import ctypes
@@ -12,22 +12,18 @@ import sys
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
-from ...blocks import BLOCK
 from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from ..runtime.memory import GROUP
-from .chain import PANELS, Prefetcher, at, call_outlined
-from .dots import Dots, activation_words
+from .chain import PANELS, at
+from .dots import Dots, inner_loop
 
 ROWS = 16  # the rows of a tile register
-TILED = "+tiled"  # a suffix to a format's name that selects these instructions
 LINE = 64  # the bytes in a row of a tile register
-X_TILE, WEIGHT_TILES, SUM_TILES = 0, (1, 2), (3, 4, 5, 6)
+X_TILES, WEIGHT_TILES, SUM_TILES = (0, 7), (1, 2), (3, 4, 5, 6)
 ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA = 158, 0x1023, 18  # Linux's numbers
 
 
@@ -62,107 +58,92 @@ class Tiles:
         g.call(self.b, f"llvm.x86.{instruction}", ir.VoidType(), *operands)
 
 
-@intrinsic
-def tiled_dots(
-    typing: Any,
-    x: Any,
-    x_stride: Any,
-    rows: Any,
-    weights: Any,
-    gap: Any,
-    blocks: Any,
-    out: Any,
-    ahead: Any,
-    pace: Any,
-) -> Any:
-    """The form of `dots` for up to 16 rows."""
-    size, name = types.int64, weights.stored
-
-    def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        call_outlined(b, f"dots_{name}", args, lambda b, *a: _TiledDots(context, b, name).emit(*a))
-
-    return types.void(x, size, size, weights, size, size, out, ahead, size), emit
-
-
 class _TiledDots(Dots):
+    """Emits the inner loop for up to 16 rows.
+
+    Memory that a tile has written is slow to read at once. So the tiles work on the next stretch
+    while the sums of the current one are scaled.
+    """
+
     def __init__(self, context: Any, b: Builder, name: str) -> None:
         super().__init__(context, b, name)
-        self.lanes, self._tiles = LANES, Tiles(b)
-        self._groups = range(BLOCK // self.form.group)
-        self._depth = self.words // len(self._groups)  # words in a group
+        terms, self.lanes, self._tiles = self.terms, LANES, Tiles(b)
+        self._depth = min(terms.words // terms.groups, 16)  # the words in one tile product
         # An instruction's name says whether the activations, and then the weights, are signed.
-        self._planes = ("tdpbusd", "tdpbssd") if self.form.bits == 8 else ("tdpbsud",)
-        self._codes = self._tile_memory()
-        self._sums = self._tile_memory()
+        low = "tdpbusd" if self.form.bits == 8 else "tdpbsud"
+        self._products = (low, "tdpbssd")[-terms.planes :]
+        keys = itertools.product(range(PANELS), range(terms.groups), range(terms.planes))
+        self._sums = {key: cgutils.alloca_once(b, g.WORDS, ROWS) for key in keys}
+        turns = zip(self._sums, itertools.cycle(SUM_TILES))
+        self._sum_tiles, self._weight_tiles = dict(turns), itertools.cycle(WEIGHT_TILES)
 
     def emit(self, *args: Value) -> None:
-        x, x_stride, rows, weights, gap, blocks, out, ahead, pace = args
-        b, self.prefetch = self.b, Prefetcher(self.b, ahead, pace)
-        shapes = {X_TILE: (rows, 4 * self._depth)}
+        x, self._x_stride, self._rows, weights, gap, blocks, out, _, _ = args
+        b, terms = self.b, self.terms
+        shapes = dict.fromkeys(X_TILES, (self._rows, 4 * self._depth))
         shapes |= dict.fromkeys(WEIGHT_TILES, (g.I64(self._depth), LINE))
-        self._tiles.configure(shapes | dict.fromkeys(SUM_TILES, (rows, LINE)))
-        with cgutils.for_range(b, b.mul(rows, g.I64(PANELS))) as vector:
-            g.write(b, at(b, out, vector.index, LANES), g.floats(0.0))
+        self._tiles.configure(shapes | dict.fromkeys(SUM_TILES, (self._rows, LINE)))
 
-        def readers(block: Value) -> list[Any]:
-            return [self.reader(weights, gap, block, g.I64(i)) for i in range(0, GROUP, LANES)]
+        def stretch_at(nth: Value, panel: int) -> tuple[Value, list[Any]]:
+            """A stretch's activations, and a reader of each of its blocks in one panel."""
+            first, columns = b.mul(nth, g.I64(terms.blocks)), [g.I64(panel * LANES)]
+            places = (b.add(first, g.I64(block)) for block in range(terms.blocks))
+            readers = [self.readers(weights, gap, columns, place)[0] for place in places]
+            return at(b, x, nth, terms.stretch_words), readers
 
-        # A tile reads and writes memory slowly after other instructions have, so the next block's
-        # codes are laid out between the tiles' work and the use of their sums.
-        self._lay_out(readers(g.I64(0)))
-        with cgutils.for_range(b, blocks) as block:
-            first = at(b, x, block.index, activation_words(self.form))
-            self._sum_block(first, b.mul(x_stride, g.I64(4)))
-            with b.if_then(b.icmp_signed("<", following := b.add(block.index, g.I64(1)), blocks)):
-                self._lay_out(readers(following))
-            for group in self._groups:
-                factors = [self.factors(reader, group) for reader in readers(block.index)]
-                with cgutils.for_range(b, rows) as row:
-                    for panel in range(PANELS):
-                        total, place = (
-                            self._total(group, panel, row.index),
-                            at(b, out, panel * LANES),
-                        )
-                        row_x = at(b, first, row.index, x_stride)
-                        self.add_scaled(
-                            total, row_x, factors[panel], at(b, place, row.index, GROUP)
-                        )
+        for panel in range(PANELS):
+            self._multiply_tiles(panel, *stretch_at(g.I64(0), panel))
+            self._store_tiles(panel)
+        with cgutils.for_range(b, count := b.udiv(blocks, g.I64(terms.blocks))) as stretch:
+            goes_on = b.icmp_signed("<", following := b.add(stretch.index, g.I64(1)), count)
+            for panel in range(PANELS):
+                with b.if_then(goes_on):
+                    self._multiply_tiles(panel, *stretch_at(following, panel))
+                self._scale(panel, *stretch_at(stretch.index, panel), at(b, out, panel * LANES))
+                with b.if_then(goes_on):
+                    self._store_tiles(panel)
         self._tiles.emit("tilerelease")
         b.ret_void()
 
-    def _tile_memory(self) -> dict[tuple[int, ...], Value]:
-        """Room for a tile for each group, panel and plane."""
-        keys = itertools.product(self._groups, range(PANELS), range(len(self._planes)))
-        return {key: cgutils.alloca_once(self.b, g.WORDS, ROWS) for key in keys}
+    def _multiply_tiles(self, panel: int, x: Value, readers: list[Any]) -> None:
+        b, tiles, terms = self.b, self._tiles, self.terms
+        for x_tile, word in zip(X_TILES, range(0, terms.words, self._depth), strict=False):
+            if panel == 0:
+                tiles.move("tileloadd64", x_tile, at(b, x, word), b.mul(self._x_stride, g.I64(4)))
+            group, within = divmod(word, terms.words // terms.groups)
+            for plane, product in enumerate(self._products):
+                weight_tile, sum_tile = (
+                    next(self._weight_tiles),
+                    self._sum_tiles[panel, group, plane],
+                )
+                codes = readers[0].line(f"plane {plane}", word)
+                tiles.move("tileloadd64", weight_tile, codes, g.I64(LINE))
+                if within == 0:
+                    tiles.emit("tilezero", g.I8(sum_tile))
+                tiles.emit(product, *map(g.I8, (sum_tile, x_tile, weight_tile)))
 
-    def _lay_out(self, readers: list[Any]) -> None:
-        b = self.b
-        for word in range(self.words):
-            self.prefetch_for(word, GROUP)
-            group, line = divmod(word, self._depth)
-            for panel, reader in enumerate(readers):
-                planes = [codes := reader.word(word)]
-                if self.form.bits == 8:
-                    low = b.and_(codes, g.every(codes.type, 0xFF))
-                    planes = [low, b.shl(codes, g.every(codes.type, 8))]
-                for plane, values in enumerate(planes):
-                    g.write(b, at(b, self._codes[group, panel, plane], line), values)
+    def _store_tiles(self, panel: int) -> None:
+        for key, memory in self._sums.items():
+            if key[0] == panel:
+                self._tiles.move("tilestored64", self._sum_tiles[key], memory, g.I64(LINE))
 
-    def _sum_block(self, x: Value, stride: Value) -> None:
-        tiles, line = self._tiles, g.I64(LINE)
-        turns = itertools.cycle(zip(2 * WEIGHT_TILES, SUM_TILES, strict=True))
-        for group in self._groups:
-            tiles.move("tileloadd64", X_TILE, at(self.b, x, group * self._depth), stride)
-            for panel, (plane, product) in itertools.product(
-                range(PANELS), enumerate(self._planes)
-            ):
-                weight_tile, sum_tile = next(turns)
-                tiles.move("tileloadd64", weight_tile, self._codes[group, panel, plane], line)
-                tiles.emit("tilezero", g.I8(sum_tile))
-                tiles.emit(product, *map(g.I8, (sum_tile, X_TILE, weight_tile)))
-                tiles.move("tilestored64", sum_tile, self._sums[group, panel, plane], line)
+    def _scale(self, panel: int, x: Value, readers: list[Any], out: Value) -> None:
+        """Continue each row's chains with a stretch's stored sums."""
+        b, terms = self.b, self.terms
+        scales = [readers[0].scales(group) for group in range(terms.groups)]
+        offsets = [reader.offsets(group) for reader in readers for group in range(terms.offsets)]
+        with cgutils.for_range(b, self._rows) as row:
+            own, place = at(b, x, row.index, self._x_stride), at(b, out, row.index, GROUP)
+            value = g.read(b, place, g.FLOATS)
+            value = self.add_offsets(value, offsets, own) if terms.blocks > 1 else value
+            for group, scale in enumerate(scales):
+                planes = (self._sums[panel, group, plane] for plane in range(terms.planes))
+                low, *high = (b.load(at(b, plane, row.index)) for plane in planes)
+                total = b.add(low, b.shl(high[0], g.words(8))) if high else low
+                value = self.add_scaled(value, total, scale, own)
+                if terms.blocks == 1 and group == 0:
+                    value = self.add_offsets(value, offsets, own)
+            g.write(b, place, value)
 
-    def _total(self, group: int, panel: int, row: Value) -> Value:
-        b, planes = self.b, range(len(self._planes))
-        low, *high = (b.load(at(b, self._sums[group, panel, plane], row)) for plane in planes)
-        return b.add(low, b.shl(high[0], g.words(8))) if high else low
+
+tiled_dots = inner_loop(_TiledDots)

@@ -19,6 +19,7 @@ from ..runtime.simd import (
     cast_like,
     exp,
     first,
+    is_int8,
     lane_max,
     lane_sum,
     load,
@@ -27,6 +28,7 @@ from ..runtime.simd import (
     store,
 )
 from ..runtime.threads import share
+from .cache_scales import scale_scores, scale_weights, width_of
 from .chain import ROWS, chain, streams
 from .pointwise import softcap
 from .tiling import FOLLOWS, NEXT, NONE, POSITION, SEES_FROM, SEES_TO, SHARED, TILE_ROWS
@@ -134,7 +136,7 @@ def attend(
             top = tile[NEXT]
 
         cached_head = (kv_layers[leader] + layout[KV_INDEX]) * kv_heads + run // splits
-        head_start = cached_head * layout[NUM_BLOCKS] * block_size * dim
+        head_start = cached_head * layout[NUM_BLOCKS] * block_size * width_of(keys, dim)
         skipped = plan[leader * plan_stride + SEES_FROM] // 16 * 16
         pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + (GROUP if shared else 0) + 16
         scores = sums + (layout[TILE] * group * padded - skipped)  # indexed by position
@@ -215,12 +217,12 @@ def _key_panels(keys: Ptr, paging: tuple[Ptr, int, int], start: int, length: int
     Past the end the last run is repeated, and later masked.
     """
     table, block_size, dim = paging
-    last = (length - 1) // 16 * 16
+    last, width = (length - 1) // 16 * 16, width_of(keys, dim)
     return (
-        keys + slot_of(table, block_size, min(start, last)) * dim,
-        keys + slot_of(table, block_size, min(start + 16, last)) * dim,
-        keys + slot_of(table, block_size, min(start + 32, last)) * dim,
-        keys + slot_of(table, block_size, min(start + 48, last)) * dim,
+        keys + slot_of(table, block_size, min(start, last)) * width,
+        keys + slot_of(table, block_size, min(start + 16, last)) * width,
+        keys + slot_of(table, block_size, min(start + 32, last)) * width,
+        keys + slot_of(table, block_size, min(start + 48, last)) * width,
     )
 
 
@@ -244,14 +246,15 @@ def _score(
             lined, step = cast_like(spare + GROUP * dim, keys), GROUP
             panels = streams(lined, 16)
             for t in range(max(earliest - start, 0), min(GROUP, length - start)):
-                lane = t % block_size
-                key = keys + ((slot_of(table, block_size, start + t) - lane) * dim + lane)
-                for i in range(dim):
+                lane, width = t % block_size, width_of(keys, dim)
+                key = keys + ((slot_of(table, block_size, start + t) - lane) * width + lane)
+                for i in range(width):
                     lined[i * GROUP + t] = key[i * block_size]
         inputs, outputs = (q, q_stride, count), (scores + start, pitch, False)
-        _products(
-            inputs, (panels, min(length - start, GROUP), step, dim), outputs, ahead, 16, spare
-        )
+        columns = min(length - start, GROUP)
+        _products(inputs, (panels, columns, step, dim), outputs, ahead, 16, spare)
+        if is_int8(keys):
+            scale_scores(scores + start, pitch, count, panels, columns, step, dim)
 
 
 @helper
@@ -323,7 +326,7 @@ def _mix(
 ) -> None:
     """Continue the chains in `sums` over a run of positions."""
     (table, block_size, dim), (start, stop) = paging, seen
-    padded = (dim + GROUP - 1) // GROUP * GROUP
+    padded, width = (dim + GROUP - 1) // GROUP * GROUP, width_of(values, dim)
     while start < stop:
         slot, end = slot_of(table, block_size, start), (start | (block_size - 1)) + 1
         while (
@@ -332,9 +335,11 @@ def _mix(
             end += block_size  # adjacent blocks make one longer run
         end = min(end, stop, start + GROUP)
         following = slot_of(table, block_size, min(end, stop - 1))
+        if is_int8(values):
+            scale_weights(weights + start, pitch, count, values + slot * width, end - start, dim)
         for i in range(0, dim, GROUP):
-            v, n = values + (slot * dim + i), values + (following * dim + i)
+            v, n = values + (slot * width + i), values + (following * width + i)
             inputs, outputs = (weights + start, pitch, count), (sums + i, padded, True)
-            cached = (streams(v, 16), min(dim - i, GROUP), dim, end - start)
-            _products(inputs, cached, outputs, streams(n, 16), dim, spare)
+            cached = (streams(v, 16), min(dim - i, GROUP), width, end - start)
+            _products(inputs, cached, outputs, streams(n, 16), width, spare)
         start = end

@@ -1,16 +1,11 @@
-"""The inner loop of quantised products. `layouts.py` describes the weights.
+"""The inner loop of quantised products. `layouts.py` has the weights, and `terms.py` the sums.
 
-K is cut into blocks of 32. A block's dot product is taken in integers, so it is exact in any
-order and with any instructions. Each output is then one chain of multiply-adds over the blocks.
-
-Codes of 8 bits meet activations of 16, and shorter codes those of 8. A block of activations is its
-integers, and then the words that `Tail` names. Floats of 8 bits are no integers, and are widened
-into the usual chain.
+Floats of 8 bits are no integers, and are widened into the usual chain.
 """
 
-from enum import IntEnum
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -23,39 +18,17 @@ from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from ..runtime.memory import GROUP
 from .chain import Prefetcher, at, call_outlined, for_each_count
-from .layouts import FORMATS, BlockReader, format_named, span_type, zero_of
+from .expansion import ExpandedBlock
+from .layouts import BlockReader, format_named, span_type
+from .terms import EXPANDED, FUSED, terms_named
 
-Sums = dict[tuple[int, int], Value]  # keyed by row and register
+Sums: TypeAlias = dict[tuple[int, int], Value]  # keyed by row and register
+Readers: TypeAlias = Callable[[Value], list[Any]]  # for a block, a reader of each register
 
 ROWS = 4  # the most rows in one call
-FUSED = "+fused"  # a suffix to a format's name that selects the fused dot instructions
 # Multiply lanes, and add each pair of neighbours. By the lanes of 32 bits that a register has.
 PAIRS_OF_SHORTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 PAIRS_OF_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
-
-
-class Tail(IntEnum):
-    SCALE = 0
-    SUM = 1  # the negated float sum of the rounded activations, for the offsets
-    ZEROS = 2  # for each group, the integer that cancels its codes' zero
-
-
-class Factors(NamedTuple):
-    """The scales and any offsets of one group of a block, for a register of outputs."""
-
-    group: int
-    scales: Value
-    offsets: Value | None
-
-
-def integer_words(form: BlockFormat) -> int:
-    return 16 if form.bits == 8 else 8
-
-
-def activation_words(form: BlockFormat) -> int:
-    if form.table == "float8":
-        return BLOCK
-    return integer_words(form) + Tail.ZEROS + (BLOCK // form.group if zero_of(form) else 0)
 
 
 def lanes_of(context: Any) -> int:
@@ -75,194 +48,227 @@ def fused_instruction(context: Any, form: BlockFormat) -> str | None:
     return None
 
 
-@intrinsic
-def dots(
-    typing: Any,
-    x: Any,
-    x_stride: Any,
-    rows: Any,
-    weights: Any,
-    gap: Any,
-    blocks: Any,
-    out: Any,
-    ahead: Any,
-    pace: Any,
-) -> Any:
-    """out[row, 64] = x[row] @ four panels of weights, `gap` bytes apart. For each cache line that
-    it reads, it prefetches from one of `ahead`, which then moves on by `pace` bytes.
+def inner_loop(emitter: Callable[[Any, Builder, str], "Dots"]) -> Any:
+    """An intrinsic for out[row, 64] = x[row] @ four panels of weights, `gap` bytes apart.
+
+    With expanded weights, the chains continue from what `out` holds. Otherwise it prefetches from
+    one of `ahead` for each cache line that it reads, and that one then moves on by `pace` bytes.
     """
-    size, name = types.int64, weights.stored
 
-    def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        kind = _Float8Dots if format_named(name).table == "float8" else Dots
-        call_outlined(b, f"dots_{name}", args, lambda b, *a: kind(context, b, name).emit(*a))
+    @intrinsic
+    def dots(
+        typing: Any,
+        x: Any,
+        x_stride: Any,
+        rows: Any,
+        weights: Any,
+        gap: Any,
+        blocks: Any,
+        out: Any,
+        ahead: Any,
+        pace: Any,
+    ) -> Any:
+        size, name = types.int64, weights.stored
 
-    return types.void(x, size, size, weights, size, size, out, ahead, size), emit
+        def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
+            call_outlined(b, f"dots_{name}", args, lambda b, *a: emitter(context, b, name).emit(*a))
 
+        return types.void(x, size, size, weights, size, size, out, ahead, size), emit
 
-@intrinsic
-def round_block(typing: Any, x: Any, out: Any, weights: Any) -> Any:
-    """Write 32 floats as the block of activations that suits these weights."""
-    form = FORMATS[weights.stored]
-    words = integer_words(form)
-    limit = float(2 ** (words - 1) - 1)
-
-    def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        halves = [g.read(b, at(b, args[0], i), g.FLOATS) for i in (0, LANES)]
-        # Magnitudes are compared as integers. NaN is then the largest, so it reaches the scale.
-        sizes = [b.and_(b.bitcast(half, g.WORDS), g.words(0x7FFFFFFF)) for half in halves]
-        sizes = g.call(b, "llvm.smax.v16i32", g.WORDS, *sizes)
-        top = b.bitcast(g.call(b, "llvm.vector.reduce.smax.v16i32", g.I32, sizes), g.F32)
-        usable = b.fcmp_ordered(">", top, g.F32(2.0**-100))
-        factor = g.splat(b, b.select(usable, b.fdiv(g.F32(limit), top), g.F32(0)))
-        # Adding 1.5 * 2**23 rounds to an integer and leaves it in the low bits.
-        shifted = (b.fadd(b.fmul(half, factor), g.floats(12582912.0)) for half in halves)
-        whole = [b.sub(b.bitcast(half, g.WORDS), g.words(0x4B400000)) for half in shifted]
-        for i, half in enumerate(whole):
-            narrow = b.trunc(half, ir.VectorType(ir.IntType(words), LANES))
-            g.write(b, at(b, args[1], i * words // 2), narrow)
-
-        tail, scale = at(b, args[1], words), b.fdiv(top, g.F32(limit))
-        g.write(b, at(b, tail, Tail.SCALE), scale)
-        each = [
-            g.call(b, "llvm.vector.reduce.add.v16i32", g.I32, x) for x in (*whole, b.add(*whole))
-        ]
-        if form.offsets:
-            g.write(b, at(b, tail, Tail.SUM), b.fneg(b.fmul(b.sitofp(each[2], g.F32), scale)))
-        if zero := zero_of(form):
-            for group, total in enumerate(each[2:] if form.group == BLOCK else each[:2]):
-                g.write(b, at(b, tail, Tail.ZEROS + group), b.mul(total, g.I32(-zero)))
-
-    return types.void(x, out, weights), emit
+    return dots
 
 
 @intrinsic
 def read_block(typing: Any, strip: Any, block: Any, column: Any, out: Any) -> Any:
     """Write one output's 32 weights as floats."""
-    form = FORMATS[strip.stored]
+    form = format_named(strip.stored)
 
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
         reader = BlockReader(context, b, form, args[0], args[1], args[2], lanes=LANES)
         if form.table == "float8":
             for k in range(BLOCK):
-                g.write(
-                    b,
-                    at(b, args[3], k),
-                    b.extract_element(reader.floats(k, reader.scales(0)), g.I32(0)),
-                )
+                weights = reader.floats(k, reader.scales(0))
+                g.write(b, at(b, args[3], k), b.extract_element(weights, g.I32(0)))
             return
-        each = BLOCK // integer_words(form)
-        for word in range(integer_words(form)):
-            codes = reader.word(word)
-            levels = g.pick(b, codes, codes, range(each))
-            levels = b.sub(levels, g.every(levels.type, zero_of(form)))
-            scales = reader.scales(word * each // form.group)
-            values = b.sitofp(levels, ir.VectorType(g.F32, each))
+        each = 2 if form.bits == 8 else 4
+        for k in range(0, BLOCK, each):
+            levels, scales = reader.word(k // each, 0), reader.scales(k // form.group)
+            values = b.sitofp(g.pick(b, levels, levels, range(each)), ir.VectorType(g.F32, each))
             values = b.fmul(g.pick(b, scales, scales, [0] * each), values)
             if form.offsets:
-                values = b.fsub(values, g.pick(b, reader.offsets(), scales, [0] * each))
-            g.write(b, at(b, args[3], word * each), values)
+                offsets = reader.offsets(k // form.offset_group)
+                values = b.fsub(values, g.pick(b, offsets, offsets, [0] * each))
+            g.write(b, at(b, args[3], k), values)
 
     return types.void(strip, types.int64, types.int64, out), emit
 
 
 class Dots:
-    """Emits the body of `dots`.
-
-    It works in the CPU's native registers, each of which holds `lanes` outputs.
-    """
+    """Emits the inner loop for the CPU's native registers, each of which holds `lanes` outputs."""
 
     def __init__(self, context: Any, b: Builder, name: str) -> None:
-        self.context, self.b, self.form = context, b, format_named(name)
-        self.fused = fused_instruction(context, self.form) if name.endswith(FUSED) else None
-        self.lanes, self.words = lanes_of(context), integer_words(self.form)
+        self.context, self.b, self.terms = context, b, terms_named(name)
+        self.form, self.lanes, self.is_expanded = (
+            self.terms.form,
+            lanes_of(context),
+            EXPANDED in name,
+        )
+        self.fused = fused_instruction(context, self.form) if FUSED in name else None
         self.accumulators = 16 if self.lanes == 16 or g.has_feature(context, "neon") else 8
+        # Only VNNI takes codes above 127. Other instructions take their two halves in turn.
+        is_vnni = "vpdpbusd" in (self.fused or "")
+        self.halves = self.form.bits < 8 and len(self.terms.levels) > 128 and not is_vnni
 
     def emit(self, *args: Value) -> None:
         x, x_stride, rows, weights, gap, blocks, out, ahead, pace = args
-        b, form, self.prefetch = self.b, self.form, Prefetcher(self.b, ahead, pace)
-        reader = partial(self.reader, weights, gap)
+        b, terms, self.prefetch = self.b, self.terms, Prefetcher(self.b, ahead, pace)
 
         def tile(count: int) -> None:
-            width = min(self.lanes << (self.accumulators // count).bit_length() - 1, GROUP)
-            for i in range(0, count * GROUP, LANES):
+            fitting = self.accumulators // count // (2 if self.halves else 1)
+            width = min(self.lanes << fitting.bit_length() - 1, GROUP)
+            for i in range(0, 0 if self.is_expanded else count * GROUP, LANES):
                 g.write(b, at(b, out, i), g.floats(0.0))
-            with cgutils.for_range(b, blocks) as block:
-                first = at(b, x, block.index, activation_words(form))
+            with cgutils.for_range(b, b.udiv(blocks, g.I64(terms.blocks))) as stretch:
+                first = at(b, x, stretch.index, terms.stretch_words)
                 xs = [at(b, first, row, x_stride) for row in range(count)]
                 with cgutils.for_range(b, g.I64(GROUP // width)) as part:
                     i = b.mul(part.index, g.I64(width))
-                    columns = (b.or_(i, g.I64(j)) for j in range(0, width, self.lanes))
-                    self._add_block(xs, [reader(block.index, x) for x in columns], at(b, out, i))
+                    columns = [b.or_(i, g.I64(j)) for j in range(0, width, self.lanes)]
+                    readers = partial(self.readers, weights, gap, columns)
+                    if terms.blocks == 1:
+                        self._add_block(xs, readers(stretch.index), at(b, out, i))
+                    else:
+                        self._add_stretch(xs, readers, stretch.index, at(b, out, i))
 
         for_each_count(b, rows, ROWS, tile)
 
-    def reader(self, weights: Value, gap: Value, block: Value, column: Value) -> BlockReader:
-        b = self.b
-        strip, first = (
-            at(b, weights, b.udiv(column, g.I64(LANES)), gap),
-            b.urem(column, g.I64(LANES)),
-        )
-        return BlockReader(self.context, b, self.form, strip, block, first, self.lanes)
+    def readers(self, weights: Value, gap: Value, columns: list[Value], block: Value) -> list[Any]:
+        b, found = self.b, list[Any]()
+        for column in columns:
+            strip = at(b, weights, b.udiv(column, g.I64(LANES)), gap)
+            place = (strip, block, b.urem(column, g.I64(LANES)), self.lanes)
+            if self.is_expanded:
+                found.append(ExpandedBlock(b, self.terms, *place))
+            else:
+                found.append(BlockReader(self.context, b, self.form, *place))
+        return found
 
-    def factors(self, reader: BlockReader, group: int) -> Factors:
-        offsets = reader.offsets() if self.form.offsets and group == 0 else None
-        return Factors(group, reader.scales(group), offsets)
+    def add_scaled(self, value: Value, total: Value, scales: Value, x: Value) -> Value:
+        """Continue a chain with one row's integer sums."""
+        scale = self.b.fmul(scales, self.tail(x, self.terms.scale_at, g.F32))
+        return self._fma(self.b.sitofp(total, scale.type), scale, value)
 
-    def add_scaled(self, total: Value, x: Value, factors: Factors, place: Value) -> None:
-        """Continue the chains at `place` with one row's integer sums of one group."""
-        b = self.b
-        if zero_of(self.form):
-            total = b.add(total, self._tail(x, Tail.ZEROS + factors.group, g.I32))
-        scale = b.fmul(factors.scales, self._tail(x, Tail.SCALE, g.F32))
-        value = self._fma(b.sitofp(total, scale.type), scale, g.read(b, place, scale.type))
-        if factors.offsets:
-            value = self._fma(factors.offsets, self._tail(x, Tail.SUM, g.F32), value)
-        g.write(b, place, value)
+    def add_offsets(self, value: Value, offsets: list[Value], x: Value) -> Value:
+        for nth, offset in enumerate(offsets, self.terms.sums_at):
+            value = self._fma(offset, self.tail(x, nth, g.F32), value)
+        return value
 
-    def _add_block(self, xs: list[Value], readers: list[BlockReader], out: Value) -> None:
-        b, groups = self.b, BLOCK // self.form.group
-        each = self.words // groups
-        for group in range(groups):
-            sums = self._multiply(xs, readers, range(group * each, (group + 1) * each))
+    def tail(self, x: Value, word: int, kind: Any) -> Value:
+        return g.splat(self.b, g.read(self.b, at(self.b, x, word), kind), self.lanes)
+
+    def _add_block(self, xs: list[Value], readers: list[Any], out: Value) -> None:
+        """Add a stretch of one block."""
+        b, terms = self.b, self.terms
+        for group in range(terms.groups):
+            zeros = [self._zeros(x, group) for x in xs]
+            sums = self._multiply(xs, readers, group, lambda row, i, zeros=zeros: zeros[row])
             for i, reader in enumerate(readers):
-                factors = self.factors(reader, group)
+                scales = reader.scales(group)
+                offsets = [reader.offsets(0)] if terms.offsets and group == 0 else []
                 for row, x in enumerate(xs):
                     place = at(b, out, row * GROUP + i * self.lanes)
-                    self.add_scaled(sums[row, i], x, factors, place)
+                    value = self.add_scaled(g.read(b, place, scales.type), sums[row, i], scales, x)
+                    g.write(b, place, self.add_offsets(value, offsets, x))
                 g.keep_order(b)  # or LLVM keeps all of `out` in registers, and spills them
 
-    def _multiply(self, xs: list[Value], readers: list[BlockReader], words: range) -> Sums:
-        """The 32-bit integer sums of a block.
+    def _add_stretch(self, xs: list[Value], readers: Readers, stretch: Value, out: Value) -> None:
+        """Add a stretch of several blocks."""
+        b, terms, first_block = self.b, self.terms, self.b.mul(stretch, g.I64(self.terms.blocks))
+        scales = [reader.scales(None) for reader in readers(first_block)]
+        keys = [(row, i) for i in range(len(scales)) for row in range(len(xs))]
+        places = {(row, i): at(b, out, row * GROUP + i * self.lanes) for row, i in keys}
+        starts = [self._zeros(x, 0 if terms.folds else None) for x in xs]
+        totals = {(row, i): cgutils.alloca_once_value(b, starts[row]) for row, i in keys}
+        with cgutils.for_range(b, g.I64(terms.blocks)) as nth:
+            own = readers(b.add(first_block, nth.index))
+            codes = [at(b, x, nth.index, terms.block_words) for x in xs]
+            for group in range(terms.groups):
+                if terms.folds:
+                    sums = self._multiply(codes, own, group, lambda *key: b.load(totals[key]))
+                else:
+                    zeros = [self._zeros(at(b, x, nth.index, terms.groups), group) for x in xs]
+                    sums = self._multiply(codes, own, group, lambda row, i, z=zeros: z[row])
+                    steps = [reader.step(group) for reader in own]
+                    for row, i in keys:
+                        sums[row, i] = b.add(b.load(totals[row, i]), b.mul(sums[row, i], steps[i]))
+                for key, total in sums.items():
+                    b.store(total, totals[key])
+            for i, reader in enumerate(own if terms.offsets else ()):
+                offsets = [reader.offsets(group) for group in range(terms.offsets)]
+                for row, x in enumerate(xs):
+                    value, tail = (
+                        g.read(b, places[row, i], scales[i].type),
+                        at(b, x, nth.index, terms.offsets),
+                    )
+                    g.write(b, places[row, i], self.add_offsets(value, offsets, tail))
+                g.keep_order(b)
+        for (row, i), place in places.items():
+            value = g.read(b, place, scales[i].type)
+            g.write(b, place, self.add_scaled(value, b.load(totals[row, i]), scales[i], xs[row]))
+
+    def _zeros(self, x: Value, group: int | None) -> Value:
+        """What a row's integer sums start from, so that the codes' zero cancels."""
+        if group is None or not self.terms.zero:
+            return g.every(ir.VectorType(g.I32, self.lanes), 0)
+        return self.tail(x, self.terms.zeros_at + group, g.I32)
+
+    def _multiply(
+        self, xs: list[Value], readers: list[Any], group: int, start: Callable[..., Value]
+    ) -> Sums:
+        """The 32-bit integer sums of one group of a block. Each adds `start(row, register)`.
 
         Short codes are summed in 16 bits for as long as they cannot overflow.
         """
-        b, sums, short = self.b, Sums(), Sums()
-        in_short = 2**15 // (2 * 127 * len(self.form.levels))
-        for nth, word in enumerate(words, 1):
+        b, terms, each = self.b, self.terms, self.terms.block_words // self.terms.groups
+        keys = [(row, i) for row in range(len(xs)) for i in range(len(readers))]
+        sums: list[Sums] = [{key: start(*key) for key in keys} if self.fused else {}, {}]
+        short: list[Sums] = [{}, {}]
+        in_short = 2**15 // (2 * 127 * (16 if self.halves else len(terms.levels)))
+        for nth, word in enumerate(range(group * each, (group + 1) * each), 1):
             self.prefetch_for(word, self.lanes * len(readers))
-            loaded = [reader.word(word) for reader in readers]
-            for row, x in enumerate(xs):
-                value = g.splat(b, g.read(b, at(b, x, word), g.I32), self.lanes)
-                for i, codes in enumerate(loaded):
+            loaded = [self._halves_of(reader.word(word, terms.zero)) for reader in readers]
+            for row, i in keys:
+                value = g.splat(b, g.read(b, at(b, xs[row], word), g.I32), self.lanes)
+                for half, codes in enumerate(loaded[i]):
                     operands = codes, b.bitcast(value, codes.type)
                     if self.fused:
-                        before = sums.get((row, i), g.every(value.type, 0))
-                        sums[row, i] = g.call(b, self.fused, value.type, before, *operands)
+                        before = sums[half].get((row, i), g.every(value.type, 0))
+                        sums[half][row, i] = g.call(b, self.fused, value.type, before, *operands)
                     else:
-                        self._add(short if in_short else sums, (row, i), self._pairs(*operands))
-            if short and (nth % in_short == 0 or nth == len(words)):
-                for key, total in short.items():
-                    self._add(sums, key, self._pairs(total, g.every(total.type, 1)))
-                short.clear()
-        return sums
+                        pairs = self._pairs(*operands)
+                        self._add((short if in_short else sums)[half], (row, i), pairs)
+            if short[0] and (nth % in_short == 0 or nth == each):
+                for half, totals in enumerate(short):
+                    for key, total in totals.items():
+                        self._add(sums[0], key, self._pairs(total, g.every(total.type, 16**half)))
+                    totals.clear()
+        for key, high in sums[1].items():
+            sums[0][key] = b.add(sums[0][key], b.shl(high, g.every(high.type, 4)))
+        return sums[0] if self.fused else {key: b.add(x, start(*key)) for key, x in sums[0].items()}
+
+    def _halves_of(self, codes: Value) -> list[Value]:
+        if not self.halves:
+            return [codes]
+        return [
+            self.b.and_(codes, g.every(codes.type, 15)),
+            self.b.lshr(codes, g.every(codes.type, 4)),
+        ]
 
     def prefetch_for(self, word: int, outputs: int) -> None:
-        """Spreads a block's prefetches over its words."""
-        lines = ceil_div(
-            span_type(self.form).itemsize * BLOCK * outputs, self.form.span * LANES * 64
-        )
-        for _ in range((word + 1) * lines // self.words - word * lines // self.words):
+        """Spread a block's prefetches over its words."""
+        size, words = span_type(self.form).itemsize * BLOCK * outputs, self.terms.block_words
+        lines = 0 if self.is_expanded else ceil_div(size, self.form.span * LANES * 64)
+        for _ in range((word + 1) * lines // words - word * lines // words):
             self.prefetch()
 
     def _add(self, sums: Sums, key: tuple[int, int], term: Value) -> None:
@@ -281,17 +287,13 @@ class Dots:
     def _fma(self, x: Value, y: Value, z: Value) -> Value:
         return g.call(self.b, f"llvm.fma.v{self.lanes}f32", x.type, x, y, z)
 
-    def _tail(self, x: Value, word: int, kind: Any) -> Value:
-        return g.splat(self.b, g.read(self.b, at(self.b, x, self.words + word), kind), self.lanes)
-
 
 class _Float8Dots(Dots):
     def __init__(self, context: Any, b: Builder, name: str) -> None:
         super().__init__(context, b, name)
         self.accumulators, self.lanes = max(self.accumulators * self.lanes // LANES, ROWS), LANES
-        self.words = BLOCK
 
-    def _add_block(self, xs: list[Value], readers: list[BlockReader], out: Value) -> None:
+    def _add_block(self, xs: list[Value], readers: list[Any], out: Value) -> None:
         b, scales = self.b, [reader.scales(0) for reader in readers]
         places = {
             (row, i): at(b, out, row * GROUP + i * LANES)
@@ -308,3 +310,10 @@ class _Float8Dots(Dots):
                     sums[row, i] = g.pin(self.context, b, total)
         for key, place in places.items():
             g.write(b, place, sums[key])
+
+
+def _emitter(context: Any, b: Builder, name: str) -> Dots:
+    return (_Float8Dots if format_named(name).table == "float8" else Dots)(context, b, name)
+
+
+dots = inner_loop(_emitter)

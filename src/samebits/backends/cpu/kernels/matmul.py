@@ -14,7 +14,7 @@ from ..runtime.program import run_once
 from ..runtime.simd import Ptr, as_int64, cast_like, is_bfloat16, load, splat, store
 from ..runtime.threads import Threads, share
 from .chain import PANELS, ROWS, chain, streams
-from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
+from .products import Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
 
 RUN = 512  # values of k that a few tiles finish together, while those weights are in cache
 FEW = 8
@@ -31,7 +31,7 @@ class PlainWeights:
     @staticmethod
     def shape(spec: MatrixSpec) -> tuple[int, ...]:
         return (
-            PANELS,
+            spec.experts * PANELS,
             count_groups(spec),
             round_up(spec.inputs, 2 if spec.dtype == BFLOAT16 else 1),
             16,
@@ -74,21 +74,20 @@ def multiply(
     items: tuple[int, int],
     inputs: Inputs,
     weights: Layout,
-    chosen: Chosen,
     ending: Ending,
     scratch: Ptr,
 ) -> None:
-    (start, stop), (x, x_stride, rows), (weight, groups, depth, size) = items, inputs, weights
-    first_group, count, following = chosen
+    (start, stop), (x, x_stride, rows) = items, inputs
+    weight, groups, depth, size, following = weights
     tiles, gap = (rows + ROWS - 1) // ROWS, groups * size
     pace = (16 + tiles - 1) // tiles
     run = min(RUN, depth) if tiles <= FEW else depth
     for group in range(start // tiles, (stop + tiles - 1) // tiles):
         for k in range(0, depth, run):
-            w, length = weight + ((first_group + group) * size + k * 16), min(run, depth - k)
+            w, length = weight + (group * size + k * 16), min(run, depth - k)
             next_run = w + run * 16
-            if group == count - 1 and k + length == depth:
-                next_run = weight + following * size
+            if group == groups - 1 and k + length == depth:
+                next_run = following
             for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
                 # Each tile fetches its part of the next run, so memory never falls idle.
                 ahead = next_run + min(tile * pace, 16 - pace) * length
@@ -111,7 +110,7 @@ def multiply(
                     pace,
                 )
                 if k + length == depth:
-                    finish(sums, top, bottom, first_group, group, ending)
+                    finish(sums, top, bottom, group, ending)
 
 
 linear = linear_kernel(multiply, ROWS)

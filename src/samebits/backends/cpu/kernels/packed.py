@@ -25,7 +25,7 @@ from .packing import (
     packed_chain,
     unpack,
 )
-from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
+from .products import Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
 
 K_BYTES = UNIT_BYTES // UNIT_DEPTH  # bytes for each value of k
 BLOCK_BYTES = HEADER_BYTES + RUN * K_BYTES
@@ -37,12 +37,12 @@ MAX_PATCHES = 1 / 200
 class PackedWeights:
     def __init__(self, spec: MatrixSpec, arena: Arena) -> None:
         self.data = arena.take(self.shape(spec), np.uint8)
-        _, groups, size = self.data.shape
+        panels, groups, size = self.data.shape
         self.pointer, self.layout = Formatted(self.data, "packed"), (groups, spec.inputs, size)
         self.linear, self.embed = linear, embed
         self.scratch_bytes = 4 * SUMS + 2 * PANELS * (16 * spec.inputs + PADDING)
-        self._patches = np.empty(PANELS * groups, object)  # what each strip's headers point into
-        self._patch_counts = np.zeros(PANELS * groups, np.int64)
+        self._patches = np.empty(panels * groups, object)  # what each strip's headers point into
+        self._patch_counts = np.zeros(panels * groups, np.int64)
 
     @staticmethod
     def suits(spec: MatrixSpec) -> bool:
@@ -50,8 +50,8 @@ class PackedWeights:
 
     @staticmethod
     def shape(spec: MatrixSpec) -> tuple[int, ...]:
-        blocks = ceil_div(spec.inputs, RUN)
-        return PANELS, count_groups(spec), blocks * HEADER_BYTES + spec.inputs * K_BYTES
+        size = ceil_div(spec.inputs, RUN) * HEADER_BYTES + spec.inputs * K_BYTES
+        return spec.experts * PANELS, count_groups(spec), size
 
     @property
     def packs_well(self) -> bool:
@@ -71,8 +71,27 @@ class PackedWeights:
         self._pack(threads, strips, plain, sources, step=16)
 
     def unpack_into(self, threads: Threads, plain: Array) -> None:
-        groups, depth, size = self.layout
-        run_once(threads, _unpack, threads.count, self.pointer, PANELS * groups, depth, size, plain)
+        (_, depth, size), strips = self.layout, len(self._patches)
+        run_once(threads, _unpack, threads.count, self.pointer, strips, depth, size, plain)
+
+    def image(self) -> list[Array]:
+        """The data and then its patches, for a file. The storage is of no use afterwards."""
+        # A strip of padding has never been written, and has no patches.
+        arrays = {id(patches): patches for patches in self._patches if patches is not None}
+        ends = self.data.nbytes + np.cumsum([patches.nbytes for patches in arrays.values()])
+        moves = {
+            key: self.data.ctypes.data + end - patches.nbytes - patches.ctypes.data
+            for (key, patches), end in zip(arrays.items(), ends, strict=True)
+        }
+        headers = self._headers(np.arange(len(self._patches)))
+        by_strip = np.array([moves.get(id(patches), 0) for patches in self._patches])
+        self.data.ravel().view(np.int64)[(headers + OTHER_PATCHES) // 8] += by_strip[:, None]
+        return [self.data, *arrays.values()]
+
+    def _headers(self, strips: Array) -> Array:
+        """The first byte of each block of these strips."""
+        _, depth, size = self.layout
+        return strips[:, None] * size + np.arange(ceil_div(depth, RUN)) * BLOCK_BYTES
 
     def _pack(
         self, threads: Threads, strips: Array, weights: Array, sources: Array, step: int
@@ -91,9 +110,9 @@ class PackedWeights:
             [strip_room[:n] for strip_room, n in zip(room, lengths, strict=True)]
         )
         starts = counts.cumsum().reshape(counts.shape) - counts
-        headers = strips[:, None] * size + np.arange(blocks) * BLOCK_BYTES
-        addresses = self.data.ravel().view(np.int64)
-        addresses[(headers + OTHER_PATCHES) // 8] = patches.ctypes.data + 4 * (starts + 1)
+        headers = self._headers(strips)
+        distances = patches.ctypes.data + 4 * (starts + 1) - (self.data.ctypes.data + headers)
+        self.data.ravel().view(np.int64)[(headers + OTHER_PATCHES) // 8] = distances
         self._patch_counts[strips] = lengths - blocks
         for index in strips:
             self._patches[index] = patches
@@ -193,7 +212,6 @@ def multiply(
     items: tuple[int, int],
     inputs: Inputs,
     weights: Layout,
-    chosen: Chosen,
     ending: Ending,
     scratch: Ptr,
 ) -> None:
@@ -201,8 +219,8 @@ def multiply(
 
     The first tile unpacks the weights, and later tiles reuse them.
     """
-    (start, stop), (x, x_stride, rows), (weight, groups, depth, size) = items, inputs, weights
-    first_group, count, following = chosen
+    (start, stop), (x, x_stride, rows) = items, inputs
+    weight, groups, depth, size, following = weights
     tiles, gap = (rows + ROWS - 1) // ROWS, groups * size
     pace = (K_BYTES + tiles - 1) // tiles
     run, plain = RUN if tiles <= FEW else depth, as_bfloat16(scratch + SUMS)
@@ -211,10 +229,10 @@ def multiply(
         # If there are several tiles, each has at least three rows.
         first_tile = max(start - group * tiles, 0)
         for k in range(0, depth, run):
-            w = weight + ((first_group + group) * size + k // RUN * BLOCK_BYTES)
+            w = weight + (group * size + k // RUN * BLOCK_BYTES)
             length, next_run = min(run, depth - k), w + (BLOCK_BYTES if tiles <= FEW else size)
-            if group == count - 1 and k + length == depth:
-                next_run = weight + following * size
+            if group == groups - 1 and k + length == depth:
+                next_run = following
             for tile in range(first_tile, min(stop - group * tiles, tiles)):
                 ahead = next_run + min(tile * pace, K_BYTES - pace) * length
                 top, bottom = share(tile, tiles, rows)
@@ -248,7 +266,7 @@ def multiply(
                             (streams(ahead + i * pace, gap), pace),
                         )
                 if k + length == depth:
-                    finish(sums, top, bottom, first_group, group, ending)
+                    finish(sums, top, bottom, group, ending)
 
 
 linear = linear_kernel(multiply, ROWS)

@@ -23,7 +23,7 @@ from ..runtime.memory import GROUP
 from .chain import Chain, Sums, at, call_outlined
 
 UNIT, UNIT_DEPTH, UNIT_BYTES = 64, 4, 96  # its weights, its values of k, and its size
-# After the table, a header has the first patch and the address of the others.
+# After the table, a header has the first patch, and the distance from the header to the others.
 FIRST_PATCH, OTHER_PATCHES, HEADER_BYTES = 16, 24, 32
 TABLE, BYTES = ir.VectorType(g.I8, 16), ir.VectorType(g.I8, 32)
 # The order of a line's bytes, in which x86 and Arm both interleave two vectors quickest.
@@ -38,7 +38,8 @@ class Unpacker:
         self._unit = cgutils.alloca_once_value(b, self._at(HEADER_BYTES))
         self._patch, self._due = cgutils.alloca_once(b, g.I32), cgutils.alloca_once(b, g.I64)
         self._await(g.read(b, self._at(FIRST_PATCH), g.I32))
-        others = g.read(b, self._at(OTHER_PATCHES), g.I32.as_pointer())
+        distance = g.read(b, self._at(OTHER_PATCHES), g.I64)
+        others = b.inttoptr(b.add(b.ptrtoint(block, g.I64), distance), g.I32.as_pointer())
         self._others = cgutils.alloca_once_value(b, others)
         g.prefetch(b, b.gep(others, [g.I64(16)]))
 

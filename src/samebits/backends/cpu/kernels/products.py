@@ -1,9 +1,8 @@
 """What every matrix product shares, however its weights are stored.
 
 Outputs are computed in groups of 64, as four panels of 16. A strip is one panel of one group, along
-all of K. Strips are stored as [panel, group], so a product reads four long streams. In a gated
-weight each group holds 32 outputs of the first half and then the 32 that they multiply. Each expert
-has whole groups of its own.
+all of K. Strips are stored as [expert, panel, group], so a product reads four long streams. In a
+gated weight each group holds 32 outputs of the first half and then the 32 that they multiply.
 """
 
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from ..runtime.jit import helper
 from ..runtime.memory import GROUP, round_up
 from ..runtime.simd import Ptr, load, maximum, minimum, splat, store
 from ..runtime.threads import share
+from .chain import PANELS
 from .lora import add_raised
 from .pointwise import gelu, gelu_tanh, times_sigmoid
 
@@ -27,11 +27,9 @@ ACTIVATIONS = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "rel
 # are none; the bias; the mode and its constants; the residual; and the output and its stride.
 Ending: TypeAlias = tuple[Ptr, int, Ptr, int, Ptr, Ptr, Ptr, int]
 Inputs: TypeAlias = tuple[Ptr, int, int]  # the activations, their stride and their rows
-Layout: TypeAlias = tuple[
-    Ptr, int, int, int
-]  # the weight, its groups, its depth and a strip's size
-# The first of a weight's groups that are used, their count, and the group that is read after them.
-Chosen: TypeAlias = tuple[int, int, int]
+# An expert's weights, its groups, their depth, a strip's size, and the weights that are read next.
+Layout: TypeAlias = tuple[Ptr, int, int, int, Ptr]
+ABSENT = -1  # the offset of an expert that a product passes over
 
 
 def mode_of(spec: MatrixSpec, has_residual: bool) -> tuple[int, Array]:
@@ -47,31 +45,34 @@ def mode_of(spec: MatrixSpec, has_residual: bool) -> tuple[int, Array]:
     return mode, constants
 
 
-def columns(spec: MatrixSpec) -> Array:
-    """The stored column of each output."""
-    within = np.arange(spec.outputs)
+def columns(spec: MatrixSpec, rows: Array | None = None) -> Array:
+    """The stored column of each of these rows: by default, of all."""
+    rows = np.arange(spec.experts * spec.outputs) if rows is None else rows
+    experts, within = np.divmod(rows, spec.outputs)
     if spec.gated:
         side, index = np.divmod(within, spec.outputs // 2)
         within = index // HALF * GROUP + side * HALF + index % HALF
-    firsts = np.arange(spec.experts) * (count_groups(spec) // spec.experts * GROUP)
-    return (firsts[:, None] + within).ravel()
+    return np.asarray(experts * (count_groups(spec) * GROUP) + within)
 
 
 @helper
 def strip(column: int, groups: int) -> int:
-    """Which [panel, group] holds a stored column."""
-    return column % GROUP // 16 * groups + column // GROUP
+    """Which [expert, panel, group] holds a stored column. `groups` counts one expert's."""
+    expert, group = column // GROUP // groups, column // GROUP % groups
+    return (expert * PANELS + column % GROUP // 16) * groups + group
 
 
 def count_groups(spec: MatrixSpec) -> int:
+    """The groups of one expert."""
     halves = 2 if spec.gated else 1
-    return spec.experts * halves * round_up(spec.outputs // halves, GROUP) // GROUP
+    return halves * round_up(spec.outputs // halves, GROUP) // GROUP
 
 
 def linear_kernel(multiply: Any, tile_rows: int) -> Callable[..., None]:
     """The kernel around a storage's `multiply`, whose items are one tile of rows in one group.
 
     With several experts the rows are sorted by expert, and `starts` says where each one's begin.
+    `offsets` says how far after `weight` each expert's weights lie.
     """
 
     def linear(
@@ -81,6 +82,7 @@ def linear_kernel(multiply: Any, tile_rows: int) -> Callable[..., None]:
         rows: int,
         experts: int,
         starts: Ptr,
+        offsets: Ptr,
         x: Ptr,
         x_stride: int,
         weight: Ptr,
@@ -96,21 +98,21 @@ def linear_kernel(multiply: Any, tile_rows: int) -> Callable[..., None]:
         out: Ptr,
         stride: int,
     ) -> None:
-        each, tiles = groups // experts, 0
+        tiles, routing = 0, (experts, starts, offsets, rows)
         for expert in range(experts):
-            tiles += (_count_rows(starts, experts, expert, rows) + tile_rows - 1) // tile_rows
-        start, stop = share(task, tasks, each * tiles)
+            tiles += (_count_rows(routing, expert) + tile_rows - 1) // tile_rows
+        start, stop = share(task, tasks, groups * tiles)
         for expert in range(experts):
-            top, count = starts[expert], _count_rows(starts, experts, expert, rows)
-            items = each * ((count + tile_rows - 1) // tile_rows)
+            top, count = starts[expert], _count_rows(routing, expert)
+            items = groups * ((count + tile_rows - 1) // tile_rows)
             if max(start, 0) < min(stop, items):
-                to = out + top * stride
+                biases, to = bias + expert * groups * GROUP, out + top * stride
+                following = weight + offsets[_next_chosen(routing, expert)]
                 multiply(
                     (max(start, 0), min(stop, items)),
                     (x + top * x_stride, x_stride, count),
-                    (weight, groups, depth, size),
-                    (expert * each, each, _next_chosen(starts, experts, expert) * each),
-                    (lowered, lowered_stride, bias, mode, constants, residual, to, stride),
+                    (weight + offsets[expert], groups, depth, size, following),
+                    (lowered, lowered_stride, biases, mode, constants, residual, to, stride),
                     scratch,
                 )
             start, stop = start - items, stop - items
@@ -119,24 +121,27 @@ def linear_kernel(multiply: Any, tile_rows: int) -> Callable[..., None]:
 
 
 @helper
-def _count_rows(starts: Ptr, experts: int, expert: int, rows: int) -> int:
+def _count_rows(routing: tuple[int, Ptr, Ptr, int], expert: int) -> int:
+    experts, starts, offsets, rows = routing
+    if offsets[expert] == ABSENT:
+        return 0
     return rows if experts == 1 else starts[expert + 1] - starts[expert]
 
 
 @helper
-def _next_chosen(starts: Ptr, experts: int, expert: int) -> int:
+def _next_chosen(routing: tuple[int, Ptr, Ptr, int], expert: int) -> int:
     """The next expert that has rows. The last one is followed by itself."""
-    for later in range(expert + 1, experts):
-        if starts[later + 1] > starts[later]:
+    for later in range(expert + 1, routing[0]):
+        if _count_rows(routing, later):
             return later
     return expert
 
 
 @helper
-def finish(sums: Ptr, top: int, bottom: int, first_group: int, group: int, ending: Ending) -> None:
+def finish(sums: Ptr, top: int, bottom: int, group: int, ending: Ending) -> None:
     """Add the bias to a tile of sums, do what the mode says, and store it."""
     lowered, lowered_stride, biases, mode, constants, residual, out, stride = ending
-    bias = biases + (first_group + group) * GROUP
+    bias = biases + group * GROUP
     width = HALF if mode & GATED else GROUP
     for row in range(top, bottom):
         row_sums = sums + (row - top) * GROUP

@@ -11,27 +11,18 @@ from ...ops import Array, MatrixSpec
 from ..runtime.jit import section
 from ..runtime.memory import GROUP, Arena, round_up
 from ..runtime.program import Formatted
-from ..runtime.simd import (
-    Ptr,
-    first,
-    load,
-    splat,
-    store,
-)
+from ..runtime.simd import Ptr, cast_like, first, load, splat, store
 from ..runtime.threads import Threads, share
-from . import amx
 from .chain import PANELS, streams
-from .dots import (
-    ROWS,
-    dots,
-    read_block,
-    round_block,
-)
+from .dots import ROWS, dots, read_block
+from .expansion import ROOM_BYTES, RUN, expand, panel_bytes
 from .layouts import name_of, span_type, write_rows
-from .products import Chosen, Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
+from .products import Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
 from .rounding import quantize
+from .terms import round_stretch, stretch_sizes
 
-SCRATCH_BYTES = 4 * amx.ROWS * GROUP  # the sums of the tallest tile
+SHARING_ROWS = 512  # the most rows that share one expansion
+SCRATCH_BYTES = 4 * SHARING_ROWS * GROUP + ROOM_BYTES
 AHEAD = 1024  # bytes between a lone tile's loads and its prefetches
 
 
@@ -48,7 +39,7 @@ class QuantizedWeights:
     def shape(spec: MatrixSpec) -> tuple[int, ...]:
         assert spec.format
         spans = ceil_div(spec.inputs, spec.format.span)
-        return PANELS, count_groups(spec), spans * span_type(spec.format).itemsize
+        return spec.experts * PANELS, count_groups(spec), spans * span_type(spec.format).itemsize
 
     def write(self, threads: Threads, columns: Array, rows: Array | Blocks) -> None:
         groups, _, size = self.layout
@@ -68,67 +59,81 @@ def round_rows(
     x_stride: int,
     width: int,
     weight: Ptr,
-    words: int,
     out: Ptr,
     stride: int,
 ) -> None:
-    start, stop = share(task, tasks, rows)
+    (start, stop), (inputs, words) = share(task, tasks, rows), stretch_sizes(weight)
     for row in range(start, stop):
-        for k in range(0, width, BLOCK):
-            block = x + (row * x_stride + k)
-            if width - k < BLOCK:  # what lies past the width must not reach the scale
-                for i in range(0, BLOCK, 16):
-                    store(scratch + i, first(load(block + i), width - k - i, 0.0))
-                block = scratch
-            round_block(block, out + (row * stride + k // BLOCK * words), weight)
+        for k in range(0, width, inputs):
+            stretch = x + (row * x_stride + k)
+            if width - k < inputs:  # what lies past the width must not reach the scale
+                for i in range(0, inputs, 16):
+                    store(scratch + i, first(load(stretch + i), width - k - i, 0.0))
+                stretch = scratch
+            round_stretch(stretch, out + (row * stride + k // inputs * words), weight)
 
 
-def linear_around(dots: Any, tile_rows: int) -> Callable[..., None]:
-    """The quantised form of `matmul.linear`, around an inner loop that takes so many rows."""
+@section
+def multiply(
+    items: tuple[int, int], inputs: Inputs, weights: Layout, ending: Ending, scratch: Ptr
+) -> None:
+    """The quantised form of `matmul.multiply`. Each tile decodes the weights for itself."""
+    (start, stop), (x, x_stride, rows) = items, inputs
+    weight, groups, blocks, size, following = weights
+    tiles = (rows + ROWS - 1) // ROWS
+    pace, gap = (64 + tiles - 1) // tiles, groups * size
+    for group in range(start // tiles, (stop + tiles - 1) // tiles):
+        w = weight + group * size
+        next_group = following if group == groups - 1 else w + size
+        for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
+            # Each tile fetches its part of the next group, so memory never falls idle.
+            ahead = next_group + min(tile * pace, 64 - pace) * size // 64
+            if tiles == 1:
+                ahead = w + AHEAD
+            top, bottom = share(tile, tiles, rows)
+            part = x + top * x_stride
+            dots(part, x_stride, bottom - top, w, gap, blocks, scratch, streams(ahead, gap), pace)
+            finish(scratch, top, bottom, group, ending)
+
+
+linear = linear_kernel(multiply, ROWS)
+
+
+def expanding_linear(dots: Any, tile_rows: int) -> Callable[..., None]:
+    """The kernel in which tiles share expanded weights. Its inner loop takes so many rows."""
 
     @section
     def multiply(
-        items: tuple[int, int],
-        inputs: Inputs,
-        weights: Layout,
-        chosen: Chosen,
-        ending: Ending,
-        scratch: Ptr,
+        items: tuple[int, int], inputs: Inputs, weights: Layout, ending: Ending, scratch: Ptr
     ) -> None:
-        (start, stop), (x, x_stride, rows), (weight, groups, blocks, length) = (
-            items,
-            inputs,
-            weights,
+        (start, stop), (x, x_stride, rows) = items, inputs
+        weight, groups, blocks, size, following = weights
+        tiles, gap = (rows + tile_rows - 1) // tile_rows, groups * size
+        room, (inputs_each, words) = (
+            cast_like(scratch + SHARING_ROWS * GROUP, weight),
+            stretch_sizes(weight),
         )
-        first_group, count, following = chosen
-        tiles = (rows + tile_rows - 1) // tile_rows
-        pace, gap = (64 + tiles - 1) // tiles, groups * length
-        for group in range(start // tiles, (stop + tiles - 1) // tiles):
-            w = weight + (first_group + group) * length
-            next_group = weight + following * length if group == count - 1 else w + length
-            for tile in range(max(start - group * tiles, 0), min(stop - group * tiles, tiles)):
-                # Each tile fetches its part of the next group, so memory never falls idle.
-                ahead = next_group + min(tile * pace, 64 - pace) * length // 64
-                if tiles == 1:
-                    ahead = w + AHEAD
-                top, bottom = share(tile, tiles, rows)
-                dots(
-                    x + top * x_stride,
-                    x_stride,
-                    bottom - top,
-                    w,
-                    gap,
-                    blocks,
-                    scratch,
-                    streams(ahead, gap),
-                    pace,
-                )
-                finish(scratch, top, bottom, first_group, group, ending)
+        while start < stop:
+            group, first_tile = start // tiles, start % tiles
+            count = min(tiles - first_tile, stop - start, SHARING_ROWS // tile_rows)
+            w, top = weight + group * size, first_tile * tile_rows
+            bottom = min(top + count * tile_rows, rows)
+            for i in range(0, (bottom - top) * GROUP, 16):
+                store(scratch + i, splat(0.0))
+            for block in range(0, blocks, RUN):
+                length = min(RUN, blocks - block)
+                ahead = streams(w + (block + length) * size // blocks, gap)
+                if block + length == blocks and group == groups - 1:
+                    ahead = streams(following, gap)
+                expand(w, gap, block, length, room, ahead)
+                for row in range(top, bottom, tile_rows):
+                    part = x + (row * x_stride + block * BLOCK // inputs_each * words)
+                    height, sums = min(tile_rows, bottom - row), scratch + (row - top) * GROUP
+                    dots(part, x_stride, height, room, panel_bytes(room), length, sums, ahead, 0)
+            finish(scratch, top, bottom, group, ending)
+            start += count
 
     return linear_kernel(multiply, tile_rows)
-
-
-linear = linear_around(dots, ROWS)
 
 
 def embed(

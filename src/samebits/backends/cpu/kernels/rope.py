@@ -6,6 +6,7 @@ from ...ops import Array, Attention
 from ..runtime.simd import Ptr, cast_like, load, splat, store
 from ..runtime.threads import share
 from .attention import BLOCK_SIZE, DIM, HEADS, KV_HEADS, KV_INDEX, NUM_BLOCKS, slot_of
+from .cache_scales import narrow, width_of
 from .rowwise import inverse_rms
 
 QUERY, KEY, VALUE = range(3)
@@ -52,7 +53,7 @@ def rotate_and_cache(
     num_blocks, block_size = layout[NUM_BLOCKS], layout[BLOCK_SIZE]
     lanes, half, scale = min(block_size, 16), int(settings[ROTARY_DIM]) // 2, settings[SCALE]
     normed, turned = scratch, scratch + (dim + 16)
-    narrow = cast_like(scratch + 2 * (dim + 16), keys)
+    stored, width = cast_like(scratch + 2 * (dim + 16), keys), width_of(keys, dim)
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
         cos, sin = rotations + row * 2 * half, rotations + (row * 2 + 1) * half
@@ -78,14 +79,13 @@ def rotate_and_cache(
                     for i in range(0, dim, 16):  # the next head overwrites what spills
                         store(queries + (row * stride + head * dim + i), load(x + i) * splat(scale))
                     continue
-                for i in range(0, dim, 16):
-                    store(narrow + i, load(x + i))
+                narrow(x, dim, stored)
                 cached_head = (kv_layers[row] + layout[KV_INDEX]) * kv_heads + head
                 place = cached_head * num_blocks * block_size + slot
                 if part == KEY:
-                    key = keys + ((place - slot % lanes) * dim + slot % lanes)
-                    for i in range(dim):
-                        key[i * lanes] = narrow[i]
+                    key = keys + ((place - slot % lanes) * width + slot % lanes)
+                    for i in range(width):
+                        key[i * lanes] = stored[i]
                 else:
-                    for i in range(dim):
-                        values[place * dim + i] = narrow[i]
+                    for i in range(width):
+                        values[place * width + i] = stored[i]

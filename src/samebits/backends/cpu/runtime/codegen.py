@@ -3,6 +3,7 @@
 from collections import abc
 from typing import Any, TypeAlias
 
+import xxhash
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -139,6 +140,9 @@ def pick(b: Builder, x: Value, y: Value, indices: abc.Iterable[int]) -> Value:
 def look_up(context: Any, b: Builder, table: Value, codes: Value) -> Value:
     """The entry in a table of 16 bytes for each of 16, 32 or 64 codes from 0 to 15."""
     count = codes.type.count
+    if count == 64 and has_feature(context, "avx512bw"):
+        tables = pick(b, table, table, (i % 16 for i in range(64)))
+        return call(b, "llvm.x86.avx512.pshuf.b.512", codes.type, tables, codes)
     if count > (32 if has_feature(context, "avx2") else 16):
         halves = (pick(b, codes, codes, range(i, i + count // 2)) for i in (0, count // 2))
         low, high = (look_up(context, b, table, half) for half in halves)
@@ -157,6 +161,26 @@ def look_up(context: Any, b: Builder, table: Value, codes: Value) -> Value:
     return found
 
 
+def constant_words(b: Builder, table: Any) -> Value:
+    """A pointer to a copy, within the kernel, of a NumPy array of 32-bit words."""
+    name = f"samebits_table_{xxhash.xxh3_64_hexdigest(table.tobytes())}"
+    if name not in b.module.globals:
+        cgutils.global_constant(b.module, name, ir.ArrayType(I32, len(table))(table.tolist()))
+    return b.bitcast(b.module.globals[name], I32.as_pointer())
+
+
+def gather(
+    b: Builder, start: Value, indices: Value, mask: Value = None, others: Value = None
+) -> Value:
+    """The 32-bit word at start + index, for each index. Lanes outside `mask` come from `others`."""
+    count, pointers = indices.type.count, b.gep(start, [I32(0)], inbounds=True)
+    # llvmlite's builder takes no vector as an index.
+    pointers.indices, pointers.type = [indices], ir.VectorType(start.type, count)
+    mask = mask or every(ir.VectorType(ir.IntType(1), count), 1)
+    operands = pointers, I32(1), mask, others or indices.type(None)
+    return call(b, f"llvm.masked.gather.v{count}i32.v{count}p0", indices.type, *operands)
+
+
 def widen(context: Any, b: Builder, pointer: Value, stored: str, count: int = LANES) -> Value:
     """Load `count` numbers as float32, which is exact."""
     if count < LANES:  # LLVM loads only those that are kept
@@ -164,6 +188,8 @@ def widen(context: Any, b: Builder, pointer: Value, stored: str, count: int = LA
         return pick(b, whole, whole, range(count))
     if stored == "float32":
         return read(b, pointer, FLOATS)
+    if stored == "int8":
+        return b.sitofp(b.sext(read(b, pointer, ir.VectorType(I8, LANES)), WORDS), FLOATS)
     if stored == "bfloat16":
         return b.bitcast(b.shl(b.zext(read(b, pointer, SHORTS), WORDS), words(16)), FLOATS)
     return from_halves(context, b, read(b, pointer, SHORTS))

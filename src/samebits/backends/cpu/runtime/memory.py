@@ -41,7 +41,7 @@ def allocate(shape: tuple[int, ...], dtype: Any, huge_pages: bool = False) -> Ar
 
 
 def give_back(array: Array) -> None:
-    """Free the whole pages within an array from `allocate`. They read as zeros again."""
+    """Free the whole pages within an array. They read as zeros again, or as their mapped file."""
     start = round_up(array.ctypes.data, mmap.PAGESIZE)
     size = (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if size > 0:
@@ -51,9 +51,10 @@ def give_back(array: Array) -> None:
 class Arena:
     """Lays weights end to end on huge pages, in the order in which a forward pass reads them."""
 
-    def __init__(self, slab: int = SLAB) -> None:
+    def __init__(self, slab: int = SLAB, first: Array | None = None) -> None:
+        """`first` has bytes to hand out before any are allocated."""
         self._slab = slab
-        self._rest: Array = np.empty(0, np.uint8)
+        self._rest: Array = np.empty(0, np.uint8) if first is None else first
 
     def take(self, shape: tuple[int, ...], dtype: Any) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize

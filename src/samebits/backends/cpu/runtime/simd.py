@@ -67,9 +67,15 @@ def cast_like(typing: Any, pointer: Any, model: Any) -> Any:
     return model(pointer, model), plain(lambda b, x, y: b.bitcast(x, y.type))
 
 
-@intrinsic
-def is_bfloat16(typing: Any, pointer: Any) -> Any:
-    return types.boolean(pointer), plain(lambda b, _: ir.IntType(1)(pointer.stored == "bfloat16"))
+def _points_to(stored: str) -> Any:
+    @intrinsic
+    def test(typing: Any, pointer: Any) -> Any:
+        return types.boolean(pointer), plain(lambda b, _: ir.IntType(1)(pointer.stored == stored))
+
+    return test
+
+
+is_bfloat16, is_int8 = _points_to("bfloat16"), _points_to("int8")
 
 
 @intrinsic
@@ -80,8 +86,13 @@ def load(typing: Any, pointer: Any) -> Any:
 @intrinsic
 def store(typing: Any, pointer: Any, x: Any) -> Any:
     def emit(context: Any, b: Builder, sig: Any, args: Any) -> None:
-        narrow = pointer.stored == "float16"
-        g.write(b, args[0], g.to_halves(context, b, args[1]) if narrow else args[1])
+        x = args[1]
+        if pointer.stored == "float16":
+            x = g.to_halves(context, b, x)
+        elif pointer.stored == "int8":  # adding 1.5 * 2**23 leaves the nearest integer's low bits
+            x = b.bitcast(b.fadd(x, g.floats(12582912.0)), g.WORDS)
+            x = b.trunc(x, ir.VectorType(g.I8, LANES))
+        g.write(b, args[0], x)
 
     return types.void(pointer, VEC), emit
 
