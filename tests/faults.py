@@ -91,8 +91,8 @@ FAULTS = {
     ),
     "a team mixes its prefix twice": Fault(
         f"{KERNELS}/attention.py",
-        "latest = max(shortest + reach - window, shared)",
-        "latest = max(shortest + reach - window, 0)",
+        "max(bottom[SEES_FROM], shared)",
+        "max(bottom[SEES_FROM], 0)",
         "tests/ops/test_attend.py::test_rows_that_share_a_prefix_get_the_bits_that_they_get_alone",
     ),
     "a tile runs past its span": Fault(
@@ -103,7 +103,7 @@ FAULTS = {
     ),
     "padding reaches a quantised scale": Fault(
         f"{KERNELS}/quantized.py",
-        "if width - k < BLOCK:",
+        "if width - k < inputs:",
         "if width - k < 0:",
         "tests/ops/test_linear.py",
     ),
@@ -115,8 +115,8 @@ FAULTS = {
     ),
     "past a GPU's first split, a row sees the next one": Fault(
         "backends/cuda/kernels/attention.py",
-        "seen[None, :] <= position[:, None]",
-        "seen[None, :] <= position[:, None] + (position[:, None] >= SPLIT)",
+        "seen[None, :] <= own_last[:, None]",
+        "seen[None, :] <= own_last[:, None] + (own_last[:, None] >= SPLIT)",
         "tests/ops/test_attend.py::test_attend",
     ),
     "a key ignores depths": Fault(
@@ -178,8 +178,8 @@ FAULTS = {
     ),
     "a window starts where its tile's first row's does": Fault(
         f"{KERNELS}/attention.py",
-        "earliest = max(length - window, 0)",
-        "earliest = max(shortest - window, 0)",
+        "earliest, length = own[SEES_FROM]",
+        "earliest, length = tile[SEES_FROM]",
         "tests/ops/test_attend.py",
     ),
     "experts tie to the highest id": Fault(
@@ -190,7 +190,7 @@ FAULTS = {
     ),
     "an update keeps the prefix cache": Fault(
         "engine/updates.py",
-        "                engine.reset_prefix_cache()\n",
+        "                engine.restart_requests()\n",
         "",
         "tests/training/test_updates.py",
     ),
@@ -332,6 +332,48 @@ FAULTS = {
         "repository.repo_id + own",
         "repository.repo_id",
         "tests/cli/test_downloads.py",
+    ),
+    "a mixed matrix ignores the order of its rows": Fault(
+        "weights/reader.py",
+        "stored_fields(Gathered(known), order, experts)",
+        "stored_fields(Gathered(known), None, experts)",
+        "tests/checkpoints/test_low_bit.py::test_mixed_rows_that_a_family_reorders",
+    ),
+    "every expert gets the first one's NVFP4 factor": Fault(
+        "checkpoints/gguf/types.py",
+        "rows * len(self.factors) // len(self)",
+        "rows * 0",
+        "tests/checkpoints/test_low_bit.py::test_the_factors_of_nvfp4_tensors_and_of_each_expert",
+    ),
+    "a prepared file is mapped unchecked": Fault(
+        "loading/preparing.py",
+        "file.verify(extent, range(extent.units))",
+        "None",
+        "tests/loading/test_mapped_weights.py::test_a_damaged_file_is_made_again",
+    ),
+    "a prepared file outlives a write that puts its time back": Fault(
+        "loading/preparing.py",
+        ", x.st_ctime_ns",
+        "",
+        "tests/loading/test_mapped_weights.py",
+    ),
+    "a paged expert keeps its slot after another has taken it": Fault(
+        "backends/cpu/paging.py",
+        "self._slot_of[owner] = self._owners[slot] = NONE",
+        "self._owners[slot] = owner",
+        "tests/loading/test_paged_weights.py::test_the_bits_are_those_of_the_resident_model",
+    ),
+    "an int8 cache forgets its values' scales": Fault(
+        f"{KERNELS}/attention.py",
+        "if is_int8(values):",
+        "if False:",
+        "tests/promise/test_int8_cache.py",
+    ),
+    "an image encoder's frames are taken for its channels": Fault(
+        "checkpoints/gguf/projector.py",
+        "np.stack(frames, 2)",
+        "np.stack(frames, 1)",
+        "tests/checkpoints/test_projectors.py",
     ),
     "drafts are not charged to the budget": Fault(
         "scheduling/scheduler.py",

@@ -6,7 +6,7 @@ import pytest
 from support.checkpoints import edit_json
 from support.driving import answer, chosen_logprobs, greedy, random_tokens, run
 from support.formats import FORMATS
-from support.gguf_files import rewrite
+from support.gguf_files import converted, rewrite
 from support.low_bit import EXPERTS, write_experts_model
 from support.marks import full_except
 
@@ -17,9 +17,9 @@ from samebits.backends.cpu.kernels import terms
 PROMPT, SCORED = random_tokens(40), greedy(6, prompt_logprobs=0)
 
 
-def scores(model, **options):
-    with LLM(model, **options) as llm:
-        return np.array(chosen_logprobs(run(llm, PROMPT, SCORED).prompt_logprobs, PROMPT))
+def scores(model, prompt=PROMPT):
+    with LLM(model) as llm:
+        return np.array(chosen_logprobs(run(llm, prompt, SCORED).prompt_logprobs, prompt))
 
 
 def widened(path):
@@ -52,6 +52,24 @@ def test_no_schedule_changes_the_bits_of_mixed_types(mixed):
     llm.sleep(2)
     llm.wake_up()
     assert answer(run(llm, PROMPT, SCORED)) == expected
+
+
+@pytest.mark.parametrize(
+    "family", full_except(["qwen3_next", "qwen3_5", "granite_hybrid", "gpt_oss"], "qwen3_5")
+)
+def test_mixed_rows_that_a_family_reorders(family, tmp_path, caplog):
+    """These families interleave tensors, or take a matrix's rows in another order."""
+
+    def kind_of(name):
+        return (
+            "Q8_0" if any(part in name for part in ("attn_q.", "attn_gate", "ffn_up")) else "IQ4_NL"
+        )
+
+    source = converted(family, tmp_path)
+    path, prompt = rewrite(source, tmp_path / "mixed.gguf", kind_of), [x % 48 for x in PROMPT]
+    assert any(x.spec.mixed for x, _ in LLM(path).engine.parts.weights.ledger.matrices)
+    found, expected = (scores(model, prompt) for model in (path, widened(path)))
+    assert np.median(abs(found - expected)) < 0.03 * expected.std() and "widened" not in caplog.text
 
 
 def test_an_adapter_reaches_each_part_of_a_mixed_matrix(mixed, tmp_path):

@@ -16,6 +16,7 @@ from samebits.cluster.messages import Update
 from samebits.cluster.resources import choose_device, reservation, within_share
 from samebits.cluster.run import cause_of
 from samebits.config import EngineConfig
+from samebits.server.options import ServerOptions
 from samebits.worker.messages import Delta, Ready
 
 GIB = 2**30
@@ -100,7 +101,7 @@ def test_an_ingress_with_another_template_than_the_replicas_does_not_start(names
     described = Ready(llm.engine.info, config), llm.fingerprint
     decode.options().remote = mock.AsyncMock(return_value=described)
     (copy / "chat_template.jinja").write_text("{{ 'edited' }}")
-    starting = Ingress.__init__(mock.Mock(), copy, config, None, 256, {"decode": decode})
+    starting = Ingress.__init__(mock.Mock(), copy, config, ServerOptions(), 256, {"decode": decode})
     with pytest.raises(ValueError, match="the ingress has another tokenizer, chat template"):
         asyncio.run(starting)
 

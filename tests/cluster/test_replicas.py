@@ -1,6 +1,7 @@
 """Two replicas on a Ray that `samebits serve` starts. The tests that break it come last."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -107,9 +108,13 @@ def test_metrics_cover_both_replicas(server, alone):
     before = server.metric("generation_tokens_total")
     server.complete([[5 + i] for i in range(8)], max_tokens=5, ignore_eos=True)
     assert server.metric("generation_tokens_total") == before + 40
+    of_an_engine = {
+        x.name for x in samples(alone) if not re.match("samebits:(http|aborted)", x.name)
+    }
     for name in replicas(server):
-        own = {x.name for x in samples(server) if x.labels["replica"] == name}
-        assert own == {x.name for x in samples(alone)} | {"samebits:replica_info"}
+        own = {x.name for x in samples(server) if x.labels.get("replica") == name}
+        assert own == of_an_engine | {"samebits:replica_info"}
+    assert any(x.labels.get("route") == "/v1/completions" for x in samples(server))
 
 
 def test_each_replica_writes_a_trace_of_its_own(server, traces):

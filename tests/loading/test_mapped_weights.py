@@ -184,6 +184,15 @@ def test_a_full_disk_is_named_and_leaves_nothing_behind(tiny, load, kept, monkey
     assert not list(kept.iterdir())
 
 
+def test_a_stale_file_that_cannot_be_made_again_does_not_stop_a_start(
+    tiny, load, monkeypatch, caplog
+):
+    expected = outcome(load(tiny, map_weights=True))
+    monkeypatch.setattr(preparing, "_code_digest", lambda: "another")
+    assert outcome(load(tiny, prepared_dir_bytes=1)) == expected
+    assert "cannot be mapped" in caplog.text
+
+
 def test_engines_that_start_together_prepare_once(tiny, load, made):
     expected, count = outcome(LLM(tiny)), len(made)
     with ThreadPoolExecutor(3) as pool:

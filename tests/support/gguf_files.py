@@ -19,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 from .checkpoints import BF16, DATA, TINY, edit_json
 from .families import BASE, CONFIGS, MROPE, YARN
 from .images import VISION, save_vision_files
+from .low_bit import random_rows
 from .pooling import ENCODERS
 
 FOLDER = DATA / "gguf"
@@ -139,7 +140,11 @@ def rewrite(
         kind, data = tensor.tensor_type, tensor.data
         if kind.name != "F32" and (wanted := kind_of(tensor.name)):
             values, kind = gguf.dequantize(data, kind), gguf.GGMLQuantizationType[wanted]
-            data = gguf.quantize(values, kind)
+            if wanted == "IQ4_NL":  # the package cannot round to it, so the weights are new ones
+                data = random_rows(wanted, values[..., 0].size, values.shape[-1], (0.2, 0.5))
+                data = data.reshape(*values.shape[:-1], -1)
+            else:
+                data = gguf.quantize(values, kind)
         writer.add_tensor(tensor.name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

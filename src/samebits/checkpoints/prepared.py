@@ -96,7 +96,7 @@ class PreparedFolder:
     def writing(self, name: str, size: int) -> Iterator[BinaryIO | None]:
         """A new file of about `size` bytes, for extents and then `write_manifest`.
 
-        If another process is making the same file, this waits for that one, and gives None.
+        If another process has made the file, or is making it, this waits for that and gives None.
         """
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         draft = self.path / f"{name}{DRAFT_SUFFIX}"
@@ -107,9 +107,12 @@ class PreparedFolder:
             if not (draft.exists() and os.path.samestat(draft.stat(), os.fstat(file.fileno()))):
                 yield None
                 return
+            if self.path_of(name).exists():
+                draft.unlink()
+                yield None
+                return
             try:
                 file.truncate(0)
-                self.path_of(name).unlink(missing_ok=True)
                 self._make_room(size)
                 file.truncate(size)  # so that other processes count it
                 file.write(MAGIC.ljust(PAGE, b"\0"))

@@ -20,7 +20,14 @@ from ..backends.ops import Matrix, MatrixSpec
 from ..checkpoints.prepared import Manifest, PreparedFolder, read_manifest, write_manifest
 from ..config import EngineConfig
 from ..layers.model import Model
-from ..util.checked_file import PAGE, CheckedFile, DamagedFile, Extent, append_extent
+from ..util.checked_file import (
+    PAGE,
+    CheckedFile,
+    DamagedFile,
+    Extent,
+    append_extent,
+    delete_if_same,
+)
 from ..util.units import gib
 from ..weights.ledger import Binding, Ledger
 from ..weights.loader import Loader, progress_bar
@@ -68,6 +75,7 @@ class Preparation:
             return None
         manifest = read_manifest(descriptor)
         if not manifest or manifest["stamp"] != self._stamp():
+            delete_if_same(self.path, descriptor)
             os.close(descriptor)
             cause = "was made from other files, or by another release" if manifest else "is damaged"
             log.warning("%s %s, so it is made again", self.path, cause)

@@ -1,6 +1,7 @@
 """Decides where a model's weights live on a CPU: copied into memory, mapped, or partly on disk."""
 
 import logging
+import os
 import time
 
 from ..backends.cpu import paging
@@ -35,8 +36,13 @@ def load_weights(
             return _page(loader, dry, backend, trace, config, footprint, budget)
     loader.check_memory(dry)
     preparation = Preparation(loader, dry, backend, config)
-    if config.map_weights or (config.map_weights is None and preparation.path.exists()):
+    if config.map_weights:
         return preparation.load()
+    if config.map_weights is None and os.path.exists(preparation.path):
+        try:
+            return preparation.load()
+        except (OSError, ValueError) as error:  # such as a full disk, when the file is made again
+            log.warning("The weights are copied, since they cannot be mapped: %s", error)
     loaded = loader.read(dry)
     if (seconds := time.monotonic() - began) > SLOW_LOAD_SECONDS and config.map_weights is None:
         hint = "Loading took %.0f s. After `samebits prepare` it starts at once, for %s of disk."

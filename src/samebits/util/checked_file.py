@@ -56,6 +56,13 @@ def append_extent(file: BinaryIO, arrays: Iterable[NDArray[Any]], unit: int) -> 
     return Extent(offset, size, unit, "".join(sums))
 
 
+def delete_if_same(path: Path, descriptor: int) -> None:
+    """Delete an open file, unless another process has put a new one in its place."""
+    with contextlib.suppress(OSError):
+        if os.path.samestat(path.stat(), os.fstat(descriptor)):
+            path.unlink()
+
+
 class CheckedFile:
     """Nothing may use a unit's bytes before `verify` or `read` has passed that unit.
 
@@ -115,7 +122,5 @@ class CheckedFile:
             self._refuse(f"the bytes from {extent.place_of(nth)[0]} on fail their checksum")
 
     def _refuse(self, cause: str) -> NoReturn:
-        with contextlib.suppress(OSError):
-            if os.path.samestat(self.path.stat(), os.fstat(self._descriptor)):
-                self.path.unlink()
+        delete_if_same(self.path, self._descriptor)
         raise DamagedFile(f"{self.path} is damaged: {cause}. The next start makes it again.")
