@@ -60,14 +60,12 @@ def random_matrix(kind, rows, inputs, path):
     return GgufMatrix(kind, info), gguf.dequantize(data, known)
 
 
-STACKS = [[kind] for kind in (*COMPACT, "NVFP4")]
-STACKS += [["Q4_K", "Q6_K"], ["Q5_0", "Q8_0"], ["MXFP4", "Q4_1"]]
+STACKS = [*COMPACT, "NVFP4", "Q4_K with Q6_K", "Q5_0 with Q8_0", "MXFP4 with Q4_1"]
 
 
-@pytest.mark.parametrize(
-    "kinds", full_except(STACKS, *([x] for x in COMMON), STACKS[-3]), ids="+".join
-)
-def test_the_kernels_use_the_very_weights_that_the_package_reads(kinds, tmp_path):
+@pytest.mark.parametrize("stack", full_except(STACKS, *set(STACKS) & set(COMMON)))
+def test_the_kernels_use_the_very_weights_that_the_package_reads(stack, tmp_path):
+    kinds = stack.split(" with ")
     parts, values = zip(*(random_matrix(x, 70, 512, tmp_path / x) for x in kinds), strict=True)
     whole, expected, bench = Gathered(parts), np.vstack(values), cpu_bench()
     spec = MatrixSpec(outputs=len(whole), inputs=512, dtype=whole.dtype, stored=whole.format)

@@ -20,7 +20,7 @@ def rows_of(bench, table):
     return bench.run(lambda ops: ops.embed(table), spans=spans)
 
 
-@pytest.mark.parametrize("name", full_except(BASIC, *COMMON))
+@pytest.mark.parametrize("name", full_except(BASIC, *set(BASIC) & set(COMMON)))
 def test_each_format(bench, name):
     """The activations lie on a grid that the CPU's rounding keeps."""
     inputs = stored(bench, name, 20).spec.inputs
