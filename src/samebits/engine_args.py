@@ -29,7 +29,7 @@ class EngineArgs(EngineConfig):
             flags = [f"--{name.replace('_', '-')}"]
             flags += [short for short, x in SHORT_FLAGS.items() if x == name and len(short) > 2]
             how: dict[str, Any] = {} if name in defaults else {"help": argparse.SUPPRESS}
-            if isinstance(sample, bool):
+            if isinstance(sample, bool) or annotations(EngineConfig).get(name) == bool | None:
                 how["action"] = argparse.BooleanOptionalAction
             elif isinstance(sample, list):
                 how["nargs"] = "+"

@@ -53,7 +53,7 @@ def test_an_upgrade_of_llguidance_strands_nothing(tiny, tmp_path, monkeypatch, c
     whole = run_file(tiny, tmp_path)
     keep_first(tmp_path, 9)
     (tmp_path / "sitecustomize.py").write_text("import llguidance; llguidance.__version__ = '1.99'")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    monkeypatch.syspath_prepend(tmp_path)  # for the engine's process
     monkeypatch.setattr("llguidance.__version__", "1.99")
     monkeypatch.setattr(resume, "MAX_SAMPLES", 3)
     checked, claim = [], resume.Claim

@@ -1,5 +1,6 @@
 """Command lines and --config files as vLLM's users write them."""
 
+import argparse
 import shlex
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from support.commands import samebits
 from support.driving import greedy
 from support.serving import Server
 
-from samebits import LLM
+from samebits import LLM, EngineArgs
 from samebits.cli import app
 from samebits.cli.flags import engine_config
 from samebits.cli.spellings import plain_arguments
@@ -193,3 +194,12 @@ def test_help_waits_for_no_heavy_import():
     assert "cyclopts" in imported
     assert not {"numpy", "pydantic", "yaml", "jinja2", "fastapi"} & imported
     assert "--max-model-len" in samebits("serve", "-tp", 2, "--help=all").stdout
+
+
+@pytest.mark.parametrize("name", ["pack_weights", "map_weights"])
+def test_a_switch_whose_default_is_neither_on_nor_off(name):
+    flag = name.replace("_", "-")
+    for words, value in ((f"--{flag} m", True), (f"m --no-{flag}", False), ("m --port 1", None)):
+        assert getattr(engine_config(parse(f"serve {words}").get("engine")), name) is value
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    assert getattr(parser.parse_args([f"--no-{flag}"]), name) is False

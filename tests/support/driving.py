@@ -88,7 +88,8 @@ def poison_new_blocks(llm):
         block = allocate()
         for group, cache in caches.items():
             if group.window == window:
-                cache.write([block], np.full_like(cache.read([block]), np.nan))
+                nan = -1 if cache.spec.dtype == np.int8 else np.nan  # those bytes are a NaN scale
+                cache.write([block], np.full_like(cache.read([block]), nan))
         return block
 
     for group in tables.groups:

@@ -80,7 +80,7 @@ class FlagReader:
             self.own[name] = argument.hint
             is_list = argument.token_count()[1]
             for names, belongs in (
-                (self._switches, argument.is_flag()),
+                (self._switches, argument.is_flag() or argument.hint == bool | None),
                 (self._greedy, is_list and argument.parameter.consume_multiple),
                 (self._repeatable, is_list),
             ):

@@ -51,7 +51,7 @@ def _plots(comparison: Comparison) -> Iterator[tuple[str, str]]:
     differences = (sample.first_difference for item in results for sample in item.samples)
     if places := [found["token"] for found in differences if found]:
         axes = _axes("token of the answer", "samples")
-        axes.hist(places, min(max(places) + 1, 40), (-0.5, max(places) + 0.5), color=COLOUR)
+        axes.hist(places, min(max(places) + 1, 40), range=(-0.5, max(places) + 0.5), color=COLOUR)
         yield "Where the answers first differ", _url(axes)
     if longest := max(len(item.kl) for item in results):
         axes = _axes("token of A's answer", "nats")
