@@ -52,15 +52,15 @@ def test_honest_results_are_confirmed_in_one_pass(batch, tiny, tmp_path, monkeyp
     monkeypatch.setattr(
         Service,
         "__exit__",
-        lambda own, *_: (metrics.append(own.engine.metrics.render()), close(own)),
+        lambda own, *_: (metrics.extend(own.engine.metrics.collect()), close(own)),
     )
     counts = audit.audit(str(tiny), config, batch / "in", shuffled, findings.append)
     assert not findings and counts == {"true": 6, "errors": 1, "tokens": 9 * COUNT}
     drafted, accepted = (
-        float(line.split()[-1])
-        for line in metrics[0].decode().splitlines()
-        if not line.startswith("#")
-        and ("draft_tokens_total" in line or "accepted_tokens_total" in line)
+        sample.value
+        for family in metrics
+        for sample in family.samples
+        if sample.name.endswith(("draft_tokens_total", "accepted_tokens_total"))
     )
     assert drafted == accepted > 9 * (COUNT - 8)
 

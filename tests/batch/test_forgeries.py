@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 from support.batches import audit_file, line, run_file, write_lines
 from support.serving import HI
 
@@ -50,6 +51,7 @@ def forgeries(result):
         yield result | {"response": refusal, "error": ERROR}
 
 
+@pytest.mark.full
 def test_each_forgery_is_refuted_and_the_honest_results_are_not(tiny, tmp_path):
     write_lines(tmp_path / "in", REQUESTS)
     honest = run_file(tiny, tmp_path, ["m"])

@@ -2,8 +2,10 @@
 
 import json
 import re
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -46,6 +48,14 @@ FORMATS = {
     "Llama 3": "llama3_1 llama3_2",
 }
 TEMPLATES = {own: name for name, listed in FORMATS.items() for own in listed.split()}
+
+
+@pytest.fixture(autouse=True)
+def _one_date(monkeypatch):
+    """Some templates print the date, which would change what a random model samples."""
+    monkeypatch.setattr("samebits.chat.template.datetime", Mock(now=lambda: datetime(2026, 12, 30)))
+
+
 TEMPLATES |= {"nine characters": "Mistral, listed", "joins arguments": "Hermes"}
 SPOT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"]}
 PROPERTIES = {

@@ -96,6 +96,7 @@ def test_another_type_is_widened_and_says_what_that_costs(llama, tmp_path, caplo
         assert not matrix.format and (matrix.floats() == expected).all()
 
 
+@pytest.mark.full
 def test_features_compose_with_quantised_weights(llama, tmp_path):
     path = rewrite(llama, tmp_path / "q.gguf", lambda name: "Q5_0" if "ffn" in name else "Q8_0")
     original = save_original(tmp_path / "original", "llama")

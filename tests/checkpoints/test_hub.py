@@ -151,10 +151,11 @@ def test_only_the_named_gguf_file_is_downloaded(copy, cache, tmp_path, monkeypat
         return sorted(x.name for x in cache.glob(f"*/snapshots/{COMMIT}/**/*") if x.is_file())
 
     for name in ("org/model:q8_0", "org/model/tiny.Q8_0.gguf"):
-        assert LLM(name, download_dir=cache).fingerprint == expected
+        assert LLM(name, download_dir=cache, language_model_only=True).fingerprint == expected
     assert downloaded() == ["tiny.Q8_0.gguf"]
-    LLM("org/model:Q4_0", download_dir=cache)
-    assert downloaded()[:2] == [f"tiny-Q4_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    LLM("org/model:Q4_0", download_dir=cache)  # an encoder that is damaged leaves it to text
+    parts = [f"tiny-Q4_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    assert downloaded()[:3] == ["mmproj-Q8_0.gguf", *parts]
     with pytest.raises(ValueError, match=r"no GGUF file of the type F16.*tiny-BF16\.gguf"):
         LLM("org/model:F16", download_dir=cache)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

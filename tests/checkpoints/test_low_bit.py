@@ -54,9 +54,8 @@ def test_no_schedule_changes_the_bits_of_mixed_types(mixed):
     assert answer(run(llm, PROMPT, SCORED)) == expected
 
 
-@pytest.mark.parametrize(
-    "family", full_except(["qwen3_next", "qwen3_5", "granite_hybrid", "gpt_oss"], "qwen3_5")
-)
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "granite_hybrid", "gpt_oss"])
 def test_mixed_rows_that_a_family_reorders(family, tmp_path, caplog):
     """These families interleave tensors, or take a matrix's rows in another order."""
 
@@ -92,6 +91,7 @@ def test_an_adapter_reaches_each_part_of_a_mixed_matrix(mixed, tmp_path):
     assert np.median(abs(found - expected)) < 0.1 * np.median(abs(found - scores(mixed)))
 
 
+@pytest.mark.full
 def test_the_factors_of_nvfp4_tensors_and_of_each_expert(tmp_path):
     plain = write_experts_model(tmp_path / "plain.gguf", "NVFP4")
     factors = {"blk.0.attn_v": np.float32([1.7]), "blk.1.attn_q": np.float32([0.3])}
@@ -125,7 +125,7 @@ def test_the_factors_of_nvfp4_tensors_and_of_each_expert(tmp_path):
 LOW_BIT = [name for name, form in FORMATS.items() if not form.is_basic]
 
 
-@pytest.mark.parametrize("name", full_except(LOW_BIT, "Q2_K", "IQ4_XS", "IQ2_XS"))
+@pytest.mark.parametrize("name", full_except(LOW_BIT, "IQ2_XS"))
 def test_each_choice_of_instructions_that_this_cpu_has_passes_its_trial(name, caplog):
     """A choice that failed would be replaced by a slower one, and no answer would show that."""
     few = instructions.for_few_rows.__wrapped__(FORMATS[name])

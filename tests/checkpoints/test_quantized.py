@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import edit_json, write_model
 from support.driving import answer, chosen_logprobs, greedy, random_tokens, run
 from support.gguf_files import save_original
+from support.marks import full_except
 from support.ops import Bench, Span
 from support.packers import FOLDER, GPTQ_BITS, SIZES, digest, write_packed
 
@@ -63,7 +64,7 @@ def assert_runs_as(folder, weights, error):
     )
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize("method", full_except(["gptq", "awq"], "awq"))
 def test_gptq_and_awq(method, tmp_path, caplog):
     folder = write_packed(tmp_path / "model", method)
     weights = kernel_weights(LLM(folder, quantization=method, dtype="float16"))
@@ -130,7 +131,7 @@ SCHEMES = {
 }
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", full_except(SCHEMES, "4 bits"))
 def test_compressed_tensors(name, tmp_path, caplog):
     from compressed_tensors import ModelCompressor, quantization
     from transformers import AutoModelForCausalLM
@@ -198,6 +199,7 @@ def write_microscaled(folder, preset):
     return {f"{name}.weight": x.weight.detach().float().numpy() for name, x in modules.items()}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("preset", ["NVFP4A16", "MXFP4A16", "MXFP8A16"])
 def test_microscaled_floats_of_compressed_tensors(preset, tmp_path, caplog):
     expected = write_microscaled(folder := tmp_path / "model", preset)
@@ -214,6 +216,7 @@ def test_microscaled_floats_of_compressed_tensors(preset, tmp_path, caplog):
     assert_runs_as(folder, weights, 0.05)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("declared_in", ["config.json", "hf_quant_config.json"])
 def test_nvfp4_of_modelopt_multiplies_where_compressed_tensors_divides(declared_in, tmp_path):
     write_microscaled(tmp_path, "NVFP4A16")
@@ -260,6 +263,7 @@ def test_the_stacked_experts_of_inkling(bits, tmp_path):
     assert np.allclose(tensors.matrix(name).floats(), expected.flatten(0, 1), rtol=2e-7, atol=0)
 
 
+@pytest.mark.full
 def test_fp8_by_blocks_as_transformers_writes_it(tmp_path):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -282,6 +286,7 @@ def test_fp8_by_blocks_as_transformers_writes_it(tmp_path):
     assert_runs_as(folder, weights, 0)
 
 
+@pytest.mark.full
 def test_the_mxfp4_experts_of_gpt_oss(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

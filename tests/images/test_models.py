@@ -58,8 +58,13 @@ def processor():
 
 
 def processed(processor, messages, images, **options):
-    for content in (x["content"] for x in messages if isinstance(x["content"], list)):
-        content[:] = [x if x["type"] == "text" else {"type": "image"} for x in content]
+    for own in messages:  # the template drops a content that is a plain string
+        parts = (
+            message(own["content"])["content"]
+            if isinstance(own["content"], str)
+            else own["content"]
+        )
+        own["content"] = [x if x["type"] == "text" else {"type": "image"} for x in parts]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     return processor(text=text, images=[images], return_tensors="pt", **options)
 

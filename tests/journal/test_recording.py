@@ -84,6 +84,7 @@ def test_space_grows_with_an_episodes_length(model, tmp_path):
     assert size_after(100) - empty < 5.5 * (size_after(25) - empty)
 
 
+@pytest.mark.full
 def test_the_oldest_episodes_go_at_the_size_limit(model, record, caplog):
     with LLM(model, record=record, record_bytes=2**20) as llm:
         prompts = [words(seed, 1500) for seed in range(160)]

@@ -201,6 +201,7 @@ def test_an_override_of_rope_reaches_full_attention_alone(folders, tmp_path):
     assert bits_of(folders["gemma3"]) != expected
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_gpt2_on_its_released_weights(caplog):
     text = "Alan Turing theorized that computers would one day become " * 12

@@ -38,6 +38,7 @@ def test_each_format(bench, name):
         assert (found == random_blocks(name, np.random.default_rng(0), 20, inputs).widen()).all()
 
 
+@pytest.mark.full
 def test_experts(bench):
     def compute(bench):
         up, down = stored(bench, "MXFP4", 32, 64, 3), stored(bench, "Q5_1", 20, 32, 3)

@@ -5,6 +5,7 @@ from support.checkpoints import write_model
 from support.serving import HI, Server
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_seeded_episode_repeats_across_a_restart_and_beside_load(tmp_path):
     """The template prints call ids, so other ids would give other answers."""

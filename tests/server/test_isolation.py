@@ -31,6 +31,7 @@ def refusal(server, body, status=400):
     return json.loads(text)["error"]["message"]
 
 
+@pytest.mark.full
 def test_hostile_constraints_are_refused_beside_a_stream(server):
     body = {"max_tokens": 2000, "ignore_eos": True}
     chunks = server.complete([5], True, **body)

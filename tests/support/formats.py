@@ -31,7 +31,7 @@ BASIC = [name for name, form in FORMATS.items() if form.is_basic]
 # Between them, these have each part of the kernels.
 VARIED = ("Q4_K with Q6_K", "MXFP4", "FP8", "Q2_K", "IQ4_XS", "IQ2_XS")
 # Each format's kernels take seconds to compile, so `make test` leaves the others out.
-COMMON = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "AWQ", "NVFP4", *VARIED)
+COMMON = ("Q8_0", "Q4_K", "Q2_K", "IQ2_XS")
 
 
 def recorded_products():

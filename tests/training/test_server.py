@@ -74,6 +74,7 @@ def served(server, model="m", **options):
     return reply["system_fingerprint"], choice["token_ids"], logprobs
 
 
+@pytest.mark.full
 def test_an_update_waits_for_what_runs_and_a_bad_one_changes_nothing(server, models, pool):
     status, _, text = server.fetch("/update_weights", {"weight_dir": str(models[1] / "no")})
     assert status == 400 and "not a folder" in text

@@ -9,7 +9,6 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ..checkpoints.prepared import PreparedFile, PreparedFolder
 from ..config import EngineConfig
 from ..util.terminal import one_line
 from ..util.units import gib
@@ -53,6 +52,8 @@ def prepare(model: ModelName, /, *, engine: EngineFlags = None) -> None:
 
     The file is about as large as the model. Give the flags that you will run the model with.
     """
+    from ..checkpoints.prepared import PreparedFolder
+
     config = replace(engine_config(engine), map_weights=True)
     with open_llm(model, config):
         latest = PreparedFolder(config.prepared_dir).all()[-1]
@@ -67,6 +68,7 @@ def list_downloads(
 ) -> None:
     """List the models that are downloaded, and the prepared files."""
     from ..checkpoints.downloads import EXAMPLE, Downloads
+    from ..checkpoints.prepared import PreparedFolder
 
     fields = ("name", "bytes", "downloaded", "has_weights")
     rows = [{name: getattr(x, name) for name in fields} for x in Downloads(download_dir).all()]
@@ -106,6 +108,7 @@ def rm(
         Delete only prepared files: those of the named models, or all.
     """
     from ..checkpoints.downloads import Downloads
+    from ..checkpoints.prepared import PreparedFile, PreparedFolder
 
     if not (model or prepared):
         raise ValueError("name the models to delete, as `samebits list` shows them")

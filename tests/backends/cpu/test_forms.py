@@ -73,5 +73,7 @@ def test_experts_go_by_their_own_rows(monkeypatch):
 def test_the_probe_times_both_forms():
     probe = forms.Probe(Threads(1))
     assert np.isfinite(probe.plain_saving(3)) and min(probe.conversions) > 0
-    kernels = [set(stage._recordings[4, 1, 0].program._words[:1]) for stage in probe._stages]
+    kernels = [
+        set(stage._recordings[4, 1, 0]._programs[0][0]._words[:1]) for stage in probe._stages
+    ]
     assert kernels[0] != kernels[1]

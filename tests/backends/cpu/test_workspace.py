@@ -97,6 +97,7 @@ def test_no_stage_reads_what_another_left(folders, monkeypatch, family, quantiza
     assert compute() == clean
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("heads", [(64, 25), (25, 64)])
 def test_attention_stays_within_the_scratch_memory_that_it_asks_for(monkeypatch, heads):
     """Scratch is rounded up to a power of two, so an overrun would seldom show in a result."""

@@ -104,10 +104,11 @@ def _open_projector(origin: Files, text: Described, given: str | bool) -> Projec
         if any("mmproj" in name.lower() for name in names):
             log.info("For images, name the encoder of %s in the option mmproj", text.name)
         return None
-    projector = Projector(*origin.fetch(found))
-    if misfit := projector.misfit(text):
-        log.warning("%s, so the model is loaded for text only", misfit)
-    return None if misfit else projector
+    try:
+        return _open_projector(origin, text, str(*origin.fetch(found)))
+    except ValueError as error:
+        log.warning("%s, so the model is loaded for text only", error)
+        return None
 
 
 def _read_parts(paths: list[Path]) -> Header:
