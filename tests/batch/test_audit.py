@@ -52,7 +52,7 @@ def test_honest_results_are_confirmed_in_one_pass(batch, tiny, tmp_path, monkeyp
     monkeypatch.setattr(
         Service,
         "__exit__",
-        lambda own, *_: (metrics.extend(own.engine.metrics.collect()), close(own)),
+        lambda own, *_: (metrics.extend(own.engine.metrics.registry.collect()), close(own)),
     )
     counts = audit.audit(str(tiny), config, batch / "in", shuffled, findings.append)
     assert not findings and counts == {"true": 6, "errors": 1, "tokens": 9 * COUNT}

@@ -2,10 +2,9 @@
 
 import json
 import re
-from datetime import datetime
+from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -48,14 +47,6 @@ FORMATS = {
     "Llama 3": "llama3_1 llama3_2",
 }
 TEMPLATES = {own: name for name, listed in FORMATS.items() for own in listed.split()}
-
-
-@pytest.fixture(autouse=True)
-def _one_date(monkeypatch):
-    """Some templates print the date, which would change what a random model samples."""
-    monkeypatch.setattr("samebits.chat.template.datetime", Mock(now=lambda: datetime(2026, 12, 30)))
-
-
 TEMPLATES |= {"nine characters": "Mistral, listed", "joins arguments": "Hermes"}
 SPOT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"]}
 PROPERTIES = {
@@ -184,6 +175,12 @@ def test_what_a_form_of_call_cannot_enforce_is_named():
         grammar_of("XML", SCHEMA | {"minProperties": 3})
 
 
+def undated(name):
+    """A template that prints one date on any day, so that a random model samples the same."""
+    day, call = date(2026, 12, 30), r"""strftime_now\(["'](.*?)["']\)"""
+    return re.sub(call, lambda match: repr(day.strftime(match[1])), source_of(name))
+
+
 @pytest.fixture(scope="module")
 def tagged(tmp_path_factory):
     """A random model whose tags are special tokens, as in the families' own tokenizers."""
@@ -210,7 +207,7 @@ def test_a_random_model_is_held_to_its_format(tagged, name, choice):
     tools = [{"type": "function", "function": FUNCTION | {"strict": True}}]
     params = greedy(400, temperature=1, seed=0, n=3, ignore_eos=False, logit_bias=bias)
     options = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
-    [output] = llm.chat(ASKED, params, chat_template=source_of(name), use_tqdm=False, **options)
+    [output] = llm.chat(ASKED, params, chat_template=undated(name), use_tqdm=False, **options)
     for own in output.outputs:
         [call] = own.message["tool_calls"]
         jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
@@ -226,7 +223,7 @@ def test_a_structured_answer_follows_each_kind_of_reasoning(tagged, name):
     bias = {tokenizer.token_to_id(tag): 4 for tag in ends}
     params = greedy(900, temperature=1, seed=0, n=8, structured_outputs=form, logit_bias=bias)
     [output] = llm.chat(
-        ASKED, params, chat_template=source_of(name), tool_choice="none", use_tqdm=False
+        ASKED, params, chat_template=undated(name), tool_choice="none", use_tqdm=False
     )
     assert {own.message["content"] for own in output.outputs} <= {"up", "down"}
     assert any("reasoning" in own.message for own in output.outputs)
