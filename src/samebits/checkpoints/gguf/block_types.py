@@ -12,8 +12,9 @@ from ...backends.ops import Array
 
 WITH_STEPS = BlockFormat(bits=4, span=256, scale_steps=True, offsets=True, offset_steps=True)
 LOW_BIT = BlockFormat(bits=4, span=256, scale_steps=True, stretch=128)
-# Its scale is a float16 over a power of two, which only a float32 always holds.
-GRIDDED = replace(LOW_BIT, scale_type="float32", steps=range(1, 32, 2))
+# Its scale is a float16 over a power of two, which only a float32 always holds. Models in these
+# types can be so fragile that activations rounded in longer stretches turn their answers to noise.
+GRIDDED = replace(LOW_BIT, scale_type="float32", steps=range(1, 32, 2), stretch=32)
 NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Eight signs, from the seven that are stored: the eighth makes the number of minuses even.
 EVEN_SIGNS = np.array([x | (x.bit_count() & 1) << 7 for x in range(128)], np.uint8)
