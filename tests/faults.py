@@ -103,7 +103,7 @@ FAULTS = {
     ),
     "padding reaches a quantised scale": Fault(
         f"{KERNELS}/quantized.py",
-        "if width - k < inputs:",
+        "if width - k < BLOCK:",
         "if width - k < 0:",
         "tests/ops/test_linear.py",
     ),

@@ -77,7 +77,7 @@ def test_the_kernels_use_the_very_weights_that_the_package_reads(stack, tmp_path
     )
     assert (rows == expected).all()
 
-    x = on_a_grid(normal(13, 512), 16 if spec.stored.bits == 8 else 8, spec.stored.stretch)
+    x = on_a_grid(normal(13, 512), 16 if spec.stored.bits == 8 else 8)
     stage = bench.stage(lambda ops, x: ops.linear(x, matrix), 512)
     found = stage(x)
     assert (abs(found - x.astype(float) @ expected.T) <= 2e-6 * abs(x) @ abs(expected).T).all()

@@ -205,8 +205,8 @@ def attend_in_steps(bench, layer, steps, qkv=None):
 MIXED_STEPS = [[(0, range(131)), (1, range(5))], [(1, range(5, 70)), (0, [131])]]
 
 
-def on_a_grid(values, bits, block=32):
-    """Values that quantising keeps: whole numbers that reach its limit in every block,
+def on_a_grid(values, bits):
+    """Values that quantising keeps: whole numbers that reach its limit in every block of 32,
     times a power of two for each block. Activations reach the upper limit (bits > 0), and weights
     the lower.
     """
@@ -215,4 +215,4 @@ def on_a_grid(values, bits, block=32):
     whole = random.integers(1 - limit, limit, values.shape)
     whole[:, ::32] = limit * np.sign(bits)
     scales = 2.0 ** random.integers(-2, 2, values.shape) / 2 ** (abs(bits) - 1)
-    return (whole * scales.repeat(block, axis=1)[:, : values.shape[1]]).astype(values.dtype)
+    return (whole * scales.repeat(32, axis=1)[:, : values.shape[1]]).astype(values.dtype)

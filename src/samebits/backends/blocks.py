@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-BLOCK = 32  # inputs whose codes are stored together
+BLOCK = 32  # inputs whose codes are stored together, and whose activations share a scale
 FACTORS = ("scales", "scale_steps", "offsets", "offset_steps")
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -57,9 +57,6 @@ class BlockFormat:
     steps: range | Literal["float8"] = field(default=INT8, repr=False)  # the values of a step
     offset_group: Literal[16, 32] = field(default=32, repr=False)  # inputs that share its step
     grid: Grid | None = field(default=None, repr=False)
-    # Inputs whose activations share a scale. In a stretch of several blocks, the steps multiply
-    # the integer sums, and the scale meets their total.
-    stretch: Literal[32, 128] = field(default=32, repr=False)
 
     def __str__(self) -> str:
         """The text that fingerprints hash. A low-bit field shows only if it is set."""

@@ -88,11 +88,8 @@ def trial_program(instructions: Instructions, form: BlockFormat) -> tuple[Progra
     weights[:] = random.integers(0, 256, weights.shape, np.uint8)
     for factor in filter(form.has, ("scales", "offsets")):
         weights.view(span)[factor] = 1
-    if isinstance(form.steps, range) and 16 < len(form.steps) < 256:
-        steps = weights.view(span)["scale_steps"].view(np.int8)
-        steps[:] = random.integers(form.steps.start, form.steps.stop, steps.shape)
     x = random.standard_normal((max(TRIAL_ROWS), TRIAL_INPUTS), np.float32)
-    words = TRIAL_INPUTS // form.stretch * terms.terms_named(name).stretch_words
+    words = TRIAL_INPUTS // BLOCK * terms.terms_named(name).activation_words
     rounded, sums = np.zeros((len(x), words), np.float32), np.zeros((len(x), GROUP), np.float32)
     rows, pointer, zeros = Input(0, "int"), Formatted(weights, name), np.zeros(GROUP, np.float32)
     program = Program(Threads(1))

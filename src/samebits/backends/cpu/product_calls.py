@@ -154,11 +154,6 @@ class ProductCalls(Calls):
         terms = terms_named(pointer.format)
         if terms.form.table == "float8":  # those multiply unrounded activations
             return x
-        out, stretch = (
-            self._new(x.count, blocks // terms.blocks * terms.stretch_words),
-            terms.form.stretch,
-        )
-        self._by_rows(
-            quantized.round_rows, out, x, x.stride, x.width, pointer, scratch_bytes=4 * stretch
-        )
+        out = self._new(x.count, blocks * terms.activation_words)
+        self._by_rows(quantized.round_rows, out, x, x.stride, x.width, pointer)
         return out

@@ -11,10 +11,9 @@ from ...backends.blocks import MXFP4, BlockFormat, Blocks, Grid, mxfp4_scales
 from ...backends.ops import Array
 
 WITH_STEPS = BlockFormat(bits=4, span=256, scale_steps=True, offsets=True, offset_steps=True)
-LOW_BIT = BlockFormat(bits=4, span=256, scale_steps=True, stretch=128)
-# Its scale is a float16 over a power of two, which only a float32 always holds. Models in these
-# types can be so fragile that activations rounded in longer stretches turn their answers to noise.
-GRIDDED = replace(LOW_BIT, scale_type="float32", steps=range(1, 32, 2), stretch=32)
+LOW_BIT = BlockFormat(bits=4, span=256, scale_steps=True)
+# Its scale is a float16 over a power of two, which only a float32 always holds.
+GRIDDED = replace(LOW_BIT, scale_type="float32", steps=range(1, 32, 2))
 NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Eight signs, from the seven that are stored: the eighth makes the number of minuses even.
 EVEN_SIGNS = np.array([x | (x.bit_count() & 1) << 7 for x in range(128)], np.uint8)
@@ -128,10 +127,9 @@ def _q2_k(block: Any) -> dict[str, Array]:
 
 
 def _q3_k(block: Any) -> dict[str, Array]:
-    """The scale and its steps are both negated, so that a level times a step fits a signed byte."""
     codes = spread(block["low"], 2, 32) | spread(block["high"], 1, 32) * np.uint8(4)
     steps = spread(block["steps"], 4, 8) | spread(block["high_steps"], 2, 4) << 4
-    return {"codes": codes, "scales": -block["scale"], "scale_steps": 32 - steps.view(np.int8)}
+    return {"codes": codes, "scales": block["scale"], "scale_steps": steps.view(np.int8) - 32}
 
 
 def _iq4_xs(block: Any) -> dict[str, Array]:
@@ -202,7 +200,7 @@ def _iq1_m(block: Any) -> dict[str, Array]:
     return _gridded(indices, scale, 8, _fields(words, 3, 4))
 
 
-BY_16, Q2_K = replace(GRIDDED, group=16), replace(WITH_STEPS, bits=2, group=16, stretch=128)
+BY_16, Q2_K = replace(GRIDDED, group=16), replace(WITH_STEPS, bits=2, group=16)
 COMPACT = {
     "Q8_0": Type(BlockFormat(bits=8), "scale codes:32u1", _q8_0),
     "Q4_0": Type(BlockFormat(bits=4, zero=8), "scale low:16u1", _small),
@@ -223,7 +221,7 @@ COMPACT = {
         replace(Q2_K, steps=range(16), offset_group=16), "steps:16u1 low:64u1 scale offset", _q2_k
     ),
     "Q3_K": Type(
-        replace(LOW_BIT, bits=3, zero=4, group=16, steps=range(-31, 33)),
+        replace(LOW_BIT, bits=3, zero=4, group=16, steps=range(-32, 32)),
         "high:32u1 low:64u1 steps:8u1 high_steps:4u1 scale",
         _q3_k,
     ),

@@ -1,8 +1,8 @@
 """The inner loop of quantised products on Intel's tile registers (AMX).
 
 Only the integer sums come from the tiles, and those are exact. The chains are those of `terms.py`.
-A tile multiplies bytes. So the low and high bytes of 16-bit activations each meet a plane of their
-own, and weights that are wider than a byte are cut into two planes.
+A tile multiplies bytes, so the low and high bytes of 16-bit activations each meet a plane of the
+weights.
 """
 
 import ctypes
@@ -61,17 +61,16 @@ class Tiles:
 class _TiledDots(Dots):
     """Emits the inner loop for up to 16 rows.
 
-    Memory that a tile has written is slow to read at once. So the tiles work on the next stretch
+    Memory that a tile has written is slow to read at once. So the tiles work on the next block
     while the sums of the current one are scaled.
     """
 
     def __init__(self, context: Any, b: Builder, name: str) -> None:
         super().__init__(context, b, name)
         terms, self.lanes, self._tiles = self.terms, LANES, Tiles(b)
-        self._depth = min(terms.words // terms.groups, 16)  # the words in one tile product
+        self._depth = terms.words // terms.groups  # the words in one tile product
         # An instruction's name says whether the activations, and then the weights, are signed.
-        low = "tdpbusd" if self.form.bits == 8 else "tdpbsud"
-        self._products = (low, "tdpbssd")[-terms.planes :]
+        self._products = ("tdpbusd", "tdpbssd")[-terms.planes :]
         keys = itertools.product(range(PANELS), range(terms.groups), range(terms.planes))
         self._sums = {key: cgutils.alloca_once(b, g.WORDS, ROWS) for key in keys}
         turns = zip(self._sums, itertools.cycle(SUM_TILES))
@@ -84,42 +83,39 @@ class _TiledDots(Dots):
         shapes |= dict.fromkeys(WEIGHT_TILES, (g.I64(self._depth), LINE))
         self._tiles.configure(shapes | dict.fromkeys(SUM_TILES, (self._rows, LINE)))
 
-        def stretch_at(nth: Value, panel: int) -> tuple[Value, list[Any]]:
-            """A stretch's activations, and a reader of each of its blocks in one panel."""
-            first, columns = b.mul(nth, g.I64(terms.blocks)), [g.I64(panel * LANES)]
-            places = (b.add(first, g.I64(block)) for block in range(terms.blocks))
-            readers = [self.readers(weights, gap, columns, place)[0] for place in places]
-            return at(b, x, nth, terms.stretch_words), readers
+        def block_at(nth: Value, panel: int) -> tuple[Value, Any]:
+            """A block's activations, and the reader of its weights in one panel."""
+            [reader] = self.readers(weights, gap, [g.I64(panel * LANES)], nth)
+            return at(b, x, nth, terms.activation_words), reader
 
         for panel in range(PANELS):
-            self._multiply_tiles(panel, *stretch_at(g.I64(0), panel))
+            self._multiply_tiles(panel, *block_at(g.I64(0), panel))
             self._store_tiles(panel)
-        with cgutils.for_range(b, count := b.udiv(blocks, g.I64(terms.blocks))) as stretch:
-            goes_on = b.icmp_signed("<", following := b.add(stretch.index, g.I64(1)), count)
+        with cgutils.for_range(b, blocks) as block:
+            goes_on = b.icmp_signed("<", following := b.add(block.index, g.I64(1)), blocks)
             for panel in range(PANELS):
                 with b.if_then(goes_on):
-                    self._multiply_tiles(panel, *stretch_at(following, panel))
-                self._scale(panel, *stretch_at(stretch.index, panel), at(b, out, panel * LANES))
+                    self._multiply_tiles(panel, *block_at(following, panel))
+                self._scale(panel, *block_at(block.index, panel), at(b, out, panel * LANES))
                 with b.if_then(goes_on):
                     self._store_tiles(panel)
         self._tiles.emit("tilerelease")
         b.ret_void()
 
-    def _multiply_tiles(self, panel: int, x: Value, readers: list[Any]) -> None:
+    def _multiply_tiles(self, panel: int, x: Value, reader: Any) -> None:
         b, tiles, terms = self.b, self._tiles, self.terms
-        for x_tile, word in zip(X_TILES, range(0, terms.words, self._depth), strict=False):
+        for group, x_tile in enumerate(X_TILES[: terms.groups]):
+            word = group * self._depth
             if panel == 0:
                 tiles.move("tileloadd64", x_tile, at(b, x, word), b.mul(self._x_stride, g.I64(4)))
-            group, within = divmod(word, terms.words // terms.groups)
             for plane, product in enumerate(self._products):
                 weight_tile, sum_tile = (
                     next(self._weight_tiles),
                     self._sum_tiles[panel, group, plane],
                 )
-                codes = readers[0].line(f"plane {plane}", word)
+                codes = reader.line(f"plane {plane}", word)
                 tiles.move("tileloadd64", weight_tile, codes, g.I64(LINE))
-                if within == 0:
-                    tiles.emit("tilezero", g.I8(sum_tile))
+                tiles.emit("tilezero", g.I8(sum_tile))
                 tiles.emit(product, *map(g.I8, (sum_tile, x_tile, weight_tile)))
 
     def _store_tiles(self, panel: int) -> None:
@@ -127,21 +123,20 @@ class _TiledDots(Dots):
             if key[0] == panel:
                 self._tiles.move("tilestored64", self._sum_tiles[key], memory, g.I64(LINE))
 
-    def _scale(self, panel: int, x: Value, readers: list[Any], out: Value) -> None:
-        """Continue each row's chains with a stretch's stored sums."""
+    def _scale(self, panel: int, x: Value, reader: Any, out: Value) -> None:
+        """Continue each row's chains with a block's stored sums."""
         b, terms = self.b, self.terms
-        scales = [readers[0].scales(group) for group in range(terms.groups)]
-        offsets = [reader.offsets(group) for reader in readers for group in range(terms.offsets)]
+        scales = [reader.scales(group) for group in range(terms.groups)]
+        offsets = [reader.offsets(group) for group in range(terms.offsets)]
         with cgutils.for_range(b, self._rows) as row:
             own, place = at(b, x, row.index, self._x_stride), at(b, out, row.index, GROUP)
             value = g.read(b, place, g.FLOATS)
-            value = self.add_offsets(value, offsets, own) if terms.blocks > 1 else value
             for group, scale in enumerate(scales):
                 planes = (self._sums[panel, group, plane] for plane in range(terms.planes))
                 low, *high = (b.load(at(b, plane, row.index)) for plane in planes)
                 total = b.add(low, b.shl(high[0], g.words(8))) if high else low
                 value = self.add_scaled(value, total, scale, own)
-                if terms.blocks == 1 and group == 0:
+                if group == 0:
                     value = self.add_offsets(value, offsets, own)
             g.write(b, place, value)
 

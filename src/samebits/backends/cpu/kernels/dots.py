@@ -4,7 +4,6 @@ Floats of 8 bits are no integers, and are widened into the usual chain.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -23,7 +22,6 @@ from .layouts import BlockReader, format_named, span_type
 from .terms import EXPANDED, FUSED, terms_named
 
 Sums: TypeAlias = dict[tuple[int, int], Value]  # keyed by row and register
-Readers: TypeAlias = Callable[[Value], list[Any]]  # for a block, a reader of each register
 
 ROWS = 4  # the most rows in one call
 # Multiply lanes, and add each pair of neighbours. By the lanes of 32 bits that a register has.
@@ -117,7 +115,7 @@ class Dots:
         self.accumulators = 16 if self.lanes == 16 or g.has_feature(context, "neon") else 8
         # Only VNNI takes codes above 127. Other instructions take their two halves in turn.
         is_vnni = "vpdpbusd" in (self.fused or "")
-        self.halves = self.form.bits < 8 and len(self.terms.levels) > 128 and not is_vnni
+        self.halves = self.form.bits < 8 and len(self.form.levels) > 128 and not is_vnni
 
     def emit(self, *args: Value) -> None:
         x, x_stride, rows, weights, gap, blocks, out, ahead, pace = args
@@ -128,17 +126,14 @@ class Dots:
             width = min(self.lanes << fitting.bit_length() - 1, GROUP)
             for i in range(0, 0 if self.is_expanded else count * GROUP, LANES):
                 g.write(b, at(b, out, i), g.floats(0.0))
-            with cgutils.for_range(b, b.udiv(blocks, g.I64(terms.blocks))) as stretch:
-                first = at(b, x, stretch.index, terms.stretch_words)
+            with cgutils.for_range(b, blocks) as block:
+                first = at(b, x, block.index, terms.activation_words)
                 xs = [at(b, first, row, x_stride) for row in range(count)]
                 with cgutils.for_range(b, g.I64(GROUP // width)) as part:
                     i = b.mul(part.index, g.I64(width))
                     columns = [b.or_(i, g.I64(j)) for j in range(0, width, self.lanes)]
-                    readers = partial(self.readers, weights, gap, columns)
-                    if terms.blocks == 1:
-                        self._add_block(xs, readers(stretch.index), at(b, out, i))
-                    else:
-                        self._add_stretch(xs, readers, stretch.index, at(b, out, i))
+                    readers = self.readers(weights, gap, columns, block.index)
+                    self._add_block(xs, readers, at(b, out, i))
 
         for_each_count(b, rows, ROWS, tile)
 
@@ -167,73 +162,35 @@ class Dots:
         return g.splat(self.b, g.read(self.b, at(self.b, x, word), kind), self.lanes)
 
     def _add_block(self, xs: list[Value], readers: list[Any], out: Value) -> None:
-        """Add a stretch of one block."""
         b, terms = self.b, self.terms
         for group in range(terms.groups):
-            zeros = [self._zeros(x, group) for x in xs]
-            sums = self._multiply(xs, readers, group, lambda row, i, zeros=zeros: zeros[row])
+            sums = self._multiply(xs, readers, group)
             for i, reader in enumerate(readers):
                 scales = reader.scales(group)
-                offsets = [reader.offsets(0)] if terms.offsets and group == 0 else []
+                offsets = [reader.offsets(x) for x in range(0 if group else terms.offsets)]
                 for row, x in enumerate(xs):
                     place = at(b, out, row * GROUP + i * self.lanes)
                     value = self.add_scaled(g.read(b, place, scales.type), sums[row, i], scales, x)
                     g.write(b, place, self.add_offsets(value, offsets, x))
                 g.keep_order(b)  # or LLVM keeps all of `out` in registers, and spills them
 
-    def _add_stretch(self, xs: list[Value], readers: Readers, stretch: Value, out: Value) -> None:
-        """Add a stretch of several blocks."""
-        b, terms, first_block = self.b, self.terms, self.b.mul(stretch, g.I64(self.terms.blocks))
-        scales = [reader.scales(None) for reader in readers(first_block)]
-        keys = [(row, i) for i in range(len(scales)) for row in range(len(xs))]
-        places = {(row, i): at(b, out, row * GROUP + i * self.lanes) for row, i in keys}
-        starts = [self._zeros(x, 0 if terms.folds else None) for x in xs]
-        totals = {(row, i): cgutils.alloca_once_value(b, starts[row]) for row, i in keys}
-        with cgutils.for_range(b, g.I64(terms.blocks)) as nth:
-            own = readers(b.add(first_block, nth.index))
-            codes = [at(b, x, nth.index, terms.block_words) for x in xs]
-            for group in range(terms.groups):
-                if terms.folds:
-                    sums = self._multiply(codes, own, group, lambda *key: b.load(totals[key]))
-                else:
-                    zeros = [self._zeros(at(b, x, nth.index, terms.groups), group) for x in xs]
-                    sums = self._multiply(codes, own, group, lambda row, i, z=zeros: z[row])
-                    steps = [reader.step(group) for reader in own]
-                    for row, i in keys:
-                        sums[row, i] = b.add(b.load(totals[row, i]), b.mul(sums[row, i], steps[i]))
-                for key, total in sums.items():
-                    b.store(total, totals[key])
-            for i, reader in enumerate(own if terms.offsets else ()):
-                offsets = [reader.offsets(group) for group in range(terms.offsets)]
-                for row, x in enumerate(xs):
-                    value, tail = (
-                        g.read(b, places[row, i], scales[i].type),
-                        at(b, x, nth.index, terms.offsets),
-                    )
-                    g.write(b, places[row, i], self.add_offsets(value, offsets, tail))
-                g.keep_order(b)
-        for (row, i), place in places.items():
-            value = g.read(b, place, scales[i].type)
-            g.write(b, place, self.add_scaled(value, b.load(totals[row, i]), scales[i], xs[row]))
-
-    def _zeros(self, x: Value, group: int | None) -> Value:
+    def _zeros(self, x: Value, group: int) -> Value:
         """What a row's integer sums start from, so that the codes' zero cancels."""
-        if group is None or not self.terms.zero:
+        if not self.terms.zero:
             return g.every(ir.VectorType(g.I32, self.lanes), 0)
         return self.tail(x, self.terms.zeros_at + group, g.I32)
 
-    def _multiply(
-        self, xs: list[Value], readers: list[Any], group: int, start: Callable[..., Value]
-    ) -> Sums:
-        """The 32-bit integer sums of one group of a block. Each adds `start(row, register)`.
+    def _multiply(self, xs: list[Value], readers: list[Any], group: int) -> Sums:
+        """The 32-bit integer sums of one group of a block.
 
         Short codes are summed in 16 bits for as long as they cannot overflow.
         """
-        b, terms, each = self.b, self.terms, self.terms.block_words // self.terms.groups
+        b, terms, each = self.b, self.terms, self.terms.words // self.terms.groups
         keys = [(row, i) for row in range(len(xs)) for i in range(len(readers))]
-        sums: list[Sums] = [{key: start(*key) for key in keys} if self.fused else {}, {}]
+        zeros = [self._zeros(x, group) for x in xs]
+        sums: list[Sums] = [{key: zeros[key[0]] for key in keys} if self.fused else {}, {}]
         short: list[Sums] = [{}, {}]
-        in_short = 2**15 // (2 * 127 * (16 if self.halves else len(terms.levels)))
+        in_short = 2**15 // (2 * 127 * (16 if self.halves else len(self.form.levels)))
         for nth, word in enumerate(range(group * each, (group + 1) * each), 1):
             self.prefetch_for(word, self.lanes * len(readers))
             loaded = [self._halves_of(reader.word(word, terms.zero)) for reader in readers]
@@ -254,7 +211,9 @@ class Dots:
                     totals.clear()
         for key, high in sums[1].items():
             sums[0][key] = b.add(sums[0][key], b.shl(high, g.every(high.type, 4)))
-        return sums[0] if self.fused else {key: b.add(x, start(*key)) for key, x in sums[0].items()}
+        return (
+            sums[0] if self.fused else {key: b.add(x, zeros[key[0]]) for key, x in sums[0].items()}
+        )
 
     def _halves_of(self, codes: Value) -> list[Value]:
         if not self.halves:
@@ -266,7 +225,7 @@ class Dots:
 
     def prefetch_for(self, word: int, outputs: int) -> None:
         """Spread a block's prefetches over its words."""
-        size, words = span_type(self.form).itemsize * BLOCK * outputs, self.terms.block_words
+        size, words = span_type(self.form).itemsize * BLOCK * outputs, self.terms.words
         lines = 0 if self.is_expanded else ceil_div(size, self.form.span * LANES * 64)
         for _ in range((word + 1) * lines // words - word * lines // words):
             self.prefetch()

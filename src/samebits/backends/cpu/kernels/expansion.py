@@ -1,7 +1,7 @@
 """Decodes a run of quantised weights into scratch memory, so that many rows share that work.
 
 An expanded panel has an array for each kind of value, made of lines of 16 outputs. Its codes are
-whole bytes, in the order in which tiles read them. `terms.py` says when they include their steps.
+whole bytes, in the order in which tiles read them.
 """
 
 import functools
@@ -28,9 +28,8 @@ ROOM_BYTES = PANELS * RUN * (2 * 16 + 6) * LINE  # enough for any format
 
 @functools.cache
 def panel_type(terms: Terms) -> np.dtype[Any]:
-    lines = {"plane 0": terms.block_words, "plane 1": terms.block_words * (terms.planes - 1)}
-    lines |= {"scales": terms.groups if terms.blocks == 1 else 1, "offsets": terms.offsets}
-    lines["steps"] = terms.groups if terms.blocks > 1 and not terms.folds else 0
+    lines = {"plane 0": terms.words, "plane 1": terms.words * (terms.planes - 1)}
+    lines |= {"scales": terms.groups, "offsets": terms.offsets}
     return np.dtype([(name, "u1", (RUN, count, LINE)) for name, count in lines.items()])
 
 
@@ -56,13 +55,10 @@ class ExpandedBlock:
         return at(self._b, start, self._block, kind.itemsize // RUN)
 
     def word(self, word: int, zero: int) -> Value:
-        return self._read("plane 0", word, ir.IntType(self._terms.block_words))
+        return self._read("plane 0", word, ir.IntType(self._terms.words))
 
-    def step(self, group: int) -> Value:
-        return self._read("steps", group, g.I32)
-
-    def scales(self, group: int | None) -> Value:
-        return self._b.bitcast(self._read("scales", group or 0, g.I32), self._floats)
+    def scales(self, group: int) -> Value:
+        return self._b.bitcast(self._read("scales", group, g.I32), self._floats)
 
     def offsets(self, group: int) -> Value:
         return self._b.bitcast(self._read("offsets", group, g.I32), self._floats)
@@ -106,11 +102,9 @@ def expand(
 
 
 def _expand_block(b: Builder, terms: Terms, source: BlockReader, target: ExpandedBlock) -> None:
-    lines, form = dict[tuple[str, int], Value](), terms.form
-    for word in range(terms.block_words):
-        if terms.folds:
-            planes = _folded(b, terms, source.word(word, 0), source.step(word * 4 // form.group))
-        elif terms.planes == 2:  # one for the activations' low bytes, and one for their high bytes
+    lines = dict[tuple[str, int], Value]()
+    for word in range(terms.words):
+        if terms.planes == 2:  # one for the activations' low bytes, and one for their high bytes
             levels = source.word(word, 0)
             planes = [
                 b.and_(levels, g.every(levels.type, 255)),
@@ -119,28 +113,7 @@ def _expand_block(b: Builder, terms: Terms, source: BlockReader, target: Expande
         else:
             planes = [source.word(word, terms.zero)]
         lines |= {(f"plane {nth}", word): plane for nth, plane in enumerate(planes)}
-    if terms.blocks == 1:
-        lines |= {("scales", group): source.scales(group) for group in range(terms.groups)}
-    else:
-        lines["scales", 0] = source.scales(None)
-        lines |= {("steps", x): source.step(x) for x in range(0 if terms.folds else terms.groups)}
+    lines |= {("scales", group): source.scales(group) for group in range(terms.groups)}
     lines |= {("offsets", group): source.offsets(group) for group in range(terms.offsets)}
     for place, values in lines.items():
         g.write(b, target.line(*place), values)
-
-
-def _folded(b: Builder, terms: Terms, levels: Value, steps: Value) -> list[Value]:
-    """The planes of a word's levels times their steps: the low bytes, and any high ones."""
-    shorts = ir.VectorType(g.I16, 2 * LANES)
-    pairs, eight = b.bitcast(levels, shorts), g.every(shorts, 8)
-    steps = b.bitcast(steps, shorts)
-    steps = g.pick(b, steps, steps, (lane // 2 * 2 for lane in range(2 * LANES)))
-    low_byte, high_byte = g.every(shorts, 0x00FF), g.every(shorts, 0xFF00)
-    if terms.planes == 1:
-        even, odd = b.and_(b.mul(pairs, steps), low_byte), b.mul(b.and_(pairs, high_byte), steps)
-        return [b.add(b.bitcast(b.or_(even, odd), levels.type), g.every(levels.type, terms.zero))]
-    even, odd = (b.mul(b.ashr(x, eight), steps) for x in (b.shl(pairs, eight), pairs))
-    return [
-        b.or_(b.and_(even, low_byte), b.shl(odd, eight)),
-        b.or_(b.lshr(even, eight), b.and_(odd, high_byte)),
-    ]

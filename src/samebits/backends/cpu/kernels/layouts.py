@@ -174,7 +174,7 @@ class BlockReader:
         b = self._b
         return b.fmul(self._shrunk(self._read("codes", k, g.I8)), b.fmul(scales, g.floats(256.0)))
 
-    def step(self, group: int, name: str = "scale_steps") -> Value:
+    def _step(self, group: int, name: str) -> Value:
         """A group's steps: integers, or floats if the format has those."""
         b, form, bits = self._b, self._form, _step_bits(self._form)
         nth = b.add(b.mul(self._nth, g.I64(BLOCK // form.shared_by(name))), g.I64(group))
@@ -190,8 +190,7 @@ class BlockReader:
         place = b.and_(b.lshr(b.zext(stored, kind), shift), g.every(kind, 15))
         return b.add(b.mul(place, g.every(kind, form.steps.step)), g.every(kind, form.steps.start))
 
-    def scales(self, group: int | None) -> Value:
-        """The scales times a group's steps, or with no group the bare scales."""
+    def scales(self, group: int) -> Value:
         return self._factor("scales", "scale_steps", group)
 
     def offsets(self, group: int) -> Value:
@@ -231,15 +230,15 @@ class BlockReader:
         moved = b.shl(b.sext(stored, g.SHORTS), g.every(g.SHORTS, 7))
         return g.from_halves(self._context, b, b.and_(moved, g.every(g.SHORTS, ~0x4000)))
 
-    def _factor(self, name: str, steps: str, group: int | None) -> Value:
+    def _factor(self, name: str, steps: str, group: int) -> Value:
         b, field = self._b, self._span_type[name].base
         pointer = at(
             b, at(b, self._span, _offset(self._span_type, name)), self._first, field.itemsize
         )
         values = g.widen(self._context, b, pointer, field.name, self.lanes)
-        if group is None or not self._form.has(steps):
+        if not self._form.has(steps):
             return values
-        step = self.step(group, steps)
+        step = self._step(group, steps)
         return b.fmul(values, step if step.type == values.type else b.sitofp(step, values.type))
 
     def _read(self, name: str, index: int, element: Any, times: int = 1) -> Value:

@@ -19,7 +19,7 @@ from .expansion import ROOM_BYTES, RUN, expand, panel_bytes
 from .layouts import name_of, span_type, write_rows
 from .products import Ending, Inputs, Layout, count_groups, finish, linear_kernel, strip
 from .rounding import quantize
-from .terms import round_stretch, stretch_sizes
+from .terms import activation_words, round_block
 
 SHARING_ROWS = 512  # the most rows that share one expansion
 SCRATCH_BYTES = 4 * SHARING_ROWS * GROUP + ROOM_BYTES
@@ -62,15 +62,15 @@ def round_rows(
     out: Ptr,
     stride: int,
 ) -> None:
-    (start, stop), (inputs, words) = share(task, tasks, rows), stretch_sizes(weight)
+    (start, stop), words = share(task, tasks, rows), activation_words(weight)
     for row in range(start, stop):
-        for k in range(0, width, inputs):
-            stretch = x + (row * x_stride + k)
-            if width - k < inputs:  # what lies past the width must not reach the scale
-                for i in range(0, inputs, 16):
-                    store(scratch + i, first(load(stretch + i), width - k - i, 0.0))
-                stretch = scratch
-            round_stretch(stretch, out + (row * stride + k // inputs * words), weight)
+        for k in range(0, width, BLOCK):
+            block = x + (row * x_stride + k)
+            if width - k < BLOCK:  # what lies past the width must not reach the scale
+                for i in range(0, BLOCK, 16):
+                    store(scratch + i, first(load(block + i), width - k - i, 0.0))
+                block = scratch
+            round_block(block, out + (row * stride + k // BLOCK * words), weight)
 
 
 @section
@@ -109,10 +109,7 @@ def expanding_linear(dots: Any, tile_rows: int) -> Callable[..., None]:
         (start, stop), (x, x_stride, rows) = items, inputs
         weight, groups, blocks, size, following = weights
         tiles, gap = (rows + tile_rows - 1) // tile_rows, groups * size
-        room, (inputs_each, words) = (
-            cast_like(scratch + SHARING_ROWS * GROUP, weight),
-            stretch_sizes(weight),
-        )
+        room, words = cast_like(scratch + SHARING_ROWS * GROUP, weight), activation_words(weight)
         while start < stop:
             group, first_tile = start // tiles, start % tiles
             count = min(tiles - first_tile, stop - start, SHARING_ROWS // tile_rows)
@@ -127,7 +124,7 @@ def expanding_linear(dots: Any, tile_rows: int) -> Callable[..., None]:
                     ahead = streams(following, gap)
                 expand(w, gap, block, length, room, ahead)
                 for row in range(top, bottom, tile_rows):
-                    part = x + (row * x_stride + block * BLOCK // inputs_each * words)
+                    part = x + (row * x_stride + block * words)
                     height, sums = min(tile_rows, bottom - row), scratch + (row - top) * GROUP
                     dots(part, x_stride, height, room, panel_bytes(room), length, sums, ahead, 0)
             finish(scratch, top, bottom, group, ending)
