@@ -1,4 +1,5 @@
 import gc
+import re
 import shutil
 import signal
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 from support.checkpoints import LOOPED, REAL, TINY, write_model
-from support.families import CONFIGS, save_family
+from support.families import CONFIGS, COSTLY, save_family
 from support.goldens import HIDDEN, INNER
 from support.images import VISION, save_vision_family
 from support.pooling import ENCODERS, save_with_head
@@ -26,6 +27,21 @@ providers.is_local_module_file = lambda path: False
 
 # A script's background job starts with Ctrl-C ignored, and would hand that on to every child.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave the cases of the costly families to `make test-all`, but for the main test of each."""
+    for item in items:
+        words = set(re.findall(r"\w+", item.name.partition("[")[2]))
+        if words & {
+            *COSTLY,
+            "nemotron_h_moe",
+            "qwen3_vl",
+            "qwen3_vl_moe",
+            "gemma3_vl",
+        } and not item.get_closest_marker("main"):
+            item.add_marker(pytest.mark.full)
 
 
 def pytest_collection_finish():

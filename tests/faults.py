@@ -35,6 +35,31 @@ FAULTS = {
         "/ splat(total * np.float32(1 + 2.0**-23 * (shortest > 192 and many > group))))",
         "tests/promise/test_schedules.py::test_nor_that_of_a_wide_model_on_long_prompts",
     ),
+    "an indexer's ties go to the highest positions": Fault(
+        f"{KERNELS}/indexer.py",
+        "(merits[i] == least and ties > 0)",
+        "(merits[i] == least and ties >= _count_from(merits + i, count - i, least) - "
+        "_count_from(merits + i, count - i, least + 1))",
+        "tests/ops/test_entries.py::test_ties_go_to_the_lowest_positions",
+    ),
+    "a two-way prompt's blocks serve a longer prompt": Fault(
+        "scheduling/cache/keys.py",
+        " + prompt.tobytes()",
+        "",
+        "tests/models/test_two_way_prompts.py",
+    ),
+    "a chunk's n-grams forget the tokens before it": Fault(
+        "execution/flight.py",
+        "*flight.earlier, ",
+        "",
+        "tests/models/test_released_forms.py::test_ngrams_start_again_after_an_end_token",
+    ),
+    "an image of Gemma 3 is causal": Fault(
+        "models/gemma.py",
+        "has_two_way_runs=self.has_two_way_images",
+        "has_two_way_runs=False",
+        "tests/images/test_models.py::test_logprobs_are_transformers",
+    ),
     "weights are packed again from the wrong places": Fault(
         f"{KERNELS}/packed.py",
         "sources, step=16",

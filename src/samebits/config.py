@@ -2,12 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
 
+from .refusals import exceeds, refuse_options
 from .util import checks
 from .util.fields import Count, PositiveInt, check_fields, decoded
 from .vllm_options.engine import ENGINE, POOLER, SPECULATION
@@ -26,10 +27,6 @@ CHECKING_DRAFTS: dict[str, Any] = {
     "num_speculative_tokens": 47,
     "adaptive": False,
 }
-
-
-def _exceeds(value: int | None, limit: int | None) -> bool:
-    return value is not None and limit is not None and value > limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +57,7 @@ class SpeculativeConfig:
                 raise ValueError(f"{name} belongs to the method {method}, not to {self.method}")
         if self.method == "draft_model" and not self.model:
             raise ValueError("speculative_config needs a model, or another method than draft_model")
-        if _exceeds(self.prompt_lookup_min, self.prompt_lookup_max):
+        if exceeds(self.prompt_lookup_min, self.prompt_lookup_max):
             raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
 
 
@@ -227,9 +224,7 @@ class EngineConfig:
         check_fields(self)
         checks.one_of("block_size", self.block_size, [2**power for power in range(1, 9)])
         self.named_adapters()
-        for clashes, reason in REFUSED:
-            if clashes(self):
-                raise ValueError(reason.format_map(vars(self)))
+        refuse_options(self)
         budget, seqs, length = self.max_num_batched_tokens, self.max_num_seqs, self.max_model_len
         if budget and seqs and length and budget > seqs * length:
             log.warning("max_num_batched_tokens exceeds max_num_seqs * max_model_len")
@@ -314,65 +309,3 @@ def _speculation_from(keys: Any) -> SpeculativeConfig:
     given = SPECULATION.sift(keys, annotations(SpeculativeConfig))
     given.setdefault("method", "draft_model" if "model" in given else "ngram")
     return SpeculativeConfig(**given)
-
-
-REFUSED: list[tuple[Callable[[EngineConfig], object], str]] = [
-    (
-        lambda x: x.weights_memory_bytes and x.map_weights is False,
-        "weights_memory_bytes needs map_weights, since experts are read from the prepared file",
-    ),
-    (
-        lambda c: c.num_blocks and c.kv_cache_memory_bytes,
-        "num_blocks and kv_cache_memory_bytes both set the size of the cache; give one",
-    ),
-    (
-        lambda c: c.kv_cache_dir and not c.enable_prefix_caching,
-        "kv_cache_dir keeps the prefix cache, so it needs enable_prefix_caching",
-    ),
-    (
-        lambda c: _exceeds(c.max_num_seqs, c.max_num_batched_tokens),
-        "max_num_batched_tokens ({max_num_batched_tokens}) must be at least max_num_seqs "
-        "({max_num_seqs}), so that every running sequence can decode in each step",
-    ),
-    (
-        lambda c: _exceeds(c.long_prefill_token_threshold, c.max_model_len),
-        "long_prefill_token_threshold ({long_prefill_token_threshold}) exceeds max_model_len "
-        "({max_model_len}), so it could never apply",
-    ),
-    (
-        lambda c: _exceeds(c.max_long_partial_prefills, c.max_num_partial_prefills),
-        "max_long_partial_prefills ({max_long_partial_prefills}) exceeds max_num_partial_prefills "
-        "({max_num_partial_prefills}), of which it is a part",
-    ),
-    (
-        lambda c: c.runner == "generate" and c.convert in ("embed", "classify"),
-        'convert="{convert}" leaves out the head that runner="generate" needs',
-    ),
-    (
-        lambda c: (
-            c.speculation and c.speculation.method == "quantized" and c.quantization == "int4"
-        ),
-        'the method "quantized" drafts in 4 bits, so under "int4" it could gain nothing',
-    ),
-    (
-        lambda c: c.speculation and c.kv_layout == "shared",
-        'kv_layout="shared" computes one position at a time, so speculation could gain nothing',
-    ),
-    (
-        lambda c: c.target_step_ms and not c.paced,
-        "target_step_ms steers the choice of budget, so it needs max_num_batched_tokens unset and "
-        "chunked prefill on",
-    ),
-    (
-        lambda c: c.long_prefill_token_threshold and not c.enable_chunked_prefill,
-        "long_prefill_token_threshold splits prompts, which enable_chunked_prefill=False forbids",
-    ),
-    (
-        lambda c: (
-            not c.enable_chunked_prefill and _exceeds(c.max_model_len, c.max_num_batched_tokens)
-        ),
-        "with enable_chunked_prefill=False a prompt must fit in one step, but "
-        "max_num_batched_tokens ({max_num_batched_tokens}) is below max_model_len "
-        "({max_model_len})",
-    ),
-]

@@ -21,7 +21,14 @@ from samebits.chat.turn import ChatTurn, ReplyRules, prepare_prompt
 from samebits.grammars.rules import Constraint, Grammar, write_grammar
 
 REAL = Path(find_spec("trl").origin).parent / "chat_templates"
-# These two have the habits of templates that trl lacks.
+INVOKING = """{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}
+{%- if m.tool_calls %}<TAGSECTION>
+{% for x in m.tool_calls %}<TAGinvoke name="{{ x.function.name }}">
+{% for key, value in x.function.arguments.items() %}<TAGparameter name="{{ key }}">
+{{- value if value is string else value | tojson }}</TAGparameter>
+{% endfor %}</TAGinvoke>
+{% endfor %}</TAGSECTION>{% endif %}{% endfor %}{{ "assistant:" if add_generation_prompt }}"""
+# These have the habits of templates that trl lacks.
 OWN = {
     "nine characters": """{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}
 {%- for m in messages %}{% if m.tool_calls %}[TOOL_CALLS] [{% for x in m.tool_calls %}
@@ -31,13 +38,33 @@ OWN = {
 {%- endif %}<|end|>{{ m.tool_call_id }} {{ m.content }}
 {%- elif m.role == "assistant" %}{{ m.content }}{% else %}[INST]{{ m.content }}[/INST]{% endif %}
 {%- endfor %}""",
+    "kimi": """{{ tools | tojson }}{% for m in messages %}<|im_{{ m.role }}|>
+{%- if m.role == "tool" %}## Return of {{ m.tool_call_id }} {% endif %}{{ m.content }}
+{%- if m.tool_calls %}<|tool_calls_section_begin|>{% for x in m.tool_calls %}<|tool_call_begin|>
+{{- x.id }}<|tool_call_argument_begin|>{{ x.function.arguments | tojson }}<|tool_call_end|>
+{%- endfor %}<|tool_calls_section_end|>{% endif %}{% endfor %}
+{{- "<|im_assistant|>" if add_generation_prompt }}""",
+    "minimax": INVOKING.replace("SECTION", "minimax:tool_call").replace("TAG", ""),
+    **{
+        name: INVOKING.replace("SECTION", section)
+        .replace("TAG", "｜DSML｜")
+        .replace('{{ key }}"', '{{ key }}" string="{{ (value is string) | tojson }}"')
+        for name, section in (("dsml", "function_calls"), ("dsml 4", "tool_calls"))
+    },
     "joins arguments": """{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}
 {%- for x in m.tool_calls %}{{ "<tool_call>" + x.function.arguments }}{% endfor %}<|end|>
 {%- endfor %}{{ "assistant:" if add_generation_prompt }}""",
 }
 FORMATS = {
     "Hermes": "qwen2_5 qwen3 smollm2 gemma gemma3 phi3 deepseek_r1_distill mistral_v2 olmo3_think",
-    "XML": "qwen3_5_think qwen3_5_nothink qwen3_coder",
+    "XML": "qwen3_5_think qwen3_5_nothink nemotron_3_nano qwen3_coder",
+    "GLM 4.5": "glm4moe",
+    "GLM 4.7": "glm4_7 glm5_3_flash",
+    "DeepSeek 3": "deepseekv3_v3",
+    "DeepSeek 3.1": "deepseekv3_v6",
+    "Inkling": "inkling",
+    "MiniMax": "minimax",
+    "Kimi K2": "kimi",
     "Gemma 4": "gemma4 gemma4_v10",
     "Harmony": "gptoss",
     "LFM2": "lfm2 lfm2_v3 lfm2_2_5_v4",
@@ -48,6 +75,7 @@ FORMATS = {
 }
 TEMPLATES = {own: name for name, listed in FORMATS.items() for own in listed.split()}
 TEMPLATES |= {"nine characters": "Mistral, listed", "joins arguments": "Hermes"}
+TEMPLATES |= {"dsml": "DeepSeek 3.2", "dsml 4": "DeepSeek 4"}
 SPOT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"]}
 PROPERTIES = {
     "count": {"type": "integer", "minimum": 0, "maximum": 9},
@@ -151,16 +179,20 @@ def test_whatever_a_grammar_allows_parses_to_valid_arguments(name):
     form, answers = ReplyFormat(calls=CALL_FORMATS[name]), []
     lazy = grammar_of(name, required=False, parallel=True)
     # A random walk would never leave the free text of Harmony's analysis.
-    grammar = Grammar(re.sub(r'\("analysis".*?\)\? ', "", grammar_of(name, parallel=True).lark))
+    thoughts = r'\("(analysis|<\|content_thinking\|>)".*?\)\? '
+    grammar = Grammar(re.sub(thoughts, "", grammar_of(name, parallel=True).lark))
     for answer in random_answers(grammar, 25):
         for function, arguments in calls_in(answer, form):
             jsonschema.validate(arguments, SCHEMA)
             assert function == "put-it"
             answers.append(arguments)
-        assert len(calls_in(answer, form)) == answer.count("put-it") and accepts(lazy, answer)
+        count = answer.count("put-it") // (2 if name == "Inkling" else 1)
+        assert len(calls_in(answer, form)) == count and accepts(lazy, answer)
         assert not accepts(lazy, answer.replace("mode", "made"))
     assert len({tuple(arguments) for arguments in answers}) > 2
-    assert accepts(lazy, "<|channel|>final<|message|>Hi" if form.has_channels else "Hi {} <b>")
+    words = {"Harmony": "<|channel|>final<|message|>Hi"}
+    words["Inkling"] = "<|content_text|>Hi<|end_message|>"
+    assert accepts(lazy, words.get(name, "Hi {} <b>"))
 
 
 def test_words_may_follow_a_strict_call():
@@ -185,7 +217,7 @@ def undated(name):
 def tagged(tmp_path_factory):
     """A random model whose tags are special tokens, as in the families' own tokenizers."""
     folder = write_model(
-        tmp_path_factory.mktemp("tags"), vocab_size=320, max_position_embeddings=8192
+        tmp_path_factory.mktemp("tags"), vocab_size=352, max_position_embeddings=8192
     )
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     forms = [ReplyFormat(tags, calls) for tags in THINKING for calls in CALL_FORMATS.values()]
@@ -202,7 +234,14 @@ def test_a_random_model_is_held_to_its_format(tagged, name, choice):
     (llm, tokenizer), form = tagged, CALL_FORMATS[TEMPLATES[name]]
     if choice == "auto" and not form.start:
         pytest.skip("no one token begins a call")
-    ending = ["</think>", "<channel|>", "[/THINK]", "<|end|>", form.start or HERMES.start]
+    ending = [
+        "</think>",
+        "<channel|>",
+        "[/THINK]",
+        "<|end|>",
+        "<|end_message|>",
+        form.start or HERMES.start,
+    ]
     bias = {tokenizer.token_to_id(tag): 100 for tag in ending}
     tools = [{"type": "function", "function": FUNCTION | {"strict": True}}]
     params = greedy(400, temperature=1, seed=0, n=3, ignore_eos=False, logit_bias=bias)

@@ -100,6 +100,58 @@ OTHERS = [
         HMM + F,
     ),
     (
+        "GLM 4.5",
+        0,
+        "\n<think>Hmm</think>\nHi\n<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n"
+        "</tool_call>\n<tool_call>g\n</tool_call>",
+        [*HMM, ("content", "Hi"), *F, *G],
+    ),
+    (
+        "GLM 4.7",
+        0,
+        "<tool_call>f<arg_key>s</arg_key><arg_value>1</arg_value> <b></arg_value></tool_call>",
+        [F[0], ("arguments", '{"s": "1</arg_value> <b>"}')],
+    ),
+    ("GLM 4.7", 0, '<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>', F),
+    ("GLM 4.7", 0, "<tool_call>is a tag</tool_call>", None),
+    (
+        "MiniMax",
+        0,
+        '<think>Hmm</think><minimax:tool_call>\n<invoke name="f">\n<parameter name="n">1'
+        "</parameter>\n</invoke>\n<invoke name=g>\n</invoke>\n</minimax:tool_call>",
+        HMM + F + G,
+    ),
+    (
+        "DeepSeek 4",
+        0,
+        'Hi\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="g">\n<｜DSML｜parameter name="a" '
+        'string="true">1</｜DSML｜parameter>\n<｜DSML｜parameter name="b" string="false">[1]'
+        "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+        [("content", "Hi"), G[0], ("arguments", '{"a": "1", "b": [1]}')],
+    ),
+    (
+        "DeepSeek 3",
+        0,
+        '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{"n": 1}\n```'
+        "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        F,
+    ),
+    (
+        "Kimi K2",
+        0,
+        "<|tool_calls_section_begin|><|tool_call_begin|> functions.f:12 "
+        '<|tool_call_argument_begin|> {"n": 1} <|tool_call_end|><|tool_call_begin|>functions.g:13'
+        "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+        F + G,
+    ),
+    (
+        "Inkling",
+        0,
+        "<|content_thinking|>Hmm<|end_message|><|message_model|><|content_text|>Hi<|end_message|>"
+        '<|message_model|>f<|content_invoke_tool_json|>{"name":"f","args":{"n": 1}}<|end_message|>',
+        [*HMM, ("content", "Hi"), *F],
+    ),
+    (
         "Harmony",
         0,
         "<|channel|>analysis<|message|>Hmm<|end|><|start|>assistant<|channel|>commentary<|message|>"
@@ -136,8 +188,11 @@ def test_an_xml_value_takes_its_type_through_a_reference():
 @given(st.data(), st.sampled_from(["stop", "length"]))
 def test_nor_do_malformed_replies_in_any_format(name, data, finish_reason):
     form = ReplyFormat(data.draw(st.sampled_from(THINKING)), CALL_FORMATS[name])
-    tags = form.tags(True) * 3
-    pieces = data.draw(st.lists(st.sampled_from([*tags, *FRAGMENTS[4:], *"f([]):,="]), max_size=25))
+    tags, frame = form.tags(True) * 3, form.calls.frame or ()
+    frame = frame and [*frame[:3], *(frame.pairs or ())] * 2
+    pieces = data.draw(
+        st.lists(st.sampled_from([*tags, *FRAGMENTS[4:], *'f([]):,="', *frame]), max_size=25)
+    )
     cuts = ("".join(pieces), ["".join(pieces)], pieces)
     found = [parse("open", own, form, finish_reason) for own in cuts]
     parser = ReplyParser(form, "open", SCHEMAS)

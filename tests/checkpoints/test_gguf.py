@@ -24,6 +24,7 @@ PROMPT = np.random.default_rng(0).integers(3, 48, 40).tolist()
 SCORED = greedy(6, prompt_logprobs=0)
 # The converter works out their frequencies or rates of decay, and rounds those in its own way.
 ROUNDED = ("llama3", "phi3", "qwen3_5", "qwen3_5_moe", "qwen3_next", "granite_hybrid")
+ROUNDED += ("qwen4_exp", "nemotron_h", "nemotron_h_moe", "kimi_linear", "glm5_next")
 
 
 def numbers(model, name, **options):

@@ -127,3 +127,25 @@ def test_a_pre_tokenizer_that_was_not_checked_asks_for_the_original(tiny, tmp_pa
         LLM(path)
     llm = LLM(path, tokenizer=tiny, speculative_config={"model": str(path)})
     assert llm.get_tokenizer().encode("a") == LLM(tiny).get_tokenizer().encode("a")
+
+
+def test_kimis_tiktoken_file_against_tiktoken(tmp_path):
+    import tiktoken
+
+    from samebits.checkpoints.gguf.tokenizer import KIMI
+
+    own = Tokenizer(Files(REAL))
+    spelt = {bytes([byte]) for byte in range(256)}
+    longer = (own.token_bytes(i) for i in range(own.size) if i not in own.special)
+    ranks = {x: rank for rank, x in enumerate([*sorted(spelt), *(x for x in longer if len(x) > 1)])}
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items())
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    special = {"<|im_start|>": len(ranks) + 3, "<|im_end|>": len(ranks) + 5}
+    added = {i: {"content": token, "special": True} for token, i in special.items()}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    theirs = tiktoken.Encoding("kimi", pat_str=KIMI, mergeable_ranks=ranks, special_tokens=special)
+    ours = Tokenizer(Files(tmp_path))
+    for text in [*TEXTS, "中文Latin混排 camelCaseWords"]:
+        assert ours.encode(text) == theirs.encode(text, allowed_special="all")
+        assert ours.decode(ours.encode(text)) == text

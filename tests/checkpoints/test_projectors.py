@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.driving import chosen_logprobs, greedy, run
 from support.gguf_files import converted, rewrite, save_seeing_original
-from support.images import PREPROCESSORS, VISION, picture, seeing
+from support.images import PREPROCESSORS, QWENS, VISION, picture, seeing
 
 from samebits import LLM
 
@@ -19,7 +19,7 @@ def originals(tmp_path_factory):
 
 def load(model, original, name, **options):
     """The tiny files have no tokenizer, and no file says how large Qwen's images may be."""
-    sizes = {"size": PREPROCESSORS[name]["size"]} if name != "idefics3" else None
+    sizes = {"size": PREPROCESSORS[name]["size"]} if name in QWENS else None
     return LLM(
         model,
         tokenizer=str(original),

@@ -245,12 +245,12 @@ def test_the_stacked_experts_of_inkling(bits, tmp_path):
 
     torch.manual_seed(0)
     if bits == 4:
-        parts = {"": torch.randint(256, (3, 5, 32), dtype=torch.uint8)}
-        parts["_scale"] = (torch.rand(3, 5, 4) * 9).to(torch.float8_e4m3fn)
+        parts = {"": torch.randint(256, (3, 6, 32), dtype=torch.uint8)}
+        parts["_scale"] = (torch.rand(3, 6, 4) * 9).to(torch.float8_e4m3fn)
         parts |= {"_amax": torch.rand(3) + 1, "_outer_scale_denominator": torch.tensor([2688.0])}
     else:
-        parts = {"": torch.randn(3, 5, 64).to(torch.float8_e4m3fn)}
-        parts["_scale"] = torch.randint(118, 130, (3, 5, 2), dtype=torch.uint8)
+        parts = {"": torch.randn(3, 6, 64).to(torch.float8_e4m3fn)}
+        parts["_scale"] = torch.randint(118, 130, (3, 6, 2), dtype=torch.uint8)
     name = "model.layers.0.mlp.experts.w13_weight"
     save_file({name + part: x for part, x in parts.items()}, tmp_path / "model.safetensors")
     edit_json(tmp_path / "config.json")
@@ -260,7 +260,8 @@ def test_the_stacked_experts_of_inkling(bits, tmp_path):
     in_float32 = SimpleNamespace(get_parameter=lambda name: torch.zeros(1))
     expected = Inkling2LoopDequantizeExperts().convert(parts, patterns, ["x"], in_float32)["x"]
     assert tensors.names() == {name} and tensors.matrix(name).format.bits == bits
-    assert np.allclose(tensors.matrix(name).floats(), expected.flatten(0, 1), rtol=2e-7, atol=0)
+    gates_first = torch.cat([expected[:, 0::2], expected[:, 1::2]], 1).flatten(0, 1)
+    assert np.allclose(tensors.matrix(name).floats(), gates_first, rtol=2e-7, atol=0)
 
 
 @pytest.mark.full

@@ -13,7 +13,7 @@ from samebits import LLM
             {"architectures": ["BloomForCausalLM"], "model_type": "bloom"},
             "unknown architecture.*BloomForCausalLM",
         ),
-        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "unknown architecture"),
         ({"rope_scaling": {"type": "su", "factor": 2}}, "rope_scaling.type .*su"),

@@ -7,7 +7,9 @@ import pytest
 import torch
 from support.driving import answer, chosen_logprobs, drain, greedy, ids, run
 from support.images import ID, REAL_VLM, VISION, message, picture, seeing
+from tokenizers import Tokenizer
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -33,23 +35,55 @@ def error_against(model, output, **inputs):
 
 
 def open_reference(name):
-    return AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return AutoModelForImageTextToText.from_pretrained(name, **options)
+
+
+TWO = pytest.param([(7, 50), (200, 190)], marks=pytest.mark.main)
 
 
 @each_family
-@pytest.mark.parametrize("sizes", [[(40, 30)], [(7, 50), (200, 190)], [(3, 2), (61, 20), (9, 9)]])
+@pytest.mark.parametrize("sizes", [[(40, 30)], TWO, [(3, 2), (61, 20), (9, 9)]])
 def test_logprobs_are_transformers(family, sizes, folders):
     folder, images = folders[family], [picture(*size) for size in sizes]
     prompt = seeing(family, "Look: ", *(x for image in images for x in (image, " and ")))
     with LLM(folder, kv_cache_dtype="float32", max_num_batched_tokens=16) as llm:
         output = run(llm, prompt, greedy(12, prompt_logprobs=0))
+    tokens = torch.tensor([output.prompt_token_ids + output.outputs[0].token_ids])
     if family == "idefics3":
         inputs = Idefics3ImageProcessorPil.from_pretrained(folder)([images], return_tensors="pt")
+    elif family == "gemma3_vl":
+        processed = Gemma3ImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+        is_image = (tokens == ID["<image_soft_token>"]).int()
+        inputs = {"pixel_values": processed.pixel_values, "token_type_ids": is_image}
+        assert (
+            error_against(open_reference(folder), output, pixel_values=processed.pixel_values)
+            > 0.01
+        )
     else:
         inputs = Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
-        tokens = torch.tensor([output.prompt_token_ids + output.outputs[0].token_ids])
         inputs["mm_token_type_ids"] = (tokens == ID["<|image_pad|>"]).int()
-    assert error_against(open_reference(folder), output, **inputs) < 1e-3
+    assert error_against(open_reference(folder), output, **inputs) < 1e-4
+
+
+def test_gemma_3s_line_breaks_join_those_of_the_text(folders, tmp_path):
+    folder = shutil.copytree(folders["gemma3_vl"], tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["\n" * count for count in range(2, 6)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    prompt = seeing("gemma3_vl", "user\n", ONE, OTHER, "\n", ONE, "\nWhat?")
+    whole = f"\n\n<start_of_image>{'<image_soft_token>' * 9}<end_of_image>\n\n"
+    expected = tokenizer.encode(prompt["prompt"].replace("<start_of_image>", whole))
+    assert {"\n" * 3, "\n" * 4, "\n" * 5} < set(expected.tokens)
+    assert run(LLM(folder), prompt, greedy(1)).prompt_token_ids == expected.ids
+
+
+def test_no_chunk_ends_inside_an_image_of_gemma_3(folders):
+    with LLM(folders["gemma3_vl"], max_num_batched_tokens=10) as llm:
+        llm.engine.add_request("a", seeing("gemma3_vl", "See", ONE), greedy(1))
+        assert [step.grants["a"] for step in drain(llm.engine)[1]] == [6, 10, 2]
+    with pytest.raises(ValueError, match="the model or disable_chunked_mm_input keeps"):
+        run(LLM(folders["gemma3_vl"], max_num_batched_tokens=8), seeing("gemma3_vl", ONE), greedy())
 
 
 @pytest.fixture(scope="module")

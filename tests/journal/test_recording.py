@@ -81,7 +81,8 @@ def test_space_grows_with_an_episodes_length(model, tmp_path):
         return len(stored_bytes(record))
 
     empty = size_after(1)
-    assert size_after(100) - empty < 5.5 * (size_after(25) - empty)
+    # Linear growth gives 4 and quadratic growth 16. The file grows by whole pages.
+    assert size_after(100) - empty < 7 * (size_after(25) - empty)
 
 
 @pytest.mark.full

@@ -6,13 +6,13 @@ import logging
 import numpy as np
 import pytest
 import transformers
-from support.checkpoints import edit_json, edit_tensors, read_tensors
+from support.checkpoints import edit_json, edit_tensors, read_tensors, rename_tensors
 from support.driving import answer, greedy, random_tokens, run
 from support.families import (
     CONFIGS,
     FULL,
     HAS_EXPERTS,
-    HYBRIDS,
+    HAS_STATES,
     SLIDING,
     WINDOW,
     YARN,
@@ -38,14 +38,10 @@ def bits_of(folder, **options):
         return answer(run(llm, PROMPT, greedy(prompt_logprobs=0)))
 
 
-def rename_tensors(folder, rename):
-    tensors = read_tensors(folder)
-    edit_tensors(folder, dict.fromkeys(tensors) | {rename(name): x for name, x in tensors.items()})
-
-
+@pytest.mark.main
 @pytest.mark.parametrize("family", CONFIGS)
 def test_against_transformers(folders, family, caplog):
-    assert_like_transformers(folders[family], length=400 if family in HYBRIDS else 30 * WINDOW)
+    assert_like_transformers(folders[family], length=400 if family in HAS_STATES else 30 * WINDOW)
     assert "no place" not in caplog.text
 
 
@@ -56,6 +52,8 @@ def test_a_publishers_config_means_what_the_one_that_transformers_saves_does(
     """It has the older layouts of RoPE and of layer types, and leaves the defaults out."""
     (tmp_path / "model.safetensors").symlink_to(folders[family] / "model.safetensors")
     edit_json(tmp_path / "config.json", **CONFIGS[family])
+    if family == "glm5_next":
+        edit_json(tmp_path / "config.json", vision_config={"depth": 1})
     (tmp_path / "tokenizer.json").symlink_to(folders[family] / "tokenizer.json")
     assert bits_of(tmp_path) == bits_of(folders[family])
 

@@ -6,6 +6,8 @@ from support.ops import MIXED_STEPS, Span, attend, attend_in_steps, cpu_bench, n
 
 from samebits.backends.batch import CacheGroup
 from samebits.backends.cpu.kernels.attention import head_splits
+from samebits.backends.ops import BiasBasis
+from samebits.layers.recurrent import split
 
 SHAPES = {
     "one pair": {"heads": 1, "kv_heads": 1, "dim": 2},
@@ -198,3 +200,32 @@ def test_query_heads_are_divided_among_more_threads_than_there_are_kv_heads():
     assert [head_splits(layer, 1, threads) for threads in (2, 3, 5, 64)] == [1, 2, 3, 6]
     whole = conforming(cpu_bench(2), compute)
     assert all(compute(cpu_bench(threads)).tobytes() == whole.tobytes() for threads in (3, 5, 12))
+
+
+def test_each_querys_own_bias_and_sink(bench):
+    def compute(own, steps):
+        basis = BiasBasis(values=own.backend.vector(normal(5 * 11)), functions=5, reach=11)
+        layer = own.attention(4, 2, 24, rotary=0, bias_basis=basis)
+
+        def function(ops, x):
+            q, k, v, sinks, weights = split(ops, x, 96, 48, 48, 4, 20)
+            return ops.attend(q, k, v, layer, sinks, weights)
+
+        stage, x = own.stage(function, 216), normal(80, 216)
+        return np.vstack([stage(x[rows], spans=[Span(rows, range(20))]) for rows in steps])
+
+    found = bench.assert_conforms(lambda own: compute(own, [range(80)]))
+    assert (compute(bench, [range(13), range(13, 79), range(79, 80)]) == found).all()
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_two_way_run(bench, window):
+    def compute(own, steps, run=range(57, 70)):
+        layer = own.attention(4, 2, 24, window=window, has_two_way_runs=True)
+        stage, x = own.stage(lambda ops, x: attend(ops, x, layer), 192), normal(80, 192)
+        return np.vstack([stage(x[at], spans=[Span(at, range(20), two_way=run)]) for at in steps])
+
+    found = bench.assert_conforms(lambda own: compute(own, [range(80)]))
+    assert (compute(bench, [range(57), range(57, 70), range(70, 80)]) == found).all()
+    is_changed = (compute(bench, [range(80)], range(0)) != found).any(1)
+    assert np.flatnonzero(is_changed).tolist() == list(range(57, 69))

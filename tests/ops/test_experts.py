@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.checkpoints import BF16
 from support.ops import cpu_bench, normal, on_a_grid
 
-from samebits.backends.ops import ClampedSwiglu, Mixture
+from samebits.backends.ops import CappedSwiglu, ClampedSwiglu, Mixture
 
 RULES = {
     "softmax over all": {"count": 19, "top_k": 3, "renormalise": False},
@@ -11,6 +13,14 @@ RULES = {
     "every expert": {"count": 5, "top_k": 5, "scales": True},
     "sigmoids": {"count": 19, "top_k": 3, "sigmoids": True, "scales": True},
     "sigmoids as they are": {"count": 5, "top_k": 2, "sigmoids": True, "renormalise": False},
+    "groups": {
+        "count": 12,
+        "top_k": 3,
+        "sigmoids": True,
+        "routing": {"groups": 4, "top_groups": 2},
+    },
+    "roots": {"count": 7, "top_k": 2, "sigmoids": True, "routing": {"weighting": "root_softplus"}},
+    "capped": {"count": 3, "top_k": 2, "activation": CappedSwiglu(0.8, 1.5)},
     "many": {"count": 130, "top_k": 8, "hidden": 33, "inner": 5},
     "clamped": {"count": 6, "top_k": 2, "activation": ClampedSwiglu(1.7, 0.8), "bias": True},
     "deep": {"count": 3, "top_k": 2, "hidden": 531, "inner": 1101, "activation": "gelu_tanh"},
@@ -21,6 +31,7 @@ def mixture_of(
     bench, count, top_k, hidden=100, inner=77, activation="silu", bias=False, scales=False, **others
 ):
     renormalise, sigmoids = others.pop("renormalise", True), others.pop("sigmoids", False)
+    routing = {"weighting": "sigmoid" if sigmoids else "softmax"} | others.pop("routing", {})
 
     def matrix(outputs, inputs, **spec):
         weight = normal(count * outputs, inputs) / inputs**0.5
@@ -35,7 +46,8 @@ def mixture_of(
         top_k=top_k,
         renormalise=renormalise,
         scales=bench.backend.vector(normal(count)) if scales else None,
-        sigmoid_bias=bench.backend.vector(normal(count, seed=1) / 4) if sigmoids else None,
+        bias=bench.backend.vector(normal(count, seed=1) / 4) if sigmoids else None,
+        **routing,
     )
 
 
@@ -93,3 +105,14 @@ def test_the_cpu_uses_no_expert_that_nobody_chose(bits):
         experts = weight.storage.data.view(np.uint8).reshape(6, -1)
         experts[[1, 3, 4]] = 0xFF  # NaN, as a weight or a scale
     assert (mix(bench, mixture, logits=logits) == clean).all()
+
+
+def test_tied_groups_go_to_the_lowest_id(bench):
+    def mixed(logits):
+        routing = {"groups": 4, "top_groups": 1, "bias": bench.backend.vector(np.zeros(8))}
+        mixture = replace(mixture_of(bench, 8, 2, sigmoids=True), **routing)
+        return mix(bench, mixture, slice(1), np.array([logits], np.float32))
+
+    tied = mixed([0, 0, 1, 2, 2, 1, 1, 2])
+    assert (tied == mixed([0, 0, 1, 2, 0, 0, 0, 0])).all()
+    assert (tied != mixed([0, 0, 0, 0, 2, 1, 0, 0])).any()

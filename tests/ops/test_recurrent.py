@@ -10,11 +10,27 @@ from samebits.layers.recurrent import split
 LENGTH = 41
 
 
-def convolution(bench, width, taps, silu=True):
-    vectors = map(bench.backend.vector, (normal(taps * width), normal(width, seed=1)))
-    weight, bias = vectors
-    layer = Convolution(weight=weight, bias=bias, width=width, taps=taps, silu=silu)
-    return lambda ops, x: ops.convolve(ops.columns(x, 3, 3 + width), layer), width + 5
+def convolution(bench, width, taps, silu=True, dilation=1, own_runs=0):
+    weight, bias = map(bench.backend.vector, (normal(taps * width), normal(width, seed=1)))
+    sizes = {"width": width, "taps": taps, "dilation": dilation}
+    layer = Convolution(weight=weight, bias=bias, silu=silu, **sizes)
+
+    def function(ops, x):
+        own_taps = ops.columns(x, 1, 1 + taps * own_runs) if own_runs else None
+        return ops.convolve(ops.columns(x, 3, 3 + width), layer, own_taps)
+
+    return function, width + 5
+
+
+def kimis_rule(bench, heads, dim):
+    sizes = {"heads": heads, "key_heads": heads, "key_dim": dim, "value_dim": dim}
+    layer = Recurrence(**sizes, rates=None, step_bias=None, delta_rule=True)
+
+    def function(ops, x):
+        *inputs, decays, beta = split(ops, x, *[heads * dim] * 4, heads)
+        return ops.scan(*inputs, ops.pointwise("sigmoid", decays, constant=-0.5), beta, layer)
+
+    return function, heads * (4 * dim + 1)
 
 
 def recurrence(bench, heads, key_heads, key_dim, value_dim, delta_rule, rate=0.2, **others):
@@ -42,6 +58,9 @@ def recurrence(bench, heads, key_heads, key_dim, value_dim, delta_rule, rate=0.2
 LAYERS = {
     "four taps": lambda bench: convolution(bench, 100, 4),
     "three taps, unactivated": lambda bench: convolution(bench, 7, 3, silu=False),
+    "dilated": lambda bench: convolution(bench, 37, 4, dilation=3),
+    "a row's own taps": lambda bench: convolution(bench, 42, 4, silu=False, own_runs=2),
+    "a decay for each dimension": lambda bench: kimis_rule(bench, 3, 21),
     "the delta rule": lambda bench: recurrence(bench, 6, 2, 21, 37, True),
     "released heads": lambda bench: recurrence(bench, 2, 2, 128, 128, True),
     "many small heads that forget at once": lambda x: recurrence(x, 19, 1, 3, 5, True, rate=90),

@@ -60,6 +60,24 @@ SEALS[3] = SEALS[2] | {
     "mpnet": "020953e2b5c8a525",
     "distilbert": "c4adc7d356f8998c",
     "modernbert": "0e4d7cb605bcc834",
+    "dory": "600f03476bd76223",
+    "hrm_text": "afe9ec6907e099ac",
+    "inkling2_loop": "1df6ce43d7cfe6b7",
+    "deepseek_v3": "a8550fde9739f0bc",
+    "glm4_moe_lite": "2bedf3a8bb1b37a5",
+    "glm4_moe": "1b72368599e95d3c",
+    "minimax_m2": "d56d13babd5893d8",
+    "deepseek_v32": "f9d6b36105b40a93",
+    "qwen4": "bf4a84175443a74b",
+    "qwen4_moe": "e742d6335c7856fd",
+    "qwen4_exp": "3b5f76b89b9e8ca2",
+    "nemotron_h": "10d62650e4e672b0",
+    "kimi_linear": "6816a6bb540626ed",
+    "glm5_next": "40a06c501d70b12f",
+    "deepseek_v4": "006473e614c3b6d4",
+    "qwen3_vl": "d1063b412da8f769",
+    "qwen3_vl_moe": "16dc87c8eec19852",
+    "gemma3_vl": "fbc8c62beceef401",
 }
 
 
@@ -67,7 +85,9 @@ def each_case():
     for family in FAMILIES:
         for name in cases_of(family):
             is_quick = name in ("bfloat16, plain, auto cache", "float16, int4, float32 cache")
-            yield pytest.param(family, name, marks=() if is_quick else pytest.mark.slow)
+            marks = [] if is_quick else [pytest.mark.slow]
+            marks += [pytest.mark.main] if name == "bfloat16, plain, auto cache" else []
+            yield pytest.param(family, name, marks=marks)
 
 
 @pytest.mark.parametrize(("family", "name"), list(each_case()))

@@ -11,6 +11,7 @@ from support.driving import (
     random_tokens,
     run,
 )
+from support.families import COSTLY, HAS_STATES
 from support.images import picture, seeing
 from support.schedules.driver import lone_engine
 from support.serving import wait_for
@@ -22,7 +23,7 @@ from samebits.storage import directory, disk
 KINDS = ["llama", "gemma4", "mistral_windowed", "gpt_oss", "qwen3_5", "lfm2", "ouro", "huginn"]
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [*KINDS, *COSTLY])
 def test_a_restart_finds_the_prompt_and_the_next_turn(folders, family, tmp_path):
     model = folders[family]
     assert cached(model, tmp_path, max_num_batched_tokens=9) == 0
@@ -31,7 +32,7 @@ def test_a_restart_finds_the_prompt_and_the_next_turn(folders, family, tmp_path)
     drafts = {"method": "draft_model", "model": folders["lfm2"], "num_speculative_tokens": 3}
     assert cached(model, tmp_path, [*PROMPT, *said, 7], speculative_config=drafts) == 88
     parted = [cached(model, tmp_path, [*PROMPT[:41], *[last] * 30]) for last in (7, 8)]
-    assert parted == [0 if family in ("qwen3_5", "lfm2") else 40, 40]
+    assert parted == [0 if family in HAS_STATES else 40, 40]
 
 
 def test_early_exits_and_images_are_in_the_keys(folders, tmp_path):

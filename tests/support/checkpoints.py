@@ -57,6 +57,11 @@ def edit_tensors(folder, changes):
     save_file({k: x for k, x in tensors.items() if x is not None}, folder / "model.safetensors")
 
 
+def rename_tensors(folder, rename):
+    tensors = read_tensors(folder)
+    edit_tensors(folder, dict.fromkeys(tensors) | {rename(name): x for name, x in tensors.items()})
+
+
 def write_model(folder, family="llama", dtype=BF16, seed=0, **changes):
     """Random weights, with a byte-level tokenizer and a ChatML template."""
     folder.mkdir(exist_ok=True)

@@ -21,7 +21,7 @@ import numpy as np
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 
 from .checkpoints import DATA, LOOPED, ORDINARY, REAL, TINY
-from .families import CONFIGS
+from .families import CONFIGS, COSTLY
 from .images import VISION, save_vision_files, seeing
 from .pooling import ENCODERS
 
@@ -93,6 +93,8 @@ SHALLOW = {
     "nanbeige": {"max_loops": 1},
     "ouro": {"exit_threshold": 0.6},
     "huginn": {"max_loops": 1},
+    "dory": {"max_loops": 1},
+    "hrm_text": {"max_loops": 1},
 }
 TEXT = "The keeper counted 214 stairs, two letters and 天气, then asked about the waves. " * 8
 
@@ -118,6 +120,8 @@ def wide_config(family):
     if family in CONFIGS:
         wider = {"hidden_size": HIDDEN, "n_embd": HIDDEN, "head_dim": 24, "sliding_window": 70}
         wider |= dict.fromkeys(("intermediate_size", "n_inner", "moe_intermediate_size"), INNER)
+        if family in COSTLY:
+            del wider["moe_intermediate_size"]
         config = CONFIGS[family] | {key: x for key, x in wider.items() if key in CONFIGS[family]}
         return config | {"phi3": {"head_dim": 22}, "qwen3_moe": {"num_experts": 5}}.get(family, {})
     if family in ORDINARY:
@@ -145,6 +149,8 @@ def cases_of(family):
     }
     if family == "llama":
         cases |= {name: Case({}, config | changes) for name, changes in LLAMA_VARIANTS.items()}
+    if family == "hrm_text":
+        cases["two-way prompt"] = Case({}, config | {"prefix_lm": True})
     if family in LOOPED:
         cases["stored"] = Case({}, model=TINY / family)
         cases["stored, shared layout"] = Case({"kv_layout": "shared"}, model=TINY / family)
@@ -154,6 +160,8 @@ def cases_of(family):
 def compute(family, case, **schedule):
     """A digest for each request of a case."""
     requests = dict(REQUESTS)
+    if case.config and case.config.get("prefix_lm"):
+        requests["greedy"] = {"temperature": 0}
     if family in SHALLOW:
         requests["shallow"] = {"temperature": 0} | SHALLOW[family]
     prompt = {"prompt_token_ids": [5 + i * i % 251 for i in range(PROMPT_TOKENS)]}

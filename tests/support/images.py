@@ -9,16 +9,19 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from .checkpoints import TINY, edit_json
-from .families import BASE, CONFIGS, save_randomised
+from .families import BASE, CONFIGS, ROUTED, save_randomised
 
 REAL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SPECIAL = ["<image>", "<|image_pad|>", "<fake_token_around_image>", "<global-img>"]
 SPECIAL += ["<|vision_start|>", "<|vision_end|>"]
 SPECIAL += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
-ID = {token: 261 + index for index, token in enumerate(SPECIAL)}
+GEMMA_SPECIAL = [*SPECIAL, "<start_of_image>", "<image_soft_token>", "<end_of_image>"]
+ID = {token: 261 + index for index, token in enumerate(GEMMA_SPECIAL)}
+QWENS = ("qwen3_5_vl", "qwen3_vl", "qwen3_vl_moe")
 MARKERS = {
     "idefics3": "<image>",
-    "qwen3_5_vl": "<|vision_start|><|image_pad|><|vision_end|>",
+    "gemma3_vl": "<start_of_image>",
+    **dict.fromkeys(QWENS, "<|vision_start|><|image_pad|><|vision_end|>"),
 }
 # A tile has nine tokens, and a picture up to five tiles. Qwen's has from 4 to 30 tokens.
 VISION = {
@@ -53,9 +56,33 @@ VISION = {
         "vision_end_token_id": ID["<|vision_end|>"],
     },
 }
+QWEN3_VL = VISION["qwen3_5_vl"] | {"model_type": "qwen3_vl"}
+QWEN3_VL["vision_config"] = QWEN3_VL["vision_config"] | {
+    "depth": 3,
+    "deepstack_visual_indexes": [0, 2],
+}
+QWEN3_TEXT = BASE | {"num_hidden_layers": 3}
+QWEN3_TEXT["rope_scaling"] = {"rope_type": "default", "mrope_section": [6, 3, 3]}
+VISION |= {
+    "qwen3_vl": QWEN3_VL | {"text_config": QWEN3_TEXT},
+    "qwen3_vl_moe": QWEN3_VL | {"model_type": "qwen3_vl_moe", "text_config": QWEN3_TEXT | ROUTED},
+    "gemma3_vl": {
+        "model_type": "gemma3",
+        "text_config": CONFIGS["gemma3"],
+        "vision_config": VISION["idefics3"]["vision_config"] | {"vision_use_head": False},
+        "mm_tokens_per_image": 9,
+        "boi_token_index": ID["<start_of_image>"],
+        "image_token_index": ID["<image_soft_token>"],
+        "eoi_token_index": ID["<end_of_image>"],
+    },
+}
 PREPROCESSORS = {
     "idefics3": {"size": {"longest_edge": 36}, "max_image_size": {"longest_edge": 18}},
-    "qwen3_5_vl": {"size": {"shortest_edge": 4 * 36, "longest_edge": 30 * 36}, "patch_size": 3},
+    "gemma3_vl": {"size": {"height": 18, "width": 18}, "image_seq_length": 9},
+    **{
+        name: {"size": {"shortest_edge": 4 * 36, "longest_edge": 30 * 36}, "patch_size": 3}
+        for name in QWENS
+    },
 }
 TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
 {% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}\
@@ -74,8 +101,9 @@ def save_vision_family(folder, family):
 
 def save_vision_files(folder, family):
     tokenizer = Tokenizer.from_file(str(TINY / "ouro/tokenizer.json"))
-    tokenizer.add_special_tokens(SPECIAL)
-    assert {token: tokenizer.token_to_id(token) for token in SPECIAL} == ID
+    special = GEMMA_SPECIAL if family == "gemma3_vl" else SPECIAL
+    tokenizer.add_special_tokens(special)
+    assert all(tokenizer.token_to_id(token) == ID[token] for token in special)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("MARKER", repr(MARKERS[family])))
     edit_json(folder / "preprocessor_config.json", **PREPROCESSORS[family])

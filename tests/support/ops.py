@@ -23,6 +23,7 @@ class Span(NamedTuple):
     kv_layer: int = 0
     state_in: int = -1
     states_out: dict | None = None  # slots, by the position of the row that fills them
+    two_way: range = range(0)  # the positions that see each other
 
 
 class Bench:
@@ -84,9 +85,8 @@ class Bench:
 
     def cache(self, group):
         if group not in self.caches:
-            sizes = {"kv_layers": KV_LAYERS, "block_size": self.block_size}
-            sizes |= {"kv_heads": group.kv_heads, "head_dim": group.head_dim}
-            cache = self.backend.cache(CacheSpec(**sizes, dtype=self.cache_dtype), self.blocks)
+            spec = CacheSpec.of(group, KV_LAYERS, self.block_size, self.cache_dtype)
+            cache = self.backend.cache(spec, self.blocks)
             if self.backend.name != "reference":  # which fails on any unwritten slot
                 some = range(min(self.blocks, SLOTS // self.block_size))
                 nan = -1 if self.cache_dtype == np.int8 else np.nan  # those bytes are a NaN scale
@@ -144,13 +144,20 @@ def batch_of(columns, spans, wanted=()):
         "kv_layers": np.repeat([span.kv_layer for span in spans], counts),
         "state_in": np.repeat([span.state_in for span in spans], counts),
         "state_out": [(x.states_out or {}).get(i, -1) for x in spans for i in x.positions],
+        "state_base": 0 * positions,
+        "last_seen": [x.two_way[-1] if i in x.two_way else i for x in spans for i in x.positions],
         "tables": np.repeat(tables, counts),
         "blocks": np.concatenate([span.table for span in spans]),
     }
-    filled = {
-        x: x.owner.at(positions) if x.name == "rotations" else np.array(values[x.name], np.int32)
-        for x in columns
-    }
+
+    def fill(column):
+        if column.name == "rotations":
+            return column.owner.at(np.maximum(positions - column.owner.lag, 0))
+        if column.name == "host_rows":
+            return column.owner.at(positions, positions[:, None])
+        return np.array(values[column.name], np.int32)
+
+    filled = {x: fill(x) for x in columns}
     return Batch(np.cumsum([0, *counts], dtype=np.int32), filled)
 
 

@@ -1,18 +1,25 @@
 """The outside oracle: transformers in float32."""
 
+import sys
+
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from samebits import LLM
 
 from .driving import chosen_logprobs, greedy, random_tokens, run
+from .families import auto_class
 
 
 def open_reference(model):
     """transformers' model with eager attention, which alone has soft caps and takes every size."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options)
+    kind = auto_class(AutoConfig.from_pretrained(model))
+    opened = kind.from_pretrained(model, dtype=torch.float32, **options)
+    if select := getattr(sys.modules[type(opened).__module__], "select_topk_indices", None):
+        select.__defaults__ = (True,)  # an indexer's ties go to the lowest position
+    return opened
 
 
 @torch.no_grad()
@@ -40,4 +47,4 @@ def error_against_transformers(model, llm, prompt, count):
 
 def assert_like_transformers(folder, length=40):
     llm = LLM(folder, kv_cache_dtype="float32", max_num_batched_tokens=100)
-    assert error_against_transformers(folder, llm, random_tokens(length), 12) < 1e-3
+    assert error_against_transformers(folder, llm, random_tokens(length), 12) < 1e-4

@@ -10,7 +10,8 @@ from samebits.backends.base import CacheSpec, Stage
 from samebits.backends.batch import CacheGroup
 from samebits.backends.blocks import Blocks
 from samebits.backends.ops import Array, MatrixSpec, Piece
-from samebits.backends.reference.ops import ReferenceCache, ReferenceOps, Weight
+from samebits.backends.reference.ops import ReferenceCache, ReferenceOps
+from samebits.backends.reference.weights import Weight
 from samebits.backends.shapes import StageTrace
 from samebits.util import host
 
@@ -59,7 +60,8 @@ class ReferenceBackend:
             if meanwhile:
                 meanwhile()
             copies = (x.clone() for x in inputs)  # gradients need them, and the runner reuses them
-            return trace.function(ReferenceOps(trace, caches, states, batch), *copies)
+            ops = ReferenceOps(trace=trace, caches=caches, states=states, batch=batch)
+            return trace.function(ops, *copies)
 
         return run
 

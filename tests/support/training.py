@@ -18,7 +18,7 @@ PROMPTS = [random_tokens(5, seed=1), random_tokens(9), random_tokens(70)]  # two
 def nudge(model, seed=0, only=""):
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        if only in name:
+        if only in name and "ngram_embedding" not in name:  # that table cannot be updated
             parameter.data += 0.02 * torch.randn(parameter.shape, generator=random)
     return model
 

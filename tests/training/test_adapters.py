@@ -7,7 +7,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from support.checkpoints import edit_json
 from support.driving import answer, chosen_logprobs, drain, greedy, ids, random_tokens, run
-from support.families import CONFIGS
+from support.families import TRAINABLE
 from support.images import picture, seeing
 from support.reference import open_reference
 from support.training import with_lora, write_adapter
@@ -25,7 +25,7 @@ def ask(llm, lora, prompt=PROMPT, params=PARAMS):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, None) for family in CONFIGS),
+        *((family, None) for family in TRAINABLE),
         ("llama", {"target_modules": ["k_proj", "lm_head"], "use_rslora": True}),
         ("gemma3", {"target_modules": ["lm_head"]}),
         ("gemma4", {}),
@@ -38,7 +38,9 @@ def test_like_peft(folders, family, settings, tmp_path):
     model = open_reference(folders[family])
     linear = [name for name, x in model.named_modules() if type(x).__name__ in ("Linear", "Conv1D")]
     if settings is None:
-        settings = {"target_modules": [name for name in linear if name != "lm_head"]}
+        left_out = ("lm_head", "kv_b_proj", "mixer.out_proj")  # PEFT refuses the last
+        wanted = [name for name in linear if not name.endswith(left_out) and "visual" not in name]
+        settings = {"target_modules": wanted}
     model = with_lora(model, **settings).eval()
     model.save_pretrained(tmp_path)
     tokens, params = torch.tensor(PROMPT), greedy(1, prompt_logprobs=0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.checkpoints import LOOPED, ORDINARY, REAL
 from support.driving import chosen_logprobs, greedy, random_tokens, run
-from support.families import CONFIGS
+from support.families import TRAINABLE
 from support.reference import open_reference
 from support.reference_backend import ReferenceBackend
 from support.training import PROMPTS, Rollouts, lists, nudge, with_lora
@@ -19,7 +19,7 @@ from samebits.execution.runner import Runner
 from samebits.loading.model import open_model
 from samebits.torch import Policy, forward, meanings
 
-FAMILIES = [*ORDINARY, *CONFIGS]
+FAMILIES = [*ORDINARY, *TRAINABLE]
 EXITS = {"nanbeige": {"max_loops": 1}, "ouro": {"exit_threshold": 0.6}, "huginn": {"max_loops": 3}}
 
 
@@ -41,7 +41,8 @@ def loss_of(logprobs):
 def take_gradients(model, logprobs):
     model.zero_grad()
     loss_of(logprobs).backward()
-    return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    trained = (pair for pair in model.named_parameters() if "ngram_embedding" not in pair[0])
+    return {name: x.grad for name, x in trained if x.grad is not None}
 
 
 def own_logprobs(model, rollouts):

@@ -15,7 +15,7 @@ from support.checkpoints import (
     write_model,
 )
 from support.driving import answer, drain, greedy, ids, random_tokens, run
-from support.families import CONFIGS
+from support.families import CONFIGS, TRAINABLE
 from support.images import VISION, picture, seeing
 from support.pooling import ENCODERS
 from support.reference import open_reference
@@ -45,7 +45,7 @@ def changed_copy(folder, to, only=""):
     new = {
         name: (x + random.normal(0, 0.02, x.shape)).astype(np.float32)
         for name, x in old.items()
-        if only in name and x.dtype.kind != "i"
+        if only in name and x.dtype.kind != "i" and "ngram_embedding" not in name
     }
     if HEAD in new and "transformer.wte.weight" in new:
         new[HEAD] = new["transformer.wte.weight"]
@@ -70,7 +70,7 @@ def test_each_family_from_arrays_and_from_a_folder(folders, family, tmp_path):
         assert state(llm, *asked) == before
 
 
-@pytest.mark.parametrize("family", ["llama", *CONFIGS])
+@pytest.mark.parametrize("family", ["llama", *TRAINABLE])
 def test_each_family_from_a_state_dict(folders, family, tmp_path):
     model = nudge(open_reference(folders[family]))
     with LLM(folders[family]) as llm:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from ..util.integers import ceil_div
 from .batch import Batch, CacheGroup
 from .draws import Draw, Score
 from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Piece, Tensor, Vector
@@ -20,7 +21,7 @@ SCALE_BYTES = 4
 class CacheSpec:
     """The shape of one group's cache.
 
-    A KV layer holds the keys and values of one layer in one loop.
+    A KV layer holds the keys and values of one layer in one loop, or its entries.
     """
 
     kv_layers: int
@@ -28,6 +29,30 @@ class CacheSpec:
     head_dim: int
     block_size: int
     dtype: np.dtype[Any]
+    entry_every: int = 0
+
+    @classmethod
+    def of(
+        cls, group: CacheGroup, kv_layers: int, block_size: int, dtype: np.dtype[Any]
+    ) -> "CacheSpec":
+        return cls(
+            kv_layers=kv_layers,
+            kv_heads=group.kv_heads,
+            head_dim=group.head_dim,
+            block_size=block_size,
+            dtype=np.dtype(np.float32) if group.is_float32 else dtype,
+            entry_every=group.entry_every,
+        )
+
+    @property
+    def parts(self) -> int:
+        """The vectors that a slot has for each head: a key and a value, or an entry."""
+        return 1 if self.entry_every else 2
+
+    @property
+    def slots(self) -> int:
+        """The slots in a block. A pool's entry lies in the block of the pool's last position."""
+        return ceil_div(self.block_size, self.entry_every or 1)
 
     @property
     def width(self) -> int:
@@ -36,8 +61,8 @@ class CacheSpec:
 
     @property
     def block_bytes(self) -> int:
-        slot = 2 * self.kv_heads * self.width * self.dtype.itemsize
-        return self.kv_layers * self.block_size * slot
+        slot = self.parts * self.kv_heads * self.width * self.dtype.itemsize
+        return self.kv_layers * self.slots * slot
 
 
 class Cache(Protocol):

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .ops import Adapter, Array, Attention, Rotary
+from .entries import Entries
+from .ops import Adapter, Array, Attention, HostRows, Rotary
 
 
 class CacheGroup(NamedTuple):
@@ -21,9 +22,13 @@ class CacheGroup(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None = None
+    entry_every: int = 0  # the positions for each entry, or 0 if it has keys and values
+    is_float32: bool = False
 
     @classmethod
-    def of(cls, layer: Attention) -> "CacheGroup":
+    def of(cls, layer: Attention | Entries) -> "CacheGroup":
+        if isinstance(layer, Entries):
+            return cls(layer.heads, layer.width, layer.window, layer.every, layer.is_float32)
         return cls(layer.kv_heads, layer.head_dim, layer.window if layer.causal else None)
 
 
@@ -31,7 +36,7 @@ class Column(NamedTuple):
     """The name and shape of one contiguous array of a batch."""
 
     name: str
-    owner: CacheGroup | Rotary | int | None = None
+    owner: CacheGroup | Rotary | HostRows | int | None = None
     # What the column has one entry for.
     length: Literal["rows", "wanted", "blocks", "tiles"] = "rows"
     width: int = 1
@@ -40,10 +45,12 @@ class Column(NamedTuple):
 
 TOKENS = Column("tokens")
 POSITIONS = Column("positions")
+LAST_SEEN = Column("last_seen")  # the last position of a row's two-way run, or else the row's own
 WANTED = Column("wanted", length="wanted")  # the indices of the rows that `Ops.take` keeps
 # Slots of recurrent states: the one that a row's span starts from, and the one that it fills.
 STATE_IN, STATE_OUT = Column("state_in"), Column("state_out")
 NO_STATE = -1  # in those columns: start from zeros, or write nothing
+STATE_BASE = Column("state_base")  # where in a slot the states of the row's stage and loop begin
 
 
 class Paging(NamedTuple):
@@ -64,6 +71,10 @@ class Paging(NamedTuple):
 
 def rotations(rope: Rotary) -> Column:
     return Column("rotations", rope, width=rope.dim, dtype="float32")
+
+
+def host_rows(rows: HostRows) -> Column:
+    return Column("host_rows", rows, width=rows.width, dtype="float32")
 
 
 class RowAdapters(NamedTuple):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..util.integers import ceil_div
 from .blocks import OWN_FORMATS, BlockFormat, Blocks
+from .entries import EntryAttention, Indexer, PositionPool
 
 Array: TypeAlias = NDArray[Any]
 # Rows of activations on the device. Rows are read and assigned by index, as in NumPy;
@@ -24,22 +25,37 @@ Tensor: TypeAlias = Any
 Vector: TypeAlias = Any  # float32 weights, in whatever form the back end likes
 Piece: TypeAlias = Array | Blocks  # some rows of a weight
 Constant: TypeAlias = float | Vector
-Pointwise: TypeAlias = Literal["add", "multiply", "sigmoid_gate", "silu_gate", "scale", "softcap"]
+# Elementwise operations on a second tensor, on one constant, and on a constant for each column.
+OfTwo: TypeAlias = Literal["add", "multiply", "sigmoid_gate", "silu_gate"]
+OfOne: TypeAlias = Literal["scale", "shift", "softcap", "sigmoid", "softplus", "signed_root"]
+ByColumn: TypeAlias = Literal["scale_columns", "shift_columns"]
+Pointwise: TypeAlias = OfTwo | OfOne | ByColumn
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 STATE_COLUMNS = 32  # each row of a recurrent state is padded to a multiple of this
 UNIT_LENGTH_EPS = 1e-6  # added to the squared length of the delta rule's queries and keys
-SIGMOID_SUM_EPS = 1e-6  # added to the sum that renormalises experts' sigmoids
+CLIP_EPS = 1e-6  # added to the length of a run that is clipped
+MAX_HISTORY = 7  # the most earlier tokens that `HostRows` can see
 
 
 class ClampedSwiglu(NamedTuple):
-    """An activation for a gated weight: both halves are clamped, and 1 is added to the second."""
+    """An activation for a gated weight, in which both halves are clamped."""
 
     alpha: float  # scales the sigmoid's argument
     limit: float
+    offset: float = 1.0  # added to the second half
 
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"] | ClampedSwiglu
+class CappedSwiglu(NamedTuple):
+    """An activation for a gated weight: softcap(gate) * sigmoid(gate) * softcap(multiplier)."""
+
+    gate_cap: float
+    multiplier_cap: float
+
+
+Activation: TypeAlias = (
+    Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] | ClampedSwiglu | CappedSwiglu
+)
 
 
 class Run(NamedTuple):
@@ -57,6 +73,7 @@ class MatrixSpec:
     inputs: int
     dtype: np.dtype[Any]
     experts: int = 1  # how many such weights follow each other
+    by_heads: bool = False  # the nth of those weights multiplies the nth run of every row's columns
     bits: int | None = None  # the bits to quantise to
     stored: BlockFormat | None = None  # set if the weight is stored quantised
     # In place of `stored`, if no one format holds all rows: each run of an expert's outputs.
@@ -75,6 +92,11 @@ class MatrixSpec:
     @property
     def stored_formats(self) -> set[BlockFormat]:
         return {self.stored} if self.stored else {run.format for run in self.mixed}
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether each row chooses among the matrix's experts."""
+        return self.experts > 1 and not self.by_heads
 
     @property
     def width(self) -> int:
@@ -116,6 +138,41 @@ class Norm:
     groups: int = 1  # equal runs of columns, each normalised on its own
 
 
+@dataclass(frozen=True, kw_only=True)
+class Groupwise:
+    """A computation on the equal runs of a row's columns.
+
+    - `add`: the sum of the runs.
+    - `dot`: for each run, its dot product with the constant, which is a vector.
+    - `softmax`: the softmax of each run.
+    - `clip`: each run, shortened to the constant's length if it is longer.
+    - `sinkhorn`: the runs are the rows of a square matrix. The constant is added to their softmax,
+      and to each sum that divides. Then the columns, and `rounds - 1` times both the rows and the
+      columns, are divided by their sums.
+    """
+
+    kind: Literal["add", "dot", "softmax", "clip", "sinkhorn"]
+    groups: int = 1
+    constant: Constant = 0.0
+    rounds: int = 0
+
+    def result_width(self, width: int) -> int:
+        return {"add": width // self.groups, "dot": self.groups}.get(self.kind, width)
+
+
+class HostRows(Protocol):
+    """Values that the host makes for each row, from nothing but its position and latest tokens."""
+
+    @property
+    def width(self) -> int: ...
+
+    def at(self, positions: Array, tokens: Array) -> Array:
+        """A float32 row for each position.
+
+        `tokens[row, n]` is the token n positions back, or -1 before the sequence's start.
+        """
+
+
 class Ids(NamedTuple):
     """The ids that pick each row's entry of a table."""
 
@@ -131,6 +188,7 @@ BY_TOKEN, BY_POSITION = Ids("tokens"), Ids("positions")
 class Rotary(Protocol):
     dim: int
     axes: Array | None  # each frequency's axis, if positions have several
+    lag: int  # a row is turned as for the position that lies this far before its own
 
     def at(self, positions: Array) -> Array:
         """A float32 row for each position: its cosines, then its sines.
@@ -143,6 +201,27 @@ class Rotary(Protocol):
 
         It is called once, before `at`, so angles never depend on a sequence's length.
         """
+
+
+class Rotation(NamedTuple):
+    """RoPE on each head of a tensor, outside attention."""
+
+    rope: Rotary
+    heads: int = 1
+    start: int = 0  # the first dimension of a head that is turned
+    interleaved: bool = False  # whether a pair is two neighbours, and not half the width apart
+    backwards: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasBasis:
+    """Functions of the distance to an earlier key. Each query's weighted sum of them joins its
+    scores.
+    """
+
+    values: Vector  # [function, distance], from `reach - 1` down to 0; farther keys get no bias
+    functions: int
+    reach: int
 
 
 class DistanceBias(NamedTuple):
@@ -166,27 +245,35 @@ class Attention:
     v_norm: Norm | None = None
     window: int | None = None  # a row sees only positions that are less than this far from its own
     distance_bias: DistanceBias | None = None  # added before any soft cap
+    bias_basis: BiasBasis | None = None
     softcap: float | None = None  # a soft cap on scores
     sinks: Vector | None = None  # for each head, a score that joins the softmax and has no value
     kv_source: "Attention | None" = None  # an earlier layer, whose keys and values this one reads
     # If false, a row also sees the later rows of its span, which is a whole sequence. No later step
     # reads those keys and values, so each such layer overwrites the last one's.
     causal: bool = True
+    # Whether a row in a two-way run, such as an image, also sees the run's later rows.
+    has_two_way_runs: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Convolution:
-    """A causal depthwise convolution. Its state is the inputs of the last `taps - 1` positions."""
+    """A causal depthwise convolution. Its state is the inputs of the last `reach` positions."""
 
     weight: Vector  # [taps, width], the oldest tap first
     bias: Vector
     width: int
     taps: int
     silu: bool
+    dilation: int = 1  # the positions between two taps
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation
 
     @property
     def state_size(self) -> int:
-        return (self.taps - 1) * padded_for_state(self.width)
+        return self.reach * padded_for_state(self.width)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -201,8 +288,10 @@ class Recurrence:
     key_heads: int  # heads of queries and keys; neighbouring value heads share one
     key_dim: int
     value_dim: int
-    rates: Vector  # each head's decay rate, which is negative
-    step_bias: Vector  # a step is the softplus of its input plus this
+    # Each head's decay rate, which is negative. If None, the delta rule decays each key dimension
+    # on its own, and its steps are the logarithms of those decays.
+    rates: Vector | None
+    step_bias: Vector | None  # a step is the softplus of its input plus this
     step_limits: tuple[float, float] = (0.0, float("inf"))
     # Under the delta rule, queries and keys have unit length, and the update is a share of what the
     # state lacks of the value. Otherwise the update is the value times the step.
@@ -222,7 +311,8 @@ def padded_for_state(width: int) -> int:
 class Mixture:
     """A mixture of MLPs.
 
-    A row takes those with the highest logits, and ties go to the lowest id.
+    A row takes the experts of the highest merit, and ties go to the lowest id. Under a softmax the
+    merit is the logit, and otherwise the weight plus the bias.
     """
 
     up: Matrix
@@ -230,8 +320,13 @@ class Mixture:
     top_k: int
     renormalise: bool  # whether the chosen experts' weights are divided by their sum
     scales: Vector | None = None  # a multiplier for each expert's weight
-    # With this, weights are sigmoids and not a softmax, and the highest weight plus bias wins.
-    sigmoid_bias: Vector | None = None
+    weighting: Literal["softmax", "sigmoid", "root_softplus"] = "softmax"
+    bias: Vector | None = None  # needed by every weighting but the softmax
+    sum_eps: float = 0.0  # added to the sum that renormalises
+    # Experts form equal groups, which rank by the sum of their two best merits. Only the experts of
+    # the best `top_groups` compete, and ties between groups go to the lowest id too.
+    groups: int = 1
+    top_groups: int = 1
 
 
 class Ops(Protocol):
@@ -243,6 +338,9 @@ class Ops(Protocol):
     def embed(self, table: Matrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Tensor:
         """The table's row for each token, or for each of other ids."""
 
+    def from_host(self, rows: HostRows) -> Tensor:
+        """The values that the host has put into the batch for each row."""
+
     def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias, activated and gated as its spec says, plus `residual`."""
 
@@ -252,29 +350,79 @@ class Ops(Protocol):
     def pointwise(
         self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: Constant = 1.0
     ) -> Tensor:
-        """x + y, x * y, x * sigmoid(y), x * silu(y), x * c, or c * tanh(x / c).
+        """x + y, x * y, x * sigmoid(y) or x * silu(y), where a `y` of one column serves for all; or
+        x * c, x + c, c * tanh(x / c), c * sigmoid(x), softplus(x) or sign(x) * sqrt(max(|x|, c)).
 
-        `c` is the constant, or a vector of one number. A `y` of one column serves for all.
+        `c` is the constant, or a vector of one number, or of one for each column.
+        """
+
+    def groupwise(self, x: Tensor, rule: Groupwise) -> Tensor: ...
+
+    def blend(
+        self, weights: Tensor, x: Tensor, parts: int, residual: Tensor | None = None
+    ) -> Tensor:
+        """Weighted sums of the `parts` runs of x, side by side, plus `residual`.
+
+        A row of `weights` is [part, sum].
         """
 
     def experts(
-        self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        logits: Tensor,
+        mixture: Mixture,
+        residual: Tensor | None = None,
+        merits: Tensor | None = None,
     ) -> Tensor:
-        """The weighted sum of each row's experts, in order of id, plus `residual`."""
+        """The weighted sum of each row's experts, in order of id, plus `residual`.
+
+        `merits` replace the mixture's own.
+        """
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         """A view of some columns."""
 
-    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, layer: Attention) -> Tensor:
+    def join(self, *parts: Tensor, groups: int = 1) -> Tensor:
+        """Tensors side by side. With groups: every part's first run, then every second run, etc."""
+
+    def rotate(self, x: Tensor, rotation: Rotation) -> Tensor: ...
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Attention,
+        sinks: Tensor | None = None,
+        bias_weights: Tensor | None = None,
+    ) -> Tensor:
         """Rotate, cache the whole batch's keys and values, then attend through the cache.
 
-        A layer that shares another's keys and values brings none.
+        A layer that shares another's keys and values brings none. `sinks` has a column for each
+        head, and `bias_weights` has [head, function] for the layer's basis.
         """
 
-    def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
+    def pool(self, x: Tensor, layer: PositionPool) -> Tensor:
+        """Cache the whole batch's rows, and average the pools that end in it."""
+
+    def select(self, q: Tensor, weights: Tensor | None, keys: Tensor, layer: Indexer) -> Tensor:
+        """Cache the whole batch's keys, and make each row's selection. Absent weights are 1."""
+
+    def attend_to_entries(
+        self,
+        q: Tensor,
+        entries: Tensor,
+        layer: EntryAttention,
+        selection: Tensor | None = None,
+        pooled: Tensor | None = None,
+    ) -> Tensor:
+        """Cache the whole batch's entries, then attend through the cache."""
+
+    def convolve(self, x: Tensor, layer: Convolution, own_taps: Tensor | None = None) -> Tensor:
         """Convolve each span from its starting state, which is not changed.
 
-        A row may write a fresh state.
+        A row may write a fresh state. A row's `own_taps`, which are [tap, run of columns], are
+        added to the layer's.
         """
 
     def scan(
@@ -292,4 +440,8 @@ class Ops(Protocol):
         """
 
     def take(self, x: Tensor) -> Tensor:
-        """Keep only the wanted rows, which are the rows that will be read."""
+        """Keep only the wanted rows, which are the rows that will be read. No model calls this."""
+
+
+# The operations that need all of a batch's rows, since they read its columns or its caches.
+POSITIONAL = ("rotate", "attend", "pool", "select", "attend_to_entries", "convolve", "scan")

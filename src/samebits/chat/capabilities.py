@@ -64,8 +64,9 @@ class TemplateCapabilities:
     def call_format(self) -> CallFormat | None:
         """The form in which the template writes tool calls, or None if that form is unknown."""
         _, _, call = self._text(_exchange("aaaaaaaaa"), TOOLS).rpartition("@asked")
-        if found := call_format_of(call, self._source):
-            return found if self.lists_tools or found.takes_tools_as_message else HERMES
+        if found := self._described_format or call_format_of(call, self._source):
+            is_known = self._knows_calls or found.takes_tools_as_message
+            return found if is_known else HERMES
         return None if self.lists_tools else HERMES
 
     @cached_property
@@ -81,14 +82,14 @@ class TemplateCapabilities:
         Some fail on object arguments, and some write calls only in place of content.
         """
         exchanges = (_exchange("aaaaaaaaa", content=content)[:2] for content in ("", "@"))
-        return self.lists_tools and all(self._shows("@aaaaaaaaa", x, TOOLS) for x in exchanges)
+        return self._knows_calls and all(self._shows("@aaaaaaaaa", x, TOOLS) for x in exchanges)
 
     @cached_property
     def writes_results(self) -> bool:
         messages = _exchange("aaaaaaaaa")
         if not self.writes_calls:
             messages[1] = _say("assistant")
-        return self.lists_tools and self._shows("@result", messages, TOOLS)
+        return self._knows_calls and self._shows("@result", messages, TOOLS)
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -148,6 +149,15 @@ class TemplateCapabilities:
             for x in EFFORTS
             if self._text(asked, add_generation_prompt=True, **effort_variables(x))
         )
+
+    @cached_property
+    def _described_format(self) -> CallFormat | None:
+        form = call_format_of(self._source)
+        return form if form and form.needs_description else None
+
+    @property
+    def _knows_calls(self) -> bool:
+        return self.lists_tools or self._described_format is not None
 
     @cached_property
     def _is_unknown(self) -> bool:

@@ -87,6 +87,8 @@ def _decode_call(call: Any) -> Any:
 
 def _adapt_calls(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     form = capabilities.call_format or HERMES
+    if form.frame and form.frame.is_numbered:
+        _number_ids(messages)
     for message in messages:
         if "tool_calls" in message and not capabilities.writes_calls:
             written = write_calls(form, [call["function"] for call in message.pop("tool_calls")])
@@ -103,11 +105,22 @@ def _adapt_calls(messages: list[Message], capabilities: TemplateCapabilities) ->
         ):
             thoughts = _joined("\n\n", str(message["thinking"]), message["content"])
             message |= dict.fromkeys(REASONING, thoughts) | {"content": ""}
-        if capabilities.writes_calls and not capabilities.takes_long_ids:
+        if capabilities.writes_calls and not (capabilities.takes_long_ids or form.frame):
             _shorten_ids(message)
     if capabilities.writes_calls and not capabilities.takes_parallel_calls:
         return list(_one_call_a_turn(messages))
     return messages
+
+
+def _number_ids(messages: list[Message]) -> None:
+    """Give calls the ids that Kimi writes. Its template shows a call's name only through the id."""
+    numbers, ids = itertools.count(), {}
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            numbered = f"functions.{call['function'].get('name')}:{next(numbers)}"
+            ids[str(call.get("id"))], call["id"] = numbered, numbered
+        if (answered := str(message.get("tool_call_id"))) in ids:
+            message["tool_call_id"] = ids[answered]
 
 
 def _shorten_ids(message: Message) -> None:
@@ -155,7 +168,7 @@ def _with_tools(
             tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in tools
         ]
         return [(system or {"role": "system", "content": ""}) | {"tools": dump(listed)}, *others]
-    text = describe_tools(tools)
+    text = describe_tools(tools, capabilities.call_format or HERMES)
     return [
         {"role": "system", "content": f"{system['content']}\n\n{text}" if system else text},
         *others,

@@ -26,6 +26,8 @@ from .tools import simpler_forms
 
 CUT = "SAMEBITS_CONTINUES_HERE"
 MAX_CACHED_TEMPLATES = 32
+# Qwen 4 renders chats in its own code, and ships the second for other engines.
+DEFAULT_TEMPLATES = ("chat_template.jinja", "tokenizer-compat/chat_template.jinja")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
@@ -215,7 +217,7 @@ def _compile(source: str) -> jinja2.Template:
 
 def _find(files: SmallFiles, config: dict[str, Any]) -> dict[str, str]:
     """The templates by name. As in transformers, any Jinja file displaces all those in JSON."""
-    names = {"default": "chat_template.jinja"} if files.has("chat_template.jinja") else {}
+    names = dict(zip(["default"], filter(files.has, DEFAULT_TEMPLATES), strict=False))
     others = (x for x in files.ending_in(".jinja") if x.startswith("additional_chat_templates/"))
     names |= {Path(name).stem: name for name in others}
     if names and files.has(TOOL_TEMPLATE):  # a Hub may serve files without listing them

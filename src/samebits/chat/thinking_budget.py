@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ..text.tokenizer import Tokenizer
-from .formats import BODY, CHANNEL, END, ReplyFormat, Thinking, opening_phase
-
-ANALYSIS = Thinking(f"{CHANNEL}analysis{BODY}", END)  # Harmony's reasoning
+from .formats import ReplyFormat, Thinking, opening_phase
 
 
 class Progress(NamedTuple):
@@ -36,7 +34,7 @@ class ThinkingBudget:
         """The budget for the output of a prompt. Reasoning that the prompt has begun counts."""
         if not tokenizer.present:
             raise ValueError("thinking_token_budget needs a tokenizer.json, and there is none")
-        tags = ANALYSIS if form.has_channels else form.thinking
+        tags = form.calls.channel_thinking or form.thinking
         recurs = form.has_channels or bool(tags.label)
         if (spent := _unclosed_reasoning(prompt, tags, tokenizer)) is not None:
             first = Progress("reasoning", spent)

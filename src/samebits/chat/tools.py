@@ -79,13 +79,20 @@ def _with_schema_as_text(function: Any) -> dict[str, Any]:
     return _completed({**function, "description": description, "parameters": None})
 
 
-def describe_tools(tools: list[Any]) -> str:
+def describe_tools(tools: list[Any], form: CallFormat) -> str:
     text = "\n".join(["You can call these functions:", *map(dump, tools)])
-    return f"{text}\n\nTo call one, answer with\n{HERMES.start}\n{EXAMPLE}\n{HERMES.end}"
+    example = f"{HERMES.start}\n{EXAMPLE}\n{HERMES.end}"
+    if form.needs_description:
+        example = write_calls(form, [{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}])
+    return f"{text}\n\nTo call one, answer with\n{example}"
 
 
 def write_calls(form: CallFormat, functions: list[Mapping[str, Any]]) -> str:
     """Write calls as text in a JSON or Python form. Each function has a name and arguments."""
+    if (frame := form.frame) and not frame.pairs:
+        bodies = (f"{x.get('name')}{frame.after_name}{dump(x['arguments'])}" for x in functions)
+        framed = (f"{frame.before_name}{body}{frame.after_call}" for body in bodies)
+        return f"{form.start}{(form.separator or '').join(framed)}{form.end}"
     if form.syntax not in ("json", "python"):
         form = HERMES
     calls = [

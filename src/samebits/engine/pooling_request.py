@@ -48,6 +48,7 @@ class PoolingRequest:
             cacheable=length if config.enable_prefix_caching else 0,
             adapter=adapter,
             tiles=checked.tiles,
+            has_two_way_prompt=info.traits.has_two_way_prompt,
             token_types=checked.token_types,
             pooled=checked.positions,
         )

@@ -86,6 +86,7 @@ class Request:
                 cacheable=cacheable,
                 adapter=adapter,
                 tiles=checked.tiles,
+                has_two_way_prompt=info.traits.has_two_way_prompt,
             )
             for _ in range(params.n)
         ]

@@ -37,7 +37,8 @@ class ImageEncoder:
         self._project = backend.stage(self._trace.project, {})
         self._body: Stage | None = None
         self._blocks = 0  # blocks in the body's current KV cache
-        self.encoded: OrderedDict[bytes, Array] = OrderedDict()  # least recently used first
+        # Each tile's rows, as [result of the tower, row, column]. The least recently used is first.
+        self.encoded: OrderedDict[bytes, Array] = OrderedDict()
         self._capacity, self._held = capacity, 0
 
         @lru_cache(OPEN_PICTURES)
@@ -50,21 +51,24 @@ class ImageEncoder:
         tower, backend = self._tower, self._backend
         patches, coordinates = self._tiler.patches(self._tiles_of(tile.picture)[tile.index])
         adapter = self._adapters[tile.adapter] if tile.adapter else None
-        x = self._run_body(patches, coordinates, adapter)
-        squares = backend.download(x, tower.hidden).reshape(tile.length, -1)
-        [rows] = self._project(adapted_rows([adapter] * tile.length), backend.upload(squares))
-        self.encoded[tile.digest] = backend.download(rows, self._trace.project.outputs[0].width)
+        squares = [
+            backend.upload(backend.download(x, tower.hidden).reshape(tile.length, -1))
+            for x in self._run_body(patches, coordinates, adapter)
+        ]
+        results = self._project(adapted_rows([adapter] * tile.length), *squares)
+        width = self._trace.project.outputs[0].width
+        self.encoded[tile.digest] = np.stack([backend.download(x, width) for x in results])
         self._held += tile.length
 
-    def overlay_for(self, span: Span) -> list[tuple[int, Tensor]]:
-        """The image rows that replace a span's embeddings, as (first row index, rows) pairs."""
+    def overlay_for(self, span: Span) -> list[tuple[int, list[Tensor]]]:
+        """The image rows that replace the prelude's in a span, each with its first row's index."""
         overlay = []
         for tile in span.seq.tiles:
             start, stop = max(tile.start, span.start), min(tile.stop, span.stop)
             if start < stop:
                 self.encoded.move_to_end(tile.digest)
-                rows = self.encoded[tile.digest][start - tile.start : stop - tile.start]
-                overlay.append((start - span.start, self._backend.upload(rows)))
+                results = self.encoded[tile.digest][:, start - tile.start : stop - tile.start]
+                overlay.append((start - span.start, [self._backend.upload(x) for x in results]))
         return overlay
 
     def evict(self, seqs: Iterable[Sequence]) -> None:
@@ -74,23 +78,19 @@ class ImageEncoder:
         needed = {x.digest for seq in seqs for x in seq.tiles if x.stop > seq.computed}
         for digest in [digest for digest in self.encoded if digest not in needed]:
             if self._held > self._capacity:
-                self._held -= len(self.encoded.pop(digest))
+                self._held -= self.encoded.pop(digest).shape[1]
 
     def forget_all(self) -> None:
         self.encoded.clear()
         self._held = 0
 
-    def _run_body(self, patches: Array, coordinates: Array, adapter: Adapter | None) -> Tensor:
+    def _run_body(
+        self, patches: Array, coordinates: Array, adapter: Adapter | None
+    ) -> Iterable[Tensor]:
         trace, backend, count = self._trace.body, self._backend, len(patches)
         [group], blocks = trace.kv_layers, ceil_div(count, BLOCK_SIZE)
         if not self._body or blocks > self._blocks:
-            spec = CacheSpec(
-                kv_layers=1,
-                kv_heads=group.kv_heads,
-                head_dim=group.head_dim,
-                block_size=BLOCK_SIZE,
-                dtype=np.dtype(np.float32),
-            )
+            spec = CacheSpec.of(group, 1, BLOCK_SIZE, np.dtype(np.float32))
             self._body = backend.stage(trace, {group: backend.cache(spec, blocks)})
             self._blocks = blocks
         flight = Flight(
@@ -104,7 +104,7 @@ class ImageEncoder:
         )
         batch = make_batch(trace.columns, [Part(flight, flight.rows, {group: 0})])
         inputs = (patches, self._tower.position_rows(coordinates))
-        return self._body(batch, *map(backend.upload, inputs))[0]
+        return self._body(batch, *map(backend.upload, inputs))
 
 
 def locate(tiles: tuple[Tile, ...], positions: Array) -> Array:

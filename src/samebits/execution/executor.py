@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends.base import HostJob
 from ..backends.draws import Draw, Score
-from ..backends.ops import Array, Tensor
+from ..backends.ops import MAX_HISTORY, Array, Tensor
 from ..scheduling.cache.scores import ScoreIndex
 from ..scheduling.draft_lengths import Offer
 from ..scheduling.sequence import Sequence, Span, Tile
@@ -303,6 +303,8 @@ def _flight(span: Span) -> Flight:
         wanted_stop=max(seq.pooled.stop - start, first_wanted) if seq.pooled else NEVER,
         adapter=seq.adapter,
         token_types=seq.token_types[start:stop],
+        earlier=seq.tokens[max(start - MAX_HISTORY, 0) : start],
+        two_way_runs=seq.two_way_runs,
         locate=partial(locate, seq.tiles) if seq.tiles else None,
         rule=seq.rule,
         first_undecided=first_undecided,

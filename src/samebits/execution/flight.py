@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.batch import NO_STATE, Batch, CacheGroup, Column, RowAdapters
-from ..backends.ops import Adapter, Array, Rotary, Tensor
+from ..backends.ops import MAX_HISTORY, Adapter, Array, Rotary, Tensor
 from ..scheduling.cache.kinds import Window
 from ..scheduling.sequence import ExitRule
 
@@ -28,7 +28,10 @@ class Flight:
     wanted_stop: int = NEVER
     adapter: Adapter | None = None
     token_types: abc.Sequence[int] = ()  # by default, all are 0
-    overlay: abc.Sequence[tuple[int, Tensor]] = ()  # image rows, as (first row index, rows)
+    earlier: abc.Sequence[int] = ()  # the tokens just before `start`: `MAX_HISTORY`, if there are
+    two_way_runs: abc.Sequence[range] = ()
+    # Image rows: the first row's index, and what replaces each leading result of the prelude.
+    overlay: abc.Sequence[tuple[int, list[Tensor]]] = ()
     locate: Callable[[Array], Array] | None = None  # maps positions to M-RoPE coordinates
     rule: ExitRule = field(default_factory=ExitRule)
     first_undecided: int = NEVER  # the first row that the exit gate may let out early
@@ -67,6 +70,7 @@ class Part(NamedTuple):
     flight: Flight
     rows: abc.Sequence[int]
     first_kv_layer: Mapping[CacheGroup, int]
+    state_base: int = 0
 
 
 def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[int] = ()) -> Batch:
@@ -93,9 +97,16 @@ def make_batch(columns: list[Column], parts: list[Part], wanted: abc.Sequence[in
             case "state_out":
                 return [
                     flight.states_out.get(flight.start + row + 1, NO_STATE)
-                    for flight, rows, _ in parts
+                    for flight, rows, *_ in parts
                     for row in rows
                 ]
+            case "state_base":
+                return [x.state_base for x in parts for _ in x.rows]
+            case "last_seen":
+                return np.concatenate([_last_seen(x.flight)[x.rows] for x in parts])
+            case "host_rows":
+                tokens = [_latest_tokens(x.flight)[x.rows] for x in parts]
+                return owner.at(positions, np.concatenate(tokens))
             case "rotations":
                 return _rotations(owner, parts, positions)
             case "kv_layers":
@@ -121,7 +132,23 @@ def adapted_rows(adapters: abc.Sequence[Adapter | None]) -> Batch | None:
     return None
 
 
+def _last_seen(flight: Flight) -> Array:
+    last = np.arange(flight.start, stop := flight.start + len(flight.tokens))
+    for run in flight.two_way_runs:
+        last[(last >= run.start) & (last < run.stop)] = min(run.stop, stop) - 1
+    return last
+
+
+def _latest_tokens(flight: Flight) -> Array:
+    """Each row's token and the ones before it, the latest first."""
+    tokens = np.array([*[-1] * MAX_HISTORY, *flight.earlier, *flight.tokens])
+    windows = np.lib.stride_tricks.sliding_window_view(tokens, MAX_HISTORY + 1)
+    return windows[-len(flight.tokens) :, ::-1]
+
+
 def _rotations(rope: Rotary, parts: list[Part], positions: Array) -> Array:
+    if rope.lag:
+        positions = np.maximum(positions - rope.lag, 0)
     if rope.axes is None or not any(part.flight.locate for part in parts):
         return rope.at(positions)
     each = np.split(positions, np.cumsum([len(part.rows) for part in parts[:-1]], dtype=int))
@@ -145,7 +172,7 @@ def _span_starts(parts: list[Part]) -> Iterator[int]:
     Exited rows leave gaps in a flight, and each gap starts a span.
     """
     start = 0
-    for _, rows, _ in parts:
+    for _, rows, *_ in parts:
         yield start
         if rows[-1] - rows[0] >= len(rows):
             yield from (start + i for i in range(1, len(rows)) if rows[i] > rows[i - 1] + 1)

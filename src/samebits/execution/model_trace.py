@@ -1,6 +1,8 @@
 """One dry trace of a whole model: the caches that it needs, its operations and its costs."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from ..backends.ops import Rotary
 from ..backends.shapes import StageFunction, StageTrace, TensorShape, trace_stage
 from ..config import EngineConfig
 from ..layers.model import Model, Tower
+from ..layers.wanted import for_wanted_rows
+from ..refusals import ModelTraits, refuse_options
 from ..scheduling.cache.kinds import Window
 from ..scheduling.costs import RelativeCosts
 
@@ -22,16 +26,25 @@ class TowerTrace:
     def __init__(self, tower: Tower) -> None:
         patches, hidden = tower.merge**2, TensorShape(tower.hidden)  # for one token
         self.body = trace_stage(tower.body, TensorShape(tower.patches.spec.inputs), hidden)
-        self.project = trace_stage(tower.project, TensorShape(patches * tower.hidden))
+        squares = [TensorShape(patches * tower.hidden)] * len(self.body.outputs)
+        self.project = trace_stage(tower.project, *squares)
         # Multiply-adds for each token of a tile, and for each pair of them.
         self.token_cost = patches * self.body.row_cost + self.project.row_cost
         self.pair_cost = patches**2 * self.body.position_costs[None]
 
 
+class Place(NamedTuple):
+    """Where one pass of a stage keeps its KV layers in each group, and its states in a slot."""
+
+    first_kv_layer: Mapping[CacheGroup, int]
+    state_base: int = 0
+
+
 class ModelTrace:
     """A whole model's stages, caches and costs.
 
-    A group's KV layers are ordered: prelude, coda, then each loop's core.
+    A group's KV layers are ordered: prelude, coda, then each loop's core. A slot's states are in
+    the order in which they run.
     """
 
     def __init__(self, model: Model, config: EngineConfig) -> None:
@@ -42,12 +55,11 @@ class ModelTrace:
         self.starts_on_host = bool(from_host)
         state = (*(TensorShape(part.shape[1]) for part in from_host), *self.prelude.outputs)
         self.core = trace_stage(model.core, *state)
-        self.coda = trace_stage(model.coda, *state, earlier=self.core)
+        coda = for_wanted_rows(model.coda, *state, earlier=self.core)
+        self.coda = trace_stage(coda, *state, earlier=self.core)
         [hidden] = self.coda.outputs
-        if self.core.outputs != state[:1] or not hidden.wanted:
-            raise TypeError(
-                "the core must keep its input's shape, and the coda take the wanted rows"
-            )
+        if self.core.outputs != state[: len(self.core.outputs)]:
+            raise TypeError("the core must keep the shapes of its inputs")
         self.hidden = hidden.width
         self.head = trace_stage(_head_of(model), TensorShape(hidden.width))
         pooled = TensorShape(model.pooled_width)
@@ -57,28 +69,40 @@ class ModelTrace:
         self.tower = TowerTrace(model.tower) if model.tower else None
         self.groups = list(self.prelude.kv_layers | self.core.kv_layers | self.coda.kv_layers)
         self.windows = {group.window for group in self.groups}
-        self.state_size = self.coda.state_size  # in floats
+        self.state_size = sum(stage.state_size for stage in self._passes())  # in floats
         self.state_bytes = 4 * self.state_size
-        if self.prelude.state_size or (self.state_size and model.looped):
-            raise TypeError("recurrent layers can be neither looped nor in the prelude")
+        self.traits = ModelTraits(
+            has_entries=any(group.entry_every for group in self.groups),
+            has_looped_state=model.looped and bool(self.core.state_size),
+            has_two_way_prompt=model.has_two_way_prompt,
+        )
+        refuse_options(config, self.traits)
         coda_writes = self.coda.kv_layers or self.coda.state_offsets
         self.coda_only_reads = bool(self.coda.kv_index) and not coda_writes
 
     @property
     def ropes(self) -> set[Rotary]:
-        return {layer.rope for stage in self._passes() for layer in stage.kv_index if layer.rope}
+        columns = (column for stage in self._passes() for column in stage.columns)
+        return {cast(Rotary, column.owner) for column in columns if column.name == "rotations"}
+
+    @property
+    def prelude_place(self) -> Place:
+        return Place(dict.fromkeys(self.groups, 0))
+
+    def core_place(self, loop: int) -> Place:
+        first = {group: self.core_kv_layers(group, loop).start for group in self.groups}
+        return Place(first, self.prelude.state_size + loop * self.core.state_size)
+
+    @property
+    def coda_place(self) -> Place:
+        return Place(self.prelude.kv_layers, self.state_size - self.coda.state_size)
 
     def cache_specs(self, backend: Backend) -> dict[CacheGroup, CacheSpec]:
-        named = self._config.kv_cache_dtype
+        named, block_size = self._config.kv_cache_dtype, self._config.block_size
+        dtype = backend.cache_dtype if named == "auto" else np.dtype(named)
         return {
-            group: CacheSpec(
-                kv_layers=self.core_kv_layers(group, self.loops - 1).stop,
-                kv_heads=group.kv_heads,
-                head_dim=group.head_dim,
-                block_size=self._config.block_size,
-                dtype=backend.cache_dtype if named == "auto" else np.dtype(named),
-            )
-            for group in self.groups
+            x: CacheSpec.of(x, self.core_kv_layers(x, self.loops - 1).stop, block_size, dtype)
+            for x in self.groups
         }
 
     def block_bytes(self, backend: Backend) -> Counter[Window]:

@@ -47,11 +47,8 @@ class Runner:
             self._pooled_head = backend.stage(trace.pooled_head, self.caches.kv)
         if trace.exit_logit:
             self._exit_logit = backend.stage(trace.exit_logit, self.caches.kv)
-        self._prelude_kv_layer = dict.fromkeys(trace.groups, 0)
-        self._core_kv_layer = [  # indexed by loop
-            {group: trace.core_kv_layers(group, loop).start for group in trace.groups}
-            for loop in range(trace.loops)
-        ]
+        self._prelude_place, self._coda_place = trace.prelude_place, trace.coda_place
+        self._core_places = [trace.core_place(loop) for loop in range(trace.loops)]
         self._shared = config.kv_layout == "shared"
         self.flights: list[Flight] = []  # oldest first
         self._state: list[Tensor] = []
@@ -130,7 +127,7 @@ class Runner:
         self._arrange(self.flights + resumed + fresh)
 
     def _begin(self, flights: list[Flight]) -> list[Tensor]:
-        parts = [Part(flight, flight.rows, self._prelude_kv_layer) for flight in flights]
+        parts = [Part(flight, flight.rows, *self._prelude_place) for flight in flights]
         from_host: tuple[Array, ...] = ()
         if self.trace.starts_on_host:
             positions = np.array([flight.start + row for flight in flights for row in flight.rows])
@@ -138,18 +135,20 @@ class Runner:
         batch = make_batch(self.trace.prelude.columns, parts)
         embedded, offset = self._prelude(batch), 0
         for flight in flights:
-            for row, rows in flight.overlay:
-                embedded[0][offset + row : offset + row + len(rows)] = rows
+            for row, overlays in flight.overlay:
+                for tensor, rows in zip(embedded, overlays, strict=False):
+                    tensor[offset + row : offset + row + len(rows)] = rows
             offset += len(flight.tokens)
         return [*map(self.backend.upload, from_host), *embedded]
 
     def _make_pass(self, meanwhile: HostJob | None) -> None:
         flying = [flight for flight in self.flights if flight.active]
-        parts = [Part(flight, flight.active, self._core_kv_layer[flight.loop]) for flight in flying]
+        parts = [Part(flight, flight.active, *self._core_places[flight.loop]) for flight in flying]
         batch = make_batch(self.trace.core.columns, parts)
         rows = index_of([flight.offset + row for flight in flying for row in flight.active])
-        [x] = self._core(batch, *(tensor[rows] for tensor in self._state), meanwhile=meanwhile)
-        self._state[0][rows] = x
+        results = self._core(batch, *(tensor[rows] for tensor in self._state), meanwhile=meanwhile)
+        for tensor, result in zip(self._state, results, strict=False):
+            tensor[rows] = result
         for flight in flying:
             flight.loop += 1
         self._decide_exits(flying)
@@ -236,8 +235,7 @@ class Runner:
             coda_rows = flight.rows
             if self.trace.coda_only_reads:
                 coda_rows = coda_rows[min(flight.first_wanted, len(coda_rows) - 1) :]
-            # The coda's KV layers follow the prelude's.
-            parts.append(Part(flight, coda_rows, self.trace.prelude.kv_layers))
+            parts.append(Part(flight, coda_rows, *self._coda_place))
             shift = len(rows) - coda_rows.start
             wanted += range(shift + flight.wanted.start, shift + flight.wanted.stop)
             rows += range(flight.offset + coda_rows.start, flight.offset + coda_rows.stop)

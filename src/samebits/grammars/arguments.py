@@ -11,7 +11,7 @@ from typing import Any
 
 import llguidance
 
-from ..chat.formats import GEMMA_QUOTE
+from ..chat.formats import GEMMA_QUOTE, Pairs
 from . import limits
 from .schemas.document import Document, required_names
 from .schemas.fit import fit
@@ -26,7 +26,7 @@ KEYWORDS = {  # the keywords enforced for each type that is not written as JSON
 }
 NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 FOLLOWED = {"type", "enum", "const", *NOTES, *NUMERIC}.union(*KEYWORDS.values())
-XML_END = "\n</parameter>\n"
+XML = Pairs("<parameter=", ">\n", "\n</parameter>\n")
 
 
 def quote(text: str) -> str:
@@ -45,9 +45,17 @@ class Rules:
         return f"{prefix}_{len(self.lines) - 1}"
 
     def tag(self, text: str) -> str:
-        if text in self.tag_ids:
-            return f"<[{self.tag_ids[text]}]>"
-        return json.dumps(text) if text else ""
+        """The rule for fixed text. Each tag in it that is a token must be that token."""
+        before, rest = self.at_first_token(text)
+        return " ".join(filter(None, (before and quote(before), rest)))
+
+    def at_first_token(self, text: str) -> tuple[str, str]:
+        """The text before the first tag that is a token, and the rule for all the rest."""
+        found = [(text.index(tag), -len(tag), tag) for tag in self.tag_ids if tag in text]
+        if not found:
+            return text, ""
+        before, tag, after = text.partition(min(found)[2])
+        return before, f"<[{self.tag_ids[tag]}]> {self.tag(after)}".rstrip()
 
     def json(self, document: Document, strict: bool) -> str:
         rule, gaps = fit(document, strict)
@@ -64,9 +72,9 @@ class Arguments:
         self._gemma_values: dict[int, str] = {}
         self._anything: dict[str, Any] = {}
 
-    def xml(self) -> str:
+    def pairs(self, pairs: Pairs) -> str:
         def member(key: str, schema: Any) -> str:
-            return quote(f"<parameter={key}>\n") + " " + self._xml(schema)
+            return f"{self._rules.tag(pairs.before_key)} {quote(key)} {self._paired(schema, pairs)}"
 
         return self._members(self._document.root, "", member)
 
@@ -100,21 +108,25 @@ class Arguments:
             rest = self._rules.add(later if key in required else f"{later} | {rest}")
         return first
 
-    def _xml(self, schema: Any) -> str:
-        """The rule for an XML value and its end tag.
-
-        A raw string needs the tag in the same lexeme.
-        """
-        cases = self._cases(schema, set())
+    def _paired(self, schema: Any, pairs: Pairs) -> str:
+        """The rule for a value and the text around it."""
+        rules, cases = self._rules, self._cases(schema, set())
+        before_string, before = (rules.tag(pairs.before_value.format(x)) for x in ("true", "false"))
         if all(kind != "string" for kind, _ in cases):
-            return f"{self._json(schema)} {quote(XML_END)}"
+            return f"{before} {self._json(schema)} {rules.tag(pairs.after_value)}"
         written = (
-            self._rules.add(f"({self._raw(case, XML_END.strip())}) {quote(XML_END)}", "RAW")
+            f"{before_string} {self._raw_until(case, pairs.after_value)}"
             if kind == "string"
-            else f"{self._json(case, kind)} {quote(XML_END)}"
+            else f"{before} {self._json(case, kind)} {rules.tag(pairs.after_value)}"
             for kind, case in cases
         )
         return f"({' | '.join(written)})"
+
+    def _raw_until(self, schema: dict[str, Any], end: str) -> str:
+        """The rule for a raw string and its end. The end's text must be in the string's lexeme."""
+        spelt, rest = self._rules.at_first_token(end)
+        lexeme = f"({self._raw(schema, end.strip())}) {spelt and quote(spelt)}"
+        return f"{self._rules.add(lexeme, 'RAW')} {rest}"
 
     def _gemma(self, schema: Any) -> str:
         schema = schema if isinstance(schema, dict) else self._anything

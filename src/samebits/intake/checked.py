@@ -16,6 +16,7 @@ from ..checkpoints.config.pooling import Activation, Modules, Rows
 from ..execution.sampler import TokenRules
 from ..grammars.rules import Constraint
 from ..params import LoRARequest, PoolingTask, SamplingParams
+from ..refusals import PLAIN_MODEL, ModelTraits
 from ..scheduling.sequence import Tile
 from ..util.errors import too_long, too_long_for_memory
 from ..version import NUMERICS
@@ -63,6 +64,7 @@ class ModelInfo:
     eos_ids: frozenset[int]
     generates: bool
     pooling: PoolingInfo
+    traits: ModelTraits = PLAIN_MODEL
     defaults: dict[str, Any] = field(default_factory=dict)  # from generation_config.json
     banned: tuple[tuple[int, ...], ...] = ()  # token sequences that the same file forbids
     adapter: bytes | None = None  # the default adapter's digest

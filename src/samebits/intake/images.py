@@ -20,7 +20,9 @@ class ImageIntake:
     ) -> None:
         self._tiler, self._tokenizer, self._config = tiler, tokenizer, config
         self._max_model_len, self.placeholder = max_model_len, tiler.placeholder
-        self._token = tokenizer.library.token_to_id(tiler.placeholder)
+        self._row_token = tiler.row_token or tiler.placeholder
+        self._marker = tokenizer.library.token_to_id(tiler.placeholder)
+        self._token = tokenizer.library.token_to_id(self._row_token)
 
     def place(
         self, prompt: CheckedPrompt, images: list[Any] | Mapping[int, Any]
@@ -32,21 +34,21 @@ class ImageIntake:
         `prompt_token_ids`.
         """
         tokens = prompt.tokens
-        places = [index for index, token in enumerate(tokens) if token == self._token]
+        places = _places_of(self._marker, tokens)
         if isinstance(images, Mapping):
             places = [place for nth, place in enumerate(places) if nth in images]
             images = list(images.values())
+        elif self._token in tokens:
+            places = _places_of(self._token, tokens)
         pictures = self._decode(images)
         expansions = [self._expansion(picture) for picture in pictures]
-        if len(places) == len(pictures):
-            tokens, starts = _expand(tokens, places, expansions)
+        if len(places) == len(pictures) and all(tokens[x] == self._marker for x in places):
+            tokens, starts = self._expand(tokens, places, expansions)
         else:
             starts = self._find(tokens, places, expansions)
         tiles: list[Tile] = []
         for picture, expansion, start in zip(pictures, expansions, starts, strict=True):
-            token_places = [
-                start + index for index, token in enumerate(expansion) if token == self._token
-            ]
+            token_places = [start + place for place in _places_of(self._token, expansion)]
             tiles += self._tiles(picture, token_places, prompt)
         return tokens, tuple(tiles)
 
@@ -80,8 +82,32 @@ class ImageIntake:
         for token in self._tokenizer.encode(text, add_special_tokens=False):
             tokens += [token] * (next(lengths) if token == self._token else 1)
         if self._token not in tokens:
-            raise ValueError(f"images need the token {self.placeholder}, which the tokenizer lacks")
+            raise ValueError(f"images need the token {self._row_token}, which the tokenizer lacks")
         return tokens
+
+    def _expand(
+        self, tokens: list[int], places: list[int], expansions: list[list[int]]
+    ) -> tuple[list[int], list[int]]:
+        """The expanded tokens, and the start of each image's tokens in them."""
+        expanded: list[int] = []
+        starts, taken = [], 0
+        padding = self._tokenizer.encode(self._tiler.padding, add_special_tokens=False)
+        for place, expansion in zip(places, expansions, strict=True):
+            self._extend(expanded, tokens[taken:place])
+            self._extend(expanded, padding)
+            starts.append(len(expanded))
+            expanded += expansion + padding
+            taken = place + 1
+        self._extend(expanded, tokens[taken:])
+        return expanded, starts
+
+    def _extend(self, tokens: list[int], more: list[int]) -> None:
+        """Append tokens. Line breaks that meet are tokenised together, as in one text."""
+        seam = self._tokenizer.library.decode(tokens[-1:] + more[:1], skip_special_tokens=False)
+        if tokens and more and set(seam) == {"\n"}:
+            tokens[-1:] = self._tokenizer.encode(seam, add_special_tokens=False) + more[1:]
+        else:
+            tokens += more
 
     def _find(self, tokens: list[int], places: list[int], expansions: list[list[int]]) -> list[int]:
         """The start of each image's tokens, in a prompt that is already expanded."""
@@ -105,8 +131,8 @@ class ImageIntake:
         image, config = range(positions[0], positions[-1] + 1), self._config
         if config.disable_chunked_mm_input and len(image) > config.longest_chunk:
             raise ValueError(
-                f"an image takes {len(image)} tokens, which disable_chunked_mm_input keeps in one "
-                f"chunk, but a chunk has at most {config.longest_chunk}; raise "
+                f"an image takes {len(image)} tokens, which the model or disable_chunked_mm_input "
+                f"keeps in one chunk, but a chunk has at most {config.longest_chunk}; raise "
                 "max_num_batched_tokens or long_prefill_token_threshold"
             )
         passed, salt = 0, key_root(prompt.cache_salt, prompt.adapter)
@@ -125,15 +151,5 @@ class ImageIntake:
             passed += grid[0] * grid[1]
 
 
-def _expand(
-    tokens: list[int], places: list[int], expansions: list[list[int]]
-) -> tuple[list[int], list[int]]:
-    """The expanded tokens, and the start of each image's tokens in them."""
-    expanded: list[int] = []
-    starts, taken = [], 0
-    for place, expansion in zip(places, expansions, strict=True):
-        expanded += tokens[taken:place]
-        starts.append(len(expanded))
-        expanded += expansion
-        taken = place + 1
-    return expanded + tokens[taken:], starts
+def _places_of(wanted: int | None, tokens: list[int]) -> list[int]:
+    return [index for index, token in enumerate(tokens) if token == wanted]

@@ -19,6 +19,7 @@ from ..config import EngineConfig
 from ..execution.sampler import TokenRules
 from ..grammars.rules import constraint_for
 from ..params import LoRARequest, SamplingParams, with_defaults
+from ..refusals import refuse_request
 from ..util import checks
 from .checked import CheckedParams, CheckedPrompt, CheckedRequest, ModelInfo, Source
 from .pooling import PoolingIntake
@@ -257,6 +258,7 @@ class Intake:
         for name in ("min_loops", "max_loops"):
             if (loops := getattr(params, name) or 1) > info.num_loops:
                 checks.refuse(name, f"at most num_loops ({info.num_loops})", loops)
+        refuse_request(params, info.traits, info.num_loops)
         if params.exit_threshold < 1 and not info.has_exit_gate:
             raise ValueError("exit_threshold below 1 needs an exit gate, and this model has none")
         allowed = params.allowed_token_ids

@@ -76,6 +76,15 @@ def attention_spec(sizes: Sizes, rope: Rope | None, **others: Any) -> Attention:
     return replace(usual, **others)
 
 
+def read_gated_qkv(weights: Weights, sizes: Sizes, bias: bool) -> Matrix:
+    """Read Qwen's projections as q, k, v and gate. Each head's query is stored beside its gate."""
+    q, kv = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
+    queries, gates = np.hsplit(np.arange(2 * q).reshape(sizes.heads, -1), 2)
+    order = np.concatenate([queries, np.arange(2 * q, 2 * q + 2 * kv), gates], axis=None)
+    outputs = {"q_proj": 2 * q, "k_proj": kv, "v_proj": kv}
+    return weights.linear(outputs, sizes.hidden, bias=bias, order=order)
+
+
 def read_head_norms(weights: Weights, sizes: Sizes, offset: float = 0.0) -> dict[str, Norm]:
     """Read the norms that apply to each query head and each key head."""
     return {x: weights.norm(x, sizes.head_dim, sizes.eps, offset) for x in ("q_norm", "k_norm")}

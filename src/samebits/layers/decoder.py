@@ -19,6 +19,7 @@ class StandardDecoder(Decoder):
     """Pre-norm layers of RoPE attention and a gated MLP, under transformers' usual names."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' values for absent keys
+    aliases: ClassVar[Mapping[str, str]] = {}  # the family's own names for the usual keys
     activation_setting = ("hidden_act", "silu")  # the key, and its default
     final_norm = "model.norm"
     norm_offset = 0.0  # added to the weights of every norm
@@ -27,7 +28,7 @@ class StandardDecoder(Decoder):
     is_tied_by_default = False
 
     def __init__(self, config: Settings, weights: Weights) -> None:
-        config = config.with_defaults(**self.defaults)
+        config = config.with_aliases(**self.aliases).with_defaults(**self.defaults)
         self.causal = self.is_causal(config)
         if not self.causal:
             weights.lm_head = "none"
@@ -36,29 +37,40 @@ class StandardDecoder(Decoder):
         self.sizes = sizes = replace(self.read_sizes(config), causal=self.causal)
         self.activation = read_activation(config, *self.activation_setting)
         self.rope, self.max_len = self.read_rope(config, weights)
-        count, windows = config.size("num_hidden_layers"), self.read_windows(config)
+        count, windows = self.count_layers(config), self.read_windows(config)
         self.windows: list[int | None] = windows or [None] * count
         if windows is None and (window := config.optional_size("sliding_window")):
             # Engines differ on a window that the family lacks, but they agree within that window.
             self.max_len = min(self.max_len, window)
 
         self.embedding, self.unembedding = weights.embedding_and_head(
-            "model.embed_tokens", "lm_head", sizes.vocab, sizes.hidden, tied=self.is_tied(config)
+            "model.embed_tokens",
+            "lm_head",
+            sizes.vocab,
+            sizes.hidden,
+            tied=self.is_tied(config),
         )
         self.layers = [
             self.read_layer(config, weights.under(f"model.layers.{index}"), index)
             for index in range(count)
         ]
-        self.norm = self.read_norm(weights, self.final_norm)
+        self.read_ending(config, weights)
 
     def read_settings(self, config: Settings, weights: Weights) -> None:
         """Refuse the settings that the family lacks, and read those that only it has."""
 
+    def count_layers(self, config: Settings) -> int:
+        return config.size("num_hidden_layers")
+
+    def read_ending(self, config: Settings, weights: Weights) -> None:
+        """Read what `finish` needs."""
+        self.norm = self.read_norm(weights, self.final_norm)
+
     def read_sizes(self, config: Settings) -> Sizes:
         return read_sizes(config)
 
-    def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
-        """The RoPE, and the context length that it allows."""
+    def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope | None, int]:
+        """The RoPE if there is one, and the context length that it allows."""
         return read_rope(config, self.sizes.head_dim, weights.warn)
 
     def read_windows(self, config: Settings) -> list[int | None] | None:

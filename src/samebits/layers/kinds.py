@@ -8,6 +8,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 IS_RECURRENT = {
     FULL: False,
     "attention": False,
+    "indexed_attention": False,
     "linear_attention": True,
     "mamba": True,
     "conv": True,

@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Callable
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from ..backends.ops import Array, Matrix, Norm, Ops, Tensor
 from ..weights.reader import Weights
 from .classifier import Classifier, read_labels
-from .wanted import WantedRows
 
-Layer: TypeAlias = Callable[[Ops, Tensor], Tensor]
+Layer: TypeAlias = Callable[[Ops, Any], Any]  # it maps a tensor, or a tuple of them, to the next
 
 
 class Sublayer(Protocol):
@@ -30,7 +29,7 @@ class RunsLayers(Protocol):
 class Model(ABC):
     """A model as stages: prelude, core, coda and head.
 
-    A row's state is a tuple of tensors, and the core replaces only the first.
+    A row's state is a tuple of tensors. The core returns its leading parts, and the others stay.
     """
 
     embedding: Matrix
@@ -46,6 +45,8 @@ class Model(ABC):
     extra_eos: tuple[str, ...] = ()  # tokens that end a turn, though no config says so
 
     causal = True
+    has_two_way_prompt = False  # whether the rows of a prompt all see each other
+    has_two_way_images = False  # whether the rows of an image all see each other
     overflows_float16 = False  # whether released weights give activations past 65,504
     looped = False
     default_loops = 1
@@ -64,11 +65,11 @@ class Model(ABC):
         return (ops.embed(self.embedding, self.embedding_scale),)
 
     @abstractmethod
-    def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]: ...
+    def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor, ...]: ...
 
     @abstractmethod
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
-        """The hidden rows that the head reads, for the wanted rows only."""
+        """The hidden rows that the head reads. The engine drops unwanted rows as soon as it can."""
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
         assert self.unembedding
@@ -89,11 +90,15 @@ class Decoder(Model):
     layers: abc.Sequence[Layer]
     norm: Norm
 
-    def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
+    def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor, ...]:
         return (run_layers(ops, self.layers[:-1], state[0]),)
 
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
-        return (ops.norm(run_last_layers(ops, self.layers[-1:], state[0]), self.norm),)
+        return (self.finish(ops, run_layers(ops, self.layers[-1:], state[0])),)
+
+    def finish(self, ops: Ops, x: Tensor) -> Tensor:
+        """The hidden rows that the last layer's output stands for."""
+        return ops.norm(x, self.norm)
 
 
 class LoopedDecoder(Decoder):
@@ -105,7 +110,7 @@ class LoopedDecoder(Decoder):
         return (ops.norm(run_layers(ops, self.layers, state[0]), self.norm),)
 
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
-        return (ops.take(state[0]),)
+        return (state[0],)
 
 
 class Tower(ABC):
@@ -113,6 +118,7 @@ class Tower(ABC):
 
     hidden: int
     merge: int
+    taps: abc.Sequence[int] = ()  # the inner layers whose outputs reach the text model too
     patches: Matrix
     layers: abc.Sequence[Layer]
     norm: Norm
@@ -124,26 +130,23 @@ class Tower(ABC):
         The host computes it.
         """
 
-    def body(self, ops: Ops, patches: Tensor, positions: Tensor) -> tuple[Tensor]:
-        x = ops.linear(patches, self.patches, residual=positions)
-        return (ops.norm(run_layers(ops, self.layers, x), self.norm),)
+    def body(self, ops: Ops, patches: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+        """The normed output of the last layer, and then the outputs of the tapped layers."""
+        x, tapped = ops.linear(patches, self.patches, residual=positions), []
+        for index, layer in enumerate(self.layers):
+            x = layer(ops, x)
+            tapped += [x] * (index in self.taps)
+        return ops.norm(x, self.norm), *tapped
 
     @abstractmethod
-    def project(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        """Project a square of patches, laid side by side, to one row of the text model's width."""
+    def project(self, ops: Ops, *squares: Tensor) -> tuple[Tensor, ...]:
+        """Project each of the body's results to the text model's width.
+
+        An input row is a square of patches, side by side. The results replace the prelude's.
+        """
 
 
 def run_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:
     for layer in layers:
         x = ops.run_layer(layer, x) if isinstance(ops, RunsLayers) else layer(ops, x)
     return x
-
-
-def run_last_layers(ops: Ops, layers: abc.Sequence[Layer], x: Tensor) -> Tensor:
-    """Run the last layers, and return the wanted rows.
-
-    Other rows run only as far as the cache needs.
-    """
-    x = run_layers(ops, layers[:-1], x)
-    wanted = WantedRows(ops)
-    return wanted.take(run_layers(wanted, layers[-1:], x))

@@ -1,8 +1,10 @@
 """Rotary position tables."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -39,6 +41,7 @@ class Rope:
         self.frequencies: Array = 1 / exact.exp(powers * exact.log(base)).astype(np.float32)
         self.magnitude = 1.0
         self.axes: Array | None = None
+        self.lag = 0
         self._table: Array = np.empty((0, dim), np.float32)
 
     def at(self, positions: Array) -> Array:
@@ -57,6 +60,12 @@ class Rope:
 
     def fit_length(self, max_model_len: int) -> None:
         pass
+
+    def lagging(self, lag: int) -> "Rope":
+        """The same rotations, for the position that lies this far before each row's own."""
+        other = copy.copy(self)
+        other.lag = lag
+        return other
 
     def slow_down(self, factor: float, share: Array | float) -> None:
         """Blend each frequency, by its share, with itself divided by `factor`."""
@@ -95,6 +104,30 @@ def axial_rope(dim: int, base: float) -> Rope:
     rope.frequencies = np.tile(Rope(dim // 2, base).frequencies, 2)
     rope.axes = np.repeat([0, 1], dim // 4)
     return rope
+
+
+def read_mrope(
+    config: Settings, dim: int, warn: Callable[[str], None], usual: tuple[int, int, int]
+) -> tuple[Rope, int]:
+    """Read M-RoPE, whose frequencies take three position axes in turn. For text, all are equal.
+
+    `usual` is how many frequencies each axis has by default.
+    """
+    sections = {
+        name: config.section(name).without("mrope_section", "mrope_interleaved").values
+        for name in ("rope_parameters", "rope_scaling")
+    }
+    rope, max_len = read_rope(config.with_values(**sections), dim, warn, may_be_partial=True)
+    counts = [config.section(name).sizes("mrope_section") for name in sections]
+    _, rows, columns = next((x for x in counts if len(x) == 3), usual)
+    rope.axes = np.zeros(rope.dim // 2, np.intp)
+    rope.axes[1 : 3 * rows : 3], rope.axes[2 : 3 * columns : 3] = 1, 2
+    return rope, max_len
+
+
+def yarn_growth(factor: float, weight: float) -> float:
+    """How much YaRN lengthens a query or a key."""
+    return 1 + 0.1 * weight * float(exact.log(max(factor, 1)))
 
 
 def read_ropes(
@@ -180,9 +213,7 @@ def _yarn(rope: Rope, scaling: Settings, factor: float, trained: int) -> None:
             rope.dim / 2 * exact.log(trained / (2 * math.pi * turns)) / exact.log(rope.base)
         )
 
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * float(exact.log(max(factor, 1)))
-
+    growth = partial(yarn_growth, factor)
     start, stop = (
         pair_with(scaling.number("beta_fast", 32)),
         pair_with(scaling.number("beta_slow", 1)),

@@ -1,95 +1,53 @@
-"""Drops the rows that nobody reads from a model's last layer, without any code in the family."""
+"""Drops the rows that nobody reads from a model's coda, without any code in the family."""
 
-from ..backends.ops import (
-    BY_TOKEN,
-    Attention,
-    Constant,
-    Convolution,
-    Ids,
-    Matrix,
-    Mixture,
-    Norm,
-    Ops,
-    Pointwise,
-    Recurrence,
-    Tensor,
-)
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..backends.ops import POSITIONAL, Ops, Tensor
+from ..backends.shapes import StageFunction, TensorShape, trace_stage
 
 
 class WantedRows:
-    """An `Ops` that keeps only the wanted rows once the cache or state is written.
+    """An `Ops` that keeps only the wanted rows after the last operation that needs them all."""
 
-    Tensors that join later are narrowed to match.
-    """
+    def __init__(self, ops: Ops, inputs: tuple[Tensor, ...], positional: int) -> None:
+        """`positional` is how many operations that need all rows will be called."""
+        self._ops, self._positional = ops, positional
+        # By id: each tensor that has all rows, and its wanted rows once they are taken.
+        self._whole = {id(x): x for x in inputs}
+        self._taken: dict[int, Tensor] = {}
 
-    def __init__(self, ops: Ops) -> None:
-        self._ops = ops
-        self._narrowed: list[Tensor] = []
-        self._convolved = False
+    def __getattr__(self, name: str) -> Callable[..., Tensor]:
+        return partial(self._call, name, getattr(self._ops, name))
 
-    def embed(self, table: Matrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Tensor:
-        return self._ops.embed(table, scale, ids)
+    def narrowed(self, argument: Any) -> Any:
+        if (key := id(argument)) in self._whole and key not in self._taken:
+            self._taken[key] = self._ops.take(argument)
+        return self._taken.get(key, argument)
 
-    def linear(self, x: Tensor, weight: Matrix, residual: Tensor | None = None) -> Tensor:
-        x, residual = self._alike(self.take(x) if self._convolved else x, residual)
-        return self._made_from(x, self._ops.linear(x, weight, residual))
-
-    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        x, residual = self._alike(x, residual)
-        return self._made_from(x, self._ops.norm(x, norm, residual))
-
-    def pointwise(
-        self, kind: Pointwise, x: Tensor, y: Tensor | None = None, constant: Constant = 1.0
+    def _call(
+        self, name: str, operation: Callable[..., Tensor], *given: Any, **named: Any
     ) -> Tensor:
-        x, y = self._alike(x, y)
-        return self._made_from(x, self._ops.pointwise(kind, x, y, constant))
-
-    def experts(
-        self, x: Tensor, logits: Tensor, mixture: Mixture, residual: Tensor | None = None
-    ) -> Tensor:
-        x, logits, residual = self._alike(x, logits, residual)
-        return self._made_from(x, self._ops.experts(x, logits, mixture, residual))
-
-    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
-        return self._made_from(x, self._ops.columns(x, start, stop))
-
-    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, layer: Attention) -> Tensor:
-        return self.take(self._ops.attend(q, k, v, layer))
-
-    def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
-        """Convolve all rows.
-
-        A scan may follow and need them all, so narrowing waits for the next operation.
-        """
-        self._convolved = True
-        return self._ops.convolve(x, layer)
-
-    def scan(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        steps: Tensor,
-        beta: Tensor | None,
-        layer: Recurrence,
-    ) -> Tensor:
-        return self.take(self._ops.scan(q, k, v, steps, beta, layer))
-
-    def take(self, x: Tensor) -> Tensor:
-        if self._is_narrowed(x):
-            return x
-        self._narrowed.append(self._ops.take(x))
-        return self._narrowed[-1]
-
-    def _alike(self, *tensors: Tensor | None) -> list[Tensor]:
-        if any(map(self._is_narrowed, tensors)):
-            return [None if x is None else self.take(x) for x in tensors]
-        return list(tensors)
-
-    def _made_from(self, x: Tensor, result: Tensor) -> Tensor:
-        if self._is_narrowed(x):
-            self._narrowed.append(result)
+        if not self._positional and name not in ("embed", "from_host"):
+            narrowed = {key: self.narrowed(x) for key, x in named.items()}
+            return operation(*map(self.narrowed, given), **narrowed)
+        self._positional -= name in POSITIONAL
+        result = operation(*given, **named)
+        self._whole[id(result)] = result
         return result
 
-    def _is_narrowed(self, x: Tensor) -> bool:
-        return any(x is other for other in self._narrowed)
+
+def for_wanted_rows(function: StageFunction, *inputs: TensorShape, **context: Any) -> StageFunction:
+    """The stage that returns only the wanted rows of a function's results.
+
+    A dry trace finds how far all rows must go. `context` has further arguments of `trace_stage`.
+    """
+
+    positional = trace_stage(function, *inputs, **context).positional
+
+    def stage(ops: Ops, *state: Tensor) -> tuple[Tensor, ...]:
+        wanted = WantedRows(ops, state, positional)
+        return tuple(map(wanted.narrowed, function(wanted, *state)))
+
+    return stage

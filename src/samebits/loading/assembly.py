@@ -36,6 +36,7 @@ class Assembly:
         elif named.is_bare_body_of(self.whole.get("model_type")):
             weights.lm_head = "if stored"
 
+        weights.with_images = self.with_vision
         model = self.family(config, weights)
         if self.label_tokens:
             tied, tokens = config.flag("tie_word_embeddings"), self.label_tokens

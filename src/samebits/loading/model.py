@@ -56,6 +56,10 @@ def resolve(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> R
     config = _resolve_loops(loader.dry_model, config)
     if not loader.dry_model.causal:
         config = _resolve_for_encoder(config, longest)
+    elif loader.dry_model.has_two_way_prompt:
+        config = _without_chunks(config, longest, longest)
+    elif loader.dry_model.has_two_way_images:
+        config = replace(config, disable_chunked_mm_input=True)
     return ResolvedModel(processor, loader, config, longest)
 
 
@@ -99,18 +103,25 @@ def _resolve_loops(model: Model, config: EngineConfig) -> EngineConfig:
 
 def _resolve_for_encoder(config: EngineConfig, longest: int) -> EngineConfig:
     """Turn off chunking and caching, since each of an encoder's rows attends to all the others."""
+    return replace(
+        _without_chunks(config, longest, ENCODER_BUDGET),
+        enable_prefix_caching=False,
+        kv_cache_dir=None,
+        kv_cache_dtype="float32",  # the cache holds only the current layer, so it is small
+    )
+
+
+def _without_chunks(config: EngineConfig, longest: int, usual_budget: int) -> EngineConfig:
+    """Turn off chunking, for a model whose prompt attends both ways."""
     budget = config.max_num_batched_tokens
     if config.long_prefill_token_threshold or (budget or longest) < longest:
-        log.warning("An encoder's input runs whole, so a step may have %d tokens", longest)
+        log.warning("This model's input runs whole, so a step may have %d tokens", longest)
     return replace(
         config,
         enable_chunked_prefill=False,
-        enable_prefix_caching=False,
-        kv_cache_dir=None,
         long_prefill_token_threshold=0,
         target_step_ms=None,
-        max_num_batched_tokens=max(budget or ENCODER_BUDGET, longest, config.max_num_seqs or 0),
-        kv_cache_dtype="float32",  # the cache holds only the current layer, so it is small
+        max_num_batched_tokens=max(budget or usual_budget, longest, config.max_num_seqs or 0),
     )
 
 

@@ -29,7 +29,8 @@ from ..util.checked_file import (
     delete_if_same,
 )
 from ..util.units import gib
-from ..weights.ledger import Binding, Ledger
+from ..weights.disk_table import DiskTable
+from ..weights.ledger import Binding, Kind, Ledger
 from ..weights.loader import Loader, progress_bar
 from ..weights.reader import DryWeights, Unloaded, Weights
 
@@ -180,9 +181,12 @@ class _MappedWeights(Weights):
         images = [(Extent(*extent), is_packed) for extent, is_packed in next(self._images)]
         return self._cpu.mapped_matrix(binding.spec, self._file, images, binding.bias)
 
+    def _hash_table(self, table: DiskTable, kind: Kind) -> str:
+        return str(self._hashes[table.name])
+
 
 def _unit(spec: MatrixSpec, size: int) -> int:
-    if spec.experts > 1:
+    if spec.is_routed:
         return size // spec.experts
     return TABLE_UNIT if spec.lookup_only else UNIT
 

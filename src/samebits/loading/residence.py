@@ -63,7 +63,7 @@ class PagedFootprint:
         self.least_share = 0.0  # of the experts, which gives each matrix one slot
         for spec in (part for whole in specs for part in part_specs(whole)):
             size = sizing.matrix_bytes(spec)
-            if spec.experts > 1:
+            if spec.is_routed:
                 self.experts += spec.experts * paging.slot_bytes(size // spec.experts)
                 self.least_share = max(self.least_share, 1 / spec.experts)
             elif sizing.stays_on_disk(spec):
@@ -113,7 +113,7 @@ def _page(
         weights = sum(
             x.spec.experts * x.spec.outputs * x.spec.inputs
             for x, _ in dry.ledger.matrices
-            if x.spec.experts > 1
+            if x.spec.is_routed
         )
         read, speed = (
             footprint.experts * (1 - share) * trace.expert_cost / weights,

@@ -111,6 +111,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         eos_ids=end_tokens(checkpoint, processor.tokenizer, model),
         generates=model.unembedding is not None,
         pooling=pooling,
+        traits=trace.traits,
         defaults=defaults,
         banned=banned,
     )

@@ -21,11 +21,13 @@ Size = tuple[int, int]  # width and height
 
 class Layout(NamedTuple):
     grids: list[tuple[int, int]]  # the rows and columns of each tile's tokens
-    text: str  # what stands for the image in a prompt, with a placeholder for each tile
+    text: str  # what replaces the image's placeholder, with one row token for each tile
 
 
 class Tiler(ABC):
-    placeholder: str
+    placeholder: str  # the token that stands for an image in a prompt
+    row_token: str | None = None  # the token of a tile's positions, if it is not the placeholder
+    padding = ""  # the line breaks that go before and after an image
     options: tuple[str, ...]  # the settings that it reads, besides the common ones
     usual: ClassVar[dict[str, Any]]
     one_tile: ClassVar[dict[str, Any]] = {}  # the settings under which an image is not cut
@@ -188,7 +190,42 @@ class QwenTiler(Tiler):
         return nearest
 
 
+class Gemma3Tiler(Tiler):
+    """Makes one square of the whole image."""
+
+    placeholder, row_token, padding = "<start_of_image>", "<image_soft_token>", "\n\n"
+    options = ()
+    usual: ClassVar = {
+        "resample": Image.Resampling.BILINEAR.value,
+        "image_mean": 0.5,
+        "image_std": 0.5,
+        "size": {"height": 224, "width": 224},
+    }
+
+    def __init__(self, settings: Settings, model: Settings) -> None:
+        super().__init__(settings, model)
+        settings, vision = self.settings, model.section("vision_config")
+        settings.forbid("do_pan_and_scan")
+        self._side, self.patch = vision.size("image_size", 224), vision.size("patch_size", 16)
+        settings.section("size").require(height=self._side, width=self._side)
+        count = model.size("mm_tokens_per_image", 256)
+        self._tokens = math.isqrt(count)  # along a side
+        self.merge, rest = divmod(self._side // self.patch, self._tokens)
+        if rest or self._tokens**2 != count:
+            model.refuse("mm_tokens_per_image", "; the tokens must divide the patches into squares")
+
+    def layout(self, size: Size) -> Layout:
+        text = f"{self.placeholder}{self.row_token}<end_of_image>"
+        return Layout([(self._tokens, self._tokens)], text)
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        return [self._resized(image, (self._side, self._side))]
+
+
 TILERS: dict[str, type[Tiler]] = {  # by model_type
+    "gemma3": Gemma3Tiler,
+    "qwen3_vl": QwenTiler,
+    "qwen3_vl_moe": QwenTiler,
     "idefics3": Idefics3Tiler,
     "smolvlm": Idefics3Tiler,
     "qwen3_5": QwenTiler,

@@ -8,25 +8,36 @@ from ..checkpoints.config.settings import Settings
 from ..layers.model import Model, Tower
 from ..weights.reader import Weights
 from .bert import Bert, DistilBert, MpNet, Roberta
-from .gemma import Gemma2, Gemma3
+from .deepseek import DeepseekV3, DeepseekV32, Glm4MoeLite
+from .deepseek4 import DeepseekV4
+from .dory import Dory
+from .gemma import Gemma2, Gemma3, Gemma3Tower
 from .gemma4 import Gemma4
+from .glm4 import Glm4Moe
+from .glm5 import Glm5Next
 from .gpt2 import Gpt2
 from .gpt_oss import GptOss
 from .granite import Granite, GraniteHybrid, GraniteMoe
+from .hrm import HrmText
 from .huginn import Huginn
 from .idefics3 import Idefics3, Idefics3Tower
+from .inkling import Inkling2Loop
+from .kimi import KimiLinear
 from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama
+from .minimax import MiniMaxM2
 from .mistral import Mistral, Mixtral
 from .modernbert import ModernBert
 from .nanbeige import Nanbeige
+from .nemotron import NemotronH
 from .olmo import Olmo2, Olmo3
 from .ouro import Ouro
 from .phi3 import Phi3
 from .qwen2 import Qwen2
-from .qwen3 import Qwen3, Qwen3Moe
+from .qwen3 import Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 from .qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
-from .qwen3_5_vision import Qwen35Tower
+from .qwen4 import Qwen4, Qwen4Moe
+from .qwen_vision import Qwen3VlTower, QwenTower
 from .smollm3 import SmolLm3
 
 log = logging.getLogger(__name__)
@@ -41,11 +52,28 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("Qwen2ForCausalLM", "qwen2"): Qwen2,
     ("Qwen3ForCausalLM", "qwen3"): Qwen3,
     ("Qwen3MoeForCausalLM", "qwen3_moe"): Qwen3Moe,
+    ("Qwen3VLForConditionalGeneration", "qwen3_vl"): Qwen3Vl,
+    ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe"): Qwen3VlMoe,
     ("Qwen3NextForCausalLM", "qwen3_next"): Qwen3Next,
     ("Qwen3_5ForCausalLM", "qwen3_5_text"): Qwen35,
     ("Qwen3_5ForConditionalGeneration", "qwen3_5"): Qwen35,
     ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text"): Qwen35Moe,
     ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"): Qwen35Moe,
+    ("Qwen4ForCausalLM", "qwen4_text"): Qwen4,
+    ("Qwen4ForConditionalGeneration", "qwen4"): Qwen4,
+    ("Qwen4MoeForCausalLM", "qwen4_moe_text"): Qwen4Moe,
+    ("Qwen4MoeForConditionalGeneration", "qwen4_moe"): Qwen4Moe,
+    ("Qwen4ExpForCausalLM", "qwen4_exp_text"): Qwen4Moe,
+    ("Qwen4ExpForConditionalGeneration", "qwen4_exp"): Qwen4Moe,
+    ("DeepseekV3ForCausalLM", "deepseek_v3"): DeepseekV3,
+    ("DeepseekV32ForCausalLM", "deepseek_v32"): DeepseekV32,
+    ("DeepseekV4ForCausalLM", "deepseek_v4"): DeepseekV4,
+    ("Glm4MoeForCausalLM", "glm4_moe"): Glm4Moe,
+    ("Glm4MoeLiteForCausalLM", "glm4_moe_lite"): Glm4MoeLite,
+    ("Glm5NextForConditionalGeneration", "glm5_next"): Glm5Next,
+    ("KimiLinearForCausalLM", "kimi_linear"): KimiLinear,
+    ("MiniMaxM2ForCausalLM", "minimax_m2"): MiniMaxM2,
+    ("NemotronHForCausalLM", "nemotron_h"): NemotronH,
     ("GraniteForCausalLM", "granite"): Granite,
     ("GraniteMoeForCausalLM", "granitemoe"): GraniteMoe,
     ("GraniteMoeSharedForCausalLM", "granitemoeshared"): GraniteMoe,
@@ -70,6 +98,10 @@ FAMILIES: dict[tuple[str, str], Family] = {
     ("NanbeigeForCausalLM", "nanbeige"): Nanbeige,
     ("OuroForCausalLM", "ouro"): Ouro,
     ("RavenForCausalLM", "huginn_raven"): Huginn,
+    ("DoryForCausalLM", "dory"): Dory,
+    ("HrmTextForCausalLM", "hrm_text"): HrmText,
+    ("Inkling2LoopForCausalLM", "inkling2_loop_text"): Inkling2Loop,
+    ("Inkling2LoopForConditionalGeneration", "inkling2_loop"): Inkling2Loop,
     ("Idefics3ForConditionalGeneration", "idefics3"): Idefics3,
     ("SmolVLMForConditionalGeneration", "smolvlm"): Idefics3,
     ("BertModel", "bert"): Bert,
@@ -83,8 +115,11 @@ FAMILIES: dict[tuple[str, str], Family] = {
 TOWERS: dict[str, Callable[[Settings, Weights, int], Tower]] = {
     "idefics3": Idefics3Tower,
     "smolvlm": Idefics3Tower,
-    "qwen3_5": Qwen35Tower,
-    "qwen3_5_moe": Qwen35Tower,
+    "gemma3": Gemma3Tower,
+    "qwen3_vl": Qwen3VlTower,
+    "qwen3_vl_moe": Qwen3VlTower,
+    "qwen3_5": QwenTower,
+    "qwen3_5_moe": QwenTower,
 }
 
 

@@ -10,7 +10,7 @@ from ..layers.attention import SelfAttention, attention_spec
 from ..layers.classifier import Classifier, read_labels
 from ..layers.dense import Dense
 from ..layers.mlp import Mlp, read_activation
-from ..layers.model import Model, run_last_layers, run_layers
+from ..layers.model import Model, run_layers
 from ..layers.sizes import read_sizes
 from ..weights.reader import Weights
 
@@ -121,7 +121,7 @@ class Bert(Model):
         return (run_layers(ops, self.layers[:-1], state[0]),)
 
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
-        return (run_last_layers(ops, self.layers[-1:], state[0]),)
+        return (run_layers(ops, self.layers[-1:], state[0]),)
 
 
 class Roberta(Bert):

@@ -2,7 +2,7 @@
 
 import math
 
-from ..backends.ops import Attention
+from ..backends.ops import Attention, Groupwise, Ops, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import attention_spec, read_head_norms
 from ..layers.decoder import StandardDecoder
@@ -10,6 +10,7 @@ from ..layers.kinds import FULL, SLIDING, read_layer_types, read_windows
 from ..layers.model import Layer
 from ..layers.rope import Rope, read_ropes
 from ..layers.sandwich import SandwichLayer
+from ..layers.siglip import SiglipTower
 from ..weights.reader import Weights
 
 DEFAULTS: dict[str, float | None] = {
@@ -34,6 +35,14 @@ GEMMA3_DEFAULTS = DEFAULTS | {
     "rope_theta": 1e6,
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
+}
+VISION_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
 }
 
 
@@ -84,6 +93,7 @@ class Gemma3(Gemma2):
     def read_settings(self, config: Settings, weights: Weights) -> None:
         config.forbid("attn_logit_softcapping")  # transformers ignores it, and vLLM obeys it
         super().read_settings(config, weights)
+        self.has_two_way_images = weights.with_images
         self.pattern = config.size("sliding_window_pattern", 6)
         self.kinds = read_layer_types(config, self._slides)
 
@@ -108,8 +118,29 @@ class Gemma3(Gemma2):
             self.ropes[self.kinds[index]],
             scale=1 / math.sqrt(config.number("query_pre_attn_scalar")),
             window=self.windows[index],
+            has_two_way_runs=self.has_two_way_images,
             **read_head_norms(weights, self.sizes, offset=1.0),
         )
 
     def _slides(self, index: int) -> bool:
         return (index + 1) % self.pattern != 0
+
+
+class Gemma3Tower(SiglipTower):
+    """SigLIP. A token is the mean of a square of patches, normed and projected."""
+
+    def __init__(self, whole: Settings, weights: Weights, width: int) -> None:
+        config = whole.section("vision_config").with_defaults(**VISION_DEFAULTS)
+        config.require(model_type="siglip_vision_model")
+        super().__init__(config, weights.under("model.vision_tower"))
+        self.merge = self.side // math.isqrt(whole.size("mm_tokens_per_image", 256))
+        projector, hidden = weights.under("model.multi_modal_projector"), self.hidden
+        self.token_norm = projector.norm("mm_soft_emb_norm", hidden, self.sizes.eps, offset=1.0)
+        self.projection = projector.rearranged(
+            "mm_input_projection_weight", (hidden, width), lambda x: x.T
+        )
+
+    def project(self, ops: Ops, *squares: Tensor) -> tuple[Tensor]:
+        total = ops.groupwise(squares[0], Groupwise(kind="add", groups=self.merge**2))
+        mean = ops.pointwise("scale", total, constant=1 / self.merge**2)
+        return (ops.linear(ops.norm(mean, self.token_norm), self.projection),)

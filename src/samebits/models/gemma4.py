@@ -16,7 +16,7 @@ from ..layers.attention import SelfAttention, attention_spec, read_head_norms
 from ..layers.experts import read_expert_sizes, read_mixture, read_router
 from ..layers.kinds import FULL, SLIDING, read_layer_types
 from ..layers.mlp import Mlp, read_activation
-from ..layers.model import Layer, Model, run_last_layers, run_layers
+from ..layers.model import Layer, Model, run_layers
 from ..layers.rope import read_ropes
 from ..layers.sizes import Sizes, read_sizes
 from ..weights.reader import Weights
@@ -150,7 +150,7 @@ class Gemma4(Model):
         return (run_layers(ops, self.bound(state)[: self.coda_start], state[0]),)
 
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
-        x = run_last_layers(ops, self.bound(state)[self.coda_start :], state[0])
+        x = run_layers(ops, self.bound(state)[self.coda_start :], state[0])
         return (ops.norm(x, self.norm),)
 
     @property

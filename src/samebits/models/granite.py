@@ -1,9 +1,8 @@
 """Granite. Each kind has four multipliers, and Granite 4's hybrids have Mamba-2 in most layers."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ..backends.ops import Attention, Ops, Recurrence, Tensor
+from ..backends.ops import Attention, Ops, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import attention_spec
 from ..layers.decoder import StandardDecoder
@@ -11,7 +10,7 @@ from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes, read_
 from ..layers.kinds import read_recurrent_layers
 from ..layers.mlp import Mlp
 from ..layers.model import Sublayer
-from ..layers.recurrent import Mamba2, read_convolution, read_decay
+from ..layers.recurrent import Mamba2
 from ..weights.reader import Weights
 
 DEFAULTS = {
@@ -70,32 +69,10 @@ class GraniteHybrid(StandardDecoder):
         return attention_spec(self.sizes, self.rope if self.has_rope else None, scale=scale)
 
     def read_mamba(self, config: Settings, weights: Weights) -> Mamba2:
-        hidden, bias = self.sizes.hidden, config.flag("mamba_proj_bias")
-        values = config.size("mamba_expand") * hidden
-        heads = config.divisor("mamba_n_heads", values)
+        values = config.size("mamba_expand") * self.sizes.hidden
         if config.get("mamba_d_head") != "auto":
-            config.require(mamba_d_head=values // heads)
-        recurrence = Recurrence(
-            heads=heads,
-            key_heads=config.divisor("mamba_n_groups", heads),
-            key_dim=config.size("mamba_d_state"),
-            value_dim=values // heads,
-            step_limits=_read_step_limits(config),
-            delta_rule=False,
-            skips=weights.vector(weights.floats("D", heads)),
-            **read_decay(weights, heads),
-        )
-        convolved = values + 2 * recurrence.key_heads * recurrence.key_dim
-        taps, conv_bias = config.size("mamba_d_conv"), config.flag("mamba_conv_bias", True)
-        return Mamba2(
-            projection=weights.linear({"in_proj": values + convolved + heads}, hidden, bias=bias),
-            convolution=read_convolution(
-                weights.under("conv1d"), convolved, taps, bias=conv_bias, silu=True
-            ),
-            recurrence=recurrence,
-            norm=replace(weights.norm("norm", values, self.sizes.eps), groups=recurrence.key_heads),
-            out=weights.linear({"out_proj": hidden}, values, bias=bias),
-        )
+            config.require(mamba_d_head=values // config.divisor("mamba_n_heads", values))
+        return Mamba2.read(config, weights, self.sizes, values)
 
     def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         if not config.size("num_local_experts", least=0):
@@ -135,15 +112,3 @@ class Granite(GraniteMoe):
     def read_mlp(self, config: Settings, weights: Weights, index: int) -> Sublayer:
         mlp = Mlp.read(weights, self.sizes, self.activation, bias=config.flag("mlp_bias"))
         return ScaledSublayer(mlp, self.residual_scale)
-
-
-def _read_step_limits(config: Settings) -> tuple[float, float]:
-    """Read `time_step_limit`.
-
-    JSON has no infinity, so transformers writes an object in its place.
-    """
-    given = config.one_each("time_step_limit", 2, [0.0, math.inf])
-    least, most = (math.inf if x == {"__float__": "Infinity"} else x for x in given)
-    if not (isinstance(least, int | float) and isinstance(most, int | float) and least <= most):
-        config.refuse("time_step_limit")
-    return least, most

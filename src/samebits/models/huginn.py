@@ -9,7 +9,7 @@ from ..backends.ops import Array, Norm, Ops, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp
-from ..layers.model import Model, run_last_layers, run_layers
+from ..layers.model import Model, run_layers
 from ..layers.rope import Rope
 from ..layers.sizes import Sizes
 from ..util import exact
@@ -135,5 +135,5 @@ class Huginn(Model):
         return (run_layers(ops, self.core_layers, ops.linear(x, self.recur, residual=injected)),)
 
     def coda(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
-        x = run_last_layers(ops, self.coda_layers, ops.norm(state[0], self.norm))
+        x = run_layers(ops, self.coda_layers, ops.norm(state[0], self.norm))
         return (ops.norm(x, self.norm),)

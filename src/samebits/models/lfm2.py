@@ -114,6 +114,10 @@ class Lfm2Moe(Lfm2):
             bias = weights.floats("expert_bias", sizes.count)
         scales = np.full(sizes.count, config.number("routed_scaling_factor", 1.0))
         mixture = replace(
-            experts.mixture, sigmoid_bias=weights.vector(bias), scales=weights.vector(scales)
+            experts.mixture,
+            weighting="sigmoid",
+            bias=weights.vector(bias),
+            sum_eps=1e-6,
+            scales=weights.vector(scales),
         )
         return replace(experts, mixture=mixture)

@@ -1,18 +1,19 @@
-"""Qwen3 and Qwen3-MoE: the standard decoder, with a norm on each query head and each key head."""
+"""Qwen3, Qwen3-MoE and Qwen3-VL: the standard decoder, with a norm on each query and key head."""
 
 from dataclasses import replace
 
-from ..backends.ops import Attention
+from ..backends.ops import Attention, Ops, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import attention_spec, read_head_norms
 from ..layers.decoder import StandardDecoder
 from ..layers.experts import Experts, has_experts, read_expert_sizes
 from ..layers.kinds import read_optional_windows
-from ..layers.model import Sublayer
+from ..layers.model import Sublayer, run_layers
+from ..layers.rope import Rope, read_mrope
 from ..layers.sizes import Sizes, read_sizes
 from ..weights.reader import Weights
 
-DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+DEFAULTS: dict[str, float] = {"max_position_embeddings": 32768, "sliding_window": 4096}
 MOE_DEFAULTS = DEFAULTS | {
     "intermediate_size": 6144,
     "moe_intermediate_size": 768,
@@ -20,6 +21,7 @@ MOE_DEFAULTS = DEFAULTS | {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
+VL_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
 
 
 class Qwen3(StandardDecoder):
@@ -57,3 +59,31 @@ class Qwen3Moe(Qwen3):
         sizes = read_expert_sizes(config, inner="moe_intermediate_size")
         renormalise = config.flag("norm_topk_prob")
         return Experts.read(weights, sizes, self.activation, renormalise=renormalise)
+
+
+class Qwen3Vl(Qwen3):
+    """Qwen3 with M-RoPE. The encoder's tapped layers add to image rows after the first layers."""
+
+    defaults = VL_DEFAULTS
+    may_attend_both_ways = False
+
+    def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
+        return read_mrope(config, self.sizes.head_dim, weights.warn, usual=(24, 20, 20))
+
+    def prelude(self, ops: Ops) -> tuple[Tensor, ...]:
+        x, taps = ops.embed(self.embedding), self.tower.taps if self.tower else ()
+        if len(taps) >= len(self.layers):
+            raise ValueError(
+                "config.json has fewer text layers than deepstack_visual_indexes needs"
+            )
+        return x, *(ops.pointwise("scale", x, constant=0.0) for _ in taps)
+
+    def core(self, ops: Ops, *state: Tensor) -> tuple[Tensor]:
+        x, *tapped = state
+        for layer, rows in zip(self.layers, tapped, strict=False):
+            x = ops.pointwise("add", run_layers(ops, [layer], x), rows)
+        return (run_layers(ops, self.layers[len(tapped) : -1], x),)
+
+
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
+    defaults = VL_DEFAULTS | {"norm_topk_prob": True}

@@ -208,6 +208,8 @@ class Scheduler:
 
     def _reach(self, seq: Sequence, start: int, plan: Plan) -> Reach:
         stop = min(len(seq.tokens), start + max(plan.room(seq), 0))
+        if stop < len(seq.tokens) and not self.config.enable_chunked_prefill:
+            stop = start  # also after a failed step, which leaves a whole prompt among the running
         if seq.tiles and start < min(stop, seq.tiles[-1].stop):
             return self.images.reach(seq, start, stop, plan)
         return Reach(stop, [])

@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .cache.keys import UNSALTED, block_keys
+from .cache.keys import UNSALTED, block_keys, covering_prompt
 
 
 class ExitRule(NamedTuple):
@@ -80,6 +80,7 @@ class Sequence:
     cacheable: int = 0  # how many leading positions may enter or come from the prefix index
     adapter: Any = None  # the back end's adapter object
     tiles: tuple[Tile, ...] = ()
+    has_two_way_prompt: bool = False  # whether the prompt's rows all see each other
     token_types: tuple[int, ...] = ()  # an encoder's segment ids for a pair of texts
     pooled: range | None = None  # the positions to pool; None if it samples
     first_wanted: int | None = None  # the first position whose prompt logprob or pooled row is owed
@@ -107,6 +108,18 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
+        if self.has_two_way_prompt:
+            self.key_root = covering_prompt(self.key_root, self.tokens)
+
+    @property
+    def two_way_runs(self) -> list[range]:
+        """The runs of positions that see each other, in a layer that has such runs.
+
+        No span ends inside one. A span may start inside, since its keys cover the whole run.
+        """
+        return (
+            [range(self.prompt_len)] if self.has_two_way_prompt else [x.image for x in self.tiles]
+        )
 
     def append(self, token: int, depth: int) -> None:
         """Add a token that the last position produced after `depth` loops."""

@@ -7,16 +7,11 @@ from typing import Any
 
 from ..checkpoints.files import SmallFiles
 from ..util import checks
+from .byte_level import BYTE_OF
 from .vocabulary import assemble, content, read_config, special_tokens
 
 # One text at a time gains nothing from the library's own pool of threads.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-
-# Byte-level BPE writes printable bytes as themselves, and the rest as characters from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 class Tokenizer:
@@ -74,7 +69,7 @@ class Tokenizer:
         """The token that spells this byte alone, if the vocabulary has one."""
         spellings = [
             f"<0x{byte:02X}>",
-            *(char for char, value in _BYTE_OF.items() if value == byte),
+            *(char for char, value in BYTE_OF.items() if value == byte),
         ]
         tokens = sorted(self.ids_of(*spellings))
         return next((x for x in tokens if self.token_bytes(x) == bytes([byte])), None)
@@ -86,8 +81,8 @@ class Tokenizer:
         piece = self.library.id_to_token(token)
         if piece is None:  # the model's vocabulary is often padded beyond the tokenizer's
             return b""
-        if "ByteLevel" in self._decoders and all(char in _BYTE_OF for char in piece):
-            return bytes(_BYTE_OF[char] for char in piece)
+        if "ByteLevel" in self._decoders and all(char in BYTE_OF for char in piece):
+            return bytes(BYTE_OF[char] for char in piece)
         if "ByteFallback" in self._decoders and re.fullmatch("<0x[89A-F][0-9A-F]>", piece):
             return bytes([int(piece[3:5], 16)])
         return self.decode([*context, token])[len(self.decode(context)) :].encode()

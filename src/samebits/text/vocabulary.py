@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from ..checkpoints.files import SmallFiles
-from . import sentencepiece
+from . import sentencepiece, tiktoken
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,8 @@ def assemble(files: SmallFiles, config: dict[str, Any]) -> tuple[Any, str]:
             library = _from_word_pieces(files, config)
         elif files.has(where := sentencepiece.FILE):
             library = sentencepiece.read_sentencepiece(files, config)
+        elif files.has(where := tiktoken.FILE) and _class_of(config) == "TikTokenTokenizer":
+            library = tiktoken.read_tiktoken(files, config)
         if library is None:
             return tokenizers.Tokenizer(models.BPE()), ""
         # Some files carry these from training, and they would silently change a prompt.

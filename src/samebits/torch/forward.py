@@ -98,14 +98,13 @@ class Forward:
         is_noisy = self._engine.config.initial_state == "noise"
         from_host = model.initial_state(batch.columns[POSITIONS], is_noisy)
         state = [*map(torch.from_numpy, from_host), *model.prelude(ops)]
-        x, others = state[0], state[1:]
         for loop in range(depths.max()):
             active = (depths > loop)[:, None]
             ops = PolicyOps(self._common, batch, None if active.all() else active, ops.kept)
-            [looped] = model.core(ops, x, *others)
-            x = looped if active.all() else torch.where(active, looped, x)
+            for nth, looped in enumerate(model.core(ops, *state)):
+                state[nth] = looped if active.all() else torch.where(active, looped, state[nth])
         ops = PolicyOps(self._common, batch, earlier=ops.kept)
-        return model.coda(ops, x, *others)[0].index_select(0, self._packing.wanted)
+        return model.coda(ops, *state)[0].index_select(0, self._packing.wanted)
 
     def _read_out(
         self,

@@ -1,6 +1,5 @@
 """The reference's operations, in forms that suit whole sequences. Only their gradients are used."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +8,15 @@ import torch
 from torch.nn import functional
 
 from ..backends.batch import Column
+from ..backends.entries import Entries
 from ..backends.ops import BY_TOKEN, Attention, Convolution, Ids, Recurrence
-from ..backends.reference.ops import ReferenceOps, mix, rounded_to
+from ..backends.reference.ops import ReferenceOps, mix, rounded_to, rows_of, taps_of
 
 QUERY_BLOCK = 512  # rows that share a mask
 CHUNK = 64  # positions of a recurrence that are solved together
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SequenceOps(ReferenceOps):
     """The reference operations for whole sequences.
 
@@ -29,47 +29,58 @@ class SequenceOps(ReferenceOps):
         return functional.embedding(self._column(Column(*ids)), table.data, table.padding) * scale
 
     def attend(
-        self, q: torch.Tensor, k: torch.Tensor | None, v: torch.Tensor | None, layer: Attention
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        layer: Attention,
+        sinks: torch.Tensor | None = None,
+        bias_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         q = self._rotated(self._heads(q, layer, layer.q_norm), layer)
         k = rounded_to(self._rotated(self._heads(k, layer, layer.k_norm), layer), self.cache_dtype)
         v = rounded_to(self._heads(v, layer, layer.v_norm), self.cache_dtype)
-        return torch.cat(
-            [_attend(layer, *sequence) for sequence in self._sequences(q, k, v)]
-        ).flatten(1)
+        inputs = (k, v, q, self._ahead(layer), sinks, bias_weights)
+        each = [_attend(layer, *(rows_of(x, span) for x in inputs)) for span in self._spans()]
+        return torch.cat(each).flatten(1)
 
-    def convolve(self, x: torch.Tensor, layer: Convolution) -> torch.Tensor:
-        weight = layer.weight.view(layer.taps, layer.width).T[:, None]
-        padded = (
-            functional.pad(sequence.T, (layer.taps - 1, 0)) for [sequence] in self._sequences(x)
-        )
-        each = [
-            functional.conv1d(sequence, weight, layer.bias, groups=layer.width).T
-            for sequence in padded
-        ]
-        return functional.silu(torch.cat(each)) if layer.silu else torch.cat(each)
+    def convolve(
+        self, x: torch.Tensor, layer: Convolution, own_taps: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        padded = (functional.pad(x[span], (0, 0, layer.reach, 0)) for span in self._spans())
+        windows = torch.cat([sequence.unfold(0, layer.reach + 1, 1) for sequence in padded])
+        out = (windows[..., :: layer.dilation].mT * taps_of(layer, own_taps)).sum(1) + layer.bias
+        return functional.silu(out) if layer.silu else out
 
     def _scan_heads(self, layer: Recurrence, *inputs: torch.Tensor) -> torch.Tensor:
-        return torch.cat([_scan(layer, *sequence) for sequence in self._sequences(*inputs)])
+        if layer.rates is None:  # it has no form by chunks here
+            return super()._scan_heads(layer, *inputs)
+        q, k, v, log_decays, beta = inputs
+        inputs = (q, k, v, log_decays[..., 0], beta)
+        return torch.cat([_scan(layer, *(x[span] for x in inputs)) for span in self._spans()])
 
-    def _sequences(self, *tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-        assert self.batch
-        lengths = np.diff(self.batch.starts).tolist()
-        return zip(*(x.split(lengths) for x in tensors), strict=True)
+    def _cached(self, x: Any, entries: Entries) -> list[torch.Tensor]:
+        x = x.unflatten(1, (entries.heads, -1))
+        x = x if entries.is_float32 else rounded_to(x, self.cache_dtype)
+        return [x[span][entries.every - 1 :: entries.every] for span in self._spans()]
 
 
-def _attend(layer: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    window = min(layer.window or len(q), len(q))
-    if window == len(q) and not layer.softcap and layer.sinks is None:
+def _attend(layer: Attention, k: Any, v: Any, *of_each_query: Any) -> torch.Tensor:
+    q, ahead, *extras = of_each_query
+    window, farthest = min(layer.window or len(q), len(q)), int(ahead.max())
+    has_extras = layer.softcap or any(x is not None for x in (layer.sinks, *extras))
+    if window == len(q) and not farthest and not has_extras:
         by_head = (x.transpose(0, 1)[None] for x in (q, k, v))
         options: dict[str, Any] = {"is_causal": True, "scale": layer.scale, "enable_gqa": True}
         return functional.scaled_dot_product_attention(*by_head, **options)[0].transpose(0, 1)
     k, v = (x.repeat_interleave(layer.heads // layer.kv_heads, 1) for x in (k, v))
-    blocks = []
-    for start, block in zip(range(0, len(q), QUERY_BLOCK), q.split(QUERY_BLOCK), strict=True):
-        first, stop = max(start + 1 - window, 0), start + len(block)
-        distances = torch.arange(first, stop) - torch.arange(start, stop)[:, None]
-        blocks.append(mix(block, k[first:stop], v[first:stop], layer, distances))
+    blocks, positions = [], torch.arange(len(q))
+    for start in range(0, len(q), QUERY_BLOCK):
+        rows = slice(start, start + QUERY_BLOCK)
+        seen = slice(max(start + 1 - window, 0), rows.stop + farthest)
+        distances = positions[seen] - positions[rows, None]
+        own = (rows_of(x, rows) for x in of_each_query)
+        blocks.append(mix(k[seen], v[seen], layer, distances, *own))
     return torch.cat(blocks)
 
 

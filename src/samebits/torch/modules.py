@@ -15,6 +15,8 @@ def tensors_of(module: torch.nn.Module, ledger: Ledger) -> dict[str, torch.Tenso
     for given, tensor in module.state_dict(keep_vars=True).items():
         if FACTOR.fullmatch(given) or (name := ledger.find(given)) is None:
             continue
+        if parts := ledger.joined.get(name):
+            tensors |= zip(parts, tensor.chunk(len(parts)), strict=True)
         name = ledger.tied.get(name, name)
         if tensors.setdefault(name, tensor) is not tensor:
             raise ValueError(f"the engine ties {given} to {name}, but the module does not")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial, partialmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..backends.base import Cache
 from ..backends.batch import Batch, CacheGroup
-from ..backends.ops import Adapter, Attention, Tensor
+from ..backends.ops import POSITIONAL, Adapter, Attention, Ops, Tensor
 from ..backends.shapes import StageTrace, TensorShape, trace_stage
 from ..engine.core import Engine
 from .meanings import SequenceOps
@@ -39,7 +39,7 @@ class Pass:
 
     @property
     def cache_dtype(self) -> np.dtype[Any]:
-        return next(iter(self.caches.values())).spec.dtype
+        return next(x.spec.dtype for group, x in self.caches.items() if not group.is_float32)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class PolicyOps:
         rows = [x for x in named.values() if _is_rows(x)]
         others = {key: ROWS if _is_rows(x) else x for key, x in named.items()}
         common, batch, parameters = self.common, self.batch, list[torch.Tensor]()
-        weights = common.weights
+        weights, cache_dtype = common.weights, common.cache_dtype
 
         def call(ops: Any, inputs: Any, convert: Callable[[Any], Any] = lambda x: x) -> Any:
             given = iter(inputs)
@@ -73,10 +73,11 @@ class PolicyOps:
             return parameter
 
         def meaning(*inputs: torch.Tensor) -> torch.Tensor:
-            leaves, ops = (
+            leaves, types = (
                 iter(inputs[count:]),
-                SequenceOps(trace, {}, None, batch, common.cache_dtype),
+                {"dtype": torch.float32, "cache_dtype": cache_dtype},
             )
+            ops = SequenceOps(trace=trace, caches={}, states=None, batch=batch, **types)
             return call(ops, inputs[:count], lambda x: weights.twin(x, lambda _: next(leaves)))
 
         for argument in others.values():
@@ -90,19 +91,20 @@ class PolicyOps:
         whole = PolicyOps(self.common, packing.whole)
         return packing.over_sequences(partial(whole.run, name), *arguments)
 
-    embed = partialmethod(run, "embed")
-    linear = partialmethod(run, "linear")
-    norm = partialmethod(run, "norm")
-    pointwise = partialmethod(run, "pointwise")
-    experts = partialmethod(run, "experts")
-    convolve = partialmethod(mix, "convolve")
-    scan = partialmethod(mix, "scan")
+    def __getattr__(self, name: str) -> Callable[..., torch.Tensor]:
+        if not hasattr(Ops, name):
+            raise AttributeError(name)
+        return partial(self.mix if name in POSITIONAL else self.run, name)
+
+    def select(self, *arguments: Any) -> torch.Tensor:
+        """Choose. A choice has no gradient, so an optimiser leaves the indexer's weights alone."""
+        return self.mix("select", *arguments).detach()
 
     def columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         return x[:, start:stop]
 
     def attend(
-        self, q: torch.Tensor, k: torch.Tensor | None, v: torch.Tensor | None, layer: Attention
+        self, q: torch.Tensor, k: Any, v: Any, layer: Attention, *others: torch.Tensor | None
     ) -> torch.Tensor:
         """Attend. A layer with a `kv_source` rotates and rounds that layer's keys again, which
         gives what the cache would hold.
@@ -115,10 +117,7 @@ class PolicyOps:
             k, v = (torch.where(self.active, new, old) for new, old in pairs)
         if layer in self.common.kept:
             self.kept.setdefault(layer, (k, v))
-        return self.mix("attend", q, k, v, layer)
-
-    def take(self, x: torch.Tensor) -> torch.Tensor:
-        return x
+        return self.mix("attend", q, k, v, layer, *others)
 
     def run_layer(self, layer: Callable[..., Any], x: torch.Tensor) -> Any:
         if self.common.recompute:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,10 +25,11 @@ class Packing:
     def __init__(self, runner: Runner, sequences: list[Scored], adapter: Adapter | None) -> None:
         self.whole, self.blocks = _end_to_end(runner, sequences)
         # Keyed by the previous row, the token and the depth.
-        rows: dict[tuple[int, int, int], int] = {}
+        rows: dict[tuple[Any, int, int], int] = {}
         places, wanted = [], []
         for sequence in sequences:
-            row = -1
+            # The rows of a two-way prompt depend on all of it.
+            row: Any = tuple(sequence.prompt) if runner.model.has_two_way_prompt else -1
             for token, depth in zip(sequence.inputs, sequence.depths, strict=True):
                 places.append(row := rows.setdefault((row, token, depth), len(rows)))
             wanted += places[-len(sequence.targets) :]
@@ -35,7 +37,9 @@ class Packing:
         self._places, self._firsts = torch.tensor(places), torch.from_numpy(firsts)
         self.wanted, self.depths = torch.tensor(wanted), torch.tensor([x for _, _, x in rows])
         self.rows = plain_batch(len(rows), adapter)
-        self.rows.columns.update({x: self.whole.columns[x][firsts] for x in (TOKENS, POSITIONS)})
+        for column, values in self.whole.columns.items():
+            if column in (TOKENS, POSITIONS) or column.name == "host_rows":
+                self.rows.columns[column] = values[firsts]
 
     def over_sequences(self, mix: Callable[..., torch.Tensor], *arguments: object) -> torch.Tensor:
         """Run an operation that mixes positions on the whole sequences.
@@ -61,7 +65,9 @@ def _end_to_end(runner: Runner, sequences: list[Scored]) -> tuple[Batch, int]:
         count = ceil_div(len(sequence.inputs), runner.config.block_size)
         tables = dict.fromkeys(trace.windows, array("i", range(blocks, blocks + count)))
         flight = Flight(tokens=sequence.inputs, start=0, tables=tables, depths=[], first_wanted=0)
-        parts.append(Part(flight, flight.rows, dict.fromkeys(trace.groups, 0)))
+        if runner.model.has_two_way_prompt:
+            flight.two_way_runs = [range(len(sequence.prompt))]
+        parts.append(Part(flight, flight.rows, *trace.prelude_place))
         blocks += count
     columns = {POSITIONS, *trace.prelude.columns, *trace.core.columns, *trace.coda.columns}
     return make_batch(list(columns), parts), blocks

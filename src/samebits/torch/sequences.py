@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..intake.checked import ModelInfo
+from ..refusals import NEEDS_EVERY_LOOP
 from ..util import checks
 from ..util.errors import naming
 
@@ -14,6 +15,10 @@ class Scored:
     depths: list[int]  # each input's loops
     targets: list[int]  # what the last inputs predict
     masks: list[list[int]]  # each target's sampling mask
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.inputs[: len(self.inputs) - len(self.targets) + 1]
 
 
 def check_sequences(
@@ -45,6 +50,8 @@ def _check(info: ModelInfo, tokens: Any, length: Any, masks: Any, exit_loops: An
     checks.integer("the length of its sampling mask", len(masks), 0, most)
     checks.integer("the length of its exit_loops", len(depths), 0, most)
     depths = [checks.integer("each of exit_loops", x, 1, info.num_loops) for x in depths]
+    if info.traits.has_looped_state and min(depths, default=info.num_loops) < info.num_loops:
+        raise ValueError(f"exit_loops must all be {info.num_loops}, since {NEEDS_EVERY_LOOP}")
     masks = [checks.token_ids("its sampling mask", _plain(x), info.vocab) for x in masks]
     masks = [[]] * (len(tokens) - len(masks)) + masks
     for position, (token, mask) in enumerate(zip(tokens, masks, strict=True)):

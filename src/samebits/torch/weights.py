@@ -1,14 +1,14 @@
 """Each of the engine's weights, as a function of a trainer's tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..backends.ops import Attention, Convolution, Matrix, Mixture, Norm, Recurrence, Vector
-from ..backends.reference.ops import Weight
+from ..backends.ops import Matrix, Vector
+from ..backends.reference.weights import Weight
 from ..checkpoints.config.multimodal import is_of_text_model
 from ..loading.live_weights import LiveWeights
 from ..weights.ledger import Binding, Ledger, Source
@@ -35,6 +35,8 @@ class TrainedWeight(Weight):
 
     def sums(self, x: torch.Tensor, expert: int) -> torch.Tensor:
         spec, sources = self.spec, self.binding.sources
+        if spec.by_heads:
+            return Product.apply(x, self._heads[expert], self._kept_as(sources[0]), True)
         each = len(sources) // spec.experts
         parts = [self._part(x, source) for source in sources[expert * each : (expert + 1) * each]]
         sums = torch.cat(parts, 1) if each > 1 else parts[0]
@@ -47,12 +49,18 @@ class TrainedWeight(Weight):
             weight = self.tensors[source.name]
         else:
             weight = self._unstacked[source.stack.expert][source.stack.rows]
-        kept_as = getattr(torch, self.ledger.kinds[source.name].dtype.name)
         is_read = self.spec.activation is not None or source.stack is not None
-        part = Product.apply(x, source.arrange(weight), kept_as, is_read)
+        part = Product.apply(x, source.arrange(weight), self._kept_as(source), is_read)
         if factors := self.factors.get(source.name):
             part = part + (x @ factors.down.T * factors.scale) @ factors.up.T
         return part
+
+    def _kept_as(self, source: Source) -> Any:
+        return getattr(torch, self.ledger.kinds[source.name].dtype.name)
+
+    @cached_property
+    def _heads(self) -> tuple[torch.Tensor, ...]:
+        return self.binding.sources[0].arrange(self.data).chunk(self.spec.experts)
 
     @cached_property
     def _unstacked(self) -> tuple[torch.Tensor, ...]:
@@ -90,8 +98,10 @@ class TrainedWeights(Replay):
             return take(self._derived[id(argument)])
         if id(argument) in self._bindings:
             return self._weight(self._bindings[id(argument)], take)
-        if isinstance(argument, Attention | Convolution | Mixture | Norm | Recurrence):
-            return replace(argument, **{k: self.twin(x, take) for k, x in vars(argument).items()})
+        if is_dataclass(argument) and not isinstance(argument, type):
+            twins = {k: self.twin(x, take) for k, x in vars(argument).items()}
+            if any(twins[k] is not x for k, x in vars(argument).items()):
+                return replace(argument, **twins)
         return argument
 
     def floats(self, name: str, *shape: int) -> Any:

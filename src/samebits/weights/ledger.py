@@ -11,6 +11,7 @@ from ..backends.ops import Array, Matrix, MatrixSpec, Vector
 from ..checkpoints.config.multimodal import is_of_text_model
 from ..checkpoints.tensors.base import Shape, Tensors
 from ..checkpoints.tensors.names import COMPUTED, spellings
+from .disk_table import DiskTable
 
 
 class Stack(NamedTuple):
@@ -35,6 +36,8 @@ class Source:
     # Turns the tensor into [rows, inputs], using only operations that NumPy and PyTorch share.
     arrange: Callable[[Any], Any] = as_it_is
     stack: Stack | None = None
+    # Whether a quantised tensor is widened and then arranged. If not, it is stored as arranged.
+    is_widened: bool = False
 
     @property
     def arranged_shape(self) -> Shape:
@@ -74,7 +77,11 @@ class Ledger:
     hashes: dict[str, str] = field(default_factory=dict)
     # The small tensors, which the host keeps.
     floats: dict[str, Array] = field(default_factory=dict)
+    # The tensors that no update changes.
+    integers: dict[str, Array] = field(default_factory=dict)
+    disk_tables: dict[str, DiskTable] = field(default_factory=dict)
     stacks: dict[str, list[Source]] = field(default_factory=dict)
+    joined: dict[str, list[str]] = field(default_factory=dict)  # a trainer's tensor, and its parts
     tied: dict[str, str] = field(default_factory=dict)  # other names of a tensor
     ignored: list[str] = field(default_factory=list)  # prefixes of tensors that are never read
     matrices: list[tuple[Binding, Matrix]] = field(default_factory=list)
@@ -84,7 +91,7 @@ class Ledger:
     def find(self, name: str) -> str | None:
         """The ledger's name for a tensor or a stack, or None if the model never reads it."""
         for spelling in spellings(name):
-            if spelling in self.kinds or spelling in self.stacks or spelling in self.tied:
+            if any(spelling in x for x in (self.kinds, self.stacks, self.tied, self.joined)):
                 return spelling
         is_unread = any(map(self.is_ignored, spellings(name)))
         is_other_modality = not is_of_text_model(name) and all(map(is_of_text_model, self.kinds))

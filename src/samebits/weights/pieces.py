@@ -35,7 +35,7 @@ def stored_matrix(tensors: Tensors, source: Source) -> StoredMatrix | None:
     """A source as a `StoredMatrix`, or None if it is not stored in the matrix's layout."""
     stack = source.stack if is_stacked(tensors, source) else None
     name = stack.name if stack else source.name
-    if (matrix := tensors.matrix(name)) is None:
+    if source.is_widened or (matrix := tensors.matrix(name)) is None:
         return None
     rows, inputs = source.arranged_shape
     experts, each = (stack.shape[0], math.prod(stack.shape[1:]) // inputs) if stack else (1, rows)

@@ -19,6 +19,8 @@ from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Piece, V
 from ..checkpoints.tensors.base import Shape, Tensors
 from ..checkpoints.tensors.matrices import Gathered, StoredMatrix, concatenate
 from ..util import exact
+from ..util.integers import ceil_div
+from .disk_table import DiskTable
 from .ledger import Binding, Kind, Ledger, Source, Stack, as_it_is, hash_of, start_hash
 from .pieces import is_stacked, matrix_rows, read, stored_fields, stored_matrix
 
@@ -37,6 +39,7 @@ class Weights:
         self._bits = bits
         self._prefix = ""
         self.lm_head: Literal["needed", "if stored", "none"] = "needed"
+        self.with_images = False  # whether an image encoder will be read too
         self.ledger = Ledger(tensors=tensors)
 
     def under(self, module: str) -> Self:
@@ -59,6 +62,17 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._prefix + name in self._tensors.names()
 
+    def has_shape(self, name: str, *shape: int) -> bool:
+        try:
+            return self.has(name) and self._tensors.dtype(self._prefix + name, shape) is not None
+        except ValueError:
+            return False
+
+    def require(self, name: str) -> None:
+        """Refuse a checkpoint that lacks a tensor. Dummy weights lack none."""
+        if self._tensors.names() and not self.has(name):
+            raise ValueError(f"the checkpoint lacks the tensor {self._prefix}{name}")
+
     def ignore(self, *modules: str) -> None:
         """Mark modules that a checkpoint may hold, though the model never runs them."""
         self.ledger.ignored += [f"{self._prefix}{module}." for module in modules]
@@ -69,6 +83,37 @@ class Weights:
         values = np.concatenate(list(read(self._tensors, source)))
         self.ledger.hashes[source.name] = hash_of(values)
         return self.ledger.floats.setdefault(source.name, values.astype(np.float32, copy=False))
+
+    def joined_floats(self, whole: str, parts: list[str], *shape: int) -> Array:
+        """Small tensors of one shape, end to end. A trainer holds them as the tensor `whole`."""
+        self.ledger.joined[self._prefix + whole] = [self._prefix + name for name in parts]
+        return self.join([self.floats(name, *shape) for name in parts])
+
+    def integers(self, name: str, usual: Array) -> Array:
+        """A tensor of integers, or the `usual` one if none is stored."""
+        values, is_stored, name = usual, self.has(name), self._prefix + name
+        if is_stored:
+            stored = self._tensors.rows(name, usual.shape).floats()
+            if stored.dtype.kind != "i":
+                raise ValueError(f"the tensor {name} is {stored.dtype.name}, and not integers")
+            values = stored.astype(np.int64).reshape(usual.shape)
+        self.ledger.ignored.append(name)
+        self.ledger.hashes[name] = hash_of(np.ascontiguousarray(values, np.int64))
+        return self.ledger.integers.setdefault(name, values)
+
+    def disk_table(self, module: str, rows: int, width: int, shards: int) -> DiskTable:
+        """An embedding table that stays in its files: one tensor, or up to `shards` equal ones."""
+        each, name = ceil_div(rows, shards), f"{self._prefix}{module}.weight"
+        counts = {name: rows}
+        if self.has(f"{module}.shard_0.weight"):
+            counts = {
+                f"{self._prefix}{module}.shard_{start // each}.weight": min(each, rows - start)
+                for start in range(0, rows, each)
+            }
+        table = DiskTable(name, {x: self._tensors.rows(x, (n, width)) for x, n in counts.items()})
+        self.ignore(module)
+        self.ledger.hashes[name] = self._hash_table(table, Kind((rows, width), table.dtype))
+        return self.ledger.disk_tables.setdefault(name, table)
 
     def exp(self, values: Array) -> Array:
         return exact.exp(values)
@@ -85,6 +130,15 @@ class Weights:
         weight = self.floats(f"{module}.weight", width)
         return Norm(weight=self.vector(weight + offset if offset else weight), width=width, eps=eps)
 
+    def head_norm(self, module: str, heads: int, dim: int, eps: float, offset: float = 0.0) -> Norm:
+        """An RMSNorm of each head, with one weight for all heads."""
+        weight = self.join([self.floats(f"{module}.weight", dim) + offset] * heads)
+        return Norm(weight=self.vector(weight), width=heads * dim, eps=eps, groups=heads)
+
+    def plain_norm(self, width: int, eps: float, groups: int = 1) -> Norm:
+        """An RMSNorm that has no weight."""
+        return Norm(weight=self.vector(np.ones(width)), width=width, eps=eps, groups=groups)
+
     def layer_norm(self, module: str, width: int, eps: float, has_bias: bool = True) -> Norm:
         weight = self.vector(self.floats(f"{module}.weight", width))
         bias = self.vector(self.floats(f"{module}.bias", width)) if has_bias else None
@@ -99,6 +153,7 @@ class Weights:
         min_bits: int = 0,
         never_quantize: bool = False,
         order: Array | None = None,
+        suffix: str = ".weight",
         **ending: Any,
     ) -> Matrix:
         """One matrix made by stacking the named modules' weights, with its rows taken in `order`.
@@ -106,7 +161,7 @@ class Weights:
         `ending` has fields of `MatrixSpec`. Set `never_quantize` for an exit gate or a router: such
         a matrix is tiny, and rounding it would send rows another way.
         """
-        sources = [self._source(f"{x}.weight", (size, inputs)) for x, size in outputs.items()]
+        sources = [self._source(x + suffix, (size, inputs)) for x, size in outputs.items()]
         biases = None if isinstance(bias, bool) else bias
         if bias is True:
             biases = self.join([self.floats(f"{x}.bias", size) for x, size in outputs.items()])
@@ -127,6 +182,14 @@ class Weights:
         sources = [self._source(name, shape, arrange)]
         return self._bind(sources, bias, None, bits=self._bits, **ending)
 
+    def by_heads(
+        self, name: str, shape: Shape, heads: int, arrange: Callable[[Any], Any] = as_it_is
+    ) -> Matrix:
+        """A matrix for each head, from a tensor that has them one after another once arranged."""
+        source = replace(self._source(name, shape, arrange), is_widened=arrange is not as_it_is)
+        bits = self._bits and 8  # these have few inputs, or pass all of attention
+        return self._bind([source], None, None, experts=heads, by_heads=True, bits=bits)
+
     def experts(
         self,
         name: str,
@@ -136,11 +199,12 @@ class Weights:
         rearrange: Callable[[Any], Any] = as_it_is,
         bias: Array | None = None,
         activation: Activation | None = None,
+        gated: bool = True,
     ) -> Matrix:
         """A matrix of all experts, from a stacked tensor or from each expert's `modules`.
 
-        Both forms hash alike. `rearrange` turns one expert's tensor into [outputs, inputs]. With an
-        activation, the matrix is gated.
+        Both forms hash alike. `rearrange` turns one expert's tensor into [outputs, inputs]. Only a
+        matrix with an activation can be gated.
         """
         (count, rows, columns), modules = shape, list(modules) or [name]
         each, whole, sources = rows // len(modules), self._prefix + name, []
@@ -151,7 +215,7 @@ class Weights:
                     self._source(f"{expert}.{module}.weight", (each, columns), rearrange, stack)
                 )
         self.ledger.stacks[whole] = sources
-        ending = {"activation": activation, "gated": activation is not None}
+        ending = {"activation": activation, "gated": gated and activation is not None}
         return self._bind(sources, bias, None, experts=count, bits=self._bits, **ending)
 
     def convolution(self, module: str, outputs: int, *kernel: int) -> Matrix:
@@ -196,6 +260,12 @@ class Weights:
             return False
         self.warn(f"config.json ties {embedding} to {head}, but they differ; using both")
         return True
+
+    def _hash_table(self, table: DiskTable, kind: Kind) -> str:
+        digest = start_hash(kind)
+        for values in table.contents():
+            digest.update(np.ascontiguousarray(values).view(np.uint8).data)
+        return str(digest.hexdigest())
 
     def _source(
         self,
@@ -284,6 +354,9 @@ class DryWeights(Weights):
     def warn(self, message: str) -> None:
         """Do nothing, since the real load gives the warning."""
 
+    def _hash_table(self, table: DiskTable, kind: Kind) -> str:
+        return ""
+
     def _matrix(self, binding: Binding) -> Matrix:
         return Unloaded(binding.spec)
 
@@ -298,6 +371,12 @@ class Replay(Weights):
 
     def warn(self, message: str) -> None:
         """Do nothing, since the load has given the warning."""
+
+    def integers(self, name: str, usual: Array) -> Array:
+        return self._loaded.integers[self._prefix + name]
+
+    def disk_table(self, module: str, rows: int, width: int, shards: int) -> DiskTable:
+        return self._loaded.disk_tables[f"{self._prefix}{module}.weight"]
 
     def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
         return head not in self._loaded.tied

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from ..backends.base import Backend
 from ..backends.ops import BFLOAT16, Array, Matrix, Vector
 from ..checkpoints.files import Files
+from ..checkpoints.tensors.names import spellings
 from ..checkpoints.tensors.stored import StoredTensors
 from ..util import checks
 from .ledger import Binding, Ledger
@@ -80,7 +82,11 @@ def to_array(name: str, tensor: Any, dtype: np.dtype[Any]) -> Array:
 def _parts(ledger: Ledger, given_name: str, tensor: Any) -> list[tuple[str, Array]]:
     """The ledger's tensors that a given tensor holds: itself, or each expert's part of a stack."""
     if (name := ledger.find(given_name)) is None:
+        _refuse_other_table(ledger, given_name, tensor)
         return []
+    if parts := ledger.joined.get(name):
+        pieces = np.array_split(to_array(given_name, tensor, np.dtype(np.float32)), len(parts))
+        return [x for pair in zip(parts, pieces, strict=True) for x in _parts(ledger, *pair)]
     name, experts = ledger.tied.get(name, name), ledger.stacks.get(name, [])
     shape, dtype = ledger.kinds[experts[0].name if experts else name]
     stacks = {source.name: source.stack for source in experts if source.stack}
@@ -93,6 +99,16 @@ def _parts(ledger: Ledger, given_name: str, tensor: Any) -> list[tuple[str, Arra
     return [(expert_name, values[x.expert, x.rows]) for expert_name, x in stacks.items()] or [
         (name, values)
     ]
+
+
+def _refuse_other_table(ledger: Ledger, given_name: str, tensor: Any) -> None:
+    for name, table in product(spellings(given_name), ledger.disk_tables.values()):
+        is_part = name == table.name or name in table.shards
+        if is_part and not table.holds(name, to_array(name, tensor, table.dtype)):
+            raise ValueError(
+                f"the update changes {given_name}, which is read from the checkpoint's files as "
+                "it is needed; save the model, and load it again"
+            )
 
 
 def _words(values: Array) -> Array:

@@ -24,14 +24,18 @@ from samebits.backends.batch import CacheGroup
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.runtime.device import OPTIONS, Device
 from samebits.backends.draws import EDIT, Draw
+from samebits.backends.entries import Entries, EntryAttention, Indexer, PositionPool
 from samebits.backends.ops import (
     ClampedSwiglu,
     Convolution,
+    Groupwise,
     LowRank,
     MatrixSpec,
     Mixture,
     Recurrence,
+    Rotation,
 )
+from samebits.layers.rope import Rope
 
 # Processors, and the shared memory of one program: an A100, an A10 and an H100.
 CHIPS = {80: (108, 163 << 10), 86: (72, 99 << 10), 90: (132, 227 << 10)}
@@ -124,7 +128,8 @@ def run_others(device, kind):
 
     clamped = {"activation": ClampedSwiglu(1.7, 7), "gated": True}
     up, down = weight(64, form="MXFP4", experts=128, **clamped), weight(HIDDEN, 32, experts=128)
-    sigmoids = {} if is_usual else {"sigmoid_bias": ones(128), "scales": ones(128)}
+    sigmoids = {} if is_usual else {"weighting": "sigmoid", "bias": ones(128), "scales": ones(128)}
+    sigmoids |= {} if is_usual else {"groups": 8, "top_groups": 4}
     mixture = Mixture(up=up, down=down, top_k=8, renormalise=True, **sigmoids)
     convolution = Convolution(weight=ones(8), bias=ones(8), width=HIDDEN, taps=4, silu=True)
     recurrence = Recurrence(
@@ -158,6 +163,40 @@ def run_others(device, kind):
     ):
         qkv = np.zeros((1, (wide.heads + 2 * wide.kv_heads) * wide.head_dim))
         bench.run(lambda ops, x, own=wide: attend(ops, x, own), qkv)
+
+
+def run_entries(device, kind):
+    """DeepSeek 4's attention and streams, in their released sizes. They use every entry kernel."""
+    backend = CudaBackend(device, compute_in_float32=kind == "float32")
+    bench = Bench(backend, kind, "float32" if kind == "float32" else "float16", 16, blocks=1)
+    pool = PositionPool.of(512, 4, backend.vector(np.ones(4096)), overlaps=True)
+    indexer = Indexer(heads=64, keys=Entries(width=128, every=4, is_float32=True), top=512)
+    attention = EntryAttention(
+        heads=64,
+        entries=Entries(width=512, window=128),
+        key_dim=512,
+        value_dim=512,
+        scale=1.0,
+        pooled=Entries(width=512, every=4),
+        indexer=indexer,
+        sinks=backend.vector(np.ones(64)),
+    )
+    rules = [Groupwise(kind="sinkhorn", groups=4, rounds=20), Groupwise(kind="clip", groups=2)]
+    rotation = Rotation(Rope(64, 1e4), heads=64, start=448, interleaved=True)
+
+    def layer(ops, x):
+        def first(width):
+            return ops.columns(x, 0, width)
+
+        selection = ops.select(first(8192), first(64), first(128), indexer)
+        q, pooled = ops.rotate(x, rotation), ops.pool(first(2048), pool)
+        mixed = ops.attend_to_entries(q, first(512), attention, selection, pooled)
+        weights = ops.groupwise(ops.groupwise(first(16), rules[0]), rules[1])
+        total = ops.groupwise(ops.blend(weights, mixed, 4), Groupwise(kind="add", groups=4))
+        return ops.join(total, ops.groupwise(x, Groupwise(kind="dot", groups=512, constant=sinks)))
+
+    sinks = attention.sinks
+    bench.run(layer, np.zeros((1, 64 * 512)))
 
 
 def run_narrow(device):
@@ -236,6 +275,7 @@ def compile_all(capability):
         report(kind, "Llama")
     for kind in ("bfloat16", "float16", "float32"):
         run_others(device, kind)
+        run_entries(device, kind)
         report(kind, "other")
     run_narrow(device)
     report("bfloat16", "narrow")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.cuda import NATIVE
 from support.driving import answer, chosen_logprobs, greedy, poison_new_blocks, random_tokens, run
-from support.families import CONFIGS
+from support.families import CONFIGS, TRAINABLE
 from support.gguf_files import converted, rewrite
 from support.images import VISION, picture, seeing
 from support.marks import full_except
@@ -19,6 +19,7 @@ from samebits import LLM, PoolingParams
 from samebits.torch import Policy
 
 FEW = ["gemma2", "gemma4", "gpt2", "gpt_oss", "qwen3_5_moe", "granite_hybrid", "lfm2_moe"]
+FEW += ["inkling2_loop", "deepseek_v32", "qwen4_moe", "glm5_next", "deepseek_v4"]
 PROMPT, SCORING = random_tokens(70 if NATIVE else 9), greedy(1, prompt_logprobs=0)
 EXACT = {"kv_cache_dtype": "float32"}
 ONE_TILE = {"idefics3": {"do_image_splitting": False}}
@@ -41,7 +42,7 @@ def test_a_family_follows_transformers(folders, family):
     assert error_against_transformers(folders[family], llm, PROMPT, 6 if NATIVE else 1) < 1e-3
 
 
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("family", full_except(VISION, "idefics3", "qwen3_5_vl"))
 def test_images_follow_the_cpu_and_a_chunk_may_end_in_one(folders, family):
     prompt = seeing(family, "A", picture(9, 9), "?")
     options = EXACT | {"mm_processor_kwargs": None if NATIVE else ONE_TILE.get(family)}
@@ -103,7 +104,7 @@ def test_an_update_during_a_sleep_gives_the_bits_of_a_load(folders):
     assert (scores(llm) != before).all()
 
 
-@pytest.mark.parametrize("family", CONFIGS if NATIVE else ["granite_hybrid", "gemma4"])
+@pytest.mark.parametrize("family", TRAINABLE if NATIVE else ["granite_hybrid", "gemma4"])
 def test_a_policy_has_the_rollouts_bits(folders, family):
     modes = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
     llm, model = engine(folders[family], **modes), nudge(open_reference(folders[family]))

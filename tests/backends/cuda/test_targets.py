@@ -45,6 +45,9 @@ def test_only_a_float32_product_fuses_a_multiply_and_an_add(binaries):
     assert {x for x in fused if x[0] != "logits"} == {
         ("float32", "multiply"),
         ("float32", "attend_to_splits"),
+        ("float32", "attend_to_list"),
+        # Index keys are float32 beside any activations.
+        *((kind, "score_pools") for kind in ("bfloat16", "float16", "float32")),
     }
 
 

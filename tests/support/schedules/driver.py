@@ -153,6 +153,9 @@ def check_example(data, scenario, scale, folders, trace):
     family = data.draw(some(*scenario.families or scale.families))
     options = data.draw(answer_options(family, scale)) | scenario.options
     schedule = data.draw(schedules(scale, scenario.schedule))
+    if family == "gemma3_vl":  # a chunk must hold a whole image
+        for name in ("max_num_batched_tokens", "long_prefill_token_threshold"):
+            schedule[name] = schedule[name] and max(schedule[name], 9)
     drafts = scenario.drafts or data.draw(speculations(family, scale))
     if scenario.drafts:
         options.pop("kv_layout", None)

@@ -267,6 +267,10 @@ def adapter_scenarios():
     return adapted | {"several adapters": mixed}
 
 
+def _chunk_of(family):
+    return "chunk" if family == "gemma3_vl" else "chunk ends in an image"
+
+
 def image_scenarios(family):
     def look(*parts, **others):
         return request(seeing(family, *parts), **others)
@@ -276,7 +280,7 @@ def image_scenarios(family):
     urgent = (look("See", one, "?", priority=2), look(other, priority=-1))
     found = {
         "a chunk ends in an image": Scenario(
-            events=("chunk ends in an image",),
+            events=(_chunk_of(family),),
             opening=(look("See", one, other),),
             schedule={"max_num_batched_tokens": 7},
         ),
@@ -354,7 +358,7 @@ def mixed_scenarios():
         look = seeing(family, "See", PICTURES[0], "What is in this?")
         found[f"an adapted image is preempted in {family}"] = Scenario(
             families=(family,),
-            events=("chunk ends in an image", "preemption in mid-prefill"),
+            events=(_chunk_of(family), "preemption in mid-prefill"),
             opening=(request(look, 2, adapter=3), request(long, -1)),
             gap=2,
             schedule=caching | displacing | {"encoder_cache_size": 0},

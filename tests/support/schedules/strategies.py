@@ -8,6 +8,7 @@ from samebits import PoolingParams, SamplingParams, StructuredOutputsParams
 from samebits.config import PoolerConfig
 
 from ..driving import ids, random_tokens
+from ..families import HAS_ENTRIES
 from ..images import VISION, picture, seeing
 
 STEMS = [random_tokens(300, seed) for seed in range(2)]
@@ -48,10 +49,11 @@ def some(*values):
 
 @st.composite
 def answer_options(draw, family, scale):
+    has_int8_cache = scale.device == "cpu" and family not in HAS_ENTRIES
     options = {
         "device": scale.device,
         "max_model_len": scale.longest,
-        "kv_cache_dtype": draw(some("auto", "float32", *["int8"] * (scale.device == "cpu"))),
+        "kv_cache_dtype": draw(some("auto", "float32", *["int8"] * has_int8_cache)),
         "quantization": draw(some(*scale.quantizations)),
         "pooler_config": draw(some(None, PoolerConfig(pooling_type="MEAN"))),
     }

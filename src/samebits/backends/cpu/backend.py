@@ -77,7 +77,7 @@ class CpuBackend:
         """Whether a matrix starts out packed. None that may stay on disk does, since an expert's or
         a row's patches would lie elsewhere.
         """
-        is_paged = self.pager and (spec.experts > 1 or spec.lookup_only)
+        is_paged = self.pager and (spec.is_routed or spec.lookup_only)
         return self._packs and not is_paged and not spec.format and PackedWeights.suits(spec)
 
     def matrix_bytes(self, spec: MatrixSpec) -> int:
@@ -109,7 +109,7 @@ class CpuBackend:
             extent, is_packed = next(remaining)
             matrix = CpuMatrix(part, self._matrices, self._arena, is_packed, file.view(extent))
             claimed, data = extent.size, matrix.storage.data
-            if self.pager and part.experts > 1:
+            if self.pager and part.is_routed:
                 matrix.pages = ExpertPages(self.pager, file, extent, data.itemsize)
                 claimed = matrix.pages.slots.nbytes
             elif self.stays_on_disk(part):
@@ -129,7 +129,7 @@ class CpuBackend:
 
     def stays_on_disk(self, spec: MatrixSpec) -> bool:
         is_large_table = spec.lookup_only and self.matrix_bytes(spec) > paging.TABLE_BYTES
-        return bool(self.pager) and (spec.experts > 1 or is_large_table)
+        return bool(self.pager) and (spec.is_routed or is_large_table)
 
     def write_rows(self, matrix: AnyMatrix, rows: Array, pieces: Iterable[Piece]) -> None:
         storages = [part.storage for part in matrix.parts]
@@ -149,8 +149,8 @@ class CpuBackend:
     def discard(self, holders: Iterable[AnyMatrix | CpuCache | Array]) -> None:
         for holder in holders:
             if isinstance(holder, CpuCache):
-                give_back(holder.keys)
-                give_back(holder.values)
+                for array in holder.parts:
+                    give_back(array)
             elif isinstance(holder, AnyMatrix):
                 for part in holder.parts:
                     part.discard()

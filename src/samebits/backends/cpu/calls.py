@@ -39,10 +39,13 @@ class Activations:
     dtype: str = "float32"  # or int32, within one operation
 
 
+Arguments: TypeAlias = tuple[Argument | Activations, ...]
+
+
 class Call(NamedTuple):
     kernel: Callable[..., None]
     tasks: int
-    arguments: tuple[Argument | Activations, ...]
+    arguments: Arguments
     scratch_bytes: int
     driver: Driver | None = None
 
@@ -52,6 +55,7 @@ class Calls:
         """`capacity` has the most rows, and the most wanted rows, that the calls will meet."""
         self._trace, self._threads, self._capacity = trace, threads, capacity
         self.calls: list[Call] = []
+        self.scratch_per_position = 0  # bytes that attention needs for each position it sees
 
     def whole(self, x: Activations) -> Activations:
         """The tensor, copied if it is a view, for kernels that take no stride."""
@@ -80,9 +84,11 @@ class Calls:
         *arguments: Argument | Activations,
         scratch_bytes: int = rowwise.SCRATCH_BYTES,
     ) -> None:
-        tasks = min(round_up(self._most(out.count), 4) // 4, self._threads)
         everything = (out.count, *arguments, out, out.stride)
-        self._call(kernel, tasks, *everything, scratch_bytes=scratch_bytes)
+        self._call(kernel, self._row_tasks(out.count), *everything, scratch_bytes=scratch_bytes)
+
+    def _row_tasks(self, count: Input) -> int:
+        return min(round_up(self._most(count), 4) // 4, self._threads)
 
     def _call(
         self,

@@ -1,25 +1,35 @@
 """The `Ops` of the CPU. It computes nothing itself, but records the kernel calls that do."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..batch import POSITIONS, STATE_IN, STATE_OUT, WANTED, CacheGroup, Paging, rotations
-from ..ops import Array, Attention, Constant, Convolution, Mixture, Norm, Pointwise, Recurrence
+from ..batch import (
+    LAST_SEEN,
+    POSITIONS,
+    STATE_BASE,
+    STATE_IN,
+    STATE_OUT,
+    CacheGroup,
+    Paging,
+    rotations,
+)
+from ..ops import Array, Attention, Convolution, Mixture, Recurrence
 from ..shapes import StageTrace
 from .cache import CpuCache
-from .calls import NO_FLOATS, ROW_COUNT, SPAN_STARTS, WANTED_COUNT, Activations
-from .kernels import attention, experts, pointwise, recurrent, rope, rowwise, tiling
+from .calls import NO_FLOATS, ROW_COUNT, SPAN_STARTS, Activations
+from .entry_calls import EntryCalls
+from .kernels import attention, experts, recurrent, rope, tiling
 from .paging import start_reading
 from .product_calls import Picks, ProductCalls
+from .row_calls import RowCalls
 from .runtime.memory import row_stride
 from .runtime.program import Argument, Input
 
 
-class Recorder(ProductCalls):
+class Recorder(ProductCalls, RowCalls, EntryCalls):
     def __init__(
         self,
         trace: StageTrace,
@@ -31,30 +41,7 @@ class Recorder(ProductCalls):
     ) -> None:
         super().__init__(trace, threads, capacity, adapter_rank)
         self._caches, self._states = caches, states
-        self._tile_plans: dict[tuple[CacheGroup, tuple[int, ...]], Activations] = {}
-        self.scratch_per_position = 0  # bytes that attention needs for each position it sees
-
-    def norm(self, x: Activations, norm: Norm, residual: Activations | None = None) -> Activations:
-        x, out = self.whole(x), self._new(x.count, x.width)
-        added = (residual is not None, self.whole(residual or x))
-        bias = (norm.bias is not None, NO_FLOATS if norm.bias is None else norm.bias)
-        groups = (norm.groups, norm.width // norm.groups)
-        settings = (norm.weight, norm.centred, *bias, *groups, float(norm.eps))
-        self._by_rows(rowwise.norm, out, x, *settings, *added)
-        return out
-
-    def pointwise(
-        self,
-        kind: Pointwise,
-        x: Activations,
-        y: Activations | None = None,
-        constant: Constant = 1.0,
-    ) -> Activations:
-        y, out = y or x, self._new(x.count, x.width)
-        constant = constant if isinstance(constant, np.ndarray) else float(constant)
-        operands = (x, x.stride, y, y.stride, y.width < x.width, constant, x.width)
-        self._by_rows(pointwise.pointwise, out, pointwise.KINDS[kind], *operands)
-        return out
+        self._tile_plans: dict[tuple[CacheGroup, tuple[Argument, ...]], Activations] = {}
 
     def experts(
         self,
@@ -62,6 +49,7 @@ class Recorder(ProductCalls):
         logits: Activations,
         mixture: Mixture,
         residual: Activations | None = None,
+        merits: Activations | None = None,
     ) -> Activations:
         """Record a mixture of experts.
 
@@ -74,12 +62,9 @@ class Recorder(ProductCalls):
         scales = np.ones(count, np.float32) if mixture.scales is None else mixture.scales
         weights = self._new(rows, top_k)
         ids, places, sources = (self._new(rows, top_k, "int32") for _ in range(3))
-        sigmoids = mixture.sigmoid_bias is not None
-        bias = NO_FLOATS if mixture.sigmoid_bias is None else mixture.sigmoid_bias
-        rule = (count, top_k, mixture.renormalise, scales, sigmoids, bias)
-        self._by_rows(
-            experts.route, weights, logits, logits.stride, *rule, ids, scratch_bytes=scratch
-        )
+        rule = (experts.rule_of(mixture), float(mixture.sum_eps), scales, _or_none(mixture.bias))
+        ranking = (logits, logits.stride, *_strided(merits))
+        self._by_rows(experts.route, weights, *ranking, *rule, ids, scratch_bytes=scratch)
         starts = np.zeros(count + 1, np.int32)
         sorting = (rows, count, top_k, ids, ids.stride, starts, places, sources)
         self._call(experts.sort_picks, 1, *sorting, scratch_bytes=scratch)
@@ -95,15 +80,18 @@ class Recorder(ProductCalls):
         self._by_rows(experts.combine, out, *picked, results, results.width, *added)
         return out
 
-    def columns(self, x: Activations, start: int, stop: int) -> Activations:
-        return replace(x, first_column=(x.first_column or 0) + start, width=stop - start)
-
     def attend(
-        self, q: Activations, k: Activations | None, v: Activations | None, layer: Attention
+        self,
+        q: Activations,
+        k: Activations | None,
+        v: Activations | None,
+        layer: Attention,
+        sinks: Activations | None = None,
+        bias_weights: Activations | None = None,
     ) -> Activations:
-        group = CacheGroup.of(layer)
-        cache = self._caches[group]
-        layout = attention.layout_of(layer, self._trace.kv_index[layer], cache)
+        cache = self._caches[group := CacheGroup.of(layer)]
+        has_sinks = sinks is not None or layer.sinks is not None
+        layout = attention.layout_of(layer, self._trace.kv_index[layer], cache, has_sinks)
         positions, *paging = map(self._column, (POSITIONS, *Paging.of(group)))
         context: tuple[Argument, ...] = (*paging, cache.keys, cache.values, layout)
 
@@ -117,9 +105,10 @@ class Recorder(ProductCalls):
             scratch_bytes=attention.scratch_bytes(layer),
         )
         out = self._new(ROW_COUNT, q.width)
-        biases = layer.distance_bias.values if layer.distance_bias else NO_FLOATS
-        sinks = NO_FLOATS if layer.sinks is None else layer.sinks
-        softmax = (biases, float(layer.softcap or 0), sinks)
+        bias = layer.distance_bias or layer.bias_basis
+        biases = (bias.values if bias else NO_FLOATS, *_strided(bias_weights))
+        all_sinks = _strided(sinks) if sinks else (_or_none(layer.sinks), 0)
+        softmax = (*biases, float(layer.softcap or 0), *all_sinks)
         rows, plan = self._capacity[ROW_COUNT], self._tile_plan(layer)
         splits = attention.head_splits(layer, rows, self._threads)
         self._call(
@@ -132,9 +121,14 @@ class Recorder(ProductCalls):
         self.scratch_per_position = max(self.scratch_per_position, needed)
         return out
 
-    def convolve(self, x: Activations, layer: Convolution) -> Activations:
+    def convolve(
+        self, x: Activations, layer: Convolution, own_taps: Activations | None = None
+    ) -> Activations:
         out, zeros = self._new(ROW_COUNT, x.width), np.zeros(row_stride(x.width), np.float32)
-        settings = (layer.weight, layer.bias, layer.width, layer.taps, layer.silu, zeros)
+        layout = recurrent.convolution_layout(
+            layer, own_taps.width // layer.taps if own_taps else 0
+        )
+        settings = (layout, layer.weight, layer.bias, zeros, *_strided(own_taps))
         self._call(
             recurrent.convolve,
             self._threads,
@@ -157,7 +151,8 @@ class Recorder(ProductCalls):
         self._by_rows(
             recurrent.prepare_scan,
             factors,
-            *(layout, layer.rates, layer.step_bias, np.array(layer.step_limits, np.float32)),
+            *(layout, _or_none(layer.rates), _or_none(layer.step_bias)),
+            np.array(layer.step_limits, np.float32),
             *(q, q.stride, k, k.stride, steps, steps.stride, beta, beta.stride),
         )
         out = self._new(ROW_COUNT, v.width)
@@ -171,32 +166,19 @@ class Recorder(ProductCalls):
         )
         return out
 
-    def take(self, x: Activations) -> Activations:
-        out = self._new(WANTED_COUNT, x.width)
-        self._by_rows(rowwise.copy_rows, out, True, self._column(WANTED), x, x.stride, x.width)
-        return out
-
     def _slots(self, layer: Convolution | Recurrence) -> tuple[Argument, ...]:
         """The spans, their slots, the layer's part of the first slot, and the size of a slot."""
         assert self._states is not None
-        layer_states, size = (
-            self._states[0, self._trace.state_offsets[layer] :],
-            self._states.shape[1],
-        )
-        return (
-            ROW_COUNT,
-            SPAN_STARTS,
-            self._column(STATE_IN),
-            self._column(STATE_OUT),
-            layer_states,
-            size,
-        )
+        places = map(self._column, (STATE_IN, STATE_OUT, STATE_BASE))
+        layer_states = self._states[0, self._trace.state_offsets[layer] :]
+        return ROW_COUNT, SPAN_STARTS, *places, layer_states, self._states.shape[1]
 
     def _tile_plan(self, layer: Attention) -> Activations:
         """The tiles and teams of a layer's rows. Layers of one shape share a plan."""
         group = CacheGroup.of(layer)
         team_rows = attention.team_rows(layer, self._capacity[ROW_COUNT], self._threads)
-        sizes = (*attention.reach(layer), attention.tile_rows(layer), team_rows)
+        last_seen = self._column(LAST_SEEN if layer.has_two_way_runs else POSITIONS)
+        sizes = (*attention.reach(layer), last_seen, attention.tile_rows(layer), team_rows)
         if (group, sizes) not in self._tile_plans:
             plan = self._tile_plans[group, sizes] = self._new(ROW_COUNT, tiling.COLUMNS, "int32")
             paging = map(self._column, (POSITIONS, *Paging.of(group)))
@@ -204,3 +186,11 @@ class Recorder(ProductCalls):
             arguments: tuple[Any, ...] = (*batch, *sizes, plan, plan.stride)
             self._call(tiling.plan_tiles, 1, *arguments, scratch_bytes=tiling.SCRATCH_BYTES)
         return self._tile_plans[group, sizes]
+
+
+def _or_none(vector: Array | None) -> Array:
+    return NO_FLOATS if vector is None else vector
+
+
+def _strided(x: Activations | None) -> tuple[Activations | Array, int]:
+    return (x, x.stride) if x else (NO_FLOATS, 0)

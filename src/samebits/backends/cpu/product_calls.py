@@ -14,7 +14,7 @@ from ..ops import BY_TOKEN, Array, Ids
 from ..shapes import StageTrace
 from . import instructions
 from .calls import ADAPTERS, NO_FLOATS, NO_INDICES, ROW_COUNT, WANTED_COUNT, Activations, Calls
-from .kernels import lora, products, quantized, rowwise, selection
+from .kernels import groupwise, lora, products, quantized, rowwise, selection
 from .kernels.terms import terms_named
 from .matrix import CpuMatrix
 from .mixed_matrix import MixedMatrix
@@ -65,8 +65,24 @@ class ProductCalls(Calls):
     def linear(
         self, x: Activations, weight: CpuMatrix | MixedMatrix, residual: Activations | None = None
     ) -> Activations:
+        if weight.spec.by_heads:
+            return self._by_heads(x, weight)
         lowered = self._lower(x, weight) if self._adapter_rank else None
         return self._product(x, weight, Picks(), lowered, residual)
+
+    def _by_heads(self, x: Activations, weight: CpuMatrix | MixedMatrix) -> Activations:
+        """Multiply each head as an expert that every row has picked."""
+        heads, inputs, width = weight.spec.experts, weight.spec.inputs, weight.spec.width
+        starts, rows = np.zeros(heads + 1, np.int32), x.count
+        self._call(groupwise.start_heads, 1, rows, heads, starts, scratch_bytes=0)
+        spread = self._new(rows._replace(times=heads), inputs)
+        target = (0, rows._replace(times=spread.stride), spread, spread.stride)
+        arguments = (rows, heads, inputs, x, x.stride, inputs, *target)
+        self._call(groupwise.copy_runs, self._row_tasks(rows), *arguments, scratch_bytes=0)
+        sums, out = self._product(spread, weight, Picks(starts)), self._new(rows, heads * width)
+        source = (sums, sums.stride, rows._replace(times=sums.stride))
+        self._by_rows(groupwise.copy_runs, out, heads, width, *source, 0, width)
+        return out
 
     def _lower(self, x: Activations, weight: CpuMatrix | MixedMatrix) -> Activations:
         out = self._new(x.count, lora.HEADER + self._adapter_rank)

@@ -16,20 +16,27 @@ from .runtime.queue import TYPES, Queue
 
 class CudaCache:
     """Keys and values in one tensor: [block, KV layer, head, slot, dim], with the key heads before
-    the value heads.
+    the value heads. A cache of entries has just one vector for each head.
     """
 
     def __init__(self, queue: Queue, spec: CacheSpec, num_blocks: int) -> None:
         self.spec, self._queue = spec, queue
-        shape = (num_blocks, spec.kv_layers, 2 * spec.kv_heads, spec.block_size, spec.head_dim)
+        shape = (num_blocks, spec.kv_layers, spec.parts * spec.kv_heads, spec.slots, spec.head_dim)
         self._memory = Memory(queue.device, *shape, dtype=TYPES[spec.dtype])
         # Given to kernels at run time, so that every block size runs the same binary.
         self.geometry = (spec.kv_layers, spec.block_size.bit_length() - 1)
         self._copies: list[tuple[int, ...]] = []
+        if spec.entry_every:
+            layouts = [(kv_index, *self.geometry, spec.slots) for kv_index in range(spec.kv_layers)]
+            self._layouts = queue.device.move(np.array(layouts, np.int32))
 
     @property
     def data(self) -> torch.Tensor:
         return self._memory.data
+
+    def layout(self, kv_index: int) -> torch.Tensor:
+        """The numbers that locate one layer's entries, on the device."""
+        return self._layouts[kv_index]
 
     def free(self) -> None:
         self._memory.free()

@@ -1,72 +1,41 @@
 """The written meaning of each operation. It promises values, and no order of any sum."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..base import CacheSpec
 from ..batch import (
+    LAST_SEEN,
     NO_STATE,
     POSITIONS,
+    STATE_BASE,
     STATE_IN,
     STATE_OUT,
-    WANTED,
-    Batch,
     CacheGroup,
     Column,
     Paging,
-    rotations,
 )
+from ..entries import Entries, EntryAttention, Indexer, PositionPool
 from ..ops import (
     BY_TOKEN,
-    SIGMOID_SUM_EPS,
     UNIT_LENGTH_EPS,
     Attention,
-    ClampedSwiglu,
-    Constant,
     Convolution,
     Ids,
-    MatrixSpec,
     Mixture,
     Norm,
-    Pointwise,
     Recurrence,
+    Rotation,
 )
 from ..shapes import StageTrace
-
-ACTIVATIONS = {
-    "silu": torch.nn.functional.silu,
-    "gelu": torch.nn.functional.gelu,
-    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
-    "relu": torch.relu,
-}
-
-
-@dataclass(frozen=True)
-class Weight:
-    spec: MatrixSpec
-    data: torch.Tensor  # [experts * outputs, inputs]
-    bias: torch.Tensor
-
-    def sums(self, x: torch.Tensor, expert: int) -> torch.Tensor:
-        expert_rows = slice(expert * self.spec.outputs, (expert + 1) * self.spec.outputs)
-        return x @ self.data[expert_rows].T + self.bias[expert_rows]
-
-    def apply(self, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
-        spec, sums = self.spec, self.sums(x, expert)
-        out, multipliers = sums.chunk(2, -1) if spec.gated else (sums, sums)
-        if isinstance(spec.activation, ClampedSwiglu):
-            alpha, limit = spec.activation
-            out = out.clamp(max=limit)
-            out, multipliers = out * (alpha * out).sigmoid(), multipliers.clamp(-limit, limit) + 1
-        elif spec.activation:
-            out = ACTIVATIONS[spec.activation](out)
-        return out * multipliers if spec.gated else out
+from . import entries as on_entries
+from .rows import RowOps, softcap
+from .weights import Weight, apply_experts
 
 
 @dataclass
@@ -76,7 +45,7 @@ class ReferenceCache:
     """
 
     spec: CacheSpec
-    # By KV layer, block and slot: [2, kv_heads, head_dim].
+    # By KV layer, block and slot: [2, kv_heads, head_dim], or an entry for each head.
     slots: dict[tuple[int, int, int], torch.Tensor] = field(default_factory=dict)
 
     def copy_layers(self, block: int, slot: int, source: range, targets: range) -> None:
@@ -84,12 +53,11 @@ class ReferenceCache:
             self.slots[target, block, slot] = self.slots[source[nth % len(source)], block, slot]
 
 
-@dataclass
-class ReferenceOps:
+@dataclass(kw_only=True)
+class ReferenceOps(RowOps):
     trace: StageTrace
     caches: Mapping[CacheGroup, ReferenceCache]
     states: torch.Tensor | None
-    batch: Batch | None
 
     def embed(self, table: Weight, scale: float = 1.0, ids: Ids = BY_TOKEN) -> torch.Tensor:
         return table.data[self._column(Column(*ids))] * scale
@@ -97,42 +65,9 @@ class ReferenceOps:
     def linear(
         self, x: torch.Tensor, weight: Weight, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        out = weight.apply(x)
+        heads = x.chunk(weight.spec.experts, 1)
+        out = torch.cat([weight.apply(part, head) for head, part in enumerate(heads)], 1)
         return out if residual is None else residual + out
-
-    def norm(
-        self, x: torch.Tensor, norm: Norm, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        x = x.unflatten(-1, (norm.groups, -1))
-        if norm.centred:
-            x = x - x.mean(-1, keepdim=True)
-        out = (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)).flatten(
-            -2
-        ) * norm.weight
-        if norm.bias is not None:
-            out = out + norm.bias
-        return out if residual is None else residual + out
-
-    def pointwise(
-        self,
-        kind: Pointwise,
-        x: torch.Tensor,
-        y: torch.Tensor | None = None,
-        constant: Constant = 1.0,
-    ) -> torch.Tensor:
-        match kind:
-            case "add":
-                return x + y
-            case "multiply":
-                return x * y
-            case "sigmoid_gate":
-                return x * torch.sigmoid(y)
-            case "silu_gate":
-                return x * torch.nn.functional.silu(y)
-            case "scale":
-                return x * constant
-            case "softcap":
-                return _softcap(x, constant)
 
     def experts(
         self,
@@ -140,30 +75,19 @@ class ReferenceOps:
         logits: torch.Tensor,
         mixture: Mixture,
         residual: torch.Tensor | None = None,
+        merits: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        masses, ranking, eps = logits.softmax(-1), logits, 0.0
-        if mixture.sigmoid_bias is not None:
-            masses, eps = logits.sigmoid(), SIGMOID_SUM_EPS
-            ranking = masses + mixture.sigmoid_bias
-        chosen = ranking.argsort(dim=-1, descending=True, stable=True)[:, : mixture.top_k]
-        weights = masses.gather(-1, chosen)
-        if mixture.renormalise:
-            weights = weights / (weights.sum(-1, keepdim=True) + eps)
-        if mixture.scales is not None:
-            weights = weights * mixture.scales.expand_as(masses).gather(-1, chosen)
-        up, down = cast(Weight, mixture.up), cast(Weight, mixture.down)
-        out = x.new_zeros(len(x), down.spec.width)
-        for expert in chosen.unique().tolist():
-            rows, ranks = torch.where(chosen == expert)
-            expert_out = down.apply(up.apply(x[rows], expert), expert)
-            out = out.index_add(0, rows, expert_out * weights[rows, ranks, None])
+        out = apply_experts(x, logits, mixture, merits)
         return out if residual is None else residual + out
 
-    def columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-        return x[:, start:stop]
-
     def attend(
-        self, q: torch.Tensor, k: torch.Tensor | None, v: torch.Tensor | None, layer: Attention
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        layer: Attention,
+        sinks: torch.Tensor | None = None,
+        bias_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         cache, positions = self.caches[CacheGroup.of(layer)], self._column(POSITIONS).tolist()
         q = self._rotated(self._heads(q, layer, layer.q_norm), layer)
@@ -177,28 +101,62 @@ class ReferenceOps:
         def first_seen(row: int) -> int:
             return max(positions[row] + 1 - layer.window, 0) if layer.window else 0
 
-        assert self.batch
-        mixed = []
-        for start, stop in pairwise(self.batch.starts.tolist()):
-            earliest = first_seen(start)
-            slots = self._slots(layer, start, range(earliest, positions[stop - 1] + 1))
+        mixed, ahead = [], self._ahead(layer)
+        for span in self._spans():
+            earliest = first_seen(span.start)
+            slots = self._slots(layer, span.start, range(earliest, positions[span.stop - 1] + 1))
             context = torch.stack([cache.slots[slot] for slot in slots])
             context = context.repeat_interleave(layer.heads // layer.kv_heads, 2)
-            for row in range(start, stop):
-                last_row = row if layer.causal else min(row + (layer.window or stop), stop) - 1
-                seen = context[first_seen(row) - earliest : positions[last_row] + 1 - earliest]
+            for row in range(span.start, span.stop):
+                last = positions[row] + int(ahead[row])
+                seen = context[first_seen(row) - earliest : last + 1 - earliest]
                 distances = torch.arange(len(seen))[None] + first_seen(row) - positions[row]
-                mixed.append(mix(q[row, None], seen[:, 0], seen[:, 1], layer, distances))
+                own = (x if x is None else x[row, None] for x in (q, ahead, sinks, bias_weights))
+                mixed.append(mix(seen[:, 0], seen[:, 1], layer, distances, *own))
         return torch.cat(mixed).flatten(1)
 
-    def convolve(self, x: torch.Tensor, layer: Convolution) -> torch.Tensor:
-        weight = layer.weight.view(layer.taps, layer.width)
+    def pool(self, x: torch.Tensor, layer: PositionPool) -> torch.Tensor:
+        each = zip(self._spans(), self._cached(x, layer.rows), strict=True)
+        positions = self._column(POSITIONS)
+        return torch.cat([on_entries.pool(positions[span], rows, layer) for span, rows in each])
+
+    def select(
+        self, q: torch.Tensor, weights: torch.Tensor | None, keys: torch.Tensor, layer: Indexer
+    ) -> torch.Tensor:
+        each = zip(self._spans(), self._cached(keys, layer.keys), strict=True)
+        positions = self._column(POSITIONS)
+        return torch.cat(
+            [
+                on_entries.select(positions[span], cached, q[span], rows_of(weights, span), layer)
+                for span, cached in each
+            ]
+        )
+
+    def attend_to_entries(
+        self,
+        q: torch.Tensor,
+        entries: torch.Tensor,
+        layer: EntryAttention,
+        selection: torch.Tensor | None = None,
+        pooled: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        spans, positions, mixed = list(self._spans()), self._column(POSITIONS), []
+        pools = self._cached(pooled, layer.pooled) if layer.pooled else [None] * len(spans)
+        for span, own, more in zip(spans, self._cached(entries, layer.entries), pools, strict=True):
+            chosen = rows_of(selection, span)
+            mixed.append(on_entries.attend(positions[span], own, more, q[span], chosen, layer))
+        return torch.cat(mixed)
+
+    def convolve(
+        self, x: torch.Tensor, layer: Convolution, own_taps: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        weights = taps_of(layer, own_taps).expand(len(x), -1, -1)
 
         def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
             seen = torch.cat([state, x[row, None]])
-            return seen[1:], (seen * weight).sum(0) + layer.bias
+            return seen[1:], (seen[:: layer.dilation] * weights[row]).sum(0) + layer.bias
 
-        out = self._recur(layer, (layer.taps - 1, layer.width), advance)
+        out = self._recur(layer, (layer.reach, layer.width), advance)
         return torch.nn.functional.silu(out) if layer.silu else out
 
     def scan(
@@ -213,26 +171,27 @@ class ReferenceOps:
         sharers = layer.heads // layer.key_heads
         q, k = (x.unflatten(1, (-1, layer.key_dim)).repeat_interleave(sharers, 1) for x in (q, k))
         v = v.unflatten(1, (-1, layer.value_dim))
-        steps = torch.nn.functional.softplus(steps + layer.step_bias).clamp(*layer.step_limits)
+        if layer.rates is None:
+            log_decays = steps.unflatten(1, (layer.heads, -1))
+        else:
+            steps = torch.nn.functional.softplus(steps + layer.step_bias).clamp(*layer.step_limits)
+            log_decays = (steps * layer.rates)[..., None]
         if layer.delta_rule:
             q, k = (
                 x * (x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS).rsqrt() for x in (q, k)
             )
             q = q / layer.key_dim**0.5
         beta = steps if beta is None else beta.sigmoid()
-        out = self._scan_heads(layer, q, k, v, steps * layer.rates, beta)
+        out = self._scan_heads(layer, q, k, v, log_decays, beta)
         if layer.skips is not None:
             out = out + v * layer.skips[:, None]
         return out.flatten(1)
-
-    def take(self, x: torch.Tensor) -> torch.Tensor:
-        return x[self._column(WANTED)]
 
     def _scan_heads(self, layer: Recurrence, *inputs: torch.Tensor) -> torch.Tensor:
         q, k, v, log_decays, beta = inputs
 
         def advance(state: torch.Tensor, row: int) -> tuple[torch.Tensor, torch.Tensor]:
-            state = state * log_decays[row, :, None, None].exp()
+            state = state * log_decays[row, ..., None].exp()
             recalled = torch.einsum("hkv,hk->hv", state, k[row]) if layer.delta_rule else 0
             update = (v[row] - recalled) * beta[row, :, None]
             state = state + torch.einsum("hk,hv->hkv", k[row], update)
@@ -250,20 +209,46 @@ class ReferenceOps:
 
         `advance` takes a state and a row, and gives the next state and the row's output.
         """
-        assert self.batch and self.states is not None
-        sources, targets = self._column(STATE_IN), self._column(STATE_OUT)
-        offset, outputs = self.trace.state_offsets[layer], []
-        for start, stop in pairwise(self.batch.starts.tolist()):
-            state = self.states.new_zeros(shape)
+        sources, targets, bases = map(self._column, (STATE_IN, STATE_OUT, STATE_BASE))
+        outputs = []
+        for span in self._spans():
+            state, slots = torch.zeros(shape, dtype=self.dtype), self.states
+            offset = bases[span.start] + self.trace.state_offsets[layer]
             state_columns = slice(offset, offset + state.numel())
-            if sources[start] != NO_STATE:
-                state = self.states[sources[start], state_columns].clone().view(shape)
-            for row in range(start, stop):
+            if slots is not None and sources[span.start] != NO_STATE:
+                state = slots[sources[span.start], state_columns].clone().view(shape)
+            for row in range(span.start, span.stop):
                 state, output = advance(state, row)
                 outputs.append(output)
-                if targets[row] != NO_STATE:
-                    self.states[targets[row], state_columns] = state.flatten()
+                if slots is not None and targets[row] != NO_STATE:
+                    slots[targets[row], state_columns] = state.flatten()
         return torch.stack(outputs)
+
+    def _cached(self, x: Any, entries: Entries) -> list[torch.Tensor]:
+        """Cache entries, and give each span those of its sequence."""
+        cache, every = self.caches[CacheGroup.of(entries)], entries.every
+        positions, found = self._column(POSITIONS).tolist(), []
+        x = rounded_to(x.unflatten(1, (entries.heads, -1)), cache.spec.dtype)
+        for row, position in enumerate(positions):
+            if (position + 1) % every == 0:
+                cache.slots[self._slots(entries, row, range(position, position + 1))[0]] = x[row]
+        for span in self._spans():
+            gone = max(positions[span.start] + 1 - (entries.window or 2**31), 0)
+            kept = range(gone + every - 1, positions[span.stop - 1] + 1, every)
+            held = (cache.slots[slot][None] for slot in self._slots(entries, span.start, kept))
+            found.append(torch.cat([x.new_zeros(gone, *x.shape[1:]), *held]))
+        return found
+
+    def _spans(self) -> Iterator[slice]:
+        assert self.batch
+        return (slice(*bounds) for bounds in pairwise(self.batch.starts.tolist()))
+
+    def _ahead(self, layer: Attention) -> torch.Tensor:
+        """How many later positions each row may see, if its span has them."""
+        positions = self._column(POSITIONS)
+        if layer.has_two_way_runs:
+            return self._column(LAST_SEEN) - positions
+        return torch.full_like(positions, 0 if layer.causal else (layer.window or 2**30) - 1)
 
     def _heads(self, x: torch.Tensor, layer: Attention, norm: Norm | None) -> torch.Tensor:
         heads = x.unflatten(1, (-1, layer.head_dim))  # [row, head, dim]
@@ -272,46 +257,63 @@ class ReferenceOps:
     def _rotated(self, x: torch.Tensor, layer: Attention) -> torch.Tensor:
         if layer.rope is None:
             return x
-        cos, sin = self._column(rotations(layer.rope))[:, None].chunk(2, -1)
-        (low, high), rest = x[..., : layer.rope.dim].chunk(2, -1), x[..., layer.rope.dim :]
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
+        return self.rotate(x.flatten(1), Rotation(layer.rope, x.shape[1])).view_as(x)
 
-    def _column(self, column: Column) -> torch.Tensor:
-        assert self.batch
-        return torch.tensor(self.batch.columns[column])
-
-    def _slots(self, layer: Attention, row: int, positions: range) -> list[tuple[int, int, int]]:
+    def _slots(
+        self, layer: Attention | Entries, row: int, positions: range
+    ) -> list[tuple[int, int, int]]:
         """Where these positions of a row's sequence are cached."""
         group = CacheGroup.of(layer)
         kv_layers, tables, blocks = map(self._column, Paging.of(group))
-        kv_layer = int(kv_layers[row]) + self.trace.kv_index[layer]
+        indices: dict[Any, int] = {**self.trace.kv_index, **self.trace.entry_index}
+        kv_layer = int(kv_layers[row]) + indices[layer]
         table, size = blocks[tables[row] :].tolist(), self.caches[group].spec.block_size
         return [(kv_layer, table[position // size], position % size) for position in positions]
 
 
 def mix(
-    queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
     layer: Attention,
     distances: torch.Tensor,
+    *of_each_query: Any,
 ) -> torch.Tensor:
     """Attention over [position, head, dim] tensors.
 
-    `distances` is [query, key]: the key's position less the query's.
+    `distances` is [query, key]: the key's position less the query's. After it come the queries, how
+    far each sees ahead, and any sinks and bias weights.
     """
+    queries, ahead, sinks, bias_weights = of_each_query
     scores = torch.einsum("qhd,phd->hqp", queries, keys) * layer.scale
     if bias := layer.distance_bias:
         scores = scores + bias.values.view(layer.heads, -1)[:, distances + bias.reach]
+    if basis := layer.bias_basis:
+        places = distances + basis.reach - 1
+        functions = basis.values.view(basis.functions, -1)[:, places.clamp(0, basis.reach - 1)]
+        factors = bias_weights.unflatten(1, (layer.heads, -1))
+        scores = scores + torch.einsum("qhf,fqp->hqp", factors, functions * (places >= 0))
     if layer.softcap:
-        scores = _softcap(scores, layer.softcap)
-    if layer.causal:
-        scores = scores.masked_fill(distances > 0, -torch.inf)
-    if layer.window:
-        scores = scores.masked_fill(distances.abs() >= layer.window, -torch.inf)
+        scores = softcap(scores, layer.softcap)
+    is_hidden = (distances > ahead[:, None]) | (-distances >= (layer.window or 2**31))
+    scores = scores.masked_fill(is_hidden, -torch.inf)
     if layer.sinks is not None:
-        scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(queries), 1)], -1)
+        sinks = layer.sinks.expand(len(queries), -1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.T[..., None]], -1)
     return torch.einsum("hqp,phd->qhd", scores.softmax(-1)[..., : len(values)], values)
+
+
+def taps_of(layer: Convolution, own_taps: torch.Tensor | None) -> Any:
+    """A convolution's weights as [row, tap, column]. Without `own_taps`, one row serves for all."""
+    weights = layer.weight.view(1, layer.taps, layer.width)
+    if own_taps is None:
+        return weights
+    own = own_taps.unflatten(1, (layer.taps, -1))
+    return weights + own.repeat_interleave(layer.width // own.shape[2], 2)
+
+
+def rows_of(x: torch.Tensor | None, rows: slice) -> torch.Tensor | None:
+    return None if x is None else x[rows]
 
 
 def rounded_to(x: torch.Tensor, dtype: np.dtype[Any]) -> torch.Tensor:
@@ -323,10 +325,6 @@ def rounded_to(x: torch.Tensor, dtype: np.dtype[Any]) -> torch.Tensor:
     stored = getattr(torch, dtype.name)
     largest = torch.finfo(stored).max
     return x.detach().clamp(-largest, largest).to(stored).to(x.dtype) + _zero_with_gradient(x)
-
-
-def _softcap(x: torch.Tensor, cap: float) -> torch.Tensor:
-    return cap * (x / cap).tanh()
 
 
 def _zero_with_gradient(x: torch.Tensor) -> torch.Tensor:

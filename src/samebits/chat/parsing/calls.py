@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 from ..formats import CallFormat
+from .framed_calls import FramedReader, loose
 from .json_stream import JsonStream
 from .scanner import Pausing, Scanner, Sink
 from .values import OpenString, decode, encode, read_calls
 from .xml_calls import FUNCTION, XmlReader
 
-JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+JSON_HEAD = re.compile(
+    r'\{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"(?:arguments|parameters|args)"\s*:\s*'
+)
 
 
 class CallReader:
@@ -32,6 +35,7 @@ class CallReader:
             starts = [f"{quote}{name}{quote}>" for name in names for quote in ("", '"', "'")]
         else:
             starts = ["{", "[", FUNCTION, "call:", *names]
+            starts += [loose(x.before_name) for x in [self._format.frame] if x and x.before_name]
         return (yield from self._text.follows(*starts, at_end=True))
 
     def read(self, opener: str) -> Pausing[bool]:
@@ -44,6 +48,8 @@ class CallReader:
             found = (yield from self.may_follow(opener)) and (yield from self._xml.read())
         elif form.syntax in ("python", "gemma"):
             found = yield from self._whole()
+        elif form.frame and not (yield from text.follows("{")):  # models mix frames and JSON
+            found = yield from FramedReader(text, form, self._schemas, self._arguments).read()
         else:
             yield from text.skip()
             if form.end and (yield from text.accept(FUNCTION)):  # models mix XML and JSON
@@ -148,7 +154,7 @@ class CallReader:
         """Emit a complete call whose keys are in another order, or that has no arguments."""
         if not isinstance(call, dict) or not self._may_be_called(call.get("name")):
             return False
-        arguments = call.get("arguments") or call.get("parameters") or {}
+        arguments = call.get("arguments") or call.get("parameters") or call.get("args") or {}
         arguments = decode(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
             self._emit_call(call["name"], encode(arguments))
@@ -159,9 +165,8 @@ class CallReader:
 
         Without a start tag, only a known name tells a call from a JSON answer.
         """
-        return bool(
-            name and isinstance(name, str) and (self._format.start or name in self._schemas)
-        )
+        is_tagged = self._format.start or self._format.channel_thinking
+        return bool(name and isinstance(name, str) and (is_tagged or name in self._schemas))
 
     def _object(
         self, sink: Sink, inner: Callable[[], Pausing[None]] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ..formats import BODY, CHANNEL, END, ReplyFormat
+from ..formats import BODY, CHANNEL, END, END_BLOCK, INVOKE, THOUGHTS, WORDS, ReplyFormat
 from .calls import CallReader
 from .json_stream import JsonStream
 from .scanner import Part, Pausing, Scanner
@@ -27,7 +27,8 @@ class ReplyParser:
         self._format, self._schemas, self._text = form, schemas, Scanner()
         self._calls = CallReader(self._text, form.calls, schemas or {}, enforced)
         self._enforced = enforced
-        self._parsing = self._channels(phase) if form.has_channels else self._tagged(phase)
+        outlines = {"harmony": self._channels, "inkling": self._blocks}
+        self._parsing = outlines.get(form.calls.syntax, self._tagged)(phase)
 
     def feed(self, piece: str, finish_reason: str | None = None) -> list[Part]:
         text = self._text
@@ -109,3 +110,19 @@ class ReplyParser:
                 arguments.finish(is_cut=not is_closed and text.is_cut)
             else:
                 yield from text.until(partial(text.emit, kind), END)
+
+    def _blocks(self, phase: str) -> Pausing[None]:
+        text = self._text
+        if phase != "open":  # the output continues a block
+            yield from text.until(partial(text.emit, "content"), END_BLOCK)
+        while True:
+            header, tag = yield from text.read(THOUGHTS, WORDS, INVOKE)
+            if not tag:
+                if "<|" not in header and not text.is_cut:  # the model has ignored its format
+                    text.emit("content", header)
+                return
+            if tag == INVOKE and self._schemas and (yield from self._calls.read("")):
+                yield from text.read(END_BLOCK)
+            else:
+                kind = "reasoning" if tag == THOUGHTS else "content"
+                yield from text.until(partial(text.emit, kind), END_BLOCK)

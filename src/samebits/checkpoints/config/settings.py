@@ -65,6 +65,11 @@ class Settings:
     def with_values(self, **values: Any) -> "Settings":
         return Settings(self.values | values, self._prefix, self._file)
 
+    def with_aliases(self, **aliases: str) -> "Settings":
+        """A copy in which each key has the value of its alias, if that is given."""
+        given = {key: self.get(alias) for key, alias in aliases.items() if alias in self.values}
+        return self.with_values(**given)
+
     def without(self, *names: str) -> "Settings":
         kept = {key: x for key, x in self.values.items() if key not in names}
         return Settings(kept, self._prefix, self._file)

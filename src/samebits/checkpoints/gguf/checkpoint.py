@@ -9,7 +9,8 @@ from ..checkpoint import Checkpoint, ConfigOptions
 from ..config.multimodal import text_config
 from ..config.settings import Settings
 from ..files import Files
-from .config import Described, config_of
+from .config import config_of
+from .described import Described
 from .header import Header, read_header
 from .parts import parts_of, projector_among
 from .projector import SEEING_ARCHITECTURES, Projector

@@ -2,161 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
-from ..config.settings import Settings
-from .header import Header, TensorInfo
-from .types import GgufMatrix
+from . import expert_configs
+from .described import FULL, SLIDING, Config, Described
 
-Config: TypeAlias = dict[str, Any]
-
-KEYS = {
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "is_causal": "attention.causal",
-    "sliding_window": "attention.sliding_window",
-    "rope_theta": "rope.freq_base",
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "num_loops": "num_loops",
-    "skip_loop_final_norm": "skip_loop_final_norm",
-}
-ROPE_KEYS = {
-    "factor": "rope.scaling.factor",
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
-    "beta_fast": "rope.scaling.yarn_beta_fast",
-    "beta_slow": "rope.scaling.yarn_beta_slow",
-    "truncate": "rope.scaling.yarn_truncate",
-}
-SLIDING, FULL = "sliding_attention", "full_attention"
-# The period of full-attention layers, unless the file gives another.
-WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "olmo2": 4, "gpt-oss": 2}
-WITHOUT_ROPE_BASE = ("bert", "gpt2", "gemma2")  # no RoPE, or llama.cpp's default is the family's
-
-
-def keys_under(metadata: dict[str, Any], prefix: str, file: str) -> Settings:
-    keys = {key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}
-    return Settings(keys, prefix, file)
-
-
-class Described:
-    """A GGUF header, with getters for its architecture's keys and for the config that most families
-    share.
-    """
-
-    def __init__(self, name: str, header: Header) -> None:
-        self.name, self.tensors = name, header.tensors
-        self.architecture = str(header.metadata.get("general.architecture"))
-        self.own = keys_under(header.metadata, f"{self.architecture}.", name)
-        self._all = Settings(header.metadata, file=name)
-
-    @property
-    def layers(self) -> int:
-        """The number of layers, without any last blocks that form a draft head."""
-        count = self.own.size("block_count") - self.own.size("nextn_predict_layers", 0, least=0)
-        if count > len(self.tensors):
-            raise ValueError(f"{self.name} has {len(self.tensors)} tensors, for {count} layers")
-        return count
-
-    def tensor(self, name: str) -> TensorInfo:
-        if name not in self.tensors:
-            raise ValueError(f"{self.name} lacks the tensor {name}")
-        return self.tensors[name]
-
-    def has(self, ending: str) -> bool:
-        return any(name.endswith(ending) for name in self.tensors)
-
-    def each_has(self, ending: str) -> list[bool]:
-        return [f"blk.{layer}.{ending}" in self.tensors for layer in range(self.layers)]
-
-    def numbers(self, name: str) -> list[float]:
-        matrix = GgufMatrix(name, self.tensor(name))
-        return matrix.floats().ravel().tolist()
-
-    def renamed(self, keys: dict[str, str]) -> Config:
-        """Config values for these GGUF keys.
-
-        If a key has a value for each layer, the largest is taken.
-        """
-        found = {name: self.own.get(key) for name, key in keys.items()}
-        return {
-            name: max(x) if isinstance(x, list) else x
-            for name, x in found.items()
-            if x not in (None, [])
-        }
-
-    def refuse_unimplemented(self) -> None:
-        """Refuse the keys that make llama.cpp compute something else, whatever the architecture."""
-        for key in (x for x in self._all.values if x.startswith("prism.hadamard.")):
-            self._all.refuse(key, "; the weights are stored in a Hadamard basis")
-        self.own.forbid("attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.alpha")
-        self.own.forbid("rope.scaling.yarn_log_multiplier")
-        if "rope_factors_long.weight" not in self.tensors:
-            self.own.require(**{"rope.scaling.attn_factor": 1.0})
-
-    def usual(self) -> Config:
-        config = self.renamed(KEYS) | {
-            "num_hidden_layers": self.layers,
-            "vocab_size": self.tensor("token_embd.weight").shape[0],
-            "tie_word_embeddings": "output.weight" not in self.tensors,
-            "attention_bias": self.has("attn_output.bias"),
-            "mlp_bias": self.has("ffn_down.bias"),
-            "rope_scaling": self._rope_scaling(),
-        }
-        config["sliding_window"] = config.get("sliding_window") or None
-        # The family's default may differ from llama.cpp's.
-        if self.architecture not in WITHOUT_ROPE_BASE:
-            config.setdefault("rope_theta", 10000.0)
-        slides = self.own.get("attention.sliding_window_pattern")
-        if type(slides) is int and slides != WINDOW_PERIODS.get(self.architecture, slides):
-            slides = [not slides or (layer + 1) % slides for layer in range(self.layers)]
-        if isinstance(slides, list):
-            config["layer_types"] = [SLIDING if x else FULL for x in slides]
-        return config
-
-    def rotated_share(self, head_dim: int) -> float:
-        """The partial rotary factor.
-
-        It includes half a dimension extra, so that rounding down gives the exact count.
-        """
-        rotated = self.own.size("rope.dimension_count", head_dim)
-        return 1.0 if rotated == head_dim else (rotated + 0.5) / head_dim
-
-    @property
-    def head_dim(self) -> int:
-        usual = self.own.size("embedding_length") // self.own.size("attention.head_count")
-        return self.own.size("attention.key_length", usual)
-
-    def _rope_scaling(self) -> Config | None:
-        if "rope_factors_long.weight" in self.tensors:
-            factors = {
-                f"{x}_factor": self.numbers(f"rope_factors_{x}.weight") for x in ("short", "long")
-            }
-            keys = ROPE_KEYS | {"attention_factor": "rope.scaling.attn_factor"}
-            return {"rope_type": "longrope"} | factors | self.renamed(keys)
-        # As in llama.cpp, a factor without a type is linear, and has an older name.
-        factor = self.own.get("rope.scaling.factor", self.own.get("rope.scale_linear")) or 1
-        kind = self.own.get("rope.scaling.type", "none" if factor == 1 else "linear")
-        # Llama 3's scaling, as a divisor for each frequency.
-        if "rope_freqs.weight" in self.tensors:
-            if kind not in ("none", "linear"):
-                self.own.refuse("rope.scaling.type", " beside rope_freqs.weight")
-            scale = self.own.with_values(factor=factor).number("factor") if kind == "linear" else 1
-            divisors = [x * scale for x in self.numbers("rope_freqs.weight")]
-            return {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}
-        if kind == "none":
-            return None
-        return {"rope_type": kind} | self.renamed(ROPE_KEYS) | {"factor": factor}
+NGRAMS = "per_layer_token_embd.weight"
 
 
 def _llama(file: Described) -> Config:
@@ -193,6 +43,43 @@ def _gated_delta(file: Described) -> Config:
         "linear_num_key_heads": keys.divisor("ssm.group_count", heads),
         "linear_num_value_heads": heads,
     }
+
+
+def _qwen4(file: Described) -> Config:
+    keys = {
+        "hc_count": "hyper_connection.count",
+        "hc_lowrank": "hyper_connection.low_rank",
+        "indexer_n_heads": "attention.indexer.head_count",
+        "indexer_head_dim": "attention.indexer.key_length",
+        "indexer_budget": "attention.indexer.top_k",
+        "ngram_size": "ple.ngram_size",
+        "heads_per_ngram": "ple.heads_per_ngram",
+        "ple_conv_kernel_size": "ple.conv_kernel",
+        "ple_eos_token_id": "ple.eos_token_id",
+    }
+    config = _gated_delta(file) | file.renamed(keys) | {"output_gate_type": "sigmoid"}
+    # Some files have only zeros there. Every released model has pools of 4.
+    config["indexer_compress_ratio"] = max([0, *file.own.sizes("attention.compress_ratios")]) or 4
+    if not (layers := file.own.sizes("ple.layers")):
+        return config
+    primes, (rows, width) = file.own.sizes("ple.head_vocab_sizes"), file.tensor(NGRAMS).shape
+    return config | {
+        "ple_layer_ids": [layer + 1 for layer in layers],
+        "ple_embed_dim": len(primes) * width,
+        "ngram_vocab_size_base": min(primes, default=None),
+        "make_ngram_vocab_size_divisible_by": rows,
+        "ngram_hashing": {
+            "layer_multipliers": file.own.sizes("ple.layer_multipliers"),
+            "ngram_heads_vocab_sizes": primes,
+            "ngram_heads_offsets": file.own.sizes("ple.head_offsets"),
+        },
+    }
+
+
+def _hrm(file: Described) -> Config:
+    keys = {"num_layers_per_stack": "hrm.layers_per_stack", "embedding_scale": "embedding_scale"}
+    keys |= {"H_cycles": "hrm.h_cycles", "L_cycles": "hrm.l_cycles"}
+    return file.renamed(keys) | {"prefix_lm": file.own.flag("hrm.prefix_lm")}
 
 
 def _gemma(file: Described) -> Config:
@@ -343,6 +230,21 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Described], Config]]] = {
     "qwen3next": ("qwen3_next", _gated_delta),
     "qwen35": ("qwen3_5_text", _gated_delta),
     "qwen35moe": ("qwen3_5_moe_text", _gated_delta),
+    "qwen3vl": ("qwen3_vl", _usual),
+    "qwen3vlmoe": ("qwen3_vl_moe", _usual),
+    "qwen4exp": ("qwen4_exp_text", _qwen4),
+    "hrm_text": ("hrm_text", _hrm),
+    "inkling2": ("inkling2_loop_text", expert_configs.inkling),
+    "inkling2_loop": ("inkling2_loop_text", expert_configs.inkling),
+    "deepseek2": ("deepseek_v3", expert_configs.deepseek),
+    "deepseek32": ("deepseek_v32", expert_configs.deepseek),
+    "deepseek4": ("deepseek_v4", expert_configs.deepseek4),
+    "glm4moe": ("glm4_moe", expert_configs.glm4),
+    "glm5-next": ("glm5_next", expert_configs.glm5),
+    "kimi-linear": ("kimi_linear", expert_configs.kimi_linear),
+    "minimax-m2": ("minimax_m2", expert_configs.minimax),
+    "nemotron_h": ("nemotron_h", expert_configs.nemotron),
+    "nemotron_h_moe": ("nemotron_h", expert_configs.nemotron),
     "gemma2": ("gemma2", _gemma),
     "gemma3": ("gemma3_text", _gemma),
     "gemma4": ("gemma4_text", _gemma4),

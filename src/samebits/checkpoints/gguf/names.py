@@ -29,12 +29,12 @@ ATTENTION = {
 }
 
 
-def _feed_forward(module: str) -> dict[str, str]:
+def _feed_forward(module: str, shared: str = "shared_expert") -> dict[str, str]:
     names = {"ffn_gate_inp": f"{module}.gate", "ffn_gate_inp_shexp": f"{module}.shared_expert_gate"}
     for part in ("gate", "up", "down", "gate_up"):
         names[f"ffn_{part}"] = f"{module}.{part}_proj"
         names[f"ffn_{part}_exps"] = f"{module}.experts.{{expert}}.{part}_proj"
-        names[f"ffn_{part}_shexp"] = f"{module}.shared_expert.{part}_proj"
+        names[f"ffn_{part}_shexp"] = f"{module}.{shared}.{part}_proj"
     return names
 
 
@@ -116,7 +116,115 @@ BERT = {
     "ffn_down": "output.dense",
     "layer_output_norm": "output.LayerNorm",
 }
+QWEN4 = GATED_DELTA | {
+    "per_layer_token_embd": "ngram_embedding",
+    **{
+        f"{place}_{part}": f"{module}.{name}"
+        for place, module in (
+            ("output_hc", "model.hyper_connection_mixer"),
+            ("hc_attn", "attn_hyper_connection"),
+            ("hc_ffn", "mlp_hyper_connection"),
+        )
+        for part, name in (
+            ("norm", "hc_norm"),
+            ("down", "input_mix_weight_down"),
+            ("up", "input_mix_weight_up"),
+            ("inject", "block_inject_weight"),
+        )
+    },
+    **{f"ple_{x}": f"ple.{x}_proj" for x in ("key", "value")},
+    **{f"ple_{x}": f"ple.{x}" for x in ("conv1d", "norm_conv", "norm_key", "norm_query")},
+    **{f"indexer.{x}_norm": f"self_attn.indexer.{x}_layernorm" for x in "qk"},
+    "indexer.qk_proj": "self_attn.indexer.index_qk_proj",
+}
+STREAMS = {
+    f"hc_{x}_{part}": f"hc_{x}_{part}." for x in ("attn", "ffn") for part in ("fn", "base", "scale")
+}
+# DeepSeek 3 and the families that share its parts: latent attention, indexers, and Kimi's rule.
+DEEPSEEK = (USUAL | _feed_forward("mlp", "shared_experts") | STREAMS) | {
+    "exp_probs_b": "mlp.gate.e_score_correction_bias.",
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "k_b", "v_b", "kv_b")},
+    **{f"attn_{x}_a_norm": f"self_attn.{x}_a_layernorm" for x in ("q", "kv")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer_compressor_ape": "self_attn.indexer.index_kpool_compress_ape.",
+    "indexer_compressor_gate": "self_attn.indexer.index_kpool_compress_gate.",
+    **_recurrent("self_attn"),
+    **{f"ssm_{x}": f"self_attn.{x}_proj" for x in ("f_a", "f_b", "g_a", "g_b")},
+    **{f"ssm_conv1d_{x}": f"self_attn.{x}_conv1d" for x in "qkv"},
+    "ssm_beta": "self_attn.b_proj",
+    "ssm_norm": "self_attn.o_norm",
+}
+DEEPSEEK4 = (WHOLE | _feed_forward("ffn", "shared_experts") | STREAMS) | {
+    **{f"output_hc_{x}": f"model.hc_head_{x}." for x in ("fn", "base", "scale")},
+    "attn_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "exp_probs_b": "ffn.gate.bias.",
+    "ffn_gate_tid2eid": "ffn.gate.tid2eid.",
+    "attn_sinks": "attn.attn_sink.",
+    **{f"attn_{x}": f"attn.w{x}" for x in ("q_a", "q_b", "kv")},
+    **{f"attn_{x}_a_norm": f"attn.{x}_norm" for x in ("q", "kv")},
+    **{f"attn_output_{x}": f"attn.wo_{x}" for x in "ab"},
+    "indexer.proj": "attn.indexer.weights_proj",
+    "indexer.attn_q_b": "attn.indexer.wq_b",
+    **{
+        f"{owner}_compressor_{part}": f"{module}.compressor.{name}"
+        for owner, module in (("attn", "attn"), ("indexer", "attn.indexer"))
+        for part, name in (("ape", "ape."), ("norm", "norm"), ("gate", "wgate"), ("kv", "wkv"))
+    },
+}
+NEMOTRON = (WHOLE | _feed_forward("mixer", "shared_experts") | _recurrent("mixer")) | {
+    "output_norm": "model.norm_f",
+    "attn_norm": "norm",
+    **{f"attn_{x}": f"mixer.{x[0]}_proj" for x in ("q", "k", "v", "output")},
+    "ssm_in": "mixer.in_proj",
+    "exp_probs_b": "mixer.gate.e_score_correction_bias.",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+}
+INKLING = WHOLE | {
+    "token_embd_norm": "model.embed_norm",
+    "output_res_query": "model.attn_res.output_query.",
+    **{x: f"{x}." for x in ("attn_res_query", "ffn_res_query", "loop_msg_query")},
+    "attn_norm": "attn_norm",
+    **{f"attn_{x}_inp_norm": f"{x}_input_norm" for x in "qkv"},
+    "attn_q": "attn.wq_du",
+    "attn_k": "attn.wk_dv",
+    "attn_v": "attn.wv_dv",
+    "attn_rel": "attn.wr_du",
+    "attn_output": "attn.wo_ud",
+    "attn_gate": "attn.gate_attn",
+    "attn_sink_proj": "attn.attn_sink_proj",
+    "attn_rel_bias": "attn.rel_logits_proj.proj.",
+    **{f"attn_{x}_clip": f"attn.{x}_l2_clip.scale." for x in ("q", "rel")},
+    **{f"attn_{x}_conv": f"attn.{x}_sconv" for x in "kv"},
+    **{f"attn_{x}_conv_static": f"attn.{x}_sconv.static_w." for x in "kv"},
+    **{f"attn_{x}_conv_proj": f"attn.{x}_sconv.weight_proj." for x in "kv"},
+    "attn_post_conv": "attn_sconv",
+    "ffn_norm": "mlp_norm",
+    "ffn_post_conv": "mlp_sconv",
+    "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b": "mlp.gate.bias.",
+    "ffn_gate_up_exps": "mlp.experts.{expert}.w13_weight",
+    "ffn_down_exps": "mlp.experts.{expert}.w2_weight",
+    **{
+        f"loop_{gate}_ctrl_{part}": f"controllers.{name}.{part}_weight."
+        for gate, name in (("q", "attn"), ("k", "k"), ("v", "v"), ("ffn", "mlp"))
+        for part in ("down", "forget", "gain")
+    },
+}
 BY_MODEL_TYPE = {
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "kimi_linear"), DEEPSEEK),
+    **dict.fromkeys(("glm4_moe", "glm5_next"), DEEPSEEK),
+    "deepseek_v4": DEEPSEEK4,
+    "minimax_m2": USUAL | {"exp_probs_b": "mlp.e_score_correction_bias."},
+    "nemotron_h": NEMOTRON,
+    "inkling2_loop_text": INKLING,
+    "hrm_text": USUAL | {"attn_gate": "self_attn.gate_proj", "hrm.z_l_init": "model.z_L_init"},
+    "qwen4_exp_text": QWEN4,
     "gemma2": GEMMA,
     "gemma3_text": GEMMA,
     "gemma4_text": GEMMA4,

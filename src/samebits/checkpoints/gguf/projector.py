@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.ops import Array
+from ...util import checks
 from ..config.settings import Settings
 from ..tensors.matrices import StoredMatrix
-from .config import Config, Described, keys_under
+from .described import Config, Described, keys_under
 from .header import read_header
 from .types import GgufMatrix
 
@@ -52,6 +53,10 @@ class Projector:
     def tensors(self) -> Iterator[tuple[str, Array | StoredMatrix]]:
         kind = KINDS[self.type]
         modules = kind.modules | dict(zip(self._feed_forward, kind.feed_forward, strict=True))
+        for nth, tapped in enumerate(_tapped_layers(self.keys)):
+            for part, usual in (("norm", "norm"), ("fc1", "linear_fc1"), ("fc2", "linear_fc2")):
+                merger = f"{VISUAL}.deepstack_merger_list.{nth}"
+                modules[f"v.deepstack.{tapped}.{part}"] = f"{merger}.{usual}"
         for name, info in self._tensors.items():
             if name == f"{PATCHES}.1":
                 continue
@@ -65,6 +70,10 @@ class Projector:
                     x.floats().reshape(info.shape) for x in (matrix, self._matrix(f"{name}.1"))
                 ]
                 yield usual, np.stack(frames, 2)
+            elif name == "mm.input_projection.weight":  # Gemma's is a bare, transposed parameter
+                yield usual.replace(".weight", "_weight"), matrix.floats()
+            elif name == "mm.soft_emb_norm.weight":
+                yield usual, matrix.floats().astype(np.float32) - np.float32(1)
             else:
                 yield usual, matrix if len(info.shape) == 2 else matrix.floats().reshape(info.shape)
 
@@ -81,27 +90,42 @@ class Projector:
         return GgufMatrix(name, self._tensors[name])
 
 
-def _idefics3(keys: Settings, text: Described, config: Config, images: Config) -> None:
-    side = keys.size("image_size")
-    config["scale_factor"] = keys.size("projector.scale_factor")
-    config["vision_config"] |= {
-        "image_size": side,
+def _tapped_layers(keys: Settings) -> list[int]:
+    listed = checks.items("is_deepstack_layers", keys.get("is_deepstack_layers", []))
+    return [layer for layer, is_tapped in enumerate(listed) if is_tapped]
+
+
+def _siglip(keys: Settings) -> Config:
+    return {
+        "image_size": keys.size("image_size"),
         "num_hidden_layers": keys.size("block_count"),
         "num_attention_heads": keys.size("attention.head_count"),
         "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
     }
+
+
+def _gemma3(keys: Settings, text: Described, config: Config, images: Config) -> None:
+    side, merge = keys.size("image_size"), keys.size("projector.scale_factor", 4)
+    config["vision_config"] |= _siglip(keys)
+    config["mm_tokens_per_image"] = (side // keys.size("patch_size") // merge) ** 2
+    images["size"] = {"height": side, "width": side}
+
+
+def _idefics3(keys: Settings, text: Described, config: Config, images: Config) -> None:
+    side = keys.size("image_size")
+    config["scale_factor"] = keys.size("projector.scale_factor")
+    config["vision_config"] |= _siglip(keys)
     images["size"] = {"longest_edge": keys.size("preproc_image_size", 4 * side)}
     images["max_image_size"] = {"longest_edge": side}
 
 
 def _qwen(keys: Settings, text: Described, config: Config, images: Config) -> None:
-    if any(keys.get("is_deepstack_layers", [])):
-        keys.refuse("is_deepstack_layers")
     patch, merge = keys.size("patch_size"), keys.size("spatial_merge_size", 2)
     config["vision_config"] |= {
         "depth": keys.size("block_count"),
         "num_heads": keys.size("attention.head_count"),
         "spatial_merge_size": merge,
+        "deepstack_visual_indexes": _tapped_layers(keys),
         "num_position_embeddings": (keys.size("image_size") // patch) ** 2,
     }
     text_config, sections = config["text_config"], text.own.get("rope.dimension_sections", [])
@@ -123,25 +147,34 @@ class Kind(NamedTuple):
     modules: dict[str, str]
 
 
-SIGLIP, VISUAL = "model.vision_model", "model.visual"
+def _siglip_names(tower: str, others: dict[str, str]) -> tuple[str, tuple[str, str], Config]:
+    """The last three fields of a `Kind` whose encoder is SigLIP."""
+    modules = {
+        "v.patch_embd": f"{tower}.embeddings.patch_embedding",
+        "v.position_embd": f"{tower}.embeddings.position_embedding",
+        "v.post_ln": f"{tower}.post_layernorm",
+        "ln1": "layer_norm1",
+        "ln2": "layer_norm2",
+        **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q", "k", "v", "out")},
+    }
+    return f"{tower}.encoder.layers", ("mlp.fc1", "mlp.fc2"), modules | others
+
+
+VISUAL = "model.visual"
+CONNECTOR = {"mm.model.fc": "model.connector.modality_projection.proj"}
+GEMMA_PROJECTOR = {
+    f"mm.{x}": f"model.multi_modal_projector.mm_{x}" for x in ("input_projection", "soft_emb_norm")
+}
 KINDS = {
     "idefics3": Kind(
-        {"llama": "idefics3"},
-        _idefics3,
-        f"{SIGLIP}.encoder.layers",
-        ("mlp.fc1", "mlp.fc2"),
-        {
-            "v.patch_embd": f"{SIGLIP}.embeddings.patch_embedding",
-            "v.position_embd": f"{SIGLIP}.embeddings.position_embedding",
-            "v.post_ln": f"{SIGLIP}.post_layernorm",
-            "mm.model.fc": "model.connector.modality_projection.proj",
-            "ln1": "layer_norm1",
-            "ln2": "layer_norm2",
-            **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q", "k", "v", "out")},
-        },
+        {"llama": "idefics3"}, _idefics3, *_siglip_names("model.vision_model", CONNECTOR)
+    ),
+    "gemma3": Kind(
+        {"gemma3": "gemma3"}, _gemma3, *_siglip_names("model.vision_tower", GEMMA_PROJECTOR)
     ),
     "qwen3vl_merger": Kind(
-        {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"},
+        {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}
+        | {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe"},
         _qwen,
         f"{VISUAL}.blocks",
         ("mlp.linear_fc1", "mlp.linear_fc2"),

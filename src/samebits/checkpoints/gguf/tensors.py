@@ -3,8 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Set
-from typing import Any
+from collections.abc import Iterable, Iterator, Set
+from contextlib import contextmanager
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from ...backends.ops import Array
 from ..config.settings import Settings
 from ..tensors.base import Shape
 from ..tensors.matrices import StoredMatrix
-from .config import Described
+from .described import Described
+from .moving import MOVES
 from .names import usual_name
 from .types import GgufMatrix
 from .undoing import Layer, undo
@@ -20,7 +22,7 @@ from .undoing import Layer, undo
 IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 NVFP4_SCALES = ("scale", "input_scale")  # the tensor's factor, and one for activations
 # Read as floats, though some have several axes.
-SMALL = re.compile(r"(norm|conv|conv1d)\.weight$|\.bias$|^ssm_[ad]$")
+SMALL = re.compile(r"(norm|conv|conv1d(_[qkv])?)\.weight$|\.bias$|^ssm_[ad]$")
 
 
 class GgufTensors:
@@ -33,12 +35,8 @@ class GgufTensors:
         """`others` are an image encoder's tensors."""
         self._file, self._tensors = file.name, dict(others)
         for index, layer in _by_layer(file).items():
-            try:
+            with _fitting(file, f"layer {index}'s tensors"):
                 undo(layer, config)
-            except (AttributeError, IndexError, KeyError, ValueError) as error:
-                raise ValueError(
-                    f"in {file.name}, layer {index}'s tensors do not fit the metadata: {error!r}"
-                ) from None
             for name, tensor in layer.items():
                 if not (usual := usual_name(config.get("model_type"), name, index)):
                     raise ValueError(f"{file.name} has the tensor {name}, which is not implemented")
@@ -47,6 +45,9 @@ class GgufTensors:
                 for expert in range(min(count, len(tensor))):
                     part = tensor[expert * each : (expert + 1) * each] if count > 1 else tensor
                     self._tensors[usual.format(expert=expert)] = part
+        if move := MOVES.get(config.get("model_type")):
+            with _fitting(file, "the tensors"):
+                move(self._tensors, config)
 
     def names(self) -> Set[str]:
         return self._tensors.keys()
@@ -67,9 +68,21 @@ class GgufTensors:
             return tensor.floats(start, stop)
         return tensor.reshape(-1, *row)[start:stop]
 
+    def rows(self, name: str, shape: Shape) -> StoredMatrix:
+        self.dtype(name, shape)
+        return cast(StoredMatrix, self._tensors[name])
+
     def matrix(self, name: str) -> StoredMatrix | None:
         tensor = self._tensors.get(name)
         return tensor if isinstance(tensor, StoredMatrix) else None
+
+
+@contextmanager
+def _fitting(file: Described, tensors: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, OverflowError, ValueError) as error:
+        raise ValueError(f"in {file.name}, {tensors} do not fit the metadata: {error!r}") from None
 
 
 def _by_layer(file: Described) -> dict[int | None, Layer]:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from ...util import checks
-from .config import keys_under
+from .described import keys_under
 
 Json: TypeAlias = dict[str, Any]
 
@@ -23,6 +23,7 @@ END_TOKENS = [
     "<eos>",
     "<turn|>",
     "<|tool_response>",
+    "<|content_model_end_sampling|>",
 ]
 SPACE = "\u2581"
 LONGEST_PIECE = 256
@@ -37,9 +38,19 @@ def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
     return rf"{CONTRACTIONS}|{BEFORE_A_WORD}[{letters}]+|\p{{N}}{digits}|{others}|{BLANKS}"
 
 
-def _by_case(digits: str, ending: str = "") -> str:
-    words = (f"{BEFORE_A_WORD}{x}{ending}" for x in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*"))
-    return "|".join([*words, rf"\p{{N}}{digits}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", BLANKS])
+def _by_case(digits: str, ending: str = "", without: str = "", after_signs: str = "/") -> str:
+    upper, lower = (f"[{x}&&[^{without}]]" if without else x for x in (UPPER, LOWER))
+    words = (f"{BEFORE_A_WORD}{x}{ending}" for x in (f"{upper}*{lower}+", f"{upper}+{lower}*"))
+    signs = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*"
+    return "|".join([*words, rf"\p{{N}}{digits}", signs, BLANKS])
+
+
+O200K = _by_case("{1,3}", f"{CONTRACTIONS}?")
+KIMI = r"\p{Han}+|" + _by_case("{1,3}", f"{CONTRACTIONS}?", r"\p{Han}", after_signs="")
+DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + BLANKS
+)
 
 
 class Splitting(NamedTuple):
@@ -49,6 +60,8 @@ class Splitting(NamedTuple):
     then_as_gpt2: bool = False
     keeps_whole_words: bool = False  # whether known words skip the merges; such models also add BOS
     composes: bool = False  # whether text is normalised to NFC
+    first: tuple[str, ...] = ()  # patterns that cut the text before `pattern` does
+    may_add_bos: bool = True
 
 
 PRE_TOKENIZERS = {
@@ -61,7 +74,17 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting(_by_letters("{1,3}"))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_by_letters(""), composes=True)),
     "qwen35": Splitting(_by_letters("", r"\p{L}\p{M}"), composes=True),
-    "gpt-4o": Splitting(_by_case("{1,3}", f"{CONTRACTIONS}?")),
+    "gpt-4o": Splitting(O200K),
+    "minimax-m2": Splitting(O200K, composes=True),
+    "inkling2": Splitting(O200K, keeps_whole_words=True, may_add_bos=False),
+    "kimi-k2": Splitting(KIMI, keeps_whole_words=True, may_add_bos=False),
+    **dict.fromkeys(
+        ("glm4", "glm5"), Splitting(_by_letters("{1,3}"), keeps_whole_words=True, may_add_bos=False)
+    ),
+    **dict.fromkeys(
+        ("deepseek-v3", "joyai-llm"),
+        Splitting(DEEPSEEK_WORDS, first=(r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+")),
+    ),
     **dict.fromkeys(("tekken", "pixtral"), Splitting(_by_case(""), keeps_whole_words=True)),
 }
 
@@ -104,10 +127,9 @@ class GgufVocabulary:
         elif self._model == "gpt2" and pre == "roberta-bpe":
             parts, adds_bos = self._byte_level(PRE_TOKENIZERS[pre]) | self._roberta_framing(), False
         elif self._model == "gpt2" and pre in PRE_TOKENIZERS:
-            parts, adds_bos = (
-                self._byte_level(PRE_TOKENIZERS[pre]),
-                PRE_TOKENIZERS[pre].keeps_whole_words,
-            )
+            splitting = PRE_TOKENIZERS[pre]
+            parts = self._byte_level(splitting)
+            adds_bos = splitting.keeps_whole_words and splitting.may_add_bos
         else:
             raise ValueError(
                 f"the tokenizer of {self._name} ({self._model}, with the pre-tokenizer {pre}) has "
@@ -117,18 +139,7 @@ class GgufVocabulary:
         return usual | {"post_processor": self._framing(adds_bos)} | parts
 
     def _byte_level(self, splitting: Splitting) -> Json:
-        in_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-        steps: list[Json] = [in_bytes | {"use_regex": splitting.then_as_gpt2}]
-        if splitting.pattern:
-            split = {"type": "Split", "behavior": "Isolated", "invert": False}
-            steps.insert(0, split | {"pattern": {"Regex": splitting.pattern}})
-        model = {"type": "BPE", "ignore_merges": splitting.keeps_whole_words}
-        return {
-            "normalizer": {"type": "NFC"} if splitting.composes else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "decoder": in_bytes,
-            "model": model | {"vocab": self._ids(), "merges": self._listed_merges()},
-        }
+        return byte_level(splitting, self._ids(), self._listed_merges())
 
     def _sentencepiece(self) -> Json:
         ids = self._ids()
@@ -252,6 +263,21 @@ class GgufVocabulary:
         return merges_by_score(
             {x: scores[i] for x, i in ids.items() if self._kinds[i] == NORMAL}, ids
         )
+
+
+def byte_level(splitting: Splitting, ids: dict[str, int], merges: list[list[str]]) -> Json:
+    """The parts of tokenizer.json for byte-level BPE."""
+    in_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    split: Json = {"type": "Split", "behavior": "Isolated", "invert": False}
+    steps = [split | {"pattern": {"Regex": x}} for x in (*splitting.first, splitting.pattern) if x]
+    steps.append(in_bytes | {"use_regex": splitting.then_as_gpt2})
+    model = {"type": "BPE", "ignore_merges": splitting.keeps_whole_words}
+    return {
+        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": in_bytes,
+        "model": model | {"vocab": ids, "merges": merges},
+    }
 
 
 def merges_by_score(scores: dict[str, float], known: Container[str]) -> list[list[str]]:

@@ -1,24 +1,26 @@
 """GGUF's tensor types, as blocks or as floats."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from ...backends.blocks import nvfp4_blocks, nvfp4_format
 from ...backends.ops import BFLOAT16, Array, Piece
-from ..tensors.matrices import StoredMatrix
+from ..tensors.matrices import StoredMatrix, read_rows
 from .block_types import COMPACT, spread
 from .header import TensorInfo
 
 FLOATS = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": BFLOAT16}
+PLAIN: dict[str, Any] = FLOATS | {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
 
 
 class GgufMatrix(StoredMatrix):
     def __init__(self, name: str, info: TensorInfo) -> None:
         self._name, self._info, self.row_bytes = name, info, info.row_bytes
-        self.shape = math.prod(info.shape[:-1]), info.shape[-1]
-        if info.type in FLOATS:
-            self.dtype = FLOATS[info.type]
+        self.shape, self.files = (math.prod(info.shape[:-1]), info.shape[-1]), (info.path,)
+        if info.type in PLAIN:
+            self.dtype = PLAIN[info.type]
             return
         self.quantized_as = info.type
         # NVFP4's factor for the tensor, or one for each of its experts.
@@ -32,12 +34,9 @@ class GgufMatrix(StoredMatrix):
             self._widen(np.zeros((1, info.row_bytes), np.uint8))
 
     def take(self, rows: Array) -> Piece:
-        # Read, not mapped: mapped pages would double the peak memory.
-        info, first, count = self._info, int(rows.min()), int(np.ptp(rows)) + 1
-        start = info.offset + first * info.row_bytes
-        data = np.fromfile(info.path, np.uint8, count * info.row_bytes, offset=start)
-        data = data.reshape(count, info.row_bytes)[rows - first]
-        if info.type in FLOATS:
+        info = self._info
+        data = read_rows(info.path, info.offset, info.row_bytes, rows)
+        if info.type in PLAIN:
             return data.view(self.dtype)
         if info.type == "NVFP4":
             return _nvfp4(data, self.factors[rows * len(self.factors) // len(self)])

@@ -3,6 +3,7 @@
 Tensors keep the file's names here. Rows are only reordered, so quantised values stay as they are.
 """
 
+import re
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,8 @@ from ..tensors.matrices import Gathered, StoredMatrix
 Layer: TypeAlias = dict[str, Any]  # matrices by name, or arrays for the small tensors
 
 INTERLEAVED_ROPE = ("llama", "mixtral", "smollm3", "nanbeige", "granitemoehybrid")
-NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_next", "qwen3_5", "qwen4")  # model types' starts
+NORM = re.compile(r"norm(_\w+)?\.weight$")
 
 
 def undo(layer: Layer, config: Settings) -> None:
@@ -22,20 +24,26 @@ def undo(layer: Layer, config: Settings) -> None:
 
     The tensors outside all layers count as a layer too.
     """
-    kind = config.get("model_type")
-    if kind not in ("phi3", "gpt2") and "ssm_a" not in layer:
-        _split_qkv(layer, is_gated=config.get("linear_num_value_heads") is not None)
+    kind, has_delta_rule = config.get("model_type"), bool(config.get("linear_num_value_heads"))
+    if kind not in ("phi3", "gpt2") and not (has_delta_rule and "ssm_a" in layer):
+        _split_qkv(layer, is_gated=has_delta_rule)
+    if "attn_k_b.weight" in layer:  # some files hold both forms
+        layer.pop("attn_kv_b.weight", None)
     _split_experts(layer, config)
     if kind in INTERLEAVED_ROPE:
         _order_for_rope(layer, config)
-    if kind in NORMS_PLUS_ONE:
+    if kind.startswith(NORMS_PLUS_ONE):
         for name in layer:
-            if name.endswith("norm.weight") and name != "ssm_norm.weight":
+            if NORM.search(name) and name != "ssm_norm.weight":
                 layer[name] = layer[name].astype(np.float32) - np.float32(1)
+    if kind == "qwen4_exp_text":
+        _undo_qwen4(layer, config)
     if kind == "qwen3_next" and "attn_gate.weight" in layer:
         _join_by_key_head(layer, config)
-    elif kind.startswith("qwen3_5") and "ssm_a" in layer:
+    elif kind.startswith(("qwen3_5", "qwen4")) and "ssm_a" in layer:
         _group_value_heads(layer, config)
+    elif kind == "inkling2_loop_text" and "attn_rel_bias.weight" in layer:
+        _undo_inkling(layer, config)
     elif kind == "granitemoehybrid":
         for suffix in ("", "_shexp"):
             _join_halves(layer, suffix)
@@ -43,6 +51,23 @@ def undo(layer: Layer, config: Settings) -> None:
         _join_halves(layer, "_exps", config.size("num_local_experts"))
         biases = [layer.pop(f"ffn_{half}_exps.bias") for half in ("gate", "up")]
         layer["ffn_gate_up_exps.bias"] = np.stack(biases, -1)
+
+
+def _undo_qwen4(layer: Layer, config: Settings) -> None:
+    for place in ("hc_attn", "hc_ffn"):
+        sizes = {f"{place}_down": "hc_lowrank", f"{place}_inject": "hc_count"}
+        _split(layer, f"{place}_down_inject", **{x: config.size(key) for x, key in sizes.items()})
+    if "indexer.q_proj.weight" in layer:
+        parts = [layer.pop(f"indexer.{x}_proj.weight") for x in "qk"]
+        layer["indexer.qk_proj.weight"] = Gathered(parts)
+
+
+def _undo_inkling(layer: Layer, config: Settings) -> None:
+    _join_halves(layer, "_exps", config.size("num_local_experts"))
+    layer["attn_rel_bias.weight"] = layer["attn_rel_bias.weight"].floats().T.copy()
+    for module in ("attn_k_conv", "attn_v_conv"):
+        if f"{module}_proj.weight" in layer:
+            layer[f"{module}_static.weight"] = layer.pop(f"{module}.weight").T[::-1].copy()
 
 
 def _split(layer: Layer, whole: str, **parts: int) -> None:

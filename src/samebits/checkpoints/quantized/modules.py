@@ -208,7 +208,7 @@ class Scaled(Grouped):
         self._grid = grid = (*parts.entry(self._scale).shape, 1, 1)[:2]
         fitting = (x for x in blocks if grid == (ceil_div(outputs, x[0]), ceil_div(inputs, x[1])))
         height, width = next(fitting, (0, 0))
-        self._block_of = _in_order(outputs, grid[0], height)
+        self._height = _group_size(outputs, grid[0], height)
         group_of = _in_order(inputs, grid[1], width)
         if "weight_g_idx" in parts and parts["weight_g_idx"].min() >= 0:
             group_of = np.array(parts["weight_g_idx"])
@@ -222,7 +222,7 @@ class Scaled(Grouped):
         )
 
     def scales(self, rows: Array) -> Array:
-        scales = self.parts[self._scale].reshape(self._grid)[self._block_of[rows]]
+        scales = self.parts[self._scale].reshape(self._grid)[rows // self._height]
         return scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.uint8 else scales
 
     def zeros(self, rows: Array) -> Array | None:
@@ -231,7 +231,7 @@ class Scaled(Grouped):
         zeros = self.parts["weight_zero_point"]
         if zeros.dtype == np.int32:
             zeros = _centred(unpack(zeros.T, self._bits, self._grid[0]).T, self._bits)
-        return zeros.reshape(self._grid)[self._block_of[rows]].astype(np.int8)
+        return zeros.reshape(self._grid)[rows // self._height].astype(np.int8)
 
 
 class Mxfp4(StoredMatrix):
@@ -257,15 +257,17 @@ class Mxfp4(StoredMatrix):
 
 
 def _in_order(count: int, groups: int, size: int) -> Array:
-    """The group of each of `count` items.
+    """The group of each of `count` items."""
+    return np.arange(count) // _group_size(count, groups, size)
 
-    The last group may be short, if the config gives the group size.
-    """
+
+def _group_size(count: int, groups: int, size: int) -> int:
+    """The items in a group. The last group may be short, if the config gives the group size."""
     if size < 1 or ceil_div(count, size) != groups:
         size, rest = divmod(count, groups)
         if rest:
             raise ValueError(f"{groups} groups do not divide {count}")
-    return np.arange(count) // size
+    return size
 
 
 def unpack(words: Array, bits: int, count: int) -> Array:

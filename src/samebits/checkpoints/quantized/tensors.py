@@ -11,7 +11,7 @@ import numpy as np
 from ...backends.ops import Array
 from ..config.settings import Settings
 from ..files import SmallFiles
-from ..tensors.base import Shape
+from ..tensors.base import Shape, TensorEntry
 from ..tensors.matrices import StoredMatrix
 from ..tensors.stored import StoredTensors
 from .microscaled import Microscaled, is_microscaled
@@ -93,6 +93,8 @@ class QuantizedTensors:
     def __init__(self, stored: StoredTensors, settings: Settings) -> None:
         self._stored, self._settings = stored, settings
         self._matrices: dict[str, StoredMatrix] = {}
+        _respell_bare_scales(stored.entries)
+        _share_scales_with_shards(stored.entries)
         hidden = set(filter(OF_ACTIVATIONS.search, stored.names()))
         rounds = any(group.get("input_activations") for group in _groups(settings))
         if hidden or rounds or settings.get("activation_scheme"):
@@ -108,6 +110,7 @@ class QuantizedTensors:
                     f"{settings.get('quant_method')} stores them: {error}"
                 ) from None
             hidden |= parts.used
+            matrix.files = tuple({stored.entries[name].path for name in parts.used})
             if "qweight" in parts and "bias" in parts and not parts["bias"].any():
                 hidden.add(f"{parts.module}bias")  # AutoGPTQ gave every module one
         self._names = stored.names() - hidden | self._matrices.keys()
@@ -129,6 +132,12 @@ class QuantizedTensors:
             return matrix.floats(start, stop)
         return self._stored.read(name, shape, start, stop, row)
 
+    def rows(self, name: str, shape: Shape) -> StoredMatrix:
+        if name not in self._matrices:
+            return self._stored.rows(name, shape)
+        self.dtype(name, shape)
+        return self._matrices[name]
+
     def matrix(self, name: str) -> StoredMatrix | None:
         return self._matrices.get(name)
 
@@ -136,9 +145,7 @@ class QuantizedTensors:
         settings, method = self._settings, self._settings.get("quant_method")
         if is_stack:
             experts, stack = parts.entry("_scales").shape[0], Mxfp4(parts)
-            if not parts.module.endswith("gate_up_proj"):
-                return stack
-            return stack[np.arange(len(stack)).reshape(experts, -1, 2).swapaxes(1, 2).ravel()]
+            return _in_halves(stack, experts) if parts.module.endswith("gate_up_proj") else stack
         group_size = settings.size("group_size", -1, least=-1)
         if method == "gptq":
             is_first_version = (
@@ -151,7 +158,8 @@ class QuantizedTensors:
         if is_microscaled(
             parts, method.startswith(("modelopt", "mxfp8")) or "mxfp8-quantized" in layouts
         ):
-            return Microscaled(parts)
+            matrix, is_gated = Microscaled(parts), parts.module.endswith("w13_")
+            return _in_halves(matrix, parts.entry("weight").shape[0]) if is_gated else matrix
         weights = [group.section("weights") for group in _groups(settings)]
         named = [
             settings.sizes("weight_block_size"),
@@ -159,6 +167,28 @@ class QuantizedTensors:
         ]
         named += [[1, x.size("group_size", -1, least=-1)] for x in weights]
         return Scaled(parts, method, [(x[0], x[1]) for x in named if len(x) == 2 and min(x) > 0])
+
+
+def _in_halves(alternating: StoredMatrix, experts: int) -> StoredMatrix:
+    """Experts whose gates and multipliers alternate, with each one's gates first."""
+    return alternating[np.arange(len(alternating)).reshape(experts, -1, 2).swapaxes(1, 2).ravel()]
+
+
+def _respell_bare_scales(entries: dict[str, TensorEntry]) -> None:
+    """Give DeepSeek 4's `scale` the usual name, and its pairs of 4-bit floats the usual type."""
+    for module in [name.removesuffix("scale") for name in entries if name.endswith(".scale")]:
+        weight = entries.get(f"{module}weight")
+        if weight and weight.dtype in ("F8_E4M3", "I8", "U8"):
+            entries[f"{module}weight_scale_inv"] = entries.pop(f"{module}scale")
+            entries[f"{module}weight"] = weight._replace(dtype=weight.dtype.replace("I8", "U8"))
+
+
+def _share_scales_with_shards(entries: dict[str, TensorEntry]) -> None:
+    """Give each shard of Qwen 4's FP8 n-gram table the one scale that the table has."""
+    shards = filter(None, (re.fullmatch(r"(.*\.)shard_\d+\.weight", x) for x in list(entries)))
+    shared = {f"{x[0]}_scale": f"{x[1]}weight_scale" for x in shards}
+    scales = {name: entries.pop(name) for name in {*shared.values()} & entries.keys()}
+    entries |= {name: scales[source] for name, source in shared.items() if source in scales}
 
 
 def _gptqmodel_release(settings: Settings) -> int | None:

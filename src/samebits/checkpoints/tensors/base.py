@@ -36,5 +36,8 @@ class Tensors(Protocol):
         `row` is one row's shape, made of the tensor's last axes.
         """
 
+    def rows(self, name: str, shape: Shape) -> StoredMatrix:
+        """A tensor of floats or integers, in its stored type, from which any rows can be taken."""
+
     def matrix(self, name: str) -> StoredMatrix | None:
         """The tensor as a `StoredMatrix`, or None if it is stored in transformers' own layout."""

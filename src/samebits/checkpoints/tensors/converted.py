@@ -31,6 +31,9 @@ class ConvertedTensors:
         self._tensors.dtype(name, shape)
         return self._dtype
 
+    def rows(self, name: str, shape: Shape) -> StoredMatrix:
+        return self._tensors.rows(name, shape)
+
     def matrix(self, name: str) -> StoredMatrix | None:
         return self._tensors.matrix(name)
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...backends.ops import BFLOAT16, Array
 from ...util import exact
 from .base import Shape
+from .matrices import StoredMatrix
 
 
 class DummyTensors:
@@ -34,6 +35,9 @@ class DummyTensors:
         picks = exact.random_shorts(zlib.crc32(name.encode()), (stop - start) * size, start * size)
         return table.take(picks).reshape(-1, *row)
 
+    def rows(self, name: str, shape: Shape) -> StoredMatrix:
+        return _DummyRows(self, name, (shape[0], shape[1]))
+
     def matrix(self, name: str) -> None:
         return None
 
@@ -44,3 +48,16 @@ class DummyTensors:
                 values = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
             self._tables[mean, spread] = values.astype(self._dtype)
         return self._tables[mean, spread]
+
+
+class _DummyRows(StoredMatrix):
+    def __init__(self, tensors: DummyTensors, name: str, shape: tuple[int, int]) -> None:
+        self._tensors, self._name, self.shape = tensors, name, shape
+        self.dtype = tensors.dtype(name, shape)
+        self.row_bytes = shape[1] * self.dtype.itemsize
+
+    def take(self, rows: Array) -> Array:
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+        bounds = [(int(run[0]), int(run[-1]) + 1) for run in runs]
+        read = self._tensors.read
+        return np.concatenate([read(self._name, self.shape, *x, self.shape[1:]) for x in bounds])

@@ -1,15 +1,19 @@
 """Matrices as quantised files store them: a row for each output, whatever a family's own layout."""
 
 import itertools
+import os
 from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...backends.blocks import BlockFormat, Blocks, common_format, join
 from ...backends.ops import Array, Piece, Run
+
+SPARSE = 16  # rows that lie farther apart than this, on average, are read one by one
 
 
 class StoredMatrix(ABC):
@@ -21,6 +25,7 @@ class StoredMatrix(ABC):
     input_order: Array | None = None  # the model's input for each stored column
     quantized_as: str | None = None  # the file's name for the scheme
     row_bytes: float  # a row's size in the file
+    files: tuple[Path, ...] = ()  # the files that `take` reads
 
     @abstractmethod
     def take(self, rows: Array) -> Piece: ...
@@ -98,6 +103,22 @@ class Gathered(StoredMatrix):
         if len(pieces) == 1:
             return pieces[0]
         return concatenate(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+
+
+def read_rows(path: Path, offset: int, row_bytes: int, rows: Array) -> Array:
+    """The bytes of some rows of a tensor. They are read, since mapped pages would count twice."""
+    first, count = int(rows.min()), int(np.ptp(rows)) + 1
+    if count <= SPARSE * len(rows):
+        data = np.fromfile(path, np.uint8, count * row_bytes, offset=offset + first * row_bytes)
+        return data.reshape(count, row_bytes)[rows - first]
+    starts = (offset + rows.astype(np.int64) * row_bytes).tolist()
+    with path.open("rb", buffering=0) as file:
+        for start in starts if hasattr(os, "posix_fadvise") else ():  # the disk gets all at once
+            os.posix_fadvise(file.fileno(), start, row_bytes, os.POSIX_FADV_WILLNEED)
+        data = np.frombuffer(
+            b"".join(os.pread(file.fileno(), row_bytes, x) for x in starts), np.uint8
+        )
+    return data.reshape(len(rows), row_bytes)
 
 
 def runs_of(formats: Array) -> list[Run]:

@@ -13,12 +13,26 @@ from ..config.dense_module import PREFIX, dense_folders
 from ..files import Files
 from . import pytorch, safetensors
 from .base import Shape, TensorEntry
-from .matrices import StoredMatrix
-from .names import COMPUTED, usual_names
+from .matrices import StoredMatrix, read_rows
+from .names import COMPUTED, INTEGER_TABLES, usual_names
 
 DTYPES: dict[str, Any] = {"BF16": BFLOAT16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+INTEGERS: dict[str, Any] = {"I32": np.int32, "I64": np.int64}
 WHOLE = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX = ".index.json"
+
+
+class PlainRows(StoredMatrix):
+    """An unquantised tensor, as rows along its last axis."""
+
+    def __init__(self, entry: TensorEntry) -> None:
+        self._offset, self.files = entry.offset, (entry.path,)
+        self.shape = math.prod(entry.shape[:-1]), entry.shape[-1]
+        self.dtype = np.dtype((DTYPES | INTEGERS)[entry.dtype])
+        self.row_bytes = self.shape[1] * self.dtype.itemsize
+
+    def take(self, rows: Array) -> Array:
+        return read_rows(self.files[0], self._offset, int(self.row_bytes), rows).view(self.dtype)
 
 
 class StoredTensors:
@@ -51,7 +65,8 @@ class StoredTensors:
     def items(self) -> Iterator[tuple[str, Array]]:
         """Every float tensor, whole, with its name."""
         for name, (_, _, dtype, shape) in self.entries.items():
-            if not name.endswith(COMPUTED) and (shape or dtype in DTYPES):
+            is_constant = name.endswith(INTEGER_TABLES) and dtype in INTEGERS
+            if not (is_constant or name.endswith(COMPUTED)) and (shape or dtype in DTYPES):
                 self.dtype(name, shape)
                 yield name, self.read(name, shape, 0, 1, shape)[0]
 
@@ -66,6 +81,12 @@ class StoredTensors:
         if stored != shape:
             raise ValueError(f"the tensor {name} has shape {stored}; config.json implies {shape}")
         return np.dtype(np.float32 if dtype == "F64" else DTYPES[dtype])
+
+    def rows(self, name: str, shape: Shape) -> StoredMatrix:
+        entry = self.entries.get(name)
+        if not (entry and entry.dtype in INTEGERS and entry.shape == shape):
+            self.dtype(name, shape)
+        return PlainRows(self.entries[name])
 
     def matrix(self, name: str) -> StoredMatrix | None:
         return None

@@ -41,6 +41,7 @@ class Proposal(NamedTuple):
             start=start,
             tables=flight.tables,
             adapter=flight.adapter,
+            earlier=[*flight.earlier, *flight.tokens[:-1]],
             locate=flight.locate,
             depths=[depth],
             first_wanted=first_wanted,

@@ -4,6 +4,7 @@ A recurrent draft model keeps its state after the known tokens, and recomputes k
 there.
 """
 
+from ...backends.ops import MAX_HISTORY
 from ...config import SpeculativeConfig
 from ...scheduling.cache.states import SLOTS_PER_SEQUENCE, StateGroup
 from ...scheduling.draft_lengths import Offer
@@ -98,7 +99,9 @@ class ModelDrafter(Drafter):
     def _drafting_flight(self, seq: Sequence, drafts: list[int]) -> Flight:
         """A flight of every position that the draft model lacks, with only the last row wanted."""
         tokens = seq.tokens[seq.draft_computed :].tolist() + drafts[-1:]
-        return self._flight(seq, tokens, first_wanted=len(tokens) - 1)
+        flight = self._flight(seq, tokens, first_wanted=len(tokens) - 1)
+        flight.earlier = [*flight.earlier, *drafts[:-1]]
+        return flight
 
     def _flight(self, seq: Sequence, tokens: list[int], first_wanted: int) -> Flight:
         start, size, slots = seq.draft_computed, self._block_size, seq.draft_slots
@@ -116,6 +119,8 @@ class ModelDrafter(Drafter):
             tables=dict.fromkeys(self._runner.trace.windows, seq.tables[None]),
             depths=[self._runner.loops] * len(tokens),
             first_wanted=first_wanted,
+            earlier=seq.tokens[max(start - MAX_HISTORY, 0) : start],
+            two_way_runs=seq.two_way_runs,
             state_in=slots.fresh.get(start, slots.current),
             states_out=slots.fresh,
         )

@@ -16,6 +16,11 @@ def key_root(cache_salt: str | None, adapter: bytes | None = None) -> bytes:
     return hashlib.sha256(b"adapter:" + adapter + root).digest() if adapter else root
 
 
+def covering_prompt(root: bytes, prompt: "array[int]") -> bytes:
+    """The root for a prompt that attends both ways, so that every block depends on all of it."""
+    return hashlib.sha256(b"prompt:" + root + prompt.tobytes()).digest()
+
+
 def private_root() -> bytes:
     """A random root, so that no other request can produce the block keys that follow it."""
     return secrets.token_bytes(32)

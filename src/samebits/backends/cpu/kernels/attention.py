@@ -19,6 +19,7 @@ from ..runtime.simd import (
     cast_like,
     exp,
     first,
+    fma,
     is_int8,
     lane_max,
     lane_sum,
@@ -36,14 +37,16 @@ from .tiling import FOLLOWS, NEXT, NONE, POSITION, SEES_FROM, SEES_TO, SHARED, T
 QUERIES = 48  # how many queries, at most, share one pass over the keys and values
 NO_WINDOW = 2**31
 # The entries of the kernels' `layout`.
-KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE, HAS_SINKS, BIAS_REACH = range(9)
+KV_INDEX, HEADS, KV_HEADS, DIM, NUM_BLOCKS, BLOCK_SIZE, TILE = range(7)
+HAS_SINKS, BIAS_REACH, BIAS_FUNCTIONS = range(7, 10)
 TEAMS_PER_THREAD = 3  # so that the threads finish evenly
 
 
-def layout_of(layer: Attention, kv_index: int, cache: CpuCache) -> Array:
+def layout_of(layer: Attention, kv_index: int, cache: CpuCache, has_sinks: bool) -> Array:
     sizes = [layer.heads, layer.kv_heads, layer.head_dim, cache.num_blocks, cache.spec.block_size]
-    bias_reach = layer.distance_bias.reach if layer.distance_bias else 0
-    options = [tile_rows(layer), layer.sinks is not None, bias_reach]
+    bias = layer.distance_bias or layer.bias_basis
+    functions = layer.bias_basis.functions if layer.bias_basis else 0
+    options = [tile_rows(layer), has_sinks, bias.reach if bias else 0, functions]
     return np.array([kv_index, *sizes, *options], np.int64)
 
 
@@ -103,8 +106,11 @@ def attend(
     values: Ptr,
     layout: Ptr,
     biases: Ptr,
+    bias_weights: Ptr,
+    bias_weights_stride: int,
     cap: Ptr,
     sinks: Ptr,
+    sinks_stride: int,
     queries: Ptr,
     out: Ptr,
     stride: int,
@@ -157,11 +163,20 @@ def attend(
                 for k in range(many):
                     own, head = tile + k // group * plan_stride, run * group + k % group
                     earliest, length = own[SEES_FROM], own[SEES_TO]
-                    if layout[BIAS_REACH]:
+                    if layout[BIAS_FUNCTIONS]:
+                        factors = bias_weights + (top + k // group) * bias_weights_stride
+                        factors, row_scores = (
+                            factors + head * layout[BIAS_FUNCTIONS],
+                            tile_scores + k * pitch,
+                        )
+                        _add_basis(row_scores, biases, factors, layout, earliest, length)
+                    elif layout[BIAS_REACH]:
                         middle = (2 * head + 1) * layout[BIAS_REACH] + head
                         bias = biases + (middle - own[POSITION])  # indexed by position
                         _add(tile_scores + k * pitch, bias, earliest, length)
-                    sink = sinks[head] if layout[HAS_SINKS] else np.float32(-np.inf)
+                    sink = np.float32(-np.inf)
+                    if layout[HAS_SINKS]:
+                        sink = sinks[(top + k // group) * sinks_stride + head]
                     # The sum of the weights takes the place of a query that has been used.
                     tile_q[k * padded] = _weigh(
                         tile_scores + k * pitch, earliest, length, cap[0], sink
@@ -290,6 +305,17 @@ def _add(scores: Ptr, terms: Ptr, start: int, stop: int) -> None:
         store(scores + i, load(scores + i) + load(terms + i))
     for i in range(whole, stop):
         scores[i] += terms[i]
+
+
+@helper
+def _add_basis(scores: Ptr, basis: Ptr, factors: Ptr, layout: Ptr, start: int, stop: int) -> None:
+    """Add a weighted sum of functions of distance. The last vector spills into masked scores."""
+    reach = layout[BIAS_REACH]
+    for i in range(max(start, stop - reach), stop, 16):
+        total = splat(0.0)
+        for nth in range(layout[BIAS_FUNCTIONS]):
+            total = fma(splat(factors[nth]), load(basis + ((nth + 1) * reach - stop + i)), total)
+        store(scores + i, load(scores + i) + total)
 
 
 @helper

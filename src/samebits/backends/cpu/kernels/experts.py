@@ -7,28 +7,27 @@ order of expert id, so the other rows change nothing.
 
 import numpy as np
 
-from ...ops import SIGMOID_SUM_EPS
+from ...ops import Array, Mixture
 from ..runtime.jit import helper
 from ..runtime.memory import round_up
-from ..runtime.simd import (
-    Ptr,
-    as_int32,
-    exp,
-    first,
-    fma,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-)
+from ..runtime.simd import Ptr, as_int32, fma, load, splat, sqrt, store
 from ..runtime.threads import share
-from .pointwise import times_sigmoid
+from .pointwise import softplus, times_sigmoid
+from .rowwise import exponentiate
+
+WEIGHTINGS = {"softmax": 0, "sigmoid": 1, "root_softplus": 2}
+SOFTMAX, SIGMOID, ROOT_SOFTPLUS = WEIGHTINGS.values()
+EXPERTS, TOP_K, RENORMALISE, WEIGHTING, GROUPS, TOP_GROUPS = range(6)  # the entries of `rule`
 
 
 def scratch_bytes(experts: int) -> int:
-    return 4 * 3 * round_up(experts, 16)
+    return 4 * 4 * round_up(experts, 16)
+
+
+def rule_of(mixture: Mixture) -> Array:
+    choice = [mixture.up.spec.experts, mixture.top_k, mixture.renormalise]
+    groups = [mixture.groups, mixture.top_groups]
+    return np.array([*choice, WEIGHTINGS[mixture.weighting], *groups], np.int64)
 
 
 def route(
@@ -38,61 +37,69 @@ def route(
     rows: int,
     logits: Ptr,
     logits_stride: int,
-    experts: int,
-    top_k: int,
-    renormalise: int,
+    given_merits: Ptr,
+    merits_stride: int,
+    rule: Ptr,
+    sum_eps: Ptr,
     scales: Ptr,
-    sigmoids: int,
     bias: Ptr,
     ids: Ptr,
     weights: Ptr,
     stride: int,
 ) -> None:
-    """Each row's experts in order of id, and their weights."""
+    """Each row's experts in order of id, and their weights. A stride of 0 means no given merits."""
+    experts, top_k = rule[EXPERTS], rule[TOP_K]
     padded = (experts + 15) // 16 * 16
     masses, biased, is_chosen = scratch, scratch + padded, as_int32(scratch + 2 * padded)
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
-        ranking = logits + row * logits_stride
-        total = _exponentiate(ranking, experts, masses)
+        merits = logits + row * logits_stride
+        total = exponentiate(merits, experts, masses)
         pick, kept = row * stride, total * np.float32(0)  # NaN, if any logit is
-        if sigmoids:
+        if rule[WEIGHTING] != SOFTMAX:
             for i in range(0, experts, 16):
-                store(masses + i, times_sigmoid(splat(1.0), load(ranking + i)))
+                if rule[WEIGHTING] == SIGMOID:
+                    store(masses + i, times_sigmoid(splat(1.0), load(merits + i)))
+                else:
+                    store(masses + i, sqrt(softplus(load(merits + i))))
                 store(biased + i, load(masses + i) + load(bias + i))
-            ranking, total, kept = biased, kept + np.float32(1), kept + np.float32(SIGMOID_SUM_EPS)
-        _choose(ranking, experts, top_k, is_chosen)
+            merits, total, kept = biased, kept + np.float32(1), kept + sum_eps[0]
+            if rule[TOP_GROUPS] < rule[GROUPS]:
+                _drop_groups(merits, rule, scratch + 3 * padded, is_chosen)
+        if merits_stride:
+            merits = given_merits + row * merits_stride
+        _choose(merits, experts, top_k, is_chosen)
         for expert in range(experts):
             if is_chosen[expert]:
                 ids[pick], kept = expert, kept + masses[expert]
                 pick += 1
         for pick in range(row * stride, row * stride + top_k):
-            weight = masses[ids[pick]] / (kept if renormalise else total)
+            weight = masses[ids[pick]] / (kept if rule[RENORMALISE] else total)
             weights[pick] = weight * scales[ids[pick]]
 
 
 @helper
-def _exponentiate(logits: Ptr, count: int, masses: Ptr) -> float:
-    """Write unnormalised softmax weights, and return their sum."""
-    top, total = splat(-np.inf), splat(0.0)
-    for i in range(0, count, 16):
-        top = maximum(first(load(logits + i), count - i, -np.inf), top)
-    top = splat(lane_max(top))
-    for i in range(0, count, 16):
-        mass = first(exp(load(logits + i) - top), count - i, 0.0)
-        store(masses + i, mass)
-        total = total + mass
-    return lane_sum(total)
+def _drop_groups(merits: Ptr, rule: Ptr, group_merits: Ptr, is_chosen: Ptr) -> None:
+    size = rule[EXPERTS] // rule[GROUPS]
+    for group in range(rule[GROUPS]):
+        best = second = np.float32(-np.inf)
+        for expert in range(group * size, (group + 1) * size):
+            best, second = max(best, merits[expert]), max(second, min(best, merits[expert]))
+        group_merits[group] = best + second
+    _choose(group_merits, rule[GROUPS], rule[TOP_GROUPS], is_chosen)
+    for expert in range(rule[EXPERTS]):
+        if not is_chosen[expert // size]:
+            merits[expert] = -np.inf
 
 
 @helper
-def _choose(logits: Ptr, count: int, top_k: int, is_chosen: Ptr) -> None:
+def _choose(merits: Ptr, count: int, top_k: int, is_chosen: Ptr) -> None:
     for expert in range(count):
         is_chosen[expert] = 0
     for _ in range(top_k):
         best = -1
         for expert in range(count):
-            if not is_chosen[expert] and (best < 0 or logits[expert] > logits[best]):
+            if not is_chosen[expert] and (best < 0 or merits[expert] > merits[best]):
                 best = expert
         is_chosen[best] = 1
 

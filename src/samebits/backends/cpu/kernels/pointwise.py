@@ -3,11 +3,20 @@
 import numpy as np
 
 from ..runtime.jit import helper
-from ..runtime.simd import Ptr, Vec, exp, fma, load, maximum, minimum, splat, store
+from ..runtime.simd import Ptr, Vec, exp, fma, load, maximum, minimum, sign, splat, sqrt, store
 from ..runtime.threads import share
 
-KINDS = {"add": 0, "multiply": 1, "sigmoid_gate": 2, "silu_gate": 3, "scale": 4, "softcap": 5}
-ADD, MULTIPLY, SIGMOID_GATE, SILU_GATE, SCALE, SOFTCAP = KINDS.values()
+ADD, MULTIPLY, SIGMOID_GATE, SILU_GATE, SOFTCAP, SIGMOID, SOFTPLUS, SIGNED_ROOT = range(8)
+KINDS = {
+    **dict.fromkeys(("add", "shift", "shift_columns"), ADD),
+    **dict.fromkeys(("multiply", "scale", "scale_columns"), MULTIPLY),
+    "sigmoid_gate": SIGMOID_GATE,
+    "silu_gate": SILU_GATE,
+    "softcap": SOFTCAP,
+    "sigmoid": SIGMOID,
+    "softplus": SOFTPLUS,
+    "signed_root": SIGNED_ROOT,
+}
 GELU_LINEAR = 2 * 0.7978845608028654  # twice the root of 2 / pi
 GELU_CUBIC = GELU_LINEAR * 0.044715
 # Abramowitz and Stegun's 7.1.26, which gives erfc within 1.5e-7.
@@ -64,11 +73,11 @@ def pointwise(
     y: Ptr,
     y_stride: int,
     y_is_one_column: int,
-    constant: Ptr,
     width: int,
     out: Ptr,
     stride: int,
 ) -> None:
+    """An elementwise operation. Constants come as a `y` with a stride of 0."""
     start, stop = share(task, tasks, rows)
     for row in range(start, stop):
         second = y + row * y_stride
@@ -83,8 +92,12 @@ def pointwise(
                 value = times_sigmoid(value, other)
             elif kind == SILU_GATE:
                 value = times_sigmoid(value * other, other)
-            elif kind == SCALE:
-                value = value * splat(constant[0])
+            elif kind == SOFTCAP:
+                value = softcap(value, second[0])
+            elif kind == SIGMOID:
+                value = times_sigmoid(other, value)
+            elif kind == SOFTPLUS:
+                value = softplus(value)
             else:
-                value = softcap(value, constant[0])
+                value = sign(value) * sqrt(maximum(other, value * sign(value)))
             store(out + (row * stride + i), value)

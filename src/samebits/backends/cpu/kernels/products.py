@@ -10,19 +10,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...ops import Array, ClampedSwiglu, MatrixSpec
+from ...ops import Array, CappedSwiglu, ClampedSwiglu, MatrixSpec
 from ..runtime.jit import helper
 from ..runtime.memory import GROUP, round_up
 from ..runtime.simd import Ptr, load, maximum, minimum, splat, store
 from ..runtime.threads import share
 from .chain import PANELS
 from .lora import add_raised
-from .pointwise import gelu, gelu_tanh, times_sigmoid
+from .pointwise import gelu, gelu_tanh, softcap, times_sigmoid
 
 HALF = GROUP // 2
 # The bits of a product's mode.
-SILU, GELU, GELU_TANH, RELU, CLAMPED, GATED, RESIDUAL = 1, 2, 4, 8, 16, 32, 64
+SILU, GELU, GELU_TANH, RELU, SQUARED, CLAMPED, CAPPED, GATED, RESIDUAL = (2**n for n in range(9))
 ACTIVATIONS = {None: 0, "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
+ACTIVATIONS["relu2"] = RELU | SQUARED
 # A product's epilogue: the rows that adapters have lowered, and their stride, which is 0 if there
 # are none; the bias; the mode and its constants; the residual; and the output and its stride.
 Ending: TypeAlias = tuple[Ptr, int, Ptr, int, Ptr, Ptr, Ptr, int]
@@ -34,8 +35,9 @@ ABSENT = -1  # the offset of an expert that a product passes over
 
 def mode_of(spec: MatrixSpec, has_residual: bool) -> tuple[int, Array]:
     """The mode bits that tell `finish` what to do to the sums, and the activation's constants."""
-    if isinstance(spec.activation, ClampedSwiglu):
-        mode, constants = CLAMPED, np.array(spec.activation, np.float32)
+    if isinstance(spec.activation, ClampedSwiglu | CappedSwiglu):
+        mode = CLAMPED if isinstance(spec.activation, ClampedSwiglu) else CAPPED
+        constants = np.array(spec.activation, np.float32)
     else:
         mode, constants = ACTIVATIONS[spec.activation], np.zeros(2, np.float32)
     if spec.gated:
@@ -158,6 +160,10 @@ def finish(sums: Ptr, top: int, bottom: int, group: int, ending: Ending) -> None
                 value = gelu_tanh(value)
             elif mode & RELU:
                 value = maximum(splat(0.0), value)
+                if mode & SQUARED:
+                    value = value * value
+            elif mode & CAPPED:
+                value = times_sigmoid(softcap(value, constants[0]), value)
             elif mode & CLAMPED:
                 value = minimum(splat(constants[1]), value)
                 value = times_sigmoid(value, value * splat(constants[0]))
@@ -165,7 +171,9 @@ def finish(sums: Ptr, top: int, bottom: int, group: int, ending: Ending) -> None
                 multiplier = load(row_sums + HALF + i) + load(bias + HALF + i)
                 if mode & CLAMPED:
                     multiplier = minimum(splat(constants[1]), multiplier)
-                    multiplier = maximum(splat(-constants[1]), multiplier) + splat(1.0)
+                    multiplier = maximum(splat(-constants[1]), multiplier) + splat(constants[2])
+                elif mode & CAPPED:
+                    multiplier = softcap(multiplier, constants[1])
                 value = value * multiplier
             if mode & RESIDUAL:
                 value = load(residual + place) + value

@@ -10,7 +10,7 @@ span together, and it fits the first-level cache.
 import numpy as np
 
 from ...batch import NO_STATE
-from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Array, Recurrence, padded_for_state
+from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Array, Convolution, Recurrence, padded_for_state
 from ..runtime.jit import helper
 from ..runtime.simd import (
     Ptr,
@@ -30,7 +30,9 @@ from .pointwise import softplus, times_sigmoid
 from .rowwise import inverse_rms
 
 TILE = STATE_COLUMNS  # two vectors
-HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA_RULE = range(5)  # the entries of `layout`
+# The entries of a recurrence's `layout`, and of a convolution's.
+HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, DELTA_RULE, BY_DIMENSION = range(6)
+WIDTH, TAPS, DILATION, SILU, RUNS = range(5)
 # Any faster decay forgets as surely, but would make subnormal numbers, which are slow.
 LEAST_LOG_DECAY = -40.0
 AHEAD = 512  # floats by which a stored state is fetched before it is read
@@ -38,7 +40,12 @@ AHEAD = 512  # floats by which a stored state is fetched before it is read
 
 def layout_of(layer: Recurrence) -> Array:
     sizes = [layer.heads, layer.key_heads, layer.key_dim, layer.value_dim, layer.delta_rule]
-    return np.array(sizes, np.int64)
+    return np.array([*sizes, layer.rates is None], np.int64)
+
+
+def convolution_layout(layer: Convolution, runs: int) -> Array:
+    """`runs` is how many runs of columns have their own taps in each row."""
+    return np.array([layer.width, layer.taps, layer.dilation, layer.silu, runs], np.int64)
 
 
 def count_tiles(layer: Recurrence) -> int:
@@ -47,9 +54,10 @@ def count_tiles(layer: Recurrence) -> int:
 
 def factors_width(layer: Recurrence) -> int:
     """The floats in a row of factors: each key head's query and key, then the heads' decays, and
-    then their gains.
+    then their gains. If dimensions decay on their own, each head's decays and decayed key follow.
     """
-    return 2 * (layer.key_heads * layer.key_dim + layer.heads)
+    by_dimension = 2 * layer.heads * layer.key_dim if layer.rates is None else 0
+    return 2 * (layer.key_heads * layer.key_dim + layer.heads) + by_dimension
 
 
 def scratch_bytes(layer: Recurrence) -> int:
@@ -64,43 +72,52 @@ def convolve(
     span_starts: Ptr,
     slots_in: Ptr,
     slots_out: Ptr,
+    bases: Ptr,
     states: Ptr,
     slot_size: int,
+    layout: Ptr,
     weight: Ptr,
     bias: Ptr,
-    width: int,
-    taps: int,
-    silu: int,
     zeros: Ptr,
+    own_taps: Ptr,
+    taps_stride: int,
     x: Ptr,
     x_stride: int,
     out: Ptr,
     stride: int,
 ) -> None:
-    padded, span = (width + TILE - 1) // TILE * TILE, 0
+    width, taps, dilation, runs = layout[WIDTH], layout[TAPS], layout[DILATION], layout[RUNS]
+    padded, reach, span = (width + TILE - 1) // TILE * TILE, (taps - 1) * dilation, 0
     first_vector, last_vector = share(task, tasks, (width + 15) // 16)
     start, stop = 16 * first_vector, 16 * last_vector
     for row in range(rows):
         if span_starts[span + 1] == row:
             span += 1
-        sums = out + row * stride
-        for tap in range(taps):
-            earlier = row - (taps - 1 - tap)
+        sums, layer_states = out + row * stride, states + bases[row]
+        for place in range(reach + 1):
+            earlier, tap = row - reach + place, place // dilation
             if earlier >= span_starts[span]:
                 source = x + earlier * x_stride
             elif slots_in[row] == NO_STATE:
                 source = zeros
             else:
-                kept = earlier - span_starts[span] + taps - 1
-                source = states + (slots_in[row] * slot_size + kept * padded)
-            so_far = sums if tap else bias
-            for i in range(start, stop, 16):
-                total = fma(load(source + i), load(weight + (tap * width + i)), load(so_far + i))
-                store(sums + i, times_sigmoid(total, total) if silu and tap == taps - 1 else total)
-            if tap and slots_out[row] != NO_STATE:
-                target = states + (slots_out[row] * slot_size + (tap - 1) * padded)
+                kept = earlier - span_starts[span] + reach
+                source = layer_states + (slots_in[row] * slot_size + kept * padded)
+            if place % dilation == 0:
+                so_far, tap_weights = sums if tap else bias, weight + tap * width
+                for i in range(start, stop, 16):
+                    store(sums + i, fma(load(source + i), load(tap_weights + i), load(so_far + i)))
+                for run in range(runs):
+                    factor, length = own_taps[row * taps_stride + tap * runs + run], width // runs
+                    for i in range(max(start, run * length), min(stop, (run + 1) * length)):
+                        sums[i] += factor * source[i]
+            if place and slots_out[row] != NO_STATE:
+                target = layer_states + (slots_out[row] * slot_size + (place - 1) * padded)
                 for i in range(start, stop, 16):
                     store(target + i, load(source + i))
+        if layout[SILU]:
+            for i in range(start, stop, 16):
+                store(sums + i, times_sigmoid(load(sums + i), load(sums + i)))
 
 
 def prepare_scan(
@@ -144,13 +161,23 @@ def prepare_scan(
         decays = factors + (row * stride + 2 * key_heads * dim)
         for is_gain in range(2):
             for i in range(0, heads, 16):
-                step = softplus(load(steps + (row * steps_stride + i)) + load(step_bias + i))
-                factor = minimum(splat(step_limits[1]), maximum(splat(step_limits[0]), step))
-                if not is_gain:
-                    factor = exp(maximum(splat(LEAST_LOG_DECAY), factor * load(rates + i)))
-                elif layout[DELTA_RULE]:
-                    factor = times_sigmoid(splat(1.0), load(beta + (row * beta_stride + i)))
+                factor = splat(1.0)
+                if is_gain and layout[DELTA_RULE]:
+                    factor = times_sigmoid(factor, load(beta + (row * beta_stride + i)))
+                elif not layout[BY_DIMENSION]:
+                    step = softplus(load(steps + (row * steps_stride + i)) + load(step_bias + i))
+                    factor = minimum(splat(step_limits[1]), maximum(splat(step_limits[0]), step))
+                    if not is_gain:
+                        factor = exp(maximum(splat(LEAST_LOG_DECAY), factor * load(rates + i)))
                 store(decays + (is_gain * heads + i), factor)
+
+        for part in range(2 * heads if layout[BY_DIMENSION] else 0):
+            logarithms = steps + (row * steps_stride + part // 2 * dim)
+            for i in range(0, dim, 16):
+                factor = exp(maximum(splat(LEAST_LOG_DECAY), load(logarithms + i)))
+                if part % 2:
+                    factor = factor * load(factors + (row * stride + part * dim + i))
+                store(decays + (2 * heads + part * dim + i), factor)
 
 
 def scan(
@@ -161,7 +188,8 @@ def scan(
     span_starts: Ptr,
     slots_in: Ptr,
     slots_out: Ptr,
-    states: Ptr,
+    bases: Ptr,
+    all_states: Ptr,
     slot_size: int,
     layout: Ptr,
     skips: Ptr,
@@ -179,19 +207,24 @@ def scan(
     results, span = scratch + size, 0
     while span_starts[span] < rows:
         top, bottom = span_starts[span], span_starts[span + 1]
-        span += 1
+        states, span = all_states + bases[top], span + 1
         for tile in range(start, stop):
             head, column = tile // tiles, tile % tiles * TILE
             count, column = min(value_dim - column, TILE), head * value_dim + column
             queries = factors + head // (heads // key_heads) * 2 * key_dim
             decays = factors + (2 * key_heads * key_dim + head)
+            # What multiplies the state: each dimension's decay, and the key that recalls from it.
+            fading, recalling = decays, queries + key_dim
+            if layout[BY_DIMENSION]:
+                fading = factors + 2 * (key_heads * key_dim + heads + head * key_dim)
+                recalling = fading + key_dim
 
             state = states + (slots_in[top] * slot_size + tile * size)
             if slots_in[top] == NO_STATE:
                 state = scratch
                 for i in range(0, size, 16):
                     store(state + i, splat(0.0))
-            recalled = _recall(state, queries + (top * factors_stride + key_dim), key_dim)
+            recalled = _recall(state, recalling + top * factors_stride, key_dim)
             for row in range(top, bottom):
                 current, following = row * factors_stride, min(row + 1, bottom - 1) * factors_stride
                 values = v + (row * v_stride + column)
@@ -212,12 +245,9 @@ def scan(
                 target = scratch
                 if slots_out[row] != NO_STATE:
                     target = states + (slots_out[row] * slot_size + tile * size)
-                vectors = (
-                    queries + current,
-                    queries + (current + key_dim),
-                    queries + (following + key_dim),
-                )
-                read, recalled = _advance(state, target, vectors, key_dim, decay, update)
+                vectors = (queries + current, recalling + following, fading + current)
+                sizes = (key_dim, layout[BY_DIMENSION])
+                read, recalled = _advance(state, target, vectors, sizes, update)
                 state = target
 
                 store(results, fma(low, splat(skips[head]), read[0]))
@@ -248,14 +278,15 @@ def _advance(
     state: Ptr,
     target: Ptr,
     vectors: tuple[Ptr, Ptr, Ptr],
-    key_dim: int,
-    decay: Vec,
+    sizes: tuple[int, int],
     update: tuple[Vec, Vec],
 ) -> tuple[tuple[Vec, Vec], tuple[Vec, Vec]]:
     """Write a tile of the next state. Returns it times the query, and times the next row's key."""
-    query, key, next_key = vectors
+    (query, next_key, decays), (key_dim, decay_step) = vectors, sizes
+    key = query + key_dim
     read_low = read_high = recalled_low = recalled_high = splat(0.0)
     for i in range(key_dim):
+        decay = splat(decays[i * decay_step])
         low = fma(splat(key[i]), update[0], load(state + i * TILE) * decay)
         high = fma(splat(key[i]), update[1], load(state + (i * TILE + 16)) * decay)
         read_low = fma(low, splat(query[i]), read_low)

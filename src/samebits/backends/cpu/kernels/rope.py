@@ -1,4 +1,4 @@
-"""RoPE, with the per-head norms before it and the cache write after it."""
+"""RoPE: alone, or with the per-head norms before it and the cache write after it."""
 
 import numpy as np
 
@@ -21,6 +21,37 @@ def head_settings(layer: Attention) -> list[Array]:
     rotary_dim, parts = layer.rope.dim if layer.rope else 0, 1 if layer.kv_source else 3
     settings = np.array([*epsilons, layer.scale, rotary_dim, parts], np.float32)
     return [settings, *(norm.weight if norm else settings for norm in norms)]
+
+
+def rotate(
+    task: int,
+    tasks: int,
+    scratch: Ptr,
+    rows: int,
+    rotations: Ptr,
+    half: int,
+    heads: int,
+    dim: int,
+    first_turned: int,
+    interleaved: int,
+    direction: Ptr,
+    x: Ptr,
+    x_stride: int,
+    out: Ptr,
+    stride: int,
+) -> None:
+    step, gap = (2, 1) if interleaved else (1, half)
+    start, stop = share(task, tasks, rows)
+    for row in range(start, stop):
+        source, target = x + row * x_stride, out + row * stride
+        for i in range(0, heads * dim, 16):
+            store(target + i, load(source + i))
+        for pair in range(half):
+            cos = rotations[row * 2 * half + pair]
+            sin = rotations[(row * 2 + 1) * half + pair] * direction[0]
+            for at in range(first_turned + pair * step, heads * dim, dim):
+                low, high = source[at], source[at + gap]
+                target[at], target[at + gap] = low * cos - high * sin, high * cos + low * sin
 
 
 def rotate_and_cache(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..runtime.jit import helper
-from ..runtime.simd import Ptr, first, fma, lane_sum, load, splat, store
+from ..runtime.simd import Ptr, exp, first, fma, lane_max, lane_sum, load, maximum, splat, store
 from ..runtime.threads import share
 
 SCRATCH_BYTES = 256
@@ -16,6 +16,20 @@ def inverse_rms(x: Ptr, width: int, eps: float) -> float:
         value = first(load(x + i), width - i, 0.0)
         squares = fma(value, value, squares)
     return np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(width) + eps)
+
+
+@helper
+def exponentiate(logits: Ptr, count: int, masses: Ptr) -> float:
+    """Write unnormalised softmax weights, and return their sum."""
+    top, total = splat(-np.inf), splat(0.0)
+    for i in range(0, count, 16):
+        top = maximum(first(load(logits + i), count - i, -np.inf), top)
+    top = splat(lane_max(top))
+    for i in range(0, count, 16):
+        mass = first(exp(load(logits + i) - top), count - i, 0.0)
+        store(masses + i, mass)
+        total = total + mass
+    return lane_sum(total)
 
 
 @helper

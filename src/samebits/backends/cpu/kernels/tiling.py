@@ -34,6 +34,7 @@ def plan_tiles(
     block_size: int,
     behind: int,
     ahead: int,
+    last_seen: Ptr,
     tile_rows: int,
     team_rows: int,
     plan: Ptr,
@@ -41,7 +42,8 @@ def plan_tiles(
 ) -> None:
     """Write the plan. A long span is cut at the positions that are multiples of `tile_rows`.
 
-    A row sees up to `behind` positions before its own, and up to `ahead` after it.
+    A row sees up to `behind` positions before its own. It sees up to `ahead` after it, or up to
+    its `last_seen` if that is later.
     """
     spans = 0
     while span_starts[spans] < rows:
@@ -55,7 +57,8 @@ def plan_tiles(
                     min(stop - top, tile_rows - within) if top == start or not within else 0
                 )
             entry[SEES_FROM], entry[POSITION] = max(positions[top] - behind, 0), positions[top]
-            entry[SEES_TO] = min(positions[top] + ahead, positions[stop - 1]) + 1
+            last = max(positions[top] + ahead, last_seen[top])
+            entry[SEES_TO] = min(last, positions[stop - 1]) + 1
             entry[NEXT], entry[SHARED] = NONE, 0
         spans += 1
     paging = (positions, kv_layers, tables, blocks, block_size)

@@ -113,6 +113,22 @@ def fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 @intrinsic
+def sqrt(typing: Any, x: Any) -> Any:
+    return VEC(VEC), plain(lambda b, x: g.call(b, "llvm.sqrt.v16f32", g.FLOATS, x))
+
+
+@intrinsic
+def sign(typing: Any, x: Any) -> Any:
+    """1 or -1 in each lane. A zero or a NaN stays."""
+
+    def emit(b: Builder, x: Value) -> Value:
+        x = b.select(b.fcmp_ordered(">", x, g.floats(0.0)), g.floats(1.0), x)
+        return b.select(b.fcmp_ordered("<", x, g.floats(0.0)), g.floats(-1.0), x)
+
+    return VEC(VEC), plain(emit)
+
+
+@intrinsic
 def maximum(typing: Any, x: Any, y: Any) -> Any:
     """The larger in each lane; `y` where either is NaN."""
     return VEC(VEC, VEC), plain(g.larger)

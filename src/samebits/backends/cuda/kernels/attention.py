@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...batch import POSITIONS
+from ...batch import LAST_SEEN, POSITIONS
 from ...ops import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
@@ -38,13 +38,17 @@ def attend(
     kv_index: int,
     queries: torch.Tensor,
     dtype: torch.dtype,
+    own_sinks: torch.Tensor | None,
+    bias_weights: torch.Tensor | None,
 ) -> torch.Tensor:
     rows, heads, dim = queries.shape
     lanes, capacity = power_of_two(dim, 16), batch.capacity
     # Wider heads go fewer at a time, both in positions and in queries.
     length, run = (max(x * 128 // max(lanes, 128), 16) for x in (SPLITS[queries.dtype], TILE_ROWS))
-    places = (batch.columns[POSITIONS], None if layer.causal else batch.columns[LAST_POSITIONS])
-    biases, bias_reach = layer.distance_bias or (None, 0)
+    ends = LAST_SEEN if layer.has_two_way_runs else None if layer.causal else LAST_POSITIONS
+    places = (batch.columns[POSITIONS], ends and batch.columns[ends])
+    bias, sinks = layer.distance_bias or layer.bias_basis, layer.sinks
+    sinks = sinks if own_sinks is None else own_sinks
     splits = capacity.context // length
     workers = min(2 * device.processors // (capacity.tiles * cache.spec.kv_heads), splits)
     partial_size = rows * heads * splits * (dim + EXTRA.value)
@@ -52,25 +56,28 @@ def attend(
     partials = device.empty(partial_size if apart else 1, dtype=torch.float32)
     out = device.empty(rows, heads * dim, dtype=dtype)
     sizes = {"HEADS": heads, "DIM": dim, "LANES": lanes, "SPLIT": length}
-    sizes["WINDOW"] = layer.window or 0
+    sizes |= {"WINDOW": layer.window or 0, "AHEAD": 0 if layer.causal else layer.window or 0}
+    sizes["OWN_SINKS"] = own_sinks is not None
     device.launch(
         attend_to_splits,
         (capacity.tiles, heads * TILE_ROWS // run, workers if apart else 1),
-        *(queries, cache.data, layer.sinks, biases, batch.columns[TILES], *places),
+        *(queries, cache.data, sinks, bias and bias.values, bias_weights),
+        *(batch.columns[TILES], *places),
         *batch.paging(layer),
         *(out, partials, splits, kv_index, *cache.geometry),
         KV_HEADS=cache.spec.kv_heads,
         QUERIES=run,
         SCALE=float(layer.scale),
         CAP=float(layer.softcap or 0),
-        BIAS_REACH=bias_reach,
+        BIAS_REACH=bias.reach if bias else 0,
+        FUNCTIONS=layer.bias_basis.functions if layer.bias_basis else 0,
         num_warps=8 if dim > (128 if device.architecture == "sm_90" else 64) else 4,
         maxnreg=255,  # without this, ptxas may use only 32 registers and spill the rest
         **sizes,
     )
     if apart:
         grid = (ceil_div(rows * heads, FOLDED_TOGETHER),)
-        arguments = (partials, layer.sinks, *places, out, splits, rows)
+        arguments = (partials, sinks, *places, out, splits, rows)
         device.launch(fold_splits, grid, *arguments, QUERIES=FOLDED_TOGETHER, **sizes)
     return out
 
@@ -82,18 +89,19 @@ def seen_by(
     row: tl.tensor,
     real: tl.tensor,
     WINDOW: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> tl.tuple:
     """Each row's own position, and the first and the last that it sees.
 
-    A WINDOW of 0 means no window, and `span_ends` is None for causal attention. A row that is not
-    real sees nothing.
+    WINDOW limits the distance back, and AHEAD the distance forward; 0 means no limit. `span_ends`
+    is None for causal attention. A row that is not real sees nothing.
     """
     own = tl.load(positions + row, real, -1)
     first, last = tl.maximum(own + 1 - WINDOW, 0) if WINDOW else own * 0, own
     if span_ends is not None:
         last = tl.load(span_ends + row, real, -1)
-        if WINDOW:
-            last = tl.minimum(last, own + (WINDOW - 1))
+        if AHEAD:
+            last = tl.minimum(last, own + (AHEAD - 1))
     return own, first, last
 
 
@@ -130,6 +138,7 @@ def attend_to_splits(
     cache: tl.tensor,
     sinks: tl.tensor,
     biases: tl.tensor,
+    bias_weights: tl.tensor,
     tiles: tl.tensor,
     positions: tl.tensor,
     span_ends: tl.tensor,
@@ -151,7 +160,10 @@ def attend_to_splits(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     BIAS_REACH: tl.constexpr,
+    FUNCTIONS: tl.constexpr,
     WINDOW: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OWN_SINKS: tl.constexpr,
 ) -> None:
     """Attend over splits.
 
@@ -170,13 +182,14 @@ def attend_to_splits(
     query = row.to(tl.int64) * HEADS + head
     at, real_lane = query[:, None] * DIM + lane, real[:, None] & inside
     q = tl.load(queries + at, real_lane, 0.0)
-    own, own_first, own_last = seen_by(positions, span_ends, row, real, WINDOW)
+    own, own_first, own_last = seen_by(positions, span_ends, row, real, WINDOW, AHEAD)
     last = tl.max(own_last, 0)
     earliest = tl.min(tl.where(real, own_first, last), 0)
     table, kv_layer = blocks + tl.load(tables + first), tl.load(kv_layers + first) + kv_index
     to_values, slot_mask = (KV_HEADS << slot_bits) * DIM, (1 << slot_bits) - 1
 
-    peak, total, mixed = before_any_split(sinks, head, LANES)
+    sink = tl.where(real, query, 0) if OWN_SINKS else head
+    peak, total, mixed = before_any_split(sinks, sink, LANES)
     split = earliest // SPLIT + tl.program_id(2)
     while split * SPLIT <= last:
         seen = split * SPLIT + tl.arange(0, SPLIT)
@@ -189,7 +202,15 @@ def attend_to_splits(
 
         visible = (seen[None, :] >= own_first[:, None]) & (seen[None, :] <= own_last[:, None])
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if biases is not None:
+        if FUNCTIONS:
+            distance = seen[None, :] - own[:, None] + (BIAS_REACH - 1)
+            for nth in range(FUNCTIONS):
+                factor = tl.load(bias_weights + query * FUNCTIONS + nth, real, 0.0) * (1 / SCALE)
+                function = tl.load(
+                    biases + nth * BIAS_REACH + distance, visible & (distance >= 0), 0.0
+                )
+                scores += factor[:, None] * function
+        elif biases is not None:
             bias = biases + (head * (2 * BIAS_REACH + 1) + BIAS_REACH - own)[:, None]
             scores += tl.load(bias + seen[None, :], visible, 0.0) * (1 / SCALE)
         scores = softcap(scores * SCALE, CAP) * LOG2_E if CAP > 0 else scores * (SCALE * LOG2_E)
@@ -229,13 +250,16 @@ def fold_splits(
     SPLIT: tl.constexpr,
     QUERIES: tl.constexpr,
     WINDOW: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OWN_SINKS: tl.constexpr,
 ) -> None:
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     lane = tl.arange(0, LANES)[None, :]
     row = query // HEADS
-    _, own_first, own_last = seen_by(positions, span_ends, row, row < rows, WINDOW)
+    _, own_first, own_last = seen_by(positions, span_ends, row, row < rows, WINDOW, AHEAD)
     last = tl.max(own_last, 0)
-    peak, total, mixed = before_any_split(sinks, query % HEADS, LANES)
+    sink = tl.where(row < rows, query, 0) if OWN_SINKS else query % HEADS
+    peak, total, mixed = before_any_split(sinks, sink, LANES)
     own_start = own_first // SPLIT
     start = tl.min(tl.where(own_last >= 0, own_start, tl.max(own_start, 0)), 0)
     while start * SPLIT <= last:

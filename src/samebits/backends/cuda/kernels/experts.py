@@ -1,19 +1,22 @@
 """Mixtures of experts. Nothing here tells the host who chose what, so a graph can hold it."""
 
 import torch
+import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...ops import SIGMOID_SUM_EPS, Mixture
+from ...ops import Mixture
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
-from .functions import sigmoid
+from .functions import sigmoid, softplus
 from .matmul import Picks
 from .ranking import LOWEST, sort_key_of
 from .rowwise import ELEMENTS
 
 
-def route(device: Device, logits: torch.Tensor, mixture: Mixture) -> tuple[Picks, torch.Tensor]:
+def route(
+    device: Device, logits: torch.Tensor, mixture: Mixture, merits: torch.Tensor | None
+) -> tuple[Picks, torch.Tensor]:
     """Choose each row's experts, and return the picks and their weights.
 
     A row's picks are ranked by expert id.
@@ -26,11 +29,14 @@ def route(device: Device, logits: torch.Tensor, mixture: Mixture) -> tuple[Picks
     device.launch(
         choose_experts,
         (ceil_div(rows, together),),
-        *(logits, mixture.sigmoid_bias, mixture.scales, ranks, weights, rows),
+        *(logits, merits, mixture.bias, mixture.scales, ranks, weights, rows),
+        WEIGHTING=mixture.weighting,
+        GROUPS=mixture.groups,
+        TOP_GROUPS=mixture.top_groups,
         EXPERTS=experts,
         TOP_K=mixture.top_k,
         RENORMALISE=mixture.renormalise,
-        EPS=0.0 if mixture.sigmoid_bias is None else SIGMOID_SUM_EPS,
+        EPS=float(mixture.sum_eps),
         LANES=lanes,
         ROWS=together,
     )
@@ -51,14 +57,41 @@ def mix(
     return out
 
 
+@triton.jit
+def _without_best(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    for _ in range(COUNT):
+        keys = tl.where(keys == tl.max(keys, 1)[:, None], LOWEST, keys)
+    return keys
+
+
+@triton.jit
+def _in_best_groups(
+    merits: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """The merits, but -inf outside the best groups. A group's lanes all hold its sort key."""
+    group_merits = tl.full(merits.shape, 0, tl.float32)
+    for nth in range(GROUPS):
+        own = tl.where(group == nth, merits, float("-inf"))
+        best = tl.max(own, 1)[:, None]
+        others = tl.max(tl.where(own == best, float("-inf"), own), 1)[:, None]
+        is_tied = tl.sum((own == best).to(tl.int32), 1)[:, None] > 1
+        group_merits = tl.where(group == nth, best + tl.where(is_tied, best, others), group_merits)
+    keys = tl.where(group < GROUPS, sort_key_of(group_merits, group), LOWEST)
+    return tl.where(_without_best(keys, TOP_GROUPS) == LOWEST, merits, float("-inf"))
+
+
 @kernel
 def choose_experts(
     logits: tl.tensor,
-    sigmoid_bias: tl.tensor,
+    given_merits: tl.tensor,
+    bias: tl.tensor,
     scales: tl.tensor,
     ranks: tl.tensor,
     weights: tl.tensor,
     rows: tl.int32,
+    WEIGHTING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALISE: tl.constexpr,
@@ -72,17 +105,19 @@ def choose_experts(
     exists = expert < EXPERTS
     real = (row < rows) & exists
     merits = tl.load(logits + row * EXPERTS + expert, real, float("-inf"))
-    if sigmoid_bias is None:
+    if WEIGHTING == "softmax":
         masses = tl.exp(merits - tl.max(merits, 1)[:, None])
         masses = tl.div_rn(masses, tl.sum(masses, 1)[:, None])
     else:
-        masses = sigmoid(merits)
-        merits = masses + tl.load(sigmoid_bias + expert, exists, 0.0)
+        masses = sigmoid(merits) if WEIGHTING == "sigmoid" else tl.sqrt_rn(softplus(merits))
+        merits = masses + tl.load(bias + expert, exists, 0.0)
         masses += tl.sum(masses, 1)[:, None] * 0.0  # so that any NaN spoils the row
+    if TOP_GROUPS < GROUPS:
+        merits = _in_best_groups(merits, expert // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS)
+    if given_merits is not None:
+        merits = tl.load(given_merits + row * EXPERTS + expert, real, float("-inf"))
 
-    left = tl.where(exists, sort_key_of(merits, expert), LOWEST)
-    for _ in range(TOP_K):
-        left = tl.where(left == tl.max(left, 1)[:, None], LOWEST, left)
+    left = _without_best(tl.where(exists, sort_key_of(merits, expert), LOWEST), TOP_K)
     chosen = exists & (left == LOWEST)
     if RENORMALISE:
         masses = tl.div_rn(masses, tl.sum(tl.where(chosen, masses, 0.0), 1)[:, None] + EPS)

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...ops import ClampedSwiglu
+from ...ops import CappedSwiglu, ClampedSwiglu
 from ..matrix import CudaMatrix
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
-from .functions import clamp, gelu, gelu_tanh, sigmoid, silu
+from .functions import clamp, gelu, gelu_tanh, sigmoid, silu, softcap
 from .stored import STEP, Stored, read_weights
 
 
@@ -78,16 +78,16 @@ def linear(
     """Launch a matrix product, and add `adapted` to its sums.
 
     With `picks`, the result has a row for each pick, and `x` has one for each pick or for each
-    original row.
+    original row. A matrix by heads takes and gives a row for each head of each row.
     """
     spec = weight.spec
-    rows = picks.numbers.shape[1] if picks else len(x)
-    count = rows * picks.top_k if picks else rows
+    heads = spec.experts if spec.by_heads else 1
+    rows = picks.numbers.shape[1] if picks else len(x) // heads
+    count = rows * (picks.top_k if picks else heads)
     out = device.empty(count, spec.width, dtype=torch.float32 if spec.float32_out else x.dtype)
     rows_each, outputs = ceil_div(count, spec.experts), spec.outputs * min(spec.experts, count)
     tile = choose_tile(device, rows_each, outputs, x.dtype, spec.format is not None)
-    activation = spec.activation
-    clamping = activation if isinstance(activation, ClampedSwiglu) else ClampedSwiglu(0.0, 0.0)
+    activation, constants = _activation_of(spec.activation)
     device.launch(
         multiply,
         (ceil_div(rows, tile.rows), ceil_div(spec.outputs, tile.columns), spec.experts),
@@ -98,9 +98,11 @@ def linear(
         INPUTS=spec.inputs,
         DEPTH=weight.depth,
         FORMAT=spec.format,
-        ACTIVATION="clamped" if clamping.limit else activation,
-        ALPHA=float(clamping.alpha),
-        LIMIT=float(clamping.limit),
+        HEADS=heads,
+        ACTIVATION=activation,
+        ALPHA=constants[0],
+        LIMIT=constants[1],
+        OFFSET=constants[2],
         GATED=spec.gated,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
@@ -109,6 +111,15 @@ def linear(
         num_stages=tile.stages,
     )
     return out
+
+
+def _activation_of(activation: object) -> tuple[object, list[float]]:
+    """An activation's name, and its three constants. Capping has its two caps first."""
+    if isinstance(activation, ClampedSwiglu):
+        return "clamped", [*map(float, activation)]
+    if isinstance(activation, CappedSwiglu):
+        return "capped", [*map(float, activation), 0.0]
+    return activation, [0.0] * 3
 
 
 @triton.jit
@@ -123,6 +134,10 @@ def activate(
         x = gelu_tanh(x)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == "capped":
+        x = softcap(x, ALPHA) * sigmoid(x)
     elif ACTIVATION == "clamped":
         x = tl.where(x > LIMIT, LIMIT, x)
         x *= sigmoid(ALPHA * x)
@@ -145,9 +160,11 @@ def multiply(
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     FORMAT: tl.constexpr,
+    HEADS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -164,6 +181,9 @@ def multiply(
     if picks is not None:
         row = tl.load(picks + expert * rows + row, real_row, 0).to(tl.int64)
         source = row // sharers
+    if HEADS > 1:
+        row = row * HEADS + expert
+        source = row
     output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     stored_row, is_stored = (expert * OUTPUTS + output)[:, None], (output < OUTPUTS)[:, None]
     k = tl.arange(0, K_STEP)[None, :]
@@ -188,7 +208,9 @@ def multiply(
     if GATED:
         values, multipliers = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         if ACTIVATION == "clamped":
-            multipliers = clamp(multipliers, -LIMIT, LIMIT) + 1.0
+            multipliers = clamp(multipliers, -LIMIT, LIMIT) + OFFSET
+        elif ACTIVATION == "capped":
+            multipliers = softcap(multipliers, LIMIT)
         values = activate(values, ACTIVATION, ALPHA, LIMIT) * multipliers
         pair = (tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
         at, real = row * (OUTPUTS // 2) + pair, real_row & (pair < OUTPUTS // 2)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...batch import STATE_IN, STATE_OUT
+from ...batch import STATE_BASE, STATE_IN, STATE_OUT
 from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Convolution, Recurrence, padded_for_state
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
@@ -23,21 +23,30 @@ class Slots(NamedTuple):
     size: int
     sources: torch.Tensor  # each row's starting slot
     targets: torch.Tensor
+    bases: torch.Tensor
 
     @classmethod
     def of(cls, states: torch.Tensor, offset: int, batch: DeviceBatch) -> "Slots":
-        columns = batch.columns
-        return cls(states[:, offset:], states.shape[1], columns[STATE_IN], columns[STATE_OUT])
+        columns = (batch.columns[x] for x in (STATE_IN, STATE_OUT, STATE_BASE))
+        return cls(states[:, offset:], states.shape[1], *columns)
 
 
 def convolve(
-    device: Device, batch: DeviceBatch, slots: Slots, layer: Convolution, x: torch.Tensor
+    device: Device,
+    batch: DeviceBatch,
+    slots: Slots,
+    layer: Convolution,
+    x: torch.Tensor,
+    own_taps: torch.Tensor | None,
 ) -> torch.Tensor:
     out = device.empty(*x.shape, dtype=x.dtype)
     device.launch(
         convolve_rows,
         (ceil_div(len(x), ROWS), ceil_div(layer.width, LANES)),
-        *(*slots, batch.columns[FIRST_ROWS], x, x.stride(0), layer.weight, layer.bias, out, len(x)),
+        *(*slots, batch.columns[FIRST_ROWS], x, x.stride(0), layer.weight, layer.bias),
+        *(own_taps, out, len(x)),
+        RUNS=1 if own_taps is None else own_taps.shape[1] // layer.taps,
+        DILATION=layer.dilation,
         WIDTH=layer.width,
         PADDED=padded_for_state(layer.width),
         TAPS=layer.taps,
@@ -86,13 +95,17 @@ def convolve_rows(
     slot_size: tl.int32,
     sources: tl.tensor,
     targets: tl.tensor,
+    bases: tl.tensor,
     first_rows: tl.tensor,
     x: tl.tensor,
     x_stride: tl.int32,
     weight: tl.tensor,
     bias: tl.tensor,
+    own_taps: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
+    RUNS: tl.constexpr,
+    DILATION: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     TAPS: tl.constexpr,
@@ -111,15 +124,21 @@ def convolve_rows(
     source = tl.load(sources + row, row < rows, -1).to(tl.int64)
     target = tl.load(targets + row, row < rows, -1).to(tl.int64)
     sums = tl.full((ROWS, LANES), 0, tl.float32)
-    for tap in tl.static_range(TAPS):
-        seen = row - (TAPS - 1 - tap)
+    REACH: tl.constexpr = (TAPS - 1) * DILATION
+    own_states = states + tl.load(bases + row, row < rows, 0) + lane
+    for place in tl.static_range(REACH + 1):
+        seen = row - (REACH - place)
         in_span = tl.load(x + seen * x_stride + lane, real & (seen >= first), 0.0).to(tl.float32)
-        kept = states + source * slot_size + (seen - first + TAPS - 1) * PADDED + lane
+        kept = own_states + source * slot_size + (seen - first + REACH) * PADDED
         earlier = tl.load(kept, real & (seen < first) & (source >= 0), 0.0)
         values = tl.where(seen >= first, in_span, earlier)
-        sums += values * tl.load(weight + tap * WIDTH + lane, lane < WIDTH, 0.0)
-        if tap > 0:
-            fresh = states + target * slot_size + (tap - 1) * PADDED + lane
+        if place % DILATION == 0:
+            sums += values * tl.load(weight + place // DILATION * WIDTH + lane, lane < WIDTH, 0.0)
+            if own_taps is not None:
+                own = own_taps + (row * TAPS + place // DILATION) * RUNS + lane // (WIDTH // RUNS)
+                sums += values * tl.load(own, real, 0.0)
+        if place > 0:
+            fresh = own_states + target * slot_size + (place - 1) * PADDED
             tl.store(fresh, values, real & (target >= 0))
     sums += tl.load(bias + lane, lane < WIDTH, 0.0)
     put(out + row * WIDTH + lane, silu(sums) if SILU else sums, real)
@@ -136,6 +155,7 @@ def scan_spans(
     slot_size: tl.int32,
     sources: tl.tensor,
     targets: tl.tensor,
+    bases: tl.tensor,
     spans: tl.tensor,
     q: tl.tensor,
     q_stride: tl.int32,
@@ -178,8 +198,13 @@ def scan_spans(
     real_head = head < HEADS
     real_key, real_value = real_head & (key_lane < KEY_DIM), real_head & (column < VALUE_DIM)
     of_key, of_value = head // SHARERS * KEY_DIM + key_lane, head * VALUE_DIM + column
-    state_at, real = states + (head * KEY_DIM + key_lane) * PADDED + column, real_key & real_value
-    rate, bias = tl.load(rates + head, real_head, 0.0), tl.load(step_bias + head, real_head, 0.0)
+    state_at = states + tl.load(bases + row) + (head * KEY_DIM + key_lane) * PADDED + column
+    real = real_key & real_value
+    if rates is not None:
+        rate, bias = (
+            tl.load(rates + head, real_head, 0.0),
+            tl.load(step_bias + head, real_head, 0.0),
+        )
 
     source = tl.load(sources + row).to(tl.int64)
     state = tl.full((TOGETHER, KEY_LANES, COLUMNS), 0, tl.float32)
@@ -189,9 +214,14 @@ def scan_spans(
         query = tl.load(q + row * q_stride + of_key, real_key, 0.0).to(tl.float32)
         key = tl.load(k + row * k_stride + of_key, real_key, 0.0).to(tl.float32)
         value = tl.load(v + row * v_stride + of_value, real_value, 0.0).to(tl.float32)
-        step = tl.load(steps + row * steps_stride + head, real_head, 0.0).to(tl.float32)
-        step = clamp(softplus(step + bias), least_step, most_step)
-        state *= tl.exp(step * rate)
+        if rates is None:
+            state *= tl.exp(
+                tl.load(steps + row * steps_stride + of_key, real_key, 0.0).to(tl.float32)
+            )
+        else:
+            step = tl.load(steps + row * steps_stride + head, real_head, 0.0).to(tl.float32)
+            step = clamp(softplus(step + bias), least_step, most_step)
+            state *= tl.exp(step * rate)
         if DELTA_RULE:
             query *= inverse_root(_over_keys(query * query) + EPS) * KEY_DIM**-0.5
             key *= inverse_root(_over_keys(key * key) + EPS)

@@ -1,16 +1,16 @@
 """Kernels that treat each row on its own. How many rows share a program depends on the width."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...ops import Constant, MatrixSpec, Norm, Pointwise
+from ...ops import ByColumn, Constant, MatrixSpec, Norm, Pointwise
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
-from .functions import sigmoid, silu, softcap
+from .functions import sigmoid, silu, softcap, softplus
 from .stored import STEP, Stored, depth_of, read_weights
 
 ELEMENTS = 2048  # in one program, unless a norm's row has more
@@ -26,7 +26,7 @@ def embed(
 ) -> torch.Tensor:
     out = device.empty(len(ids), spec.inputs, dtype=dtype)
     stored = {"DEPTH": depth_of(spec.inputs, spec.format), "FORMAT": spec.format}
-    _by_rows(device, look_up, out, STEP, table, ids, float(scale), **stored)
+    by_rows(device, look_up, out, STEP, table, ids, float(scale), **stored)
     return out
 
 
@@ -37,7 +37,7 @@ def norm(
     groups = out.view(-1, spec.width // spec.groups)
     arguments = (x, spec.weight, spec.bias, residual, float(spec.eps))
     settings = {"GROUPS": spec.groups, "CENTRED": spec.centred}
-    _by_rows(device, normalise, groups, spec.width, *arguments, **settings)
+    by_rows(device, normalise, groups, spec.width, *arguments, **settings)
     return out
 
 
@@ -51,8 +51,10 @@ def pointwise(
 ) -> torch.Tensor:
     out = device.empty(*x.shape, dtype=dtype)
     second = (None, 0, 0) if y is None else (y, y.stride(0), int(y.shape[1] > 1))
+    if kind in get_args(ByColumn):
+        second, constant = (constant, 0, 1), 0.0
     constants = (constant, 0.0) if isinstance(constant, torch.Tensor) else (None, float(constant))
-    _by_rows(device, combine, out, ELEMENTS, x, x.stride(0), *second, *constants, KIND=kind)
+    by_rows(device, combine, out, ELEMENTS, x, x.stride(0), *second, *constants, KIND=kind)
     return out
 
 
@@ -66,11 +68,11 @@ def copy(
 ) -> torch.Tensor:
     """Copy these rows and columns, by default all of them."""
     out = device.empty(len(x if rows is None else rows), x.shape[1], dtype=dtype)
-    _by_rows(device, gather, out, ELEMENTS, x, rows, columns, STRIDE=x.stride(0))
+    by_rows(device, gather, out, ELEMENTS, x, rows, columns, STRIDE=x.stride(0))
     return out
 
 
-def _by_rows(
+def by_rows(
     device: Device, function: Any, out: torch.Tensor, most: int, *arguments: Any, **named: Any
 ) -> None:
     """Launch a row-wise kernel, with about `most` columns at most in each program."""
@@ -83,7 +85,7 @@ def _by_rows(
 
 
 @triton.jit
-def _own_elements(
+def own_elements(
     rows: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
@@ -114,7 +116,7 @@ def look_up(
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, lane, real = _own_elements(rows, WIDTH, LANES, ROWS)
+    row, lane, real = own_elements(rows, WIDTH, LANES, ROWS)
     source = tl.load(ids + row, row < rows, -1).to(tl.int64)
     values = read_weights(
         table, source, source >= 0, tl.program_id(1) * LANES, DEPTH, LANES, FORMAT
@@ -138,7 +140,7 @@ def normalise(
     ROWS: tl.constexpr,
 ) -> None:
     """Normalise rows. Each group of columns counts as a row."""
-    row, lane, real = _own_elements(rows, WIDTH, LANES, ROWS)
+    row, lane, real = own_elements(rows, WIDTH, LANES, ROWS)
     at, column = row * WIDTH + lane, row % GROUPS * WIDTH + lane
     values = tl.load(x + at, real, 0.0).to(tl.float32)
     if CENTRED:
@@ -168,7 +170,7 @@ def combine(
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, lane, real = _own_elements(rows, WIDTH, LANES, ROWS)
+    row, lane, real = own_elements(rows, WIDTH, LANES, ROWS)
     values = tl.load(x + row * x_stride + lane, real, 0.0).to(tl.float32)
     if y is not None:
         other = tl.load(y + row * y_stride + lane * y_step, real, 0.0).to(tl.float32)
@@ -176,8 +178,15 @@ def combine(
         other = tl.load(constants)
     else:
         other = constant
-    if KIND == "add":
+    if KIND == "add" or KIND == "shift" or KIND == "shift_columns":
         values += other
+    elif KIND == "sigmoid":
+        values = sigmoid(values) * other
+    elif KIND == "softplus":
+        values = softplus(values)
+    elif KIND == "signed_root":
+        root = tl.sqrt_rn(tl.maximum(tl.abs(values), other))
+        values = tl.where(values > 0, root, tl.where(values < 0, -root, values))
     elif KIND == "softcap":
         values = softcap(values, other)
     elif KIND == "sigmoid_gate":
@@ -201,7 +210,7 @@ def gather(
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, lane, real = _own_elements(rows, WIDTH, LANES, ROWS)
+    row, lane, real = own_elements(rows, WIDTH, LANES, ROWS)
     source, column = row, lane
     if row_indices is not None:
         source = tl.load(row_indices + row, row < rows, 0).to(tl.int64)

@@ -8,7 +8,18 @@ import numpy as np
 import torch
 
 from ....util.integers import ceil_div
-from ...batch import POSITIONS, STATE_IN, STATE_OUT, WANTED, Batch, CacheGroup, Column, Paging
+from ...batch import (
+    LAST_SEEN,
+    POSITIONS,
+    STATE_IN,
+    STATE_OUT,
+    WANTED,
+    Batch,
+    CacheGroup,
+    Column,
+    Paging,
+)
+from ...entries import Entries
 from ...ops import Array, Attention
 from ...shapes import StageTrace
 from .jit import power_of_two
@@ -21,7 +32,7 @@ TILES, SPANS = (Column(name, length="tiles", width=2) for name in ("tiles", "spa
 FIRST_ROWS, LAST_POSITIONS = Column("first_rows"), Column("last_positions")
 # The id of each row's adapter, in two words.
 ADAPTERS, WANTED_ADAPTERS = Column("adapters", width=2), Column("adapters", None, "wanted", 2)
-PADDED_WITH_MINUS_ONE = {POSITIONS, LAST_POSITIONS, STATE_IN, STATE_OUT}
+PADDED_WITH_MINUS_ONE = {POSITIONS, LAST_POSITIONS, LAST_SEEN, STATE_IN, STATE_OUT}
 
 
 class Capacity(NamedTuple):
@@ -44,7 +55,7 @@ class DeviceBatch(NamedTuple):
     capacity: Capacity
     columns: dict[Column, torch.Tensor]
 
-    def paging(self, layer: Attention) -> list[torch.Tensor]:
+    def paging(self, layer: Attention | Entries) -> list[torch.Tensor]:
         """The rows' KV layers and tables, and the blocks."""
         return [self.columns[x] for x in Paging.of(CacheGroup.of(layer))]
 

@@ -1,4 +1,4 @@
-"""Qwen3.5's image encoder. It takes a whole image of any size as one tile."""
+"""The image encoder of Qwen3-VL and Qwen3.5. It takes a whole image of any size as one tile."""
 
 import math
 
@@ -18,11 +18,13 @@ DEFAULTS = {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "de
 EPS = 1e-6
 
 
-class Qwen35Tower(Tower):
+class QwenTower(Tower):
+    """Qwen3.5's encoder, of which only the last layer reaches the text model."""
+
     def __init__(self, whole: Settings, weights: Weights, width: int) -> None:
         config = whole.section("vision_config").with_defaults(**DEFAULTS)
         config.require(in_channels=3, out_hidden_size=width)
-        config.forbid("deepstack_visual_indexes")
+        self.taps = self.read_taps(config)
         heads = config.size("num_heads")
         self.sizes = read_sizes(config.with_values(vocab_size=1, num_attention_heads=heads))
         self.hidden = hidden = self.sizes.hidden
@@ -39,10 +41,15 @@ class Qwen35Tower(Tower):
             for index in range(config.size("depth"))
         ]
         self.norm, merged = visual.layer_norm("merger.norm", hidden, EPS), hidden * self.merge**2
-        self.merger = Mlp(
-            up=visual.linear({"merger.linear_fc1": merged}, merged, bias=True, activation="gelu"),
-            down=visual.linear({"merger.linear_fc2": width}, merged, bias=True),
-        )
+        self.merger = _read_merger(visual.under("merger"), merged, width)
+        mergers = [visual.under(f"deepstack_merger_list.{nth}") for nth in range(len(self.taps))]
+        self.tap_mergers = [
+            (x.layer_norm("norm", merged, EPS), _read_merger(x, merged, width)) for x in mergers
+        ]
+
+    def read_taps(self, config: Settings) -> list[int]:
+        config.forbid("deepstack_visual_indexes")
+        return []
 
     def read_layer(self, config: Settings, weights: Weights) -> Layer:
         sizes, hidden = self.sizes, self.sizes.hidden
@@ -63,8 +70,27 @@ class Qwen35Tower(Tower):
         stretched = _stretch(self._positions, coordinates[0].max() + 1).swapaxes(0, 1)
         return _stretch(stretched, coordinates[1].max() + 1)[coordinates[1], coordinates[0]]
 
-    def project(self, ops: Ops, x: Tensor) -> tuple[Tensor]:
-        return (self.merger(ops, x),)
+    def project(self, ops: Ops, *squares: Tensor) -> tuple[Tensor, ...]:
+        tapped = zip(squares[1:], self.tap_mergers, strict=True)
+        return self.merger(ops, squares[0]), *(mlp(ops, ops.norm(x, n)) for x, (n, mlp) in tapped)
+
+
+class Qwen3VlTower(QwenTower):
+    """Qwen3-VL's encoder, of which some inner layers reach the text model too."""
+
+    def read_taps(self, config: Settings) -> list[int]:
+        key = "deepstack_visual_indexes"
+        taps = list(config.with_defaults(**{key: [8, 16, 24]}).sizes(key))
+        if taps != sorted(set(taps)) or max(taps, default=0) >= config.size("depth"):
+            config.refuse(key, "; it must list layers of the encoder in rising order")
+        return taps
+
+
+def _read_merger(weights: Weights, merged: int, width: int) -> Mlp:
+    return Mlp(
+        up=weights.linear({"linear_fc1": merged}, merged, bias=True, activation="gelu"),
+        down=weights.linear({"linear_fc2": width}, merged, bias=True),
+    )
 
 
 def _stretch(grid: Array, length: int) -> Array:
