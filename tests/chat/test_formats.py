@@ -28,6 +28,7 @@ INVOKING = """{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.conte
 {{- value if value is string else value | tojson }}</TAGparameter>
 {% endfor %}</TAGinvoke>
 {% endfor %}</TAGSECTION>{% endif %}{% endfor %}{{ "assistant:" if add_generation_prompt }}"""
+INVOKING = INVOKING.replace("m in messages", 'm in messages if m.role != "developer"')
 # These have the habits of templates that trl lacks.
 OWN = {
     "nine characters": """{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}

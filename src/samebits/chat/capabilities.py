@@ -110,6 +110,11 @@ class TemplateCapabilities:
         return self._shows("@told", [_say("system", "@told"), _say("user")])
 
     @cached_property
+    def takes_developer(self) -> bool:
+        """Whether a developer message is rendered. A template may name the role, yet drop it."""
+        return self._shows("@told", [_say("developer", "@told"), _say("user")])
+
+    @cached_property
     def takes_later_system(self) -> bool:
         """Whether a later system message is rendered in its place.
 

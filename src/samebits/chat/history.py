@@ -179,6 +179,8 @@ def _adapt_instructions(
     messages: list[Message], capabilities: TemplateCapabilities
 ) -> Iterator[Message]:
     """Turn the system messages that a template would refuse into user messages."""
+    if not capabilities.takes_developer:
+        messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
     roles = ("system", "developer")
     leading = list(itertools.takewhile(lambda message: message["role"] in roles, messages))
     others = messages[len(leading) :]
