@@ -32,7 +32,7 @@ def race(engines, prompts, tokens):
 
     for name, llm in engines.items():
         for i, (prompt, fields) in enumerate(prompts):
-            params = SamplingParams(max_tokens=tokens, seed=i, **{"temperature": 0} | fields)
+            params = SamplingParams(max_tokens=tokens, **{"temperature": 0, "seed": i} | fields)
             llm.engine.add_request(str(i), prompt, params)
         while len(outputs[name]) < len(prompts):
             step(name)

@@ -9,6 +9,7 @@ from hypothesis.internal.conjecture import providers
 from support.checkpoints import LOOPED, REAL, TINY, write_model
 from support.families import CONFIGS, COSTLY, save_family
 from support.goldens import HIDDEN, INNER
+from support.heads import add_mtp, write_eagle3
 from support.images import VISION, save_vision_family
 from support.pooling import ENCODERS, save_with_head
 
@@ -54,7 +55,10 @@ def pytest_sessionfinish():
 
 
 class Folders(dict):
-    """A tiny checkpoint of each family, or "wide FAMILY", and a "stranger": another Llama."""
+    """A tiny checkpoint of each family, and a "stranger": another Llama.
+
+    There are also "wide FAMILY", "FAMILY with mtp" and "eagle3 for FAMILY".
+    """
 
     def __init__(self, factory):
         super().__init__({family: TINY / family for family in LOOPED})
@@ -63,7 +67,11 @@ class Folders(dict):
     def __missing__(self, name):
         family, folder = name.removeprefix("wide "), self.factory.mktemp("model")
         sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER} if family != name else {}
-        if family in CONFIGS:
+        if (target := name.removeprefix("eagle3 for ")) != name:
+            self[name] = write_eagle3(folder, self[target])
+        elif (target := name.removesuffix(" with mtp")) != name:
+            self[name] = add_mtp(save_family(folder, target), CONFIGS[target])
+        elif family in CONFIGS:
             self[name] = save_family(folder, family, **sizes)
         elif family in VISION:
             self[name] = save_vision_family(folder, family)

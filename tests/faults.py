@@ -289,7 +289,7 @@ FAULTS = {
         "comparison/page.py", "autoescape=True", "autoescape=False", "tests/comparison"
     ),
     "listed tokens are scored in the first row": Fault(
-        "execution/executor.py",
+        "execution/reading.py",
         "logits[[row] * len(ids)]",
         "logits[[0] * len(ids)]",
         "tests/execution/test_scoring.py",

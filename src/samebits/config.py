@@ -33,14 +33,14 @@ CHECKING_DRAFTS: dict[str, Any] = {
 class SpeculativeConfig:
     num_speculative_tokens: Annotated[int, Interval(ge=1, le=64)] = 8
     """Most drafts for one sequence in one step."""
-    method: Literal["ngram", "draft_model", "self", "quantized", "prediction", "none"] = (
-        "draft_model"
-    )
+    method: Literal[
+        "ngram", "mtp", "eagle3", "draft_model", "self", "quantized", "prediction", "none"
+    ] = "draft_model"
     """Where drafts come from. Default: draft_model if a model is given, and otherwise ngram."""
     adaptive: bool = True
     """Draft only as many as acceptance and the step's cost repay."""
     model: str | None = None
-    """For draft_model: a smaller model with the same tokenizer."""
+    """For draft_model: a smaller model with the same tokenizer. For eagle3: the head."""
     draft_loops: PositiveInt | None = None
     """For self: the loops that make a draft. Default: half of them."""
     prompt_lookup_min: PositiveInt | None = None
@@ -50,13 +50,16 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        owners = {"model": "draft_model", "draft_loops": "self"}
+        owners = {"draft_loops": "self"}
+        owners |= {"model": "eagle3" if self.method == "eagle3" else "draft_model"}
         owners |= {"prompt_lookup_min": "ngram", "prompt_lookup_max": "ngram"}
         for name, method in owners.items():
             if getattr(self, name) is not None and self.method != method:
                 raise ValueError(f"{name} belongs to the method {method}, not to {self.method}")
-        if self.method == "draft_model" and not self.model:
-            raise ValueError("speculative_config needs a model, or another method than draft_model")
+        if self.method in ("draft_model", "eagle3") and not self.model:
+            raise ValueError(
+                f"speculative_config needs a model, or another method than {self.method}"
+            )
         if exceeds(self.prompt_lookup_min, self.prompt_lookup_max):
             raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
 
@@ -207,7 +210,7 @@ class EngineConfig:
     """Tokens of encoded images that are kept for later requests."""
 
     speculative_config: SpeculativeConfig | None = None
-    """As in '{"method": "quantized"}'. Default: ngram, unless the budget is fixed."""
+    """As in '{"method": "quantized"}'. Default, unless the budget is fixed: mtp, or ngram."""
 
     trace_file: str | None = None
     """Record every step here, for `samebits timeline`."""

@@ -75,7 +75,7 @@ def test_a_step_that_fails_after_a_hit_loses_no_score(llm, tiny, monkeypatch):
     prompt = [*SHOTS, *random_tokens(9, 1)]
     llm.engine.add_request("a", ids(prompt), scoring())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(llm.engine.parts.executor, "_sample", lambda *_: 1 / 0)
+        patch.setattr(llm.engine.parts.executor._reader, "_sample", lambda *_: 1 / 0)
         llm.engine.step()
     output = drain(llm.engine)[0]["a"]
     assert output.num_cached_tokens == 40

@@ -11,6 +11,7 @@ from support.schedules.driver import check_example
 from support.schedules.scenarios import (
     Scenario,
     adapter_scenarios,
+    head_scenarios,
     hybrid_scenarios,
     image_scenarios,
     mixed_scenarios,
@@ -99,3 +100,10 @@ def test_nor_that_of_an_adapter(name, folders, tmp_path):
 @pytest.mark.parametrize("name", mixed_scenarios())
 def test_nor_any_mixture_of_features(name, folders, tmp_path):
     check(mixed_scenarios()[name], MIXED, folders, tmp_path, examples=6)
+
+
+@pytest.mark.parametrize("name", head_scenarios())
+@pytest.mark.parametrize("examples", [2, pytest.param(8, marks=pytest.mark.full)])
+def test_nor_a_draft_head(name, folders, tmp_path, examples):
+    scale = replace(Scale(), adapters=MIXED.adapters, interludes=MIXED.interludes)
+    check(head_scenarios()[name], scale, folders, tmp_path, examples)

@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 from .checkpoints import BF16, DATA, TINY, edit_json, edit_tensors, read_tensors, rename_tensors
 from .families import BASE, CONFIGS, COSTLY, MROPE, YARN, as_transformers_config, auto_class
+from .heads import MTP_FAMILIES, add_mtp
 from .images import ID, VISION, save_vision_files
 from .low_bit import random_rows
 from .pooling import ENCODERS
@@ -109,6 +110,8 @@ ORIGINALS |= {
     "deepseek_v4": CONFIGS["deepseek_v4"]
     | {"n_routed_experts": 4, "q_lora_rank": 32, "o_lora_rank": 16, "compress_rate_hca": 128},
 }
+# Each also has a file NAME-mtp, with a draft head. llama.cpp leaves out DeepSeek 3's and 4's.
+WITH_MTP = [x for x in MTP_FAMILIES if x not in ("deepseek_v3", "deepseek_v4", "qwen3_5_moe")]
 FUSED = ("qwen2", "qwen3_5_moe")  # converted with --fuse-qkv and --fuse-gate-up-exps
 
 
@@ -127,12 +130,15 @@ def save_original(folder, name):
     """Save a tiny original. Its weights take few values, so that the files compress well."""
     import transformers
 
+    name, has_mtp, _ = name.partition("-mtp")
     config = {key: SIZES.get(key, x) if x else x for key, x in ORIGINALS[name].items()}
     if name.startswith("granite"):
         del config["head_dim"]
     model_config = as_transformers_config(config)
     auto = transformers.AutoModel if name == "bert" else auto_class(model_config)
     auto.from_config(model_config).save_pretrained(folder)
+    if has_mtp:
+        add_mtp(folder, config)
     _coarsen(folder)
     written = json.loads((folder / "config.json").read_text())
     if name in COSTLY or name == "nemotron_h_moe":
@@ -289,7 +295,7 @@ def _convert(name, folder):
         "VLlama3ForCausalLM" if name == "idefics3" else architecture
     )
     family.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
-    family.no_mtp = True
+    family.no_mtp = not name.endswith("-mtp")
     options = dict.fromkeys(("fuse_qkv", "fuse_gate_up_exps"), name in FUSED)
     if name == "nemotron_h":  # transformers' defaults would make it one of experts
         options["hparams"] = json.loads((folder / "config.json").read_text())
@@ -308,7 +314,7 @@ def _make(name):
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for name in sys.argv[1:] or (*ORIGINALS, *VISION):
+    for name in sys.argv[1:] or (*ORIGINALS, *VISION, *(f"{x}-mtp" for x in WITH_MTP)):
         # One conversion changes the converter's tables for the next, so each gets a process.
         (process := multiprocessing.Process(target=_make, args=(name,))).start()
         process.join()

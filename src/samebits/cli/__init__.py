@@ -22,6 +22,7 @@ from .run_batch import run_batch
 from .serve import serve
 from .spellings import plain_arguments
 from .timeline import timeline
+from .train_drafter import train_drafter
 from .verify import verify
 
 app = App(
@@ -31,7 +32,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 GROUPS: dict[str, tuple[Any, ...]] = {
-    "Run a model": (generate, chat, serve, run_batch),
+    "Run a model": (generate, chat, serve, run_batch, train_drafter),
     "Downloads": (pull, prepare, list_downloads, rm),
     "Recorded episodes": (episodes, show, replay, fork, diff, forget),
     "Check and measure": (compare, audit, verify, bench, timeline),

@@ -7,8 +7,9 @@ import ray
 from ray import serve
 
 from ..backends.cpu.backend import CpuBackend
-from ..config import EngineConfig, SpeculativeConfig
+from ..config import EngineConfig
 from ..loading.model import find_checkpoint, pinned, resolve
+from ..loading.speculation import for_prefill_only
 from ..server.options import ServerOptions
 from ..util import checks, host
 from ..util.fields import take_fields
@@ -89,8 +90,7 @@ class ClusterPlan:
 
         pools = {"decode": pool("decode", cluster.replicas, config)}
         if cluster.prefill_replicas:
-            plain = replace(config, speculative_config=SpeculativeConfig(method="none"))
-            pools["prefill"] = pool("prefill", cluster.prefill_replicas, plain)
+            pools["prefill"] = pool("prefill", cluster.prefill_replicas, for_prefill_only(config))
         threshold = cluster.prefill_threshold or PREFILL_THRESHOLD
         return serve.deployment(
             name="ingress",

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backends.ops import Array
 from ..engine.core import Engine
-from ..execution.executor import HEAD_ROWS
+from ..execution.reading import HEAD_ROWS
 from ..intake.checked import CheckedPooling, CheckedPrompt, CheckedRequest
 
 TOP = 128

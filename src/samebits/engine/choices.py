@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..execution.executor import SpanResult
+from ..execution.reading import SpanResult
 from ..execution.sampler import Sampler
 from ..grammars.cursor import GrammarCursor
 from ..scheduling.sequence import Sequence

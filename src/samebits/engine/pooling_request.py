@@ -8,7 +8,8 @@ import numpy as np
 from ..backends.ops import Adapter, Array
 from ..checkpoints.config.pooling import modes_of
 from ..config import EngineConfig
-from ..execution.executor import Executor, SpanResult
+from ..execution.executor import Executor
+from ..execution.reading import SpanResult
 from ..intake.checked import CheckedPooling, ModelInfo
 from ..intake.vectors import activate, finish, fold
 from ..outputs import PoolingOutput, PoolingRequestOutput

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 
-from ..execution.executor import SpanResult
+from ..execution.reading import SpanResult
 from ..scheduling.plan import Plan
 
 

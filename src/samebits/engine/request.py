@@ -9,7 +9,7 @@ from ..backends.draws import NO_CHOICE, NOT_FINITE, Score
 from ..backends.ops import Adapter
 from ..chat.thinking_budget import BudgetCursor
 from ..config import EngineConfig
-from ..execution.executor import Sampled, SpanResult
+from ..execution.reading import Sampled, SpanResult
 from ..execution.sampler import Sampler
 from ..grammars.compiler import CompiledGrammar
 from ..grammars.cursor import GrammarCursor, GrammarState

@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from ..backends.base import HostJob
-from ..execution.executor import SpanResult
+from ..execution.reading import SpanResult
 from ..intake.checked import ModelInfo
 from ..loading.startup import EngineParts
 from ..scheduling.plan import Plan
@@ -53,9 +53,8 @@ class Stepper:
                 plan.spans, plan.tiles.values(), partial(self._catch_up, meanwhile)
             )
             with HeldInterrupts():
-                seconds = executor.full_depth_seconds(time.perf_counter() - began)
-                if self.flying and seconds is not None:
-                    parts.planner.measure(self.flying, seconds)
+                if timed := executor.timing(self.flying, time.perf_counter() - began):
+                    parts.planner.measure(*timed)
                 if self._trace:
                     self._trace.step(began, plan, results)
                 accepted = sum(self._commit(result, info) for result in results)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import EngineConfig
-from ..execution.executor import SpanResult
+from ..execution.reading import SpanResult
 from ..scheduling.plan import Plan
 from ..util.files import open_exclusively, open_text
 

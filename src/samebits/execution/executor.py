@@ -1,17 +1,15 @@
-"""Runs spans and reads their tokens, logprobs and pooled rows out of the rows that land."""
+"""Runs spans: it adds their images and drafts, and returns their results as they land."""
 
 import time
-from collections import abc
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backends.base import HostJob
-from ..backends.draws import Draw, Score
-from ..backends.ops import MAX_HISTORY, Array, Tensor
+from ..backends.ops import MAX_HISTORY, Tensor
+from ..layers.taps import Taps
 from ..scheduling.cache.scores import ScoreIndex
 from ..scheduling.draft_lengths import Offer
 from ..scheduling.sequence import Sequence, Span, Tile
@@ -19,51 +17,17 @@ from .drafting.base import Drafter, Proposal
 from .encoder import ImageEncoder, locate
 from .flight import NEVER, Flight
 from .kept_scores import KeptScores
-from .runner import Runner, index_of
+from .reading import Logits, Reader, SpanResult
+from .runner import Runner
 from .sampler import Sampler
 
-HEAD_ROWS = 64  # rows of logits that exist at once, however long a scored prompt is
 
+class Computed(NamedTuple):
+    """The positions that a step has computed for good: a span's known ones, and its kept drafts."""
 
-class Sampled(NamedTuple):
-    token: int
-    depth: int
-    score: Score | None
-    candidates: list[int] | None = None  # the tokens that sampling chose among
-    listed: abc.Sequence[Score] = ()  # the scores of the request's `logprob_token_ids`
-
-
-@dataclass(slots=True)
-class SpanResult:
     span: Span
-    sampler: Sampler | None  # None for a pooled span
-    drafts: list[int] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)  # one for each row that may be sampled
-    sampled: list[Sampled] = field(default_factory=list)  # ends at the first rejected draft
-    prompt_scores: list[Score] = field(default_factory=list)
-    rows: Array | None = None  # the rows to pool
-
-    @property
-    def accepted(self) -> int:
-        return sum(x.token == draft for x, draft in zip(self.sampled, self.drafts, strict=False))
-
-
-class _Scoring(NamedTuple):
-    row: int
-    result: SpanResult
-    token: int
-    top: int | None
-
-
-class _Sampling(NamedTuple):
-    row: int
-    result: SpanResult
-    draw: Draw
-    depth: int
-    top: int | None
-
-
-Task = TypeVar("Task", _Scoring, _Sampling)
+    tokens: list[int]
+    tapped: list[Tensor]  # each tap's rows, which the next step overwrites
 
 
 class Executor:
@@ -78,11 +42,14 @@ class Executor:
         self.kept_scores = KeptScores(scores, runner)
         self._side_seconds = 0.0  # time that the latest run spent on drafts and images
         self._samplers: dict[Sequence, Sampler] = {}
-        self._backend, self._vocab = runner.backend, runner.vocab
+        self._backend, self._reader = runner.backend, Reader(runner, self.kept_scores)
         self._pending: dict[Flight, SpanResult] = {}
-        config = runner.config
-        self._scores_processed = config.logprobs_mode == "processed_logprobs"
-        self._returns_masks = config.return_sampling_mask
+        self._observer: Callable[[list[Computed]], None] | None = None
+
+    def watch(self, taps: Taps, observer: Callable[[list[Computed]], None]) -> None:
+        """Show the observer these taps of every position, before its span is committed."""
+        self.runner.tap(taps)
+        self._observer = observer
 
     def add(self, seq: Sequence, sampler: Sampler) -> None:
         """Register a sequence that generates. Any other sequence is pooled."""
@@ -103,32 +70,15 @@ class Executor:
 
         `meanwhile` is host work that should overlap with the kernels. It is called at least once.
         """
-        started = {_flight(span): SpanResult(span, self._samplers.get(span.seq)) for span in spans}
-        if tiles or not (started or self._pending):  # encoding would delay it for long
-            meanwhile()
-        began = time.perf_counter()
-        self._add_images(started, tiles)
-        self._add_drafts(started)
-        self._side_seconds = time.perf_counter() - began
-        self._pending |= started
-        if not self._pending:
+        if not (launched := self._launch(spans, tiles, meanwhile)):
             return []
+        return self._land(*launched, self.runner.tapped, self._reader.sampled_logits(*launched))
 
-        def host_work() -> None:
-            meanwhile()
-            for result in started.values():
-                _add_draws(result)
-
-        flights, hidden = self.runner.run(list(started), host_work)
-        landed = {flight: self._pending.pop(flight) for flight in flights}
-        self._read_out(landed, hidden)
-        return list(landed.values())
-
-    def full_depth_seconds(self, elapsed: float) -> float | None:
-        """The latest run's time in the model, scaled to all loops. None if it made no pass."""
-        if not self.runner.passes:
+    def timing(self, flying: list[Span], elapsed: float) -> tuple[list[Span], float] | None:
+        """The spans that the latest run has timed, and their time in the model at full depth."""
+        if not (flying and (passes := self.runner.passes)):
             return None
-        return (elapsed - self._side_seconds) * max(self.runner.loops / self.runner.passes, 1)
+        return flying, (elapsed - self._side_seconds) * max(self.runner.loops / passes, 1)
 
     def clear(self) -> None:
         """Drop every span that is in flight."""
@@ -155,6 +105,43 @@ class Executor:
     def close(self) -> None:
         self._backend.close()
 
+    def _launch(
+        self, spans: list[Span], tiles: Collection[Tile], meanwhile: HostJob
+    ) -> tuple[dict[Flight, SpanResult], Tensor] | None:
+        """Start these spans. Returns those that land next and their wanted rows, if any do."""
+        started = {_flight(span): SpanResult(span, self._samplers.get(span.seq)) for span in spans}
+        if tiles or not (started or self._pending):  # encoding would delay it for long
+            meanwhile()
+        began = time.perf_counter()
+        self._add_images(started, tiles)
+        self._add_drafts(started)
+        self._side_seconds = time.perf_counter() - began
+        self._pending |= started
+        if not self._pending:
+            return None
+
+        def host_work() -> None:
+            meanwhile()
+            for result in started.values():
+                _add_draws(result)
+
+        flights, hidden = self.runner.run(list(started), host_work)
+        return {flight: self._pending.pop(flight) for flight in flights}, hidden
+
+    def _land(
+        self,
+        landed: dict[Flight, SpanResult],
+        hidden: Tensor,
+        tapped: list[Tensor],
+        logits: Iterable[Logits],
+    ) -> list[SpanResult]:
+        self._reader.read(landed, hidden, logits)
+        if self._observer:
+            began = time.perf_counter()
+            self._observer(list(_computed(landed, tapped)))
+            self._side_seconds += time.perf_counter() - began
+        return list(landed.values())
+
     def _add_images(self, started: dict[Flight, SpanResult], tiles: Iterable[Tile]) -> None:
         if self.encoder:
             for tile in tiles:
@@ -173,109 +160,13 @@ class Executor:
             for proposal in proposals:
                 started[proposal.flight].drafts = proposal.drafts
 
-    def _read_out(self, landed: dict[Flight, SpanResult], hidden: Tensor) -> None:
-        scoring: list[_Scoring] = []
-        sampling: list[_Sampling] = []
-        pooling: list[tuple[range, SpanResult]] = []
-        scored: list[tuple[range, SpanResult]] = []
-        kept_rows: list[Array] = []
-        rows = range(0)
-        for flight, result in landed.items():
-            seq, sampler = result.span.seq, result.sampler
-            rows = range(rows.stop, rows.stop + len(flight.wanted))
-            if not sampler:
-                pooling.append((rows, result))
-                continue
-            if seq.scored_top is not None:
-                scored.append((rows, result))
-                if skipped := self.kept_scores.skipped(result.span):
-                    row, token = len(hidden) + len(kept_rows), seq.tokens[flight.start]
-                    scoring.append(_Scoring(row, result, token, seq.scored_top))
-                    result.prompt_scores = skipped[0]
-                    kept_rows.append(skipped[1])
-            for row, flight_row in zip(rows, flight.wanted, strict=True):
-                following = flight.start + flight_row + 1
-                if following < len(seq.tokens):
-                    scoring.append(_Scoring(row, result, seq.tokens[following], seq.scored_top))
-                    continue
-                if following - len(seq.tokens) == len(result.draws):
-                    break
-                draw, top = result.draws[following - len(seq.tokens)], sampler.top_logprobs
-                sampling.append(_Sampling(row, result, draw, flight.depths[flight_row], top))
-        self._pool(pooling, hidden)
-        if kept_rows:
-            hidden = self._backend.concat([hidden, self._backend.upload(np.stack(kept_rows))])
-        for prompts, logits in self._with_logits(scoring, hidden):
-            self._score_prompts(prompts, logits)
-        for rows, result in scored:
-            self.kept_scores.keep(result.span, result.prompt_scores, hidden, rows.stop)
-        for draws, logits in self._with_logits(sampling, hidden):
-            self._sample(draws, logits)
 
-    def _pool(self, tasks: list[tuple[range, SpanResult]], hidden: Tensor) -> None:
-        if wanted := [row for rows, _ in tasks for row in rows]:
-            adapters = [result.span.seq.adapter for rows, result in tasks for _ in rows]
-            pooled = hidden if len(wanted) == len(hidden) else hidden[wanted]
-            values = self.runner.read_rows(pooled, adapters)
-            for rows, result in tasks:
-                result.rows, values = values[: len(rows)], values[len(rows) :]
-
-    def _with_logits(
-        self, tasks: list[Task], hidden: Tensor
-    ) -> Iterator[tuple[list[Task], Tensor]]:
-        for start in range(0, len(tasks), HEAD_ROWS):
-            some = tasks[start : start + HEAD_ROWS]
-            adapters = [task.result.span.seq.adapter for task in some]
-            yield some, self.runner.logits(hidden[index_of([task.row for task in some])], adapters)
-
-    def _score_prompts(self, tasks: list[_Scoring], logits: Tensor) -> None:
-        tops = [task.top for task in tasks]
-        scores = self._score(logits, [task.token for task in tasks], tops)
-        for task, score in zip(tasks, scores, strict=True):
-            assert score
-            task.result.prompt_scores.append(score)
-
-    def _sample(self, tasks: list[_Sampling], logits: Tensor) -> None:
-        draws = [task.draw for task in tasks]
-        tokens = self._backend.sample(logits, self._vocab, draws)
-        tops = [task.top if token >= 0 else None for task, token in zip(tasks, tokens, strict=True)]
-        candidates: list[list[int] | None] = [None] * len(tasks)
-        if self._scores_processed or self._returns_masks:
-            processed = self._backend.process(logits, self._vocab, draws)
-            logits = processed if self._scores_processed else logits
-            if self._returns_masks:
-                candidates = self._candidates(processed, draws)
-        scores = self._score(logits, tokens, tops)
-        for row, (task, token, score) in enumerate(zip(tasks, tokens, scores, strict=True)):
-            result, listed = task.result, []
-            if len(result.sampled) == result.accepted:
-                assert result.sampler
-                if score and (ids := result.sampler.params.logprob_token_ids):
-                    listed = self._backend.score(logits[[row] * len(ids)], self._vocab, ids, 0)
-                result.sampled.append(Sampled(token, task.depth, score, candidates[row], listed))
-
-    def _candidates(self, processed: Tensor, draws: list[Draw]) -> list[list[int] | None]:
-        rows = self._backend.download(processed, self._vocab)
-        return [
-            np.flatnonzero(row > -np.inf).tolist() if draw.truncates else None
-            for row, draw in zip(rows, draws, strict=True)
-        ]
-
-    def _score(
-        self, logits: Tensor, tokens: list[int], tops: list[int | None]
-    ) -> list[Score | None]:
-        """Score each row's token, with that row's count of top logprobs.
-
-        A count of None skips the row.
-        """
-        scores: list[Score | None] = [None] * len(tokens)
-        for top in {top for top in tops if top is not None}:
-            rows = [row for row, row_top in enumerate(tops) if row_top == top]
-            chosen = logits if len(rows) == len(tokens) else logits[rows]
-            found = self._backend.score(chosen, self._vocab, [tokens[row] for row in rows], top)
-            for row, score in zip(rows, found, strict=True):
-                scores[row] = score
-        return scores
+def _computed(landed: dict[Flight, SpanResult], tapped: list[Tensor]) -> Iterator[Computed]:
+    row = 0
+    for flight, result in landed.items():
+        count = result.span.stop - result.span.start + result.accepted
+        yield Computed(result.span, flight.tokens[:count], [x[row : row + count] for x in tapped])
+        row += len(flight.tokens)
 
 
 def _add_draws(result: SpanResult) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -11,7 +12,8 @@ from ..backends.batch import CacheGroup
 from ..backends.ops import Rotary
 from ..backends.shapes import StageFunction, StageTrace, TensorShape, trace_stage
 from ..config import EngineConfig
-from ..layers.model import Model, Tower
+from ..layers.model import Decoder, Model, Tower
+from ..layers.taps import Taps, tapped_coda, tapped_core
 from ..layers.wanted import for_wanted_rows
 from ..refusals import ModelTraits, refuse_options
 from ..scheduling.cache.kinds import Window
@@ -79,6 +81,15 @@ class ModelTrace:
         refuse_options(config, self.traits)
         coda_writes = self.coda.kv_layers or self.coda.state_offsets
         self.coda_only_reads = bool(self.coda.kv_index) and not coda_writes
+
+    def tapped_stages(self, model: Decoder, taps: Taps) -> tuple[StageTrace, StageTrace]:
+        """The core and the coda, with any tapped rows as their second results."""
+        core, coda, state = self.core, self.coda, self.core.inputs
+        if taps.inputs_of:
+            core = trace_stage(partial(tapped_core, model, taps), *state)
+        if taps.last:
+            coda = trace_stage(partial(tapped_coda, model, taps), *state)
+        return core, coda
 
     @property
     def ropes(self) -> set[Rotary]:

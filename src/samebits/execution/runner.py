@@ -12,7 +12,8 @@ import numpy as np
 from ..backends.base import Backend, HostJob
 from ..backends.ops import Adapter, Array, Tensor
 from ..config import EngineConfig
-from ..layers.model import Model
+from ..layers.model import Decoder, Model
+from ..layers.taps import Taps
 from ..scheduling.cache.kinds import Window
 from ..util import exact
 from .caches import DeviceCaches
@@ -47,6 +48,7 @@ class Runner:
             self._pooled_head = backend.stage(trace.pooled_head, self.caches.kv)
         if trace.exit_logit:
             self._exit_logit = backend.stage(trace.exit_logit, self.caches.kv)
+        self._core_trace, self._coda_trace = trace.core, trace.coda
         self._prelude_place, self._coda_place = trace.prelude_place, trace.coda_place
         self._core_places = [trace.core_place(loop) for loop in range(trace.loops)]
         self._shared = config.kv_layout == "shared"
@@ -54,6 +56,15 @@ class Runner:
         self._state: list[Tensor] = []
         self.passes = 0  # core passes in the latest run
         self.landed_state: list[Tensor] = []  # the latest run's landed rows, before the coda
+        self.tapped: list[Tensor] = []  # under `tap`: each tap for all those rows
+
+    def tap(self, taps: Taps) -> None:
+        """Have each run leave these taps in `tapped`. The model must run each layer once."""
+        assert isinstance(self.model, Decoder) and not self.model.looped
+        self._core_trace, self._coda_trace = traces = self.trace.tapped_stages(self.model, taps)
+        self._core, self._coda = (
+            self.backend.stage(stage, self.caches.kv, self.caches.states) for stage in traces
+        )
 
     def with_model(self, model: Model) -> "Runner":
         """A runner of other weights of the same shapes, on the same cache and states."""
@@ -144,10 +155,12 @@ class Runner:
     def _make_pass(self, meanwhile: HostJob | None) -> None:
         flying = [flight for flight in self.flights if flight.active]
         parts = [Part(flight, flight.active, *self._core_places[flight.loop]) for flight in flying]
-        batch = make_batch(self.trace.core.columns, parts)
+        batch = make_batch(self._core_trace.columns, parts)
         rows = index_of([flight.offset + row for flight in flying for row in flight.active])
         results = self._core(batch, *(tensor[rows] for tensor in self._state), meanwhile=meanwhile)
-        for tensor, result in zip(self._state, results, strict=False):
+        changed = len(self.trace.core.outputs)
+        self.tapped = list(results[changed:])
+        for tensor, result in zip(self._state, results[:changed], strict=False):
             tensor[rows] = result
         for flight in flying:
             flight.loop += 1
@@ -242,7 +255,9 @@ class Runner:
         state = self.landed_state
         if self.trace.coda_only_reads:
             state = [tensor[rows] for tensor in self._state]
-        return self._coda(make_batch(self.trace.coda.columns, parts, wanted), *state)[0]
+        hidden, *tapped = self._coda(make_batch(self._coda_trace.columns, parts, wanted), *state)
+        self.tapped += tapped
+        return hidden
 
     def _arrange(self, flights: list[Flight]) -> None:
         self.flights, offset = flights, 0

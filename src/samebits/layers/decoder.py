@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from ..backends.ops import Attention, Norm
 from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .attention import SelfAttention, attention_spec
+from .draft_head import DraftHead
 from .mlp import Mlp, read_activation
 from .model import Decoder, Layer, Sublayer
+from .mtp import Mtp
 from .prenorm import PreNormLayer
 from .rope import Rope, read_rope
 from .sizes import Sizes, read_sizes
@@ -26,10 +29,11 @@ class StandardDecoder(Decoder):
     may_have_mlp_bias = True
     may_attend_both_ways = True  # false where a layer could not, such as a recurrent one
     is_tied_by_default = False
+    may_have_mtp = False  # whether the family's checkpoints can ship a draft head
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         config = config.with_aliases(**self.aliases).with_defaults(**self.defaults)
-        self.causal = self.is_causal(config)
+        self.config, self.causal = config, self.is_causal(config)
         if not self.causal:
             weights.lm_head = "none"
         config.forbid("rope_interleaved", "per_layer_config")
@@ -65,6 +69,14 @@ class StandardDecoder(Decoder):
     def read_ending(self, config: Settings, weights: Weights) -> None:
         """Read what `finish` needs."""
         self.norm = self.read_norm(weights, self.final_norm)
+
+    def read_mtp(self, config: Settings, weights: Weights) -> DraftHead:
+        """Read the checkpoint's own draft head. It is no part of the model."""
+        read_layer = partial(self.read_mtp_layer, config)
+        return Mtp.read(weights, self.count_layers(config), self.read_norm, read_layer)
+
+    def read_mtp_layer(self, config: Settings, weights: Weights) -> Layer:
+        return self.read_layer(config, weights, self.count_layers(config) - 1)
 
     def read_sizes(self, config: Settings) -> Sizes:
         return read_sizes(config)

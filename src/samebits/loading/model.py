@@ -160,6 +160,8 @@ def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
     for name in ("kv_cache_dir", "record", "prepared_dir"):
         if path := getattr(config, name):
             folders[name] = os.path.abspath(os.path.expanduser(path))
+    if (given := config.speculative_config) and given.model and os.path.exists(given.model):
+        folders["speculative_config"] = replace(given, model=os.path.abspath(given.model))
     adapters = [
         json.dumps({"name": name, "path": os.path.abspath(path) if os.path.isdir(path) else path})
         for name, path in config.named_adapters().items()

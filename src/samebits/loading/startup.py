@@ -69,9 +69,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
     )
     pooling = resolve_pooling(checkpoint, target.dry_model, config, longest)
     trace = ModelTrace(target.dry_model, config)
-    speculation = Speculation(target, trace, processor.tokenizer, backend, config)
-    block_bytes = trace.block_bytes(backend) + Counter({None: speculation.block_bytes})
-    slot_bytes = trace.state_bytes + speculation.state_bytes
+    speculation = Speculation(target, trace, processor.tokenizer, config)
 
     if backend.name == "cpu":
         from .residence import load_weights  # it imports Numba, which is slow
@@ -79,8 +77,10 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         model, ledger = load_weights(target, trace, config)
     else:
         model, ledger = target.load(config.load_format)
-    speculation.load(ledger)
+    speculation.load(model, ledger)
 
+    block_bytes = trace.block_bytes(backend) + Counter({None: speculation.block_bytes})
+    slot_bytes = trace.state_bytes + speculation.state_bytes
     size = size_cache(config, block_bytes, slot_bytes, longest, backend)
     num_blocks, num_slots, longest, capacity = size
     config = replace(
@@ -89,7 +89,8 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         kv_cache_memory_bytes=None,
     )
     runner = Runner(model, backend, config, num_blocks, num_slots)
-    drafter, draft_states = speculation.start(runner, num_blocks, num_slots)
+    drafting = speculation.start(runner, num_blocks, num_slots)
+    drafter, draft_states = drafting.drafter, drafting.states
     states = state_group(runner, num_slots)
     tables = BlockTables(num_blocks, config.block_size, config.longest_chunk, states, draft_states)
 
@@ -122,7 +123,10 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
             model.tower, processor.tiler, backend, config.encoder_cache_size, adapters.by_digest
         )
     executor = Executor(runner, tables.scores, drafter, encoder)
-    offload = Offload(runner.caches, tables, executor.kept_scores, config, directory)
+    drafting.watch(executor)
+    offload = Offload(
+        runner.caches, drafting.head_cache, tables, executor.kept_scores, config, directory
+    )
     offload.identify(info.base_fingerprint, weights.cache_identity())
     encoded_tiles = encoder.encoded if encoder else ()
     scheduler = Scheduler(_limited_to(capacity, config), tables, offload.snapshots, encoded_tiles)

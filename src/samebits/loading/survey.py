@@ -61,7 +61,7 @@ def survey(model: str, given: EngineConfig) -> Survey:
     processor, loader, config, longest = resolve(checkpoint, given, backend)
     dry = loader.dry_model
     trace = ModelTrace(dry, config)
-    speculation = Speculation(loader, trace, processor.tokenizer, backend, config)
+    speculation = Speculation(loader, trace, processor.tokenizer, config)
     block_bytes = (trace.block_bytes(backend) + Counter({None: speculation.block_bytes})).total()
     states = (trace.state_bytes + speculation.state_bytes) * SLOTS_PER_SEQUENCE * USUAL_SEQUENCES
 

@@ -42,6 +42,7 @@ GLM_DEFAULTS = DEFAULTS | {
 class DeepseekV3(StandardDecoder):
     defaults = DEFAULTS
     may_attend_both_ways = may_have_mlp_bias = False
+    may_have_mtp = True
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
         return read_rope(config, config.size("qk_rope_head_dim"), weights.warn)

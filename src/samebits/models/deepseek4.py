@@ -1,5 +1,6 @@
 """DeepSeek 4: attention over a short window and pooled entries, in several streams."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from ..layers.decoder import StandardDecoder
 from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes, with_deepseek_routing
 from ..layers.mlp import Mlp
 from ..layers.model import Layer, Sublayer
+from ..layers.mtp import Merge, StreamsMtp
 from ..layers.rope import Rope, read_rope
 from ..layers.streams import HyperConnection, StreamScores, StreamsLayer
 from ..weights.reader import Weights
@@ -119,6 +121,7 @@ class ExpertsByToken:
 class DeepseekV4(StandardDecoder):
     defaults, aliases = DEFAULTS, {"intermediate_size": "moe_intermediate_size"}
     may_attend_both_ways = False
+    may_have_mtp = True
 
     def read_settings(self, config: Settings, weights: Weights) -> None:
         config.require(hidden_act="silu", scoring_func="sqrtsoftplus", norm_topk_prob=True)
@@ -165,6 +168,19 @@ class DeepseekV4(StandardDecoder):
 
     def finish(self, ops: Ops, x: Tensor) -> Tensor:
         return super().finish(ops, self.last_mix(ops, x)[0])
+
+    def read_mtp(self, config: Settings, weights: Weights) -> StreamsMtp:
+        """Read a layer that has only a window, and whose router chooses the experts."""
+        own, sizes, twin = weights.under("model.mtp.0"), self.sizes, copy.copy(self)
+        twin.kinds, twin.norm = [SLIDING], self.read_norm(own, "norm")
+        twin.last_mix = StreamScores.read(config, own, sizes, "hc_head", [self.streams])
+        merge = Merge(
+            embedding_norm=self.read_norm(own, "enorm"),
+            state_norm=own.head_norm("hnorm", self.streams, sizes.hidden, sizes.eps),
+            matrices=tuple(own.linear({f"{x}_proj": sizes.hidden}, sizes.hidden) for x in "eh"),
+        )
+        layer = twin.read_layer(config.with_values(mlp_layer_types=["moe"]), own, 0)
+        return StreamsMtp(merge=merge, layer=layer, ending=twin.finish)
 
     def read_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
         connection = partial(HyperConnection.read, config, weights, self.sizes)

@@ -23,6 +23,7 @@ DEFAULTS = {
 class Glm4Moe(StandardDecoder):
     defaults = DEFAULTS
     may_have_mlp_bias = False
+    may_have_mtp = True
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
         return read_rope(config, self.sizes.head_dim, weights.warn, may_be_partial=True)

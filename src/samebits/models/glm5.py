@@ -13,6 +13,7 @@ from ..layers.kinds import read_recurrent_layers
 from ..layers.latent import LatentAttention
 from ..layers.mlp import Mlp
 from ..layers.model import Layer, Sublayer
+from ..layers.prenorm import PreNormLayer
 from ..layers.sizes import Sizes, read_sizes
 from ..layers.streams import HyperConnection, StreamsLayer
 from ..weights.reader import Weights
@@ -70,6 +71,7 @@ class SharingLayers:
 class Glm5Next(StandardDecoder):
     defaults = DEFAULTS
     may_attend_both_ways = False
+    may_have_mtp = True
 
     def __init__(self, config: Settings, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -110,6 +112,15 @@ class Glm5Next(StandardDecoder):
             mixer=self.read_mixer(config, weights.under("self_attn"), index),
             around_mlp=connection("hc_ffn", "post_attention_layernorm"),
             mlp=self.read_mlp(config, weights.under("mlp"), index),
+        )
+
+    def read_mtp_layer(self, config: Settings, weights: Weights) -> Layer:
+        """Read a layer of one stream, with its own indexer and with experts."""
+        return PreNormLayer(
+            before_mixer=self.read_norm(weights, "input_layernorm"),
+            mixer=self.read_mixer(config, weights.under("self_attn"), min(self.indexers)),
+            before_mlp=self.read_norm(weights, "post_attention_layernorm"),
+            mlp=read_deepseek_experts(config, weights.under("mlp"), self.sizes, self.swiglu),
         )
 
     def read_mixer(self, config: Settings, weights: Weights, index: int) -> Sublayer:

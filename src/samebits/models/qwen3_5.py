@@ -8,7 +8,7 @@ from ..layers.attention import SelfAttention, attention_spec, read_gated_qkv, re
 from ..layers.decoder import StandardDecoder
 from ..layers.experts import has_experts, read_qwen_experts
 from ..layers.kinds import read_recurrent_layers
-from ..layers.model import Sublayer
+from ..layers.model import Layer, Sublayer
 from ..layers.recurrent import GatedDelta
 from ..layers.rope import Rope, read_mrope
 from ..weights.reader import Weights
@@ -43,12 +43,17 @@ class Qwen35(StandardDecoder):
     defaults = DEFAULTS
     norm_offset = 1.0
     may_have_mlp_bias = False
+    may_have_mtp = True
 
     def read_settings(self, config: Settings, weights: Weights) -> None:
         config.require(hidden_act="silu", attn_output_gate=True)
         interval = config.size("full_attention_interval", 4)
         self.is_recurrent = read_recurrent_layers(config, lambda index: (index + 1) % interval)
-        weights.ignore("mtp")  # a draft head
+        weights.ignore("mtp")  # a draft head, which is read on its own
+
+    def read_mtp_layer(self, config: Settings, weights: Weights) -> Layer:
+        config = config.without("mlp_only_layers", "decoder_sparse_step")
+        return self.read_layer(config, weights, self.is_recurrent.index(False))
 
     def read_windows(self, config: Settings) -> list[int | None]:
         return [None] * len(self.is_recurrent)

@@ -13,6 +13,7 @@ from ..layers.experts import read_qwen_experts
 from ..layers.kinds import read_recurrent_layers
 from ..layers.mlp import Mlp
 from ..layers.model import Layer, Sublayer
+from ..layers.mtp import Merge, StreamsMtp, under_qwen_names
 from ..layers.ngrams import NgramInput
 from ..layers.recurrent import GatedDelta, split
 from ..layers.rope import Rope, read_mrope
@@ -58,6 +59,9 @@ class GatedStreams:
         normed = ops.norm(streams, self.norm)
         gains = ops.pointwise("sigmoid", ops.linear(normed, self.gains), constant=2.0)
         return ops.blend(gains, sublayer(ops, self.mix(ops, normed)), 1, streams)
+
+    def collapse(self, ops: Ops, streams: Tensor) -> Tensor:
+        return self.mix(ops, ops.norm(streams, self.norm))
 
     def mix(self, ops: Ops, normed: Tensor) -> Tensor:
         gates = ops.linear(ops.linear(normed, self.down), self.up)
@@ -116,6 +120,7 @@ class AfterNgrams:
 class Qwen4(StandardDecoder):
     defaults = DEFAULTS
     may_attend_both_ways = False
+    may_have_mtp = True
 
     def read_settings(self, config: Settings, weights: Weights) -> None:
         config.require(hidden_act="silu", indexer_kv_heads=1)
@@ -125,7 +130,7 @@ class Qwen4(StandardDecoder):
         self.is_recurrent = read_recurrent_layers(config, lambda index: (index + 1) % interval)
         self.streams = config.size("hc_count", 4)
         self.ngram_layers = sorted({number - 1 for number in config.sizes("ple_layer_ids")})
-        weights.ignore("mtp")  # a draft head
+        weights.ignore("mtp")  # a draft head, which is read on its own
 
     def read_rope(self, config: Settings, weights: Weights) -> tuple[Rope, int]:
         rope, max_len = read_mrope(config, self.sizes.head_dim, weights.warn, usual=(11, 11, 10))
@@ -144,15 +149,34 @@ class Qwen4(StandardDecoder):
         return (ops.join(*super().prelude(ops) * self.streams),)
 
     def finish(self, ops: Ops, x: Tensor) -> Tensor:
-        return self.last_mix.mix(ops, ops.norm(x, self.last_mix.norm))
+        return self.last_mix.collapse(ops, x)
 
-    def read_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
-        layer = StreamsLayer(
+    def read_mtp(self, config: Settings, weights: Weights) -> StreamsMtp:
+        own = under_qwen_names(weights) or weights.under("mtp")
+        hidden, eps = self.sizes.hidden, self.sizes.eps
+        inputs = {"fc": 2 * hidden}  # as in a GGUF file
+        if not own.has("fc.weight"):
+            inputs = {"fc_embedding": hidden, "fc_hidden": hidden}
+        state_norm = own.norm("pre_fc_norm_hidden", self.streams * hidden, eps, offset=1.0)
+        merge = Merge(
+            embedding_norm=own.norm("pre_fc_norm_embedding", hidden, eps, offset=1.0),
+            state_norm=replace(state_norm, groups=self.streams),
+            matrices=tuple(own.linear({name: hidden}, width) for name, width in inputs.items()),
+        )
+        layer = self.read_plain_layer(config, own.under("layers.0"), self.is_recurrent.index(False))
+        last_mix = self.read_streams(config, own.under("hyper_connection_mixer"), False)
+        return StreamsMtp(merge=merge, layer=layer, ending=last_mix.collapse)
+
+    def read_plain_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
+        return StreamsLayer(
             around_mixer=self.read_streams(config, weights.under("attn_hyper_connection")),
             mixer=self.read_mixer(config, weights, index),
             around_mlp=self.read_streams(config, weights.under("mlp_hyper_connection")),
             mlp=self.read_mlp(config, weights.under("mlp"), index),
         )
+
+    def read_layer(self, config: Settings, weights: Weights, index: int) -> Layer:
+        layer = self.read_plain_layer(config, weights, index)
         if index not in self.ngram_layers:
             return layer
         nth, own = self.ngram_layers.index(index), weights.under("ple")

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..backends.ops import Array
 from ..execution.caches import DeviceCaches
+from ..execution.drafting.head_cache import HeadCache
 from ..execution.kept_scores import KeptScores
 from ..scheduling.cache.kinds import SLID_OUT, FullGroup
 from ..scheduling.cache.tables import BlockTables
@@ -24,6 +25,7 @@ from .directory import Directory
 from .snapshots import SnapshotStore
 from .writer import Writer
 
+Part = int | str  # a number, or a draft head's identity
 STATE = -1  # the part number of the recurrent state at a block's end
 SCORES = -2  # scores with k top logprobs are stored as part `SCORES - k`
 # A read that is slower than this is abandoned, and its positions are recomputed.
@@ -34,6 +36,7 @@ class _Found(NamedTuple):
     blocks: int
     contents: tuple[Array, ...]
     state: Array | None
+    heads: dict[str, Array]
 
 
 class _Read(NamedTuple):
@@ -42,21 +45,22 @@ class _Read(NamedTuple):
 
 
 class DiskTier:
-    """Stores each block as numbered parts: one for each KV cache, and optionally a state and
-    scores.
+    """Stores each block in parts: one for each KV cache, and optionally a state, scores, and each
+    draft head's cache.
     """
 
     def __init__(
         self,
         directory: Directory,
         caches: DeviceCaches,
+        head: HeadCache | None,
         tables: BlockTables,
         snapshots: SnapshotStore,
         scores: KeptScores,
     ) -> None:
         self.directory, self._caches, self._tables = directory, caches, tables
         self._snapshots, self._size = snapshots, tables.block_size
-        self._scores = scores
+        self._scores, self._head = scores, head
         self.identity = ""  # a hash of all that decides a block's contents, besides its key
         self.hits = 0  # positions that were found only on the disk
         self.writer = Writer(directory)
@@ -100,6 +104,12 @@ class DiskTier:
                 name, block = self._name(seq, index, part), seq.tables[group.window][index]
                 if block != SLID_OUT and self.writer.wants(name):
                     entries[name] = cache.read([block])
+            if self._head and self.writer.wants(
+                name := self._name(seq, index, self._head.identity)
+            ):
+                saved = self._head.read([seq.tables[None][index]])
+                if saved["state"].any():  # zeros stand in for a part that was missing
+                    entries[name] = saved
             for top, contents in seq.scored[index : index + 1]:
                 if self.writer.wants(name := self._name(seq, index, SCORES - top)):
                     entries[name] = contents
@@ -116,7 +126,8 @@ class DiskTier:
             self.writer.write(entries)
         if count := self._offered.pop(seq, 0):
             keys = [seq.key(index, self._size) for index in range(count)]
-            parts = range(STATE if self._tables.states else 0, len(self._parts))
+            parts: list[Part] = [*range(STATE if self._tables.states else 0, len(self._parts))]
+            parts += [self._head.identity] if self._head else []
             name = partial(_entry_name, self.identity)
             self.writer.touch(lambda: [name(key, part) for key in keys for part in parts])
 
@@ -165,7 +176,8 @@ class DiskTier:
         del self._reads[seq]
         if future.done() and (found := future.result()):
             length = found.blocks * self._size
-            self._snapshots.put(seq, self._snapshots.of(seq, length, found.contents, found.state))
+            snapshot = self._snapshots.of(seq, length, found.contents, found.state, found.heads)
+            self._snapshots.put(seq, snapshot)
             self.hits += max(length - self._tables.find_prefix(seq).cached, 0)
             seq.cached = length if seq.cached is None else seq.cached
         future.cancel()
@@ -216,9 +228,21 @@ class DiskTier:
                 wanted.append((state, count - 1, STATE))
             damaged = [index for values, index, part in wanted if not fill(values, index, part)]
             if not damaged:
-                return _Found(count, contents, state)
+                return _Found(count, contents, state, self._read_head(identity, keys[:count]))
             keys = keys[: min(damaged)]
         return None
+
+    def _read_head(self, identity: str, keys: list[bytes]) -> dict[str, Array]:
+        """Read the draft head's part of these blocks, with zeros where it is not stored."""
+        if not self._head:
+            return {}
+        contents = np.zeros(len(keys), self._head.block_dtype)
+        for key, values in zip(keys, contents.view("u1").reshape(len(keys), -1), strict=True):
+            if not self.directory.read(
+                _entry_name(identity, key, self._head.identity), values.data
+            ):
+                values[:] = 0
+        return {self._head.identity: contents}
 
     def _states(self, seq: Sequence, slots: dict[int, int]) -> dict[str, Array]:
         names = {
@@ -228,9 +252,9 @@ class DiskTier:
             name: self._caches.read_state(x) for name, x in names.items() if self.writer.wants(name)
         }
 
-    def _name(self, seq: Sequence, index: int, part: int) -> str:
+    def _name(self, seq: Sequence, index: int, part: Part) -> str:
         return _entry_name(self.identity, seq.key(index, self._size), part)
 
 
-def _entry_name(identity: str, key: bytes, part: int) -> str:
+def _entry_name(identity: str, key: bytes, part: Part) -> str:
     return hashlib.sha256(f"{identity} {part} ".encode() + key).hexdigest()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ..config import EngineConfig
 from ..execution.caches import DeviceCaches
+from ..execution.drafting.head_cache import HeadCache
 from ..execution.kept_scores import KeptScores
 from ..scheduling.cache.tables import BlockTables
 from ..scheduling.scheduler import Scheduler
@@ -18,14 +19,15 @@ class Offload:
     def __init__(
         self,
         caches: DeviceCaches,
+        head: HeadCache | None,
         tables: BlockTables,
         scores: KeptScores,
         config: EngineConfig,
         directory: Directory | None,
     ) -> None:
         swap_bytes = config.swap_space * 2**30 if config.preemption_mode == "swap" else 0
-        self.snapshots = SnapshotStore(caches, config.block_size, swap_bytes)
-        self.disk = directory and DiskTier(directory, caches, tables, self.snapshots, scores)
+        self.snapshots = SnapshotStore(caches, head, config.block_size, swap_bytes)
+        self.disk = directory and DiskTier(directory, caches, head, tables, self.snapshots, scores)
 
     def identify(self, fingerprint: str, cache_identity: str) -> None:
         """Name the weights that snapshots and disk entries come from, and must come from."""

@@ -7,6 +7,7 @@ import numpy as np
 from ..backends.base import Cache
 from ..backends.ops import Array
 from ..execution.caches import DeviceCaches
+from ..execution.drafting.head_cache import HeadCache
 from ..scheduling.cache.kinds import SLID_OUT
 from ..scheduling.sequence import Sequence, tile_digests
 from ..util.integers import ceil_div
@@ -21,16 +22,21 @@ class Snapshot:
     contents: tuple[Array, ...]  # for each cache, the blocks that the next position reads
     state: Array | None = None  # the recurrent layers' state
     tiles: dict[int, bytes] = field(default_factory=dict)  # image tiles' digests, by position
+    heads: dict[str, Array] = field(default_factory=dict)  # a draft head's blocks, by its identity
 
     @property
     def bytes(self) -> int:
-        return sum(part.nbytes for part in (*self.contents, self.state) if part is not None)
+        parts = (*self.contents, self.state, *self.heads.values())
+        return sum(part.nbytes for part in parts if part is not None)
 
 
 class SnapshotStore:
     """The scheduler's `SwapStore`. `capacity` bounds what preemption may save."""
 
-    def __init__(self, caches: DeviceCaches, block_size: int, capacity: float) -> None:
+    def __init__(
+        self, caches: DeviceCaches, head: HeadCache | None, block_size: int, capacity: float
+    ) -> None:
+        self._head = head
         self._caches, self._block_size, self._capacity = caches, block_size, capacity
         self.fingerprint = ""
         self.snapshots: dict[Sequence, Snapshot] = {}
@@ -39,10 +45,20 @@ class SnapshotStore:
     def take(self, seq: Sequence) -> Snapshot:
         state = self._caches.read_state(seq.slots.current) if self._caches.state_size else None
         contents = tuple(cache.read(blocks) for cache, blocks in self._blocks_of(seq))
-        return self.of(seq, seq.computed, contents, state)
+        heads = {}
+        if self._head:
+            self._head.settle(seq)
+            blocks = seq.tables[None][: ceil_div(seq.computed, self._block_size)]
+            heads[self._head.identity] = self._head.read(blocks)
+        return self.of(seq, seq.computed, contents, state, heads)
 
     def of(
-        self, seq: Sequence, length: int, contents: tuple[Array, ...], state: Array | None
+        self,
+        seq: Sequence,
+        length: int,
+        contents: tuple[Array, ...],
+        state: Array | None,
+        heads: dict[str, Array],
     ) -> Snapshot:
         return Snapshot(
             fingerprint=self.fingerprint,
@@ -52,6 +68,7 @@ class SnapshotStore:
             contents=contents,
             state=state,
             tiles=tile_digests(seq.tiles),
+            heads=heads,
         )
 
     def check(self, seq: Sequence, snapshot: Snapshot) -> None:
@@ -77,6 +94,8 @@ class SnapshotStore:
 
     def save(self, seq: Sequence) -> None:
         size = sum(len(blocks) * cache.spec.block_bytes for cache, blocks in self._blocks_of(seq))
+        if self._head:
+            size += ceil_div(seq.computed, self._block_size) * self._head.block_dtype.itemsize
         if size and self.bytes + size + self._caches.state_bytes <= self._capacity:
             self.put(seq, self.take(seq))
 
@@ -92,6 +111,9 @@ class SnapshotStore:
         for (group, cache), saved in zip(self._caches.kv.items(), snapshot.contents, strict=True):
             if (count := min(stop - cached // self._block_size, len(saved))) > 0:
                 cache.write(seq.tables[group.window][stop - count : stop], saved[-count:])
+        if self._head and (first := cached // self._block_size) < stop:
+            own = snapshot.heads.get(self._head.identity)
+            self._head.write(seq.tables[None][first:stop], None if own is None else own[first:])
         if snapshot.state is not None and cached < len(snapshot.tokens):
             self._caches.write_state(seq.slots.current, snapshot.state)
         self.drop(seq)

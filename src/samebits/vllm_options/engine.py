@@ -295,6 +295,15 @@ POOLER = KeywordTable(
 )
 
 # No draft can change an answer, so neither can the way that it is made.
+
+
+def _translate_speculation(given: dict[str, Any]) -> dict[str, Any]:
+    given = {name.replace("-", "_"): x for name, x in given.items()}
+    if str(given.get("method")).endswith("_mtp"):  # vLLM has such a name for each family
+        given["method"] = "mtp"
+    return given
+
+
 SPECULATION = KeywordTable(
     noun="speculative_config key",
     ignored=each(
@@ -305,6 +314,6 @@ SPECULATION = KeywordTable(
     ),
     neutral=each((1,), "draft_tensor_parallel_size") | each(("",), "revision code_revision"),
     advice={"method": "every method gives the same answers"},
-    translate=lambda given: {name.replace("-", "_"): x for name, x in given.items()},
+    translate=_translate_speculation,
     none_is_default=True,
 )

@@ -116,6 +116,9 @@ class Loader(Generic[M]):
         parameters = max(room, 0) / INT4_BYTES / 1e9
         return f"in 4 bits, a model of up to about {parameters:.2g} billion parameters would fit"
 
+    def dummy_tensors(self) -> Tensors:
+        return self._converted(DummyTensors(self.checkpoint.config))
+
     def build(self, weights: Weights) -> M:
         return self._family(self._config, weights)
 

@@ -163,7 +163,8 @@ def check_example(data, scenario, scale, folders, trace):
         options["quantization"] = "int8"
     if drafts and options.get("kv_layout") != "shared":
         if name := drafts.get("model"):
-            drafts = drafts | {"model": folders[family if name == "own" else name]}
+            name = {"own": family, "head": f"eagle3 for {family}"}.get(name, name)
+            drafts = drafts | {"model": folders[name]}
         schedule["speculative_config"] = drafts
     if schedule["enable_prefix_caching"]:
         # Examples find what others have left, unless that could spare the opening its events.

@@ -372,5 +372,23 @@ def mixed_scenarios():
     return found
 
 
+def head_scenarios():
+    """An EAGLE-3 head. The noise outweighs the logits, so some of its random drafts are kept."""
+    base, hot = small_scenarios(), {"temperature": 5, "seed": 0, "max_tokens": 20}
+    drafting = request(STEMS[1][:9], **hot)
+    found = {
+        name: replace(
+            base[name],
+            events=(*base[name].events, "draft kept"),
+            opening=(*base[name].opening, drafting),
+            schedule={"max_num_batched_tokens": 7, "threshold": 0} | base[name].schedule,
+        )
+        for name in ("hits", "displacements", "swaps", "grammars", "pooling", "scores")
+    }
+    families = ("llama", "qwen3_5", "ministral", "mistral_windowed", "mixtral", "lfm2")
+    drafts = _drafts("eagle3", model="head")
+    return {name: replace(x, families=families, drafts=drafts) for name, x in found.items()}
+
+
 def _drafts(method, **own):
     return {"method": method, "num_speculative_tokens": 3, "adaptive": False} | own

@@ -216,6 +216,16 @@ INKLING = WHOLE | {
         for part in ("down", "forget", "gain")
     },
 }
+# The parts of a draft head besides its layer, under Qwen's names for every family.
+HEAD = {
+    "nextn.eh_proj.weight": "fc",
+    "nextn.enorm.weight": "pre_fc_norm_embedding",
+    "nextn.hnorm.weight": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm.weight": "norm",
+    "nextn.hc_head_norm.weight": "hyper_connection_mixer.hc_norm",
+    "nextn.hc_head_down.weight": "hyper_connection_mixer.input_mix_weight_down",
+    "nextn.hc_head_up.weight": "hyper_connection_mixer.input_mix_weight_up",
+}
 BY_MODEL_TYPE = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "kimi_linear"), DEEPSEEK),
     **dict.fromkeys(("glm4_moe", "glm5_next"), DEEPSEEK),
@@ -253,3 +263,10 @@ def usual_name(model_type: str, name: str, layer: int | None) -> str | None:
         return None
     found = found.removesuffix(".")
     return found if layer is None else f"{names['blk']}.{layer}.{found}"
+
+
+def head_name(model_type: str, name: str) -> str:
+    """The name for a tensor of the block that follows the model's layers."""
+    if name in HEAD:
+        return f"mtp.{HEAD[name]}.weight"
+    return f"mtp.layers.0.{usual_name(model_type, name, None) or name}"

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..tensors.base import Shape
 from ..tensors.matrices import StoredMatrix
 from .described import Described
 from .moving import MOVES
-from .names import usual_name
+from .names import head_name, usual_name
 from .types import GgufMatrix
 from .undoing import Layer, undo
 
@@ -34,17 +34,20 @@ class GgufTensors:
     ) -> None:
         """`others` are an image encoder's tensors."""
         self._file, self._tensors = file.name, dict(others)
-        for index, layer in _by_layer(file).items():
+        kind = config.get("model_type")
+        for index, layer in _by_layer(file, range(file.layers)).items():
             with _fitting(file, f"layer {index}'s tensors"):
                 undo(layer, config)
             for name, tensor in layer.items():
-                if not (usual := usual_name(config.get("model_type"), name, index)):
+                if not (usual := usual_name(kind, name, index)):
                     raise ValueError(f"{file.name} has the tensor {name}, which is not implemented")
-                count = config.size("num_local_experts") if "{expert}" in usual else 1
-                each = len(tensor) // count
-                for expert in range(min(count, len(tensor))):
-                    part = tensor[expert * each : (expert + 1) * each] if count > 1 else tensor
-                    self._tensors[usual.format(expert=expert)] = part
+                self._add(usual, tensor, config)
+        # The model runs without its draft head, whose loader reports any tensor that is missing.
+        with suppress(ValueError), _fitting(file, "the draft head's tensors"):
+            for layer in _by_layer(file, range(file.layers, file.layers + 1)).values():
+                undo(layer, config)
+                for name, tensor in layer.items():
+                    self._add(head_name(kind, name), tensor, config)
         if move := MOVES.get(config.get("model_type")):
             with _fitting(file, "the tensors"):
                 move(self._tensors, config)
@@ -76,6 +79,13 @@ class GgufTensors:
         tensor = self._tensors.get(name)
         return tensor if isinstance(tensor, StoredMatrix) else None
 
+    def _add(self, name: str, tensor: Any, config: Settings) -> None:
+        count = config.size("num_local_experts") if "{expert}" in name else 1
+        each = len(tensor) // count
+        for expert in range(min(count, len(tensor))):
+            part = tensor[expert * each : (expert + 1) * each] if count > 1 else tensor
+            self._tensors[name.replace("{expert}", str(expert))] = part
+
 
 @contextmanager
 def _fitting(file: Described, tensors: str) -> Iterator[None]:
@@ -85,8 +95,9 @@ def _fitting(file: Described, tensors: str) -> Iterator[None]:
         raise ValueError(f"in {file.name}, {tensors} do not fit the metadata: {error!r}") from None
 
 
-def _by_layer(file: Described) -> dict[int | None, Layer]:
-    layers, count = defaultdict[int | None, Layer](dict), file.layers
+def _by_layer(file: Described, blocks: range) -> dict[int | None, Layer]:
+    """The tensors of these blocks. Those outside all blocks come with the first, under None."""
+    layers = defaultdict[int | None, Layer](dict)
     for name, info in file.tensors.items():
         module, _, part = name.rpartition(".")
         weight = file.tensors.get(f"{module}.weight")
@@ -94,7 +105,7 @@ def _by_layer(file: Described) -> dict[int | None, Layer]:
             continue
         match = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)
         index, inner_name = (int(match[1]), match[2]) if match else (None, name)
-        if name not in IN_THE_CONFIG and (index or 0) < count:
+        if name not in IN_THE_CONFIG and (index or 0) in blocks:
             matrix = GgufMatrix(name, info)
             if info.type == "NVFP4" and (factors := file.tensors.get(f"{module}.scale")):
                 matrix.factors = GgufMatrix(f"{module}.scale", factors).floats().ravel()

@@ -3,12 +3,12 @@
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
+from ...backends.base import Backend
 from ...backends.draws import Draw
 from ...backends.ops import Tensor
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence, Span
 from ..flight import Flight
-from ..runner import Runner
 from ..sampler import Sampler
 
 NO_OFFER = Offer(0)
@@ -93,13 +93,10 @@ class FirstOf(Drafter):
             drafter.discard_caches()
 
 
-def sample_drafts(
-    runner: Runner, proposals: list[Proposal], hidden: Tensor, vocab: int, adapted: bool = False
-) -> None:
+def sample_drafts(backend: Backend, proposals: list[Proposal], logits: Tensor, vocab: int) -> None:
     """Add one draft to each proposal. Sampling uses the target's noise, so similar models agree."""
     draws = [_within(x.sampler.draw(x.span.seq, x.drafts), vocab) for x in proposals]
-    logits = runner.logits(hidden, [x.flight.adapter for x in proposals] if adapted else ())
-    tokens = runner.backend.sample(logits, vocab, draws)
+    tokens = backend.sample(logits, vocab, draws)
     for proposal, token in zip(proposals, tokens, strict=True):
         proposal.add(max(token, 0))  # where the drafter fails, any guess will do
 

@@ -48,7 +48,7 @@ class ModelDrafter(Drafter):
             _, hidden = self._runner.run(flights)
             for proposal, flight in zip(proposals, flights, strict=True):
                 self._note(proposal.span.seq, flight)
-            sample_drafts(self._runner, proposals, hidden, self._vocab)
+            sample_drafts(self._runner.backend, proposals, self._runner.logits(hidden), self._vocab)
             for proposal in proposals:
                 if self._states and not proposal.wants_more:
                     self._states.retract(proposal.span.seq.draft_slots)

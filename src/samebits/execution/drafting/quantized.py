@@ -27,5 +27,6 @@ class QuantizedDrafter(Drafter):
             # All rows run at one depth, so that they land together.
             depth = max(x.span.seq.rule.max_loops for x in proposals)
             _, hidden = runner.run([x.last_row(depth) for x in proposals])
-            sample_drafts(runner, proposals, hidden, runner.vocab, adapted=True)
+            logits = runner.logits(hidden, [x.flight.adapter for x in proposals])
+            sample_drafts(runner.backend, proposals, logits, runner.vocab)
             proposals = [proposal for proposal in proposals if proposal.wants_more]

@@ -29,7 +29,8 @@ class SelfDrafter(Drafter):
             for row, proposal in enumerate(proposals):
                 states[proposal.flight].append([part[[row]] for part in runner.landed_state])
             if proposals := [proposal for proposal in proposals if proposal.wants_more]:
-                sample_drafts(runner, proposals, hidden, vocab, adapted=True)
+                logits = runner.logits(hidden, [x.flight.adapter for x in proposals])
+                sample_drafts(runner.backend, proposals, logits, vocab)
         for flight, rows in states.items():
             flight.loop = runner.loops
             flight.state = [runner.backend.concat(part) for part in zip(*rows, strict=True)]
