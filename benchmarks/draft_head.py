@@ -79,8 +79,9 @@ def main():
     for case, fields in {"greedy": {}, "temperature 1": {"temperature": 1}}.items():
         singles = [[(ask, fields | {"seed": i})] for i, ask in enumerate(asks[: given.races])]
         report(case, [race(engines, one, given.tokens) for one in singles])
-        many = [(ask, fields | {"ignore_eos": True}) for ask in asks[16:]]
-        report(f"{case}, 16", [race(engines, many, given.tokens)])
+    many = [(ask, {"temperature": 1, "ignore_eos": True}) for ask in asks[16:]]
+    race(engines, many, 32)  # the weights take the form that suits this load
+    report("16 streams", [race(engines, many, given.tokens) for _ in range(3)])
 
 
 if __name__ == "__main__":

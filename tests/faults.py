@@ -400,6 +400,30 @@ FAULTS = {
         "np.stack(frames, 1)",
         "tests/checkpoints/test_projectors.py",
     ),
+    "a head's block keeps its first state, and not its latest": Fault(
+        "execution/drafting/head_cache.py",
+        "row + last - backlog.start",
+        "row",
+        "tests/execution/test_heads.py",
+    ),
+    "a head's part of a snapshot is read too early": Fault(
+        "storage/snapshots.py",
+        "self._head.settle(seq)",
+        "pass",
+        "tests/execution/test_heads.py",
+    ),
+    "a trained head's second draft sees a position that is not known yet": Fault(
+        "head_training/network.py",
+        "positions[:, None].clamp(max=nth)",
+        "0",
+        "tests/cli/test_train_drafter.py",
+    ),
+    "every lane has the first heads' sinks": Fault(
+        "backends/ranks/recorder.py",
+        "layer.sinks[first:]",
+        "layer.sinks",
+        "tests/cluster/test_ranks.py::test_the_goldens_hold[gpt_oss-2 by 2]",
+    ),
     "drafts are not charged to the budget": Fault(
         "scheduling/scheduler.py",
         "plan.budget -= count",

@@ -54,8 +54,11 @@ JOBS = {
     "inspect": """
         cp "$EXAMPLES"/../benchmarks/harness/few_shot*.py .
         inspect eval few_shot_inspect.py --model "samebits/$MODEL" --limit 2 | grep accuracy""",
-    "torch": 'python "$EXAMPLES/rl_step.py"',
+    "torch": """
+        python "$EXAMPLES/rl_step.py"; printf '{"prompt": "%s"}\\n' a b c > i
+        samebits train-drafter "$MODEL" -i i -o head --max-tokens 9""",
     "trl": 'python "$EXAMPLES/grpo.py" trained --steps 1',
+    "mpi": SERVE % "--tensor-parallel-size 2",
     "ray": SERVE % "--replicas 2",
     "cuda": """
         command -v nvidia-smi || export TRITON_INTERPRET=1

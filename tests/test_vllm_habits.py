@@ -41,7 +41,7 @@ def test_vllms_values_are_translated():
         (
             lambda llm, **x: LLM("never/loaded", enforce_eager=True, **x),
             {
-                "tensor_parallel_size": 2,
+                "data_parallel_size": 2,
                 "tokenizer_mode": "mistral",
                 "quantization": "bitsandbytes",
                 "kv_cache_dtype": "fp8",

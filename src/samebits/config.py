@@ -115,7 +115,15 @@ class EngineConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     threads: Annotated[int, Interval(ge=1, le=1024)] | None = None
-    """CPU threads. Default: one for each physical core, within the affinity mask and the quota."""
+    """CPU threads of each rank. Default: one a physical core, within the affinity and the quota."""
+    tensor_parallel_size: Annotated[int, Interval(ge=1, le=256)] = 1
+    """Ranks that divide each layer's outputs. Take one for each memory node."""
+    pipeline_parallel_size: Annotated[int, Interval(ge=1, le=256)] = 1
+    """Ranks, or sets of tensor ranks, that divide the layers. Take one for each machine."""
+    rank_launcher: str | None = None
+    """The command that starts ranks on other machines, as in "srun" or "mpiexec -hosts a,b"."""
+    master_addr: str | None = None
+    """With rank_launcher: the address at which ranks reach this machine. Default: its name's."""
     pack_weights: bool | None = None
     """On a CPU, keep bfloat16 weights in 12 bits without loss. Default: while that is faster."""
     map_weights: bool | None = None
@@ -258,6 +266,10 @@ class EngineConfig:
         return None
 
     @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def most_seqs(self) -> int:
         return self.max_num_seqs or min(128, self.max_num_batched_tokens or 128)
 
@@ -286,6 +298,7 @@ class EngineConfig:
         """Why these options cannot run on a GPU, if they cannot."""
         given = {
             'kv_cache_dtype="int8"': self.kv_cache_dtype == "int8",
+            "a model on several ranks": self.ranks > 1,
             "map_weights": self.map_weights,
             "weights_memory_bytes": self.weights_memory_bytes,
         }

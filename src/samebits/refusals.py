@@ -66,6 +66,14 @@ OPTIONS: list[Refusal] = [  # of an `EngineConfig`
         'kv_layout="shared" computes one position at a time, so speculation could gain nothing',
     ),
     (
+        lambda c, _: c.ranks > 1 and (c.map_weights or c.weights_memory_bytes),
+        "a prepared file holds whole matrices, so ranks can neither map it nor page it",
+    ),
+    (
+        lambda c, _: c.rank_launcher and c.ranks == 1,
+        "rank_launcher needs a tensor_parallel_size or a pipeline_parallel_size above 1",
+    ),
+    (
         lambda c, _: c.target_step_ms and not c.paced,
         "target_step_ms steers the choice of budget, so it needs max_num_batched_tokens unset and "
         "chunked prefill on",

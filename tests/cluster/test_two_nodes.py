@@ -14,6 +14,7 @@ from support.cluster import (
     Stream,
     assert_same_answers,
     assert_streams_survive_a_death,
+    family_of,
     frozen,
     parent_of,
     patiently,
@@ -210,3 +211,28 @@ def test_serve_run_deploys_looped_replicas_that_survive_a_death(
     assert_same_answers(server, looped_alone, **EARLY_EXIT)
     _, streams = assert_streams_survive_a_death(server, looped_alone, pool, **EARLY_EXIT)
     assert len({depth for x in streams for depth in x.choices[0]["exit_loops"]}) > 1
+
+
+def test_ray_places_a_replicas_ranks_on_both_nodes_and_restarts_them(nodes, looped_alone, pool):
+    subprocess.run([BIN / "serve", "shutdown", "--yes"], check=False, capture_output=True)
+    with Server(LOOPED, *JOINING, "--tensor-parallel-size", 2) as server:
+        wait_for_replicas(server, decode=1)
+        body = SAMPLED | EARLY_EXIT | {"prompt": random_tokens(40, seed=55), "max_tokens": 60}
+        stream, [victim] = Stream(body), replicas(server).values()
+        pids = rank_processes()
+        assert len({os.readlink(f"/proc/{pid}/ns/net") for pid in pids}) == len(pids) == 2
+        with frozen([int(victim["pid"])]) as creep_until:
+            reading = pool.submit(stream.read, server)
+            creep_until(lambda: stream.begun and len(stream.choices[0].get("token_ids", ())) > 1)
+            os.kill(pids[1], signal.SIGKILL)
+        assert reading.result().choices == Stream(body).read(looped_alone).choices
+        assert total(server, "resumed_requests_total") == 1 and not any(map(is_running, pids))
+
+
+def rank_processes():
+    """The ranks that this test's own Ray nodes have started."""
+    listing = ["ps", "-o", "pid=,args=", "-p", ",".join(map(str, family_of(os.getpid())))]
+    rows = map(str.split, subprocess.check_output(listing, text=True).splitlines())
+    return [
+        int(row[0]) for row in rows if row[2:] == ["-P", "-m", "samebits.backends.ranks.process"]
+    ]

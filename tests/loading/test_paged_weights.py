@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 import pytest
-from support.driving import answer, drain, greedy, ids, random_tokens, run
+from support.driving import answer, drain, greedy, ids, least_bytes, random_tokens, run
 from support.families import save_family
 from support.low_bit import write_experts_model
 from support.marks import full_except
@@ -33,12 +33,6 @@ def outcome(llm):
 def model(tmp_path_factory):
     sizes = {"num_experts": 16, "moe_intermediate_size": 200}
     return save_family(tmp_path_factory.mktemp("experts"), "qwen3_moe", **sizes)
-
-
-def least_bytes(model, **options):
-    with pytest.raises(ValueError, match="only experts and large embedding tables") as refusal:
-        LLM(model, weights_memory_bytes=1, **options)
-    return int(re.search(r"at least (\d+)", str(refusal.value))[1])
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from support.schedules.driver import check_example
 from support.schedules.scenarios import (
     Scenario,
     adapter_scenarios,
+    everything_scenario,
     head_scenarios,
     hybrid_scenarios,
     image_scenarios,
@@ -20,7 +21,7 @@ from support.schedules.scenarios import (
     small_scenarios,
     window_scenarios,
 )
-from support.schedules.strategies import ADAPTED, MIXED, SEEING, STEMS, Scale
+from support.schedules.strategies import ADAPTED, EVERYTHING, MIXED, SEEING, STEMS, Scale
 
 SMALL = small_scenarios() | window_scenarios() | hybrid_scenarios()
 # Sums deeper than one run along K, and contexts past several attention groups.
@@ -107,3 +108,9 @@ def test_nor_any_mixture_of_features(name, folders, tmp_path):
 def test_nor_a_draft_head(name, folders, tmp_path, examples):
     scale = replace(Scale(), adapters=MIXED.adapters, interludes=MIXED.interludes)
     check(head_scenarios()[name], scale, folders, tmp_path, examples)
+
+
+@pytest.mark.parametrize("home", EVERYTHING.homes)
+@pytest.mark.parametrize("examples", [1, pytest.param(10, marks=pytest.mark.full)])
+def test_nor_everything_together(home, folders, tmp_path, examples):
+    check(everything_scenario(), replace(EVERYTHING, homes=(home,)), folders, tmp_path, examples)

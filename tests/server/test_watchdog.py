@@ -9,9 +9,10 @@ from support.serving import wait_for
 
 from samebits.checkpoints.opening import open_checkpoint
 from samebits.config import EngineConfig
+from samebits.util.process import HANG_VARIABLE
 from samebits.worker import watchdog
 from samebits.worker.client import EngineClient, EngineDied
-from samebits.worker.watchdog import LOOKS, VARIABLE, Pulse, watch
+from samebits.worker.watchdog import LOOKS, Pulse, watch
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def file():
 
 @pytest.fixture
 def pulse(monkeypatch, file):
-    monkeypatch.setenv(VARIABLE, "0.02")
+    monkeypatch.setenv(HANG_VARIABLE, "0.02")
     return Pulse(file)
 
 
@@ -60,9 +61,9 @@ def test_a_load_that_hangs_fails(tiny, tmp_path, monkeypatch, hang):
     code = f"import time, samebits.engine.start as s\ndef load(*_):\n  {hang}\ns.load = load"
     (tmp_path / "sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv(VARIABLE, "1")
+    monkeypatch.setenv(HANG_VARIABLE, "1")
     monkeypatch.setattr(watchdog, "MIN_LOADING_SECONDS", 4)
-    with pytest.raises(EngineDied, match=f"no progress in loading.*{VARIABLE}"):
+    with pytest.raises(EngineDied, match=f"no progress in loading.*{HANG_VARIABLE}"):
         EngineClient(open_checkpoint(tiny), EngineConfig(), "m")
 
 
@@ -90,8 +91,8 @@ def test_the_pulse_beats_while_tasks_finish_or_the_engine_rests_and_not_otherwis
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan", "inf"])
 def test_a_bad_limit_is_named(monkeypatch, text, file):
-    monkeypatch.setenv(VARIABLE, text)
-    with pytest.raises(ValueError, match=f"{VARIABLE} must be a number of seconds.*{text}"):
+    monkeypatch.setenv(HANG_VARIABLE, text)
+    with pytest.raises(ValueError, match=f"{HANG_VARIABLE} must be a number of seconds.*{text}"):
         Pulse(file)
 
 
@@ -99,7 +100,7 @@ def test_zero_turns_it_off(monkeypatch, file):
     async def look():
         watch(Pulse(file), lambda: asked.append(1) or True, lambda: None)
 
-    monkeypatch.setenv(VARIABLE, "0")
+    monkeypatch.setenv(HANG_VARIABLE, "0")
     asked = []
     asyncio.run(look())
     assert not asked

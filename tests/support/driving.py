@@ -1,11 +1,13 @@
 """Runs requests and reduces their outputs to what the promise covers."""
 
 import copy
+import re
 from functools import partial
 
 import numpy as np
+import pytest
 
-from samebits import PoolingParams, PoolingRequestOutput, SamplingParams
+from samebits import LLM, PoolingParams, PoolingRequestOutput, SamplingParams
 
 
 def ids(tokens):
@@ -55,6 +57,13 @@ def drain(engine):
         steps.append(engine.last_step)
         assert len(steps) < 5000, "no progress"
     return outputs, steps
+
+
+def least_bytes(model, **options):
+    """The least `weights_memory_bytes` that a model takes."""
+    with pytest.raises(ValueError, match="only experts and large embedding tables") as refusal:
+        LLM(model, weights_memory_bytes=1, **options)
+    return int(re.search(r"at least (\d+)", str(refusal.value))[1])
 
 
 def draft_runner_of(llm):

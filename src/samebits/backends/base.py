@@ -3,12 +3,12 @@
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
 from ..util.integers import ceil_div
-from .batch import Batch, CacheGroup
+from .batch import Batch, CacheGroup, Place
 from .draws import Draw, Score
 from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Piece, Tensor, Vector
 from .shapes import StageTrace
@@ -170,3 +170,16 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Pipeline(Protocol):
+    """A back end whose layers lie on several ranks. Its stages return before they have run."""
+
+    depth: int  # how many steps it can work on at once
+
+    def locate(self, stage: Any, places: Iterable[Place]) -> None:
+        """Note the places of a stage's passes, so that each cache is read where it is written."""
+
+    def prefetch(self, x: Tensor) -> None:
+        """Have a tensor sent to the host as soon as it is made, ahead of any later work."""

@@ -5,6 +5,7 @@ them out from the same description.
 """
 
 from collections import abc
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -30,6 +31,13 @@ class CacheGroup(NamedTuple):
         if isinstance(layer, Entries):
             return cls(layer.heads, layer.width, layer.window, layer.every, layer.is_float32)
         return cls(layer.kv_heads, layer.head_dim, layer.window if layer.causal else None)
+
+
+class Place(NamedTuple):
+    """Where one pass of a stage keeps its KV layers in each group, and its states in a slot."""
+
+    first_kv_layer: Mapping[CacheGroup, int]
+    state_base: int = 0
 
 
 class Column(NamedTuple):

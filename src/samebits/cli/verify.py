@@ -12,7 +12,8 @@ MODEL_OPTIONS = """
     max_logprobs max_model_len load_format quantization device threads gpu_memory_utilization
     num_loops kv_layout initial_state kv_cache_dtype speculative_config language_model_only
     mm_processor_kwargs override_generation_config default_chat_template_kwargs map_weights
-    weights_memory_bytes prepared_dir prepared_dir_bytes mmproj
+    weights_memory_bytes prepared_dir prepared_dir_bytes mmproj tensor_parallel_size
+    pipeline_parallel_size rank_launcher master_addr
 """
 
 

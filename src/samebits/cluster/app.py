@@ -18,7 +18,7 @@ from ..vllm_options.table import annotations
 from .ingress import Ingress
 from .options import PREFILL_THRESHOLD, ClusterOptions
 from .replica import Replica
-from .resources import Node, choose_device, reservation
+from .resources import Node, choose_device, placement
 from .router import PoolRouter
 
 COMMON: dict[str, Any] = {
@@ -59,6 +59,10 @@ class ClusterPlan:
     ) -> None:
         if server.uds or server.ssl_certfile:
             raise ValueError("a cluster has neither TLS nor a Unix socket; put a proxy in front")
+        if config.rank_launcher:
+            raise ValueError("Ray places a cluster's ranks, so it takes no rank_launcher")
+        if config.device == "cuda" and config.cpu_only:
+            raise ValueError(f'device="cuda" is not available: {config.cpu_only}')
         checkpoint = find_checkpoint(model, config)
         backend = CpuBackend(1, config.pack_weights)
         processor, loader, config, longest = resolve(checkpoint, config, backend)
@@ -82,7 +86,7 @@ class ClusterPlan:
             return serve.deployment(
                 name=role,
                 num_replicas=count,
-                ray_actor_options=reservation(config, cluster.engines, nodes),
+                **placement(config, cluster.engines, nodes),
                 max_ongoing_requests=server.max_num_queued_reqs,  # the engine does the queueing
                 request_router_config=router,
                 **common,

@@ -20,6 +20,7 @@ from ..util.errors import EngineError, RequestError
 from ..util.logs import log_to_stderr
 from ..worker.client import DEAD, EngineClient
 from ..worker.messages import Command, Delta, Outcome, Ready, join
+from .launch import launcher_for
 from .messages import Assignment, SnapshotRef, Update, Version
 from .resources import within_share
 
@@ -39,7 +40,13 @@ class Replica:
         context, replica_context = ray.get_runtime_context(), serve.get_replica_context()
         [node] = [x for x in ray.nodes() if x["NodeID"] == context.get_node_id()]
         cores = context.get_assigned_resources().get("CPU", 0)
-        config = within_share(config, cores, node["Resources"], weights)
+        if group := ray.util.get_current_placement_group():  # it has a bundle for each rank
+            cores = group.bundle_specs[0]["CPU"]
+            nodes = list(ray.util.placement_group_table(group)["bundles_to_node_id"].values())
+            if set(nodes) != {node["NodeID"]}:
+                own = node["NodeManagerAddress"]
+                config = replace(config, rank_launcher=launcher_for(nodes), master_addr=own)
+        config = within_share(config, cores, node["Resources"], weights // config.ranks)
         self._labels = {
             "role": replica_context.deployment,
             "replica": replica_context.replica_id.unique_id,

@@ -4,6 +4,7 @@ import importlib.util
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..config import EngineConfig
 from ..loading.cache_size import working_memory
@@ -18,9 +19,22 @@ def choose_device(config: EngineConfig, nodes: list[Node]) -> EngineConfig:
     """
     if config.device != "auto":
         return config
-    usable = any(node.get("GPU") for node in nodes) and importlib.util.find_spec("triton")
+    has_gpu = any(node.get("GPU") for node in nodes) and importlib.util.find_spec("triton")
+    usable = has_gpu and not config.cpu_only
     # The GPUs may be on other nodes, so each replica tries its own, and fails if that is faulty.
     return replace(config, device="cuda" if usable else "cpu")
+
+
+def placement(config: EngineConfig, engines: int, nodes: list[Node]) -> dict[str, Any]:
+    """The options of a deployment that reserve each replica's resources.
+
+    Ray places all the ranks of a replica together, on as few nodes as it can.
+    """
+    each = reservation(config, engines * config.ranks, nodes)
+    if config.ranks == 1:
+        return {"ray_actor_options": each}
+    bundles = [{"CPU": each["num_cpus"]}] * config.ranks
+    return {"ray_actor_options": {"num_cpus": 0}, "placement_group_bundles": bundles}
 
 
 def reservation(config: EngineConfig, engines: int, nodes: list[Node]) -> dict[str, float]:
@@ -40,7 +54,7 @@ def reservation(config: EngineConfig, engines: int, nodes: list[Node]) -> dict[s
 
 
 def within_share(config: EngineConfig, cores: float, node: Node, weights: int) -> EngineConfig:
-    """Threads and a cache for a replica that has reserved `cores` of a node."""
+    """Threads and a cache for a replica whose every rank has `cores` of a node, and `weights`."""
     config = replace(config, threads=config.threads or max(int(cores), 1))
     if config.device == "cuda" or config.num_blocks or config.kv_cache_memory_bytes:
         return config
@@ -52,4 +66,4 @@ def within_share(config: EngineConfig, cores: float, node: Node, weights: int) -
             f"which leaves no cache beside {weights / 2**30:.2f} GiB of weights; use fewer "
             "replicas, more threads, or kv_cache_memory_bytes"
         )
-    return replace(config, kv_cache_memory_bytes=room // 2)
+    return replace(config, kv_cache_memory_bytes=room // 2 * config.pipeline_parallel_size)

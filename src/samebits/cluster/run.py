@@ -38,7 +38,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
     from .app import ClusterPlan
 
     plan = ClusterPlan(model, config, server, cluster)
-    cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines)
+    cores = max(host.usable_cores(), (config.threads or 0) * cluster.engines * config.ranks)
     local_options: dict[str, Any] = {"num_cpus": cores, "include_dashboard": False} if local else {}
     try:
         ray.init(cluster.ray_address or "local", logging_level=logging.WARNING, **local_options)

@@ -14,7 +14,12 @@ log = logging.getLogger(__name__)
 
 
 def start_engine(checkpoint: Checkpoint, config: EngineConfig) -> Engine:
-    return Engine(load(checkpoint, config, _create_backend(config)))
+    backend = _create_backend(config)
+    try:
+        return Engine(load(checkpoint, config, backend))
+    except BaseException:
+        backend.close()  # a kept traceback would keep its threads and ranks
+        raise
 
 
 def _create_backend(config: EngineConfig) -> Backend:
@@ -26,4 +31,4 @@ def _create_backend(config: EngineConfig) -> Backend:
         if config.device == "cuda":
             raise ValueError(f'the GPU cannot be used: {fault}; device="cpu" avoids it')
         log.warning("Using the CPU although there is a GPU: %s", fault)
-    return devices.cpu_backend(config)
+    return devices.ranks_backend(config) if config.ranks > 1 else devices.cpu_backend(config)

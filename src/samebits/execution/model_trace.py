@@ -1,14 +1,13 @@
 """One dry trace of a whole model: the caches that it needs, its operations and its costs."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
 from ..backends.base import Backend, CacheSpec
-from ..backends.batch import CacheGroup
+from ..backends.batch import CacheGroup, Place
 from ..backends.ops import Rotary
 from ..backends.shapes import StageFunction, StageTrace, TensorShape, trace_stage
 from ..config import EngineConfig
@@ -33,13 +32,6 @@ class TowerTrace:
         # Multiply-adds for each token of a tile, and for each pair of them.
         self.token_cost = patches * self.body.row_cost + self.project.row_cost
         self.pair_cost = patches**2 * self.body.position_costs[None]
-
-
-class Place(NamedTuple):
-    """Where one pass of a stage keeps its KV layers in each group, and its states in a slot."""
-
-    first_kv_layer: Mapping[CacheGroup, int]
-    state_base: int = 0
 
 
 class ModelTrace:

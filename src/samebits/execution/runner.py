@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..backends.base import Backend, HostJob
+from ..backends.base import Backend, HostJob, Pipeline
 from ..backends.ops import Adapter, Array, Tensor
 from ..config import EngineConfig
 from ..layers.model import Decoder, Model
@@ -51,6 +51,10 @@ class Runner:
         self._core_trace, self._coda_trace = trace.core, trace.coda
         self._prelude_place, self._coda_place = trace.prelude_place, trace.coda_place
         self._core_places = [trace.core_place(loop) for loop in range(trace.loops)]
+        if isinstance(backend, Pipeline):
+            backend.locate(self._prelude, [self._prelude_place])
+            backend.locate(self._core, self._core_places)
+            backend.locate(self._coda, [self._coda_place])
         self._shared = config.kv_layout == "shared"
         self.flights: list[Flight] = []  # oldest first
         self._state: list[Tensor] = []

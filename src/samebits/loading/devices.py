@@ -20,6 +20,16 @@ def cpu_backend(config: EngineConfig) -> Backend:
     return CpuBackend(threads, True if is_fixed else config.pack_weights)
 
 
+def ranks_backend(config: EngineConfig) -> Backend:
+    from ..backends.ranks.backend import RanksBackend
+    from ..backends.ranks.group import Settings
+    from ..backends.ranks.layout import Layout
+
+    layout = Layout(config.pipeline_parallel_size, config.tensor_parallel_size)
+    settings = Settings(layout, config.threads, config.pack_weights)
+    return RanksBackend(settings, config.rank_launcher, config.master_addr)
+
+
 def wants_cuda(config: EngineConfig) -> bool:
     if config.device == "cuda":
         if obstacle := config.cpu_only or probe.obstacle():

@@ -64,7 +64,7 @@ class MtpLoader(HeadLoader):
         self._model, self._target, self._config = model, target, config
         self._is_optional = is_optional
         self._backend: Backend = target.backend
-        self.dry_head, dry = self._inspect(target.dummy_tensors())
+        self.dry_head, dry = self._inspect(target.tensors("dummy"))
         is_expected = any(map(model.config.get, MTP_KEYS)) or not is_optional
         self.bytes = dry.bytes if is_expected else 0
 

@@ -5,13 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..backends.base import Backend
+from ..backends.base import Backend, Pipeline
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.config.generation import banned_tokens, sampling_defaults
 from ..config import EngineConfig
 from ..execution.encoder import ImageEncoder
 from ..execution.executor import Executor
 from ..execution.model_trace import ModelTrace
+from ..execution.pipelined import PipelinedExecutor
 from ..execution.runner import Runner
 from ..grammars.service import Grammars
 from ..intake.checked import ModelInfo
@@ -71,7 +72,11 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
     trace = ModelTrace(target.dry_model, config)
     speculation = Speculation(target, trace, processor.tokenizer, config)
 
-    if backend.name == "cpu":
+    if config.ranks > 1:
+        from .ranked import load_on_ranks
+
+        model, ledger = load_on_ranks(target, config)
+    elif backend.name == "cpu":
         from .residence import load_weights  # it imports Numba, which is slow
 
         model, ledger = load_weights(target, trace, config)
@@ -122,7 +127,8 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         encoder = ImageEncoder(
             model.tower, processor.tiler, backend, config.encoder_cache_size, adapters.by_digest
         )
-    executor = Executor(runner, tables.scores, drafter, encoder)
+    kind = PipelinedExecutor if isinstance(backend, Pipeline) else Executor
+    executor = kind(runner, tables.scores, drafter, encoder)
     drafting.watch(executor)
     offload = Offload(
         runner.caches, drafting.head_cache, tables, executor.kept_scores, config, directory

@@ -73,8 +73,10 @@ def survey(model: str, given: EngineConfig) -> Survey:
     least = config.max_model_len or min(LEAST_TOKENS, longest)
     is_sized = config.num_blocks or config.kv_cache_memory_bytes
     weights = min(loader.bytes, config.weights_memory_bytes or loader.bytes)
+    processes = 1 + config.ranks * (config.ranks > 1)
+    working = processes * PROCESS_BYTES + config.ranks * working_memory(config)
     footprint = Footprint(
-        fixed=weights + speculation.weight_bytes + PROCESS_BYTES + working_memory(config),
+        fixed=weights + speculation.weight_bytes + working,
         least_cache=cache_for(least),
         usual_cache=cache_for(max(least, USUAL_TOKENS)),
         full_cache=cache_for(max(longest, USUAL_TOKENS)),

@@ -69,6 +69,8 @@ class Pacer:
         decoding = sum(costs.relative.work(start, count, count) for start, count in decodes)
         rows = sum(count for _, count in decodes)
         in_flight = sum(costs.work_of(x.span) for x in running if x.span and not x.decoding)
+        if self._scheduler.config.pipeline_parallel_size > 1:  # those are on other ranks by now
+            in_flight = 0
         if decodes:
             seconds = self._target or max(STREAMING_STEP, 3 * costs.seconds(decoding, rows))
         else:  # long enough to repay reading every expert

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ..util.integers import ceil_div
 from .costs import RelativeCosts, StepCosts
 from .draft_lengths import DraftLengths, Offer
 from .pacing import Pacer
@@ -27,6 +28,8 @@ class Planner:
             self._lengths = DraftLengths(most, adaptive, offer, self._costs)
 
     def plan(self, held: set[Sequence], rows_in_flight: int) -> Plan:
+        if (depth := self._scheduler.config.pipeline_parallel_size) > 1:
+            held = held | self._left_for_later(held, depth)
         drafts, threshold = self._drafts(held), self._scheduler.config.long_prefill_token_threshold
         if self._pacer:
             limits = self._pacer.limits(drafts)
@@ -42,6 +45,12 @@ class Planner:
     def record_acceptance(self, seq: Sequence, drafted: int, accepted: int) -> None:
         if self._lengths:
             self._lengths.record_acceptance(seq, drafted, accepted)
+
+    def _left_for_later(self, held: set[Sequence], depth: int) -> set[Sequence]:
+        """The decodes beyond one step's share, so that a pipeline's steps are equally large."""
+        decoding = [seq for seq in self._scheduler.running if seq.decoding and seq not in held]
+        ready = [seq for seq in decoding if not seq.span]
+        return set(ready[ceil_div(len(decoding), depth) :])
 
     def _drafts(self, held: set[Sequence]) -> dict[Sequence, int]:
         if not self._lengths:

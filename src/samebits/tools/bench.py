@@ -39,7 +39,7 @@ def decode_rate(llm: LLM, size: int, context: int, steps: int) -> float:
         engine.add_request(request_id, random_prompt(llm, context), params)
     seconds: list[float] = []
     tokens = 0
-    while len(seconds) < steps:
+    while len(seconds) < steps * engine.config.pipeline_parallel_size:
         before, all_decoding = sum(lengths.values()), all(lengths.values())
         began = time.perf_counter()
         outputs = engine.step()
@@ -53,7 +53,8 @@ def decode_rate(llm: LLM, size: int, context: int, steps: int) -> float:
             seconds.append(elapsed)
             tokens += sum(lengths.values()) - before
     engine.abort_request(lengths)
-    if tokens > size * steps:  # the steps that gained drafts also took longer
+    # Steps that gained drafts took longer, and a pipeline's steps each have only some sequences.
+    if tokens != size * len(seconds):
         return tokens / sum(seconds)
     return size / statistics.median(seconds)
 

@@ -34,6 +34,8 @@ class Policy:
         self._engine = engine = llm.engine
         if not engine.info.generates:
             raise ValueError("a policy needs a model that generates, and this one only pools")
+        if engine.config.ranks > 1:
+            raise ValueError("a policy runs its engine's kernels in this process, and not on ranks")
         if engine.config.kv_layout == "shared":
             raise ValueError('under kv_layout="shared", a policy cannot run positions in parallel')
         if model is None and engine.info.adapter:

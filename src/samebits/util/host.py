@@ -4,7 +4,7 @@ import os
 import re
 import resource
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
@@ -14,7 +14,7 @@ FEW_THREADS = 4
 
 def usable_cores(root: Path = ROOT) -> int:
     """The smaller of the affinity mask and the cgroup quota, rounded down, and at least one."""
-    cores = len(_allowed_cpus())
+    cores = len(allowed_cpus())
     for group in _cgroups(root, "cpu"):
         words = _words(group / "cpu.max") or (
             _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -31,11 +31,10 @@ def best_thread_count(root: Path = ROOT) -> int:
     The operating system then puts those threads on the fastest idle cores.
     """
     speeds: dict[str, int] = {}
-    for cpu in _allowed_cpus():
+    for cpu in allowed_cpus():
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
-        core = _text(folder / "topology/thread_siblings_list") or str(cpu)
         speed = _number(folder / "cpu_capacity") or _number(folder / "cpufreq/cpuinfo_max_freq")
-        speeds[core] = speed or 1
+        speeds[core_of(cpu, root)] = speed or 1
     usable, fastest_first = usable_cores(root), sorted(speeds.values(), reverse=True)
     if len(speeds) < FEW_THREADS:
         return min(usable, FEW_THREADS)
@@ -57,10 +56,17 @@ def free_memory(root: Path = ROOT) -> int:
     return max(min(rooms), 0)
 
 
-def _allowed_cpus() -> Collection[int]:
+def core_of(cpu: int, root: Path = ROOT) -> str:
+    """A name that the hyperthreads of one core share."""
+    return _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(
+        cpu
+    )
+
+
+def allowed_cpus() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
-    return range(os.cpu_count() or 1)
+    return set(range(os.cpu_count() or 1))
 
 
 def _unreclaimable(group: Path) -> int:

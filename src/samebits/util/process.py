@@ -1,10 +1,30 @@
 """Starts samebits' own processes. Their settings are never applied to the user's process."""
 
+import contextlib
 import gc
+import math
 import os
 import subprocess
 import sys
 from typing import Any
+
+HANG_VARIABLE, HANG_SECONDS = "SAMEBITS_HANG_SECONDS", 300.0
+
+
+def hang_seconds() -> float:
+    """How long a process may make no progress before it is ended, or 0 for no limit."""
+    text = os.environ.get(HANG_VARIABLE) or HANG_SECONDS
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise ValueError(
+        f"{HANG_VARIABLE} must be a number of seconds, or 0 for no limit, not {text!r}"
+    )
+
+
+def child_environment() -> dict[str, str]:
+    """The environment in which a new interpreter finds the same modules."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
 
 
 def start_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -12,8 +32,7 @@ def start_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
 
     Unlike `multiprocessing`, this does not run the user's script again.
     """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    return subprocess.Popen([sys.executable, "-P", "-c", code], env=environment, **options)
+    return subprocess.Popen([sys.executable, "-P", "-c", code], env=child_environment(), **options)
 
 
 def shorten_pauses() -> None:

@@ -92,7 +92,7 @@ _OF_PARALLELISM = (
     )
     | each(
         VALUE,
-        """distributed_executor_backend master_addr master_port distributed_timeout_seconds
+        """distributed_executor_backend master_port distributed_timeout_seconds
         cpu_distributed_timeout_seconds dcp_comm_backend dcp_kv_cache_interleave_size
         cp_kv_cache_interleave_size data_parallel_address data_parallel_rpc_port
         data_parallel_backend data_parallel_coordinator_startup_timeout_seconds dp_sync_interval
@@ -144,7 +144,7 @@ def _only_names_parsers(config: Any) -> bool:
 _NEUTRAL = (
     each(
         (1,),
-        """tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_size_local
+        """data_parallel_size data_parallel_size_local
         decode_context_parallel_size prefill_context_parallel_size nnodes""",
     )
     | each((0,), "node_rank data_parallel_rank data_parallel_start_rank")
@@ -173,8 +173,8 @@ _NEUTRAL = (
     }
 )
 _ADVICE = (
-    each("one engine runs on one device", "tensor_parallel_size pipeline_parallel_size")
-    | each("use `samebits serve --replicas`", "data_parallel_size data_parallel_size_local nnodes")
+    each("use `samebits serve --replicas`", "data_parallel_size data_parallel_size_local")
+    | each("rank_launcher starts the ranks on all nodes", "nnodes")
     | each("give it in hf_overrides", "rope_scaling rope_theta")
     | each("give it in speculative_config", "speculative_model num_speculative_tokens")
     | each("images come as data: URLs", "allowed_local_media_path allowed_media_domains")

@@ -69,8 +69,7 @@ class Loader(Generic[M]):
     def inspect(self, load_format: str) -> DryWeights:
         """Download the tensors, and check them in a dry run."""
         checkpoint = self.checkpoint
-        stored = DummyTensors(checkpoint.config) if load_format == "dummy" else checkpoint.tensors()
-        self.build(dry := DryWeights(self._converted(stored), self.backend, self.bits))
+        self.build(dry := DryWeights(self.tensors(load_format), self.backend, self.bits))
         self.bytes = dry.bytes
         self._report_widening(dry)
         if self._text_only and is_multimodal(checkpoint.config):
@@ -116,8 +115,10 @@ class Loader(Generic[M]):
         parameters = max(room, 0) / INT4_BYTES / 1e9
         return f"in 4 bits, a model of up to about {parameters:.2g} billion parameters would fit"
 
-    def dummy_tensors(self) -> Tensors:
-        return self._converted(DummyTensors(self.checkpoint.config))
+    def tensors(self, load_format: str) -> Tensors:
+        checkpoint = self.checkpoint
+        stored = DummyTensors(checkpoint.config) if load_format == "dummy" else checkpoint.tensors()
+        return self._converted(stored)
 
     def build(self, weights: Weights) -> M:
         return self._family(self._config, weights)

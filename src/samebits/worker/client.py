@@ -21,7 +21,7 @@ from ..engine.request import ResumeState
 from ..intake.checked import Checked, ModelInfo
 from ..outputs import Logprobs
 from ..util.errors import EngineError
-from ..util.process import start_python
+from ..util.process import HANG_VARIABLE, start_python
 from . import watchdog
 from .messages import Abort, Acceptance, Command, Delta, Interrupt, Outcome, Ready, Report, Submit
 from .metrics import Metrics
@@ -72,7 +72,7 @@ class EngineClient:
             if not self._pulse.wait_for_load(self._pipe.poll):
                 raise EngineDied(
                     f"the engine has made no progress in loading for {self._pulse.patience:g} s "
-                    f"({watchdog.VARIABLE}), so it has been ended"
+                    f"({HANG_VARIABLE}), so it has been ended"
                 )
             ready = self._pipe.recv()
         except BaseException as error:

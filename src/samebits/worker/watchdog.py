@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import ctypes
 import logging
-import math
 import mmap
 import os
 import resource
@@ -17,12 +16,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol, runtime_checkable
 
+from ..backends.ranks.group import Group
 from ..checkpoints.files import Files
+from ..util.process import HANG_VARIABLE, hang_seconds
 
 log = logging.getLogger(__name__)
 
-VARIABLE = "SAMEBITS_HANG_SECONDS"
-HANG_SECONDS = 300.0
 LOOKS = 20  # how often the pulse is checked within that time
 MIN_LOADING_SECONDS = 15.0  # the least patience while loading, since imports have no pulse
 
@@ -40,7 +39,7 @@ class Pulse:
     """A counter in a file that both processes map. The engine's process increments it."""
 
     def __init__(self, file: int) -> None:
-        self.patience = _patience()
+        self.patience = hang_seconds()
         os.ftruncate(file, size := ctypes.sizeof(ctypes.c_uint64))
         self._beats = ctypes.c_uint64.from_buffer(mmap.mmap(file, size))
         self._resting = False
@@ -94,11 +93,12 @@ class Pulse:
 
 
 def loading_progress(checkpoint: Files) -> object:
-    """A value that changes while a load progresses: page faults, disk reads and
-    downloaded bytes.
+    """A value that changes while a load progresses: page faults, disk reads, downloaded bytes and
+    the ranks' reports.
     """
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_minflt, usage.ru_majflt, usage.ru_inblock, checkpoint.downloaded_bytes()
+    own = usage.ru_minflt, usage.ru_majflt, usage.ru_inblock
+    return own, checkpoint.downloaded_bytes(), Group.beats
 
 
 def tasks_of(backend: object) -> Progress:
@@ -124,17 +124,9 @@ def watch(
             timer = loop.call_later(pulse.patience / LOOKS, look, beats, missed)
         else:
             message = "The engine has made no progress for %g s (%s), so it is being ended"
-            log.error(message, pulse.patience, VARIABLE)
+            log.error(message, pulse.patience, HANG_VARIABLE)
             on_hang()
 
     if pulse.patience:
         look(pulse.beats, 0)
     return lambda: timer.cancel() if timer else None
-
-
-def _patience() -> float:
-    text = os.environ.get(VARIABLE) or HANG_SECONDS
-    with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text)) < math.inf:
-            return seconds
-    raise ValueError(f"{VARIABLE} must be a number of seconds, or 0 for no limit, not {text!r}")

@@ -7,6 +7,7 @@ Random requests join as soon as the scenario's events have happened.
 import functools
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -15,11 +16,13 @@ from hypothesis import strategies as st
 from samebits import LLM, RequestOutput
 from samebits.backends.cpu.kernels.matmul import PlainWeights
 
-from ..driving import answer, assert_nothing_leaked, poison_new_blocks, run
+from ..driving import answer, assert_nothing_leaked, ids, least_bytes, poison_new_blocks, run
 from ..families import WINDOW
 from ..forms import pretend_plain_wins_from
+from ..ranks import ranks
 from ..training import write_adapter, write_trained
 from .strategies import (
+    THINK,
     answer_options,
     requests,
     schedules,
@@ -37,6 +40,7 @@ class Run:
         self.engine, self.seen, self.step = llm.engine, Counter(), 0
         self.block_size = llm.engine.config.block_size
         self.requests, self.arrived, self.outputs, self.owed = {}, {}, {}, {}
+        self.continued = {}  # each interrupted request, by the name of its continuation
 
     def open_with(self, scenario):
         for one in scenario.opening:
@@ -86,8 +90,25 @@ class Run:
         fresh = {output.request_id: output for output in self.engine.step()}
         self.outputs |= fresh
         self.count(self.engine.last_step, fresh)
+        for name, output in fresh.items():
+            self.interrupt_or_continue(name, output)
         self.step += 1
         assert self.step < 20_000, "no progress"
+
+    def interrupt_or_continue(self, name, output):
+        """Cut a rollout once it has some tokens, and then ask for the rest under the same noise."""
+        if not (one := self.requests[name])["interrupted_at"]:
+            return
+        [choice], params = output.outputs, one["params"]
+        if not output.finished and len(choice.token_ids) >= one["interrupted_at"]:
+            self.engine.interrupt([name])
+        elif choice.finish_reason == "abort":
+            done, self.outputs[name] = list(choice.token_ids), None
+            left = replace(params, max_tokens=params.max_tokens - len(done), noise_offset=len(done))
+            rest = {"prompt": ids([*output.prompt_token_ids, *done]), "params": left}
+            following = self.add(one | rest | {"interrupted_at": None, "after": None})
+            self.continued[following] = name, done
+            self.seen["continuation"] += 1
 
     def count(self, step, fresh):
         in_flight = self.engine.parts.executor.runner.flights
@@ -113,6 +134,11 @@ class Run:
             "span left in flight": in_flight,
             "early exit": any(len(set(choice.exit_loops)) > 1 for choice in choices),
             "grammar": any(self.requests[x]["params"].structured_outputs for x in sampled),
+            "budget spent": any(
+                self.requests[name]["params"].thinking_token_budget == 3
+                and list(x.outputs[0].token_ids[3:4]) == [THINK + 1]
+                for name, x in sampled.items()
+            ),
             "draft kept": step.accepted,
             "draft rejected": step.drafted > step.accepted,
             "decodes behind a shared prefix": any(
@@ -180,6 +206,16 @@ def check_example(data, scenario, scale, folders, trace):
     workload = data.draw(
         st.lists(requests(family, scale), min_size=1, max_size=scale.most_requests)
     )
+    match home := data.draw(some(*scale.homes)) if scale.homes else "copied":
+        case "mapped":
+            schedule |= {"map_weights": True, "prepared_dir": trace.parent / "prepared"}
+        case "paged":  # such weights take no update
+            least = least_bytes(folders[family], **options)
+            schedule |= {"weights_memory_bytes": least, "prepared_dir": trace.parent / "prepared"}
+            schedule["pack_weights"] = None
+            workload = [x | {"after": None} for x in workload]
+        case _ if home != "copied":
+            schedule |= ranks(home) | {"threads": 1}
     loras = {
         rank: rank and write_adapter(trace.parent / f"{family} {rank}", folders[family], rank, rank)
         for rank in scale.adapters
@@ -193,6 +229,7 @@ def check_example(data, scenario, scale, folders, trace):
     with pytest.MonkeyPatch.context() as patch, LLM(folders[family], **options, **schedule) as llm:
         pretend_plain_wins_from(2, patch)
         poison_new_blocks(llm)
+        assert llm.engine.parts.weights.ledger.is_paged == (home == "paged")
         served = Run(llm, loras, versions())
         served.open_with(scenario)
         served.finish_with(workload)
@@ -205,3 +242,8 @@ def check_example(data, scenario, scale, folders, trace):
             alone = run(lone, one["prompt"], one["params"], lora_request=loras[one["adapter"]])
             assert answer(output) == answer(alone), "the schedule changed an answer"
             assert output.fingerprint == alone.fingerprint
+            first, done = served.continued.get(name, (None, None))
+            if first and served.owed[first] == served.owed[name]:
+                asked = [served.requests[first][x] for x in ("prompt", "params")]
+                whole = run(lone, *asked, lora_request=loras[one["adapter"]]).outputs[0]
+                assert [*done, *output.outputs[0].token_ids] == list(whole.token_ids)

@@ -7,7 +7,18 @@ from samebits import PoolingParams, SamplingParams, StructuredOutputsParams
 from ..driving import ids
 from ..families import HAS_WINDOW, HYBRIDS, WINDOW
 from ..images import VISION, seeing
-from .strategies import ADAPTED, FORMS, LOOPS, MIXED, PICTURES, SEEING, STEMS, Scale
+from .strategies import (
+    ADAPTED,
+    EVERYTHING,
+    FORMS,
+    LOOPS,
+    MIXED,
+    PICTURES,
+    SEEING,
+    STEMS,
+    THINK,
+    Scale,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +33,16 @@ class Scenario:
     drafts: dict | None = None  # a "model" is a family, or "own"
 
 
-def request(prompt, priority=0, aborts_after=None, adapter=None, after=None, **params):
+def request(
+    prompt, priority=0, aborts_after=None, adapter=None, after=None, interrupted_at=None, **params
+):
     defaults = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 20}
     return {
         "prompt": prompt if isinstance(prompt, dict) else ids(prompt),
         "params": params.get("pooling") or SamplingParams(**defaults | params),
         "priority": priority,
         "aborts_after": aborts_after,
+        "interrupted_at": interrupted_at,
         "adapter": adapter,
         "after": after,
     }
@@ -388,6 +402,22 @@ def head_scenarios():
     families = ("llama", "qwen3_5", "ministral", "mistral_windowed", "mixtral", "lfm2")
     drafts = _drafts("eagle3", model="head")
     return {name: replace(x, families=families, drafts=drafts) for name, x in found.items()}
+
+
+def everything_scenario():
+    """The features of a rollout, all in the same few steps."""
+    shared, hot = STEMS[0][:80], {"temperature": 5, "noise_key": 7, "noise_offset": 0}
+    roomy = scenarios(EVERYTHING)["mixed batches"].schedule
+    return Scenario(
+        events=("decodes behind a shared prefix", "draft kept", "budget spent", "continuation"),
+        opening=(
+            request([*shared, THINK], thinking_token_budget=3, n=2, logit_bias={4: -100}, **hot),
+            request([*shared, 7], interrupted_at=3, adapter=3, **hot),
+        ),
+        together=True,
+        schedule=roomy | {"enable_prefix_caching": True},
+        drafts=_drafts("eagle3", model="head"),
+    )
 
 
 def _drafts(method, **own):

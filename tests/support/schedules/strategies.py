@@ -33,6 +33,8 @@ class Scale:
     most_requests: int = 5
     adapters: tuple = (None,)  # their ranks
     interludes: tuple = (None,)  # what may come just before a request
+    homes: tuple = ()  # where the weights may lie: "copied", "mapped", "paged", or "2 by 1" ranks
+    has_rollouts: bool = False  # whether requests may have a thinking budget, or be interrupted
 
 
 SEEING = Scale(longest=128, max_tokens=(12, 1, 6), methods=(None, "ngram"), most_requests=4)
@@ -41,6 +43,15 @@ MIXED = replace(
     SEEING, adapters=(None, 3), interludes=(None, None, "update", "forget", "recompute")
 )
 MIXED = replace(MIXED, methods=Scale.methods)
+EVERYTHING = replace(
+    MIXED,
+    families=("qwen3_moe", "qwen3_5_moe", "gpt_oss"),
+    stems=(0, 17, 80, 80),
+    methods=("eagle3", "eagle3", "ngram", "draft_model"),
+    homes=("copied", "mapped", "paged"),
+    has_rollouts=True,
+)
+THINK = 3
 
 
 def some(*values):
@@ -106,6 +117,7 @@ def speculations(draw, family, scale):
     own = {
         "none": {},
         "quantized": {},
+        "eagle3": {"model": st.just("head")},
         "ngram": {"prompt_lookup_min": st.just(1)},
         "draft_model": {"model": some("own", *() if family in VISION else ("stranger", "lfm2"))},
         "self": {"draft_loops": st.integers(1, LOOPS.get(family, 2) - 1)},
@@ -118,6 +130,7 @@ def speculations(draw, family, scale):
 def requests(draw, family, scale):
     prompt = draw(some(*STEMS))[: draw(some(*scale.stems))]
     prompt += draw(st.lists(st.integers(0, 271), min_size=0 if prompt else 1, max_size=6))
+    kind = draw(some("usual", "thinking", "interrupted")) if scale.has_rollouts else "usual"
     optional = {
         "n": some(2, 3),
         "top_k": some(3, 50),
@@ -146,6 +159,10 @@ def requests(draw, family, scale):
     if family == "ouro" and draw(some(True, True, False)):
         params["exit_threshold"] = draw(some(0.3, 0.6, 0.9))
         params["min_loops"] = draw(st.integers(1, params.get("max_loops", 2)))
+    if kind == "thinking":
+        prompt, params["thinking_token_budget"] = [*prompt, THINK], draw(some(0, 3))
+    elif kind == "interrupted":
+        params = {"noise_key": 7, "noise_offset": 0, "max_tokens": 12, "logprobs": 1}
     given = ids(prompt)
     if family in VISION and (pictures := draw(st.lists(some(*PICTURES), max_size=2))):
         given = seeing(family, draw(some("", "A text")), *pictures, draw(some("", "?", "And so?")))
@@ -156,6 +173,7 @@ def requests(draw, family, scale):
         "priority": draw(st.integers(-1, 2)),
         "delay": draw(some(0, 0, 1, 3, 8, 20)),
         "aborts_after": draw(some(None, None, None, None, 1, 4, 12)),
+        "interrupted_at": draw(some(1, 5)) if kind == "interrupted" and not task else None,
         "adapter": draw(some(*scale.adapters)),
         "after": draw(some(*scale.interludes)),
     }

@@ -24,6 +24,7 @@ from .kernels import lora, products, sampling
 from .kernels.packed import PackedWeights
 from .matrix import CpuMatrix
 from .mixed_matrix import MixedMatrix, part_specs
+from .ops import Recorder
 from .paging import ExpertPages, Pager, TablePages
 from .runtime.memory import HUGE_PAGE, Arena, allocate, give_back, row_stride
 from .runtime.program import Input, Program
@@ -40,10 +41,12 @@ class CpuBackend:
     cache_share = 0.5
     allocates_lazily = True
 
-    def __init__(self, threads: int, packs: bool | None = True) -> None:
+    def __init__(
+        self, threads: int, packs: bool | None = True, recorder: Callable[..., Recorder] = Recorder
+    ) -> None:
         """If `packs` is None, weights start packed, and then take the form that suits the load."""
         self._threads, self._packs = Threads(threads), packs is not False
-        self._arena = Arena()
+        self._arena, self._recorder = Arena(), recorder
         self._intermediates = Workspace()  # stages run one at a time, so they share it
         self._stages = WeakSet[CpuStage]()
         self._forget_recordings = partial(_forget_recordings, self._stages)
@@ -191,7 +194,8 @@ class CpuBackend:
     ) -> CpuStage:
         observe = self._forms.observe if self._forms else None
         stage = CpuStage(
-            self._threads, self._intermediates, trace, caches, states, observe, self._files
+            *(self._threads, self._intermediates, trace, caches, states),
+            *(observe, self._files, self._recorder),
         )
         self._stages.add(stage)
         return stage

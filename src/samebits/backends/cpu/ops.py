@@ -89,9 +89,23 @@ class Recorder(ProductCalls, RowCalls, EntryCalls):
         sinks: Activations | None = None,
         bias_weights: Activations | None = None,
     ) -> Activations:
-        cache = self._caches[group := CacheGroup.of(layer)]
+        place = CacheGroup.of(layer), self._trace.kv_index[layer]
+        return self._attend(q, k, v, layer, sinks, bias_weights, *place)
+
+    def _attend(
+        self,
+        q: Activations,
+        k: Activations | None,
+        v: Activations | None,
+        layer: Attention,
+        sinks: Activations | None,
+        bias_weights: Activations | None,
+        group: CacheGroup,
+        kv_index: int,
+    ) -> Activations:
+        cache = self._caches[group]
         has_sinks = sinks is not None or layer.sinks is not None
-        layout = attention.layout_of(layer, self._trace.kv_index[layer], cache, has_sinks)
+        layout = attention.layout_of(layer, kv_index, cache, has_sinks)
         positions, *paging = map(self._column, (POSITIONS, *Paging.of(group)))
         context: tuple[Argument, ...] = (*paging, cache.keys, cache.values, layout)
 
@@ -109,7 +123,7 @@ class Recorder(ProductCalls, RowCalls, EntryCalls):
         biases = (bias.values if bias else NO_FLOATS, *_strided(bias_weights))
         all_sinks = _strided(sinks) if sinks else (_or_none(layer.sinks), 0)
         softmax = (*biases, float(layer.softcap or 0), *all_sinks)
-        rows, plan = self._capacity[ROW_COUNT], self._tile_plan(layer)
+        rows, plan = self._capacity[ROW_COUNT], self._tile_plan(layer, group)
         splits = attention.head_splits(layer, rows, self._threads)
         self._call(
             attention.attend,
@@ -173,9 +187,8 @@ class Recorder(ProductCalls, RowCalls, EntryCalls):
         layer_states = self._states[0, self._trace.state_offsets[layer] :]
         return ROW_COUNT, SPAN_STARTS, *places, layer_states, self._states.shape[1]
 
-    def _tile_plan(self, layer: Attention) -> Activations:
+    def _tile_plan(self, layer: Attention, group: CacheGroup) -> Activations:
         """The tiles and teams of a layer's rows. Layers of one shape share a plan."""
-        group = CacheGroup.of(layer)
         team_rows = attention.team_rows(layer, self._capacity[ROW_COUNT], self._threads)
         last_seen = self._column(LAST_SEEN if layer.has_two_way_runs else POSITIONS)
         sizes = (*attention.reach(layer), last_seen, attention.tile_rows(layer), team_rows)

@@ -54,12 +54,16 @@ class ProductCalls(Calls):
         self.packable = Counter[tuple[int, Input]]()
 
     def embed(self, table: CpuMatrix, scale: float = 1.0, ids: Ids = BY_TOKEN) -> Activations:
-        out, storage = self._new(ROW_COUNT, table.spec.inputs), table.storage
-        column, scratch_bytes = self._column(Column(*ids)), storage.scratch_bytes + 4 * out.stride
-        arguments = (column, storage.pointer, *storage.layout, float(scale))
-        self._by_rows(storage.embed, out, *arguments, scratch_bytes=scratch_bytes)
+        out = self._look_up(table, column := self._column(Column(*ids)), scale)
         if table.rows_on_disk:
             self._drive(partial(table.rows_on_disk.look_up, column.number))
+        return out
+
+    def _look_up(self, table: CpuMatrix, ids: Input | Activations, scale: float) -> Activations:
+        out, storage = self._new(ROW_COUNT, table.spec.inputs), table.storage
+        arguments = (ids, storage.pointer, *storage.layout, float(scale))
+        scratch_bytes = storage.scratch_bytes + 4 * out.stride
+        self._by_rows(storage.embed, out, *arguments, scratch_bytes=scratch_bytes)
         return out
 
     def linear(

@@ -45,7 +45,7 @@ class Recording:
         inputs = [
             Activations(
                 memory=Input(number, "float32"),
-                count=ROW_COUNT,
+                count=WANTED_COUNT if shape.wanted else ROW_COUNT,
                 width=shape.width,
                 stride=row_stride(shape.width),
             )
@@ -104,12 +104,13 @@ class CpuStage:
         states: Array | None,
         observe: Callable[[Iterable[Product]], None] | None = None,
         files: Iterable[CheckedFile] = (),
+        new_recorder: Callable[..., Recorder] = Recorder,
     ) -> None:
         """`files` hold mapped weights."""
         self._threads, self._trace, self._caches, self._states = threads, trace, caches, states
         self._recordings: dict[tuple[int, int, int], Recording] = {}
         self._intermediates, self.results = intermediates, Workspace()
-        self._observe, self._files = observe, files
+        self._observe, self._files, self._new_recorder = observe, files, new_recorder
         self.seconds = 0.0  # how long the latest run's kernels took
 
     def __call__(
@@ -161,7 +162,7 @@ class CpuStage:
         """
         if (rows, wanted, rank) not in self._recordings:
             capacity = {ROW_COUNT: rows, WANTED_COUNT: wanted}
-            recorder = Recorder(
+            recorder = self._new_recorder(
                 self._trace, self._caches, self._states, self._threads.count, capacity, rank
             )
             self._recordings[rows, wanted, rank] = Recording(self._trace, recorder, self._threads)

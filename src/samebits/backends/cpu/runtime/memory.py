@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ GROUP = 64  # columns that a matmul computes together; every row is padded to wh
 SLACK = 1024  # bytes after each array, because vector loads may run past its end
 HUGE_PAGE = 2 << 20
 SLAB = 256 << 20  # what an arena maps at once
+# MAP_NORESERVE. A rank maps a whole model's cache, and touches only that of its own layers.
+UNRESERVED = 0x4000 if sys.platform == "linux" else 0
 
 
 def round_up(size: int, unit: int) -> int:
@@ -33,7 +36,7 @@ def allocate(shape: tuple[int, ...], dtype: Any, huge_pages: bool = False) -> Ar
     size = count * np.dtype(dtype).itemsize + SLACK
     if huge_pages:
         size += HUGE_PAGE  # room to align
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | UNRESERVED)
     with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
         pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     start = -np.frombuffer(pages, np.uint8).ctypes.data % HUGE_PAGE if huge_pages else 0

@@ -39,7 +39,7 @@ TASKS_PER_TURN = 8
 llvmlite.binding.add_symbol(
     "samebits_yield", ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 )
-_offer_core = types.ExternalFunction("samebits_yield", types.int32())
+offer_core = types.ExternalFunction("samebits_yield", types.int32())
 
 
 @intrinsic
@@ -117,13 +117,13 @@ def _work(state: Ptr, thread: int, calls: int, joins: int) -> None:
             polls, done = 0, done + 1
             # On a shared core, leave now rather than be thrown off in the middle of a task.
             if thread > 0 and done % TASKS_PER_TURN == 0:
-                _offer_core()
+                offer_core()
         else:
             polls += 1
             if polls % SPINS == 0:
                 if thread > 0 and _get(state + CLOSED):
                     return
-                _offer_core()
+                offer_core()
 
 
 @helper
