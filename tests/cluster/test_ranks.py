@@ -67,7 +67,7 @@ DRAFTS = {
 }
 
 
-@pytest.mark.parametrize(("family", "layout"), zip(DRAFTS, LAYOUTS, strict=True))
+@pytest.mark.parametrize(("family", "layout"), [*zip(DRAFTS, LAYOUTS, strict=True)])
 def test_adapters_drafts_swaps_and_updates_change_nothing(folders, family, layout, tmp_path):
     model, drafts = (
         folders[family],

@@ -1,6 +1,6 @@
 """Starts a replica's ranks on the nodes that Ray has chosen. It is called as `mpiexec` would be:
 
-python -m samebits.cluster.launch RAY_ADDRESS NODE_ID,NODE_ID,... -n COUNT PROGRAM...
+python -m samebits.cluster.launch RAY_ADDRESS OWN_ADDRESS NODE_ID,NODE_ID,... -n COUNT PROGRAM...
 """
 
 import logging
@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from collections import Counter
 
 import ray
@@ -18,38 +19,41 @@ from ..backends.ranks.launch import mpi_program
 PROXY_LINE = b"HYDRA_LAUNCH: "  # starts the line with the command for one node
 
 
-def launcher_for(nodes: list[str]) -> str:
+def launcher_for(nodes: list[str], own: str) -> str:
     """The `rank_launcher` that puts a rank on each of these nodes."""
     address = ray.get_runtime_context().gcs_address
-    return shlex.join([sys.executable, "-P", "-m", __name__, address, ",".join(nodes)])
+    return shlex.join([sys.executable, "-P", "-m", __name__, address, own, ",".join(nodes)])
 
 
-def main(address: str, nodes: str, *program: str) -> int:
-    ray.init(address, logging_level=logging.WARNING)
+def main(address: str, own: str, nodes: str, *program: str) -> int:
+    ray.init(address, logging_level=logging.WARNING, _node_ip_address=own)
     ranks, addresses = (
         Counter(nodes.split(",")),
         {x["NodeID"]: x["NodeManagerAddress"] for x in ray.nodes()},
     )
     hosts = ",".join(f"{addresses[node]}:{count}" for node, count in ranks.items())
     command = [mpi_program("mpiexec"), "-launcher", "manual", "-hosts", hosts]
-    command += ["-localhost", ray.util.get_node_ip_address(), *program]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as mpiexec:
-        assert mpiexec.stdout
-        # The replica's placement group has reserved the cores.
-        run = ray.remote(num_cpus=0, max_retries=0)(_run)
-        proxies = (x.removeprefix(PROXY_LINE) for x in mpiexec.stdout if x.startswith(PROXY_LINE))
-        _running = [
-            run.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(
-                proxy
-            )
-            for node, proxy in zip(ranks, proxies, strict=False)
-        ]
-        shutil.copyfileobj(mpiexec.stdout, sys.stderr.buffer)
-    return mpiexec.returncode
+    command += ["-localhost", own, *program]
+    mpiexec = subprocess.Popen(command, stdout=subprocess.PIPE)
+    assert mpiexec.stdout
+    try:
+        lines = (x.removeprefix(PROXY_LINE) for x in mpiexec.stdout if x.startswith(PROXY_LINE))
+        run, proxies = ray.remote(_run), []
+        for node, line in zip(ranks, lines, strict=False):
+            # The replica's placement group has reserved the cores.
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            task = run.options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+            proxies.append(task.remote(line.decode().split()))
+        relay = (mpiexec.stdout, sys.stderr.buffer)
+        threading.Thread(target=shutil.copyfileobj, args=relay, daemon=True).start()
+        ray.get(proxies)
+        return mpiexec.wait()
+    finally:
+        mpiexec.kill()
 
 
-def _run(command: bytes) -> None:
-    subprocess.run(command.split(), stdin=subprocess.DEVNULL, check=False)
+def _run(command: list[str]) -> None:
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Replica:
             nodes = list(ray.util.placement_group_table(group)["bundles_to_node_id"].values())
             if set(nodes) != {node["NodeID"]}:
                 own = node["NodeManagerAddress"]
-                config = replace(config, rank_launcher=launcher_for(nodes), master_addr=own)
+                config = replace(config, rank_launcher=launcher_for(nodes, own), master_addr=own)
         config = within_share(config, cores, node["Resources"], weights // config.ranks)
         self._labels = {
             "role": replica_context.deployment,
