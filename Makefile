@@ -82,8 +82,11 @@ $(ARM)/installed: pyproject.toml | .venv/installed
 # Runs from the source tree, on the packages that $(PYTHON) already has. The most basic part comes
 # first, and each can be run alone. REHEARSE=1 puts the interpreter in a GPU's place.
 GPU_PARTS := gpu-operations gpu-models gpu-promise gpu-speed
-.PHONY: $(GPU_PARTS) gpu-found
-gpu-check: $(GPU_PARTS)
+.PHONY: $(GPU_PARTS) gpu-found gpu-described
+gpu-check: SHELL := bash
+gpu-check:
+	@set -o pipefail; timeout $(if $(REHEARSE),0,600) $(MAKE) --keep-going gpu-described $(GPU_PARTS) 2>&1 | \
+	tee gpu-check.log || { echo "The check failed or took over ten minutes. Please send us gpu-check.log."; exit 1; }
 gpu-%: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-%: export TRITON_INTERPRET := $(or $(REHEARSE),0)
 gpu-%: export HF_HUB_OFFLINE := 1
@@ -94,6 +97,11 @@ CUDA_TESTS := tests/backends/cuda
 on_all_cores = found=$$($(PYTHON) -m pytest --collect-only $(1)) || { echo "$$found"; exit 1; }; \
 	printf '%s\n' "$$found" | grep :: | \
 	$(LIMITED) xargs -d '\n' -n $(2) -P $$(getconf _NPROCESSORS_ONLN) $(PYTHON) -m pytest
+
+gpu-described:
+	-nvidia-smi
+	-git describe --always --dirty
+	-$(PYTHON) -c "import sys, torch, triton; print(sys.version, torch.__version__, triton.__version__)"
 
 gpu-found:
 	$(PYTHON) -c "from samebits.backends.cuda.runtime.probe import obstacle; raise SystemExit(obstacle())"

@@ -9,7 +9,9 @@ from support.cuda import NATIVE
 from support.driving import answer, chosen_logprobs, greedy, poison_new_blocks, random_tokens, run
 from support.families import CONFIGS, TRAINABLE
 from support.gguf_files import converted, rewrite
+from support.heads import MTP_FAMILIES, record_logits
 from support.images import VISION, picture, seeing
+from support.low_bit import write_experts_model
 from support.marks import full_except
 from support.pooling import reference_rows, save_with_head
 from support.reference import error_against_transformers, open_reference
@@ -90,6 +92,45 @@ def test_a_quantised_copy_drafts(tiny):
     llm, params = engine(tiny, speculative_config=drafts), greedy(3, allowed_token_ids=[70])
     assert answer(run(llm, [9], params)) == answer(run(engine(tiny), [9], params))
     assert llm.engine.last_step.accepted
+
+
+@pytest.mark.parametrize(
+    "family", full_except(["llama", *MTP_FAMILIES[: 99 if NATIVE else 1]], "llama")
+)
+def test_a_head_follows_the_cpu_and_changes_no_answer(folders, family, monkeypatch):
+    model, drafts = folders["llama"], {"model": str(folders["eagle3 for llama"])}
+    if family != "llama":
+        model, drafts = folders[f"{family} with mtp"], {"method": "mtp"}
+    drafts |= {"num_speculative_tokens": 2, "adaptive": False}
+    logits, seen, params = record_logits(monkeypatch), [], greedy(4)
+    for device in ("cpu", "cuda"):
+        options = {"speculative_config": drafts, "block_size": 4} | EXACT
+        output = run(engine(model, device, **options), PROMPT[:5], params)
+        seen.append(dict(logits))
+        logits.clear()
+    assert answer(output) == answer(run(engine(model, **EXACT), PROMPT[:5], params))
+    assert seen[0] and seen[0].keys() == seen[1].keys()
+    np.testing.assert_allclose(*(list(x.values()) for x in seen), atol=2e-3)
+
+
+@pytest.mark.full
+def test_low_bit_types_are_widened(tmp_path):
+    file = write_experts_model(tmp_path / "low.gguf", "Q2_K", ffn_down_exps="IQ2_XXS")
+    llm = engine(file, **EXACT)
+    assert not any(x.spec.stored_formats for x, _ in llm.engine.parts.weights.ledger.matrices)
+    assert scores(llm, [5, 6, 7]) == pytest.approx(scores(engine(file, "cpu"), [5, 6, 7]), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"kv_cache_dtype": "int8"}, {"map_weights": True}, {"weights_memory_bytes": 1 << 30}]
+    + [{f"{kind}_parallel_size": 2} for kind in ("tensor", "pipeline")],
+)
+def test_what_only_a_cpu_has_is_refused_by_name(tiny, options):
+    with pytest.raises(
+        ValueError, match=r"(int8\"|weights|bytes|ranks) is implemented only on a CPU"
+    ):
+        engine(tiny, **options)
 
 
 def test_an_update_during_a_sleep_gives_the_bits_of_a_load(folders):
