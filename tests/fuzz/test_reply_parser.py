@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import re
 
 from support.fuzzing import chances, damage_bytes, damage_value
+from support.walking import functions_for, random_answers
 
-from samebits.chat.formats import ReplyFormat
+from samebits.chat.formats import CALL_FORMATS, ReplyFormat
 from samebits.chat.parsing.parser import ReplyParser
+from samebits.grammars.rules import Constraint, Grammar, write_grammar
 
 SCHEMAS = [{"properties": {"s": {"enum": ["a"]}, "n": {"anyOf": [{"type": ["number", "null"]}]}}}]
 CALLS = [
@@ -16,8 +19,8 @@ CALLS = [
 XML = "<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=n>\n{}\n</parameter>\n</function>"
 
 
-def parse(phase, schema, pieces):
-    parser = ReplyParser(ReplyFormat(), phase, {"f": schema})
+def parse(phase, schema, pieces, form=None):
+    parser = ReplyParser(form or ReplyFormat(), phase, {"f": schema})
     parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", "stop")
     runs = itertools.groupby(parts, lambda part: part.kind)
     return [(kind, "".join(part.text for part in run)) for kind, run in runs]
@@ -41,3 +44,28 @@ def test_damaged_replies():
         assert parse(phase, schema, [text[a:b] for a, b in itertools.pairwise(cuts)]) == whole
         kinds |= {kind for kind, _ in whole}
     assert kinds == {"reasoning", "content", "call", "arguments"}
+
+
+def test_damaged_calls_in_every_familys_form():
+    properties = {
+        "s": {"enum": ['a"}<', "b"]},
+        "n": {"type": "array", "items": {"type": "boolean"}},
+    }
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    functions, samples = functions_for({"f": schema | {"required": ["s"]}}, {"f"}, True, True), {}
+    for calls in CALL_FORMATS.values():
+        lark = write_grammar(Constraint(functions=functions, format=ReplyFormat(calls=calls))).lark
+        # A random walk would never leave the free text of a channel's reasoning.
+        grammar = Grammar(re.sub(r'\("(analysis|<\|content_thinking\|>)".*?\)\? ', "", lark))
+        samples[calls] = list(random_answers(grammar, 3))
+    called = set()
+    for chance in chances(1500):
+        calls = chance.choice(list(samples))
+        text = damage_bytes(chance, chance.choice(samples[calls]).encode()).decode(errors="replace")
+        cuts = [0, *sorted(chance.choices(range(len(text) + 1), k=20)), len(text)]
+        whole = parse("open", schema, [text], form := ReplyFormat(calls=calls))
+        assert (
+            parse("open", schema, [text[a:b] for a, b in itertools.pairwise(cuts)], form) == whole
+        )
+        called |= {calls for kind, _ in whole if kind == "call"}
+    assert called == samples.keys()

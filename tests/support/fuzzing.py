@@ -4,10 +4,13 @@ import copy
 import faulthandler
 import os
 import random
+import re
+import resource
 import secrets
 import time
+from pathlib import Path
 
-HANG_SECONDS = 60
+HANG_SECONDS, MEMORY_BYTES = 60, 2 << 30  # the most that one case may take
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 20, 21, 129, 300, 301, 2**31, 2**63, 2**64, -(2**63) - 1),
     *(0.5, 1.0, -0.0, 1e-320, 1e-40, 3e38, 1e308, 10**400, float("nan"), float("inf")),
@@ -27,7 +30,9 @@ def chances(fixed_count):
         seeds = _until(time.monotonic() + seconds)
     else:
         seeds = range(fixed_count)
-    count, seed = 0, None
+    count, seed, limits = 0, None, resource.getrlimit(resource.RLIMIT_DATA)
+    used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_DATA, (used + MEMORY_BYTES, limits[1]))
     try:
         for seed in seeds:
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=2)
@@ -35,6 +40,7 @@ def chances(fixed_count):
             count += 1
     finally:
         faulthandler.cancel_dump_traceback_later()
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
         print(f"{count} cases passed; the last seed was {seed}")
 
 
@@ -79,3 +85,15 @@ def damage_bytes(chance, data):
         inserted = chance.choice([b"", chance.choice(ODD_BYTES), data[other : other + 40]])
         data = data[:at] + inserted + data[at + chance.choice([0, 0, 1, 9, len(data)]) :]
     return data
+
+
+def overwrite(chance, data, within):
+    """Binary data with a few fields replaced at places in a range, or with its end cut off."""
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 5])):
+        at, size = chance.choice(within), chance.choice([1, 1, 4, 8])
+        number = chance.choice(
+            [0, 1, 2, 3, 255, 2**31 - 1, 2**32, 2**63, -1, chance.getrandbits(64)]
+        )
+        data[at : at + size] = (number % 256**size).to_bytes(size, "little")
+    return bytes(data[: chance.randrange(len(data))] if chance.random() < 0.1 else data)

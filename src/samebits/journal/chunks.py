@@ -58,7 +58,8 @@ def get(connection: Connection, digest: bytes) -> bytes:
 def release(connection: Connection, digest: bytes) -> None:
     """Undo one `put`, and delete the nodes that nothing else uses."""
     connection.execute("UPDATE chunks SET users = users - 1 WHERE digest = ?", (digest,))
-    query = "SELECT height, data FROM chunks WHERE digest = ? AND users = 0"
+    query = """SELECT height, data FROM chunks
+        WHERE digest = ? AND users = 0 AND typeof(data) = 'blob'"""
     if unused := connection.execute(query, (digest,)).fetchone():
         connection.execute("DELETE FROM chunks WHERE digest = ?", (digest,))
         for child in _digests(unused["data"]) if unused["height"] else ():

@@ -6,6 +6,7 @@ from sqlite3 import Connection
 from typing import Any
 
 from .database import storable
+from .soundness import require_sound, sound_rows
 
 ISO_TIME = "strftime('%Y-%m-%dT%H:%M:%SZ', {}, 'unixepoch')"
 FIELDS = {name: name for name in ("id", "steps", "branches")}
@@ -18,7 +19,8 @@ def find_episodes(
     connection: Connection, columns: str, since: float = 0, text: str | None = None
 ) -> Iterator[Any]:
     """Rows of these columns, oldest first, for the episodes since a time that hold a text."""
-    query = f"SELECT {columns} FROM episodes WHERE updated >= :since"
+    is_sound = sound_rows(connection, "episodes")
+    query = f"SELECT {columns} FROM episodes WHERE updated >= :since AND {is_sound}"
     if text is not None:
         query += """ AND id IN (
             SELECT episode FROM texts JOIN steps ON steps.id = step WHERE instr(text, :text))"""
@@ -34,6 +36,7 @@ def episodes_before(connection: Connection, time: float) -> list[str]:
 
 
 def describe_episode(connection: Connection, episode: str) -> dict[str, Any]:
+    require_sound(connection, episode)
     query = f"SELECT {AS_JSON} FROM episodes WHERE id = ?"
     return json.loads(connection.execute(query, (episode,)).fetchone()[0])
 
@@ -41,7 +44,8 @@ def describe_episode(connection: Connection, episode: str) -> dict[str, Any]:
 def find_events(
     connection: Connection, since: float = 0, until: float = float("inf")
 ) -> list[dict[str, Any]]:
-    query = "SELECT * FROM events WHERE time BETWEEN ? AND ? ORDER BY time"
+    is_sound = sound_rows(connection, "events")
+    query = f"SELECT * FROM events WHERE time BETWEEN ? AND ? AND {is_sound} ORDER BY time"
     rows = connection.execute(query, (since, until))
     return [{"time": time, "event": kind} | json.loads(details) for time, kind, details in rows]
 

@@ -7,6 +7,7 @@ from sqlite3 import Connection, Row
 from . import chunks
 from .database import Database
 from .listing import resolve_episode
+from .soundness import require_sound
 from .steps import Placed, Setup, Step
 
 
@@ -64,6 +65,8 @@ class Reader:
         with self.database.reading() as connection:
             for row in connection.execute(query, (episode, since)):
                 groups.setdefault(row["setup"], []).append(row)
+            for name in {row["episode"] for rows in groups.values() for row in rows}:
+                require_sound(connection, name)
             setups = (Setup(**json.loads(chunks.get(connection, digest))) for digest in groups)
             return list(zip(setups, groups.values(), strict=True))
 
@@ -80,4 +83,5 @@ class Reader:
     def _rows(self, episode: str) -> list[Row]:
         query = "SELECT * FROM steps WHERE episode = ? ORDER BY number"
         with self.database.reading() as connection:
+            require_sound(connection, episode)
             return connection.execute(query, (episode,)).fetchall()

@@ -69,7 +69,10 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         Directory(path, config.kv_cache_dir_bytes) if (path := config.kv_cache_dir) else None
     )
     pooling = resolve_pooling(checkpoint, target.dry_model, config, longest)
-    trace = ModelTrace(target.dry_model, config)
+    try:
+        trace = ModelTrace(target.dry_model, config)
+    except TypeError as error:
+        raise ValueError(f"the sizes of {checkpoint.name} do not fit together: {error}") from error
     speculation = Speculation(target, trace, processor.tokenizer, config)
 
     if config.ranks > 1:

@@ -128,6 +128,8 @@ def _group_value_heads(layer: Layer, config: Settings) -> None:
     keys = 2 * key_heads * config.size("linear_key_head_dim")
     _split(layer, "attn_qkv_gate", attn_qkv=keys + values, attn_gate=values)
     _split(layer, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+    if len(layer["attn_qkv.weight"]) != keys + values:
+        raise ValueError(f"attn_qkv should have {keys + values} rows")
     if sharers == 1:
         return
     of_values, of_heads = (_transposed(count, sharers, key_heads) for count in (values, heads))
