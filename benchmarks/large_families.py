@@ -13,11 +13,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from common import CACHE, HERE, SAMEBITS, alternate, json_of, output_of, ratio
+from common import CACHE, HERE, SAMEBITS, alternate, json_of, output_of, ratio, seconds_of
 
+from samebits import LLM, SamplingParams
 from samebits.util import host
 
-CASES, VOCAB = ("prefill", "decode 1", "decode 16"), 40960
+CASES, VOCAB, LONG = ("prefill", "decode 1", "decode 16"), 40960, 2048
 LOOP = {"core_start": 1, "core_end": 3, "num_passes": 3, "gate_rank": 64, "is_varloop": False}
 SHAPES = {  # transformers' defaults give the other sizes
     "inkling-2-mini": {
@@ -130,17 +131,26 @@ def compare(peers, file, context, threads, rounds):
 
 def latent_by_threads(file, threads, rounds):
     """How a single decode's time grows with its context, which is the time that attention takes."""
+    options = {"max_num_batched_tokens": 512, "max_model_len": 4096}
+    prompt = list(range(LONG))
 
-    def step_seconds(count, context):
-        own = ["--context", context, "--threads", count, "--repeats", 1, "--batch", 1, "--json"]
-        return 1 / json_of(*SAMEBITS, "bench", file, *own)["decode 1"]
+    def step_seconds(llm, context):
+        """After the first round, the prompt comes from the prefix cache."""
+        llm.engine.add_request("", {"prompt_token_ids": prompt[:context]}, params)
+        while not llm.engine.step():
+            pass
+        seconds = statistics.median(seconds_of(llm.engine.step) for _ in range(20))
+        llm.engine.abort_request("")
+        return seconds
 
-    def growth(count):
-        return step_seconds(count, 8192) - step_seconds(count, 16)
+    def growth(llm):
+        return step_seconds(llm, LONG) - step_seconds(llm, 16)
 
-    runs = alternate({count: partial(growth, count) for count in (1, threads)}, rounds)
+    params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
+    engines = {count: LLM(file, threads=count, **options) for count in (1, threads)}
+    runs = alternate({count: partial(growth, llm) for count, llm in engines.items()}, rounds)
     for count, seconds in runs.items():
-        print(f"{count} threads: 8,192 positions add {1000 * statistics.median(seconds):.1f} ms")
+        print(f"{count} threads: {LONG} positions add {1000 * statistics.median(seconds):.1f} ms")
 
 
 def main():

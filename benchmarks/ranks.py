@@ -9,39 +9,43 @@ import math
 import statistics
 from functools import partial
 
-from common import LARGE, SAMEBITS, alternate, json_of, ratio
+from common import LARGE, alternate, ratio
 
 from samebits import LLM
+from samebits.tools.bench import decode_rate, prefill_rate
 
-LAYOUTS = {"tensor": "tensor_parallel_size", "pipeline": "pipeline_parallel_size"}
-CASES = ("prefill", "decode 1", "decode 16")
+LAYOUTS = {
+    "one": {"threads": 2},
+    "tensor": {"threads": 1, "tensor_parallel_size": 2},
+    "pipeline": {"threads": 1, "pipeline_parallel_size": 2},
+}
+CASES = {  # each is a short turn, so that all layouts meet the same noise
+    "prefill": partial(prefill_rate, length=192),
+    "decode 1": partial(decode_rate, size=1, context=16, steps=10),
+    "decode 16": partial(decode_rate, size=16, context=1, steps=7),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
-    bench = [*SAMEBITS, "bench", given.model, "--context", 16, "--repeats", 1, "--batch", 1, 16]
-    bench += ["--no-enable-prefix-caching", "--max-num-batched-tokens", 512, "--json"]
-    contestants = {"one": partial(json_of, *bench, "--threads", 2)}
-    for name, option in LAYOUTS.items():
-        flags = ["--threads", 1, f"--{option.replace('_', '-')}", 2]
-        contestants[name] = partial(json_of, *bench, *flags)
-    runs = alternate(contestants, given.rounds)
-    for name, option in LAYOUTS.items():
-        with LLM(given.model, **{option: 2}) as llm:
-            weights = llm.engine.parts.weights
-            share = max(weights.backend.weight_bytes()) / weights.loader.bytes
-        cells = []
-        for case in CASES:
-            ours, theirs = ([run[case] for run in runs[x]] for x in (name, "one"))
-            rates = f"{statistics.median(ours):.1f}, {statistics.median(theirs):.1f}"
-            cells.append(f"{ratio(ours, theirs):.2f}× ({rates})")
-        print(f"| {name} | {' | '.join(cells)} | {share:.2f} |")
-    for case in ("decode 1", "prefill"):
-        ours, theirs = ([run[case] for run in runs[x]] for x in ("tensor", "one"))
-        print(case, *(f"{n}: {speed_up(ratio(ours, theirs), n):.1f}" for n in (2, 4, 8, 16)))
+    usual = {"max_num_batched_tokens": 512, "enable_prefix_caching": False, "max_model_len": 1024}
+    engines = {name: LLM(given.model, **usual, **options) for name, options in LAYOUTS.items()}
+    for case, rate in CASES.items():
+        contestants = {name: partial(rate, llm) for name, llm in engines.items()}
+        alternate(contestants, 1)  # the weights take the form that suits this load
+        runs = alternate(contestants, given.rounds)
+        for name in ("tensor", "pipeline"):
+            rates = ", ".join(f"{statistics.median(runs[x]):.1f}" for x in (name, "one"))
+            print(f"{case}, {name}: {ratio(runs[name], runs['one']):.2f}x ({rates})", flush=True)
+        modelled = (speed_up(ratio(runs["tensor"], runs["one"]), x) for x in (2, 4, 8, 16))
+        print("  a model of 2, 4, 8 and 16 tensor ranks:", *(f"{x:.1f}" for x in modelled))
+    for name in ("tensor", "pipeline"):
+        weights = engines[name].engine.parts.weights
+        share = max(weights.backend.weight_bytes()) / weights.loader.bytes
+        print(f"{name}: a rank holds up to {share:.2f} of the weights")
 
 
 def speed_up(measured, ranks):

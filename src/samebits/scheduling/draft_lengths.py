@@ -98,7 +98,10 @@ class DraftLengths:
         tokens, seconds = float(rows), decode_seconds(work, rows)
         lengths: dict[Sequence, int] = {}
         passes = 0  # the drafter's passes, each of which serves all sequences
+        declined: set[Sequence] = set()  # their later drafts gain even less
         for gain, seq in gains:
+            if seq in declined:
+                continue
             row = relative.work(seq.computed, 2, 2) - relative.work(seq.computed, 1, 1)
             if prefilling:
                 extra = rate * row
@@ -113,6 +116,8 @@ class DraftLengths:
                 work, rows = work + row, rows + 1
                 tokens, seconds = tokens + gain, seconds + extra
                 lengths[seq], passes = depth, max(passes, depth if offer.cost else 0)
+            else:
+                declined.add(seq)
         return lengths
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,7 +38,8 @@ def decode_rate(llm: LLM, size: int, context: int, steps: int) -> float:
         engine.add_request(request_id, random_prompt(llm, context), params)
     seconds: list[float] = []
     tokens = 0
-    while len(seconds) < steps * engine.config.pipeline_parallel_size:
+    depth = engine.config.pipeline_parallel_size  # so many steps give each sequence one token
+    while len(seconds) < steps * depth:
         before, all_decoding = sum(lengths.values()), all(lengths.values())
         began = time.perf_counter()
         outputs = engine.step()
@@ -53,10 +53,9 @@ def decode_rate(llm: LLM, size: int, context: int, steps: int) -> float:
             seconds.append(elapsed)
             tokens += sum(lengths.values()) - before
     engine.abort_request(lengths)
-    # Steps that gained drafts took longer, and a pipeline's steps each have only some sequences.
-    if tokens != size * len(seconds):
+    if tokens > size * steps:  # the steps that gained drafts also took longer
         return tokens / sum(seconds)
-    return size / statistics.median(seconds)
+    return size / float(np.median(np.reshape(seconds, (steps, depth)).sum(1)))
 
 
 def measure_server(
