@@ -24,7 +24,7 @@ port: 6379
 api-key: 0123
 served_model_name: [a, 1.10]
 max-model-len: 8k
-tensor-parallel-size: 1
+data-parallel-size: 1
 trust-remote-code: yes
 enable-prefix-caching: false
 quantization: null
@@ -136,7 +136,7 @@ def test_a_config_file_gives_way_to_the_command_line(config, encoding, newline):
         ("api-key:", "c.yaml has no value for api-key"),
         ("port: [1, 2]", "port must be one value"),
         ("enforce-eager: maybe", "enforce-eager must be true or false"),
-        ("tensor-parallel-size: 2", "--tensor-parallel-size is not supported"),
+        ("data-parallel-size: 2", "--data-parallel-size is not supported"),
     ],
 )
 def test_a_bad_config_file_is_explained(config, text, message):
@@ -171,10 +171,10 @@ def test_a_bad_command_line_is_explained(line, message):
 
 
 def test_all_that_is_refused_is_named_at_once():
-    flags = ["-tp", 2, "--enable-prompt-embeds", "-q", "bitsandbytes", "--grpc"]
+    flags = ["-dp", 2, "--enable-prompt-embeds", "-q", "bitsandbytes", "--grpc"]
     result = samebits("serve", "m", "--enforce-eager", *flags)
     *lines, last = result.stderr.removeprefix("error: ").splitlines()
-    named = ["--tensor-parallel-size", "--enable-prompt-embeds", "--quantization", "--grpc"]
+    named = ["--data-parallel-size", "--enable-prompt-embeds", "--quantization", "--grpc"]
     assert result.returncode == 1 and [line.split()[0] for line in lines] == named
     assert "serve --help" in last and "did you mean" not in result.stderr
 

@@ -22,8 +22,9 @@ from .model import config_options, end_tokens, open_model
 
 # Keys of config.json that differ between saves of one model.
 INCIDENTAL = {"transformers_version", "dtype", "torch_dtype", "use_cache", "_name_or_path"}
-# Attributes that follow the stored type, which an update rounds away, or that are a RoPE's cache.
-UNCOMPARED_ATTRIBUTES = {"dtype", "_table"}
+# Attributes that follow the stored type, which an update rounds away, that are a RoPE's cache, or
+# that are the raw config, whose meaning the other attributes hold.
+UNCOMPARED_ATTRIBUTES = {"dtype", "_table", "config"}
 
 
 def require_same_model(
