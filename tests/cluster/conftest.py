@@ -21,7 +21,9 @@ def namespace():
         settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         # Other work on the machine must neither starve replicas nor make Ray kill them.
         settings |= {"RAY_worker_niceness": "0", "RAY_memory_monitor_refresh_ms": "0"}
-        with mock.patch.dict(os.environ, settings):
+        # The Hub's client read its variable on import. `make test` has downloaded the real model.
+        offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        with mock.patch.dict(os.environ, settings), offline:
             yield
 
 

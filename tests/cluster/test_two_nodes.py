@@ -191,30 +191,7 @@ def test_a_looped_model_hands_over_every_kv_layer_and_outlives_its_only_decoder(
         assert server.process.wait(120) == 0
 
 
-def test_serve_run_deploys_looped_replicas_that_survive_a_death(
-    nodes, looped_alone, pool, tmp_path
-):
-    """The file is what KubeRay takes, and Serve's autoscaler sets the number of replicas."""
-    scaling = {"min_replicas": 2, "max_replicas": 2}
-    application = {
-        "import_path": "samebits.cluster.app:build",
-        "args": {"model": str(LOOPED), "served_model_name": "m", "threads": "1"},
-        "deployments": [{"name": "decode", "num_replicas": "auto", "autoscaling_config": scaling}],
-    }
-    file = tmp_path / "serve.yaml"
-    http = {"host": "127.0.0.1", "port": PORT, "keep_alive_timeout_s": 75}
-    file.write_text(json.dumps({"http_options": http, "applications": [application]}))
-    subprocess.run([BIN / "serve", "run", "--address", ADDRESS, "--non-blocking", file], check=True)
-    server = Client(f"http://127.0.0.1:{PORT}")
-    wait_for(server.is_healthy, 300)
-    wait_for_replicas(server, decode=2)
-    assert_same_answers(server, looped_alone, **EARLY_EXIT)
-    _, streams = assert_streams_survive_a_death(server, looped_alone, pool, **EARLY_EXIT)
-    assert len({depth for x in streams for depth in x.choices[0]["exit_loops"]}) > 1
-
-
 def test_ray_places_a_replicas_ranks_on_both_nodes_and_restarts_them(nodes, looped_alone, pool):
-    subprocess.run([BIN / "serve", "shutdown", "--yes"], check=False, capture_output=True)
     with Server(LOOPED, *JOINING, "--tensor-parallel-size", 2) as server:
         wait_for_replicas(server, decode=1)
         body = SAMPLED | EARLY_EXIT | {"prompt": random_tokens(40, seed=55), "max_tokens": 60}
@@ -236,3 +213,28 @@ def rank_processes():
     return [
         int(row[0]) for row in rows if row[2:] == ["-P", "-m", "samebits.backends.ranks.process"]
     ]
+
+
+def test_serve_run_deploys_looped_replicas_that_survive_a_death(
+    nodes, looped_alone, pool, tmp_path
+):
+    """The file is what KubeRay takes, and Serve's autoscaler sets the number of replicas.
+
+    The application stays deployed, so this test comes last.
+    """
+    scaling = {"min_replicas": 2, "max_replicas": 2}
+    application = {
+        "import_path": "samebits.cluster.app:build",
+        "args": {"model": str(LOOPED), "served_model_name": "m", "threads": "1"},
+        "deployments": [{"name": "decode", "num_replicas": "auto", "autoscaling_config": scaling}],
+    }
+    file = tmp_path / "serve.yaml"
+    http = {"host": "127.0.0.1", "port": PORT, "keep_alive_timeout_s": 75}
+    file.write_text(json.dumps({"http_options": http, "applications": [application]}))
+    subprocess.run([BIN / "serve", "run", "--address", ADDRESS, "--non-blocking", file], check=True)
+    server = Client(f"http://127.0.0.1:{PORT}")
+    wait_for(server.is_healthy, 300)
+    wait_for_replicas(server, decode=2)
+    assert_same_answers(server, looped_alone, **EARLY_EXIT)
+    _, streams = assert_streams_survive_a_death(server, looped_alone, pool, **EARLY_EXIT)
+    assert len({depth for x in streams for depth in x.choices[0]["exit_loops"]}) > 1
