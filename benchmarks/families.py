@@ -16,7 +16,7 @@ from samebits.checkpoints.tensors.dummy import DummyTensors
 from samebits.models import find_family
 from samebits.tools.bench import decode_rate
 from samebits.util import host
-from samebits.weights.reader import DryWeights
+from samebits.weights.dry import DryWeights
 
 CASES, CONTEXT = ("prefill", "decode 1", "decode 4", "decode 16"), 16
 COMMON = {"max_position_embeddings": 32768, "rope_theta": 1e6, "rms_norm_eps": 1e-6}

@@ -21,7 +21,7 @@ from samebits.checkpoints.config.settings import Settings
 from samebits.checkpoints.opening import open_checkpoint
 from samebits.checkpoints.tensors.dummy import DummyTensors
 from samebits.models import find_family
-from samebits.weights.reader import DryWeights
+from samebits.weights.dry import DryWeights
 
 PROMPT = [token % 45 for token in random_tokens(30)]
 

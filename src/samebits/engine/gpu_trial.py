@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 SIZES = {"vocab_size": 128, "hidden_size": 192, "intermediate_size": 64, "head_dim": 32}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"max_position_embeddings": 128, "num_experts_per_tok": 2}
-# These two models use every operation. Each row takes all experts, so rounding cannot reroute it.
+# Together these models use every kernel. Each row takes all experts and selects all positions, so
+# that rounding cannot change a choice.
 MODELS: list[dict[str, Any]] = [
     {"model_type": "gpt_oss", "num_local_experts": 2, "sliding_window": 16},
     {
@@ -37,6 +38,18 @@ MODELS: list[dict[str, Any]] = [
         **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
         **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
         **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    },
+    {
+        "model_type": "deepseek_v4",
+        "num_key_value_heads": 1,
+        "compress_ratios": [0, 4],
+        "num_hash_layers": 0,
+        "sliding_window": 16,
+        "index_topk": 16,
+        "qk_rope_head_dim": 8,
+        **dict.fromkeys(("n_routed_experts", "index_n_heads", "o_groups", "hc_mult"), 2),
+        **dict.fromkeys(("q_lora_rank", "o_lora_rank", "moe_intermediate_size"), 64),
+        "index_head_dim": 32,
     },
 ]
 PROMPT = [i * i % 127 for i in range(40)]

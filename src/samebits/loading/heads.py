@@ -19,9 +19,10 @@ from ..layers.draft_head import DraftHead
 from ..layers.model import Decoder, Model
 from ..models.eagle3 import Eagle3
 from ..util.units import gib
+from ..weights.dry import DryWeights
 from ..weights.ledger import Ledger
 from ..weights.loader import LEAST_ROOM, Loader
-from ..weights.reader import DryWeights, Weights
+from ..weights.reader import Weights
 
 log = logging.getLogger(__name__)
 

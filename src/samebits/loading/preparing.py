@@ -30,9 +30,10 @@ from ..util.checked_file import (
 )
 from ..util.units import gib
 from ..weights.disk_table import DiskTable
+from ..weights.dry import DryWeights, Unloaded
 from ..weights.ledger import Binding, Kind, Ledger
 from ..weights.loader import Loader, progress_bar
-from ..weights.reader import DryWeights, Unloaded, Weights
+from ..weights.reader import Weights
 
 log = logging.getLogger(__name__)
 

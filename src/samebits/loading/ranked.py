@@ -16,9 +16,10 @@ from ..execution.model_trace import ModelTrace
 from ..layers.model import Model
 from ..util.units import gib
 from ..weights.disk_table import DiskTable
+from ..weights.dry import DryWeights, Unloaded
 from ..weights.ledger import Binding, Kind, Ledger
 from ..weights.loader import Loader
-from ..weights.reader import DryWeights, Unloaded, Weights
+from ..weights.reader import Weights
 from .model import open_model
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from ..config import EngineConfig
 from ..execution.model_trace import ModelTrace
 from ..layers.model import Model
 from ..util.units import gib
+from ..weights.dry import DryWeights
 from ..weights.ledger import Ledger
 from ..weights.loader import LEAST_ROOM, Loader
-from ..weights.reader import DryWeights
 from .cache_size import working_memory
 from .preparing import Preparation
 

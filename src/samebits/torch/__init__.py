@@ -1,4 +1,4 @@
-"""Training with the rollout's own logprobs. It needs `samebits[torch]`."""
+"""Training with the rollout's own logprobs. It needs the extra `torch`."""
 
 from .policy import Policy
 

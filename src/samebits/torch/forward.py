@@ -15,6 +15,7 @@ import torch
 from ..backends.batch import POSITIONS
 from ..backends.ops import Adapter
 from ..engine.core import Engine
+from .bridge import bridge_to
 from .ops import Pass, PolicyOps
 from .packing import Packing, plain_batch
 from .scores import Targets
@@ -35,19 +36,17 @@ class Forward:
         sequences: list[Scored],
         recompute: bool,
     ) -> None:
-        self._engine, self._model, self._sequences = (
-            engine,
-            engine.parts.executor.runner.model,
-            sequences,
-        )
-        self._packing = packing = Packing(engine.parts.executor.runner, sequences, adapter)
-        trace, backend = engine.parts.executor.runner.trace, engine.parts.executor.runner.backend
+        runner = engine.parts.executor.runner
+        trace, backend, bridge = runner.trace, runner.backend, bridge_to(runner.backend)
+        self._engine, self._model, self._sequences = engine, runner.model, sequences
+        self._packing = packing = Packing(runner, sequences, adapter, bridge.place)
         layers = [*trace.core.kv_index, *trace.coda.kv_index]
         kept = {layer.kv_source for layer in layers if layer.kv_source}
         if packing.depths.min() < packing.depths.max():
             kept.update(trace.core.kv_index)
         self._common = Pass(
             engine=engine,
+            bridge=bridge,
             fingerprint=engine.info.base_fingerprint,
             weights=weights,
             recompute=recompute,
@@ -97,12 +96,13 @@ class Forward:
         ops: Any = PolicyOps(self._common, batch)
         is_noisy = self._engine.config.initial_state == "noise"
         from_host = model.initial_state(batch.columns[POSITIONS], is_noisy)
-        state = [*map(torch.from_numpy, from_host), *model.prelude(ops)]
+        place = self._common.bridge.place
+        state = [*(torch.as_tensor(x, device=place) for x in from_host), *model.prelude(ops)]
         for loop in range(depths.max()):
-            active = (depths > loop)[:, None]
-            ops = PolicyOps(self._common, batch, None if active.all() else active, ops.kept)
+            active = None if depths.min() > loop else (depths > loop)[:, None].to(place)
+            ops = PolicyOps(self._common, batch, active, ops.kept)
             for nth, looped in enumerate(model.core(ops, *state)):
-                state[nth] = looped if active.all() else torch.where(active, looped, state[nth])
+                state[nth] = looped if active is None else torch.where(active, looped, state[nth])
         ops = PolicyOps(self._common, batch, earlier=ops.kept)
         return model.coda(ops, *state)[0].index_select(0, self._packing.wanted)
 

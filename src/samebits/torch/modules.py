@@ -48,14 +48,14 @@ def paddings_of(module: torch.nn.Module) -> dict[int, int | None]:
     return {id(layer.weight): layer.padding_idx for layer in embeddings}
 
 
-def module_from(ledger: Ledger) -> torch.nn.Module:
+def module_from(ledger: Ledger, place: torch.device) -> torch.nn.Module:
     """Float32 parameters from the checkpoint, under transformers' names. It has no forward pass."""
 
     def values_of(source: Source) -> torch.Tensor:
         values = np.concatenate(list(read(ledger.tensors, source)))
         if hash_of(values) != ledger.hashes[source.name]:
             raise ValueError("the engine's weights are no longer its checkpoint's; pass a module")
-        return torch.from_numpy(values.astype(np.float32))
+        return torch.from_numpy(values.astype(np.float32)).to(place)
 
     root, shapes = torch.nn.Module(), {name: kind.shape for name, kind in ledger.kinds.items()}
     for name, sources in ledger.stacks.items():

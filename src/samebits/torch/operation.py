@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from .bridge import without_autocast
+
 
 class Operation(torch.autograd.Function):
     """An autograd function whose forward result comes from the engine.
@@ -30,8 +32,9 @@ class Operation(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         pairs = zip(context.saved_tensors, context.needs_input_grad[2:], strict=True)
         inputs = [x.detach().requires_grad_(is_needed) for x, is_needed in pairs]
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            result = context.meaning(*(x.to("cpu", torch.float32) for x in inputs))
+        with torch.enable_grad(), without_autocast():
+            with gradient.device as place:  # the default for the tensors that `meaning` makes
+                result = context.meaning(*(x.to(place, torch.float32) for x in inputs))
             if result.requires_grad:  # false if an input only affects a choice
                 needed = [x for x in inputs if x.requires_grad]
                 found = iter(torch.autograd.grad(result, needed, gradient, allow_unused=True))

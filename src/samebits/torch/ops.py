@@ -14,6 +14,7 @@ from ..backends.batch import Batch, CacheGroup
 from ..backends.ops import POSITIONAL, Adapter, Attention, Ops, Tensor
 from ..backends.shapes import StageTrace, TensorShape, trace_stage
 from ..engine.core import Engine
+from .bridge import Bridge
 from .meanings import SequenceOps
 from .operation import Operation
 from .packing import Packing
@@ -28,6 +29,7 @@ class Pass:
     """The state that all operations of one forward pass share."""
 
     engine: Engine
+    bridge: Bridge
     fingerprint: str  # the base weights' fingerprint when the pass began
     weights: TrainedWeights
     packing: Packing
@@ -132,9 +134,9 @@ class PolicyOps:
                     "the engine's weights have changed since this forward pass began"
                 )
             backend = engine.parts.weights.backend
-            inputs = [backend.upload(x.detach().numpy()) for x in rows]
+            inputs = map(common.bridge.from_torch, rows)
             [result] = backend.stage(trace, common.caches, common.states)(self.batch, *inputs)
-            return torch.from_numpy(backend.download(result, trace.outputs[0].width))
+            return common.bridge.to_torch(result, trace.outputs[0].width)
 
 
 def _is_rows(argument: object) -> bool:

@@ -22,7 +22,9 @@ class Packing:
     `rows`.
     """
 
-    def __init__(self, runner: Runner, sequences: list[Scored], adapter: Adapter | None) -> None:
+    def __init__(
+        self, runner: Runner, sequences: list[Scored], adapter: Adapter | None, place: torch.device
+    ) -> None:
         self.whole, self.blocks = _end_to_end(runner, sequences)
         # Keyed by the previous row, the token and the depth.
         rows: dict[tuple[Any, int, int], int] = {}
@@ -34,8 +36,10 @@ class Packing:
                 places.append(row := rows.setdefault((row, token, depth), len(rows)))
             wanted += places[-len(sequence.targets) :]
         firsts = np.unique(places, return_index=True)[1]
-        self._places, self._firsts = torch.tensor(places), torch.from_numpy(firsts)
-        self.wanted, self.depths = torch.tensor(wanted), torch.tensor([x for _, _, x in rows])
+        self._places, self._firsts, self.wanted = (
+            torch.as_tensor(x, device=place) for x in (places, firsts, wanted)
+        )
+        self.depths = torch.tensor([depth for _, _, depth in rows])  # read on the host
         self.rows = plain_batch(len(rows), adapter)
         for column, values in self.whole.columns.items():
             if column in (TOKENS, POSITIONS) or column.name == "host_rows":

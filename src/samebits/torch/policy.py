@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import xxhash
 
 from ..llm import LLM
 from ..params import SamplingParams
+from .bridge import bridge_to, without_autocast
+from .digests import digest
 from .forward import Column, Forward
 from .modules import adapter_of, module_from, tensors_of
 from .sequences import Scored, check_sequences
@@ -40,7 +41,8 @@ class Policy:
             raise ValueError('under kv_layout="shared", a policy cannot run positions in parallel')
         if model is None and engine.info.adapter:
             raise ValueError("the engine has an adapter; pass the PEFT model that it belongs to")
-        self.model = module_from(engine.parts.weights.ledger) if model is None else model
+        self._place = place = bridge_to(engine.parts.weights.backend).place
+        self.model = module_from(engine.parts.weights.ledger, place) if model is None else model
         self.recompute = recompute
         self.digests: dict[str, bytes] = {}  # a digest of each tensor that the engine has had
         self._fingerprint = ""  # the engine's fingerprint after the last sync
@@ -55,8 +57,7 @@ class Policy:
                 adapter_of(self.model),
                 tensors_of(self.model, engine.parts.weights.ledger),
             )
-            # Version counters would miss what is written through `.data`, as some optimisers do.
-            digests = {name: _digest(tensor) for name, tensor in tensors.items()}
+            digests = {name: digest(tensor) for name, tensor in tensors.items()}
             changed = {
                 name: x for name, x in tensors.items() if digests[name] != self.digests.get(name)
             }
@@ -75,9 +76,9 @@ class Policy:
         sampling_masks: abc.Sequence[Any] | None = None,
         exit_loops: abc.Sequence[Ids] | None = None,
     ) -> list[torch.Tensor]:
-        """Each sequence's logprobs as a float32 tensor: of tokens 1 to the end, or of its last
-        `completion_lengths` tokens.
+        """Each sequence's logprobs, as a float32 tensor on the engine's device.
 
+        They are those of tokens 1 to the end, or of the last `completion_lengths` tokens.
         `sampling_masks` and `exit_loops` take the values of each sequence's completion.
         """
         scores = self._scores(
@@ -97,8 +98,8 @@ class Policy:
         """Each sequence's table: a row for each target, of its logprob and then of `columns`."""
         engine, temperature = self._engine, SamplingParams(temperature=temperature).temperature
         sequences = check_sequences(engine.info, token_ids, lengths, masks, exit_loops)
-        scores = torch.empty(0, 1 + len(columns))
-        with engine.turn(), torch.autocast("cpu", enabled=False):
+        scores = torch.empty(0, 1 + len(columns), device=self._place)
+        with engine.turn(), without_autocast():
             if forward := self._forward(sequences):
                 scores = forward.scores(temperature, columns)
         return list(scores.split([len(sequence.targets) for sequence in sequences]))
@@ -106,7 +107,7 @@ class Policy:
     def _logits(self, token_ids: Any, lengths: Any) -> Callable[[slice], torch.Tensor]:
         """A function that gives the logits of a slice of all the targets, without gradients."""
         sequences = check_sequences(self._engine.info, token_ids, lengths, None, None)
-        with self._engine.turn(), torch.autocast("cpu", enabled=False), torch.no_grad():
+        with self._engine.turn(), without_autocast(), torch.no_grad():
             forward = self._forward(sequences)
             return forward.logits() if forward else lambda rows: torch.empty(0)
 
@@ -118,7 +119,3 @@ class Policy:
         weights = TrainedWeights(engine.parts.weights, self.model)
         adapter = engine.parts.adapters.find(engine.info.adapter)
         return Forward(engine, weights, adapter, scored, self.recompute)
-
-
-def _digest(tensor: torch.Tensor) -> bytes:
-    return xxhash.xxh3_128_digest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)

@@ -8,6 +8,7 @@ import torch
 from ..backends.draws import Draw
 from ..engine.core import Engine
 from ..grammars.masks import to_mask
+from .bridge import bridge_to
 from .operation import Operation
 
 
@@ -29,9 +30,10 @@ class Targets:
             draws = [Draw(0, self.temperature, 0, 1.0, 0.0, allowed=mask) for mask in allowed]
             with engine.turn():
                 backend = engine.parts.weights.backend
-                processed = backend.process(backend.upload(logits.detach().numpy()), vocab, draws)
+                processed = backend.process(bridge_to(backend).from_torch(logits), vocab, draws)
                 scores = backend.score(processed, vocab, self.tokens, 0)
-            return torch.tensor([score.logprob for score in scores], dtype=torch.float32)
+            found = [score.logprob for score in scores]
+            return torch.tensor(found, dtype=torch.float32, device=logits.device)
 
         def meaning(logits: torch.Tensor) -> torch.Tensor:
             return self._distributions(logits).gather(1, torch.tensor(self.tokens)[:, None])[:, 0]
@@ -54,8 +56,8 @@ class Targets:
             suppressed[[token in self.banned for token in self.tokens]] = False
             logits = logits.masked_fill(suppressed, -torch.inf)
         if any(self.masks):
-            excluded = torch.tensor([bool(mask) for mask in self.masks])[:, None]
-            excluded = excluded.repeat(1, logits.shape[1])
+            excluded = torch.tensor([bool(mask) for mask in self.masks], device=logits.device)
+            excluded = excluded[:, None].repeat(1, logits.shape[1])
             for row, mask in zip(excluded, self.masks, strict=True):
                 row[list(mask)] = False
             logits = logits.masked_fill(excluded, -torch.inf)

@@ -13,7 +13,8 @@ from ..checkpoints.config.multimodal import is_of_text_model
 from ..loading.live_weights import LiveWeights
 from ..weights.ledger import Binding, Ledger, Source
 from ..weights.lora import Factors
-from ..weights.reader import Replay
+from ..weights.replay import Replay
+from .bridge import bridge_to
 from .modules import adapter_of, paddings_of, tensors_of
 from .operation import Product
 
@@ -41,7 +42,7 @@ class TrainedWeight(Weight):
         parts = [self._part(x, source) for source in sources[expert * each : (expert + 1) * each]]
         sums = torch.cat(parts, 1) if each > 1 else parts[0]
         if self.binding.order is not None:
-            sums = sums.index_select(1, torch.from_numpy(self.binding.order))
+            sums = sums.index_select(1, torch.as_tensor(self.binding.order))
         return sums if self.bias is None else sums + self.bias.view(spec.experts, -1)[expert]
 
     def _part(self, x: torch.Tensor, source: Source) -> torch.Tensor:
@@ -80,6 +81,7 @@ class TrainedWeights(Replay):
     def __init__(self, live: LiveWeights, module: torch.nn.Module) -> None:
         live.require_trainable()
         super().__init__(ledger := live.ledger, live.backend, live.loader.bits)
+        self._place = bridge_to(live.backend).place
         self._trained, self._paddings = tensors_of(module, ledger), paddings_of(module)
         adapter = adapter_of(module)
         names = {layer: ledger.find(f"{layer}.weight") or "" for layer in adapter}
@@ -109,18 +111,18 @@ class TrainedWeights(Replay):
         rounded = self._loaded.floats[name := self._prefix + name]
         if not is_of_text_model(name):
             return rounded
-        trained = self._tensor(name).to("cpu", torch.float32)
-        return torch.tensor(rounded) + (trained - trained.detach())
+        trained = self._tensor(name).to(self._place, torch.float32)
+        return torch.tensor(rounded, device=self._place) + (trained - trained.detach())
 
     def exp(self, values: Any) -> Any:
         return values.exp()
 
     def join(self, parts: list[Any]) -> Any:
-        return torch.cat([torch.as_tensor(part) for part in parts])
+        return torch.cat([torch.as_tensor(part, device=self._place) for part in parts])
 
     def vector(self, values: Any) -> Vector:
         vector = next(self._vectors)
-        self._derived[id(vector)] = torch.as_tensor(values).float()
+        self._derived[id(vector)] = torch.as_tensor(values, device=self._place).float()
         return vector
 
     def _matrix(self, binding: Binding) -> Matrix:

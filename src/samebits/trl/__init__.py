@@ -1,4 +1,4 @@
-"""TRL's online trainers, with samebits for rollouts and logprobs. They need `samebits[trl]`."""
+"""TRL's online trainers, with samebits for rollouts and logprobs. They need the extra `trl`."""
 
 from .distillation import DistillationTrainer
 from .grpo import GRPOTrainer

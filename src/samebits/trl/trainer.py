@@ -132,8 +132,9 @@ def unpadded(
 def as_table(scores: list[torch.Tensor], is_scored: torch.Tensor) -> torch.Tensor:
     """Each sequence's scores in TRL's padded layout: [sequence, position, column]."""
     # A batch whose completions are all masked must still have a backward pass.
-    table = torch.zeros(*is_scored.shape, scores[0].shape[1], requires_grad=True)
-    return table.index_put((is_scored.cpu(),), torch.cat(scores)).to(is_scored.device)
+    joined = torch.cat(scores).to(is_scored.device)
+    table = joined.new_zeros(*is_scored.shape, joined.shape[1], requires_grad=True)
+    return table.index_put((is_scored,), joined)
 
 
 class _Synchronise(transformers.TrainerCallback):

@@ -20,7 +20,7 @@ class DiskTable:
         self._stamp, self.dtype = self._read_stamp(), self._whole.dtype
 
     def take(self, rows: Array) -> Array:
-        """These rows, in float32. They are the rows that the fingerprint has hashed."""
+        """The given rows in float32, with the values that the fingerprint has hashed."""
         distinct, places = np.unique(rows, return_inverse=True)
         self._check_unchanged()
         values = np.asarray(self._whole.convert(self._whole.take(distinct), None), np.float32)
@@ -28,7 +28,7 @@ class DiskTable:
         return values[places]
 
     def contents(self) -> abc.Iterator[Array]:
-        """All that the table stores, a piece at a time."""
+        """The table's stored values, a piece at a time."""
         for rows in _pieces(len(self._whole)):
             piece = self._whole.take(rows)
             yield from piece.arrays().values() if isinstance(piece, Blocks) else [piece]

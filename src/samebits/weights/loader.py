@@ -16,8 +16,10 @@ from ..checkpoints.tensors.base import Tensors
 from ..checkpoints.tensors.converted import ConvertedTensors
 from ..checkpoints.tensors.dummy import DummyTensors
 from ..util.units import gib
+from .dry import DryWeights
 from .ledger import Ledger
-from .reader import DryWeights, QuantizedCopy, Weights
+from .reader import Weights
+from .replay import QuantizedCopy
 
 log = logging.getLogger(__name__)
 

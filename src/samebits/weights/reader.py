@@ -10,14 +10,14 @@ import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from ..backends.base import Backend
 from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Piece, Vector
 from ..checkpoints.tensors.base import Shape, Tensors
-from ..checkpoints.tensors.matrices import Gathered, StoredMatrix, concatenate
+from ..checkpoints.tensors.matrices import Gathered, concatenate
 from ..util import exact
 from ..util.integers import ceil_div
 from .disk_table import DiskTable
@@ -219,9 +219,7 @@ class Weights:
         return self._bind(sources, bias, None, experts=count, bits=self._bits, **ending)
 
     def convolution(self, module: str, outputs: int, *kernel: int) -> Matrix:
-        """A convolution whose stride equals its kernel size, as a matrix that multiplies each
-        patch.
-        """
+        """A convolution whose stride equals its kernel size, as a matrix for each patch."""
         shape, bias = (outputs, *kernel), self.floats(f"{module}.bias", outputs)
         return self.rearranged(f"{module}.weight", shape, lambda x: x.reshape(outputs, -1), bias)
 
@@ -322,81 +320,3 @@ class Weights:
 def _reordered(pieces: Iterable[Piece], order: Array) -> Iterator[Piece]:
     weight = concatenate(list(pieces))
     yield from (weight[order[start : start + 256]] for start in range(0, len(order), 256))
-
-
-class Unloaded(NamedTuple):
-    spec: MatrixSpec
-
-
-class DryWeights(Weights):
-    """A dry run: it checks each tensor and counts bytes, and its matrices have only their specs."""
-
-    @property
-    def bytes(self) -> int:
-        return sum(self._backend.matrix_bytes(x.spec) for x, _ in self.ledger.matrices)
-
-    def quantized(self) -> Iterator[tuple[MatrixSpec, StoredMatrix]]:
-        """Each matrix that is stored quantised, with its stored form."""
-        for binding, _ in self.ledger.matrices:
-            known = list(filter(None, (stored_matrix(self._tensors, x) for x in binding.sources)))
-            if known and (whole := Gathered(known)).quantized_as:
-                yield binding.spec, whole
-
-    def unused(self) -> list[str]:
-        ledger = self.ledger
-        names = self._tensors.names() - {*ledger.kinds, *ledger.stacks, *ledger.tied}
-        return sorted(name for name in names if not ledger.is_ignored(name))
-
-    def floats(self, name: str, *shape: int) -> Array:
-        self._source(name, shape)
-        return np.broadcast_to(np.float32(0), shape)
-
-    def warn(self, message: str) -> None:
-        """Do nothing, since the real load gives the warning."""
-
-    def _hash_table(self, table: DiskTable, kind: Kind) -> str:
-        return ""
-
-    def _matrix(self, binding: Binding) -> Matrix:
-        return Unloaded(binding.spec)
-
-
-class Replay(Weights):
-    """A reader that runs a constructor again, following the ledger of the first load."""
-
-    def __init__(self, loaded: Ledger, backend: Backend, bits: int | None) -> None:
-        super().__init__(loaded.tensors, backend, bits)
-        self._loaded, self._vectors = loaded, iter(loaded.vectors)
-        self._matrices = (matrix for _, matrix in loaded.matrices)
-
-    def warn(self, message: str) -> None:
-        """Do nothing, since the load has given the warning."""
-
-    def integers(self, name: str, usual: Array) -> Array:
-        return self._loaded.integers[self._prefix + name]
-
-    def disk_table(self, module: str, rows: int, width: int, shards: int) -> DiskTable:
-        return self._loaded.disk_tables[f"{self._prefix}{module}.weight"]
-
-    def _differ(self, embedding: str, head: str, shape: Shape) -> bool:
-        return head not in self._loaded.tied
-
-
-class QuantizedCopy(Replay):
-    """A reader that builds a quantised copy of the loaded model.
-
-    The copy shares the small tensors, and its matrices follow every update.
-    """
-
-    def floats(self, name: str, *shape: int) -> Array:
-        return self._loaded.floats[self._prefix + name]
-
-    def vector(self, values: Array) -> Vector:
-        return next(self._vectors)
-
-    def _matrix(self, binding: Binding) -> Matrix:
-        matrix, bits = next(self._matrices), binding.spec.bits
-        form = matrix.spec.format
-        if bits is None or matrix.spec.mixed or (form and form.bits <= bits + 1):
-            return matrix
-        return self._backend.quantized_copy(matrix, bits)

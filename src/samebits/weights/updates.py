@@ -15,7 +15,7 @@ from ..checkpoints.tensors.names import spellings
 from ..checkpoints.tensors.stored import StoredTensors
 from ..util import checks
 from .ledger import Binding, Ledger
-from .reader import Replay
+from .replay import Replay
 
 
 def tensors_in(folder: str | os.PathLike[str]) -> Iterator[tuple[str, Array]]:

@@ -18,6 +18,7 @@ from support.reference import error_against_transformers, open_reference
 from support.training import Rollouts, lists, nudge, with_lora, write_adapter
 
 from samebits import LLM, PoolingParams
+from samebits.backends.cuda.backend import CudaBackend
 from samebits.torch import Policy
 
 FEW = ["gemma2", "gemma4", "gpt2", "gpt_oss", "qwen3_5_moe", "granite_hybrid", "lfm2_moe"]
@@ -44,7 +45,8 @@ def test_a_family_follows_transformers(folders, family):
     assert error_against_transformers(folders[family], llm, PROMPT, 6 if NATIVE else 1) < 1e-3
 
 
-@pytest.mark.parametrize("family", full_except(VISION, "idefics3", "qwen3_5_vl"))
+@pytest.mark.parametrize("family", VISION)
+@pytest.mark.full
 def test_images_follow_the_cpu_and_a_chunk_may_end_in_one(folders, family):
     prompt = seeing(family, "A", picture(9, 9), "?")
     options = EXACT | {"mm_processor_kwargs": None if NATIVE else ONE_TILE.get(family)}
@@ -146,7 +148,7 @@ def test_an_update_during_a_sleep_gives_the_bits_of_a_load(folders):
 
 
 @pytest.mark.parametrize("family", TRAINABLE if NATIVE else ["granite_hybrid", "gemma4"])
-def test_a_policy_has_the_rollouts_bits(folders, family):
+def test_a_policy_has_the_rollouts_bits(folders, family, monkeypatch):
     modes = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
     llm, model = engine(folders[family], **modes), nudge(open_reference(folders[family]))
     if family == "granite_hybrid":
@@ -154,7 +156,10 @@ def test_a_policy_has_the_rollouts_bits(folders, family):
     policy = Policy(llm, model)
     policy.sync()
     rollouts = Rollouts(llm, [PROMPT[:3]], max_tokens=12 if NATIVE else 2, top_k=20)
+    for crossing in ("upload", "download"):
+        monkeypatch.delattr(CudaBackend, crossing)
     [logprobs] = rollouts.scored_by(policy)
+    assert logprobs.is_cuda == NATIVE
     assert lists([logprobs]) == rollouts.logprobs
     logprobs.sum().backward()
     assert any(x.grad is not None and x.grad.any() for x in model.parameters())

@@ -8,6 +8,7 @@ from support.families import save_family
 
 from samebits import LLM
 from samebits.backends.cuda.ops import Launcher
+from samebits.backends.ops import Ops
 from samebits.config import EngineConfig
 from samebits.engine import gpu_trial, start
 from samebits.loading import devices
@@ -18,8 +19,16 @@ def fresh_record(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_trial, "cache_folder", lambda: tmp_path)
 
 
-def test_sound_kernels_pass_once(monkeypatch):
-    assert gpu_trial.find_fault(EngineConfig()) is None
+@pytest.mark.full
+def test_sound_kernels_pass_once_after_every_operation_is_tried(monkeypatch):
+    untried = {name for name in vars(Ops) if not name.startswith("_")} - {"from_host", "run_layer"}
+
+    def noting(ops, name):
+        untried.discard(name)
+        return object.__getattribute__(ops, name)
+
+    monkeypatch.setattr(Launcher, "__getattribute__", noting)
+    assert gpu_trial.find_fault(EngineConfig()) is None and not untried
     monkeypatch.setattr(gpu_trial, "_try", lambda *_: "it is tried again")
     assert gpu_trial.find_fault(EngineConfig()) is None
     assert gpu_trial.find_fault(EngineConfig(quantization="int8")) == "it is tried again"

@@ -2,6 +2,7 @@
 
 from collections import abc
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -51,7 +52,7 @@ class CudaBackend:
     def __init__(self, device: Device, *, compute_in_float32: bool) -> None:
         bits = 32 if compute_in_float32 else 16
         self.identity = f"cuda {device.architecture} triton {triton.__version__} in {bits} bits"
-        self._device, self._queue = device, Queue(device)
+        self._device, self._queue, self.place = device, Queue(device), device.place
         self._float32 = compute_in_float32
         self._dtype: torch.dtype | None = torch.float32 if compute_in_float32 else None
         self._holders, self._stages = WeakSet[Holder](), WeakSet[CudaStage]()
@@ -141,6 +142,15 @@ class CudaBackend:
 
     def download(self, x: LazyTensor, width: int) -> Array:
         return self._queue.fetch(lambda: x.data[:, :width].float())
+
+    def from_torch(self, rows: torch.Tensor) -> LazyTensor:
+        """A copy of a trainer's rows, made on the device."""
+        copy = partial(rows.detach().clone, memory_format=torch.contiguous_format)
+        return LazyTensor.made_by(self._queue, len(rows), copy)
+
+    def to_torch(self, x: LazyTensor, width: int) -> torch.Tensor:
+        self._queue.run()
+        return x.data[:, :width].float().contiguous()
 
     def concat(self, parts: abc.Sequence[LazyTensor]) -> LazyTensor:
         held = list(parts)

@@ -1,0 +1,48 @@
+"""Carries rows between PyTorch and a back end, on the device where the back end computes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+
+from ..backends.base import Backend
+from ..backends.ops import Tensor
+
+
+@runtime_checkable
+class Bridge(Protocol):
+    """Conversions of float32 rows. A back end that computes on PyTorch's tensors is its own."""
+
+    @property
+    def place(self) -> torch.device: ...
+
+    def from_torch(self, rows: torch.Tensor) -> Tensor: ...
+
+    def to_torch(self, x: Tensor, width: int) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True)
+class HostBridge:
+    """The bridge to a back end whose memory is the host's."""
+
+    backend: Backend
+    place = torch.device("cpu")
+
+    def from_torch(self, rows: torch.Tensor) -> Tensor:
+        return self.backend.upload(rows.detach().numpy())
+
+    def to_torch(self, x: Tensor, width: int) -> torch.Tensor:
+        return torch.from_numpy(self.backend.download(x, width))
+
+
+def bridge_to(backend: Backend) -> Bridge:
+    return backend if isinstance(backend, Bridge) else HostBridge(backend)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Keep PyTorch in float32, whatever mixed precision a trainer has turned on."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
