@@ -1,4 +1,4 @@
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 # The numerics version, which fingerprints name. It moves only when a wrong result is corrected.
 NUMERICS = 3

@@ -10,7 +10,7 @@ import shutil
 
 import pytest
 from support.checkpoints import DATA, TINY, edit_json
-from support.commands import samebits
+from support.commands import in_process, samebits
 from support.goldens import digest
 from support.pinned import (
     MODELS,
@@ -25,7 +25,7 @@ from samebits.batch.audit import audit
 from samebits.config import EngineConfig
 from samebits.tools.timeline import read_lanes
 
-STORED, SECOND = DATA / "released" / "0.1.0", DATA / "released" / "0.2.0"
+STORED, SECOND, THIRD = (DATA / "released" / x for x in ("0.1.0", "0.2.0", "0.3.0"))
 OUTPUT = (STORED / "batch-output.jsonl").read_bytes()
 FINISHED = b"".join(OUTPUT.splitlines(keepends=True)[:6])
 
@@ -56,7 +56,10 @@ def upgraded(params):
         "samebits.inputs:TokensPrompt",
         "samebits.sampling_params:StructuredOutputsParams",
         "samebits.torch:Policy",
-        "samebits.trl:GRPOTrainer",
+        *(f"samebits.trl:{name}Trainer" for name in ("GRPO", "RLOO", "Distillation")),
+        *(f"samebits:{name}" for name in ("AsyncLLM", "AsyncLLMEngine", "AsyncEngineArgs")),
+        "samebits:compare",
+        "samebits.rollouts:rollout_lines",
     ],
 )
 def test_public_import_paths(path):
@@ -103,19 +106,23 @@ def test_a_program_prints_what_it_did(release, capsys, monkeypatch):
     assert capsys.readouterr().out == (release / "program.txt").read_text()
 
 
+@pytest.mark.parametrize(("release", "numerics"), [(SECOND, 2), (THIRD, 3)], ids=["0.2.0", "0.3.0"])
 @pytest.mark.parametrize("name", MODELS)
-def test_fingerprints_change_only_with_the_numerics_version(name, tmp_path, monkeypatch):
+def test_fingerprints_change_only_with_the_numerics_version(
+    name, release, numerics, tmp_path, monkeypatch
+):
     for module in ("loading.fingerprint", "intake.checked"):
-        monkeypatch.setattr(f"samebits.{module}.NUMERICS", 2)
+        monkeypatch.setattr(f"samebits.{module}.NUMERICS", numerics)
     with fixed_library_versions(), open_model(name, tmp_path) as llm:
-        assert llm.fingerprint == json.loads((SECOND / "fingerprints.json").read_text())[name]
+        assert llm.fingerprint == json.loads((release / "fingerprints.json").read_text())[name]
 
 
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda path: path.name)
 @pytest.mark.parametrize("name", MODELS_ON_DISK)
-def test_a_stored_disk_tier_is_still_hit(name, tmp_path):
-    output = ask_through_disk(name, tmp_path, shutil.copytree(SECOND / "disk", tmp_path / "disk"))
+def test_a_stored_disk_tier_is_still_hit(name, release, tmp_path):
+    output = ask_through_disk(name, tmp_path, shutil.copytree(release / "disk", tmp_path / "disk"))
     assert output.num_cached_tokens == 16
-    assert digest(output) == json.loads((SECOND / "disk.json").read_text())[name]
+    assert digest(output) == json.loads((release / "disk.json").read_text())[name]
 
 
 def test_a_trace_is_still_drawn(tmp_path):
@@ -144,6 +151,7 @@ def audited(release, output):
 @pytest.mark.parametrize(
     ("release", "answers", "errors"), [(STORED, 5, 3), (SECOND, 10, 1)], ids=["0.1.0", "0.2.0"]
 )
+@pytest.mark.full
 def test_a_batch_passes_its_audit_and_resumes(release, answers, errors, tmp_path):
     assert audited(release, release / "batch-output.jsonl") == (answers, answers, errors)
     *finished, cut, _ = (release / "batch-output.jsonl").read_bytes().splitlines(keepends=True)
@@ -153,6 +161,17 @@ def test_a_batch_passes_its_audit_and_resumes(release, answers, errors, tmp_path
     kept = [line for line in finished if not json.loads(line)["error"]]
     assert set(kept) < set(target.read_bytes().splitlines(keepends=True))
     assert audited(release, target) == (answers, answers - 2, errors)
+
+
+def test_a_batch_of_the_third_release_passes_its_audit_and_keeps_its_finished_lines(tmp_path):
+    assert audited(THIRD, THIRD / "batch-output.jsonl")[::2] == (11, 1)
+    *finished, cut, _ = (THIRD / "batch-output.jsonl").read_bytes().splitlines(keepends=True)
+    (target := tmp_path / "out").write_bytes(b"".join(finished) + cut[:100])
+    files = ("-i", THIRD / "batch-input.jsonl", "-o", target)
+    in_process("run-batch", TINY / "ouro", *files, "--served-model-name", "m")
+    kept = [line for line in finished if not json.loads(line)["error"]]
+    assert set(kept) < set(target.read_bytes().splitlines(keepends=True))
+    assert audited(THIRD, target)[::2] == (11, 1)
 
 
 @pytest.mark.full
