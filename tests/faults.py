@@ -67,7 +67,7 @@ FAULTS = {
         "tests/backends/cpu/test_forms.py",
     ),
     "text that could wait misses a stop token": Fault(
-        "engine/request.py",
+        "engine/generating_choice.py",
         "and token not in self.request.checked.stop_ids",
         "",
         "tests/engine/test_stops.py",
@@ -209,8 +209,8 @@ FAULTS = {
     ),
     "experts tie to the highest id": Fault(
         f"{KERNELS}/experts.py",
-        "logits[expert] > logits[best]",
-        "logits[expert] >= logits[best]",
+        "merits[expert] > merits[best]",
+        "merits[expert] >= merits[best]",
         "tests/ops/test_experts.py::test_ties_go_to_the_lowest_id",
     ),
     "an update keeps the prefix cache": Fault(
@@ -259,7 +259,7 @@ FAULTS = {
         "tests/promise/test_noise.py",
     ),
     "a stop string cuts a constrained answer": Fault(
-        "engine/request.py", ", stops.may_cut)", ")", "tests/engine/test_stops.py"
+        "engine/generating_choice.py", ", stops.may_cut)", ")", "tests/engine/test_stops.py"
     ),
     "any host may call a server with no key": Fault(
         "server/access.py", "if not is_private or", "if True or", "tests/server/test_access.py"
@@ -423,6 +423,9 @@ FAULTS = {
         "layer.sinks[first:]",
         "layer.sinks",
         "tests/cluster/test_ranks.py::test_the_goldens_hold[gpt_oss-2 by 2]",
+    ),
+    "a policy makes its masks on the host": Fault(
+        "torch/forward.py", "[:, None].to(place)", "[:, None]", "tests/training/test_devices.py"
     ),
     "drafts are not charged to the budget": Fault(
         "scheduling/scheduler.py",

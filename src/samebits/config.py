@@ -36,7 +36,8 @@ class SpeculativeConfig:
     method: Literal[
         "ngram", "mtp", "eagle3", "draft_model", "self", "quantized", "prediction", "none"
     ] = "draft_model"
-    """Where drafts come from. Default: draft_model if a model is given, and otherwise ngram."""
+    """Where drafts come from. Default: eagle3 or draft_model, whichever suits a given model, and
+    otherwise ngram."""
     adaptive: bool = True
     """Draft only as many as acceptance and the step's cost repay."""
     model: str | None = None

@@ -117,7 +117,7 @@ def test_without_ray_the_error_names_the_extra(namespace, tiny):
     script = "import sys; sys.modules['ray'] = None; from samebits.cli import main; main()"
     command = [sys.executable, "-c", script, "serve", tiny, "--port", "0", "--replicas", "2"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1 and "samebits[ray]" in result.stderr
+    assert result.returncode == 1 and ".[ray]" in result.stderr
 
 
 @pytest.mark.parametrize("kind", ["ValueError", "OSError", "samebits.worker.client.EngineDied"])

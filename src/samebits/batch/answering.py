@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..server.api.common import Api, Served
+from ..server.api.common import Api
+from ..server.api.served import Served
 from ..server.api.table import BATCH_APIS
 from ..server.errors import EXPECTED, checking_request, explain
 from ..server.handler import Handler

@@ -36,7 +36,7 @@ class Download(NamedTuple):
 
     @property
     def downloaded(self) -> float:
-        """When the latest file arrived, in Unix time."""
+        """The Unix time at which the latest file arrived."""
         return max(file.blob_last_modified for file in self.files)
 
 

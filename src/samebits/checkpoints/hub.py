@@ -149,9 +149,7 @@ class Repository:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Hide the progress bars of a few small files, and the client's warning that no
-    file matched.
-    """
+    """Hide the progress bars of small files, and the client's warning that no file matched."""
     logger = logging.getLogger(huggingface_hub.snapshot_download.__module__)
 
     def is_news(record: logging.LogRecord) -> bool:

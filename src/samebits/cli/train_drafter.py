@@ -41,7 +41,7 @@ def train_drafter(
         Keep the answers in the head's folder, to train on them again.
     """
     if not find_spec("torch"):
-        raise ValueError('train-drafter needs PyTorch: pip install "samebits[torch]"')
+        raise ValueError('train-drafter needs PyTorch: pip install ".[torch]"')
     from ..head_training.run import Options, train_head
 
     options = Options(epochs, max_tokens, draft_vocab_size, keep_answers)

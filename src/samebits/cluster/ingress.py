@@ -14,7 +14,7 @@ from ..intake.processor import Processor
 from ..journal.recorder import Recorder
 from ..loading.fingerprint import take_input_identity
 from ..loading.model import find_checkpoint
-from ..server.api.common import Served
+from ..server.api.served import Served
 from ..server.app import create_app
 from ..server.errors import ApiError
 from ..server.hosting.one import OneModel

@@ -32,9 +32,7 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
     try:
         import ray.serve
     except ImportError as error:
-        raise ValueError(
-            f'replicas need Ray Serve: pip install "samebits[ray]" ({error})'
-        ) from None
+        raise ValueError(f'replicas need Ray Serve: pip install ".[ray]" ({error})') from None
     from .app import ClusterPlan
 
     plan = ClusterPlan(model, config, server, cluster)

@@ -21,7 +21,7 @@ COLOUR = "#2166ac"
 def check_target(path: Path) -> None:
     """Raise before the work, rather than after it, if the page could not be written."""
     if not importlib.util.find_spec("matplotlib"):
-        raise ValueError('a page needs Matplotlib: pip install "samebits[compare]"')
+        raise ValueError('a page needs Matplotlib: pip install ".[compare]"')
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}")
 

@@ -121,7 +121,7 @@ def _check_scores(
     if score in ("exact", "choice") and not has_expected:
         raise ValueError(f"the score is {score}, but no line has `expected`")
     if (has_expected or score or pattern) and not importlib.util.find_spec("scipy"):
-        raise ValueError('scores need SciPy: pip install "samebits[compare]"')
+        raise ValueError('scores need SciPy: pip install ".[compare]"')
     for item in items if score == "choice" else ():
         with _naming_line(item):
             scorer("", item.a.extras)

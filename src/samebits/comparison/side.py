@@ -24,7 +24,7 @@ from ..intake.source import describe_params
 from ..journal.describing import describe_request, describe_setup
 from ..journal.steps import Step, encode
 from ..loading.model import find_checkpoint
-from ..server.api.common import Served
+from ..server.api.served import Served
 from ..server.errors import EXPECTED, checking_request, explain
 from ..server.options import ServerOptions
 from . import divergence

@@ -12,7 +12,7 @@ from ..text.tokenizer import Tokenizer
 
 
 class Generated(NamedTuple):
-    """All that one choice has generated, for a record."""
+    """The tokens, logprobs and text that one choice has generated, for a record."""
 
     token_ids: list[int]
     token_logprobs: list[float]

@@ -1,1 +1,1 @@
-"""Trains an EAGLE-3 draft head on a model's own answers. It needs `samebits[torch]`."""
+"""Trains an EAGLE-3 draft head on a model's own answers. It needs the extra `torch`."""

@@ -76,7 +76,7 @@ def record_answers(
 
 
 def embedding_rows(runner: Runner, tokens: Iterable[int]) -> torch.Tensor:
-    """These rows of the model's embedding, however it is stored."""
+    """The model's embedding of each token, however the table is stored."""
     table, ids = runner.model.embedding, np.fromiter(tokens, np.int32)
     stage = runner.backend.stage(trace_stage(lambda ops: (ops.embed(table),)), {})
     [rows] = stage(Batch(np.array([0, len(ids)], np.int32), {TOKENS: ids}))
@@ -84,7 +84,7 @@ def embedding_rows(runner: Runner, tokens: Iterable[int]) -> torch.Tensor:
 
 
 def unembedding_rows(runner: Runner, tokens: list[int]) -> torch.Tensor:
-    """These rows of the model's head, read as the logits of unit vectors."""
+    """The model's head's row for each token, read as the logits of unit vectors."""
     backend, units = runner.backend, np.eye(runner.trace.hidden, dtype=np.float32)
     pieces = [
         backend.download(runner.logits(backend.upload(some)), runner.vocab)[:, tokens]

@@ -105,7 +105,7 @@ class Fitter:
         return overlaps[0].item()
 
     def _distributions(self, batch: list[Path]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each depth: the target's probabilities and the head's logprobs, in the answers."""
+        """The target's probabilities and the head's logprobs in the answers, for each depth."""
         answers, tables = list(map(Answer.read, batch)), self._tables
 
         def padded(parts: list[Tensor]) -> Tensor:

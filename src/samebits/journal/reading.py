@@ -19,7 +19,10 @@ def load_step(connection: Connection, row: Row) -> Step:
 
 
 class Reader:
-    """Each step is read in a transaction of its own, so that a long command delays no writer."""
+    """A reader of a record's episodes and steps.
+
+    Each step is read in a transaction of its own, so that a long command delays no writer.
+    """
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -71,7 +74,7 @@ class Reader:
             return list(zip(setups, groups.values(), strict=True))
 
     def load(self, rows: list[Row]) -> Iterator[Placed]:
-        """These steps, except any that has been deleted meanwhile."""
+        """The steps that `rows` name, except any that has been deleted meanwhile."""
         query = "SELECT * FROM steps WHERE episode = ? AND number = ?"
         for wanted in rows:
             with self.database.reading() as connection:

@@ -29,7 +29,7 @@ class Dense:
         activation: Activation | Literal["tanh"] | None,
         bias: bool = True,
     ) -> Self:
-        """`shape` is [outputs, inputs]."""
+        """Read the layer's weights. `shape` is [outputs, inputs]."""
         fused = None if activation == "tanh" else activation
         matrix = weights.linear({module: shape[0]}, shape[1], bias=bias, activation=fused)
         return cls(matrix=matrix, has_tanh=activation == "tanh")

@@ -52,7 +52,7 @@ class DeltaAttention:
         rates_shape: tuple[int, ...],
         least_log_decay: float | None = None,
     ) -> Self:
-        """`rates_shape` is that of `A_log`, with -1 for the heads."""
+        """Read the layer's weights. `rates_shape` is that of `A_log`, with -1 for the heads."""
         own = config.section("linear_attn_config")
         heads = own.size("num_heads", config.size("linear_num_heads"))
         dim = own.size("head_dim", config.size("linear_head_dim", 128))

@@ -48,7 +48,7 @@ class LatentAttention:
         residual: Tensor | None = None,
         selections: list[Tensor] | None = None,
     ) -> Tensor:
-        """`selections` has those of the earlier layers, and gains this layer's."""
+        """Attend. `selections` has the earlier layers' selections, and gains this layer's."""
         heads, rank, low_rank = self.spec.heads, self.latent_norm.width, x
         if self.query_down:
             low_rank = ops.norm(ops.linear(x, self.query_down[0]), self.query_down[1])
@@ -81,7 +81,11 @@ class LatentAttention:
         selector: Selector | None = None,
         indexer: Indexer | None = None,
     ) -> Self:
-        """`eps` is that of the two inner norms. `indexer` is an earlier layer's."""
+        """Read the layer's weights.
+
+        `eps` belongs to the two inner norms. `indexer` is an earlier layer's, if this layer shares
+        one.
+        """
         config.require(num_key_value_heads=sizes.heads)
         heads, hidden, bias = sizes.heads, sizes.hidden, config.flag("attention_bias")
         rank, small = config.size("kv_lora_rank"), config.size("qk_rope_head_dim", least=0)

@@ -104,7 +104,7 @@ class NgramInput:
 
     @classmethod
     def read(cls, config: Settings, weights: Weights, sizes: Sizes, count: int, nth: int) -> Self:
-        """`count` is that of the streams."""
+        """Read the layer's weights. `count` is the number of residual streams."""
         hidden, inputs = sizes.hidden, config.size("ple_embed_dim", sizes.hidden)
 
         def norm(name: str) -> Norm:

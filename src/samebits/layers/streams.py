@@ -51,7 +51,7 @@ class StreamScores:
     def read(
         cls, config: Settings, weights: Weights, sizes: Sizes, name: str, widths: list[int]
     ) -> Self:
-        """`widths` are those of the runs of scores that share a scale."""
+        """Read the weights. `widths` has the width of each run of scores that shares a scale."""
         count, total = config.size("hc_mult", 4), sum(widths)
         scale_of = [nth for nth, width in enumerate(widths) for _ in range(width)]
         settings = {"suffix": "", "never_quantize": True, "float32_out": True}

@@ -16,7 +16,7 @@ from ..weights.reader import Weights
 
 
 class HrmText(Model):
-    """One loop is one cycle of the slow stack."""
+    """HRM-Text, which has a slow stack and a fast one. A loop is one cycle of the slow stack."""
 
     looped = True
 

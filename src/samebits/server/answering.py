@@ -10,12 +10,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from .api.chat import ChatRequest
-from .api.common import Api, Generating, Served
+from .api.common import Api, Generating
 from .api.encoding import Json, json_response
 from .api.events import EventRequest
 from .api.generation import Generation
 from .api.messages.request import CountRequest
 from .api.responses.request import ResponsesRequest
+from .api.served import Served
 from .api.table import MODEL_ROUTES
 from .api.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from .api.tokens import render

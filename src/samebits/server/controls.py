@@ -5,7 +5,7 @@ import asyncio
 from ..engine.updates import SLEEPING_PARTS
 from ..intake.checked import ModelInfo
 from ..worker.messages import Command
-from .api.common import Served
+from .api.served import Served
 from .engines import Engines
 
 

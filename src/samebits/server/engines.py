@@ -11,7 +11,7 @@ from ..worker.messages import Command, Delta
 
 
 class Engines(Protocol):
-    """One engine process, or a cluster."""
+    """The engines behind a server: one engine process, or a cluster."""
 
     @property
     def outage(self) -> str | None:

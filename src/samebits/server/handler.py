@@ -11,9 +11,10 @@ from typing import Any, Self, TypeVar
 from ..util.cancellation import to_cancellable_thread
 from ..worker.messages import Delta
 from ..worker.service import Service
-from .api.common import Api, Generating, Served
+from .api.common import Api, Generating
 from .api.encoding import Json
 from .api.generation import Generation
+from .api.served import Served
 from .controls import Controls
 from .deadline import Deadline
 from .engines import Engines

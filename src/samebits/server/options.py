@@ -70,7 +70,7 @@ class ServerOptions:
             raise ValueError("ssl_cert_reqs needs ssl_ca_certs")
 
     def named(self, model: str) -> Self:
-        """These options, with the model's own name as the served name if none is given."""
+        """A copy of the options in which the served name defaults to the model's own name."""
         return replace(self, served_model_name=self.served_model_name or [model])
 
     def keys(self) -> list[str]:

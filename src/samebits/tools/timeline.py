@@ -30,7 +30,7 @@ def draw_timeline(
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ValueError('timeline needs matplotlib: pip install "samebits[plot]"') from None
+        raise ValueError('timeline needs matplotlib: pip install ".[plot]"') from None
     panels = [read_lanes(path, start, math.inf if end is None else end) for path in traces]
     heights = [0.8 + 0.3 * min(len(found), lanes) for _, found in panels]
     figure = Figure(figsize=(11, 0.7 + sum(heights)), dpi=110, layout="constrained")

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from ...util.process import child_environment
 
 VARIABLE = "SAMEBITS_ENGINE"  # the engine's address, port and key, for its ranks
-ADVICE = 'ranks need MPI: pip install "samebits[mpi]"'
+ADVICE = 'ranks need MPI: pip install ".[mpi]"'
 # Ranks of one machine use shared memory, so MPI's libraries need open no port beyond loopback.
 ON_ONE_MACHINE = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
 HANDSHAKE_SECONDS, ENDING_SECONDS, LEAST_START_SECONDS = 5, 5, 60

@@ -138,7 +138,10 @@ class Rank:
         inputs: list[int],
         outputs: list[int],
     ) -> None:
-        """`described` has a batch's starts, its columns, and the number of each row's adapter."""
+        """Run this rank's part of a stage.
+
+        `described` has a batch's starts, its columns, and the number of each row's adapter.
+        """
         (trace, stage), batch = self.held[number], None
         if described:
             starts, columns, adapters = described

@@ -40,9 +40,7 @@ from .weights import Weight, apply_experts
 
 @dataclass
 class ReferenceCache:
-    """A cache that keeps each token's keys and values as one tensor, so that gradients flow through
-    it.
-    """
+    """A cache with a tensor for each token's keys and values, so that gradients flow through."""
 
     spec: CacheSpec
     # By KV layer, block and slot: [2, kv_heads, head_dim], or an entry for each head.

@@ -38,7 +38,7 @@ def types_of(schema: Any, parameter: str) -> set[str]:
 
 
 def _in_place(root: Any, schemas: list[Any]) -> Iterator[dict[str, Any]]:
-    """These schemas, and all the subschemas that apply to the same value."""
+    """The given schemas, and all the subschemas that apply to the same value."""
     nodes, seen = list(schemas), set()
     while nodes:
         node = nodes.pop()

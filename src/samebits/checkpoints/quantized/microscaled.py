@@ -42,7 +42,10 @@ def _names(parts: Parts) -> tuple[str, str]:
 
 
 class Microscaled(StoredMatrix):
-    """One module, or all of a layer's experts. In 4 bits, a byte holds two neighbouring inputs."""
+    """The weights of one module, or of all of a layer's experts, in a format with block scales.
+
+    In 4 bits, a byte holds two neighbouring inputs.
+    """
 
     def __init__(self, parts: Parts) -> None:
         self.parts, (codes, scales) = parts, (parts.entry(name) for name in _names(parts))

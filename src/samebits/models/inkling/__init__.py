@@ -40,7 +40,10 @@ PADDING_LOGIT = -30000.0  # for the rows that only pad the head
 
 
 class Inkling2Loop(Model):
-    """One loop is one pass. The first has no messages, so their gates get an input of 0 there."""
+    """Inkling-2-Mini, in which a loop is one pass over the core layers.
+
+    The first pass has no messages, so their gates get an input of 0 there.
+    """
 
     looped = True
 

@@ -52,7 +52,10 @@ class ShortConvolution:
 
     @classmethod
     def read(cls, config: Settings, weights: Weights, width: int, heads: int = 0) -> Self:
-        """With `heads`, each head has taps of its own. Those tensors have the newest tap first."""
+        """Read the weights.
+
+        With `heads`, each head has taps of its own. Those tensors have the newest tap first.
+        """
         count, own_taps = config.size("conv_kernel_size", 4), None
         oldest_first = np.arange(count - 1, -1, -1)
         if heads:

@@ -1,1 +1,1 @@
-"""One file for each API: its request bodies and its responses."""
+"""The APIs' request bodies and responses, in one file for each API."""

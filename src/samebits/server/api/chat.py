@@ -12,10 +12,11 @@ from ...util.fields import Count
 from ...worker.messages import Delta
 from ..limits import MAX_MESSAGES
 from .bodies import Body, LogprobCount, Objects, must_be
-from .common import ResponseBuilder, Served
+from .common import ResponseBuilder
 from .conversation import Conversing
 from .encoding import Json
 from .generation import Generation
+from .served import Served
 
 PROMPT_FIELDS = ("prompt_token_ids", "prompt_logprobs")  # vLLM's clients look for them at the top
 

@@ -7,9 +7,10 @@ from ...util import checks
 from ...worker.messages import Delta
 from ..limits import MAX_PROMPTS, MAX_SEQUENCES
 from .bodies import LogprobCount, Prompts, each_prompt
-from .common import ResponseBuilder, Served
+from .common import ResponseBuilder
 from .encoding import Json
 from .generation import Generation
+from .served import Served
 
 
 class CompletionRequest(Generation):

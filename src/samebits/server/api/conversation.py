@@ -6,9 +6,10 @@ from typing import Any
 
 from ...chat.reply import Reply
 from ...outputs import Logprobs, finite
-from .common import Generating, Served
+from .common import Generating
 from .encoding import Json
 from .forms import check_schema_size
+from .served import Served
 
 
 class Conversing(Generating):

@@ -15,10 +15,10 @@ from ...journal.stored import Store
 from ...worker.messages import Delta, join
 from ..errors import ApiError
 from ..limits import MAX_BODY_BYTES, MAX_MESSAGES
-from .common import Served
 from .conversation import Conversing
 from .encoding import Json, encode
 from .generation import Generation
+from .served import Served
 
 
 class EventRequest(Generation):

@@ -16,8 +16,9 @@ from ...worker.messages import Delta, join
 from ..limits import MAX_INPUTS, MAX_POOLED_VALUES
 from .bodies import Body, Prompts, Strings, each_prompt, must_be
 from .chat import Conversation, Messages
-from .common import Api, Served
+from .common import Api
 from .encoding import Json
+from .served import Served
 
 Texts = Annotated[str | Strings, must_be("a string or a list of strings")]
 

@@ -11,10 +11,11 @@ from ...util.fields import PositiveInt
 from ...worker.messages import Delta, generated
 from ..limits import MAX_CHOICES, MAX_MESSAGES
 from .bodies import Body, Integers, LogprobCount, Objects, Strings
-from .common import Api, Served
+from .common import Api
 from .encoding import Json
 from .forms import check_schema_size
 from .generation import Generation
+from .served import Served
 
 
 class Rules(Body, extra="forbid"):

@@ -4,8 +4,8 @@ from ...intake.prompts import Prompt
 from ...util import checks
 from .bodies import Body, TokenIds
 from .chat import Conversation, Messages
-from .common import Served
 from .encoding import Json
+from .served import Served
 
 
 class TokenizeRequest(Conversation):

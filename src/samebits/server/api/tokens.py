@@ -10,9 +10,10 @@ from ...params import SamplingParams
 from ...worker.messages import Delta
 from .bodies import Integers, LogprobCount, Strings, Tolerant
 from .chat import ChatRequest
-from .common import ResponseBuilder, Served
+from .common import ResponseBuilder
 from .encoding import Json
 from .generation import Generation
+from .served import Served
 
 
 class Features(Tolerant):

@@ -12,7 +12,7 @@ from ...config import EngineConfig
 from ...intake.abilities import Abilities
 from ...journal.recorder import Recorder
 from ...journal.stored import Store
-from ..api.common import Served
+from ..api.served import Served
 from ..deadline import Deadline
 from ..engines import Engines
 from ..errors import ApiError

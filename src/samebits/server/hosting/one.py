@@ -10,7 +10,7 @@ from ...util.cancellation import to_daemon_thread
 from ...util.process import shorten_pauses
 from ...worker.client import DEAD
 from ...worker.service import Service
-from ..api.common import Served
+from ..api.served import Served
 from ..engines import Engines
 from ..handler import Handler
 from .catalog import Card, Catalog, cards_for

@@ -13,7 +13,7 @@ from ...intake.abilities import Abilities
 from ...intake.seeds import Seeds
 from ...util.cancellation import to_daemon_thread
 from ...worker.service import Service
-from ..api.common import Served
+from ..api.served import Served
 from ..engines import Engines
 from ..errors import ApiError
 from ..handler import Handler

@@ -33,7 +33,7 @@ class Observer:
             try:
                 from .tracing import Tracer
             except ImportError as error:
-                advice = 'traces need OpenTelemetry: pip install "samebits[otel]"'
+                advice = 'traces need OpenTelemetry: pip install ".[otel]"'
                 raise ValueError(f"{advice} ({error})") from None
             self._tracer = Tracer(options.otlp_traces_endpoint)
 

@@ -6,9 +6,9 @@ from ....chat.parsing.values import decode
 from ....chat.reply import Block
 from ....worker.messages import Delta
 from ...errors import MESSAGES, ApiError
-from ..common import Served
 from ..encoding import Json
 from ..events import EventApi
+from ..served import Served
 from .request import MessagesRequest
 
 DELTAS = {  # each block's delta type and field

@@ -13,9 +13,9 @@ from ....journal.stored import Kind
 from ....loading.fingerprint import RELEASE_PARTS
 from ....worker.messages import Delta, join
 from ...errors import ApiError, checking_request
-from ..common import Served
 from ..encoding import Json
 from ..events import EventApi
+from ..served import Served
 from .history import extend_conversation, resolved
 from .request import ResponsesRequest
 
@@ -153,9 +153,9 @@ class Responses(EventApi):
 
     @cached_property
     def _settings(self) -> str:
-        """All that decides an item, besides the tokens and the noise, which its block's id covers.
+        """The settings that decide an item, besides the tokens and the noise in its block's id.
 
-        An `item_reference` names only the id, so items that differ must never share one.
+        An `item_reference` names only the id, so items that differ must never share an id.
         """
         params = describe_params(replace(self._params, seed=None, noise_key=None))
         parts = self.served.intake.info.fingerprint_parts
