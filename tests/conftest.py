@@ -2,6 +2,7 @@ import gc
 import re
 import shutil
 import signal
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -30,19 +31,26 @@ providers.is_local_module_file = lambda path: False
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+SAMPLE = 3
+LEFT_OUT = {*COSTLY, "nemotron_h_moe", "qwen3_vl", "qwen3_vl_moe", "gemma3_vl"}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leave the cases of the costly families to `make test-all`, but for the main test of each."""
+    """Give `make test` a few evenly spread cases of each test, and leave the rest to `test-all`.
+
+    Cases that are marked `main` always run. No other case of a costly family does.
+    """
+    grids = defaultdict(list)
     for item in items:
-        words = set(re.findall(r"\w+", item.name.partition("[")[2]))
-        if words & {
-            *COSTLY,
-            "nemotron_h_moe",
-            "qwen3_vl",
-            "qwen3_vl_moe",
-            "gemma3_vl",
-        } and not item.get_closest_marker("main"):
-            item.add_marker(pytest.mark.full)
+        if not item.get_closest_marker("main") and not item.get_closest_marker("full"):
+            test, _, case = item.nodeid.partition("[")
+            grids[None if LEFT_OUT & set(re.findall(r"\w+", case)) else test].append(item)
+    for test, cases in grids.items():
+        sample = {nth * len(cases) // SAMPLE for nth in range(SAMPLE) if test}
+        for index, item in enumerate(cases):
+            if index not in sample:
+                item.add_marker(pytest.mark.full)
 
 
 def pytest_collection_finish():

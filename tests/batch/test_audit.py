@@ -104,6 +104,7 @@ def test_only_the_stated_model_passes(batch, folders, tiny):
     assert result.returncode == 1 and result.stdout.count("another fingerprint") == 6
 
 
+@pytest.mark.full
 def test_nothing_to_check_is_a_failure(batch, tiny, tmp_path):
     (tmp_path / "in").write_text((batch / "in").read_text().splitlines()[-1])
     errors = write(tmp_path / "out", [results_of(batch)["error"]])

@@ -77,6 +77,7 @@ def test_another_engine_seed_is_refused(tiny, tmp_path):
             run_file(tiny, tmp_path, seed=seed)
 
 
+@pytest.mark.full
 def test_failed_lines_run_again_and_get_keys_of_their_own(tiny, tmp_path):
     names = ["small", None, "small", "large", None]
     write_lines(tmp_path / "in", [line(str(i), model=x, **SCORED) for i, x in enumerate(names)])

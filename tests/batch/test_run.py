@@ -94,6 +94,7 @@ def test_a_result_cut_at_any_byte_is_done_again(tmp_path):
 
 
 @pytest.mark.parametrize("other", ["notes", '{"id": "batch_req_0_0123456789abcdef"}\n', None])
+@pytest.mark.full
 def test_an_unrelated_file_is_left_alone(tiny, tmp_path, other):
     (source := tmp_path / "in").write_text(request("a", prompt="a"))
     target = tmp_path / "out" if other else source
@@ -167,6 +168,7 @@ def test_a_broken_array_is_refused_but_an_odd_first_line_is_only_a_bad_line(tmp_
     ]
 
 
+@pytest.mark.full
 def test_a_line_that_fails_the_engine_fails_alone(llm, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", POISONED["PYTHONPATH"])
     fine = request("fine", prompt="a", seed=1, max_tokens="300", ignore_eos=True)

@@ -75,6 +75,7 @@ def test_ids_text_and_chat_are_those_of_the_original(model, pre, tmp_path):
         ("falcon3", "llama-bpe"),
     ],
 )
+@pytest.mark.full
 def test_other_names_of_a_pre_tokenizer(pre, same_as, tmp_path):
     metadata = metadata_of(Files(REAL), pre)
     found, expected = (

@@ -162,6 +162,7 @@ def test_only_the_named_gguf_file_is_downloaded(copy, cache, tmp_path, monkeypat
     assert LLM("org/model:Q8_0", download_dir=cache).fingerprint == expected
 
 
+@pytest.mark.full
 def test_a_hub_model_loads_offline_once_it_is_cached(real):
     code = f"import samebits, sys; print(samebits.LLM({REAL!r}).fingerprint, *sys.modules)"
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}

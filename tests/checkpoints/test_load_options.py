@@ -115,6 +115,7 @@ def test_options_for_another_node_have_no_relative_paths(tiny, words, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_server_obeys_them_as_the_library_does(tiny, words):
     edit_json(words / "generation_config.json", do_sample=False, frequency_penalty=-2)
     edit_json(words / "generation_config.json", max_new_tokens=12)

@@ -179,6 +179,7 @@ def test_all_that_is_refused_is_named_at_once():
     assert "serve --help" in last and "did you mean" not in result.stderr
 
 
+@pytest.mark.full
 def test_a_server_starts_from_a_config_file(tiny, config):
     config.write_text("max-model-len: 0.1k\nenforce-eager: true\n")
     with Server(tiny, "--config", config, "-tp", 1) as server, LLM(tiny) as llm:

@@ -95,6 +95,7 @@ def test_a_server_whose_cache_changes_a_token_fails():
     assert "token 1 was 'b', then 'c'" in result.stdout
 
 
+@pytest.mark.full
 def test_a_check_in_which_nothing_acted_fails(tiny, monkeypatch, capsys):
     monkeypatch.setattr(SnapshotStore, "save", lambda *_: None)  # it still preempts
     with pytest.raises(SystemExit, match="1"):

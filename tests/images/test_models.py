@@ -103,6 +103,7 @@ def processed(processor, messages, images, **options):
     return processor(text=text, images=[images], return_tensors="pt", **options)
 
 
+@pytest.mark.full
 def test_smolvlms_prompt_ids_and_pixels_are_its_processors(processor):
     with LLM(REAL_VLM) as llm:
         intake, tiler = llm.engine.intake, llm.engine.parts.executor.encoder._tiler

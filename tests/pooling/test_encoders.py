@@ -150,8 +150,9 @@ def released_embeddings(name, texts, longest):
 
 @pytest.mark.parametrize(
     ("name", "longest"),
-    [(MINILM, 256), (E5, 512), pytest.param(MPNET, 384, marks=pytest.mark.full)],
+    [(MINILM, 256), (E5, 512), (MPNET, 384)],
 )
+@pytest.mark.full
 def test_released_embeddings(name, longest):
     texts = [*TEXTS, TEXTS[-1] * 5]
     with LLM(name) as llm:
@@ -173,6 +174,7 @@ def test_released_sentiment():
 
 
 @pytest.mark.parametrize("kept", [-1, 40, 41])
+@pytest.mark.full
 def test_released_scores_have_the_activation_that_the_checkpoint_names(kept):
     queries, documents = (
         [TEXTS[0], TEXTS[4], TEXTS[4], TEXTS[1]],

@@ -3,9 +3,8 @@
 import pytest
 from support.checkpoints import TINY
 from support.driving import greedy, run
-from support.formats import COMMON, FORMATS, product_digest, recorded_products
+from support.formats import FORMATS, product_digest, recorded_products
 from support.goldens import FAMILIES, FOLDER, TEXT, cases_of, compute, digest, recorded, short_hash
-from support.marks import full_except
 from support.training import write_adapter
 
 from samebits import LLM
@@ -124,6 +123,7 @@ def test_the_bits_of_an_adapter_and_of_processed_logprobs(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", full_except(FORMATS, *COMMON))
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.full
 def test_the_bits_of_each_quantised_format(name):
     assert product_digest(name) == product_digest(name, times=3) == recorded_products()[name]

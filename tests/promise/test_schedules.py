@@ -59,6 +59,7 @@ def check(scenario, scale, folders, tmp_path, examples):
 
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.full)])
+@pytest.mark.main
 def test_no_schedule_changes_an_answer(name, folders, tmp_path, examples):
     check(SMALL[name], Scale(), folders, tmp_path, examples)
 

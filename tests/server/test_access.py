@@ -42,6 +42,7 @@ def test_local_and_named_hosts_and_origins_are_served(server):
         assert server.fetch("/v1/completions", ASKED, **headers)[0] == 200
 
 
+@pytest.mark.full
 def test_a_key_makes_names_needless(tiny):
     with Server(tiny, "--api-key", "made-up") as keyed:
         headers = {"Host": "any.example", "Origin": "app://.", "Authorization": "Bearer made-up"}

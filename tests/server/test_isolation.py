@@ -43,6 +43,7 @@ def test_hostile_constraints_are_refused_beside_a_stream(server):
     assert server.complete("a", **YES).choices[0].text == "yes"
 
 
+@pytest.mark.full
 def test_a_client_that_leaves_takes_its_compile_along(server):
     """Left to run, these would keep the sandbox busy for longer than `fetch` waits."""
     for length in range(400):
@@ -108,6 +109,7 @@ def test_shutdown_does_not_wait_for_ever(roomy):
         assert not is_running(server.engine_pid) and "Traceback" not in server.log
 
 
+@pytest.mark.full
 def test_a_trace_file_that_is_something_else_is_one_line(tiny, tmp_path):
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(AssertionError, match=r"error: .*notes") as caught:

@@ -95,6 +95,7 @@ def test_a_short_prompt_overtakes_a_long_one(server):
     server.wait_until_idle()
 
 
+@pytest.mark.full
 def test_what_the_cache_cannot_hold_is_refused(tiny):
     with Server(tiny, "--num-blocks", 4) as server:
         with pytest.raises(openai.BadRequestError, match="is 64 tokens"):
@@ -147,6 +148,7 @@ def test_the_engines_death_fails_requests_and_the_server(roomy):
         assert server.process.wait(60) == 1
 
 
+@pytest.mark.full
 def test_the_servers_death_ends_the_engine(roomy):
     with Server(roomy) as server, occupy(server):
         server.process.kill()

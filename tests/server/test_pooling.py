@@ -100,6 +100,7 @@ def test_refusals(embedder, path, body, error):
     assert status == 400 and error in text
 
 
+@pytest.mark.full
 def test_a_batch_file_resumes_with_the_same_results(embedder, tmp_path):
     bodies = {
         "/v1/embeddings": {"input": TEXTS[:2]},

@@ -48,6 +48,7 @@ def test_a_stream_that_is_never_read_is_ended_at_its_backlog(roomy):
         assert server.complete("a", max_tokens=1).choices
 
 
+@pytest.mark.full
 def test_requests_that_outlast_the_shutdown_timeout_get_errors_in_their_apis_shape(roomy):
     requests = [
         ("/v1/chat/completions", ENDLESS | {"messages": HI}),

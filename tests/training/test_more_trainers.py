@@ -87,7 +87,8 @@ SERVER_CASES = {
 }
 
 
-@pytest.mark.parametrize("case", full_except(SERVER_CASES, "GRPO"))
+@pytest.mark.parametrize("case", SERVER_CASES)
+@pytest.mark.full
 def test_a_run_against_a_server_is_the_run_in_one_process(tiny, server, tmp_path, case):
     (kind, settings), runs = SERVER_CASES[case], []
     for place in (on(server), {}):

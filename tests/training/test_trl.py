@@ -38,6 +38,7 @@ def test_every_importance_ratio_is_exactly_one(folders, tmp_path, family, settin
     assert not torch.equal(weights(trained), before) and trained.llm.fingerprint != fingerprint
 
 
+@pytest.mark.full
 def test_the_reward_rises_and_a_run_repeats_even_if_it_is_resumed(tiny, tmp_path):
     saving = {"max_steps": 16, "save_strategy": "steps", "save_steps": 8}
     whole = trainer(tiny, tmp_path / "whole", **saving)
@@ -91,6 +92,7 @@ def through_the_trainer(prompts, trained):
 
 
 @pytest.mark.parametrize("rollout_func", [through_the_llm, through_the_trainer])
+@pytest.mark.full
 def test_a_rollout_func_repeats_and_is_on_policy_under_top_p(tiny, tmp_path, rollout_func):
     runs = []
     for seed in (1, 1, 2):

@@ -79,6 +79,7 @@ def test_a_file_that_can_be_neither_read_nor_replaced_only_warns(folder, caplog)
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_kernels_are_kept_per_cpu_and_an_unwritable_folder_only_warns(tmp_path):
     code = "from samebits.backends.cpu.runtime.threads import Threads; Threads(1)"
 

@@ -83,6 +83,7 @@ def test_the_fingerprint_tells_devices_apart(tiny, monkeypatch):
     assert fingerprint("cuda") != usual
 
 
+@pytest.mark.full
 def test_a_fresh_process_gets_the_same_bits_and_needs_no_web_framework(tiny):
     """Its interpreter takes none of these tests' shortcuts."""
     script = f"""

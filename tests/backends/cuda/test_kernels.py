@@ -42,6 +42,7 @@ def test_float16_activations_saturate():
 
 @pytest.mark.parametrize("kind", ["float32", *NARROW])
 @pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.full
 def test_a_prompt_row_and_a_decode_row_agree_whoever_folds_the_splits(kind, sinks):
     cuts = [0, 1, 30, 63, 64, 65, 128, 129, 130, 131, 132]
     pieces = [[(0, range(a, b))] for a, b in pairwise(cuts)] + [[(1, range(70))]]

@@ -56,6 +56,7 @@ def assert_continues(llm, prompt, tokens, logprobs, error):
 
 
 @pytest.mark.parametrize(("family", "case"), EXPECTED)
+@pytest.mark.full
 def test_looped_models_give_their_expected_outputs(family, case):
     options = {"initial_state": "zeros", "kv_cache_dtype": "float32", "max_num_batched_tokens": 128}
     llm = cuda(TINY / family, num_loops=case.get("loops"), **options)
@@ -145,6 +146,7 @@ def test_chunking_and_batching(case):
 
 
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
+@pytest.mark.full
 def test_preemption(case, mode):
     options = {"scheduling_policy": "priority", "max_num_seqs": 1, "max_num_batched_tokens": 16}
     llm = case.llm(preemption_mode=mode, enable_prefix_caching=False, **options)
