@@ -70,7 +70,7 @@ FAULTS = {
         "engine/generating_choice.py",
         "and token not in self.request.checked.stop_ids",
         "",
-        "tests/engine/test_stops.py",
+        "tests/text/test_stream.py::test_stop_token_ids",
     ),
     "a fork draws other noise for a longer prompt": Fault(
         "journal/reruns.py",
