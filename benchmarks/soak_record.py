@@ -32,9 +32,9 @@ MODELS = {
     "looped": HERE.parent / "tests/data/tiny/ouro",
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
 }
-CLIENTS, PERIODS = 8, 10
-# What happens at the start of some periods. The last two are quiet, like the second.
-EVENTS = {2: "kill", 3: "fill", 4: "free", 5: "kill", 6: "fill", 7: "free"}
+CLIENTS, PERIODS = 8, 12
+# What happens at the start of some periods. An engine's memory takes two periods to settle.
+EVENTS = {3: "kill", 4: "fill", 5: "free", 6: "kill", 7: "fill", 8: "free"}
 
 
 def ask(url, path, body, leaves_after=None):
@@ -137,7 +137,7 @@ def main():
     faults = [name for name in seen if name.startswith("FAULT")]
     faults += ["a step changed"] * (replayed["same"] < replayed["steps"])
     faults += ["no write was lost, so the disk never filled"] * ("lost" not in events)
-    faults += ["memory grew"] * (sizes[-1] > 1.05 * sizes[1])
+    faults += ["memory grew"] * (sizes[-1] > 1.05 * sizes[2])
     faults += ["the log has a traceback"] * ("Traceback" in log)
     sys.exit("\n".join(faults) or print("No fault."))
 

@@ -1,6 +1,7 @@
 """Starts samebits' own processes. Their settings are never applied to the user's process."""
 
 import contextlib
+import ctypes
 import gc
 import math
 import os
@@ -43,3 +44,13 @@ def shorten_pauses() -> None:
     gc.collect()
     gc.freeze()  # a full collection would walk every imported module's objects, with the GIL held
     sys.setswitchinterval(0.001)  # how long a stream waits for a busy thread at each system call
+
+
+def release_garbage() -> None:
+    """Collect garbage, and give the free memory back to the system.
+
+    glibc would keep that memory for the thread that allocated it, where no other thread reuses it.
+    """
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -23,7 +23,10 @@ def part_specs(spec: MatrixSpec) -> list[MatrixSpec]:
 
 
 class MixedMatrix:
-    """Each part multiplies on its own. One more kernel then orders and finishes their sums."""
+    """A matrix whose rows have several formats, kept as one part for each format.
+
+    Each part multiplies on its own. One more kernel then orders and finishes their sums.
+    """
 
     def __init__(
         self, spec: MatrixSpec, index: int, new: Callable[[MatrixSpec], CpuMatrix]

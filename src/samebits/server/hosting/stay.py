@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from ...intake.abilities import Abilities
 from ...intake.seeds import Seeds
 from ...util.cancellation import to_daemon_thread
+from ...util.process import release_garbage
 from ...worker.service import Service
 from ..api.served import Served
 from ..engines import Engines
@@ -93,7 +93,7 @@ class Stay:
         if was_loaded:
             log.info("Unloaded %s", self.model.name)
         self._service = None
-        gc.collect()  # the tokenizer is in cycles
+        release_garbage()  # the tokenizer is in cycles
 
     def close(self) -> None:
         if self._service:

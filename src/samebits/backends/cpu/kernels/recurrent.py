@@ -44,7 +44,10 @@ def layout_of(layer: Recurrence) -> Array:
 
 
 def convolution_layout(layer: Convolution, runs: int) -> Array:
-    """`runs` is how many runs of columns have their own taps in each row."""
+    """The sizes that the kernel reads.
+
+    `runs` is how many runs of columns have their own taps in each row.
+    """
     return np.array([layer.width, layer.taps, layer.dilation, layer.silu, runs], np.int64)
 
 

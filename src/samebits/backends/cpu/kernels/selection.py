@@ -13,7 +13,10 @@ ROWS = 16
 def _select(
     items: tuple[int, int], inputs: Inputs, weights: Layout, ending: Ending, scratch: Ptr
 ) -> None:
-    """In place of weights, it has for each stored column the input that holds its sum."""
+    """Put the parts' sums in order.
+
+    In place of weights, `weights` names for each stored column the input that holds its sum.
+    """
     (start, stop), (x, x_stride, rows), tiles = items, inputs, (inputs[2] + ROWS - 1) // ROWS
     for item in range(start, stop):
         group, top = item // tiles, item % tiles * ROWS
