@@ -170,32 +170,38 @@ class Dots:
                 offsets = [reader.offsets(x) for x in range(0 if group else terms.offsets)]
                 for row, x in enumerate(xs):
                     place = at(b, out, row * GROUP + i * self.lanes)
-                    value = self.add_scaled(g.read(b, place, scales.type), sums[row, i], scales, x)
+                    total = sums[row, i]
+                    if not self.fused:  # read only now, so that the zeros occupy no registers
+                        total = b.add(total, self._zeros(x, group))
+                    value = self.add_scaled(g.read(b, place, scales.type), total, scales, x)
                     g.write(b, place, self.add_offsets(value, offsets, x))
                 g.keep_order(b)  # or LLVM keeps all of `out` in registers, and spills them
 
     def _zeros(self, x: Value, group: int) -> Value:
-        """What a row's integer sums start from, so that the codes' zero cancels."""
+        """The term in a row's integer sums that cancels the codes' zero."""
         if not self.terms.zero:
             return g.every(ir.VectorType(g.I32, self.lanes), 0)
         return self.tail(x, self.terms.zeros_at + group, g.I32)
 
     def _multiply(self, xs: list[Value], readers: list[Any], group: int) -> Sums:
-        """The 32-bit integer sums of one group of a block.
+        """The 32-bit integer sums of one group of a block. Only fused sums include the zeros.
 
         Short codes are summed in 16 bits for as long as they cannot overflow.
         """
         b, terms, each = self.b, self.terms, self.terms.words // self.terms.groups
         keys = [(row, i) for row in range(len(xs)) for i in range(len(readers))]
-        zeros = [self._zeros(x, group) for x in xs]
-        sums: list[Sums] = [{key: zeros[key[0]] for key in keys} if self.fused else {}, {}]
+        sums: list[Sums] = [{}, {}]
+        if self.fused:
+            zeros = [self._zeros(x, group) for x in xs]
+            sums[0] = {(row, i): zeros[row] for row, i in keys}
         short: list[Sums] = [{}, {}]
         in_short = 2**15 // (2 * 127 * (16 if self.halves else len(self.form.levels)))
         for nth, word in enumerate(range(group * each, (group + 1) * each), 1):
             self.prefetch_for(word, self.lanes * len(readers))
             loaded = [self._halves_of(reader.word(word, terms.zero)) for reader in readers]
             for row, i in keys:
-                value = g.splat(b, g.read(b, at(b, xs[row], word), g.I32), self.lanes)
+                if not i:  # once for each row, since LLVM merges no loads across a pinned sum
+                    value = g.splat(b, g.read(b, at(b, xs[row], word), g.I32), self.lanes)
                 for half, codes in enumerate(loaded[i]):
                     operands = codes, b.bitcast(value, codes.type)
                     if self.fused:
@@ -211,9 +217,7 @@ class Dots:
                     totals.clear()
         for key, high in sums[1].items():
             sums[0][key] = b.add(sums[0][key], b.shl(high, g.every(high.type, 4)))
-        return (
-            sums[0] if self.fused else {key: b.add(x, zeros[key[0]]) for key, x in sums[0].items()}
-        )
+        return sums[0]
 
     def _halves_of(self, codes: Value) -> list[Value]:
         if not self.halves:
