@@ -36,6 +36,7 @@ TARGETS = {
 }
 # The tile shapes of AVX-512 in portable instructions, so that any CPU checks them.
 WIDE_TILES = f"""
+from unittest import mock
 from samebits.backends.cpu.kernels import dots
 from samebits.backends.cpu.runtime import codegen
 real, asked = codegen.has_feature, set()
@@ -43,6 +44,11 @@ wide = {{"avx512f", "avx512bw"}}
 codegen.has_feature = lambda context, x: asked.add(x) or x in wide or real(context, x)
 del dots.PAIRS_OF_SHORTS[16], dots.PAIRS_OF_BYTES[16]
 codegen.pin = lambda context, b, x: x
+look_up = codegen.look_up
+def narrow_look_up(*arguments):
+    with mock.patch.object(codegen, "has_feature", real):
+        return look_up(*arguments)
+codegen.look_up = narrow_look_up
 {SCRIPT}
 assert wide <= asked
 """
