@@ -36,7 +36,8 @@ def test_an_agent(capsys):
 
 @pytest.mark.full
 def test_asynchronous_training(tiny, tmp_path, capfd):
-    printed = printed_by("async_rl.py", capfd, tmp_path, tiny, 40, 200, 3e-3)
+    """Timing decides which groups are trained on, so the run is long enough for any choice."""
+    printed = printed_by("async_rl.py", capfd, tmp_path, tiny, 80, 200, 3e-3)
     before, after, mixed = re.search(r"from (\S+) to (\S+); (\d+) rollouts", printed).groups()
     assert float(after) > 1.5 * float(before) and int(mixed) > 0
     tokens = 200 * len((tmp_path / "rollouts.jsonl").read_text().splitlines())
