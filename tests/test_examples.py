@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def printed_by(name, capsys, *arguments):
-    runpy.run_path(EXAMPLES / name)["main"](*arguments)
+    runpy.run_path(str(EXAMPLES / name))["main"](*arguments)
     return capsys.readouterr().out
 
 
