@@ -43,11 +43,15 @@ def pytest_collection_modifyitems(items):
     """
     grids = defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("main") and not item.get_closest_marker("full"):
-            test, _, case = item.nodeid.partition("[")
-            grids[None if LEFT_OUT & set(re.findall(r"\w+", case)) else test].append(item)
-    for test, cases in grids.items():
-        sample = {nth * len(cases) // SAMPLE for nth in range(SAMPLE) if test}
+        if item.get_closest_marker("main") or item.get_closest_marker("full"):
+            continue
+        test, _, case = item.nodeid.partition("[")
+        if LEFT_OUT & set(re.findall(r"\w+", case)):
+            item.add_marker(pytest.mark.full)
+        else:
+            grids[test].append(item)
+    for cases in grids.values():
+        sample = {nth * len(cases) // SAMPLE for nth in range(SAMPLE)}
         for index, item in enumerate(cases):
             if index not in sample:
                 item.add_marker(pytest.mark.full)

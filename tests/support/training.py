@@ -79,3 +79,11 @@ class Rollouts:
 
 def lists(tensors):
     return [tensor.tolist() for tensor in tensors]
+
+
+def assert_close(found, expected):
+    """A gradient that is nought but for rounding, as a key's bias has, is held to the others."""
+    assert found.keys() == expected.keys() and expected
+    floor = 1e-4 * max(x.norm() for x in expected.values())
+    for name, theirs in expected.items():
+        assert (found[name] - theirs).norm() <= 1e-3 * max(theirs.norm(), floor), name

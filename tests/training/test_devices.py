@@ -6,7 +6,7 @@ from support.checkpoints import LOOPED
 from support.elsewhere import ELSEWHERE, Far, second_device
 from support.families import TRAINABLE
 from support.marks import full_except
-from support.training import PROMPTS, Rollouts, lists
+from support.training import PROMPTS, Rollouts, assert_close, lists
 
 from samebits import LLM
 from samebits.torch import Policy, digests
@@ -38,10 +38,7 @@ def test_nothing_but_checksums_comes_to_the_host(folders, family, monkeypatch):
         fetched.clear()
         found = gradients(policy, rollouts)
     assert 0 < sum(fetched) < 0.01 * sum(x.nbytes for x in policy.model.parameters())
-    assert found.keys() == expected.keys() and expected
-    floor = 1e-4 * max(x.norm() for x in expected.values())
-    for name, theirs in expected.items():
-        assert (found[name].near - theirs).norm() <= 1e-3 * max(theirs.norm(), floor), name
+    assert_close({name: x.near for name, x in found.items()}, expected)
 
 
 def test_a_digest_made_on_a_device_sees_one_changed_bit_and_a_swap():

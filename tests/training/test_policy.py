@@ -9,7 +9,7 @@ from support.driving import chosen_logprobs, greedy, random_tokens, run
 from support.families import TRAINABLE
 from support.reference import open_reference
 from support.reference_backend import ReferenceBackend
-from support.training import PROMPTS, Rollouts, lists, nudge, with_lora
+from support.training import PROMPTS, Rollouts, assert_close, lists, nudge, with_lora
 
 from samebits import LLM
 from samebits.checkpoints.opening import open_checkpoint
@@ -59,14 +59,6 @@ def own_logprobs(model, rollouts):
         logprobs = (logits / rollouts.params.temperature).log_softmax(-1)
         found.append(logprobs[range(count), choice.token_ids])
     return found
-
-
-def assert_close(found, expected):
-    """A gradient that is nought but for rounding, as a key's bias has, is held to the others."""
-    assert found.keys() == expected.keys() and expected
-    floor = 1e-4 * max(x.norm() for x in expected.values())
-    for name, theirs in expected.items():
-        assert (found[name] - theirs).norm() <= 1e-3 * max(theirs.norm(), floor), name
 
 
 def assert_gradients_like_the_modules_own(policy, rollouts):

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 SIZES = {"vocab_size": 128, "hidden_size": 192, "intermediate_size": 64, "head_dim": 32}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"max_position_embeddings": 128, "num_experts_per_tok": 2}
-# Together these models use every kernel. Each row takes all experts and selects all positions, so
-# that rounding cannot change a choice.
+# Together these models use every operation. Each row takes all experts and selects all positions,
+# so that rounding cannot change a choice.
 MODELS: list[dict[str, Any]] = [
     {"model_type": "gpt_oss", "num_local_experts": 2, "sliding_window": 16},
     {

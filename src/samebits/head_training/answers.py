@@ -84,7 +84,7 @@ def embedding_rows(runner: Runner, tokens: Iterable[int]) -> torch.Tensor:
 
 
 def unembedding_rows(runner: Runner, tokens: list[int]) -> torch.Tensor:
-    """The model's head's row for each token, read as the logits of unit vectors."""
+    """Each token's row of the unembedding, read as the logits of unit vectors."""
     backend, units = runner.backend, np.eye(runner.trace.hidden, dtype=np.float32)
     pieces = [
         backend.download(runner.logits(backend.upload(some)), runner.vocab)[:, tokens]

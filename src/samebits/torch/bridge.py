@@ -13,7 +13,10 @@ from ..backends.ops import Tensor
 
 @runtime_checkable
 class Bridge(Protocol):
-    """Conversions of float32 rows. A back end that computes on PyTorch's tensors is its own."""
+    """A converter of float32 rows between PyTorch's tensors and a back end's.
+
+    A back end that computes on PyTorch's tensors implements this protocol itself.
+    """
 
     @property
     def place(self) -> torch.device: ...
