@@ -79,13 +79,21 @@ def test_the_experts_that_a_chunk_brings_count_against_the_target():
     assert seconds[len(steps) // 2] > 0.3 and seconds[-1] < 0.5
 
 
-def test_a_lone_prompts_chunks_repay_reading_every_expert():
-    paced = Paced(floor=0.1, row=0.004, experts=((0.8, 1 / 16),))
+@pytest.mark.parametrize(
+    ("model", "most"),
+    [
+        ({"floor": 0.4, "row": 0.04}, 1.2),
+        ({"floor": 0.1, "row": 0.004, "experts": ((0.8, 1 / 16),)}, 2),
+    ],
+    ids=["dense", "experts"],
+)
+def test_a_lone_prompts_chunks_repay_reading_the_weights(model, most):
+    paced = Paced(**model)
     while paced.scheduler.has_work():
         paced.tick()
     steps = paced.until_first_token(paced.add(2000))
-    arithmetic = sum(0.004 * (1 + position / 2000) for position in range(2000))
-    assert sum(seconds for seconds, _ in steps) < 2 * arithmetic
+    arithmetic = sum(paced.row * (1 + position / 2000) for position in range(2000))
+    assert sum(seconds for seconds, _ in steps) < most * arithmetic
 
 
 def test_a_windowed_layers_work_stops_growing():

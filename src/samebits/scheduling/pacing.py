@@ -13,6 +13,7 @@ from .sequence import Sequence, Tile
 
 # The step time in seconds while nothing decodes, so arrivals and aborts are seen soon.
 IDLE_STEP = 0.5
+IDLE_READS = 8  # a large model's step is longer: this many times the reading of one row's weights
 STREAMING_STEP = 0.1
 LOOK_AHEAD = 64  # waiting sequences that are considered
 
@@ -73,8 +74,8 @@ class Pacer:
             in_flight = 0
         if decodes:
             seconds = self._target or max(STREAMING_STEP, 3 * costs.seconds(decoding, rows))
-        else:  # long enough to repay reading every expert
-            seconds = max(IDLE_STEP, 3 * costs.seconds(0, math.inf))
+        else:  # long enough to repay reading the weights, and every expert
+            seconds = max(IDLE_STEP, IDLE_READS * costs.floor, 3 * costs.seconds(0, math.inf))
         return costs.work_within(seconds - costs.rate * (decoding + in_flight), rows)
 
     def _count_sharers(self, prefills: list[_Prefill], waiting: list[_Prefill]) -> int:
