@@ -120,7 +120,10 @@ def test_without_ray_the_error_names_the_extra(namespace, tiny):
     assert result.returncode == 1 and ".[ray]" in result.stderr
 
 
-@pytest.mark.parametrize("kind", ["ValueError", "OSError", "samebits.worker.client.EngineDied"])
+@pytest.mark.parametrize(
+    "kind",
+    ["ValueError", "samebits.worker.client.EngineDied", "ray.serve.exceptions.RayServeException"],
+)
 def test_why_a_replica_did_not_start_is_told_without_a_traceback_unless_it_is_a_bug(kind):
     report = 'Deploying failed:\nTraceback (most recent call last):\n  File "x"\n{}: the cause\n'
     assert cause_of(report.format(kind)) == "the cause"

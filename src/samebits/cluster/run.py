@@ -68,11 +68,12 @@ def serve(model: str, config: EngineConfig, server: ServerOptions, cluster: Clus
 
 
 def cause_of(report: str) -> str:
-    """The cause of a replica's failure to start, from Serve's traceback.
+    """The cause of a failed deployment, from Serve's traceback.
 
     For a bug, the whole traceback is kept.
     """
-    causes = re.findall(r"^(?:ValueError|OSError|[\w.]*EngineDied): (.+)", report, re.MULTILINE)
+    expected = "ValueError|OSError|EngineDied|RayServeException"
+    causes = re.findall(rf"^(?:[\w.]+\.)?(?:{expected}): (.+)", report, re.MULTILINE)
     return causes[-1] if causes else report
 
 
