@@ -189,20 +189,23 @@ class Dots:
         Short codes are summed in 16 bits for as long as they cannot overflow.
         """
         b, terms, each = self.b, self.terms, self.terms.words // self.terms.groups
-        keys = [(row, i) for row in range(len(xs)) for i in range(len(readers))]
         sums: list[Sums] = [{}, {}]
         if self.fused:
             zeros = [self._zeros(x, group) for x in xs]
-            sums[0] = {(row, i): zeros[row] for row, i in keys}
+            sums[0] = {(row, i): x for row, x in enumerate(zeros) for i in range(len(readers))}
         short: list[Sums] = [{}, {}]
         in_short = 2**15 // (2 * 127 * (16 if self.halves else len(self.form.levels)))
         for nth, word in enumerate(range(group * each, (group + 1) * each), 1):
             self.prefetch_for(word, self.lanes * len(readers))
-            loaded = [self._halves_of(reader.word(word, terms.zero)) for reader in readers]
-            for row, i in keys:
-                if not i:  # once for each row, since LLVM merges no loads across a pinned sum
-                    value = g.splat(b, g.read(b, at(b, xs[row], word), g.I32), self.lanes)
-                for half, codes in enumerate(loaded[i]):
+            loaded = [
+                (i, half, codes)
+                for i, reader in enumerate(readers)
+                for half, codes in enumerate(self._halves_of(reader.word(word, terms.zero)))
+            ]
+            for row, x in enumerate(xs):
+                # One load serves the whole row, since LLVM merges no loads across a pinned sum.
+                value = g.splat(b, g.read(b, at(b, x, word), g.I32), self.lanes)
+                for i, half, codes in loaded:
                     operands = codes, b.bitcast(value, codes.type)
                     if self.fused:
                         before = sums[half].get((row, i), g.every(value.type, 0))
