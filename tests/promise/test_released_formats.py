@@ -7,6 +7,7 @@ import runpy
 import shutil
 
 import pytest
+import torch
 from support import pinning
 from support.checkpoints import DATA, TINY, write_model
 from support.commands import in_process
@@ -85,6 +86,15 @@ def test_an_unfinished_training_goes_on_without_answering_again(stored, tmp_path
     monkeypatch.delattr(answers.Answer, "write")
     head = stored / "unfinished-head"
     assert acceptance(pinning.train_head(tmp_path, head), head) > 0.5
+
+
+def test_a_trainer_resumes_on_the_rollouts_that_it_had_not_used_up(tmp_path):
+    pinning.within_a_cycle(tmp_path).train()
+    path = shutil.copy(STORED / "samebits_rollouts.pt", checkpoint := tmp_path / "checkpoint-1")
+    (resumed := pinning.within_a_cycle(tmp_path)).train(str(checkpoint))
+    [stored], [used] = torch.load(path)["batches"], resumed._buffered_inputs
+    assert torch.equal(used["completion_ids"], stored["completion_ids"])
+    assert resumed.state.global_step == 2 and not resumed.vllm_generation.latest
 
 
 def test_a_prepared_file_is_listed_and_removed(stored, tmp_path):

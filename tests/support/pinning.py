@@ -27,6 +27,7 @@ from .commands import in_process
 from .driving import drain
 from .records import LETTERS, say
 from .serving import Server
+from .trainers import trainer
 from .training import write_trained
 
 SAMPLED = SamplingParams(max_tokens=8, seed=5, logprobs=1, ignore_eos=True)
@@ -100,6 +101,17 @@ def write_pickles(model, target):
     (target / "objects.pickle").write_bytes(pickle.dumps(objects))
 
 
+def within_a_cycle(scratch, **settings):
+    """A trainer that trains twice on each batch of rollouts, and saves after the first time."""
+    cycle = {"num_iterations": 2, "max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    return trainer(write_model(scratch / "policy"), scratch, **cycle, **settings)
+
+
+def write_unused_rollouts(target, scratch):
+    within_a_cycle(scratch, seed=7).train()
+    shutil.copy(scratch / "checkpoint-1" / "samebits_rollouts.pt", target)
+
+
 def write_all(target, scratch):
     model = shutil.copytree(TINY / "ouro", scratch / "ouro")
     pinned.record(target)
@@ -111,6 +123,7 @@ def write_all(target, scratch):
     write_record(model, target)
     write_rollouts_and_trace(model, target, scratch)
     write_pickles(model, target)
+    write_unused_rollouts(target, scratch)
     with pinned.fixed_library_versions():
         found = compare_items(model, target / "comparison-progress")
     (target / "comparison.json").write_text(json.dumps(found) + "\n")
