@@ -22,6 +22,13 @@ def test_outputs_are_plain_dataclasses(llm, tiny, tmp_path):
     assert output.metrics is None and output.lora_request == choice.lora_request == lora
 
 
+def test_each_output_has_its_own_name_for_a_shared_adapter(llm, tiny, tmp_path):
+    first = write_adapter(tmp_path, tiny)
+    loras = [first, dataclasses.replace(first, lora_name="other")]
+    outputs = llm.generate(["a", "b"], greedy(), lora_request=loras, use_tqdm=False)
+    assert [output.lora_request for output in outputs] == loras
+
+
 @pytest.mark.parametrize(
     "path",
     [

@@ -1,6 +1,7 @@
 """The prompts of one call to `LLM`, where an argument may be one for all or one for each."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -42,9 +43,8 @@ class PromptList:
                     checked[id(params)] = check_params(params)
                 if (path := getattr(lora, "lora_path", id(lora))) not in self._intakes:
                     self._intakes[path] = intake_for(lora)
-                requests.append(
-                    check(self._intakes[path][0], prompt, checked[id(params)], priority)
-                )
+                request = check(self._intakes[path][0], prompt, checked[id(params)], priority)
+                requests.append(replace(request, lora_request=lora))  # one folder, several names
         return requests
 
 
