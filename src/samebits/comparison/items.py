@@ -26,10 +26,8 @@ def paired_items(items: GivenItems, against: GivenItems | None) -> list[Item]:
     """Pair lines by their custom_id. A line of `against` inherits `expected` and `choices`."""
     ours = _read(items)
     theirs = ours if against is None else _read(against)
-    if lone := next(
-        (name for name in ours | theirs if name not in ours or name not in theirs), None
-    ):
-        raise ValueError(f"the custom_id {lone!r} is in only one of the two inputs")
+    if lone := ours.keys() ^ theirs.keys():
+        raise ValueError(f"the custom_id {min(lone)!r} is in only one of the two inputs")
     for name, entry in theirs.items():
         entry.extras.update(ours[name].extras | entry.extras)
     return [Item(name, entry, theirs[name]) for name, entry in ours.items()]

@@ -97,33 +97,38 @@ class Comparison:
 
     def totals(self) -> Json:
         samples = [sample for item in self.results for sample in item.samples]
-        kl = [value for item in self.results for value in item.kl]
-        found: Json = {"items": self.items, "changed": self.changed, "samples": len(samples)}
-        found["changed_samples"] = sum(sample.changed for sample in samples)
-        found["errors"] = sum(any(item.errors) for item in self.results)
-        found |= {"won": len(self.won), "lost": len(self.lost), "score": None, "kl": None}
-        if difference := self.difference:
-            scored = [item.scores for item in self.results if item.scores]
-            found["score"] = dict(
-                zip("ab", map(statistics.fmean, zip(*scored, strict=True)), strict=True)
-            )
-            found["score"] |= {"items": len(scored), "difference": difference.mean}
-            found["score"] |= {
-                "interval": [difference.low, difference.high],
-                "confidence": CONFIDENCE,
-            }
-            found["score"] |= {
-                "verdict": difference.verdict,
-                "items_needed": difference.items_needed,
-            }
-        if kl:
-            found["kl"] = {
-                "tokens": len(kl),
-                "mean": statistics.fmean(kl),
-                "median": statistics.median(kl),
-                "max": max(kl),
-            }
-        return found
+        return {
+            "items": self.items,
+            "changed": self.changed,
+            "samples": len(samples),
+            "changed_samples": sum(sample.changed for sample in samples),
+            "errors": sum(any(item.errors) for item in self.results),
+            "won": len(self.won),
+            "lost": len(self.lost),
+            "score": self._score_totals(),
+            "kl": self._kl_totals(),
+        }
+
+    def _score_totals(self) -> Json | None:
+        if not (difference := self.difference):
+            return None
+        scored = [item.scores for item in self.results if item.scores]
+        return {
+            "a": statistics.fmean(a for a, _ in scored),
+            "b": statistics.fmean(b for _, b in scored),
+            "items": len(scored),
+            "difference": difference.mean,
+            "interval": [difference.low, difference.high],
+            "confidence": CONFIDENCE,
+            "verdict": difference.verdict,
+            "items_needed": difference.items_needed,
+        }
+
+    def _kl_totals(self) -> Json | None:
+        if not (kl := [value for item in self.results for value in item.kl]):
+            return None
+        mean, median = statistics.fmean(kl), statistics.median(kl)
+        return {"tokens": len(kl), "mean": mean, "median": median, "max": max(kl)}
 
     def as_json(self) -> Json:
         sides = {

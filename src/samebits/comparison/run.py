@@ -69,11 +69,9 @@ def compare(
         with contextlib.ExitStack() as loaded:
             side = Side(models[0], configs[0], settings, progress)
             loaded.callback(side.engine.close)
-            entries, info, vocabulary = (
-                [item.a for item in paired],
-                side.engine.info,
-                side.vocabulary,
-            )
+            entries = [item.a for item in paired]
+            info = side.engine.info
+            vocabulary = side.vocabulary
             side.read(entries, ours := side.answer(entries, "A"), None, "A")
             if (models[0], configs[0]) != (models[1], configs[1]):
                 loaded.close()  # so that only one model needs to fit

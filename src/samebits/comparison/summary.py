@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..journal.steps import Json
-from ..util.terminal import one_line
+from ..util.terminal import counted, one_line
 from .results import Comparison, ItemResult
 
 SHOWN_ITEMS = 10
@@ -12,12 +12,12 @@ SHOWN_ITEMS = 10
 def findings(comparison: Comparison) -> Iterator[str]:
     """The sentences that sum a comparison up."""
     totals = comparison.totals()
-    changed = f"{totals['changed']} of {totals['items']} items changed"
+    changed = f"{totals['changed']} of {counted(totals['items'], 'item')} changed"
     if totals["samples"] > totals["items"]:
         changed += f" ({totals['changed_samples']} of {totals['samples']} samples)"
     yield f"{changed}."
     if totals["errors"]:
-        yield f"{totals['errors']} items failed on a side, and are left out of all other figures."
+        yield f"All other figures leave out {counted(totals['errors'], 'item')} that a side failed."
     if kl := totals["kl"]:
         yield (
             f"The KL divergence from A to B is {kl['mean']:.2g} nats a token on average, "
@@ -27,8 +27,9 @@ def findings(comparison: Comparison) -> Iterator[str]:
         yield "No item has an expected answer, so there are no scores."
         return
     low, high = score["interval"]
+    won = counted(totals["won"], "item")
     yield (
-        f"A scores {score['a']:.3f} and B {score['b']:.3f}. B won {totals['won']} items and lost "
+        f"A scores {score['a']:.3f} and B {score['b']:.3f}. B won {won} and lost "
         f"{totals['lost']}. The difference is {score['difference']:+.3f}, with a "
         f"{score['confidence']:.0%} interval from {low:+.3f} to {high:+.3f}."
     )
