@@ -124,10 +124,8 @@ class Samebits(TemplateLM):
         prompts, params, stops = [], [], []
         repeats = Counter[tuple[Any, ...]]()
         for request in requests:
-            context, given = (
-                request.args[0],
-                normalize_gen_kwargs(request.args[1], self.max_gen_toks),
-            )
+            context = request.args[0]
+            given = normalize_gen_kwargs(request.args[1], self.max_gen_toks)
             repeats[item := (request.task_name, request.doc_id, request.idx)] += 1
             seed = derived_seed(given.pop("seed", self._seed), *item, repeats[item])
             stops.append([stop for stop in given.pop("until") if stop])

@@ -46,9 +46,8 @@ class ChatTurn:
     add_special_tokens: bool = False
     continue_final_message: bool = False
     reply: ReplyRules | None = None  # None leaves the reply as one text
-    shows_tags: bool = (
-        True  # whether the output's text keeps the special tokens that a parser reads
-    )
+    # Whether the output's text keeps the special tokens that a parser reads.
+    shows_tags: bool = True
     time: datetime | None = None  # what a template that reads the clock sees; by default, now
 
 

@@ -83,10 +83,8 @@ class Ingress:
     ) -> None:
         log_to_stderr(options.log_format)
         checkpoint = find_checkpoint(model, config)
-        processor, recorder = (
-            Processor(checkpoint, config),
-            Recorder.open(model, checkpoint, config),
-        )
+        processor = Processor(checkpoint, config)
+        recorder = Recorder.open(model, checkpoint, config)
         # The first replica to come up sets the cluster's fingerprint.
         asked: Any = handles["decode"].options(method_name="describe").remote()
         ready, fingerprint = await asked

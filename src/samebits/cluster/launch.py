@@ -27,10 +27,8 @@ def launcher_for(nodes: list[str], own: str) -> str:
 
 def main(address: str, own: str, nodes: str, *program: str) -> int:
     ray.init(address, logging_level=logging.WARNING, _node_ip_address=own)
-    ranks, addresses = (
-        Counter(nodes.split(",")),
-        {x["NodeID"]: x["NodeManagerAddress"] for x in ray.nodes()},
-    )
+    ranks = Counter(nodes.split(","))
+    addresses = {x["NodeID"]: x["NodeManagerAddress"] for x in ray.nodes()}
     hosts = ",".join(f"{addresses[node]}:{count}" for node, count in ranks.items())
     command = [mpi_program("mpiexec"), "-launcher", "manual", "-hosts", hosts]
     command += ["-localhost", own, *program]

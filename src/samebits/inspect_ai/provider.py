@@ -81,9 +81,8 @@ class Samebits(ModelAPI):
             error = explain(cause)
             call = ModelCall.create(body, reply := error.body(ROUTE), convert.openai_media_filter)
             if reply["error"]["code"] == "context_length_exceeded":
-                return ModelOutput.from_content(
-                    self.model_name, error.message, "model_length"
-                ), call
+                overflow = ModelOutput.from_content(self.model_name, error.message, "model_length")
+                return overflow, call
             return ValueError(error.message), call
         completion = ChatCompletion.construct(**reply)
         choices = convert.chat_choices_from_openai(completion, tools)

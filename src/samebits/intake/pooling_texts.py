@@ -31,11 +31,9 @@ class TextEncoder:
 
     def __init__(self, info: PoolingInfo, prompts: PromptReader, params: PoolingParams) -> None:
         self._modules, self._form = info.modules, info.modules.form or InputForm()
-        self._prompts, self._tokenizer, self._template = (
-            prompts,
-            prompts.tokenizer,
-            prompts.template,
-        )
+        self._prompts = prompts
+        self._tokenizer = prompts.tokenizer
+        self._template = prompts.template
         self._kept, self._side = params.truncate_prompt_tokens, str(params.truncation_side)
         self._pair_template = self._template.sources.get("rerank") if info.labels else None
         self._tokens = functools.lru_cache(2)(self._tokens_afresh)

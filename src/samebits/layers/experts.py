@@ -152,10 +152,8 @@ def read_router(weights: Weights, module: str, sizes: ExpertSizes, bias: bool = 
 def read_mixture(
     weights: Weights, sizes: ExpertSizes, activation: Activation, renormalise: bool
 ) -> Mixture:
-    up, down = (
-        (sizes.count, 2 * sizes.inner, sizes.hidden),
-        (sizes.count, sizes.hidden, sizes.inner),
-    )
+    up = (sizes.count, 2 * sizes.inner, sizes.hidden)
+    down = (sizes.count, sizes.hidden, sizes.inner)
     return Mixture(
         up=_read_stack(weights, "gate_up_proj", up, ["gate_proj", "up_proj"], activation),
         down=_read_stack(weights, "down_proj", down, ["down_proj"], None),

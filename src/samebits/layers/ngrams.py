@@ -34,9 +34,8 @@ class NgramRows:
     def at(self, positions: Array, tokens: Array) -> Array:
         tokens = tokens[:, : len(self.multipliers)].astype(np.int64)
         earlier = tokens[:, 1:]  # they count only back to the latest end token
-        earlier[np.logical_or.accumulate((earlier < 0) | (earlier == self.end_token), 1)] = (
-            self.end_token
-        )
+        is_end = (earlier < 0) | (earlier == self.end_token)
+        earlier[np.logical_or.accumulate(is_end, 1)] = self.end_token
         hashes = np.bitwise_xor.accumulate(tokens * self.multipliers, 1)[:, 1:]
         rows = hashes.repeat(len(self.primes) // hashes.shape[1], 1) % self.primes + self.offsets
         return self.table.take(rows.ravel()).reshape(len(tokens), self.width)

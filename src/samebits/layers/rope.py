@@ -214,10 +214,8 @@ def _yarn(rope: Rope, scaling: Settings, factor: float, trained: int) -> None:
         )
 
     growth = partial(yarn_growth, factor)
-    start, stop = (
-        pair_with(scaling.number("beta_fast", 32)),
-        pair_with(scaling.number("beta_slow", 1)),
-    )
+    start = pair_with(scaling.number("beta_fast", 32))
+    stop = pair_with(scaling.number("beta_slow", 1))
     if scaling.flag("truncate", True):
         start, stop = math.floor(start), math.ceil(stop)
     start, stop = max(start, 0), min(stop, rope.dim - 1)

@@ -54,10 +54,8 @@ class PagedFootprint:
     """The bytes that a model's weights take if its experts and large tables stay on disk."""
 
     def __init__(self, dry: DryWeights, backend: CpuBackend) -> None:
-        sizing, specs = (
-            backend.for_preparing(),
-            [binding.spec for binding, _ in dry.ledger.matrices],
-        )
+        sizing = backend.for_preparing()
+        specs = [binding.spec for binding, _ in dry.ledger.matrices]
         sizing.page(0)
         self.resident = self.experts = 0  # the second is what slots for all experts would take
         self.least_share = 0.0  # of the experts, which gives each matrix one slot
@@ -115,10 +113,8 @@ def _page(
             for x, _ in dry.ledger.matrices
             if x.spec.is_routed
         )
-        read, speed = (
-            footprint.experts * (1 - share) * trace.expert_cost / weights,
-            pager.measure_disk(),
-        )
+        read = footprint.experts * (1 - share) * trace.expert_cost / weights
+        speed = pager.measure_disk()
         expected = (
             f"{1 - share:.0%} of its experts stay on disk. That disk reads {speed / 1e9:.2f} GB/s, "
             f"which allows one stream about {speed / read:.3g} tokens a second"

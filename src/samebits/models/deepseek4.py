@@ -18,11 +18,9 @@ from ..layers.rope import Rope, read_rope
 from ..layers.streams import HyperConnection, StreamScores, StreamsLayer
 from ..weights.reader import Weights
 
-SLIDING, SPARSE, HEAVY = (
-    "sliding_attention",
-    "compressed_sparse_attention",
-    "heavily_compressed_attention",
-)
+SLIDING = "sliding_attention"
+SPARSE = "compressed_sparse_attention"
+HEAVY = "heavily_compressed_attention"
 DEFAULTS = {
     "max_position_embeddings": 1048576,
     "num_key_value_heads": 1,

@@ -192,11 +192,9 @@ class Gemma4(Model):
         )
 
     def read_attention(self, config: Settings, weights: Weights, index: int) -> SelfAttention:
-        sizes, kind, bias = (
-            self.layer_sizes[index],
-            self.kinds[index],
-            config.flag("attention_bias"),
-        )
+        sizes = self.layer_sizes[index]
+        kind = self.kinds[index]
+        bias = config.flag("attention_bias")
         if index >= self.first_shared:
             weights.ignore("k_proj", "v_proj", "k_norm")
             source, projections = self.latest[kind], "q"

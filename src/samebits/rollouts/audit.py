@@ -141,12 +141,11 @@ def _judge(claim: Claim, request: Request) -> str | None:
         "logprob": (rollout.logprobs, list(map(finite, made.token_logprobs))),
         "depth": (rollout.exit_loops, made.exit_loops),
     }
+    start, stop = segment.start, segment.stop
     for noun, (claimed, found) in compared.items():
-        start, stop = segment.start, segment.stop
-        if (
-            claimed
-            and (at := start + count_agreeing(claimed[start:stop], found[start:stop])) < stop
-        ):
+        if not claimed:
+            continue
+        if (at := start + count_agreeing(claimed[start:stop], found[start:stop])) < stop:
             given = found[at] if at < len(found) else "no more"
             return f"token {at} has the {noun} {claimed[at]}, and the model gives {given}"
     return None

@@ -30,9 +30,8 @@ class Plan:
     preempted: list[Sequence] = field(default_factory=list)
     admitted: set[Sequence] = field(default_factory=set)
     admitting: bool = True
-    preemption_pending: bool = (
-        False  # a victim is still in flight, so nobody else may take free blocks
-    )
+    # Whether a victim is still in flight, so that nobody else may take free blocks.
+    preemption_pending: bool = False
     overdrawn: bool = False  # an image that must run whole has gone past the budget
 
     def room(self, seq: Sequence) -> int:

@@ -70,9 +70,8 @@ class Sequence:
 
     request_id: str
     tokens: "array[int]"
-    depths: (
-        "array[int]"  # loops for each position; under an exit gate, the last token's is undecided
-    )
+    # Each position's loops. Under an exit gate, the last token's are undecided.
+    depths: "array[int]"
     max_len: int
     rule: ExitRule = field(default_factory=ExitRule)
     priority: int = 0

@@ -97,17 +97,15 @@ class DiskTier:
 
         Call this before the commit, which frees blocks that leave a window.
         """
-        seq, entries = span.seq, {}
+        seq, head, entries = span.seq, self._head, {}
         whole = min(span.stop, seq.cacheable, len(seq.depths)) // self._size
         for index in range(self._offered.get(seq, 0), whole):
             for part, (cache, group) in enumerate(self._parts):
                 name, block = self._name(seq, index, part), seq.tables[group.window][index]
                 if block != SLID_OUT and self.writer.wants(name):
                     entries[name] = cache.read([block])
-            if self._head and self.writer.wants(
-                name := self._name(seq, index, self._head.identity)
-            ):
-                saved = self._head.read([seq.tables[None][index]])
+            if head and self.writer.wants(name := self._name(seq, index, head.identity)):
+                saved = head.read([seq.tables[None][index]])
                 if saved["state"].any():  # zeros stand in for a part that was missing
                     entries[name] = saved
             for top, contents in seq.scored[index : index + 1]:
@@ -238,9 +236,8 @@ class DiskTier:
             return {}
         contents = np.zeros(len(keys), self._head.block_dtype)
         for key, values in zip(keys, contents.view("u1").reshape(len(keys), -1), strict=True):
-            if not self.directory.read(
-                _entry_name(identity, key, self._head.identity), values.data
-            ):
+            name = _entry_name(identity, key, self._head.identity)
+            if not self.directory.read(name, values.data):
                 values[:] = 0
         return {self._head.identity: contents}
 

@@ -20,10 +20,8 @@ def read_tiktoken(files: SmallFiles, config: dict[str, Any]) -> Any:
     ids = {base64.b64decode(x).decode("latin-1").translate(characters): int(n) for x, n in lines}
     merges = merges_by_score({token: -rank for token, rank in ids.items()}, ids)
     parts = byte_level(PRE_TOKENIZERS["kimi-k2"], ids, merges)
-    library, listed = (
-        tokenizers.Tokenizer.from_str(json.dumps(parts)),
-        config.get("added_tokens_decoder", {}),
-    )
+    library = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    listed = config.get("added_tokens_decoder", {})
     library.add_special_tokens(
         [
             listed.get(str(i), {}).get("content", f"<|reserved_token_{i}|>")

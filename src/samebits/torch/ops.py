@@ -75,10 +75,8 @@ class PolicyOps:
             return parameter
 
         def meaning(*inputs: torch.Tensor) -> torch.Tensor:
-            leaves, types = (
-                iter(inputs[count:]),
-                {"dtype": torch.float32, "cache_dtype": cache_dtype},
-            )
+            leaves = iter(inputs[count:])
+            types = {"dtype": torch.float32, "cache_dtype": cache_dtype}
             ops = SequenceOps(trace=trace, caches={}, states=None, batch=batch, **types)
             return call(ops, inputs[:count], lambda x: weights.twin(x, lambda _: next(leaves)))
 

@@ -53,10 +53,8 @@ class Policy:
         with engine.turn():
             if engine.info.base_fingerprint != self._fingerprint or engine.parts.weights.discarded:
                 self.digests = {}
-            adapter, tensors = (
-                adapter_of(self.model),
-                tensors_of(self.model, engine.parts.weights.ledger),
-            )
+            adapter = adapter_of(self.model)
+            tensors = tensors_of(self.model, engine.parts.weights.ledger)
             digests = {name: digest(tensor) for name, tensor in tensors.items()}
             changed = {
                 name: x for name, x in tensors.items() if digests[name] != self.digests.get(name)

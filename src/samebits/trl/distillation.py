@@ -35,10 +35,8 @@ class DistillationTrainer(OnSamebits, trl.DistillationTrainer):
                     teacher, *unpadded(ids[rows], mask[rows], counts.shape[1])
                 )
                 own = (table[..., 1:] * counts[rows, :, None]).sum((0, 1)).cpu()
-                sums, totals[:, index] = (
-                    sums + own,
-                    torch.tensor([own[0].item(), counts[rows].sum()]),
-                )
+                sums = sums + own
+                totals[:, index] = torch.tensor([own[0].item(), counts[rows].sum()])
         items = counts.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
         sums, totals = sums.to(ids.device), totals.to(ids.device)
         return sums[0] / items, sums[1].detach(), counts.sum(), totals

@@ -46,10 +46,8 @@ class RemoteSampler:
             self._sent, self._synced = {}, ""
         if self._synced == llm.fingerprint:
             return
-        tensors, dtype = (
-            tensors_of(policy.model, llm.engine.parts.weights.ledger),
-            llm.engine.config.dtype,
-        )
+        tensors = tensors_of(policy.model, llm.engine.parts.weights.ledger)
+        dtype = llm.engine.config.dtype
         changed = [name for name in tensors if policy.digests[name] != self._sent.get(name)]
         if changed:
             self._base = self._client.update_weights({name: tensors[name] for name in changed})

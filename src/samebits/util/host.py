@@ -58,9 +58,8 @@ def free_memory(root: Path = ROOT) -> int:
 
 def core_of(cpu: int, root: Path = ROOT) -> str:
     """A name that the hyperthreads of one core share."""
-    return _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(
-        cpu
-    )
+    siblings = _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings or str(cpu)
 
 
 def allowed_cpus() -> set[int]:

@@ -96,9 +96,9 @@ def _parts(ledger: Ledger, given_name: str, tensor: Any) -> list[tuple[str, Arra
         raise ValueError(
             f"the tensor {given_name} has shape {values.shape}; the model's is {shape}"
         )
-    return [(expert_name, values[x.expert, x.rows]) for expert_name, x in stacks.items()] or [
-        (name, values)
-    ]
+    if not stacks:
+        return [(name, values)]
+    return [(expert_name, values[x.expert, x.rows]) for expert_name, x in stacks.items()]
 
 
 def _refuse_other_table(ledger: Ledger, given_name: str, tensor: Any) -> None:

@@ -143,10 +143,8 @@ class Metrics:
         for name, value in levels.items():
             for series in self._series[name]:
                 series.set(value)
-        disk_hits, self._disk_hits = (
-            report.stats.disk_hits - self._disk_hits,
-            report.stats.disk_hits,
-        )
+        disk_hits = report.stats.disk_hits - self._disk_hits
+        self._disk_hits = report.stats.disk_hits
         self._count(
             generation_tokens=sum(len(delta.token_ids) for delta in report.deltas),
             computed_tokens=report.computed,

@@ -79,11 +79,9 @@ def _trial(instructions: Instructions, form: BlockFormat) -> bytes:
 
 def trial_program(instructions: Instructions, form: BlockFormat) -> tuple[Program, Array]:
     """A product whose input is its number of rows, and the array that it fills."""
-    random, span, name = (
-        np.random.default_rng(0),
-        span_type(form),
-        name_of(form) + instructions.suffix,
-    )
+    random = np.random.default_rng(0)
+    span = span_type(form)
+    name = name_of(form) + instructions.suffix
     weights = allocate((PANELS, TRIAL_INPUTS // form.span * span.itemsize), np.uint8)
     weights[:] = random.integers(0, 256, weights.shape, np.uint8)
     for factor in filter(form.has, ("scales", "offsets")):

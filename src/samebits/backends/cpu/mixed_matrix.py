@@ -53,9 +53,7 @@ class MixedMatrix:
         """Write pieces that each have one of the formats."""
         for piece in pieces:
             assert isinstance(piece, Blocks)
-            part, (own, rows) = (
-                self.parts[self._formats.index(piece.format)],
-                np.split(rows, [len(piece)]),
-            )
+            part = self.parts[self._formats.index(piece.format)]
+            own, rows = np.split(rows, [len(piece)])
             experts, outputs = np.divmod(own, self.spec.outputs)
             part.write(threads, experts * part.spec.outputs + self._part_rows[outputs], [piece])

@@ -69,10 +69,8 @@ class ExpertPages:
 
     def clear(self) -> None:
         self._abandon_reads()
-        self._owners, self._slot_of = (
-            np.full(len(self.slots), NONE),
-            np.full(len(self.offsets), NONE),
-        )
+        self._owners = np.full(len(self.slots), NONE)
+        self._slot_of = np.full(len(self.offsets), NONE)
         self._places = np.zeros(len(self.offsets), np.int64)  # of the experts that have slots
         give_back(self.slots)
 
@@ -154,12 +152,10 @@ class TablePages:
     """A mapped table, of which only the rows that steps look up are read and checked."""
 
     def __init__(self, file: CheckedFile, extent: Extent, groups: int, strip_bytes: int) -> None:
-        self._file, self._extent, self._groups, self._strip_bytes = (
-            file,
-            extent,
-            groups,
-            strip_bytes,
-        )
+        self._file = file
+        self._extent = extent
+        self._groups = groups
+        self._strip_bytes = strip_bytes
         self.mapped_units: set[int] = set()
         file.advise("RANDOM", extent.offset, extent.size)
 

@@ -136,10 +136,8 @@ class ProductCalls(Calls):
         sums = self._new(picks.rows(x), weight.sums_width)
         for part, first in zip(weight.parts, weight.first_sums, strict=True):
             self._product(x, part, picks, out=replace(sums, first_column=first))
-        offsets, layout = (
-            np.zeros(weight.spec.experts, np.int64),
-            (products.count_groups(weight.spec), 0, 0),
-        )
+        offsets = np.zeros(weight.spec.experts, np.int64)
+        layout = (products.count_groups(weight.spec), 0, 0)
         return Product(
             selection.linear, sums, offsets, weight.sources, layout, selection.SCRATCH_BYTES
         )

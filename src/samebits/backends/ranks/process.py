@@ -27,9 +27,8 @@ SET_PARENT_DEATH_SIGNAL = 1
 
 
 def main() -> None:
-    with contextlib.suppress(
-        AttributeError
-    ):  # on Linux, even a stopped rank dies with its launcher
+    # On Linux, even a stopped rank dies with its launcher.
+    with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     import mpi4py
 

@@ -154,10 +154,8 @@ def _indices(low: Array, high: Array) -> Array:
 
 
 def _iq2_xxs(block: Any) -> dict[str, Array]:
-    low, words = (
-        np.ascontiguousarray(block["words"][:, ::2]).view(np.uint8),
-        block["words"][:, 1::2],
-    )
+    low = np.ascontiguousarray(block["words"][:, ::2]).view(np.uint8)
+    words = block["words"][:, 1::2]
     return _gridded(low, block["scale"], 8, words >> 28, signs=EVEN_SIGNS[_fields(words, 7, 4)])
 
 
@@ -167,10 +165,8 @@ def _iq2_xs(block: Any) -> dict[str, Array]:
 
 
 def _iq2_s(block: Any) -> dict[str, Array]:
-    indices, steps = (
-        _indices(block["low"], spread(block["high"], 2, 1)),
-        spread(block["steps"], 4, 1),
-    )
+    indices = _indices(block["low"], spread(block["high"], 2, 1))
+    steps = spread(block["steps"], 4, 1)
     return _gridded(indices, block["scale"], 8, steps, signs=block["signs"])
 
 
@@ -180,10 +176,8 @@ def _iq3_xxs(block: Any) -> dict[str, Array]:
 
 
 def _iq3_s(block: Any) -> dict[str, Array]:
-    indices, steps = (
-        _indices(block["low"], spread(block["high"], 1, 1)),
-        spread(block["steps"], 4, 1),
-    )
+    indices = _indices(block["low"], spread(block["high"], 1, 1))
+    steps = spread(block["steps"], 4, 1)
     return _gridded(indices, block["scale"], 1, steps, signs=block["signs"])
 
 

@@ -246,10 +246,8 @@ class GgufVocabulary:
         name = str(self._metadata.get("general.name")).lower()
         is_phi3 = self._model == "llama" and ("phi3" in name or "phi-3" in name)
         for i in self._added():
-            token, flags = (
-                self._tokens[i],
-                dict.fromkeys(("single_word", "lstrip", "normalized"), False),
-            )
+            token = self._tokens[i]
+            flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
             # No key says so, but Phi-3's markers swallow the white space after them.
             flags["rstrip"] = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
             yield {"id": i, "content": token, "special": self._kinds[i] != USER_DEFINED} | flags

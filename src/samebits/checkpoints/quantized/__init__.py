@@ -1,1 +1,1 @@
-"""Quantised safetensors: GPTQ, AWQ, compressed-tensors, FP8 and MXFP4."""
+"""Quantised safetensors: GPTQ, AWQ, compressed-tensors, FP8, NVFP4, MXFP4 and MXFP8."""

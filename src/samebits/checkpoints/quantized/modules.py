@@ -64,11 +64,9 @@ class Grouped(StoredMatrix):
         self.parts, self.quantized_as, self.shape = parts, scheme, shape
         self._bits, self._group_of = bits, group_of
         last = np.array([shape[0] - 1])
-        values, scales, zeros = (
-            self.values(last),
-            self.scales(last),
-            self.zeros(np.arange(shape[0])),
-        )
+        values = self.values(last)
+        scales = self.scales(last)
+        zeros = self.zeros(np.arange(shape[0]))
         groups = range(scales.shape[1])
         if values.shape[1] != len(group_of) or not (
             group_of.min() in groups and group_of.max() in groups

@@ -159,12 +159,13 @@ def _read_gates(
     config: Settings, model: Weights, context: Context, index: int, looped: range
 ) -> list[MessageGate]:
     hidden, rank = context.hidden, config.size("loop_gate_rank")
-    (query, mlp), (key, value) = (
-        model.floats(f"middle_cycle_cross_pass_{name}", 2 * len(looped), hidden).reshape(
-            -1, 2, hidden
-        )[looped.index(index)]
-        for name in ("queries", "kv_queries")
-    )
+
+    def pair_of(name: str) -> Any:
+        pairs = model.floats(f"middle_cycle_cross_pass_{name}", 2 * len(looped), hidden)
+        return pairs.reshape(-1, 2, hidden)[looped.index(index)]
+
+    query, mlp = pair_of("queries")
+    key, value = pair_of("kv_queries")
     gates = []
     for name, values in {"attn": query, "k": key, "v": value, "mlp": mlp}.items():
         weights = model.under(f"layers.{index}.controllers.{name}").unquantised()

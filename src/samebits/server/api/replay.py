@@ -77,6 +77,5 @@ class Replay(Api):
             info = self.intake.info
         setup = replace(describe_setup(info, request), updates=[], adapter=None)
         choices = generated(deltas, request.choices)
-        return describe_step(
-            self.intake, request, setup, choices, deltas[0].prompt_logprobs
-        ).as_json()
+        step = describe_step(self.intake, request, setup, choices, deltas[0].prompt_logprobs)
+        return step.as_json()

@@ -109,10 +109,8 @@ class _TiledDots(Dots):
             if panel == 0:
                 tiles.move("tileloadd64", x_tile, at(b, x, word), b.mul(self._x_stride, g.I64(4)))
             for plane, product in enumerate(self._products):
-                weight_tile, sum_tile = (
-                    next(self._weight_tiles),
-                    self._sum_tiles[panel, group, plane],
-                )
+                weight_tile = next(self._weight_tiles)
+                sum_tile = self._sum_tiles[panel, group, plane]
                 codes = reader.line(f"plane {plane}", word)
                 tiles.move("tileloadd64", weight_tile, codes, g.I64(LINE))
                 tiles.emit("tilezero", g.I8(sum_tile))

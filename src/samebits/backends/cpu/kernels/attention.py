@@ -165,10 +165,8 @@ def attend(
                     earliest, length = own[SEES_FROM], own[SEES_TO]
                     if layout[BIAS_FUNCTIONS]:
                         factors = bias_weights + (top + k // group) * bias_weights_stride
-                        factors, row_scores = (
-                            factors + head * layout[BIAS_FUNCTIONS],
-                            tile_scores + k * pitch,
-                        )
+                        factors = factors + head * layout[BIAS_FUNCTIONS]
+                        row_scores = tile_scores + k * pitch
                         _add_basis(row_scores, biases, factors, layout, earliest, length)
                     elif layout[BIAS_REACH]:
                         middle = (2 * head + 1) * layout[BIAS_REACH] + head

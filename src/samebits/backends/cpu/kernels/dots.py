@@ -106,11 +106,9 @@ class Dots:
 
     def __init__(self, context: Any, b: Builder, name: str) -> None:
         self.context, self.b, self.terms = context, b, terms_named(name)
-        self.form, self.lanes, self.is_expanded = (
-            self.terms.form,
-            lanes_of(context),
-            EXPANDED in name,
-        )
+        self.form = self.terms.form
+        self.lanes = lanes_of(context)
+        self.is_expanded = EXPANDED in name
         self.fused = fused_instruction(context, self.form) if FUSED in name else None
         self.accumulators = 16 if self.lanes == 16 or g.has_feature(context, "neon") else 8
         # Only VNNI takes codes above 127. Other instructions take their two halves in turn.

@@ -118,10 +118,8 @@ def attend(
                     for i in range(length):
                         seen = _position_of(start + i, position, pooled, chosen, sizes, layout)
                         if start + i < pooled:
-                            table, kv_layer = (
-                                pooled_blocks + pooled_tables[row],
-                                pooled_kv_layers[row],
-                            )
+                            table = pooled_blocks + pooled_tables[row]
+                            kv_layer = pooled_kv_layers[row]
                             places[i] = place_of(pooled_layout, kv_layer, kv_head, table, seen)
                         else:
                             table = blocks + tables[row]

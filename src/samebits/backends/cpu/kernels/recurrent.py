@@ -234,10 +234,8 @@ def scan(
                 _fetch(queries + following, 2 * key_dim)
                 _fetch(values + v_stride, TILE)
                 prefetch(decays + following)
-                low, high = (
-                    first(load(values), count, 0.0),
-                    first(load(values + 16), count - 16, 0.0),
-                )
+                low = first(load(values), count, 0.0)
+                high = first(load(values + 16), count - 16, 0.0)
                 decay, gain = splat(decays[current]), splat(decays[current + heads])
                 update = (low * gain, high * gain)
                 if layout[DELTA_RULE]:

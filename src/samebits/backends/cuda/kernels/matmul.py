@@ -52,10 +52,8 @@ def choose_tile(
     device: Device, rows: int, outputs: int, dtype: torch.dtype, is_quantized: bool
 ) -> MatmulTile:
     """The largest tile that fits in shared memory and leaves few processors idle."""
-    if device.interpreted:
-        return MatmulTile(
-            64, min(power_of_two(outputs, 16), 512), 4, 1
-        )  # the interpreter's time grows with the program count
+    if device.interpreted:  # the interpreter's time grows with the program count
+        return MatmulTile(64, min(power_of_two(outputs, 16), 512), 4, 1)
     if dtype == torch.float32:
         return FLOAT32_TILE
     for tile in QUANTIZED_TILES if is_quantized else TILES:

@@ -201,10 +201,8 @@ def scan_spans(
     state_at = states + tl.load(bases + row) + (head * KEY_DIM + key_lane) * PADDED + column
     real = real_key & real_value
     if rates is not None:
-        rate, bias = (
-            tl.load(rates + head, real_head, 0.0),
-            tl.load(step_bias + head, real_head, 0.0),
-        )
+        rate = tl.load(rates + head, real_head, 0.0)
+        bias = tl.load(step_bias + head, real_head, 0.0)
 
     source = tl.load(sources + row).to(tl.int64)
     state = tl.full((TOGETHER, KEY_LANES, COLUMNS), 0, tl.float32)

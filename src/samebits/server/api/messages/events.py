@@ -53,11 +53,8 @@ class Messages(EventApi):
         self._content.append(_shown(block, block.text, signature=block.id))
 
     def end(self) -> Iterator[Json]:
-        yield {
-            "type": "message_delta",
-            "delta": self._stop(),
-            "usage": self._usage(),
-        } | self.extras()
+        fields = {"delta": self._stop(), "usage": self._usage(), **self.extras()}
+        yield {"type": "message_delta", **fields}
         yield {"type": "message_stop"}
 
     def keep_alive(self) -> Json:

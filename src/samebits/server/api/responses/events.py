@@ -26,6 +26,7 @@ KINDS = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
+ERROR_CODES = {400: "invalid_prompt", 503: "server_is_overloaded"}
 
 
 class Responses(EventApi):
@@ -105,9 +106,7 @@ class Responses(EventApi):
         return {"type": "response.in_progress", "response": self.response() | {"output": []}}
 
     def fail(self, error: ApiError) -> Json:
-        code = {400: "invalid_prompt", 503: "server_is_overloaded"}.get(
-            error.status, "server_error"
-        )
+        code = ERROR_CODES.get(error.status, "server_error")
         failure = {"status": "failed", "error": {"code": code, "message": error.message}}
         return {"type": "response.failed", "response": self.response() | failure}
 
@@ -118,32 +117,29 @@ class Responses(EventApi):
         body, params = self.body, self._params
         status = _status(self.finished) if self.finished else "in_progress"
         is_aborted = self.finished and self.finished.finish_reason == "abort"
-        return (
-            {
-                "id": self.id,
-                "object": "response",
-                "created_at": self.created,
-                "model": self.model_name,
-                "status": status,
-                "error": None,
-                "incomplete_details": {"reason": "abort" if is_aborted else "max_output_tokens"}
-                if status == "incomplete"
-                else None,
-                "output": self._items,
-                "usage": self._usage() if self.finished else None,
-                "instructions": body.instructions,
-                "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools or ()],
-                "tool_choice": body.tool_choice or "auto",
-                "parallel_tool_calls": body.parallel_tool_calls is not False,
-                "max_output_tokens": params.max_tokens,
-                "temperature": params.temperature,
-                "top_p": params.top_p,
-                "metadata": body.metadata,
-                "store": bool(self.served.store) and body.store is not False,
-            }
-            | self._history()
-            | self.extras()
-        )
+        cut = {"reason": "abort" if is_aborted else "max_output_tokens"}
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model_name,
+            "status": status,
+            "error": None,
+            "incomplete_details": cut if status == "incomplete" else None,
+            "output": self._items,
+            "usage": self._usage() if self.finished else None,
+            "instructions": body.instructions,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools or ()],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "max_output_tokens": params.max_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "metadata": body.metadata,
+            "store": bool(self.served.store) and body.store is not False,
+            **self._history(),
+            **self.extras(),
+        }
 
     def _history(self) -> Json:
         if name := self.body.conversation:
