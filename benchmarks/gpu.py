@@ -23,7 +23,7 @@ from samebits.backends.cuda.kernels import matmul
 from samebits.backends.cuda.matrix import CudaMatrix
 from samebits.backends.cuda.runtime import probe
 from samebits.backends.cuda.runtime.device import Device
-from samebits.backends.ops import BFLOAT16, MatrixSpec
+from samebits.backends.specs import BFLOAT16, MatrixSpec
 
 
 class Shape(NamedTuple):

@@ -32,7 +32,7 @@ FAULTS = {
     "a long context's last bit depends on the tile": Fault(
         f"{KERNELS}/attention.py",
         "/ splat(total))",
-        "/ splat(total * np.float32(1 + 2.0**-23 * (shortest > 192 and many > group))))",
+        "/ splat(total * np.float32(1 + 2.0**-23 * (tile[SEES_TO] > 192 and row > top))))",
         "tests/promise/test_schedules.py::test_nor_that_of_a_wide_model_on_long_prompts",
     ),
     "an indexer's ties go to the highest positions": Fault(
@@ -116,7 +116,7 @@ FAULTS = {
     ),
     "a team mixes its prefix twice": Fault(
         f"{KERNELS}/attention.py",
-        "max(bottom[SEES_FROM], shared)",
+        "max(bottom[SEES_FROM], team.shared)",
         "max(bottom[SEES_FROM], 0)",
         "tests/ops/test_attend.py::test_rows_that_share_a_prefix_get_the_bits_that_they_get_alone",
     ),
@@ -201,10 +201,10 @@ FAULTS = {
         "position - self.window + 2",
         "tests/models/test_windows.py",
     ),
-    "a window starts where its tile's first row's does": Fault(
+    "a window starts one position early": Fault(
         f"{KERNELS}/attention.py",
-        "earliest, length = own[SEES_FROM]",
-        "earliest, length = tile[SEES_FROM]",
+        "earliest, length = row_plan[SEES_FROM]",
+        "earliest, length = max(row_plan[SEES_FROM] - 1, 0)",
         "tests/ops/test_attend.py",
     ),
     "experts tie to the highest id": Fault(
@@ -389,7 +389,7 @@ FAULTS = {
         "tests/loading/test_paged_weights.py::test_the_bits_are_those_of_the_resident_model",
     ),
     "an int8 cache forgets its values' scales": Fault(
-        f"{KERNELS}/attention.py",
+        f"{KERNELS}/attention_sums.py",
         "if is_int8(values):",
         "if False:",
         "tests/promise/test_int8_cache.py",

@@ -14,7 +14,7 @@ from support.ops import Span, cpu_bench, normal, on_a_grid
 from support.training import write_adapter
 
 from samebits import LLM, PoolingParams
-from samebits.backends.ops import MatrixSpec
+from samebits.backends.specs import MatrixSpec
 from samebits.checkpoints.gguf.block_types import COMPACT
 from samebits.checkpoints.gguf.header import TensorInfo
 from samebits.checkpoints.gguf.types import GgufMatrix

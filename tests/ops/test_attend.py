@@ -6,7 +6,7 @@ from support.ops import MIXED_STEPS, Span, attend, attend_in_steps, cpu_bench, n
 
 from samebits.backends.batch import CacheGroup
 from samebits.backends.cpu.kernels.attention import head_splits
-from samebits.backends.ops import BiasBasis
+from samebits.backends.specs import BiasBasis
 from samebits.layers.recurrent import split
 
 SHAPES = {

@@ -5,7 +5,7 @@ import pytest
 from support.checkpoints import BF16
 from support.ops import cpu_bench, normal, on_a_grid
 
-from samebits.backends.ops import CappedSwiglu, ClampedSwiglu, Mixture
+from samebits.backends.specs import CappedSwiglu, ClampedSwiglu, Mixture
 
 RULES = {
     "softmax over all": {"count": 19, "top_k": 3, "renormalise": False},

@@ -3,7 +3,7 @@ import pytest
 from support.checkpoints import BF16
 from support.ops import cpu_bench, normal, on_a_grid
 
-from samebits.backends.ops import ClampedSwiglu
+from samebits.backends.specs import ClampedSwiglu
 
 MODES = {
     "plain": {},

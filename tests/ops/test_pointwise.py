@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.ops import normal
 
-from samebits.backends.ops import ByColumn, OfOne, OfTwo
+from samebits.backends.specs import ByColumn, OfOne, OfTwo
 
 
 @pytest.mark.parametrize(("width", "second"), [(1, 1), (100, 100), (100, 1)])

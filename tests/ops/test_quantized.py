@@ -4,7 +4,7 @@ from support.formats import BASIC, COMMON, FORMATS, random_blocks
 from support.marks import full_except
 from support.ops import Span, cpu_bench, normal, on_a_grid
 
-from samebits.backends.ops import MatrixSpec, Mixture
+from samebits.backends.specs import MatrixSpec, Mixture
 
 
 def stored(bench, name, outputs, inputs=None, experts=1, **spec):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.ops import Span, normal
 
-from samebits.backends.ops import Convolution, Recurrence
+from samebits.backends.specs import Convolution, Recurrence
 from samebits.layers.recurrent import split
 
 LENGTH = 41

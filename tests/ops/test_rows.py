@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.ops import Span, normal
 
-from samebits.backends.ops import Groupwise, Rotation
+from samebits.backends.specs import Groupwise, Rotation
 from samebits.layers.rope import Rope
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.ops import Span, normal
 
-from samebits.backends.ops import LowRank
+from samebits.backends.specs import LowRank
 
 GATED = {"activation": "silu", "gated": True}
 WEIGHT, BIAS, X = normal(90, 300) / 17, normal(90), normal(7, 300)

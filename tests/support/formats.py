@@ -14,7 +14,7 @@ from samebits.backends.blocks import (
     common_format,
     nvfp4_format,
 )
-from samebits.backends.ops import MatrixSpec
+from samebits.backends.specs import MatrixSpec
 from samebits.checkpoints.gguf.block_types import COMPACT
 
 from .checkpoints import DATA

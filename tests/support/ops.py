@@ -6,8 +6,8 @@ import numpy as np
 
 from samebits.backends.base import CacheSpec
 from samebits.backends.batch import Batch, RowAdapters
-from samebits.backends.ops import Attention, DistanceBias, MatrixSpec, Norm
 from samebits.backends.shapes import TensorShape, trace_stage
+from samebits.backends.specs import Attention, DistanceBias, MatrixSpec, Norm
 from samebits.layers.rope import Rope
 
 from .driving import fill_with_nan

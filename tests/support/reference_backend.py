@@ -9,10 +9,10 @@ import torch
 from samebits.backends.base import CacheSpec, Stage
 from samebits.backends.batch import CacheGroup
 from samebits.backends.blocks import Blocks
-from samebits.backends.ops import Array, MatrixSpec, Piece
 from samebits.backends.reference.ops import ReferenceCache, ReferenceOps
 from samebits.backends.reference.weights import Weight
 from samebits.backends.shapes import StageTrace
+from samebits.backends.specs import Array, MatrixSpec, Piece
 from samebits.util import host
 
 

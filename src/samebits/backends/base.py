@@ -10,8 +10,8 @@ import numpy as np
 from ..util.integers import ceil_div
 from .batch import Batch, CacheGroup, Place
 from .draws import Draw, Score
-from .ops import Adapter, Array, LowRank, Matrix, MatrixSpec, Piece, Tensor, Vector
 from .shapes import StageTrace
+from .specs import Adapter, Array, LowRank, Matrix, MatrixSpec, Piece, Tensor, Vector
 
 HostJob: TypeAlias = Callable[[], None]  # work that does not use the back end
 SCALE_BYTES = 4

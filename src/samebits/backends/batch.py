@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .entries import Entries
-from .ops import Adapter, Array, Attention, HostRows, Rotary
+from .specs import Adapter, Array, Attention, HostRows, Rotary
 
 
 class CacheGroup(NamedTuple):

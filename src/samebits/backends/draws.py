@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .ops import Array
+from .specs import Array
 
 NOT_FINITE, NO_CHOICE = -1, -2
 MASS = 2.0**30  # the integer mass of the likeliest token, for top-p

@@ -19,7 +19,7 @@ from .batch import (
     rotations,
 )
 from .entries import Entries, EntryAttention, Indexer, PositionPool
-from .ops import (
+from .specs import (
     BY_TOKEN,
     Attention,
     Constant,

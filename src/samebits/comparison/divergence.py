@@ -9,7 +9,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..engine.core import Engine
 from ..execution.reading import HEAD_ROWS
 from ..intake.checked import CheckedPooling, CheckedPrompt, CheckedRequest

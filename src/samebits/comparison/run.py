@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import date, datetime, time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import EngineConfig
+from ..intake.checked import ModelInfo
 from ..intake.processor import Processor
 from ..loading.model import find_checkpoint
 from ..util import checks
@@ -66,24 +67,10 @@ def compare(
         samples, configs[0].seed or 0, datetime.combine(date.today(), time()), use_tqdm
     )
     with contextlib.closing(Progress(path)) as progress:
-        with contextlib.ExitStack() as loaded:
-            side = Side(models[0], configs[0], settings, progress)
-            loaded.callback(side.engine.close)
-            entries = [item.a for item in paired]
-            info = side.engine.info
-            vocabulary = side.vocabulary
-            side.read(entries, ours := side.answer(entries, "A"), None, "A")
-            if (models[0], configs[0]) != (models[1], configs[1]):
-                loaded.close()  # so that only one model needs to fit
-                side = Side(models[1], configs[1], settings, progress)
-                loaded.callback(side.engine.close)
-            entries, other = [item.b for item in paired], side.engine.info
-            theirs = side.answer(entries, "B")
-            if is_alike := side.vocabulary == vocabulary:
-                side.read(entries, theirs, ours, "B")
+        a, b = _answer_both(models, configs, paired, settings, progress)
         results = [
-            _result(item, (a, b), progress, scorer, is_alike)
-            for item, a, b in zip(paired, ours, theirs, strict=True)
+            _result(item, (ours, theirs), progress, scorer, a.vocabulary == b.vocabulary)
+            for item, ours, theirs in zip(paired, a.outcomes, b.outcomes, strict=True)
         ]
     if not any(result.samples for result in results):
         raise ValueError(
@@ -91,15 +78,48 @@ def compare(
         )
     if not progress_file:
         path.unlink(missing_ok=True)
-    parts = info.fingerprint_parts, other.fingerprint_parts
+    parts = a.info.fingerprint_parts, b.info.fingerprint_parts
     return Comparison(
         names=(models[0], _name_of(models[1], changes, against_input)),
-        fingerprints=(info.fingerprint, other.fingerprint),
+        fingerprints=(a.info.fingerprint, b.info.fingerprint),
         fingerprint_differences=[
             x for x in parts[0] | parts[1] if parts[0].get(x) != parts[1].get(x)
         ],
         results=results,
     )
+
+
+class _Answered(NamedTuple):
+    """What remains of a side once its model is closed."""
+
+    info: ModelInfo
+    vocabulary: bytes
+    outcomes: list[Outcome]
+
+
+def _answer_both(
+    models: tuple[str, str],
+    configs: tuple[EngineConfig, EngineConfig],
+    items: list[Item],
+    settings: Settings,
+    progress: Progress,
+) -> tuple[_Answered, _Answered]:
+    """Answer the items on side A and then on side B, so that only one model needs to fit."""
+    with contextlib.ExitStack() as loaded:
+        side = Side(models[0], configs[0], settings, progress)
+        loaded.callback(side.engine.close)
+        entries = [item.a for item in items]
+        a = _Answered(side.engine.info, side.vocabulary, side.answer(entries, "A"))
+        side.read(entries, a.outcomes, None, "A")
+        if (models[0], configs[0]) != (models[1], configs[1]):
+            loaded.close()
+            side = Side(models[1], configs[1], settings, progress)
+            loaded.callback(side.engine.close)
+        entries = [item.b for item in items]
+        b = _Answered(side.engine.info, side.vocabulary, side.answer(entries, "B"))
+        if b.vocabulary == a.vocabulary:
+            side.read(entries, b.outcomes, a.outcomes, "B")
+    return a, b
 
 
 def _configs(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ..backends.base import HostJob
-from ..backends.ops import Adapter
+from ..backends.specs import Adapter
 from ..intake.checked import Checked, CheckedPooling, ModelInfo
 from ..intake.intake import Intake
 from ..loading.startup import EngineParts, Loaded

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.ops import Adapter, Array
+from ..backends.specs import Adapter, Array
 from ..checkpoints.config.pooling import modes_of
 from ..config import EngineConfig
 from ..execution.executor import Executor

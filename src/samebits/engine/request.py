@@ -6,7 +6,7 @@ from collections import abc
 from dataclasses import dataclass
 
 from ..backends.draws import Score
-from ..backends.ops import Adapter
+from ..backends.specs import Adapter
 from ..config import EngineConfig
 from ..grammars.compiler import CompiledGrammar
 from ..intake.checked import CheckedRequest, ModelInfo

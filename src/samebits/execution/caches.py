@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..backends.base import Backend
-from ..backends.ops import Array, Tensor
+from ..backends.specs import Array, Tensor
 from ..scheduling.cache.kinds import Window
 from .model_trace import ModelTrace
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..backends.base import Backend, CacheSpec, Stage
-from ..backends.ops import Adapter, Array, Tensor
+from ..backends.specs import Adapter, Array, Tensor
 from ..layers.model import Tower
 from ..media.pictures import Picture
 from ..media.tilers import Tiler

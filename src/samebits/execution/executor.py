@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.base import HostJob
-from ..backends.ops import MAX_HISTORY, Tensor
+from ..backends.specs import MAX_HISTORY, Tensor
 from ..layers.taps import Taps
 from ..scheduling.cache.scores import ScoreIndex
 from ..scheduling.draft_lengths import Offer

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.batch import NO_STATE, Batch, CacheGroup, Column, RowAdapters
-from ..backends.ops import MAX_HISTORY, Adapter, Array, Rotary, Tensor
+from ..backends.specs import MAX_HISTORY, Adapter, Array, Rotary, Tensor
 from ..scheduling.cache.kinds import Window
 from ..scheduling.sequence import ExitRule
 

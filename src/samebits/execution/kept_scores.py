@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..backends.draws import Score
-from ..backends.ops import Array, Tensor
+from ..backends.specs import Array, Tensor
 from ..scheduling.cache.scores import ScoreIndex
 from ..scheduling.sequence import ScoredBlock, Sequence, Span
 from .runner import Runner

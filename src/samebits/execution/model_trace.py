@@ -8,8 +8,8 @@ import numpy as np
 
 from ..backends.base import Backend, CacheSpec
 from ..backends.batch import CacheGroup, Place
-from ..backends.ops import Rotary
 from ..backends.shapes import StageFunction, StageTrace, TensorShape, trace_stage
+from ..backends.specs import Rotary
 from ..config import EngineConfig
 from ..layers.model import Decoder, Model, Tower
 from ..layers.taps import Taps, tapped_coda, tapped_core

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ..backends.base import HostJob, Pipeline
-from ..backends.ops import Tensor
+from ..backends.specs import Tensor
 from ..scheduling.sequence import Span, Tile
 from .executor import Executor
 from .flight import Flight

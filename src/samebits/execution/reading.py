@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from ..backends.draws import Draw, Score
-from ..backends.ops import Array, Tensor
+from ..backends.specs import Array, Tensor
 from ..scheduling.sequence import Span
 from .flight import Flight
 from .kept_scores import KeptScores

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..backends.base import Backend, HostJob, Pipeline
-from ..backends.ops import Adapter, Array, Tensor
+from ..backends.specs import Adapter, Array, Tensor
 from ..config import EngineConfig
 from ..layers.model import Decoder, Model
 from ..layers.taps import Taps

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from ..backends.draws import EDIT, Draw
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..chat.thinking_budget import BudgetCursor
 from ..grammars.cursor import GrammarCursor, GrammarState
 from ..grammars.masks import Mask, to_mask

@@ -23,7 +23,7 @@ class TooCostly(Exception):
 
 
 class Cancelled(Exception):
-    pass
+    """The request that wanted a grammar has ended during its compile."""
 
 
 class Sandbox:

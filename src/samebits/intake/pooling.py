@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..checkpoints.config.pooling import Rows
 from ..params import PoolingParams, PoolingTask
 from ..text.pairs import Frame, truncate

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..checkpoints.config.pooling import Activation, Mode
 from ..util import exact
 

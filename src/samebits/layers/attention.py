@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..backends.ops import Attention, Matrix, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Attention, Matrix, Norm, Tensor
 from ..weights.reader import Weights
 from .rope import Rope
 from .sizes import Sizes

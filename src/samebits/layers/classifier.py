@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..backends.ops import Matrix, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Matrix, Tensor
 from ..checkpoints.config.pooling import Rows
 from ..weights.reader import Weights
 from .dense import Dense

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from ..backends.ops import Attention, Norm
+from ..backends.specs import Attention, Norm
 from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .attention import SelfAttention, attention_spec

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from ..backends.ops import Activation, Matrix, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Activation, Matrix, Norm, Tensor
 from ..checkpoints.config.dense_module import DenseModule
 from ..weights.reader import Weights
 

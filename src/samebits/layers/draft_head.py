@@ -4,7 +4,8 @@ from abc import abstractmethod
 
 import numpy as np
 
-from ..backends.ops import Array, Matrix, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Array, Matrix, Tensor
 from .model import Model
 from .taps import Taps
 

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..backends.ops import Activation, Array, Matrix, Mixture, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Activation, Array, Matrix, Mixture, Tensor
 from ..checkpoints.config.settings import Settings
 from ..util import checks
 from ..weights.reader import Weights

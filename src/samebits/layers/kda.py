@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from ..backends.ops import Convolution, Matrix, Norm, Ops, Recurrence, Tensor, Vector
+from ..backends.ops import Ops
+from ..backends.specs import Convolution, Matrix, Norm, Recurrence, Tensor, Vector
 from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .recurrent import split

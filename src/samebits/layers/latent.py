@@ -10,7 +10,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from ..backends.entries import Entries, EntryAttention, Indexer
-from ..backends.ops import Matrix, Norm, Ops, Rotation, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Matrix, Norm, Rotation, Tensor
 from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .rope import Rope, yarn_growth

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from ..backends.ops import Activation, Matrix, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Activation, Matrix, Tensor
 from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .sizes import Sizes

@@ -5,7 +5,8 @@ from collections import abc
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
-from ..backends.ops import Array, Matrix, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Array, Matrix, Norm, Tensor
 from ..weights.reader import Weights
 from .classifier import Classifier, read_labels
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from ..backends.ops import Matrix, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Matrix, Norm, Tensor
 from ..weights.reader import Weights
 from .draft_head import DraftHead
 from .model import Layer

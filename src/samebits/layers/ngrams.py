@@ -8,7 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from ..backends.ops import MAX_HISTORY, Array, Convolution, Groupwise, Matrix, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import MAX_HISTORY, Array, Convolution, Groupwise, Matrix, Norm, Tensor
 from ..checkpoints.config.settings import Settings
 from ..util import checks
 from ..util.integers import ceil_div

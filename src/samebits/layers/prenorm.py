@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..backends.ops import Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Norm, Tensor
 from .model import Sublayer
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..checkpoints.config.settings import Settings
 from ..util import checks, exact
 from .kinds import FULL, SLIDING

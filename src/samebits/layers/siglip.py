@@ -1,6 +1,6 @@
 """SigLIP, the image encoder of square tiles that several families share."""
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .attention import SelfAttention, attention_spec

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from ..backends.ops import Groupwise, Matrix, Norm, Ops, Tensor, Vector
+from ..backends.ops import Ops
+from ..backends.specs import Groupwise, Matrix, Norm, Tensor, Vector
 from ..checkpoints.config.settings import Settings
 from ..weights.reader import Weights
 from .model import Sublayer

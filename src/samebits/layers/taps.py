@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
-from ..backends.ops import Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Tensor
 from .model import Decoder, Layer, run_layers
 
 

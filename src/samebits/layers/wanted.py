@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..backends.ops import POSITIONAL, Ops, Tensor
+from ..backends.ops import POSITIONAL, Ops
 from ..backends.shapes import StageFunction, TensorShape, trace_stage
+from ..backends.specs import Tensor
 
 
 class WantedRows:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from ..backends.base import Backend
-from ..backends.ops import Adapter
+from ..backends.specs import Adapter
 from ..checkpoints.files import Files
 from ..config import EngineConfig
 from ..util import checks

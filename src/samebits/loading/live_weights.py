@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 from ..backends.base import Backend
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..layers.model import Model
 from ..util.errors import RequestError
 from ..weights.ledger import Ledger, hash_of, start_hash

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from ..backends.cpu.backend import AnyMatrix, CpuBackend
-from ..backends.ops import Matrix, MatrixSpec
+from ..backends.specs import Matrix, MatrixSpec
 from ..checkpoints.prepared import Manifest, PreparedFolder, read_manifest, write_manifest
 from ..config import EngineConfig
 from ..layers.model import Model

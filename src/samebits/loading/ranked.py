@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from ..backends.ops import Matrix
 from ..backends.ranks.backend import RanksBackend
 from ..backends.ranks.placement import place_matrices
 from ..backends.ranks.rank import Rank
+from ..backends.specs import Matrix
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.tensors.base import Tensors
 from ..config import EngineConfig

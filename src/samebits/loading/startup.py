@@ -17,18 +17,22 @@ from ..execution.runner import Runner
 from ..grammars.service import Grammars
 from ..intake.checked import ModelInfo
 from ..intake.intake import Intake
+from ..intake.processor import Processor
+from ..layers.model import Model
 from ..scheduling.cache.tables import BlockTables
 from ..scheduling.planner import Planner
 from ..scheduling.scheduler import Scheduler
 from ..storage.directory import Directory
 from ..storage.offload import Offload
+from ..weights.ledger import Ledger
+from ..weights.loader import Loader
 from .adapters import Adapters
-from .cache_size import size_cache, state_group
+from .cache_size import CacheSize, size_cache, state_group
 from .fingerprint import take_cache_identity, take_fingerprint, take_input_identity
 from .live_weights import LiveWeights
 from .model import end_tokens, resolve
 from .pooling import resolve_pooling
-from .speculation import Speculation
+from .speculation import Drafting, Speculation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,16 +79,7 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         raise ValueError(f"the sizes of {checkpoint.name} do not fit together: {error}") from error
     speculation = Speculation(target, trace, processor.tokenizer, config)
 
-    if config.ranks > 1:
-        from .ranked import load_on_ranks
-
-        model, ledger = load_on_ranks(target, config)
-    elif backend.name == "cpu":
-        from .residence import load_weights  # it imports Numba, which is slow
-
-        model, ledger = load_weights(target, trace, config)
-    else:
-        model, ledger = target.load(config.load_format)
+    model, ledger = _read_weights(target, trace, config)
     speculation.load(model, ledger)
 
     block_bytes = trace.block_bytes(backend) + Counter({None: speculation.block_bytes})
@@ -98,9 +93,6 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
     )
     runner = Runner(model, backend, config, num_blocks, num_slots)
     drafting = speculation.start(runner, num_blocks, num_slots)
-    drafter, draft_states = drafting.drafter, drafting.states
-    states = state_group(runner, num_slots)
-    tables = BlockTables(num_blocks, config.block_size, config.longest_chunk, states, draft_states)
 
     fingerprint_of = partial(take_fingerprint, checkpoint, processor, runner)
     cache_identity_of = partial(take_cache_identity, checkpoint, processor, runner)
@@ -124,7 +116,41 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
         defaults=defaults,
         banned=banned,
     )
+    intake = Intake(info, processor, config)
+    parts = _build_parts(runner, size, drafting, weights, adapters, directory, processor, info)
+    return Loaded(config=config, intake=intake, parts=parts)
 
+
+def _read_weights(
+    target: Loader[Model], trace: ModelTrace, config: EngineConfig
+) -> tuple[Model, Ledger]:
+    if config.ranks > 1:
+        from .ranked import load_on_ranks
+
+        return load_on_ranks(target, config)
+    if target.backend.name == "cpu":
+        from .residence import load_weights  # it imports Numba, which is slow
+
+        return load_weights(target, trace, config)
+    return target.load(config.load_format)
+
+
+def _build_parts(
+    runner: Runner,
+    size: CacheSize,
+    drafting: Drafting,
+    weights: LiveWeights,
+    adapters: Adapters,
+    directory: Directory | None,
+    processor: Processor,
+    info: ModelInfo,
+) -> EngineParts:
+    """Build the scheduler, the executor and the cache's tiers around a loaded model."""
+    model, backend, config, drafter = runner.model, runner.backend, runner.config, drafting.drafter
+    states = state_group(runner, size.num_slots)
+    tables = BlockTables(
+        size.num_blocks, config.block_size, config.longest_chunk, states, drafting.states
+    )
     encoder = None
     if model.tower and processor.tiler:
         encoder = ImageEncoder(
@@ -138,17 +164,18 @@ def load(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> Load
     )
     offload.identify(info.base_fingerprint, weights.cache_identity())
     encoded_tiles = encoder.encoded if encoder else ()
-    scheduler = Scheduler(_limited_to(capacity, config), tables, offload.snapshots, encoded_tiles)
-    parts = EngineParts(
+    limits = _limited_to(size.capacity, config)
+    scheduler = Scheduler(limits, tables, offload.snapshots, encoded_tiles)
+    costs = runner.trace.relative_costs()
+    return EngineParts(
         scheduler=scheduler,
-        planner=Planner(scheduler, trace.relative_costs(), executor.offer if drafter else None),
+        planner=Planner(scheduler, costs, executor.offer if drafter else None),
         executor=executor,
         offload=offload,
         grammars=Grammars(processor.tokenizer, info.vocab, info.eos_ids),
         weights=weights,
         adapters=adapters,
     )
-    return Loaded(config=config, intake=Intake(info, processor, config), parts=parts)
 
 
 def _limited_to(tokens: int, config: EngineConfig) -> EngineConfig:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.config.settings import Settings
 from ..util import checks

@@ -4,7 +4,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from ..backends.ops import BY_POSITION, DistanceBias, Ids, Matrix, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import BY_POSITION, DistanceBias, Ids, Matrix, Norm, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.classifier import Classifier, read_labels

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ..backends.entries import Entries, Indexer
-from ..backends.ops import Matrix, Norm, Ops, Rotation, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Matrix, Norm, Rotation, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers import latent
 from ..layers.decoder import StandardDecoder

@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from ..backends.entries import Entries, EntryAttention, Indexer, PositionPool
-from ..backends.ops import Array, ClampedSwiglu, Matrix, Norm, Ops, Rotation, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Array, ClampedSwiglu, Matrix, Norm, Rotation, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.decoder import StandardDecoder
 from ..layers.experts import Experts, WithSharedExpert, read_expert_sizes, with_deepseek_routing

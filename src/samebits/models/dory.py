@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.ops import Attention, Matrix, Norm, Ops, Rotation, Tensor, Vector
+from ..backends.ops import Ops
+from ..backends.specs import Attention, Matrix, Norm, Rotation, Tensor, Vector
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import attention_spec
 from ..layers.kinds import FULL, SLIDING, read_layer_types

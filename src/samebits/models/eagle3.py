@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.ops import Array, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Array, Norm, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
 from ..layers.draft_head import DraftHead

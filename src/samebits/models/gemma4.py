@@ -10,7 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from ..backends.ops import Attention, Matrix, Mixture, Norm, Ops, Tensor, Vector
+from ..backends.ops import Ops
+from ..backends.specs import Attention, Matrix, Mixture, Norm, Tensor, Vector
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec, read_head_norms
 from ..layers.experts import read_expert_sizes, read_mixture, read_router

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..backends.entries import Entries, Indexer, PositionPool
-from ..backends.ops import ClampedSwiglu, Groupwise, Matrix, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import ClampedSwiglu, Groupwise, Matrix, Norm, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.decoder import StandardDecoder
 from ..layers.experts import is_sparse, read_deepseek_experts

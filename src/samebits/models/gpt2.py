@@ -2,7 +2,8 @@
 
 import math
 
-from ..backends.ops import BY_POSITION, Activation, Matrix, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import BY_POSITION, Activation, Matrix, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation

@@ -1,6 +1,6 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases and a clamped SwiGLU."""
 
-from ..backends.ops import Array, ClampedSwiglu, Mixture
+from ..backends.specs import Array, ClampedSwiglu, Mixture
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.decoder import StandardDecoder

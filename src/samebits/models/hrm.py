@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..backends.ops import Matrix, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Matrix, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends.ops import Array, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Array, Norm, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp

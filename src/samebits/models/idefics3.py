@@ -1,6 +1,7 @@
 """Idefics3 and SmolVLM: a SigLIP encoder of square tiles, in front of a Llama."""
 
-from ..backends.ops import Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.decoder import StandardDecoder
 from ..layers.siglip import SiglipTower

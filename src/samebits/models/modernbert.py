@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..backends.ops import Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Norm, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.classifier import Classifier, read_labels

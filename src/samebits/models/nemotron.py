@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..backends.ops import Matrix, Mixture, Norm, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Matrix, Mixture, Norm, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.decoder import StandardDecoder

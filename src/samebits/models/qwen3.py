@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..backends.ops import Attention, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Attention, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import attention_spec, read_head_norms
 from ..layers.decoder import StandardDecoder

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..backends.ops import Array, Matrix, Recurrence
+from ..backends.specs import Array, Matrix, Recurrence
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec, read_gated_qkv, read_head_norms
 from ..layers.decoder import StandardDecoder

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..backends.entries import Entries, EntryAttention, Indexer, PositionPool
-from ..backends.ops import Groupwise, Matrix, Norm, Ops, Rotation, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Groupwise, Matrix, Norm, Rotation, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import read_gated_qkv
 from ..layers.decoder import StandardDecoder

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from ..backends.ops import Array, Ops, Tensor
+from ..backends.ops import Ops
+from ..backends.specs import Array, Tensor
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import SelfAttention, attention_spec
 from ..layers.mlp import Mlp, read_activation

@@ -1,6 +1,6 @@
 """SmolLM3: the standard decoder, with no RoPE in every fourth layer."""
 
-from ..backends.ops import Attention
+from ..backends.specs import Attention
 from ..checkpoints.config.settings import Settings
 from ..layers.attention import attention_spec
 from ..layers.decoder import StandardDecoder

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..execution.caches import DeviceCaches
 from ..execution.drafting.head_cache import HeadCache
 from ..execution.kept_scores import KeptScores

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..backends.base import Cache
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..execution.caches import DeviceCaches
 from ..execution.drafting.head_cache import HeadCache
 from ..scheduling.cache.kinds import SLID_OUT

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from .directory import Directory
 
 log = logging.getLogger(__name__)

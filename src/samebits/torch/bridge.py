@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from ..backends.base import Backend
-from ..backends.ops import Tensor
+from ..backends.specs import Tensor
 
 
 @runtime_checkable

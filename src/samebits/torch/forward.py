@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..backends.batch import POSITIONS
-from ..backends.ops import Adapter
+from ..backends.specs import Adapter
 from ..engine.core import Engine
 from .bridge import bridge_to
 from .ops import Pass, PolicyOps

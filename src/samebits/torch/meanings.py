@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from ..backends.batch import Column
 from ..backends.entries import Entries
-from ..backends.ops import BY_TOKEN, Attention, Convolution, Ids, Recurrence
 from ..backends.reference.ops import ReferenceOps, mix, rounded_to, rows_of, taps_of
+from ..backends.specs import BY_TOKEN, Attention, Convolution, Ids, Recurrence
 
 QUERY_BLOCK = 512  # rows that share a mask
 CHUNK = 64  # positions of a recurrence that are solved together

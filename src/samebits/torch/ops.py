@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ..backends.base import Cache
 from ..backends.batch import Batch, CacheGroup
-from ..backends.ops import POSITIONAL, Adapter, Attention, Ops, Tensor
+from ..backends.ops import POSITIONAL, Ops
 from ..backends.shapes import StageTrace, TensorShape, trace_stage
+from ..backends.specs import Adapter, Attention, Tensor
 from ..engine.core import Engine
 from .bridge import Bridge
 from .meanings import SequenceOps

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..backends.batch import POSITIONS, TOKENS, Batch, RowAdapters
-from ..backends.ops import Adapter
+from ..backends.specs import Adapter
 from ..execution.flight import Flight, Part, make_batch
 from ..execution.runner import Runner
 from ..util.integers import ceil_div

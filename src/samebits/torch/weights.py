@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..backends.ops import Matrix, Vector
 from ..backends.reference.weights import Weight
+from ..backends.specs import Matrix, Vector
 from ..checkpoints.config.multimodal import is_of_text_model
 from ..loading.live_weights import LiveWeights
 from ..weights.ledger import Binding, Ledger, Source

@@ -5,7 +5,7 @@ from collections import abc
 import numpy as np
 
 from ..backends.blocks import Blocks
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..checkpoints.tensors.matrices import Gathered, StoredMatrix
 from ..util.errors import EngineError
 

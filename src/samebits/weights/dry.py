@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.ops import Array, Matrix, MatrixSpec
+from ..backends.specs import Array, Matrix, MatrixSpec
 from ..checkpoints.tensors.matrices import Gathered, StoredMatrix
 from .disk_table import DiskTable
 from .ledger import Binding, Kind

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..backends.ops import Array, Matrix, MatrixSpec, Vector
+from ..backends.specs import Array, Matrix, MatrixSpec, Vector
 from ..checkpoints.config.multimodal import is_of_text_model
 from ..checkpoints.tensors.base import Shape, Tensors
 from ..checkpoints.tensors.names import COMPUTED, spellings

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..backends.ops import Array, LowRank, Matrix
+from ..backends.specs import Array, LowRank, Matrix
 from ..checkpoints.config.settings import Settings
 from ..checkpoints.files import Files
 from ..checkpoints.tensors.stored import StoredTensors

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.blocks import Blocks
-from ..backends.ops import Array, MatrixSpec, Piece
+from ..backends.specs import Array, MatrixSpec, Piece
 from ..checkpoints.tensors.base import Tensors
 from ..checkpoints.tensors.matrices import StoredMatrix, runs_of
 from .ledger import Source, as_it_is

@@ -15,7 +15,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ..backends.base import Backend
-from ..backends.ops import Activation, Array, Matrix, MatrixSpec, Norm, Piece, Vector
+from ..backends.specs import Activation, Array, Matrix, MatrixSpec, Norm, Piece, Vector
 from ..checkpoints.tensors.base import Shape, Tensors
 from ..checkpoints.tensors.matrices import Gathered, concatenate
 from ..util import exact

@@ -1,7 +1,7 @@
 """Readers that run a family's constructor again, over weights that are already loaded."""
 
 from ..backends.base import Backend
-from ..backends.ops import Array, Matrix, Vector
+from ..backends.specs import Array, Matrix, Vector
 from ..checkpoints.tensors.base import Shape
 from .disk_table import DiskTable
 from .ledger import Binding, Ledger

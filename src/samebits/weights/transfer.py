@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..checkpoints.tensors.safetensors import read_entries
 from ..checkpoints.tensors.stored import DTYPES as FLOATS
 from ..util import checks

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.base import Backend
-from ..backends.ops import BFLOAT16, Array, Matrix, Vector
+from ..backends.specs import BFLOAT16, Array, Matrix, Vector
 from ..checkpoints.files import Files
 from ..checkpoints.tensors.names import spellings
 from ..checkpoints.tensors.stored import StoredTensors

@@ -7,7 +7,7 @@ from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from ..backends.ops import Array
+from ..backends.specs import Array
 from ..config import EngineConfig
 from ..engine.records import Stats
 from ..engine.request import ResumeState

@@ -12,7 +12,7 @@ from samebits.backends.cpu import forms
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.backends.cpu.kernels.packed import PackedWeights
 from samebits.backends.cpu.runtime.threads import Threads
-from samebits.backends.ops import MatrixSpec
+from samebits.backends.specs import MatrixSpec
 from samebits.util import host
 
 PROMPTS = [ids(random_tokens(5, seed)) for seed in range(8)]

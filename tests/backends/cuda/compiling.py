@@ -25,7 +25,7 @@ from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.runtime.device import OPTIONS, Device
 from samebits.backends.draws import EDIT, Draw
 from samebits.backends.entries import Entries, EntryAttention, Indexer, PositionPool
-from samebits.backends.ops import (
+from samebits.backends.specs import (
     ClampedSwiglu,
     Convolution,
     Groupwise,

@@ -15,8 +15,8 @@ from ...util.checked_file import CheckedFile, Extent
 from ..base import CacheSpec
 from ..batch import CacheGroup
 from ..draws import Draw, Score, pack_draws
-from ..ops import Array, LowRank, MatrixSpec, Piece
 from ..shapes import StageTrace
+from ..specs import Array, LowRank, MatrixSpec, Piece
 from . import paging
 from .cache import CpuCache
 from .forms import FormChooser

@@ -5,7 +5,7 @@ from collections import abc
 import numpy as np
 
 from ..base import CacheSpec
-from ..ops import Array
+from ..specs import Array
 from .runtime.memory import allocate
 
 

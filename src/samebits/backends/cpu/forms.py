@@ -17,8 +17,8 @@ import numpy as np
 
 from ...util import host
 from ...util.integers import ceil_div
-from ..ops import BFLOAT16, MatrixSpec
 from ..shapes import TensorShape, trace_stage
+from ..specs import BFLOAT16, MatrixSpec
 from .matrix import CpuMatrix
 from .runtime.memory import GROUP, HUGE_PAGE, SLAB, Arena, row_stride
 from .runtime.threads import Threads

@@ -13,7 +13,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from ..blocks import BLOCK, BlockFormat
-from ..ops import Array
+from ..specs import Array
 from .kernels import amx, dots, quantized, terms
 from .kernels.chain import PANELS
 from .kernels.layouts import name_of, span_type

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..blocks import Blocks
-from ..ops import Array, MatrixSpec, Piece
+from ..specs import Array, MatrixSpec, Piece
 from .kernels.matmul import PlainWeights
 from .kernels.packed import PackedWeights
 from .kernels.products import columns, count_groups

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..blocks import BlockFormat, Blocks
-from ..ops import Array, MatrixSpec, Piece
+from ..specs import Array, MatrixSpec, Piece
 from .kernels.products import columns, count_groups
 from .matrix import CpuMatrix
 from .runtime.memory import GROUP

@@ -16,8 +16,8 @@ from ..batch import (
     Paging,
     rotations,
 )
-from ..ops import Array, Attention, Convolution, Mixture, Recurrence
 from ..shapes import StageTrace
+from ..specs import Array, Attention, Convolution, Mixture, Recurrence
 from .cache import CpuCache
 from .calls import NO_FLOATS, ROW_COUNT, SPAN_STARTS, Activations
 from .entry_calls import EntryCalls

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...util.checked_file import PAGE, CheckedFile, Extent
-from ..ops import Array
+from ..specs import Array
 from .kernels.products import ABSENT, strip
 from .runtime.memory import Arena, give_back, round_up
 from .runtime.program import Argument, Formatted

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...util.integers import ceil_div
 from ..batch import WANTED, Column
-from ..ops import BY_TOKEN, Array, Ids
 from ..shapes import StageTrace
+from ..specs import BY_TOKEN, Array, Ids
 from . import instructions
 from .calls import ADAPTERS, NO_FLOATS, NO_INDICES, ROW_COUNT, WANTED_COUNT, Activations, Calls
 from .kernels import groupwise, lora, products, quantized, rowwise, selection

@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 
 from ..batch import WANTED, host_rows, rotations
-from ..ops import ByColumn, Constant, Groupwise, HostRows, Norm, Pointwise, Rotation
+from ..specs import ByColumn, Constant, Groupwise, HostRows, Norm, Pointwise, Rotation
 from .calls import NO_FLOATS, ROW_COUNT, WANTED_COUNT, Activations, Arguments, Calls
 from .kernels import groupwise, pointwise, rope, rowwise
 from .runtime.program import Argument

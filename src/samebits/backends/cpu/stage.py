@@ -11,8 +11,8 @@ import numpy as np
 from ...util.checked_file import CheckedFile
 from ..base import HostJob
 from ..batch import POSITIONS, Batch, CacheGroup, RowAdapters
-from ..ops import Array
 from ..shapes import StageTrace
+from ..specs import Array
 from .cache import CpuCache
 from .calls import (
     FIRST_COLUMN,

@@ -13,8 +13,8 @@ import triton
 from ..base import CacheSpec
 from ..batch import CacheGroup
 from ..draws import Draw, Score
-from ..ops import BFLOAT16, Array, LowRank, MatrixSpec, Piece
 from ..shapes import StageTrace
+from ..specs import BFLOAT16, Array, LowRank, MatrixSpec, Piece
 from .cache import CudaCache
 from .kernels import lora, sampling, scoring
 from .matrix import CudaMatrix
@@ -29,9 +29,8 @@ Holder = CudaMatrix | CudaCache | LastingRows
 
 def open_device(memory_share: float) -> Device:
     if triton.knobs.runtime.interpret:
-        from .runtime.interpreter import (
-            Interpreter,  # imported late, since it reaches into Triton's internals
-        )
+        # Imported late, since it reaches into Triton's internals.
+        from .runtime.interpreter import Interpreter
 
         return Interpreter(memory_share)
     return Gpu(memory_share)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..base import CacheSpec
-from ..ops import Array
+from ..specs import Array
 from .runtime.jit import kernel, power_of_two
 from .runtime.memory import Memory
 from .runtime.queue import TYPES, Queue

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from ..blocks import FACTORS, Blocks
-from ..ops import Array, MatrixSpec, Piece
+from ..specs import Array, MatrixSpec, Piece
 from .kernels import rowwise
 from .kernels.stored import Stored, depth_of
 from .rounding import quantize

@@ -12,7 +12,8 @@ import torch
 
 from ..batch import WANTED, CacheGroup, Column, host_rows
 from ..entries import Entries, EntryAttention, Indexer, PositionPool
-from ..ops import (
+from ..shapes import StageTrace
+from ..specs import (
     BY_TOKEN,
     Attention,
     Constant,
@@ -26,7 +27,6 @@ from ..ops import (
     Recurrence,
     Rotation,
 )
-from ..shapes import StageTrace
 from .cache import CudaCache
 from .kernels import (
     attention,

@@ -13,8 +13,8 @@ from ..batch import CacheGroup, Place
 from ..cpu.backend import CpuBackend
 from ..cpu.runtime.memory import give_back
 from ..draws import Draw, Score
-from ..ops import Array, LowRank, MatrixSpec, Piece
 from ..shapes import StageTrace
+from ..specs import Array, LowRank, MatrixSpec, Piece
 from .caches import SpreadCache, SpreadRows
 from .group import Group, Handle, Settings
 from .stage import SpreadStage

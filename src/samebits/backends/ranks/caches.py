@@ -9,7 +9,7 @@ import numpy as np
 
 from ..base import CacheSpec
 from ..cpu.runtime.memory import allocate, row_stride
-from ..ops import Array
+from ..specs import Array
 from .group import Group, Handle, results_of
 from .tensors import Index, Rows
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ..ops import Tensor
+from ..specs import Tensor
 from .layout import Layout
 
 if TYPE_CHECKING:

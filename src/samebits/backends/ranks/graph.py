@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..ops import MatrixSpec, Mixture, Ops, Tensor
+from ..ops import Ops
 from ..shapes import ShapeOps, StageFunction, StageTrace, TensorShape
+from ..specs import MatrixSpec, Mixture, Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..ops import Attention, MatrixSpec, Tensor
 from ..shapes import StageTrace
+from ..specs import Attention, MatrixSpec, Tensor
 from .graph import Node, Noting, Value
 
 

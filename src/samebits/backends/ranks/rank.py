@@ -16,7 +16,7 @@ from ..cpu.backend import CpuBackend
 from ..cpu.cache import CpuCache
 from ..cpu.matrix import CpuMatrix
 from ..cpu.ops import Recorder
-from ..ops import Array, MatrixSpec, Piece
+from ..specs import Array, MatrixSpec, Piece
 from .exchange import Exchange
 from .layout import bounds_of
 from .recorder import LaneRecorder

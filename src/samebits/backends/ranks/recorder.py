@@ -16,7 +16,7 @@ from ..cpu.kernels import exchange as kernels
 from ..cpu.ops import Recorder
 from ..cpu.product_calls import Picks
 from ..cpu.runtime.memory import row_stride
-from ..ops import BY_TOKEN, Attention, Ids
+from ..specs import BY_TOKEN, Attention, Ids
 from .exchange import Exchange
 from .layout import bounds_of
 from .shard import Shard

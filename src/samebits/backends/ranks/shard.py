@@ -9,7 +9,7 @@ import numpy as np
 
 from ..cpu.backend import CpuBackend
 from ..cpu.runtime.memory import GROUP
-from ..ops import Array, LowRank, MatrixSpec, Piece, Run
+from ..specs import Array, LowRank, MatrixSpec, Piece, Run
 from .layout import bounds_of
 
 NARROWEST = 32  # every lane holds the whole of a matrix that has fewer outputs

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ops import Array
+from ..specs import Array
 from .group import Group, Handle
 
 Index = slice | list[int]

@@ -21,7 +21,8 @@ from ..batch import (
     Paging,
 )
 from ..entries import Entries, EntryAttention, Indexer, PositionPool
-from ..ops import (
+from ..shapes import StageTrace
+from ..specs import (
     BY_TOKEN,
     UNIT_LENGTH_EPS,
     Attention,
@@ -32,7 +33,6 @@ from ..ops import (
     Recurrence,
     Rotation,
 )
-from ..shapes import StageTrace
 from . import entries as on_entries
 from .rows import RowOps, softcap
 from .weights import Weight, apply_experts

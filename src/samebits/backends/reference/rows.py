@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from ..batch import WANTED, Batch, Column, host_rows, rotations
-from ..ops import CLIP_EPS, Constant, Groupwise, HostRows, Norm, Pointwise, Rotation
+from ..specs import CLIP_EPS, Constant, Groupwise, HostRows, Norm, Pointwise, Rotation
 
 
 @dataclass(kw_only=True)

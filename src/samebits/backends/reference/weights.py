@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch.nn import functional
 
-from ..ops import CappedSwiglu, ClampedSwiglu, MatrixSpec, Mixture
+from ..specs import CappedSwiglu, ClampedSwiglu, MatrixSpec, Mixture
 from .rows import softcap
 
 ACTIVATIONS = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...backends.blocks import MXFP4, BlockFormat, Blocks, Grid, mxfp4_scales
-from ...backends.ops import Array
+from ...backends.specs import Array
 
 WITH_STEPS = BlockFormat(bits=4, span=256, scale_steps=True, offsets=True, offset_steps=True)
 LOW_BIT = BlockFormat(bits=4, span=256, scale_steps=True)

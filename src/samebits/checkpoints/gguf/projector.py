@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backends.ops import Array
+from ...backends.specs import Array
 from ...util import checks
 from ..config.settings import Settings
 from ..tensors.matrices import StoredMatrix

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...backends.ops import Array
+from ...backends.specs import Array
 from ..config.settings import Settings
 from ..tensors.base import Shape
 from ..tensors.matrices import StoredMatrix

@@ -190,16 +190,16 @@ class GgufVocabulary:
         """
         added, ids = set(self._added()), {}
         for token, i in self._ids().items():
-            ids[
-                token.removeprefix(SPACE) if token.startswith(SPACE) or i in added else f"##{token}"
-            ] = i
+            begins_word = token.startswith(SPACE) or i in added
+            ids[token.removeprefix(SPACE) if begins_word else f"##{token}"] = i
         lower = self._own.flag("normalizer.lowercase", True)
-        normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
         model = {"type": "WordPiece", "continuing_subword_prefix": "##", "unk_token": "[UNK]"}
         sep, cls = (["[SEP]", ids.get("[SEP]")], ["[CLS]", ids.get("[CLS]")])
         return {
-            "normalizer": normalizer
-            | {
+            "normalizer": {
+                "type": "BertNormalizer",
+                "clean_text": True,
+                "handle_chinese_chars": True,
                 "lowercase": lower,
                 "strip_accents": self._own.flag("normalizer.strip_accents", lower),
             },

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...backends.blocks import nvfp4_blocks, nvfp4_format
-from ...backends.ops import BFLOAT16, Array, Piece
+from ...backends.specs import BFLOAT16, Array, Piece
 from ..tensors.matrices import StoredMatrix, read_rows
 from .block_types import COMPACT, spread
 from .header import TensorInfo

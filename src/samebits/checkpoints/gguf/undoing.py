@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...backends.ops import Array
+from ...backends.specs import Array
 from ..config.settings import Settings
 from ..tensors.matrices import Gathered, StoredMatrix
 

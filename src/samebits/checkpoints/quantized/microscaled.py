@@ -15,7 +15,7 @@ from ...backends.blocks import (
     nvfp4_blocks,
     nvfp4_format,
 )
-from ...backends.ops import Array, Piece
+from ...backends.specs import Array, Piece
 from ..tensors.matrices import StoredMatrix
 from .modules import Parts, unpack
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from ...backends.blocks import BLOCK, FLOAT8, MXFP4, BlockFormat, Blocks, mxfp4_scales
-from ...backends.ops import Array, Piece
+from ...backends.specs import Array, Piece
 from ...util.integers import ceil_div
 from ..tensors.base import TensorEntry
 from ..tensors.matrices import StoredMatrix

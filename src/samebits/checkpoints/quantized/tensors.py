@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.ops import Array
+from ...backends.specs import Array
 from ..config.settings import Settings
 from ..files import SmallFiles
 from ..tensors.base import Shape, TensorEntry
@@ -19,7 +19,7 @@ from .modules import Awq, Gptq, Mxfp4, Parts, Scaled
 
 log = logging.getLogger(__name__)
 
-METHODS: tuple[str, ...] = (
+METHODS = (
     "gptq",
     "awq",
     "compressed-tensors",
@@ -27,8 +27,11 @@ METHODS: tuple[str, ...] = (
     "fbgemm_fp8",
     "mxfp4",
     "mxfp8",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mxfp8",
+    "modelopt_mixed",
 )
-METHODS += ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
 MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "MXFP8", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 SEPARATE = "hf_quant_config.json"  # where NVIDIA's and Inkling's checkpoints declare their scheme
 LAYOUTS = {  # the supported layouts of each method

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ...backends.ops import Array
+from ...backends.specs import Array
 from .matrices import StoredMatrix
 
 Shape = tuple[int, ...]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.ops import BFLOAT16, Array
+from ...backends.specs import BFLOAT16, Array
 from .base import Shape, Tensors
 from .matrices import StoredMatrix
 

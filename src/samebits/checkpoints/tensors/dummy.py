@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.ops import BFLOAT16, Array
+from ...backends.specs import BFLOAT16, Array
 from ...util import exact
 from .base import Shape
 from .matrices import StoredMatrix

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...backends.blocks import BlockFormat, Blocks, common_format, join
-from ...backends.ops import Array, Piece, Run
+from ...backends.specs import Array, Piece, Run
 
 SPARSE = 16  # rows that lie farther apart than this, on average, are read one by one
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.ops import BFLOAT16, Array
+from ...backends.specs import BFLOAT16, Array
 from ...util import checks
 from ..config.dense_module import PREFIX, dense_folders
 from ..files import Files

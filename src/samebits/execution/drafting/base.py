@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from ...backends.base import Backend
 from ...backends.draws import Draw
-from ...backends.ops import Tensor
+from ...backends.specs import Tensor
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence, Span
 from ..flight import Flight

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...backends.ops import Tensor
+from ...backends.specs import Tensor
 from ...layers.draft_head import DraftHead
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...backends.ops import Array, Tensor
 from ...backends.shapes import TensorShape, trace_stage
+from ...backends.specs import Array, Tensor
 from ...layers.draft_head import DraftHead
 from ...scheduling.sequence import Sequence
 from ..encoder import locate

@@ -4,7 +4,7 @@ A recurrent draft model keeps its state after the known tokens, and recomputes k
 there.
 """
 
-from ...backends.ops import MAX_HISTORY
+from ...backends.specs import MAX_HISTORY
 from ...config import SpeculativeConfig
 from ...scheduling.cache.states import SLOTS_PER_SEQUENCE, StateGroup
 from ...scheduling.draft_lengths import Offer

@@ -1,6 +1,6 @@
 """Drafts with a looped model's own first loops. Verification carries on from where they stop."""
 
-from ...backends.ops import Tensor
+from ...backends.specs import Tensor
 from ...scheduling.draft_lengths import Offer
 from ...scheduling.sequence import Sequence
 from ..flight import Flight

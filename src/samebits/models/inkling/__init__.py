@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ...backends.ops import Ops, Tensor
+from ...backends.ops import Ops
+from ...backends.specs import Tensor
 from ...checkpoints.config.settings import Settings
 from ...layers.model import Model, run_layers
 from ...weights.reader import Weights

@@ -6,14 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from ...backends.ops import (
+from ...backends.ops import Ops
+from ...backends.specs import (
     Array,
     Attention,
     BiasBasis,
     Convolution,
     Groupwise,
     Matrix,
-    Ops,
     Tensor,
     Vector,
 )

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from ...backends.ops import CappedSwiglu, Groupwise, Matrix, Mixture, Norm, Ops, Tensor, Vector
+from ...backends.ops import Ops
+from ...backends.specs import CappedSwiglu, Groupwise, Matrix, Mixture, Norm, Tensor, Vector
 from ...checkpoints.config.settings import Settings
 from ...layers.experts import Experts, read_expert_sizes, read_router, with_deepseek_routing
 from ...util.integers import ceil_div

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge
 from pydantic import AliasChoices, Field
 
-from ...backends.ops import Array
+from ...backends.specs import Array
 from ...intake.checked import CheckedPooling
 from ...params import PoolingParams, PoolingTask
 from ...util import checks

@@ -1,37 +1,29 @@
-"""Paged attention. `../cache.py` describes the layout.
+"""Paged attention, for the tiles and teams that `tiling.py` plans.
 
-A score is one chain over the head's dimensions. The softmax sums lanes that follow absolute
-position. A mixed value is one chain over positions. Tiles and teams (`tiling.py`) only decide what
-is computed together: a team scores its shared prefix and then each tail, takes each row's softmax
-whole, and mixes the prefix and then each tail.
-A window is a mask: no block before it is read, and no lane moves.
+Tiles and teams only decide what is computed together: a team scores its shared prefix and then each
+tail, takes each row's softmax whole, and mixes the prefix and then each tail. `attention_sums.py`
+fixes the order of every sum.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from ....util.integers import ceil_div
-from ...ops import Array, Attention
+from ...specs import Array, Attention
 from ..cache import CpuCache
-from ..runtime.jit import helper, section
+from ..runtime.jit import section
 from ..runtime.memory import GROUP, round_up
 from ..runtime.simd import (
     Ptr,
-    cast_like,
-    exp,
-    first,
-    fma,
-    is_int8,
-    lane_max,
-    lane_sum,
     load,
-    maximum,
     splat,
     store,
 )
 from ..runtime.threads import share
-from .cache_scales import scale_scores, scale_weights, width_of
-from .chain import ROWS, chain, streams
-from .pointwise import softcap
+from .attention_sums import add_basis, add_terms, mix_values, score_keys, weigh
+from .cache_scales import width_of
+from .chain import ROWS
 from .tiling import FOLLOWS, NEXT, NONE, POSITION, SEES_FROM, SEES_TO, SHARED, TILE_ROWS
 
 QUERIES = 48  # how many queries, at most, share one pass over the keys and values
@@ -91,6 +83,45 @@ def tile_rows(layer: Attention) -> int:
     return min(max(QUERIES // (layer.heads // layer.kv_heads), 1), layer.window or NO_WINDOW)
 
 
+class _Team(NamedTuple):
+    """The rows of a team, for one run of query heads."""
+
+    plan: Ptr
+    plan_stride: int
+    leader: int  # the first row
+    shared: int  # how many leading positions all the rows share
+    first_head: int
+    heads: int
+    dim: int
+    tables: Ptr
+    blocks: Ptr
+    block_size: int
+
+
+class _Lines(NamedTuple):
+    """A team's scratch memory, which has a line for each query, tile after tile."""
+
+    queries: int
+    q: Ptr  # once a query is scored, its line starts with the sum of its weights
+    sums: Ptr
+    padded: int  # the length of a line of `q` and of `sums`
+    scores: Ptr  # indexed by position
+    pitch: int  # the length of a line of `scores`
+    spare: Ptr
+
+
+class _Softmax(NamedTuple):
+    """The inputs of a softmax, besides the scores."""
+
+    layout: Ptr
+    biases: Ptr
+    bias_weights: Ptr
+    bias_weights_stride: int
+    cap: Ptr
+    sinks: Ptr
+    sinks_stride: int
+
+
 def attend(
     task: int,
     tasks: int,
@@ -120,250 +151,141 @@ def attend(
     Each KV head's queries form `splits` runs. The first row of a team does the whole team's work.
     """
     kv_heads, dim, block_size = layout[KV_HEADS], layout[DIM], layout[BLOCK_SIZE]
-    group, padded = layout[HEADS] // (kv_heads * splits), (dim + GROUP - 1) // GROUP * GROUP
+    heads, padded = layout[HEADS] // (kv_heads * splits), (dim + GROUP - 1) // GROUP * GROUP
     q = scratch + 2 * GROUP * padded
-    sums = q + layout[TILE] * group * padded
+    sums = q + layout[TILE] * heads * padded
+    softmax = _Softmax(layout, biases, bias_weights, bias_weights_stride, cap, sinks, sinks_stride)
     start, stop = share(task, tasks, kv_heads * splits * rows)
     for pair in range(start, stop):
         run, leader = pair // rows, pair % rows
         shared = plan[leader * plan_stride + SHARED]
         if shared == FOLLOWS or plan[leader * plan_stride + TILE_ROWS] == 0:
             continue
-        top, count, longest = leader, 0, 0  # `count` is the team's queries
-        while top != NONE:
-            tile = plan + top * plan_stride
-            for j in range(tile[TILE_ROWS] * group):
-                source = queries + ((top + j // group) * stride + (run * group + j % group) * dim)
+        team = _Team(
+            plan, plan_stride, leader, shared, run * heads, heads, dim, tables, blocks, block_size
+        )
+        count, longest = _gather_queries(team, queries, stride, q, sums, padded)
+        skipped = plan[leader * plan_stride + SEES_FROM] // 16 * 16
+        pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + (GROUP if shared else 0) + 16
+        scores = sums + (layout[TILE] * heads * padded - skipped)
+        lines = _Lines(count, q, sums, padded, scores, pitch, scratch)
+
+        cached_head = (kv_layers[leader] + layout[KV_INDEX]) * kv_heads + run // splits
+        head_start = cached_head * layout[NUM_BLOCKS] * block_size * width_of(keys, dim)
+        _weigh_team(team, lines, keys + head_start, softmax)
+        _mix_team(team, lines, values + head_start)
+        _write_team(team, lines, out, stride)
+
+
+@section
+def _gather_queries(
+    team: _Team, queries: Ptr, stride: int, q: Ptr, sums: Ptr, padded: int
+) -> tuple[int, int]:
+    """Copy a team's queries and clear their sums. Returns their count and the longest context."""
+    top, count, longest = team.leader, 0, 0
+    while top != NONE:
+        tile = team.plan + top * team.plan_stride
+        for row in range(top, top + tile[TILE_ROWS]):
+            for head in range(team.first_head, team.first_head + team.heads):
+                source = queries + (row * stride + head * team.dim)
                 for i in range(0, padded, 16):
                     store(q + (count * padded + i), load(source + i))
                     store(sums + (count * padded + i), splat(0.0))
                 count += 1
-            longest = max(longest, tile[(tile[TILE_ROWS] - 1) * plan_stride + SEES_TO])
-            top = tile[NEXT]
-
-        cached_head = (kv_layers[leader] + layout[KV_INDEX]) * kv_heads + run // splits
-        head_start = cached_head * layout[NUM_BLOCKS] * block_size * width_of(keys, dim)
-        skipped = plan[leader * plan_stride + SEES_FROM] // 16 * 16
-        pitch = (longest - skipped + GROUP - 1) // GROUP * GROUP + (GROUP if shared else 0) + 16
-        scores = sums + (layout[TILE] * group * padded - skipped)  # indexed by position
-
-        # Each loop over the tiles starts with the shared prefix, for all the team's queries.
-        top, j, is_prefix = leader, 0, shared > 0
-        while top != NONE:
-            tile, paging = plan + top * plan_stride, (blocks + tables[top], block_size, dim)
-            many, bottom = tile[TILE_ROWS] * group, tile + (tile[TILE_ROWS] - 1) * plan_stride
-            seen = (max(tile[SEES_FROM], shared), bottom[SEES_TO])
-            if is_prefix:
-                many, seen = count, (0, shared)
-            tile_q, tile_scores = q + j * padded, scores + j * pitch
-            _score(
-                tile_q, padded, many, keys + head_start, paging, seen, tile_scores, pitch, scratch
-            )
-            if not is_prefix:
-                for k in range(many):
-                    own, head = tile + k // group * plan_stride, run * group + k % group
-                    earliest, length = own[SEES_FROM], own[SEES_TO]
-                    if layout[BIAS_FUNCTIONS]:
-                        factors = bias_weights + (top + k // group) * bias_weights_stride
-                        factors = factors + head * layout[BIAS_FUNCTIONS]
-                        row_scores = tile_scores + k * pitch
-                        _add_basis(row_scores, biases, factors, layout, earliest, length)
-                    elif layout[BIAS_REACH]:
-                        middle = (2 * head + 1) * layout[BIAS_REACH] + head
-                        bias = biases + (middle - own[POSITION])  # indexed by position
-                        _add(tile_scores + k * pitch, bias, earliest, length)
-                    sink = np.float32(-np.inf)
-                    if layout[HAS_SINKS]:
-                        sink = sinks[(top + k // group) * sinks_stride + head]
-                    # The sum of the weights takes the place of a query that has been used.
-                    tile_q[k * padded] = _weigh(
-                        tile_scores + k * pitch, earliest, length, cap[0], sink
-                    )
-                top, j = tile[NEXT], j + many
-            is_prefix = False
-
-        top, j, is_prefix = leader, 0, shared > 0
-        while top != NONE:
-            tile, paging = plan + top * plan_stride, (blocks + tables[top], block_size, dim)
-            many, bottom = tile[TILE_ROWS] * group, tile + (tile[TILE_ROWS] - 1) * plan_stride
-            latest, shortest = max(bottom[SEES_FROM], shared), tile[SEES_TO]  # all rows see those
-            is_even = is_prefix or (bottom[SEES_FROM] == 0 and bottom[SEES_TO] == shortest)
-            others = 0 if is_even else tile[TILE_ROWS] - 1
-            # Mix in order of position: the first few of each earlier row, then those that all rows
-            # see, then each later row's extra ones.
-            for part in range(-others, others + 1):
-                row, width = part, group
-                if is_prefix:
-                    width, seen = count, (0, shared)
-                elif part < 0:
-                    row = part + others
-                    seen = (max(tile[row * plan_stride + SEES_FROM], shared), latest)
-                elif part == 0:
-                    width, seen = many, (latest, shortest)
-                else:
-                    seen = (shortest, tile[row * plan_stride + SEES_TO])
-                k = j + row * group
-                weights, mixed = scores + k * pitch, sums + k * padded
-                _mix(weights, pitch, width, values + head_start, paging, seen, mixed, scratch)
-            if not is_prefix:
-                for k in range(many):
-                    target = out + ((top + k // group) * stride + (run * group + k % group) * dim)
-                    mixed, total = sums + (j + k) * padded, q[(j + k) * padded]
-                    for i in range(0, dim - 15, 16):
-                        store(target + i, load(mixed + i) / splat(total))
-                    for i in range(dim // 16 * 16, dim):
-                        target[i] = mixed[i] / total
-                top, j = tile[NEXT], j + many
-            is_prefix = False
+        longest = max(longest, tile[(tile[TILE_ROWS] - 1) * team.plan_stride + SEES_TO])
+        top = tile[NEXT]
+    return count, longest
 
 
-@helper
-def slot_of(table: Ptr, block_size: int, position: int) -> int:
-    block: int = table[position // block_size]
-    return block * block_size + (position & (block_size - 1))
+@section
+def _weigh_team(team: _Team, lines: _Lines, keys: Ptr, softmax: _Softmax) -> None:
+    """Find every query's softmax weights. The first turn scores the shared prefix for them all."""
+    top, line, is_prefix = team.leader, 0, team.shared > 0
+    while top != NONE:
+        tile = team.plan + top * team.plan_stride
+        bottom = tile + (tile[TILE_ROWS] - 1) * team.plan_stride
+        count = tile[TILE_ROWS] * team.heads
+        seen = (max(tile[SEES_FROM], team.shared), bottom[SEES_TO])
+        if is_prefix:
+            count, seen = lines.queries, (0, team.shared)
+        q, scores = lines.q + line * lines.padded, lines.scores + line * lines.pitch
+        paging = (team.blocks + team.tables[top], team.block_size, team.dim)
+        score_keys(q, lines.padded, count, keys, paging, seen, scores, lines.pitch, lines.spare)
+        if not is_prefix:
+            for k in range(count):
+                row, head = top + k // team.heads, team.first_head + k % team.heads
+                own = team.plan + row * team.plan_stride
+                q[k * lines.padded] = _weigh_query(
+                    scores + k * lines.pitch, own, row, head, softmax
+                )
+            top, line = tile[NEXT], line + count
+        is_prefix = False
 
 
-@helper
-def _key_panels(keys: Ptr, paging: tuple[Ptr, int, int], start: int, length: int) -> Ptr:
-    """Pointers to four runs of sixteen keys.
+@section
+def _weigh_query(scores: Ptr, row_plan: Ptr, row: int, head: int, softmax: _Softmax) -> float:
+    """Add any bias to one query's scores, turn them into weights, and return the weights' sum."""
+    earliest, length = row_plan[SEES_FROM], row_plan[SEES_TO]
+    functions, bias_reach = softmax.layout[BIAS_FUNCTIONS], softmax.layout[BIAS_REACH]
+    if functions:
+        factors = softmax.bias_weights + (row * softmax.bias_weights_stride + head * functions)
+        add_basis(scores, softmax.biases, factors, (functions, bias_reach), earliest, length)
+    elif bias_reach:
+        middle = (2 * head + 1) * bias_reach + head
+        add_terms(scores, softmax.biases + (middle - row_plan[POSITION]), earliest, length)
+    sink = np.float32(-np.inf)
+    if softmax.layout[HAS_SINKS]:
+        sink = softmax.sinks[row * softmax.sinks_stride + head]
+    return weigh(scores, earliest, length, softmax.cap[0], sink)
 
-    Past the end the last run is repeated, and later masked.
+
+@section
+def _mix_team(team: _Team, lines: _Lines, values: Ptr) -> None:
+    """Mix every query's values in order of position. The first turn takes the shared prefix.
+
+    A tile then takes the first few positions of each earlier row, those that all its rows see, and
+    each later row's extra ones.
     """
-    table, block_size, dim = paging
-    last, width = (length - 1) // 16 * 16, width_of(keys, dim)
-    return (
-        keys + slot_of(table, block_size, min(start, last)) * width,
-        keys + slot_of(table, block_size, min(start + 16, last)) * width,
-        keys + slot_of(table, block_size, min(start + 32, last)) * width,
-        keys + slot_of(table, block_size, min(start + 48, last)) * width,
-    )
+    top, line, is_prefix = team.leader, 0, team.shared > 0
+    while top != NONE:
+        tile = team.plan + top * team.plan_stride
+        bottom = tile + (tile[TILE_ROWS] - 1) * team.plan_stride
+        latest, shortest = max(bottom[SEES_FROM], team.shared), tile[SEES_TO]  # all rows see those
+        is_even = is_prefix or (bottom[SEES_FROM] == 0 and bottom[SEES_TO] == shortest)
+        others = 0 if is_even else tile[TILE_ROWS] - 1
+        paging = (team.blocks + team.tables[top], team.block_size, team.dim)
+        for part in range(-others, others + 1):
+            row, count = part, team.heads
+            if is_prefix:
+                count, seen = lines.queries, (0, team.shared)
+            elif part < 0:
+                row = part + others
+                seen = (max(tile[row * team.plan_stride + SEES_FROM], team.shared), latest)
+            elif part == 0:
+                count, seen = tile[TILE_ROWS] * team.heads, (latest, shortest)
+            else:
+                seen = (shortest, tile[row * team.plan_stride + SEES_TO])
+            k = line + row * team.heads
+            weights, sums = lines.scores + k * lines.pitch, lines.sums + k * lines.padded
+            mix_values(weights, lines.pitch, count, values, paging, seen, sums, lines.spare)
+        if not is_prefix:
+            top, line = tile[NEXT], line + tile[TILE_ROWS] * team.heads
+        is_prefix = False
 
 
 @section
-def _score(
-    q: Ptr,
-    q_stride: int,
-    count: int,
-    keys: Ptr,
-    paging: tuple[Ptr, int, int],
-    seen: tuple[int, int],
-    scores: Ptr,
-    pitch: int,
-    spare: Ptr,
-) -> None:
-    (table, block_size, dim), (earliest, length) = paging, seen
-    ahead = _key_panels(keys, paging, earliest // 16 * 16, length)
-    for start in range(earliest // 16 * 16, length, GROUP):
-        panels, ahead, step = ahead, _key_panels(keys, paging, start + GROUP, length), 16
-        if block_size < 16:  # too short for a vector, so line the keys up first
-            lined, step = cast_like(spare + GROUP * dim, keys), GROUP
-            panels = streams(lined, 16)
-            for t in range(max(earliest - start, 0), min(GROUP, length - start)):
-                lane, width = t % block_size, width_of(keys, dim)
-                key = keys + ((slot_of(table, block_size, start + t) - lane) * width + lane)
-                for i in range(width):
-                    lined[i * GROUP + t] = key[i * block_size]
-        inputs, outputs = (q, q_stride, count), (scores + start, pitch, False)
-        columns = min(length - start, GROUP)
-        _products(inputs, (panels, columns, step, dim), outputs, ahead, 16, spare)
-        if is_int8(keys):
-            scale_scores(scores + start, pitch, count, panels, columns, step, dim)
-
-
-@helper
-def _products(
-    inputs: tuple[Ptr, int, int],
-    cached: tuple[Ptr, int, int, int],
-    outputs: tuple[Ptr, int, bool],
-    ahead: Ptr,
-    pace: int,
-    spare: Ptr,
-) -> None:
-    """Run `chain` for any number of rows. For many rows, the panels are widened only once."""
-    (x, x_stride, count), (out, stride, resume) = inputs, outputs
-    panels, columns, step, depth = cached
-    if count <= ROWS:
-        chain(x, x_stride, count, panels, columns, step, depth, out, stride, resume, ahead, pace)
-        return
-    wide = streams(spare, 16 * depth)
-    for p in range((columns + 15) // 16):
-        for k in range(depth):
-            store(wide[p] + 16 * k, load(panels[p] + k * step))
-    tiles = (count + ROWS - 1) // ROWS
-    for tile in range(tiles):
-        top, bottom = share(tile, tiles, count)
-        part, rows, to = x + top * x_stride, bottom - top, out + top * stride
-        chain(part, x_stride, rows, wide, columns, 16, depth, to, stride, resume, ahead, pace)
-
-
-@helper
-def _add(scores: Ptr, terms: Ptr, start: int, stop: int) -> None:
-    whole = start + (stop - start) // 16 * 16
-    for i in range(start, whole, 16):
-        store(scores + i, load(scores + i) + load(terms + i))
-    for i in range(whole, stop):
-        scores[i] += terms[i]
-
-
-@helper
-def _add_basis(scores: Ptr, basis: Ptr, factors: Ptr, layout: Ptr, start: int, stop: int) -> None:
-    """Add a weighted sum of functions of distance. The last vector spills into masked scores."""
-    reach = layout[BIAS_REACH]
-    for i in range(max(start, stop - reach), stop, 16):
-        total = splat(0.0)
-        for nth in range(layout[BIAS_FUNCTIONS]):
-            total = fma(splat(factors[nth]), load(basis + ((nth + 1) * reach - stop + i)), total)
-        store(scores + i, load(scores + i) + total)
-
-
-@helper
-def _weigh(scores: Ptr, earliest: int, length: int, cap: float, sink: float) -> float:
-    """Turn scores into unnormalised softmax weights, and return their sum. A cap of 0 is none."""
-    start, last = earliest // 16 * 16, (length - 1) // 16 * 16
-    if cap:
-        for i in range(start, length, 16):
-            store(scores + i, softcap(load(scores + i), cap))
-    for i in range(start, earliest):
-        scores[i] = -np.inf
-    store(scores + last, first(load(scores + last), length - last, -np.inf))
-    top, total = splat(sink), splat(0.0)
-    for i in range(start, length, 16):
-        top = maximum(load(scores + i), top)
-    top = splat(lane_max(top))
-    for i in range(start, length, 16):
-        weight = exp(load(scores + i) - top)
-        store(scores + i, weight)
-        total = total + weight
-    return lane_sum(total) + lane_max(exp(splat(sink) - top))
-
-
-@section
-def _mix(
-    weights: Ptr,
-    pitch: int,
-    count: int,
-    values: Ptr,
-    paging: tuple[Ptr, int, int],
-    seen: tuple[int, int],
-    sums: Ptr,
-    spare: Ptr,
-) -> None:
-    """Continue the chains in `sums` over a run of positions."""
-    (table, block_size, dim), (start, stop) = paging, seen
-    padded, width = (dim + GROUP - 1) // GROUP * GROUP, width_of(values, dim)
-    while start < stop:
-        slot, end = slot_of(table, block_size, start), (start | (block_size - 1)) + 1
-        while (
-            end < min(stop, start + GROUP) and slot_of(table, block_size, end) - slot == end - start
-        ):
-            end += block_size  # adjacent blocks make one longer run
-        end = min(end, stop, start + GROUP)
-        following = slot_of(table, block_size, min(end, stop - 1))
-        if is_int8(values):
-            scale_weights(weights + start, pitch, count, values + slot * width, end - start, dim)
-        for i in range(0, dim, GROUP):
-            v, n = values + (slot * width + i), values + (following * width + i)
-            inputs, outputs = (weights + start, pitch, count), (sums + i, padded, True)
-            cached = (streams(v, 16), min(dim - i, GROUP), width, end - start)
-            _products(inputs, cached, outputs, streams(n, 16), width, spare)
-        start = end
+def _write_team(team: _Team, lines: _Lines, out: Ptr, stride: int) -> None:
+    """Write each query's mixed values, divided by the sum of its weights."""
+    top, line, dim = team.leader, 0, team.dim
+    while top != NONE:
+        tile = team.plan + top * team.plan_stride
+        for row in range(top, top + tile[TILE_ROWS]):
+            for head in range(team.first_head, team.first_head + team.heads):
+                target = out + (row * stride + head * dim)
+                sums, total = lines.sums + line * lines.padded, lines.q[line * lines.padded]
+                for i in range(0, dim - 15, 16):
+                    store(target + i, load(sums + i) / splat(total))
+                for i in range(dim // 16 * 16, dim):
+                    target[i] = sums[i] / total
+                line += 1
+        top = tile[NEXT]

@@ -7,7 +7,7 @@ hold different queries, and any list of entries can be scored as it lies.
 import numpy as np
 
 from ...entries import Entries
-from ...ops import Array
+from ...specs import Array
 from ..cache import CpuCache
 from ..runtime.jit import helper
 from ..runtime.memory import GROUP

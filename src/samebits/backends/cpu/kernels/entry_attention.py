@@ -9,7 +9,7 @@ So the threads can share one row's stripes, or one thread can take them all, wit
 import numpy as np
 
 from ...entries import EntryAttention
-from ...ops import Array
+from ...specs import Array
 from ..runtime.jit import helper, section
 from ..runtime.memory import GROUP, round_up, row_stride
 from ..runtime.simd import (

@@ -7,7 +7,7 @@ order of expert id, so the other rows change nothing.
 
 import numpy as np
 
-from ...ops import Array, Mixture
+from ...specs import Array, Mixture
 from ..runtime.jit import helper
 from ..runtime.memory import round_up
 from ..runtime.simd import Ptr, as_int32, fma, load, splat, sqrt, store

@@ -5,7 +5,7 @@ A run's last vector may spill into the next run, which then overwrites the spill
 
 import numpy as np
 
-from ...ops import CLIP_EPS
+from ...specs import CLIP_EPS
 from ..runtime.jit import helper
 from ..runtime.simd import Ptr, first, fma, lane_sum, load, splat, store
 from ..runtime.threads import share

@@ -21,7 +21,7 @@ from llvmlite import ir
 
 from ....util.integers import ceil_div
 from ...blocks import BLOCK, BlockFormat, Blocks, Grid
-from ...ops import Array
+from ...specs import Array
 from ..runtime import codegen as g
 from ..runtime.codegen import LANES, Builder, Value
 from .chain import at

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ops import Array
+from ...specs import Array
 from ..runtime.jit import helper
 from ..runtime.memory import GROUP, HUGE_PAGE, Arena, round_up
 from ..runtime.simd import (

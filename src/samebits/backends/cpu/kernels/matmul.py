@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ops import BFLOAT16, Array, MatrixSpec
+from ...specs import BFLOAT16, Array, MatrixSpec
 from ..runtime.jit import section
 from ..runtime.memory import GROUP, Arena, round_up
 from ..runtime.program import run_once

@@ -6,7 +6,7 @@ A strip is a block for each run along K. `packing.py` describes a block.
 import numpy as np
 
 from ....util.integers import ceil_div
-from ...ops import BFLOAT16, Array, MatrixSpec
+from ...specs import BFLOAT16, Array, MatrixSpec
 from ..runtime.jit import helper, section
 from ..runtime.memory import GROUP, Arena, allocate
 from ..runtime.program import Formatted, run_once

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...ops import Array, CappedSwiglu, ClampedSwiglu, MatrixSpec
+from ...specs import Array, CappedSwiglu, ClampedSwiglu, MatrixSpec
 from ..runtime.jit import helper
 from ..runtime.memory import GROUP, round_up
 from ..runtime.simd import Ptr, load, maximum, minimum, splat, store

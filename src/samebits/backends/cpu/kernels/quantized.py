@@ -7,7 +7,7 @@ import numpy as np
 
 from ....util.integers import ceil_div
 from ...blocks import BLOCK, Blocks
-from ...ops import Array, MatrixSpec
+from ...specs import Array, MatrixSpec
 from ..runtime.jit import section
 from ..runtime.memory import GROUP, Arena, round_up
 from ..runtime.program import Formatted

@@ -10,7 +10,14 @@ span together, and it fits the first-level cache.
 import numpy as np
 
 from ...batch import NO_STATE
-from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Array, Convolution, Recurrence, padded_for_state
+from ...specs import (
+    STATE_COLUMNS,
+    UNIT_LENGTH_EPS,
+    Array,
+    Convolution,
+    Recurrence,
+    padded_for_state,
+)
 from ..runtime.jit import helper
 from ..runtime.simd import (
     Ptr,

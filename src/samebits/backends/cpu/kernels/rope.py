@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ...ops import Array, Attention
+from ...specs import Array, Attention
 from ..runtime.simd import Ptr, cast_like, load, splat, store
 from ..runtime.threads import share
-from .attention import BLOCK_SIZE, DIM, HEADS, KV_HEADS, KV_INDEX, NUM_BLOCKS, slot_of
+from .attention import BLOCK_SIZE, DIM, HEADS, KV_HEADS, KV_INDEX, NUM_BLOCKS
+from .attention_sums import slot_of
 from .cache_scales import narrow, width_of
 from .rowwise import inverse_rms
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...blocks import BLOCK
-from ...ops import Array
+from ...specs import Array
 from ..runtime.jit import helper
 from ..runtime.program import run_once
 from ..runtime.simd import (

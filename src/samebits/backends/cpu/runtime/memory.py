@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....util.integers import ceil_div
-from ...ops import Array
+from ...specs import Array
 
 GROUP = 64  # columns that a matmul computes together; every row is padded to whole groups
 SLACK = 1024  # bytes after each array, because vector loads may run past its end

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ...base import HostJob
-from ...ops import Array
+from ...specs import Array
 from .jit import compiled
 from .threads import CALL_WORDS, Threads
 

@@ -18,7 +18,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ...base import HostJob
-from ...ops import Array
+from ...specs import Array
 from . import codegen as g
 from .codegen import Builder, Value
 from .jit import compiled, helper

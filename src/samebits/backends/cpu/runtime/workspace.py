@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...ops import Array
+from ...specs import Array
 from .memory import allocate
 
 KEPT_FLOATS = 12 << 20  # 48 MiB, which holds the logits of a full batch

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ....util.integers import ceil_div
 from ...batch import LAST_SEEN, POSITIONS
-from ...ops import Attention
+from ...specs import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...ops import Mixture
+from ...specs import Mixture
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
 from .functions import sigmoid, softplus

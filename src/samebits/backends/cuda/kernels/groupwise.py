@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ....util.integers import ceil_div
 from ...batch import rotations
-from ...ops import CLIP_EPS, Groupwise, Rotation
+from ...specs import CLIP_EPS, Groupwise, Rotation
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
 from ..runtime.layout import DeviceBatch

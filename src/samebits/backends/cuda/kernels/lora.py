@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...ops import LowRank
+from ...specs import LowRank
 from ..matrix import CudaMatrix
 from ..runtime.device import Device
 from ..runtime.jit import kernel

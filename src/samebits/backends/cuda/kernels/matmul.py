@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...ops import CappedSwiglu, ClampedSwiglu
+from ...specs import CappedSwiglu, ClampedSwiglu
 from ..matrix import CudaMatrix
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ....util.integers import ceil_div
 from ...batch import STATE_BASE, STATE_IN, STATE_OUT
-from ...ops import STATE_COLUMNS, UNIT_LENGTH_EPS, Convolution, Recurrence, padded_for_state
+from ...specs import STATE_COLUMNS, UNIT_LENGTH_EPS, Convolution, Recurrence, padded_for_state
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
 from ..runtime.layout import FIRST_ROWS, SPANS, DeviceBatch

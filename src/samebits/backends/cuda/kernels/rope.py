@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ....util.integers import ceil_div
 from ...batch import POSITIONS, rotations
-from ...ops import Attention
+from ...specs import Attention
 from ..cache import CudaCache, locate
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put

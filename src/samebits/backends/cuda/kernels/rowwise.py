@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ....util.integers import ceil_div
-from ...ops import ByColumn, Constant, MatrixSpec, Norm, Pointwise
+from ...specs import ByColumn, Constant, MatrixSpec, Norm, Pointwise
 from ..runtime.device import Device
 from ..runtime.jit import kernel, power_of_two, put
 from .functions import sigmoid, silu, softcap, softplus

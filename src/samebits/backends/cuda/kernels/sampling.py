@@ -14,7 +14,7 @@ import triton.language as tl
 from ....util.integers import ceil_div
 from ... import draws as shared
 from ...draws import Draw, pack_draws
-from ...ops import Array
+from ...specs import Array
 from ..runtime.jit import kernel
 from ..runtime.queue import LazyTensor, Queue
 from .ranking import (

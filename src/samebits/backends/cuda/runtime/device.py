@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...ops import BFLOAT16, Array
+from ...specs import BFLOAT16, Array
 
 # Left to itself, the compiler may fuse a multiply and an add in one kernel and not in another.
 OPTIONS = {"enable_fp_fusion": False}

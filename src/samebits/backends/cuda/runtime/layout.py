@@ -20,8 +20,8 @@ from ...batch import (
     Paging,
 )
 from ...entries import Entries
-from ...ops import Array, Attention
 from ...shapes import StageTrace
+from ...specs import Array, Attention
 from .jit import power_of_two
 from .queue import ALIGNMENT
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from ...ops import Array
+from ...specs import Array
 from .device import Device
 from .queue import LazyTensor, Queue
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...ops import Array
+from ...specs import Array
 from .device import Device
 
 ALIGNMENT = 16  # bytes; Triton compiles another binary for a pointer that is less aligned
