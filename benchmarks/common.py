@@ -81,9 +81,15 @@ def gguf(python, model, precision):
     return path
 
 
+def vllm_dtype():
+    """vLLM's fastest type on this CPU."""
+    return "bfloat16" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+
+
 def vllm_python(python, threads):
     """The command that starts the Python of vLLM's environment, with its advised settings."""
     settings = {
+        "PEER_DTYPE": vllm_dtype(),
         "LD_PRELOAD": Path(python).parents[1] / "lib/libiomp5.so",
         "VLLM_CPU_KVCACHE_SPACE": 3,
         "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}",

@@ -19,6 +19,7 @@ from common import (
     json_of,
     quantization,
     ratio,
+    vllm_dtype,
     vllm_python,
     weight_bytes,
 )
@@ -81,7 +82,7 @@ def table(model, runs):
         ours, *peers = [name for name in runs if name.endswith(precision)]
         row(ours, partial(figure, ours))
         for name in peers:
-            stored = "float32" if name.startswith("vLLM") else kind.upper()
+            stored = vllm_dtype() if name.startswith("vLLM") else kind.upper()
             row(name.replace(precision, stored), partial(figure, name))
         row("**samebits ÷ the best peer**", partial(versus, ours, peers))
     return "\n".join(lines)

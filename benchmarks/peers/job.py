@@ -3,10 +3,12 @@
 usage: python job.py {samebits,vllm} MODEL
        python job.py PATH/llama-server MODEL.gguf SLOTS
 Eight questions follow one prefix of 1,500 tokens, and each gets eight samples of 64 tokens.
+PEER_DTYPE in the environment is vLLM's type.
 """
 
 import importlib
 import json
+import os
 import random
 import subprocess
 import sys
@@ -34,8 +36,7 @@ def seconds_of_job(generate):
 
 def in_process(name, model):
     engine = importlib.import_module(name)
-    # float32 is vLLM's fastest type on a CPU without bfloat16 instructions.
-    llm = engine.LLM(model, max_model_len=2048, dtype="float32" if name == "vllm" else "auto")
+    llm = engine.LLM(model, max_model_len=2048, dtype=os.environ.get("PEER_DTYPE", "auto"))
 
     def generate(prompts, new):
         params = engine.SamplingParams(n=SAMPLES, max_tokens=new, ignore_eos=True, temperature=1)
