@@ -5,6 +5,7 @@ import math
 import pickle
 import runpy
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from support.training import write_trained
 from samebits import LLM
 from samebits.comparison import side
 from samebits.config import EngineConfig
-from samebits.head_training import answers
+from samebits.head_training import answers, fitting
 from samebits.tools.timeline import read_lanes
 
 STORED, MODEL = DATA / "released" / "0.3.0", TINY / "ouro"
@@ -82,10 +83,15 @@ def test_a_trained_head_still_drafts_well(tmp_path):
 
 
 @pytest.mark.full
-def test_an_unfinished_training_goes_on_without_answering_again(stored, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_an_unfinished_training_goes_on_with_any_cpu(stored, tmp_path, monkeypatch, has_bfloat16):
     monkeypatch.delattr(answers.Answer, "write")
-    head = stored / "unfinished-head"
-    assert acceptance(pinning.train_head(tmp_path, head), head) > 0.5
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bfloat16})
+    head, step = stored / "unfinished-head", fitting.Fitter._step
+    with mock.patch.object(fitting.Fitter, "_step", autospec=True, side_effect=step) as steps:
+        model = pinning.train_head(tmp_path, head)
+    assert steps.call_count == 150 - 3  # the checkpoint has three
+    assert acceptance(model, head) > 0.5
 
 
 def test_a_trainer_resumes_on_the_rollouts_that_it_had_not_used_up(tmp_path):

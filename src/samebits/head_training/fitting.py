@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim import AdamW, Muon, Optimizer
 from tqdm import tqdm
 
 from .answers import Answer
@@ -49,28 +50,24 @@ class Fitter:
         self.network.to(device)
         capabilities = torch.cpu.get_capabilities()
         self._has_bfloat16 = device == "cuda" or bool(capabilities.get("avx512_bf16"))
-        matrices = [x for x in self.network.parameters() if x.ndim == 2]
-        vectors = [x for x in self.network.parameters() if x.ndim == 1]
-        self._optimizers: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(vectors, weight_decay=0),
-            # Muon needs fewer steps, but it always multiplies in bfloat16.
-            torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")
-            if self._has_bfloat16
-            else torch.optim.AdamW(matrices),
-        ]
 
     def fit(self, batches: list[list[Path]], checkpoint: Path) -> None:
         """Take a step for each batch, from where a checkpoint of the same run has stopped."""
-        run = [len(batches), self._has_bfloat16, self._tables.draft_tokens.tolist()]
-        parts: list[Any] = [self.network, *self._optimizers]
+        saved = torch.load(checkpoint, self._device) if checkpoint.exists() else None
+        # Muon needs fewer steps, but it always multiplies in bfloat16. A run that moves to another
+        # machine keeps its optimizer, since the saved state fits no other.
+        uses_muon = saved["run"][1] if saved else self._has_bfloat16
+        optimizers = _optimizers_of(self.network, uses_muon)
+        run = [len(batches), uses_muon, self._tables.draft_tokens.tolist()]
+        parts: list[Any] = [self.network, *optimizers]
         first, saved_at = 0, time.monotonic()
-        if checkpoint.exists() and (saved := torch.load(checkpoint, self._device))["run"] == run:
+        if saved and saved["run"] == run:
             first = saved["steps"]
             for part, state in zip(parts, saved["states"], strict=True):
                 part.load_state_dict(state)
         with tqdm(desc="Training", total=len(batches), initial=first, smoothing=0.05) as bar:
             for step in range(first, len(batches)):
-                overlap = self._step(batches[step], (step + 0.5) / len(batches))
+                overlap = self._step(optimizers, batches[step], (step + 0.5) / len(batches))
                 bar.set_postfix_str(f"overlap {overlap:.0%}", refresh=False)
                 bar.update()
                 if time.monotonic() - saved_at > SAVE_SECONDS:
@@ -87,7 +84,7 @@ class Fitter:
             shared.append(torch.minimum(theirs, ours.exp()).sum(1))
         return Agreement(*(torch.cat(x).float().mean().item() for x in (same, shared)))
 
-    def _step(self, batch: list[Path], progress: float) -> float:
+    def _step(self, optimizers: list[Optimizer], batch: list[Path], progress: float) -> float:
         """Learn from one batch. The loss is the cross entropy, less the shared probability, which
         bounds how often a sampled draft is kept.
         """
@@ -98,7 +95,7 @@ class Fitter:
         torch.stack(losses).sum().backward()
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
         rate = LEARNING_RATE * min(progress / WARM_UP, 1, (1 - progress) / COOL_DOWN)
-        for optimizer in self._optimizers:
+        for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
             optimizer.zero_grad()
@@ -124,6 +121,13 @@ class Fitter:
             logits = cap * torch.tanh(logits / cap)
         theirs = logits.softmax(1)
         return ((theirs, x.log_softmax(1, torch.float32)) for x in guesses)
+
+
+def _optimizers_of(network: Network, uses_muon: bool) -> list[Optimizer]:
+    matrices = [x for x in network.parameters() if x.ndim == 2]
+    vectors = [x for x in network.parameters() if x.ndim == 1]
+    for_matrices = Muon(matrices, adjust_lr_fn="match_rms_adamw") if uses_muon else AdamW(matrices)
+    return [AdamW(vectors, weight_decay=0), for_matrices]
 
 
 def batches_of(lengths: dict[Path, int], epochs: int) -> list[list[Path]]:
