@@ -68,7 +68,7 @@ model, folder, room = sys.argv[1:]
 for _ in sys.stdin:
     if os.fork() == 0:
         llm = LLM(model, kv_cache_dir=folder, kv_cache_dir_bytes=int(room), block_size=4, threads=1)
-        print(os.getpid(), flush=True)
+        os.write(1, b"%d\\n" % os.getpid())  # one write, or the two writers' lines could mix
         while True:
             prompt = [random.randrange(5, 17)] * 70
             llm.generate(prompt, SamplingParams(max_tokens=2), use_tqdm=False)
