@@ -80,6 +80,31 @@ def test_an_interrupted_run_resumes_to_the_same_head(train, monkeypatch):
     assert (parts / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("epochs", "expected"), [(5, [torch.optim.Muon] * 3), (6, [torch.optim.AdamW] * 6)]
+)
+def test_only_a_resumed_run_keeps_its_optimizer_on_another_cpu(
+    train, monkeypatch, epochs, expected
+):
+    step, used = fitting.Fitter._step, []
+
+    def noted(fitter, optimizers, *arguments):
+        if has_bfloat16 and len(used) == 2:
+            raise KeyboardInterrupt
+        used.append(type(optimizers[-1]))
+        return step(fitter, optimizers, *arguments)
+
+    monkeypatch.setattr(fitting.Fitter, "_step", noted)
+    monkeypatch.setattr(fitting, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bfloat16})
+    has_bfloat16 = True
+    with pytest.raises(KeyboardInterrupt):
+        train("head", "--epochs", 5)
+    has_bfloat16 = False
+    train("head", "--epochs", epochs)
+    assert used == [torch.optim.Muon] * 2 + expected
+
+
 def test_nothing_is_overwritten_and_a_looped_model_is_refused(train, tmp_path):
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/config.json").write_text("{}")

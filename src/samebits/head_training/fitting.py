@@ -53,18 +53,21 @@ class Fitter:
 
     def fit(self, batches: list[list[Path]], checkpoint: Path) -> None:
         """Take a step for each batch, from where a checkpoint of the same run has stopped."""
-        saved = torch.load(checkpoint, self._device) if checkpoint.exists() else None
+        tokens = self._tables.draft_tokens.tolist()
         # Muon needs fewer steps, but it always multiplies in bfloat16. A run that moves to another
         # machine keeps its optimizer, since the saved state fits no other.
-        uses_muon = saved["run"][1] if saved else self._has_bfloat16
+        first, uses_muon, states = 0, self._has_bfloat16, []
+        if checkpoint.exists():
+            saved = torch.load(checkpoint, self._device)
+            saved_length, used_muon, saved_tokens = saved["run"]
+            if (saved_length, saved_tokens) == (len(batches), tokens):
+                first, uses_muon, states = saved["steps"], used_muon, saved["states"]
         optimizers = _optimizers_of(self.network, uses_muon)
-        run = [len(batches), uses_muon, self._tables.draft_tokens.tolist()]
         parts: list[Any] = [self.network, *optimizers]
-        first, saved_at = 0, time.monotonic()
-        if saved and saved["run"] == run:
-            first = saved["steps"]
-            for part, state in zip(parts, saved["states"], strict=True):
+        if states:
+            for part, state in zip(parts, states, strict=True):
                 part.load_state_dict(state)
+        run, saved_at = [len(batches), uses_muon, tokens], time.monotonic()
         with tqdm(desc="Training", total=len(batches), initial=first, smoothing=0.05) as bar:
             for step in range(first, len(batches)):
                 overlap = self._step(optimizers, batches[step], (step + 0.5) / len(batches))
